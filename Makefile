@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run install test check bench pins
+
+run: install
+	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Harness needs Python 3.11 or newer: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,uvicorn]'
+	touch $@
+
+test: install
+	$(BIN)/pytest --numprocesses 3 --dist loadscope
+
+# mypy and Django load the settings, which would otherwise make the real home folder.
+check: export HARNESS_HOME = $(CURDIR)/.venv/check-home
+check: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python manage.py makemigrations --check --dry-run
+
+bench: install
+	$(BIN)/python -m tests.benchmarks $(ROWS)
+
+pins:
+	$(BIN)/pip freeze --exclude-editable > constraints.txt

@@ -1,0 +1,47 @@
+"""The parts of a conversation, in the one form that the loop, the store and every provider share."""
+
+from typing import Any, Literal
+
+import msgspec
+
+
+class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    """Ours, and unique. Providers reuse theirs."""
+    name: str
+    arguments: str
+    """JSON text as the model wrote it, which may be broken."""
+
+
+class Image(msgspec.Struct, frozen=True):
+    media_type: str
+    data: str
+    """Base64."""
+
+
+class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
+    prompt_tokens: int = 0
+    """All of the input, the cached parts included."""
+    completion_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+
+class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One message."""
+
+    role: Literal["user", "assistant", "tool", "summary"]
+    content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    """The call that a tool message answers."""
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+    model: str = ""
+    """`provider/name` of the model that wrote an assistant message."""
+    replay: Any = None
+    """That model's own fields (reasoning, signatures), stored untouched and sent back only to it."""
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    duration_ms: int = 0
+    step: int = 0

@@ -1,0 +1,1 @@
+"""Foundation: settings, keys and callers, errors, the database thread and the bus."""

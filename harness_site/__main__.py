@@ -1,0 +1,3 @@
+from harness_site.scripts import harness
+
+harness()

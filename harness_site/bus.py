@@ -1,0 +1,109 @@
+"""Wake whoever waits for a change. The database is the truth; a wake-up is only a hint to look.
+
+with bus.listen(topic) as listener:      # Listen first, then look, so that no change falls between.
+    while not await db(is_done):
+        await listener.wait()
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from django.db import DatabaseError, connection
+from django.db.transaction import on_commit
+
+from harness_site.db import db, insert_rows, transaction
+from harness_site.models import Wakeup
+from harness_site.text import new_id
+
+logger = logging.getLogger(__name__)
+
+PROCESS_ID = new_id("proc")
+WATCH_SECONDS = 0.05
+KEPT_WAKEUPS = 10_000
+
+_listeners: dict[str, set["Listener"]] = {}
+
+
+class Listener:
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+        self._payloads: deque[Any] = deque(maxlen=64)
+
+    def wake(self, payload: Any = None) -> None:
+        self._payloads.append(payload)
+        self._woken.set()
+
+    async def wait(self, seconds: float | None = None) -> list[Any]:
+        """The latest payloads since the last call, or `[]` once `seconds` have passed.
+
+        A wake-up from another process has the payload `None`.
+        """
+        if not self._woken.is_set():
+            timer = self.loop.call_later(seconds, self._woken.set) if seconds is not None else None
+            try:
+                await self._woken.wait()
+            finally:
+                if timer:
+                    timer.cancel()
+        self._woken.clear()
+        payloads = list(self._payloads)
+        self._payloads.clear()
+        return payloads
+
+
+@contextmanager
+def listen(*topics: str) -> Iterator[Listener]:
+    listener = Listener()
+    for topic in topics:
+        _listeners.setdefault(topic, set()).add(listener)
+    try:
+        yield listener
+    finally:
+        for topic in set(topics):
+            _listeners[topic].discard(listener)
+            if not _listeners[topic]:
+                del _listeners[topic]
+
+
+def publish(*topics: str, payload: Any = None) -> None:
+    """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
+    insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
+    on_commit(partial(_wake, topics, payload))
+
+
+def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
+    for topic in topics:
+        for listener in tuple(_listeners.get(topic, ())):
+            listener.loop.call_soon_threadsafe(listener.wake, payload)
+
+
+def _relay(after: int) -> int:
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT id, origin, topics FROM {Wakeup._meta.db_table} WHERE id > %s ORDER BY id", [after])
+        rows = cursor.fetchall()
+    for _, origin, topics in rows:
+        if origin != PROCESS_ID:
+            _wake(tuple(topics.split("\n")))
+    latest: int = rows[-1][0] if rows else after
+    if latest // KEPT_WAKEUPS > after // KEPT_WAKEUPS:
+        with transaction():
+            Wakeup.objects.filter(id__lt=latest - KEPT_WAKEUPS).delete()
+    return latest
+
+
+async def watch() -> None:
+    """Pass on other processes' wake-ups. One of these runs in each process that waits for anything."""
+    latest = await db(lambda: Wakeup.objects.order_by("-id").values_list("id", flat=True).first() or 0)
+    while True:
+        await asyncio.sleep(WATCH_SECONDS)
+        try:
+            latest = await db(_relay, latest)
+        except DatabaseError as error:
+            logger.warning("Cannot read wake-ups: %s", error)
+            await asyncio.sleep(1)

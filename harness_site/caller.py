@@ -1,0 +1,77 @@
+"""Who asks, and what they may do. Stored on each run, job and schedule; what those start can only narrow it."""
+
+from enum import StrEnum
+from typing import Literal, Self
+
+import msgspec
+
+from harness_site.errors import Forbidden
+
+DEFAULT_TENANT = "default"
+HOME_KEY = "home"
+
+
+class Scope(StrEnum):
+    RUNS_READ = "runs:read"
+    RUNS_WRITE = "runs:write"
+    TOOLS_CALL = "tools:call"
+    APPROVE = "approve"
+    ADMIN = "admin"
+
+
+# What a model may hold: it can work, and cannot approve its own requests.
+TOKEN_SCOPES = frozenset({Scope.RUNS_READ, Scope.RUNS_WRITE, Scope.TOOLS_CALL})
+
+
+class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    sandbox: Literal["workspace", "local", "unrestricted"] = "workspace"
+    approval: Literal["none", "destructive", "all"] = "none"
+    network: Literal["allow", "deny"] = "allow"
+
+    def within(self, limit: "Permissions") -> "Permissions":
+        """The stricter of the two on each count."""
+        return Permissions(
+            sandbox=min(self.sandbox, limit.sandbox, key=("workspace", "local", "unrestricted").index),
+            approval=min(self.approval, limit.approval, key=("all", "destructive", "none").index),
+            network=min(self.network, limit.network, key=("deny", "allow").index),
+        )
+
+
+class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    key: str
+    scopes: frozenset[Scope]
+    tenant: str = DEFAULT_TENANT
+    permissions: Permissions = Permissions()
+    allowed_tools: frozenset[str] | None = None
+    unattended: bool = False
+    """Nobody is there: deny instead of asking."""
+    workspace: str = ""
+    """A resolved path: where this caller's tools work, and its runs by default."""
+    workspace_granted: bool = False
+    """Starting a run or launching `mcp_stdio` is the consent for the workspace tools."""
+    run_id: str = ""
+    root_run_id: str = ""
+    """The run whose budget this caller spends."""
+    depth: int = 0
+    """How many runs stand between a person and this caller."""
+
+    def can(self, scope: Scope) -> bool:
+        return scope in self.scopes or Scope.ADMIN in self.scopes
+
+    def require(self, scope: Scope) -> None:
+        if not self.can(scope):
+            raise Forbidden(
+                f"The key {self.key!r} lacks the {scope} scope. Ask the owner for a key that has it.",
+                code="insufficient_scope",
+            )
+
+    def replace(self, **changes: object) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+HOME_CALLER = Caller(key=HOME_KEY, scopes=TOKEN_SCOPES)
+
+
+def owner(tenant: str = DEFAULT_TENANT) -> Caller:
+    """Whoever has the user's shell, or the right permission in the admin. It shares the token's grants."""
+    return Caller(key=HOME_KEY, scopes=frozenset(Scope), tenant=tenant)

@@ -1,0 +1,149 @@
+"""Every setting, read once from the environment and then the `.env` files.
+
+Free of Django, so that the proxy and the bridge read the same settings and still start at once.
+"""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
+MIB = 1024 * 1024
+
+Count = Annotated[int, Meta(gt=0)]
+Amount = Annotated[float, Meta(gt=0)]
+
+
+def _variable(field: str) -> str:
+    return field.upper() if field in {"webharness_home", "database_url", "redis_url"} else f"HARNESS_{field.upper()}"
+
+
+class Config(msgspec.Struct, kw_only=True, rename=_variable):
+    """The text under each field is its entry in the settings reference."""
+
+    addr: str = "127.0.0.1:8080"
+    """`host:port` or a URL, for the daemon and its clients alike."""
+    public_url: str = ""
+    """The address that others use: an allowed Host and Origin, and the base of admin links."""
+    home: Path = Path("~/.harnessd")
+    """Holds the database, the token and the other secrets. Mode 0700."""
+    webharness_home: Path = Path("~/.webharness")
+    """Holds port-files and recipe files."""
+    workspace: str = ""
+    """The folder in which runs work unless they name another. Default: the current folder."""
+    default_workspace: str = ""
+    """Stands in for the current folder when `HARNESS_WORKSPACE` is not set. `make run` sets it."""
+    api_key: str = ""
+    """A client's key. Without it a client sends the home's token, and only to that home's daemon."""
+    auth_disabled: bool = False
+    """Give requests without a key the token's scopes. Refused unless the address is loopback."""
+    database_url: str = ""
+    """A PostgreSQL URL. Default: SQLite in the home."""
+    redis_url: str = ""
+    """With `DATABASE_URL`, turns on scale-out mode."""
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    """The least severe message that is logged."""
+
+    model: str = ""
+    """`name` or `provider/name`. Default: `gpt-4.1-mini`, or a Claude model with only an Anthropic key."""
+    provider: str = ""
+    """`fake` selects the scripted model."""
+    fake_turns: str = ""
+    """The scripted model's turns: JSON, or the path of a JSON file."""
+
+    max_steps: Count = 500
+    """Model turns in one run."""
+    max_cost_per_run_usd: Amount = 5
+    """What a run and its subagents may spend, unless the request says."""
+    max_cost_per_day_usd: Amount = 50
+    """What all runs together may spend in a UTC day."""
+    max_concurrent_runs: Count = 64
+    """Runs that one process works on at once. Further runs queue."""
+    ask_user_timeout_seconds: Amount = 86400
+    """After this a question or approval goes back to the model as unanswered."""
+    sse_keepalive_seconds: Amount = 15
+    """The pause between pings on a quiet stream."""
+    max_wait_seconds: Amount | None = None
+    """Caps each blocking MCP call. Default: 45 for hosts that abandon calls, else no cap."""
+    lease_seconds: Amount = 9
+    """How long a silent process keeps its work before another takes it over."""
+
+    max_body_bytes: Count = 8 * MIB
+    """An HTTP body or a stdio line."""
+    max_json_depth: Count = 64
+    """Nesting in a JSON message."""
+    max_prompt_bytes: Count = MIB
+    """A prompt, steering message or answer."""
+    max_page_size: Count = 200
+    """Items in one page of a list."""
+    max_queued_runs: Count = 10_000
+    """Runs that wait for a slot."""
+    max_open_streams: Count = 2_000
+    """Event streams open on one process."""
+    max_subagent_depth: Count = 3
+    """Runs started by runs."""
+
+    @property
+    def url(self) -> str:
+        """`HARNESS_ADDR` as a URL. A bare `:port` means loopback."""
+        addr = f"127.0.0.1{self.addr}" if self.addr.startswith(":") else self.addr
+        return (addr if "://" in addr else f"http://{addr}").rstrip("/")
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def port(self) -> int:
+        parts = urlsplit(self.url)
+        return parts.port if parts.port is not None else 443 if parts.scheme == "https" else 80
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        return {}
+    from dotenv.parser import parse_stream
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            bindings = list(parse_stream(file))
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"Cannot read {path}: {error}. It must be readable UTF-8 text.") from None
+    for binding in bindings:
+        if binding.error or (binding.key and binding.value is None):
+            text = binding.original.string
+            line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise SystemExit(f"{path}, line {line}: expected NAME=value.")
+    return {binding.key: binding.value for binding in bindings if binding.key and binding.value}
+
+
+def _load() -> tuple[Config, list[Path]]:
+    beside_checkout = _read_env_file(CHECKOUT / ".env") if (CHECKOUT / "manage.py").exists() else {}
+    home = Path(os.environ.get("HARNESS_HOME") or beside_checkout.get("HARNESS_HOME") or "~/.harnessd").expanduser()
+    # Into the environment, since provider keys and proxies are looked up there. Children get an allowlist of it.
+    for name, value in (beside_checkout | _read_env_file(home / ".env")).items():
+        os.environ.setdefault(name, value)
+    try:
+        values = {name: value.strip() for name, value in os.environ.items() if value.strip()}
+        loaded = msgspec.convert(values, Config, strict=False, dec_hook=lambda kind, value: kind(value))
+    except msgspec.ValidationError as error:
+        raise SystemExit(f"A setting is wrong: {str(error).replace('$.', '')}") from None
+    loaded.home = home.resolve()
+    loaded.webharness_home = loaded.webharness_home.expanduser().resolve()
+    loaded.public_url = loaded.public_url.rstrip("/")
+    try:
+        if not loaded.host or loaded.host.isdigit() or loaded.port < 0:
+            raise ValueError
+    except ValueError:
+        raise SystemExit(f"HARNESS_ADDR is {loaded.addr!r}; write host:port or a URL, like 127.0.0.1:8080.") from None
+    if loaded.public_url and not loaded.public_url.startswith(("http://", "https://")):
+        raise SystemExit(f"HARNESS_PUBLIC_URL is {loaded.public_url!r}; write a URL, like https://harness.example.com.")
+    return loaded, [path for path in (CHECKOUT / ".env", loaded.home / ".env") if path.is_file()]
+
+
+config, ENV_FILES = _load()

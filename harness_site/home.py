@@ -1,0 +1,116 @@
+"""The files in `HARNESS_HOME`: secrets, locks, and the running daemon's address. Free of Django."""
+
+import fcntl
+import os
+import secrets
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from harness_site.config import config
+from harness_site.errors import Conflict
+
+
+class Daemon(msgspec.Struct, frozen=True):
+    pid: int
+    url: str
+
+
+def path(name: str) -> Path:
+    """A path in the home, which exists and is private once this returns."""
+    config.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if config.home.stat().st_mode & 0o077:
+        config.home.chmod(0o700)
+    return config.home / name
+
+
+def write_private(target: Path, text: str) -> None:
+    """Replace a file at once, so that no reader and no crash sees half of it."""
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(target)
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Wait for, and hold, a lock that the home's processes share."""
+    with path(f"{name}.lock").open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def secret(name: str, prefix: str = "") -> str:
+    """The secret of that name, made on first use."""
+    file = path(name)
+    if not file.exists():
+        with locked("secrets"):
+            if not file.exists():
+                write_private(file, prefix + secrets.token_urlsafe(32) + "\n")
+    return file.read_text(encoding="utf-8-sig").strip()
+
+
+def token() -> str:
+    return secret("token", prefix="hk_")
+
+
+def _try_lock(file: IO[bytes], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def daemon_lock() -> Iterator[IO[bytes]]:
+    """Be this home's one daemon. The kernel frees the lock however the process ends."""
+    with path("daemon.lock").open("ab", buffering=0) as file:
+        # `daemon_running` holds the lock for an instant, which must not count as a daemon.
+        deadline = time.monotonic() + 0.5
+        while not _try_lock(file, fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                where = f" at {running.url} (process {running.pid})" if (running := daemon_running()) else ""
+                raise Conflict(f"A daemon for {config.home} is already running{where}. End it with: {command('stop')}")
+            time.sleep(0.02)
+        file.truncate(0)
+        yield file
+
+
+def daemon_announce(lock: IO[bytes], url: str) -> None:
+    """Say where the daemon listens. Only once it owns the port, since clients then send the token there."""
+    lock.write(msgspec.json.encode(Daemon(os.getpid(), url)))
+
+
+def daemon_running() -> Daemon | None:
+    try:
+        with (config.home / "daemon.lock").open("rb") as file:
+            return None if _try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def base_url() -> str:
+    """Where links to the admin start."""
+    return config.public_url or (running.url if (running := daemon_running()) else config.url)
+
+
+def script(name: str) -> Path:
+    """An installed script's absolute path; its folder may not be on `PATH`."""
+    return Path(sys.executable).with_name(name)
+
+
+def command(*arguments: str) -> str:
+    """A `harness` command line that runs as printed, from any folder and shell."""
+    launcher = [str(script("harness"))] if script("harness").exists() else [sys.executable, "-m", "harness_site"]
+    default_home = Path("~/.harnessd").expanduser().resolve()
+    setting = "" if config.home == default_home else f"HARNESS_HOME={shlex.quote(str(config.home))} "
+    return setting + shlex.join([*launcher, *arguments])

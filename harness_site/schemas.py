@@ -1,0 +1,94 @@
+"""JSON Schemas in the plain form that every host and provider takes, and arguments read as models really send them."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from harness_site.errors import HarnessError, Invalid
+from harness_site.text import json_decode
+
+T = TypeVar("T")
+Schema = dict[str, Any]
+
+
+@functools.cache
+def schema_of(kind: Any, *, output: bool = False) -> Schema:
+    """The type's schema with references inlined. In an input schema, an optional value is just not required."""
+    full = msgspec.json.schema(kind)
+
+    def plain(schema: Schema) -> Schema:
+        if "$ref" in schema:
+            target = full["$defs"][schema["$ref"].rpartition("/")[2]]
+            # A struct's docstring is for readers of the code.
+            schema = {key: value for key, value in target.items() if key != "description"} | schema
+        choices = [choice for choice in schema.get("anyOf", ()) if output or choice != {"type": "null"}]
+        result = {key: value for key, value in schema.items() if key not in {"$ref", "$defs", "title", "anyOf"}}
+        if len(choices) == 1:
+            result = plain(choices[0]) | result
+        elif choices:
+            result["anyOf"] = [plain(choice) for choice in choices]
+        elif "enum" in result:
+            result.setdefault("type", "string")
+        elif result.get("type") == "array":
+            result["items"] = plain(result.get("items", {}))
+        elif "properties" in result:
+            result["properties"] = {name: plain(value) for name, value in result["properties"].items()}
+            result.pop("additionalProperties", None)
+        elif result.get("type") == "object":
+            values = result.get("additionalProperties")
+            result["additionalProperties"] = plain(values) if values else True
+        for key in ("default", "required"):
+            if key in result and result[key] in (None, "", [], {}):
+                del result[key]
+        return result
+
+    return plain(full)
+
+
+def _types(schema: Schema) -> set[str]:
+    """The JSON types that the schema allows. It allows a string unless it says otherwise."""
+    if choices := schema.get("anyOf") or schema.get("oneOf"):
+        return {name for choice in choices if isinstance(choice, dict) for name in _types(choice)}
+    declared = schema.get("type", "string")
+    return {declared} if isinstance(declared, str) else set(declared)
+
+
+def unwrap(value: Any, schema: Any) -> Any:
+    """Decode values that a host wrapped in a JSON string, only where the schema allows no string."""
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, str) and "string" not in _types(schema):
+        try:
+            value = json_decode(value)
+        except HarnessError:
+            return value
+    if isinstance(value, list):
+        return [unwrap(item, schema.get("items")) for item in value]
+    if isinstance(value, dict):
+        properties, others = schema.get("properties", {}), schema.get("additionalProperties")
+        return {name: unwrap(item, properties.get(name, others)) for name, item in value.items()}
+    return value
+
+
+def parser_for(kind: type[T]) -> Callable[[Any], T]:
+    """A function that reads a JSON object as the struct `kind`, or raises `Invalid` naming the field."""
+
+    schema = schema_of(cast(Hashable, kind))
+
+    def parse(arguments: Any) -> T:
+        arguments = unwrap(arguments, schema)
+        if isinstance(arguments, dict):
+            # Models and clients write null for "not given".
+            arguments = {name: value for name, value in arguments.items() if value is not None}
+        try:
+            return msgspec.convert({} if arguments is None else arguments, kind)
+        except msgspec.ValidationError as error:
+            required = schema.get("required", ())
+            fields = ", ".join(name + "?" * (name not in required) for name in schema["properties"]) or "none"
+            raise Invalid(
+                f"{str(error).replace('$.', '')}. The fields are: {fields}.", code="invalid_arguments"
+            ) from None
+
+    return parse

@@ -1,0 +1,33 @@
+"""The installed scripts. Each is another spelling of a management command."""
+
+import os
+import sys
+
+
+def _run(arguments: list[str]) -> None:
+    os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"
+    from django.core.management import execute_from_command_line
+
+    execute_from_command_line(["harness", *arguments])
+
+
+def harness() -> None:
+    _run(sys.argv[1:])
+
+
+def harnessd() -> None:
+    arguments = [argument for argument in sys.argv[1:] if argument != "--mcp"]
+    _run(["mcp_stdio" if "--mcp" in sys.argv else "serve", *arguments])
+
+
+def harness_mcp() -> None:
+    mode = [] if {"--all", "--gateway"} & set(sys.argv) else ["--proxy"]
+    _run(["mcp_stdio", *mode, *sys.argv[1:]])
+
+
+def webharness_mcp() -> None:
+    _run(["mcp_stdio", "--gateway", "--start", *sys.argv[1:]])
+
+
+def webharness_mcp_init() -> None:
+    _run(["init_hosts", *sys.argv[1:]])

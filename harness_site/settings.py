@@ -1,0 +1,100 @@
+"""Django's settings. Those that a user sets are in `config.py`."""
+
+from typing import Any
+
+import environ
+
+from harness_site import home
+from harness_site.config import config
+
+SECRET_KEY = home.secret("secret_key")
+DEBUG = False
+ALLOWED_HOSTS = ["*"]  # `guard.py` checks Host and Origin ahead of every route, Django's or not.
+CSRF_TRUSTED_ORIGINS = [config.public_url] if config.public_url else []
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = config.public_url.startswith("https://")
+# Cookies ignore ports, so the usual names would clash with other Django sites on localhost.
+SESSION_COOKIE_NAME = "harness_session"
+CSRF_COOKIE_NAME = "harness_csrf"
+DATA_UPLOAD_MAX_MEMORY_SIZE = config.max_body_bytes
+ROOT_URLCONF = "harness_site.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+USE_I18N = False
+TIME_ZONE = "UTC"
+
+HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway"]
+INSTALLED_APPS = [
+    *HARNESS_APPS,
+    "unfold.apps.BasicAppConfig",
+    "django.contrib.admin.apps.SimpleAdminConfig",  # `urls.py` loads the admin, so commands do not pay for it.
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+]
+
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+
+STATIC_URL = "/static/"
+WHITENOISE_USE_FINDERS = True
+
+_sqlite: dict[str, Any] = {
+    "ENGINE": "django.db.backends.sqlite3",
+    "NAME": home.path("db.sqlite3"),
+    "OPTIONS": {
+        # A deferred transaction that reads and then writes fails at once, whatever the timeout.
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 20,
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+    },
+}
+DATABASES = {"default": environ.Env.db_url_config(config.database_url) if config.database_url else _sqlite}
+# The threads that reach the database are few and long-lived (`db.py`, `web.py`), so each keeps its connection.
+DATABASES["default"]["CONN_MAX_AGE"] = None
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.api.KeyAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": [],  # Services check scopes, so that every way in gets the same answer.
+    "DEFAULT_PARSER_CLASSES": ["harness_site.api.JsonParser"],
+    "DEFAULT_RENDERER_CLASSES": ["harness_site.api.JsonRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "harness_site.api.AlwaysJson",
+    "DEFAULT_SCHEMA_CLASS": "harness_site.openapi.StructSchema",
+    "EXCEPTION_HANDLER": "harness_site.api.handle_exception",
+    "UNAUTHENTICATED_USER": None,
+}
+SPECTACULAR_SETTINGS = {"TITLE": "Harness", "VERSION": "1", "OAS_VERSION": "3.1.0", "SCHEMA_PATH_PREFIX": "/v1"}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        "django": {"handlers": [], "level": "ERROR"},
+        **{app: {"level": config.log_level} for app in HARNESS_APPS},
+    },
+}

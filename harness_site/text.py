@@ -1,0 +1,59 @@
+"""Text and JSON from outside, made safe to store, stream and send. Done once, where it enters."""
+
+import re
+import secrets
+import time
+from typing import Any
+
+import msgspec
+
+from harness_site.config import config
+from harness_site.errors import Invalid, TooLarge
+
+# UTF-8 cannot encode a lone surrogate, and PostgreSQL cannot store a NUL.
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_MAYBE_UNSTORABLE_ESCAPE = re.compile(rb"\\u(?:0000|d[89a-f])", re.IGNORECASE)
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(u0000|ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
+
+
+def clean(text: str) -> str:
+    return text if text.isascii() and "\0" not in text else _UNSTORABLE.sub("\ufffd", text)
+
+
+def shorten(text: str, characters: int) -> str:
+    return text if len(text) <= characters else text[: characters - 1] + "…"
+
+
+def json_decode(data: bytes | str) -> Any:
+    """Parse JSON from outside. Its strings come back clean, and its depth is within the limit."""
+    raw = (clean(data).encode() if isinstance(data, str) else data).removeprefix(b"\xef\xbb\xbf")
+    if _MAYBE_UNSTORABLE_ESCAPE.search(raw):
+        raw = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
+    try:
+        value = msgspec.json.decode(raw)
+        too_deep = raw.count(b"{") + raw.count(b"[") > config.max_json_depth and _too_deep(value)
+    except RecursionError:
+        too_deep = True
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Invalid(f"That is not valid JSON: {error}", code="invalid_json") from None
+    if too_deep:
+        raise TooLarge(f"JSON may nest {config.max_json_depth} levels deep (HARNESS_MAX_JSON_DEPTH).")
+    return value
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(config.max_json_depth):
+        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True
+
+
+def json_text(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so a list pages by id and inserts land at the end of the index."""
+    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(5)}"

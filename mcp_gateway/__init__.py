@@ -1,0 +1,1 @@
+"""Speak MCP, in both directions."""

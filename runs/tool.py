@@ -1,0 +1,166 @@
+"""What a tool is, and what it is given when called. Free of Django, so that the proxy describes tools the same way."""
+
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal, TypeVar, get_type_hints
+
+import msgspec
+
+from harness_site.caller import Caller, Scope
+from harness_site.schemas import Schema, parser_for, schema_of
+from harness_site.text import json_text, new_id
+
+T = TypeVar("T")
+
+HARNESS_APP = "harness"
+
+
+class Tier(StrEnum):
+    SAFE = "safe"
+    """Runs, and is not audited."""
+    CAUTION = "caution"
+    """Runs, and is audited."""
+    SENSITIVE = "sensitive"
+    """Needs consent once for each key."""
+    DANGEROUS = "dangerous"
+    """Needs consent each time."""
+
+
+class Args(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """The base of each tool's arguments."""
+
+
+class Result(msgspec.Struct, frozen=True):
+    """A tool returns this only to add blocks or to fail with output; otherwise it returns the value itself."""
+
+    value: Any
+    blocks: tuple[dict[str, Any], ...] = ()
+    """MCP content blocks that follow the value: images and resources."""
+    failed: bool = False
+    """The work was done and went badly, as with a non-zero exit."""
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else json_text(self.value)
+
+
+class Ask(msgspec.Struct, frozen=True):
+    """Why this one call needs a person's consent, whatever the tool's tier and grants."""
+
+    reason: str
+    grant: str = ""
+    """The name under which an answer may be remembered. Without one, it is asked every time."""
+
+
+class Session:
+    """What calls belong to: a run, a job or an MCP connection. Subclasses follow their calls' progress."""
+
+    def __init__(self, id: str = "") -> None:
+        self.id = id or new_id("conn")
+        self.exits = AsyncExitStack()
+        """Closed when the session ends. A tool adds what must not outlive it."""
+        self._state: dict[type, Any] = {}
+
+    def state(self, kind: type[T]) -> T:
+        """This session's one instance of `kind`: how a tool keeps things between calls."""
+        if kind not in self._state:
+            self._state[kind] = kind()
+        kept: T = self._state[kind]
+        return kept
+
+    def output(self, call: "Call", text: str) -> None:
+        """A tool has more output to show while it runs."""
+
+    @asynccontextmanager
+    async def awaiting_approval(self, call: "Call", approval_id: str) -> AsyncIterator[None]:
+        """Surrounds the wait for a person's answer. Raises `ConsentDenied` inside if it is no."""
+        yield
+
+    @asynccontextmanager
+    async def awaiting_work(self) -> AsyncIterator[None]:
+        """A tool surrounds its wait for another run or job with this, which frees the session's slot."""
+        yield
+
+    @asynccontextmanager
+    async def running(self, call: "Call", tool: "Tool") -> AsyncIterator[None]:
+        """Surrounds the tool's handler, once the gate has let it through."""
+        yield
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    caller: Caller
+    session: Session
+    id: str = field(default_factory=lambda: new_id("call"))
+    """Unique in its session, and the same when a run or job repeats the call after a crash."""
+    consent: Literal["ask", "raise", "deny"] = "ask"
+    """When consent is needed: ask and wait, raise `ConsentNeeded` before anything is stored, or refuse."""
+    max_wait_seconds: float | None = None
+    """How long the host waits for an answer. A blocking tool returns before then, with the id to wait on."""
+
+
+Handler = Callable[[Call, Any], Awaitable[Any]]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Tool:
+    name: str
+    description: str
+    schema: Schema
+    parse: Callable[[Any], Any]
+    """Turns JSON arguments into what the handler takes, or raises `Invalid`."""
+    handler: Handler
+    tier: Tier
+    app: str = HARNESS_APP
+    catalog_name: str = ""
+    """What runs and `mcp_stdio` call it. Empty for a tool that they are not offered."""
+    tags: tuple[str, ...] = ()
+    scope: Scope = Scope.TOOLS_CALL
+    read_only: bool = False
+    """Changes nothing, so it runs beside others and is repeated after a crash."""
+    resumable: bool = False
+    """Changes things, but once for each call id, so it too runs beside others and is repeated."""
+    deferred: bool = False
+    """Out of a run's prompt until `find_tool` has found it."""
+    workspace: bool = False
+    """A workspace tool: `Caller.workspace_granted` is its consent."""
+    must_ask: Callable[[Call, Any], Awaitable[Ask | None]] | None = None
+    enabled: bool = True
+    fingerprint: str = ""
+    """Names what really serves the tool. A grant lapses when it changes."""
+    returns: Any = Any
+    """The type of the handler's value."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.app}.{self.name}"
+
+    @property
+    def repeatable(self) -> bool:
+        return self.read_only or self.resumable
+
+    @cached_property
+    def output_schema(self) -> Schema | None:
+        is_struct = inspect.isclass(self.returns) and issubclass(self.returns, msgspec.Struct)
+        return schema_of(self.returns, output=True) if is_struct and self.returns is not Result else None
+
+
+def define(handler: Handler, *, catalog: bool = True, **options: Any) -> Tool:
+    """Make a tool of `async def name(call: Call, args: SomeArgs)`. Its docstring is the description."""
+    hints = get_type_hints(handler)
+    name = options.pop("name", handler.__name__)
+    description = options.pop("description", None) or " ".join((handler.__doc__ or "").split())
+    return Tool(
+        name=name,
+        catalog_name=name if catalog else "",
+        description=description,
+        schema=schema_of(hints["args"]),
+        parse=parser_for(hints["args"]),
+        handler=handler,
+        returns=hints["return"],
+        **options,
+    )

@@ -1,0 +1,1 @@
+"""The built-in tools. The registry imports every module here."""
