@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,3 +14,11 @@ def need(condition, what):
 def need_program(name):
     need(shutil.which(name), name)
     return shutil.which(name)
+
+
+def shared(name):
+    """A data file that is kept beside the checkout, not in it."""
+    path = Path(__file__).resolve().parents[3] / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs {name} in a folder named shared beside the checkout")
+    return path
