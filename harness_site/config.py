@@ -42,6 +42,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """A client's key. Without it a client sends the home's token, and only to that home's daemon."""
     auth_disabled: bool = False
     """Give requests without a key the token's scopes. Refused unless the address is loopback."""
+    allowed_private_hosts: str = ""
+    """Private hosts that `fetch`, `network.connect` and webhooks may reach: names, `host:port` or CIDR, with commas."""
     database_url: str = ""
     """A PostgreSQL URL. Default: SQLite in the home."""
     redis_url: str = ""

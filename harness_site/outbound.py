@@ -1,0 +1,186 @@
+"""The one HTTP client for URLs that a model or a caller chose. It keeps them off this machine and its network."""
+
+import asyncio
+import functools
+import socket
+import ssl
+from collections.abc import Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import TYPE_CHECKING
+
+from harness_site.config import MIB, config
+from harness_site.errors import Forbidden, Invalid, Unavailable
+from harness_site.text import clean, shorten
+
+if TYPE_CHECKING:
+    import httpx2
+
+Address = IPv4Address | IPv6Address
+
+MAX_REDIRECTS = 5
+CONNECT_SECONDS = 5
+_NAT64 = ip_network("64:ff9b::/96")
+_IPV6_UNICAST = ip_network("2000::/3")
+
+
+@dataclass(frozen=True)
+class Reply:
+    url: str
+    """After any redirects."""
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    charset: str
+    """As the header declares it, or UTF-8."""
+    cut: bool
+    """The body went on past `max_bytes`."""
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    @property
+    def text(self) -> str:
+        return clean(self.body.decode(self.charset, errors="replace"))
+
+
+def is_public(address: Address) -> bool:
+    if isinstance(address, IPv6Address):
+        # These forms wrap an IPv4 address, which is where the packets end up.
+        translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        if wrapped := address.ipv4_mapped or address.sixtofour or translated:
+            return is_public(wrapped)
+        return address in _IPV6_UNICAST and address.is_global
+    return address.is_global and not address.is_multicast
+
+
+def is_allowed(host: str, port: int, address: Address, allowed_private_hosts: str) -> bool:
+    """May `host`, which resolved to `address`, be reached?"""
+    entries = allowed_private_hosts.lower().replace(",", " ").split()
+    for entry in entries:
+        with suppress(ValueError):
+            if address in ip_network(entry.strip("[]"), strict=False):
+                return True
+    names = {f"[{name}]" if ":" in name else name for name in (host.lower().rstrip("."), str(address))}
+    return is_public(address) or any(name in entries or f"{name}:{port}" in entries for name in names)
+
+
+def parse_url(url: str) -> "httpx2.URL":
+    import httpx2
+
+    with suppress(httpx2.InvalidURL, UnicodeError):
+        parsed = httpx2.URL(url.strip())
+        if parsed.scheme in ("http", "https") and parsed.host and 0 < _port(parsed) < 65536:
+            return parsed
+    raise Invalid(f"{shorten(url, 200)!r} is not a URL that starts with http:// or https://.", code="invalid_url")
+
+
+def _port(url: "httpx2.URL") -> int:
+    return url.port if url.port is not None else 443 if url.scheme == "https" else 80
+
+
+async def addresses_of(url: "httpx2.URL") -> list[Address]:
+    """The host's addresses that may be reached. Raises `Forbidden` if there are none."""
+    host, port = url.raw_host.decode(), _port(url)
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise Unavailable(f"Cannot find the host {host}: {error}", code="unreachable") from None
+    addresses = dict.fromkeys(ip_address(entry[4][0]) for entry in found)
+    if allowed := [address for address in addresses if is_allowed(host, port, address, config.allowed_private_hosts)]:
+        return allowed
+    raise Forbidden(
+        f"{host} is a private or local address. The owner can allow it by adding "
+        f"{url.netloc.decode()} to HARNESS_ALLOWED_PRIVATE_HOSTS.",
+        code="private_address",
+    )
+
+
+@functools.cache
+def _tls() -> ssl.SSLContext:
+    import httpx2
+
+    return httpx2.create_ssl_context()
+
+
+async def request(
+    method: str,
+    url: str,
+    *,
+    headers: Mapping[str, str] | None = None,
+    content: bytes | None = None,
+    timeout_seconds: float = 30,
+    max_bytes: int = 5 * MIB,
+) -> Reply:
+    """Any status is a reply. Only GET and HEAD follow redirects, so a body goes to no one but the host named."""
+    tls = await asyncio.to_thread(_tls)  # Also keeps the first, slow import off the event loop.
+    import httpx2
+
+    target = parse_url(url)
+    sent = httpx2.Headers({"user-agent": "Harness"})
+    sent.update(headers)
+    try:
+        async with asyncio.timeout(timeout_seconds):
+            for _ in range(MAX_REDIRECTS + 1):
+                # A transport for each hop: a pooled connection would be reused for any name at the same address.
+                async with (
+                    httpx2.AsyncHTTPTransport(verify=tls) as transport,
+                    aclosing(await _send(transport, method, target, sent, content)) as response,
+                ):
+                    if not (response.has_redirect_location and method.upper() in ("GET", "HEAD")):
+                        return await _read(response, target, max_bytes)
+                previous, target = target, parse_url(str(target.join(response.headers["location"])))
+                if (previous.scheme, previous.netloc) != (target.scheme, target.netloc):
+                    sent = httpx2.Headers({name: sent[name] for name in ("user-agent", "accept") if name in sent})
+    except TimeoutError:
+        raise Unavailable(f"{target.host} did not finish within {timeout_seconds:g} s.", code="timeout") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError) as error:
+        reason = str(error) or type(error).__name__
+        raise Unavailable(f"The request to {target.host} failed: {reason}", code="unreachable") from None
+    raise Unavailable(f"{target.host} redirects more than {MAX_REDIRECTS} times.", code="too_many_redirects")
+
+
+async def _send(
+    transport: "httpx2.AsyncHTTPTransport",
+    method: str,
+    url: "httpx2.URL",
+    headers: "httpx2.Headers",
+    content: bytes | None,
+) -> "httpx2.Response":
+    """Connect to an address that was checked, and never to the name, whose next answer could be another."""
+    import httpx2
+
+    async def send_to(address: Address) -> httpx2.Response:
+        extensions = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": CONNECT_SECONDS}}
+        pinned = httpx2.Request(
+            method, url.copy_with(host=str(address)), headers=headers, content=content, extensions=extensions
+        )
+        pinned.headers["host"] = url.netloc.decode()
+        if url.userinfo:
+            pinned = next(httpx2.BasicAuth(url.username, url.password).auth_flow(pinned))
+        return await transport.handle_async_request(pinned)
+
+    *others, last = await addresses_of(url)
+    for address in others:
+        with suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
+            return await send_to(address)
+    return await send_to(last)
+
+
+async def _read(response: "httpx2.Response", url: "httpx2.URL", max_bytes: int) -> Reply:
+    body = bytearray()
+    async with aclosing(response.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > max_bytes:
+                break
+    return Reply(
+        url=str(url.copy_with(userinfo=b"")),
+        status=response.status_code,
+        headers=response.headers,
+        body=bytes(body[:max_bytes]),
+        charset=response.encoding or "utf-8",
+        cut=len(body) > max_bytes,
+    )

@@ -1,0 +1,1 @@
+"""Patches as models write them: read in `parse`, and carried out in `apply`."""
