@@ -89,6 +89,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Event streams open on one process."""
     max_subagent_depth: Count = 3
     """Runs started by runs."""
+    max_sandbox_version: Annotated[int, Meta(ge=0)] | None = None
+    """Act as on a kernel with this Landlock version, or with 0 as with no sandbox. `bash` then asks where it must."""
 
     @property
     def url(self) -> str:

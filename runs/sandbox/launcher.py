@@ -1,0 +1,166 @@
+"""A small process of its own, which starts every program so that the large, threaded daemon never forks.
+
+For each program it forks a keeper, which stays outside the sandbox, reports the exit code on a control socket, and
+ends all that the program started when the other end of that socket closes. The kernel closes it if Harness is killed.
+"""
+
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, NoReturn, TypedDict
+
+if TYPE_CHECKING or __package__:
+    from runs.sandbox import linux, seatbelt
+else:
+    import linux
+    import seatbelt
+
+GRACE_SECONDS = 2
+IS_LINUX = sys.platform == "linux"
+
+
+class Launch(TypedDict):
+    argv: list[str]
+    folder: str
+    variables: dict[str, str]
+    rules: list[tuple[str, str]] | None
+    """Each real path with its access: list, read, write or share. None leaves files unconfined."""
+    network: bool
+    abi: int
+    files: dict[str, str]
+    links: dict[str, str]
+    """These and `files` furnish the sandbox's home. They are made from inside, as the sandbox may have left links."""
+
+
+def serve(requests: socket.socket) -> None:
+    os.setsid()
+    os.chdir("/")
+    os.closerange(3, 1024)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        with suppress(BlockingIOError):  # Out of processes: the caller sees its socket close.
+            if os.fork() == 0:
+                try:
+                    os.dup2(1, 0)  # Lets go of the requests.
+                    Keeper(socket.socket(fileno=descriptors[0]), descriptors[1:]).keep()
+                finally:
+                    os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+class Keeper:
+    def __init__(self, control: socket.socket, streams: list[int]) -> None:
+        self.control = control
+        with control.makefile("rb") as file:
+            launch = marshal.loads(file.read(int(file.readline())))
+        self.signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        if IS_LINUX:
+            linux.adopt_orphans()
+        self.pid = os.fork()
+        if self.pid == 0:
+            control.close()
+            become(launch, streams)
+        for stream in streams:
+            os.close(stream)
+
+    def keep(self) -> None:
+        while self.reap():
+            # Without a subreaper, the end of an orphan sends no signal.
+            ready = select.select([self.control, self.signals], [], [], None if IS_LINUX else 1)[0]
+            if self.control in ready or (ready and signal.SIGTERM in os.read(self.signals, 4096)):
+                self.end_all()
+
+    def reap(self) -> bool:
+        """Collect what has ended, and say whether anything still runs."""
+        exit_code, alive = None, True
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.pid:
+                    exit_code = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            alive = not IS_LINUX and self.send(0)
+        if exit_code is not None:
+            with suppress(OSError):
+                self.control.sendall(b"%d %d" % (exit_code, alive))
+        return alive
+
+    def send(self, number: int) -> bool:
+        reached = False
+        for target in linux.descendants(os.getpid()) if IS_LINUX else [-self.pid]:
+            with suppress(OSError):
+                os.kill(target, number)
+                reached = True
+        return reached
+
+    def end_all(self) -> None:
+        self.send(signal.SIGTERM)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self.reap():
+            if select.select([self.signals], [], [], 0.05)[0]:
+                os.read(self.signals, 4096)
+            if time.monotonic() > deadline:
+                self.send(signal.SIGKILL)
+
+
+def become(launch: Launch, streams: list[int]) -> NoReturn:
+    try:
+        os.setsid()
+        for number, stream in enumerate(streams):
+            os.dup2(stream, number)
+            os.close(stream)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        os.chdir(launch["folder"])
+        confine(launch)
+        furnish(launch)
+        os.execve(launch["argv"][0], launch["argv"], launch["variables"])
+    except Exception as error:
+        os.write(2, f"Cannot start {launch['argv'][0]}: {error}\n".encode(errors="replace"))
+    finally:
+        os._exit(126)
+
+
+def confine(launch: Launch) -> None:
+    rules, network, abi = launch["rules"], launch["network"], launch["abi"]
+    if IS_LINUX:
+        linux.die_with_parent()
+        if rules is not None:
+            linux.restrict_files(rules, abi)
+        if linux.has_seccomp() and (rules is not None or not network):
+            linux.restrict_calls(network=network, unix_sockets=rules is None or abi >= linux.UNIX_SOCKETS_ABI)
+    elif rules is not None or not network:
+        seatbelt.restrict(rules, network=network)
+
+
+def furnish(launch: Launch) -> None:
+    for path, target in launch["links"].items():
+        if not os.path.lexists(path):
+            with suppress(OSError):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.symlink(target, path)
+    for path, text in launch["files"].items():
+        data = os.fsencode(text)
+        with suppress(OSError):
+            if os.path.isfile(path):
+                with open(path, "rb") as old:
+                    if old.read(len(data) + 1) == data:
+                        continue
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(draft := f"{path}.{os.getpid()}", "xb") as new:
+                new.write(data)
+            os.replace(draft, path)
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=0))

@@ -1,0 +1,154 @@
+"""Run a program for a caller, confined to the caller's workspace as far as its permissions ask and the kernel can."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TypedDict, Unpack
+
+from harness_site.caller import Caller
+from harness_site.config import MIB
+from harness_site.errors import Invalid, NotFound, Unavailable
+from runs.paths import Root
+from runs.sandbox.enforcement import enforcement
+from runs.sandbox.environment import command_environment
+from runs.sandbox.launcher import Launch
+from runs.sandbox.layout import git_ceiling, layout
+from runs.sandbox.machine import carve
+from runs.sandbox.process import Process, Sink
+from runs.truncate import decode
+
+
+class Setup(TypedDict, total=False):
+    stdin: bytes
+    folder: str | Path
+    """Where the program starts. Default: the workspace."""
+    read_paths: Sequence[str | Path]
+    write_paths: Sequence[str | Path]
+    """Further paths, which must exist and hold no link. They may lie in Harness's home."""
+    variables: Mapping[str, str]
+    unsandboxed: bool
+
+
+class Options(Setup, total=False):
+    timeout_seconds: float
+    """Default: 60."""
+    max_output_bytes: int
+    """For each stream. Default: 16 MiB."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+    timed_out: bool
+    truncated: bool
+    """The program was stopped because its output passed the cap."""
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and not self.timed_out and not self.truncated
+
+    @property
+    def text(self) -> str:
+        return decode(self.stdout)
+
+    @property
+    def error(self) -> str:
+        return "it took too long" if self.timed_out else decode(self.stderr[-2000:]).strip()
+
+
+def is_confined(caller: Caller, *, unsandboxed: bool = False) -> bool:
+    return caller.permissions.sandbox == "workspace" and not unsandboxed and bool(enforcement().mechanism)
+
+
+async def start(
+    caller: Caller, argv: Sequence[str], *, stdout: Sink, stderr: Sink | None = None, **setup: Unpack[Setup]
+) -> Process:
+    """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
+    launch, stdin = await asyncio.to_thread(lambda: (_launch(caller, argv, setup), _input(setup.get("stdin"))))
+    with stdin:
+        return await Process.start(launch, stdin=stdin.fileno(), stdout=stdout, stderr=stderr)
+
+
+async def run(caller: Caller, argv: Sequence[str], **options: Unpack[Options]) -> Finished:
+    """Run a program to its end. Nothing that it started outlives this call, even if the call is cancelled."""
+    timeout_seconds, cap = options.pop("timeout_seconds", 60), options.pop("max_output_bytes", 16 * MIB)
+    stdout, stderr = bytearray(), bytearray()
+
+    def collect(kept: bytearray, data: bytes) -> None:
+        kept += data[: cap + 1 - len(kept)]
+        if len(kept) > cap:
+            process.interrupt()
+
+    setup: Setup = options
+    process = await start(
+        caller, argv, stdout=lambda data: collect(stdout, data), stderr=lambda data: collect(stderr, data), **setup
+    )
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_seconds):
+                await process.exited.wait()
+        timed_out = process.exit_code is None
+    finally:
+        await process.stop()
+    exit_code = -9 if process.exit_code is None else process.exit_code
+    return Finished(exit_code, bytes(stdout[:cap]), bytes(stderr[:cap]), timed_out, max(len(stdout), len(stderr)) > cap)
+
+
+async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Finished:
+    """Run git with no hooks or file monitor, and without taking locks that the user's own git would trip over."""
+    settings = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.quotePath=false", "color.ui=false")
+    options["variables"] = {
+        "GIT_OPTIONAL_LOCKS": "0",
+        "LC_ALL": "C.UTF-8",
+        "LANGUAGE": "",
+        **options.get("variables", {}),
+    }
+    return await run(caller, ["git", *(word for each in settings for word in ("-c", each)), *arguments], **options)
+
+
+def _input(data: bytes | None) -> IO[bytes]:
+    if not data:
+        return open(os.devnull, "rb")
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    return file
+
+
+def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
+    workspace = str(Root.of(caller).path)
+    if not os.path.isdir(workspace):
+        raise NotFound(f"The workspace {workspace} no longer exists.")
+    if any("\0" in argument for argument in argv):
+        raise Invalid("A command cannot hold a NUL character.")
+    if not (program := shutil.which(argv[0])):
+        raise Unavailable(f"{argv[0]} is not on Harness's PATH. Install it.")
+    confined, place = (
+        is_confined(caller, unsandboxed=setup.get("unsandboxed", False)),
+        layout(workspace, getattr(caller, "origin", "")),
+    )
+    rules = list(place.rules)
+    for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
+        rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))
+    return Launch(
+        argv=[program, *argv[1:]],
+        folder=str(setup.get("folder", workspace)),
+        variables={
+            **command_environment(confined=confined),
+            **(place.variables if confined else {}),
+            "GIT_CEILING_DIRECTORIES": git_ceiling(workspace, place.repository),
+            **setup.get("variables", {}),
+        },
+        rules=rules if confined else None,
+        network=caller.permissions.network == "allow" or not enforcement().denies_network,
+        abi=enforcement().abi,
+        files=place.files if confined else {},
+        links=place.links if confined else {},
+    )

@@ -1,0 +1,94 @@
+"""The git repository to which a workspace belongs, and the user's git settings for it."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from os.path import basename, dirname, expanduser, realpath
+from pathlib import Path
+
+from harness_site.errors import Unavailable
+from runs.sandbox.environment import command_environment, without_secrets
+from runs.sandbox.machine import is_under, read_text
+
+_CARRIED_SETTINGS = re.compile(
+    r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile)|init\.defaultbranch|pull\.(rebase|ff)"
+    r"|safe\.directory|http\.(proxy|sslcainfo)|filter\.lfs\.\w+"
+)
+
+
+@dataclass(frozen=True)
+class Repository:
+    top: str
+    """The top of the working tree: the workspace, or a folder above it."""
+    git_dir: str
+    """Holds the objects, hooks and settings. A linked worktree shares it with the others."""
+
+
+def repository_of(folder: str) -> Repository | None:
+    home = realpath(expanduser("~"))
+    for top in map(str, (Path(folder), *Path(folder).parents)):
+        if is_under(home, top):  # A repository of dotfiles is not the project's.
+            return None
+        if os.path.lexists(f"{top}/.git"):
+            git_dir = _git_dir(top)
+            if not git_dir or (top != folder and _ask_git(folder, "check-ignore", "--no-index", ".")):
+                return None
+            return Repository(top, git_dir)
+    return None
+
+
+def _git_dir(top: str) -> str | None:
+    marker = f"{top}/.git"
+    if os.path.islink(marker):
+        return None
+    if os.path.isdir(marker):
+        return marker if os.path.exists(f"{marker}/HEAD") else None
+    # A sandbox can write this file, so it counts only if the folder that it names points back.
+    named = realpath(os.path.join(top, read_text(marker).removeprefix("gitdir:").replace("\0", "").strip()))
+    if is_under(named, top):
+        return None
+    if basename(dirname(named)) == "worktrees":
+        git_dir, back, expected = dirname(dirname(named)), read_text(f"{named}/gitdir"), marker
+    else:
+        setting = re.search(r"^\s*worktree = (.+)$", read_text(f"{named}/config"), re.MULTILINE)
+        git_dir, back, expected = named, setting[1] if setting else "", top
+    points_back = os.path.normpath(os.path.join(named, back.strip())) == expected
+    return git_dir if points_back and os.path.isdir(f"{git_dir}/objects") else None
+
+
+def user_settings(folder: str) -> dict[str, str]:
+    """Who the user is in that folder, and those of their settings that hold no secret and need no key."""
+    fields = _ask_git(folder, "config", "--list", "--show-scope", "-z").split("\0")
+    settings = {"user.name": "Harness", "user.email": "harness@localhost"}
+    for scope, entry in zip(fields[::2], fields[1::2], strict=False):
+        key, _, value = entry.partition("\n")
+        if scope in ("system", "global") and _CARRIED_SETTINGS.fullmatch(key):
+            settings[key] = without_secrets(value) if key == "http.proxy" else value
+    return settings
+
+
+def settings_text(settings: dict[str, str]) -> str:
+    lines = []
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        lines.append(f'[{section}]\n\t{name} = "{quoted}"\n')
+    return "".join(lines)
+
+
+def _ask_git(folder: str, *arguments: str) -> str:
+    """Outside the sandbox, whose shape depends on the answer. Only for commands that start no other program."""
+    try:
+        answer = subprocess.run(
+            ["git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
+            env=command_environment(confined=False),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=10,
+        )
+    except FileNotFoundError:
+        raise Unavailable("Harness needs git, and it is not on PATH. Install it.") from None
+    except subprocess.TimeoutExpired:
+        raise Unavailable(f"git hangs on the settings of {folder}. Check what its .git/config includes.") from None
+    return os.fsdecode(answer.stdout)
