@@ -72,7 +72,7 @@ def parse_url(url: str) -> "httpx2.URL":
 
     with suppress(httpx2.InvalidURL, UnicodeError):
         parsed = httpx2.URL(url.strip())
-        if parsed.scheme in ("http", "https") and parsed.host and 0 < _port(parsed) < 65536:
+        if parsed.scheme in ("http", "https") and parsed.host and "%" not in parsed.host and 0 < _port(parsed) < 65536:
             return parsed
     raise Invalid(f"{shorten(url, 200)!r} is not a URL that starts with http:// or https://.", code="invalid_url")
 

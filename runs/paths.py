@@ -148,7 +148,7 @@ def opened(path: Path, *, append: bool = False) -> Iterator[BinaryIO]:
         try:
             _require_regular(path, os.fstat(descriptor))
             with open(descriptor, "ab" if append else "rb", closefd=False) as file:
-                yield file  # type: ignore[misc]
+                yield file
         finally:
             os.close(descriptor)
 

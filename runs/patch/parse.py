@@ -113,6 +113,9 @@ def _enveloped(lines: list[str]) -> list[FilePatch]:
             end = _read_hunk(lines, index, hunk := Hunk(anchors=anchors))
             if not hunk.lines:
                 raise _bad_line(lines, end, "each line of a hunk starts with a space, - or +")
+            for each in hunk.lines:
+                if files[-1].action == "add" and (each.sign, each.text) == (" ", ""):
+                    each.sign = "+"
             files[-1].hunks.append(hunk)
             index, anchors = end, []
             continue
