@@ -18,6 +18,10 @@ class Image(msgspec.Struct, frozen=True):
     data: str
     """Base64."""
 
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
 
 class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int = 0
@@ -25,6 +29,8 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     completion_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    billed_usd: float | None = None
+    """What the provider says that it charged, where it says."""
 
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -45,3 +51,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cost_usd: float | None = None
     duration_ms: int = 0
     step: int = 0
+    covers: int = 0
+    """How many of the conversation's first messages a summary stands for."""
+    covered_replies: int = 0
+    """How many of those are the assistant's."""

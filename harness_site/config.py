@@ -54,9 +54,13 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     model: str = ""
     """`name` or `provider/name`. Default: `gpt-4.1-mini`, or a Claude model with only an Anthropic key."""
     provider: str = ""
-    """`fake` selects the scripted model."""
+    """The provider of a model name that has none. `fake` answers for every model, from a script."""
     fake_turns: str = ""
     """The scripted model's turns: JSON, or the path of a JSON file."""
+    model_retry_seconds: Amount = 60
+    """How long to keep trying a model that is busy or down."""
+    model_idle_seconds: Amount = 300
+    """How long a model may send nothing before its reply is asked for again."""
 
     max_steps: Count = 500
     """Model turns in one run."""

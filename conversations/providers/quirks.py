@@ -1,0 +1,53 @@
+"""Where a provider or a family of models departs from its wire's plain form."""
+
+import re
+from typing import Any
+
+import msgspec
+
+
+class Quirks(msgspec.Struct, frozen=True, kw_only=True):
+    images: bool = True
+    """False where it is known not to take them. Otherwise a refusal shows it."""
+    extra_body: dict[str, Any] = {}
+
+    # Chat Completions
+    replayed_fields: tuple[str, ...] = ("reasoning_content", "reasoning_details")
+    """The fields of a reply that go back to the model that wrote them."""
+    message_stand_in: dict[str, Any] = {}
+    call_stand_in: dict[str, Any] = {}
+    """What it demands on an assistant message, or on its first call, when another model wrote it."""
+
+    # Responses
+    encrypted_reasoning: bool = True
+
+    # Messages
+    max_output_tokens: int = 32_000
+    thinking_budget: bool = False
+    """Thinking takes a number of tokens, not an effort."""
+
+
+# Each pattern is searched for in `provider/name`. Later rows win.
+_ROWS: list[tuple[str, dict[str, Any]]] = [
+    (r"^deepseek/|gpt-3\.5|gpt-oss|/o[13]-mini", {"images": False}),
+    # Asking a model that does not reason for its encrypted reasoning is a 400.
+    (r"/(ft:|chat)?gpt-[34]|-chat-latest", {"encrypted_reasoning": False}),
+    # In thinking mode, a message with calls and no `reasoning_content` is a 400.
+    (r"^deepseek/", {"message_stand_in": {"reasoning_content": ""}}),
+    # It refuses message fields that it does not know.
+    (r"^groq/", {"replayed_fields": ()}),
+    # Gemini checks a signature on each step's first call, and documents this value for calls that it did not make.
+    (
+        r"^gemini/",
+        {"call_stand_in": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
+    ),
+    # Claude caches only on request, through OpenRouter too.
+    (r"^openrouter/anthropic/", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),
+    (r"claude-(3-7|[a-z]+-4(-[015]\b|-20|$))", {"thinking_budget": True}),
+    (r"claude-3-5", {"max_output_tokens": 8192}),
+]
+
+
+def quirks_of(model_id: str) -> Quirks:
+    found = (fields for pattern, fields in _ROWS if re.search(pattern, model_id, re.IGNORECASE))
+    return Quirks(**{name: value for fields in found for name, value in fields.items()})

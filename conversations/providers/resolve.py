@@ -1,0 +1,100 @@
+"""From a name, as a user writes it, to a model."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from conversations.providers.endpoints import ANTHROPIC, COMPATIBLE, ENDPOINTS, FAKE, OPENAI, Endpoint
+from conversations.providers.fake import FakeModel
+from conversations.providers.model import Model
+from conversations.providers.transport import client_for
+from harness_site.config import config
+from harness_site.errors import HarnessError, Invalid, Unavailable
+
+_NAME = re.compile(r"[^\s\0]{1,200}")
+_URL = re.compile(r"https?://[^\s/]+(/\S*)?")
+
+
+def model_resolve(name: str = "") -> Model:
+    """The model of that name, or the default one. Contacts nothing."""
+    name = name.strip() or config.model
+    if name and not _NAME.fullmatch(name):
+        raise Invalid("A model is written name or provider/name, in at most 200 characters and without spaces.")
+    if config.provider.lower() == FAKE.name or name == FAKE.name:
+        return FakeModel(name or FAKE.name, FAKE, name or FAKE.name)
+    name = name or _default_name()
+    endpoint, remote_name = _route(name)
+    if not endpoint.is_configured:
+        raise _not_configured(f"The model {name} needs {endpoint.key_variable}")
+    if not _URL.fullmatch(endpoint.url):
+        raise _not_configured(f"{endpoint.url_variable} must be a URL, like {endpoint.default_url}")
+    if not (endpoint.key.isascii() and endpoint.key.isprintable()):
+        raise _not_configured(f"{endpoint.key_variable} holds a character that no key has")
+    return Model(name, COMPATIBLE if endpoint is OPENAI and OPENAI.is_moved else endpoint, remote_name)
+
+
+def _not_configured(problem: str) -> Unavailable:
+    return Unavailable(
+        f"{problem}. Set it in the environment or in {config.home / '.env'}, then restart Harness.",
+        code="model_not_configured",
+    )
+
+
+def _chosen_endpoint() -> Endpoint | None:
+    if config.provider and config.provider.lower() not in ENDPOINTS:
+        raise _not_configured(f"HARNESS_PROVIDER must be fake or one of {', '.join(ENDPOINTS)}")
+    return ENDPOINTS.get(config.provider.lower())
+
+
+def _default_name() -> str:
+    endpoint = _chosen_endpoint() or next((each for each in (OPENAI, ANTHROPIC) if each.is_configured), None)
+    if endpoint and endpoint.usual_model:
+        return endpoint.usual_model
+    raise _not_configured(
+        "No model is configured. Harness needs OPENAI_API_KEY, ANTHROPIC_API_KEY, OPENAI_BASE_URL (any compatible "
+        "server), or HARNESS_MODEL=provider/name with that provider's key; HARNESS_PROVIDER=fake tries it without one"
+    )
+
+
+def _route(name: str) -> tuple[Endpoint, str]:
+    prefix, slash, rest = name.partition("/")
+    named = ENDPOINTS.get(prefix.lower()) if slash else None
+    if named and not rest:
+        raise Invalid(f"Name a model after the provider: {prefix}/name.")
+    if named and named.is_configured:
+        return named, rest
+    if chosen := _chosen_endpoint():
+        return chosen, name
+    if name.startswith("claude-") and (ANTHROPIC.is_configured or not OPENAI.is_moved):
+        return ANTHROPIC, name
+    # A compatible server's own names may have slashes: `Qwen/Qwen3-8B`, or a router's `anthropic/claude-opus-5`.
+    if OPENAI.is_moved or not slash:
+        return OPENAI, name
+    if named:
+        return named, rest
+    raise Invalid(
+        f"There is no provider {prefix!r}. Use one of {', '.join(ENDPOINTS)}, or set OPENAI_BASE_URL to its server."
+    )
+
+
+def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
+    """The usable ones of the default, the named and each provider's usual model, and whether each is the default."""
+    usual = [
+        f"{each.name}/{each.usual_model}"
+        for each in ENDPOINTS.values()
+        if each.usual_model and each.key and not each.is_moved
+    ]
+    found: dict[str, tuple[Model, bool]] = {}
+    for name in ("", *names, *usual):
+        with suppress(HarnessError):
+            model = model_resolve(name)
+            found.setdefault(model.id, (model, not name))
+    return list(found.values())
+
+
+async def warm_up() -> None:
+    """Load the default model's SDK, off the event loop, so that the first run need not wait for it."""
+    with suppress(HarnessError):
+        model = model_resolve()
+        if model.endpoint is not FAKE:
+            await client_for(model.endpoint, model.wire.sdk)

@@ -1,0 +1,163 @@
+"""OpenAI's Responses. Nothing is stored there: reasoning comes back encrypted, and is sent again."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from conversations.messages import ToolCall, Turn, Usage
+from conversations.providers.base import DeltaKind, Failure, Json, Request, Wire, replayed
+from conversations.providers.quirks import Quirks
+from harness_site.text import json_decode
+
+_DELTAS: dict[str, DeltaKind] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_text.delta": "thinking",
+    "response.reasoning_summary_text.delta": "thinking",
+}
+
+
+class _CacheDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    input_tokens_details: _CacheDetails | None = None
+
+
+class _Response(msgspec.Struct):
+    output: list[Json] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    incomplete_details: Json | None = None
+
+
+class _Event(msgspec.Struct):
+    type: str = "error"
+    delta: Any = None
+    item: Json | None = None
+    response: _Response | None = None
+
+
+class _Part(msgspec.Struct):
+    text: str = ""
+    refusal: str = ""
+
+
+class _Item(msgspec.Struct):
+    type: str
+    name: str = ""
+    arguments: str = ""
+    content: list[_Part] | None = None
+
+
+class ResponsesWire(Wire):
+    sdk = "openai"
+    path = "/responses"
+
+    def __init__(self, quirks: Quirks, emit: Callable[[DeltaKind, str], None]) -> None:
+        super().__init__(quirks, emit)
+        self.items: list[Json] = []
+        self.parsed: list[_Item] = []
+
+    def body(self, model: str, request: Request) -> Json:
+        body: Json = {
+            "model": model,
+            "instructions": request.system or None,
+            "input": [item for turn in request.turns for item in _items(turn)],
+            # Strict mode, the default here, would make every optional argument required.
+            "tools": [
+                {
+                    "type": "function",
+                    "name": t.name,
+                    "description": t.description,
+                    "parameters": t.parameters,
+                    "strict": False,
+                }
+                for t in request.tools
+            ],
+            "stream": True,
+            "store": False,
+        }
+        if self.quirks.encrypted_reasoning:
+            body["include"] = ["reasoning.encrypted_content"]
+        if request.reasoning_effort:
+            body["reasoning"] = {"effort": request.reasoning_effort}
+        if request.cache_key:
+            body["prompt_cache_key"] = hashlib.sha256(request.cache_key.encode()).hexdigest()  # At most 64 characters.
+        return body
+
+    def feed(self, data: bytes) -> None:
+        if data == b"[DONE]":
+            return
+        raw = json_decode(data)
+        event = msgspec.convert(raw, _Event)
+        if kind := _DELTAS.get(event.type):
+            self.emit(kind, str(event.delta or ""))
+        elif event.type == "response.output_item.done" and event.item:
+            self.items.append(event.item)
+        elif event.type == "error":
+            raise Failure.of(raw)
+        elif event.type == "response.failed" and event.response:
+            raise Failure.of(event.response.error)
+        elif event.type in ("response.completed", "response.incomplete") and event.response:
+            self._end(event.response)
+            self.ended, self.cut_off = True, event.type == "response.incomplete"
+
+    def _end(self, response: _Response) -> None:
+        if (response.incomplete_details or {}).get("reason") == "content_filter":
+            raise Failure("refused", "its content filter stopped the reply", status=200)
+        self.items = response.output or self.items
+        self.parsed = msgspec.convert(self.items, list[_Item])
+        if usage := response.usage:
+            cache = usage.input_tokens_details or _CacheDetails()
+            self.usage = Usage(
+                usage.input_tokens, usage.output_tokens, cache.cached_tokens or 0, cache.cache_write_tokens or 0
+            )
+
+    def turn(self) -> Turn:
+        messages = (item.content or () for item in self.parsed if item.type == "message")
+        # A call's place is kept; its id and arguments are taken from the turn when it is sent.
+        replay = [
+            {"type": "function_call", "id": item.get("id")} if item["type"] == "function_call" else item
+            for item in self.items
+            if item["type"] in ("message", "function_call") or item.get("encrypted_content")
+        ]
+        while replay and replay[-1]["type"] == "reasoning":
+            replay.pop()  # Reasoning is refused without the item that followed it.
+        return Turn(
+            role="assistant",
+            content="\n\n".join("".join(part.text + part.refusal for part in parts) for parts in messages),
+            tool_calls=tuple(self.call(i.name, i.arguments) for i in self.parsed if i.type == "function_call"),
+            replay={"responses": replay} if any(i["type"] == "reasoning" or i.get("phase") for i in replay) else None,
+        )
+
+
+def _items(turn: Turn) -> Iterator[Json]:
+    if turn.role == "tool":
+        yield {"type": "function_call_output", "call_id": turn.call_id, "output": _content(turn)}
+    elif turn.role != "assistant":
+        yield {"role": "user", "content": _content(turn)}
+    elif own := replayed(turn, "responses"):
+        calls = iter(turn.tool_calls)
+        yield from (item | _call(next(calls)) if item["type"] == "function_call" else item for item in own)
+    else:
+        if turn.content:
+            yield {"role": "assistant", "content": turn.content}
+        yield from map(_call, turn.tool_calls)
+
+
+def _call(call: ToolCall) -> Json:
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _content(turn: Turn) -> str | list[Json]:
+    if not turn.images:
+        return turn.content
+    text = [{"type": "input_text", "text": turn.content}] if turn.content else []
+    return text + [{"type": "input_image", "image_url": image.url, "detail": "auto"} for image in turn.images]

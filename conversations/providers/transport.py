@@ -1,0 +1,155 @@
+"""Post a body through a provider's SDK and hand over the reply's events as bytes.
+
+The SDKs' typed requests and events cost several times the rest of a turn, so the wires bring their own.
+"""
+
+import asyncio
+import importlib
+import ipaddress
+import os
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from conversations.providers.base import Failure, ProviderError
+from conversations.providers.endpoints import OPENAI, Endpoint
+from harness_site.config import config
+from harness_site.errors import HarnessError
+from harness_site.text import json_decode
+
+CONNECT_SECONDS = 10
+MAX_REPLY_BYTES = 128 * 1024 * 1024
+
+
+class Client:
+    """One endpoint's SDK client and its open connections. Making one is slow, and is done in a thread."""
+
+    def __init__(self, endpoint: Endpoint, sdk_name: str) -> None:
+        import httpx2
+
+        self.sdk = importlib.import_module(sdk_name)
+        self.has_answered = False
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=config.max_concurrent_runs)
+        # A client that is given its transport takes no proxy from the environment.
+        direct = httpx2.AsyncHTTPTransport(limits=limits) if _is_loopback(endpoint.url) else None
+        options = {
+            "base_url": endpoint.url,
+            # Given none, an SDK would look for a key that is meant for someone else.
+            "api_key": endpoint.key or "none",
+            "max_retries": 0,
+            "timeout": httpx2.Timeout(config.model_idle_seconds, connect=CONNECT_SECONDS),
+            "http_client": httpx2.AsyncClient(limits=limits, transport=direct),
+        }
+        if sdk_name == "anthropic":
+            self.api = self.sdk.AsyncAnthropic(**options)
+        elif endpoint.key_variable == OPENAI.key_variable:
+            self.api = self.sdk.AsyncOpenAI(**options)
+        else:
+            self.api = self.sdk.AsyncOpenAI(**options, default_headers=dict.fromkeys(_openai_headers(), self.sdk.omit))
+
+    async def stream(self, path: str, body: bytes, feed: Callable[[bytes], None]) -> None:
+        import httpx2
+
+        try:
+            response = await self.api.post(path, cast_to=httpx2.Response, content=body, stream=True)
+            self.has_answered = True
+            try:
+                await _read_events(response, feed)
+            finally:
+                await response.aclose()
+        except self.sdk.APIStatusError as error:
+            self.has_answered = True
+            answer = error.response
+            raise Failure.of(_error_body(answer.content), answer.status_code, _retry_after(answer.headers)) from None
+        except (self.sdk.APIConnectionError, httpx2.RequestError) as error:
+            cause = error if isinstance(error, httpx2.RequestError) else error.__cause__ or error
+            if isinstance(cause, httpx2.ReadTimeout):
+                silence = f"it sent nothing for {config.model_idle_seconds:g} s (HARNESS_MODEL_IDLE_SECONDS)"
+                raise Failure("broken", silence) from None
+            raise Failure("broken" if cause is error else "unreachable", str(cause) or type(cause).__name__) from None
+
+
+async def _read_events(response: Any, feed: Callable[[bytes], None]) -> None:
+    """Feed each `data:` line. Every wire puts one whole JSON value on one."""
+    if "json" in (kind := response.headers.get("content-type", "")) or "html" in kind:
+        body = _error_body(await response.aread())
+        if isinstance(body, dict) and body.get("error"):
+            raise Failure.of(body)
+        raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status_code)
+    unfinished: list[bytes] = []
+    async for chunk in response.aiter_bytes():
+        if response.num_bytes_downloaded > MAX_REPLY_BYTES:
+            raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status_code)
+        unfinished.append(chunk)
+        if b"\n" in chunk:
+            *lines, rest = b"".join(unfinished).split(b"\n")
+            unfinished = [rest]
+            for line in lines:
+                if line.startswith(b"data:") and (data := line[5:].strip()):
+                    feed(data)
+    if (rest := b"".join(unfinished)).startswith(b"data:"):
+        feed(rest[5:].strip())
+
+
+def _error_body(content: bytes) -> Any:
+    try:
+        return json_decode(content)
+    except HarnessError:
+        return content.decode(errors="replace")
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    value = headers.get("retry-after", "")
+    with suppress(ValueError):
+        return max(0, float(value))
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0
+
+
+def _is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return address.is_loopback or address.is_unspecified
+    return host == "localhost" or host.endswith(".localhost")
+
+
+def _openai_headers() -> list[str]:
+    """The headers that the SDK fills from OpenAI's variables, which no other provider should see."""
+    custom = (line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    return ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name.lower() != "authorization")]
+
+
+_Key = tuple[asyncio.AbstractEventLoop, str, str, str]
+_clients: dict[_Key, tuple["asyncio.Future[Client]", AsyncGenerator[Client, None]]] = {}
+
+
+async def client_for(endpoint: Endpoint, sdk_name: str) -> Client:
+    key = (asyncio.get_running_loop(), endpoint.name, endpoint.url, endpoint.key)
+    if key not in _clients:
+        life = _life(key, endpoint, sdk_name)
+        _clients[key] = asyncio.ensure_future(anext(life)), life
+    # Shielded, since a run that is cancelled must not cancel the others' client.
+    return await asyncio.shield(_clients[key][0])
+
+
+async def _life(key: _Key, endpoint: Endpoint, sdk_name: str) -> AsyncGenerator[Client, None]:
+    """Connections belong to one event loop. A loop closes its generators as it ends, and so this client."""
+    try:
+        try:
+            client = await asyncio.to_thread(Client, endpoint, sdk_name)
+        except Exception as error:
+            raise ProviderError(
+                f"Cannot set up a connection to {endpoint.name} ({type(error).__name__}). "
+                f"Check {endpoint.url_variable}, and any proxy and certificate settings."
+            ) from error
+        try:
+            yield client
+        finally:
+            await client.api.close()
+    finally:
+        del _clients[key]

@@ -1,0 +1,76 @@
+"""Full-text search over what users and models said. Triggers keep the index; see the migration."""
+
+import re
+
+import msgspec
+from django.db import connection
+
+from conversations.models import Message
+from conversations.services import check_limit
+from harness_site.caller import Caller, Scope
+from harness_site.errors import Invalid
+from harness_site.text import clean
+
+MAX_QUERY_CHARACTERS = 1000
+SNIPPET_CHARACTERS = 240
+
+
+class Hit(msgspec.Struct, frozen=True):
+    conversation_id: str
+    title: str
+    role: str
+    snippet: str
+    """Plain text. `highlight` finds the query in it."""
+    message_id: int
+    run_id: str
+
+
+def conversation_search(*, caller: Caller, query: str, limit: int = 20) -> list[Hit]:
+    """Messages that hold every word of the query, newest first. ORM code."""
+    caller.require(Scope.RUNS_READ)
+    return message_search(query=query, limit=limit, tenant=caller.tenant)
+
+
+def message_search(*, query: str, limit: int, tenant: str | None) -> list[Hit]:
+    """The same without a caller, for the admin. With no tenant it searches them all."""
+    check_limit(limit)
+    if not query.strip() or len(query) > MAX_QUERY_CHARACTERS:
+        raise Invalid(f"Give the words to search for, in at most {MAX_QUERY_CHARACTERS} characters.")
+    found = Message.objects.filter(id__in=_matching_ids(clean(query).split(), tenant, limit)).order_by("-id")
+    if tenant is not None:
+        found = found.filter(conversation__tenant=tenant)
+    pattern = _pattern(query)
+    rows = found.values_list("conversation_id", "conversation__title", "role", "content", "id", "run_id")
+    return [Hit(row[0], row[1], row[2], _snippet(row[3], pattern), row[4], row[5]) for row in rows]
+
+
+def highlight(text: str, query: str) -> list[tuple[str, bool]]:
+    """The text in pieces, each with whether it matches. No markup, so a template escapes every piece."""
+    return [(piece, bool(index % 2)) for index, piece in enumerate(_pattern(query).split(text)) if piece]
+
+
+def _matching_ids(terms: list[str], tenant: str | None, limit: int) -> list[int]:
+    # Quoted, so that punctuation is never query syntax.
+    phrases = " ".join('"{}"'.format(term.replace('"', '""')) for term in terms)
+    match = f"content : ({phrases})" + ("" if tenant is None else f' AND tenant : "{tenant.encode().hex()}0"')
+    with connection.cursor() as cursor:
+        # In the index's own order it stops at the limit. Ranking would score every match of a common word.
+        cursor.execute(
+            "SELECT rowid FROM conversations_search WHERE conversations_search MATCH %s ORDER BY rowid DESC LIMIT %s",
+            [match, limit],
+        )
+        return [row[0] for row in cursor.fetchall()]
+
+
+def _pattern(query: str) -> re.Pattern[str]:
+    """The query's words with any ending, since the index holds stems."""
+    words = re.findall(r"[^\W_]+", query)
+    stems = [word + r"(?![^\W_])" if len(word) < 3 else word[: max(4, len(word) - 3)] + r"[^\W_]*" for word in words]
+    return re.compile(rf"(?<![^\W_])({'|'.join(stems) or '(?!)'})", re.IGNORECASE)
+
+
+def _snippet(text: str, pattern: re.Pattern[str]) -> str:
+    match = pattern.search(text)
+    start = max(0, min(match.start() - SNIPPET_CHARACTERS // 4, len(text) - SNIPPET_CHARACTERS)) if match else 0
+    end = start + SNIPPET_CHARACTERS
+    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
