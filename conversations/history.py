@@ -48,8 +48,11 @@ def history_window(conversation_id: str) -> tuple[Turn | None, list[Turn]]:
 
 def history_load(conversation_id: str) -> list[Turn]:
     """The latest summary, then what it keeps and what followed. ORM code."""
-    summary, turns = history_window(conversation_id)
-    return [summary, *(turn for turn in turns if turn.role != "summary")] if summary else turns
+    return with_summary(*history_window(conversation_id))
+
+
+def with_summary(summary: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
+    return ([summary] if summary else []) + [turn for turn in turns if turn.role != "summary"]
 
 
 def history_repair(turns: Sequence[Turn]) -> list[Turn]:

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 from cachetools import TTLCache
@@ -15,7 +15,7 @@ from conversations.providers import Model, models_configured
 from harness_site.db import db
 
 if TYPE_CHECKING:
-    from genai_prices.types import ModelInfo
+    from genai_prices.types import ModelInfo, TieredPrices
 
 UNKNOWN_CONTEXT_WINDOW = 32_768
 FAKE_PRICE = Price(input_usd=1, output_usd=2, context_window=200_000)
@@ -62,7 +62,7 @@ class Pricing(msgspec.Struct, frozen=True):
         return {kind: float((given["input"] or 0) if rate is None else rate) for kind, rate in given.items()}
 
 
-def _tier(price: Any, prompt_tokens: int) -> Decimal | None:
+def _tier(price: "Decimal | TieredPrices | None", prompt_tokens: int) -> Decimal | None:
     if price is None or isinstance(price, Decimal):
         return price
     return next((tier.price for tier in reversed(price.tiers) if prompt_tokens > tier.start), price.base)

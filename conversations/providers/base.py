@@ -51,7 +51,11 @@ class ProviderError(HarnessError):
     code = "provider_error"
 
 
-class ContextOverflow(ProviderError):
+class RequestRefused(ProviderError):
+    """The provider is up and takes the key, but not this request."""
+
+
+class ContextOverflow(RequestRefused):
     code = "context_overflow"
 
 
@@ -99,7 +103,8 @@ class Wire(ABC):
     def body(self, model: str, request: Request) -> Json: ...
 
     @abstractmethod
-    def feed(self, data: bytes) -> None: ...
+    def feed(self, data: bytes) -> bool:
+        """Take one event, and say whether it was the last."""
 
     @abstractmethod
     def turn(self) -> Turn: ...

@@ -129,10 +129,10 @@ class ChatWire(Wire):
             ]
         return {**message, **self.quirks.message_stand_in, **own.get("message", {})}
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes) -> bool:
         if data == b"[DONE]":
             self.ended = True
-            return
+            return True
         chunk = msgspec.convert(json_decode(data), _Chunk)
         if chunk.error:
             raise Failure.of(chunk.error)
@@ -148,6 +148,7 @@ class ChatWire(Wire):
             if choice.finish_reason:
                 # Some servers send no [DONE].
                 self.ended, self.cut_off = True, choice.finish_reason == "length"
+        return False
 
     def _read(self, delta: _Delta) -> None:
         if thinking := delta.reasoning_content or delta.reasoning:

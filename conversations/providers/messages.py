@@ -98,9 +98,7 @@ class MessagesWire(Wire):
             "thinking": {"type": "enabled", "budget_tokens": _THINKING_BUDGETS.get(effort, _LARGEST_THINKING_BUDGET)}
         }
 
-    def feed(self, data: bytes) -> None:
-        if data == b"[DONE]":
-            return
+    def feed(self, data: bytes) -> bool:
         raw = json_decode(data)
         event = msgspec.convert(raw, _Event)
         delta = event.delta
@@ -123,6 +121,7 @@ class MessagesWire(Wire):
             self.ended = True
         elif event.type == "error":
             raise Failure.of(raw)
+        return self.ended
 
     def _count(self, usage: _Usage | None) -> None:
         if usage:

@@ -15,7 +15,16 @@ from msgspec.structs import replace
 
 from conversations.history import history_repair
 from conversations.messages import Turn
-from conversations.providers.base import ContextOverflow, Failure, OnDelta, ProviderError, Reply, Request, Wire
+from conversations.providers.base import (
+    ContextOverflow,
+    Failure,
+    OnDelta,
+    ProviderError,
+    Reply,
+    Request,
+    RequestRefused,
+    Wire,
+)
 from conversations.providers.chat import ChatWire
 from conversations.providers.endpoints import Endpoint
 from conversations.providers.messages import MessagesWire
@@ -75,7 +84,7 @@ class Model(msgspec.Struct, frozen=True):
         client = await client_for(self.endpoint, self.wire.sdk)
         turns = [turn if self._takes(turn) else _plain(turn) for turn in history_repair(request.turns)]
         patience = _Patience()
-        stripped = []
+        stripped: list[int] = []
         attempts = count(1)
         while True:
             try:
@@ -92,7 +101,8 @@ class Model(msgspec.Struct, frozen=True):
                     logger.info("%s Trying again in %.1f s.", self._describe(failure), delay)
                     await asyncio.sleep(delay)
                 else:
-                    raise ProviderError(f"{self._describe(failure)} {self._fix(failure)}") from None
+                    error = RequestRefused if failure.status in (200, 400, 422) else ProviderError
+                    raise error(f"{self._describe(failure)} {self._fix(failure)}") from None
             else:
                 _refused.update(dict.fromkeys(stripped, True))
                 return reply
@@ -158,7 +168,7 @@ class _Patience:
     def delay(self, failure: Failure, client: Client) -> float | None:
         """How long to wait before the next attempt, or None to give up."""
         # An address that has never answered is more likely wrong than down.
-        budget = config.model_retry_seconds / (1 if client.has_answered else 6)
+        budget = config.model_retry_seconds / (1 if client.has_answered else 3)
         self.broken += failure.kind == "broken"
         if not _is_passing(failure) or self.broken >= MAX_BROKEN_REPLIES or self.waited >= budget:
             return None

@@ -1,5 +1,7 @@
 """From a name, as a user writes it, to a model."""
 
+import asyncio
+import importlib
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +14,7 @@ from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, Unavailable
 
 _NAME = re.compile(r"[^\s\0]{1,200}")
-_URL = re.compile(r"https?://[^\s/]+(/\S*)?")
+_URL = re.compile(r"https?://([^\s/@\[\]]+@)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/\S*)?")
 
 
 def model_resolve(name: str = "") -> Model:
@@ -93,8 +95,9 @@ def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
 
 
 async def warm_up() -> None:
-    """Load the default model's SDK, off the event loop, so that the first run need not wait for it."""
+    """Load the default model's SDK and the price list, off the event loop, so that the first run need not wait."""
     with suppress(HarnessError):
         model = model_resolve()
         if model.endpoint is not FAKE:
             await client_for(model.endpoint, model.wire.sdk)
+            await asyncio.to_thread(importlib.import_module, "genai_prices.data")

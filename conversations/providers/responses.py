@@ -92,9 +92,7 @@ class ResponsesWire(Wire):
             body["prompt_cache_key"] = hashlib.sha256(request.cache_key.encode()).hexdigest()  # At most 64 characters.
         return body
 
-    def feed(self, data: bytes) -> None:
-        if data == b"[DONE]":
-            return
+    def feed(self, data: bytes) -> bool:
         raw = json_decode(data)
         event = msgspec.convert(raw, _Event)
         if kind := _DELTAS.get(event.type):
@@ -108,6 +106,7 @@ class ResponsesWire(Wire):
         elif event.type in ("response.completed", "response.incomplete") and event.response:
             self._end(event.response)
             self.ended, self.cut_off = True, event.type == "response.incomplete"
+        return self.ended
 
     def _end(self, response: _Response) -> None:
         if (response.incomplete_details or {}).get("reason") == "content_filter":

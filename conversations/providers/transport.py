@@ -8,7 +8,7 @@ import importlib
 import ipaddress
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -21,6 +21,9 @@ from harness_site.errors import HarnessError
 from harness_site.text import json_decode
 
 CONNECT_SECONDS = 10
+DRAIN_SECONDS = 0.5
+# Long enough for most tool calls, so that the next turn needs no new handshake.
+KEEP_ALIVE_SECONDS = 60
 MAX_REPLY_BYTES = 128 * 1024 * 1024
 
 
@@ -32,7 +35,11 @@ class Client:
 
         self.sdk = importlib.import_module(sdk_name)
         self.has_answered = False
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=config.max_concurrent_runs)
+        limits = httpx2.Limits(
+            max_connections=None,
+            max_keepalive_connections=config.max_concurrent_runs,
+            keepalive_expiry=KEEP_ALIVE_SECONDS,
+        )
         # A client that is given its transport takes no proxy from the environment.
         direct = httpx2.AsyncHTTPTransport(limits=limits) if _is_loopback(endpoint.url) else None
         options = {
@@ -50,9 +57,11 @@ class Client:
         else:
             self.api = self.sdk.AsyncOpenAI(**options, default_headers=dict.fromkeys(_openai_headers(), self.sdk.omit))
 
-    async def stream(self, path: str, body: bytes, feed: Callable[[bytes], None]) -> None:
+    async def stream(self, path: str, body: bytes, feed: Callable[[bytes], bool]) -> None:
+        """`feed` takes each event, and says whether it was the last."""
         import httpx2
 
+        response = None
         try:
             response = await self.api.post(path, cast_to=httpx2.Response, content=body, stream=True)
             self.has_answered = True
@@ -67,12 +76,11 @@ class Client:
         except (self.sdk.APIConnectionError, httpx2.RequestError) as error:
             cause = error if isinstance(error, httpx2.RequestError) else error.__cause__ or error
             if isinstance(cause, httpx2.ReadTimeout):
-                silence = f"it sent nothing for {config.model_idle_seconds:g} s (HARNESS_MODEL_IDLE_SECONDS)"
-                raise Failure("broken", silence) from None
-            raise Failure("broken" if cause is error else "unreachable", str(cause) or type(cause).__name__) from None
+                raise _silence() from None
+            raise Failure("broken" if response else "unreachable", str(cause) or type(cause).__name__) from None
 
 
-async def _read_events(response: Any, feed: Callable[[bytes], None]) -> None:
+async def _read_events(response: Any, feed: Callable[[bytes], bool]) -> None:
     """Feed each `data:` line. Every wire puts one whole JSON value on one."""
     if "json" in (kind := response.headers.get("content-type", "")) or "html" in kind:
         body = _error_body(await response.aread())
@@ -80,18 +88,39 @@ async def _read_events(response: Any, feed: Callable[[bytes], None]) -> None:
             raise Failure.of(body)
         raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status_code)
     unfinished: list[bytes] = []
-    async for chunk in response.aiter_bytes():
+    last_event = time.monotonic()
+    chunks = response.aiter_bytes()
+    async for chunk in chunks:
         if response.num_bytes_downloaded > MAX_REPLY_BYTES:
             raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status_code)
         unfinished.append(chunk)
-        if b"\n" in chunk:
-            *lines, rest = b"".join(unfinished).split(b"\n")
-            unfinished = [rest]
-            for line in lines:
-                if line.startswith(b"data:") and (data := line[5:].strip()):
-                    feed(data)
+        if b"\n" not in chunk:
+            continue
+        *lines, rest = b"".join(unfinished).split(b"\n")
+        unfinished = [rest]
+        for line in lines:
+            if line.startswith(b"data:") and (data := line[5:].strip()):
+                last_event = time.monotonic()
+                if feed(data):
+                    await _drain(chunks)
+                    return
+        # A proxy's keep-alive comments would hold off the read timeout for good.
+        if time.monotonic() - last_event > config.model_idle_seconds:
+            raise _silence()
     if (rest := b"".join(unfinished)).startswith(b"data:"):
         feed(rest[5:].strip())
+
+
+async def _drain(chunks: AsyncIterator[bytes]) -> None:
+    """A connection is used again only if its response was read to the end."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(DRAIN_SECONDS):
+            async for _ in chunks:
+                pass
+
+
+def _silence() -> Failure:
+    return Failure("broken", f"it sent nothing for {config.model_idle_seconds:g} s (HARNESS_MODEL_IDLE_SECONDS)")
 
 
 def _error_body(content: bytes) -> Any:

@@ -1,0 +1,200 @@
+"""Choosing a model, surviving its failures, and the oddities of compatible servers."""
+
+import asyncio
+import json
+import socket
+import time
+
+import pytest
+
+from conversations.messages import Turn, Usage
+from conversations.providers import ProviderError, model_resolve, transport
+from harness_site.config import config
+from harness_site.errors import Invalid, Unavailable
+from tests.conversations.test_wires import answered, ask, user
+from tests.support.model_server import Hold, ModelServer, chunk, fail, raw, say
+
+pytestmark = pytest.mark.anyio
+
+URL = {"OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "name", "expected"),
+    [
+        ({"OPENAI_API_KEY": "k"}, "", ("openai/gpt-4.1-mini", "responses")),
+        ({"ANTHROPIC_API_KEY": "k"}, "", ("anthropic/claude-sonnet-5-6", "messages")),
+        (URL, "", ("openai/gpt-4.1-mini", "chat")),
+        (URL, "Qwen/Qwen3-8B", ("openai/Qwen/Qwen3-8B", "chat")),
+        (URL, "anthropic/claude-opus-5", ("openai/anthropic/claude-opus-5", "chat")),
+        (URL | {"ANTHROPIC_API_KEY": "k"}, "claude-opus-5", ("anthropic/claude-opus-5", "messages")),
+        ({"GROQ_API_KEY": "k"}, "groq/openai/gpt-oss-120b", ("groq/openai/gpt-oss-120b", "chat")),
+        ({}, "ollama/qwen3:8b", ("ollama/qwen3:8b", "chat")),
+    ],
+)
+def test_a_name_finds_its_endpoint_and_wire(monkeypatch, environment, name, expected):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    model = model_resolve(name)
+    assert (model.id, model.endpoint.wire) == expected
+    assert model_resolve(model.name) == model
+
+
+@pytest.mark.parametrize(
+    ("environment", "name", "error", "fix"),
+    [
+        ({}, "", Unavailable, "OPENAI_API_KEY"),
+        ({"OPENAI_API_KEY": "k"}, "xai/grok-4", Unavailable, "XAI_API_KEY"),
+        ({"OPENAI_API_KEY": "k"}, "claude-opus-5", Unavailable, "ANTHROPIC_API_KEY"),
+        ({"OPENAI_API_KEY": "sk-\u201ckey"}, "", Unavailable, "character"),
+        ({"OPENAI_BASE_URL": "localhost:8000"}, "", Unavailable, "must be a URL"),
+        ({"OPENAI_BASE_URL": "http://[::1/v1"}, "", Unavailable, "must be a URL"),
+        ({"OPENAI_API_KEY": "k"}, "nobody/model", Invalid, "ollama"),
+        ({}, "ollama/", Invalid, "ollama/name"),
+        ({}, "two words", Invalid, "provider/name"),
+    ],
+)
+def test_a_model_that_cannot_be_used_says_why(monkeypatch, environment, name, error, fix):
+    for variable, value in environment.items():
+        monkeypatch.setenv(variable, value)
+    with pytest.raises(error, match=fix):
+        model_resolve(name)
+
+
+async def test_a_busy_provider_is_tried_again_after_the_wait_it_asks_for(served):
+    in_stream = raw({"error": {"message": "Overloaded", "type": "overloaded_error"}})
+    script = served.script(
+        fail(429, "Too many tokens.", retry_after=0.2), fail(500), fail(529), in_stream, say("Done.")
+    )
+    started = time.monotonic()
+    assert (await ask("", user(script.prompt))).turn.content == "Done."
+    assert time.monotonic() - started >= 0.2
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (fail(401, "Incorrect key: sk-secret-value"), r"401: Incorrect key: \[key\]\. Check OPENAI_API_KEY"),
+        (fail(404, "No such model."), "No such model. Check the model's name"),
+        (fail(429, code="insufficient_quota"), "Add credit"),
+        (fail(429, retry_after=86400), "answered 429"),
+        (raw(chunk("content_filter")), "content filter"),
+    ],
+)
+async def test_a_lasting_failure_ends_at_once_with_the_fix_and_no_key(served, monkeypatch, failure, message):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
+    script = served.script(failure)
+    with pytest.raises(ProviderError, match=message):
+        await ask("", user(script.prompt))
+    assert [request.headers["Authorization"] for request in script.requests] == ["Bearer sk-secret-value"]
+
+
+async def test_a_server_that_is_down_is_waited_for_within_a_bound(served, monkeypatch):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
+        with monkeypatch.context() as patch:
+            patch.setattr(config, "model_retry_seconds", 0.03)
+            with pytest.raises(ProviderError, match=r"cannot be reached.*OPENAI_BASE_URL"):
+                await ask("", user("Hello."))
+        waiting = asyncio.create_task(ask("", user("Hello.")))
+        assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+    with ModelServer(port):
+        assert (await waiting).turn.content == "Done."
+
+
+async def test_a_stream_that_goes_quiet_is_asked_for_again(served, monkeypatch):
+    monkeypatch.setattr(config, "model_idle_seconds", 0.3)
+    monkeypatch.setenv("OPENAI_API_KEY", "so that the client is a new one")
+    script = served.script(say("Half a reply", hold=Hold(), hold_after=2), say("Whole."))
+    assert (await ask("", user(script.prompt))).turn.content == "Whole."
+
+
+async def test_a_stream_left_open_after_its_end_is_not_waited_for(served, monkeypatch):
+    monkeypatch.setattr(transport, "DRAIN_SECONDS", 0.01)
+    script = served.script(raw(chunk(content="Whole."), "[DONE]", hold=Hold(), hold_after=2))
+    assert (await ask("", user(script.prompt))).turn.content == "Whole."
+
+
+async def test_turns_share_one_connection(served):
+    await ask("", user("Hello."))
+    before = served.connections
+    await ask("", user("Hello."))
+    assert served.connections == before
+
+
+async def test_loopback_goes_direct_and_a_remote_provider_through_the_proxy(served, monkeypatch):
+    with ModelServer() as proxy:
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        for name in ("HTTP_PROXY", "http_proxy"):
+            monkeypatch.setenv(name, proxy.anthropic_url)
+        monkeypatch.setenv("OPENAI_API_KEY", "so that the client is another new one")
+        await ask("", user("Hello."))
+        assert proxy.connections == 0
+        monkeypatch.setenv("OPENAI_BASE_URL", "http://models.invalid/v1")
+        with pytest.raises(ProviderError, match="answered 404"):
+            await ask("", user("Hello."))
+        assert proxy.connections == 1
+
+
+async def test_one_providers_credentials_never_reach_another(served, monkeypatch):
+    for name, value in {"API_KEY": "secret", "ORG_ID": "secret", "CUSTOM_HEADERS": "X-Team: secret"}.items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    script = served.script(say("Done."))
+    await ask("lmstudio/qwen", user(script.prompt))
+    assert "secret" not in str(script.requests[0].headers)
+
+
+def piece(arguments, name=None, **identity):
+    return chunk(tool_calls=[identity | {"function": {"name": name, "arguments": arguments}}])
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [piece('{"n":1}', "f", id="a", index=0), piece('{"n":', "f", id="b", index=0), piece("2}", index=0)],
+        [piece('{"n":', "f", id="a"), piece("1}"), piece('{"n":2}', "f", id="b")],
+        [piece("", "f", id="a", index=0), piece('{"n":2}', "f", id="b", index=1), piece('{"n":1}', index=0)],
+        [piece('{"n":1}', "f", id="a", index=0), piece('{"n":2}', "f", id="a", index=1)],
+        [piece('{"n":1}', "f", id="", index=0), piece('{"n":2}', "f", id="", index=0)],
+        [piece('{"n":', "f", id="a", index=0), piece("1}", "f", id="a", index=0), piece({"n": 2}, "f", id="b")],
+    ],
+    ids=["all index 0", "no index", "interleaved", "one id", "no ids", "name repeated, arguments as an object"],
+)
+async def test_parallel_calls_stay_apart_however_they_are_numbered(served, pieces):
+    reply = await ask("", user(served.script(raw(*pieces, chunk("stop"))).prompt))
+    assert [(call.name, call.arguments) for call in reply.turn.tool_calls] == [("f", '{"n":1}'), ("f", '{"n":2}')]
+
+
+async def test_events_are_read_however_the_bytes_are_divided(served):
+    event = json.dumps(chunk("stop", content="é\u2028😀"), ensure_ascii=False)
+    stream = f": ping\r\n\r\ndata:{event}\r\n\r\ndata: [DONE]".encode()
+    script = served.script(raw(*(stream[index : index + 1] for index in range(len(stream)))))
+    assert (await ask("", user(script.prompt))).turn.content == "é\u2028😀"
+
+
+async def test_reasoning_counted_only_in_the_total_is_output_and_a_routers_bill_is_kept(served):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost": 0.25, "is_byok": False}
+    script = served.script(raw(chunk("stop", content="Hi."), {"usage": usage}))
+    assert (await ask("", user(script.prompt))).turn.usage == Usage(10, 35, billed_usd=0.25)
+
+
+async def test_the_fake_model_goes_by_the_history_alone(monkeypatch, tmp_path):
+    turns = [
+        {"tool_calls": [{"id": "1", "name": "read", "arguments": {"path": "a"}}]},
+        {"content": "Ok.", "cost_usd": 2},
+    ]
+    (tmp_path / "turns.json").write_text(json.dumps(turns, indent=1), encoding="utf-8-sig", newline="\r\n")
+    monkeypatch.setattr(config, "provider", "fake")
+    assert "Hello." in (await ask("", user("Hello."))).turn.content
+    monkeypatch.setattr(config, "fake_turns", str(tmp_path / "turns.json"))
+    first = await ask("any-name", user("Go."))
+    assert first.turn.tool_calls[0].arguments == '{"path":"a"}'
+    for history in (answered(first), [Turn(role="summary", content="Read it.", covered_replies=1)]):
+        turn = (await ask("", *history)).turn
+        assert (turn.content, turn.usage.billed_usd) == ("Ok.", 2)
+    monkeypatch.setattr(config, "fake_turns", '[{"content": 1}]')
+    with pytest.raises(ProviderError, match=r"HARNESS_FAKE_TURNS.*\[0\]\.content"):
+        await ask("", user("Go."))

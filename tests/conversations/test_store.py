@@ -1,0 +1,142 @@
+"""Conversations, their messages and search."""
+
+import json
+
+import pytest
+from django.db import connection
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conversations.history import history_append, history_load
+from conversations.messages import Image, ToolCall, Turn, Usage
+from conversations.models import Conversation, Message
+from conversations.search import conversation_search, highlight, message_search
+from conversations.services import (
+    conversation_ensure,
+    conversation_export,
+    conversation_fork,
+    conversation_get,
+    conversation_list,
+    message_list,
+)
+from harness_site.caller import HOME_CALLER as CALLER
+from harness_site.caller import Scope
+from harness_site.errors import Forbidden, Invalid, NotFound
+
+pytestmark = pytest.mark.django_db
+
+STRANGER = CALLER.replace(tenant="default-2")
+
+
+def store(conversation_id, *texts, caller=CALLER):
+    conversation_ensure(caller=caller, conversation_id=conversation_id, title=f"About\n {conversation_id}")
+    turns = [Turn(role="user", content=text) if isinstance(text, str) else text for text in texts]
+    history_append(conversation_id, "run_1", turns)
+
+
+def pages(read, **arguments):
+    cursor, items = None, []
+    while True:
+        page, cursor = read(caller=CALLER, limit=2, cursor=cursor, **arguments)
+        items += page
+        if cursor is None:
+            return items
+
+
+def found(query, caller=CALLER):
+    return [hit.conversation_id for hit in conversation_search(caller=caller, query=query, limit=10)]
+
+
+def test_turns_come_back_as_they_were_stored():
+    turns = [
+        Turn(role="user", content="Look.", images=(Image("image/png", "AAAA"),)),
+        Turn(role="assistant", tool_calls=(ToolCall("a", "read", "{"),), replay={"chat": [1]}, usage=Usage(1, 2)),
+        Turn(role="tool", call_id="a", content="No.", is_error=True, step=1),
+    ]
+    store("c", *turns)
+    assert history_load("c") == turns
+    assert [message.turn for message in pages(message_list, conversation_id="c")] == turns
+
+
+def test_conversations_page_by_last_use_even_when_times_tie():
+    for name in "abcde":
+        store(name)
+    Conversation.objects.update(updated_at=Conversation.objects.get(id="a").updated_at)
+    conversation_ensure(caller=CALLER, conversation_id="b", title="Another title")
+    store("theirs", caller=STRANGER)
+    assert [each.title for each in pages(conversation_list)] == [f"About {name}" for name in "bedca"]
+
+
+@pytest.mark.parametrize("page", [{"limit": 0}, {"limit": 201}, {"cursor": "x"}, {"cursor": "9" * 30 + "-a"}])
+def test_a_bad_page_is_refused(page):
+    store("c")
+    with pytest.raises(Invalid):
+        conversation_list(caller=CALLER, **page)
+    with pytest.raises(Invalid):
+        message_list(caller=CALLER, conversation_id="c", **page)
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "a b", "a?b", "a\n", "search", "cleanup", "x" * 129])
+def test_an_id_that_would_break_its_url_is_refused(name):
+    with pytest.raises(Invalid, match="conversation_id"):
+        store(name)
+
+
+@pytest.mark.parametrize("service", [conversation_get, message_list, conversation_fork, conversation_export])
+def test_another_tenant_finds_nothing_and_a_key_needs_its_scope(service):
+    store("c", "Hello.")
+    with pytest.raises(NotFound):
+        service(caller=STRANGER, conversation_id="c")
+    with pytest.raises(Forbidden):
+        service(caller=CALLER.replace(scopes=frozenset({Scope.TOOLS_CALL})), conversation_id="c")
+
+
+def test_another_tenant_cannot_write_to_a_conversation():
+    store("c")
+    with pytest.raises(NotFound):
+        store("c", "Mine now.", caller=STRANGER)
+
+
+def test_a_fork_has_the_same_history_and_then_its_own():
+    store("c", "one", "two", Turn(role="summary", content="One.", covers=1), "three")
+    fork, count = conversation_fork(caller=CALLER, conversation_id="c")
+    store(fork.id, "four")
+    assert (fork.forked_from, count) == ("c", 4)
+    assert [turn.content for turn in history_load(fork.id)] == ["One.", "two", "three", "four"]
+    assert len(history_load("c")) == 3
+    assert Message.objects.filter(run_id="run_1", content="one").count() == 1
+
+
+def test_an_export_has_one_line_a_message():
+    texts = [f"line\n\u2028\x85 {number}" for number in range(450)]
+    store("c", *texts)
+    lines = b"".join(conversation_export(caller=CALLER, conversation_id="c")).decode().splitlines()
+    assert [json.loads(line)["content"] for line in lines] == texts
+
+
+@pytest.mark.parametrize("query", ["a-b", "x.py", "it's", "note: x", '"hi', "NOT", "f(", "CAFE", "migration", "x.py -"])
+def test_punctuation_in_a_query_is_text(query):
+    store("c", 'A note: x.py says "hi", it\'s a-b, not f(). Café migrations.')
+    store("other", "Something else.")
+    assert found(query) == ["c"]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.text(st.sampled_from("ab \"'*^:(){}-+,\0\ud800%"), min_size=1).filter(str.strip))
+def test_no_query_is_a_syntax_error(query):
+    assert found(query) == []
+
+
+def test_search_covers_what_was_said_in_ones_own_tenant_until_it_is_deleted():
+    store("old", "needle")
+    store("new", Turn(role="assistant", content="hay " * 200 + "<b>Needles</b> " + "hay " * 200))
+    store("tool", Turn(role="tool", content="needle"))
+    store("theirs", "needle", caller=STRANGER)
+    assert (found("needle"), found("needle", STRANGER)) == (["new", "old"], ["theirs"])
+    _, hit, _ = message_search(query="needle", limit=10, tenant=None)
+    assert len(hit.snippet) < 250
+    assert [text for text, matches in highlight(hit.snippet, "needle") if matches] == ["Needles"]
+    Conversation.objects.filter(id="new").delete()
+    assert found("needle") == ["old"]
+    with connection.cursor() as cursor:
+        assert cursor.execute("SELECT rowid FROM conversations_search('hay')").fetchall() == []
