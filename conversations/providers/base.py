@@ -75,6 +75,10 @@ class Failure(Exception):
         self.kind, self.message, self.status, self.code, self.retry_after = kind, message, status, code, retry_after
 
     @classmethod
+    def filtered(cls) -> "Failure":
+        return cls("refused", "its content filter stopped the reply", status=200, code="content_filter")
+
+    @classmethod
     def of(cls, body: Any, status: int = 0, retry_after: float = 0) -> "Failure":
         """From an error's JSON, in any of the shapes in use. An error inside a stream has no status."""
         error = body[0] if isinstance(body, list) and body else body

@@ -137,14 +137,14 @@ class ChatWire(Wire):
         if chunk.error:
             raise Failure.of(chunk.error)
         if chunk.usage:
-            self.usage = _usage(chunk.usage) or self.usage
+            self.usage = _usage(chunk.usage, self.quirks) or self.usage
         for choice in chunk.choices or ():
             if choice.delta:
                 self._read(choice.delta)
             if choice.finish_reason in ("error", "insufficient_system_resource"):
                 raise Failure("refused", f"it stopped with {choice.finish_reason}", status=503)
             if choice.finish_reason == "content_filter":
-                raise Failure("refused", "its content filter stopped the reply", status=200)
+                raise Failure.filtered()
             if choice.finish_reason:
                 # Some servers send no [DONE].
                 self.ended, self.cut_off = True, choice.finish_reason == "length"
@@ -227,16 +227,17 @@ def _joined(details: list[Json]) -> list[Json]:
     return blocks
 
 
-def _usage(usage: _Usage) -> Usage | None:
+def _usage(usage: _Usage, quirks: Quirks) -> Usage | None:
     if not usage.prompt_tokens:
         return None  # Zeros are a server's way of not counting.
     cache = usage.prompt_tokens_details or _CacheDetails()
+    # With the user's own key behind a router, the figure is only the router's fee.
+    is_billed = quirks.reports_cost and isinstance(usage.cost, int | float) and not usage.is_byok
     return Usage(
         prompt_tokens=usage.prompt_tokens,
         # Gemini and xAI charge for reasoning as output, and count it only in the total.
         completion_tokens=max(usage.completion_tokens or 0, (usage.total_tokens or 0) - usage.prompt_tokens),
         cache_read_tokens=cache.cached_tokens or usage.prompt_cache_hit_tokens or 0,
         cache_write_tokens=cache.cache_write_tokens or 0,
-        # OpenRouter's. With the user's own key behind it, the figure is only its fee.
-        billed_usd=float(usage.cost) if usage.is_byok is False and isinstance(usage.cost, int | float) else None,
+        billed_usd=float(usage.cost) if is_billed else None,
     )

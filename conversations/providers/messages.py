@@ -115,7 +115,7 @@ class MessagesWire(Wire):
         elif event.type == "message_delta" and delta:
             self._count(event.usage)
             if delta.stop_reason == "refusal":
-                raise Failure("refused", "it declined to go on with this conversation", status=200)
+                raise Failure.filtered()
             self.cut_off = delta.stop_reason in ("max_tokens", "model_context_window_exceeded")
         elif event.type == "message_stop":
             self.ended = True

@@ -152,6 +152,8 @@ class Model(msgspec.Struct, frozen=True):
             return f"Check {self.endpoint.key_variable}, restart Harness, then continue the run."
         if failure.status == 402 or "insufficient_quota" in failure.code:
             return "Add credit to the account, then continue the run."
+        if "content_filter" in failure.code:
+            return "Reword the task, or continue the run with another model."
         if failure.kind == "unreachable":
             return f"Check that it is running and that {self.endpoint.url_variable} is right, then continue the run."
         if _is_passing(failure):

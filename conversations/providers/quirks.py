@@ -14,6 +14,8 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     # Chat Completions
     replayed_fields: tuple[str, ...] = ("reasoning_content", "reasoning_details")
     """The fields of a reply that go back to the model that wrote them."""
+    reports_cost: bool = False
+    """`usage.cost` is what it charged, in US dollars."""
     message_stand_in: dict[str, Any] = {}
     call_stand_in: dict[str, Any] = {}
     """What it demands on an assistant message, or on its first call, when another model wrote it."""
@@ -41,6 +43,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         r"^gemini/",
         {"call_stand_in": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
     ),
+    (r"^openrouter/", {"reports_cost": True}),
     # Claude caches only on request, through OpenRouter too.
     (r"^openrouter/anthropic/", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),
     (r"claude-(3-7|[a-z]+-4(-[015]\b|-20|$))", {"thinking_budget": True}),

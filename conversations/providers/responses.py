@@ -110,7 +110,7 @@ class ResponsesWire(Wire):
 
     def _end(self, response: _Response) -> None:
         if (response.incomplete_details or {}).get("reason") == "content_filter":
-            raise Failure("refused", "its content filter stopped the reply", status=200)
+            raise Failure.filtered()
         self.items = response.output or self.items
         self.parsed = msgspec.convert(self.items, list[_Item])
         if usage := response.usage:

@@ -176,9 +176,9 @@ async def test_events_are_read_however_the_bytes_are_divided(served):
 
 
 async def test_reasoning_counted_only_in_the_total_is_output_and_a_routers_bill_is_kept(served):
-    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost": 0.25, "is_byok": False}
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost": 0.25}
     script = served.script(raw(chunk("stop", content="Hi."), {"usage": usage}))
-    assert (await ask("", user(script.prompt))).turn.usage == Usage(10, 35, billed_usd=0.25)
+    assert (await ask("openrouter/any", user(script.prompt))).turn.usage == Usage(10, 35, billed_usd=0.25)
 
 
 async def test_the_fake_model_goes_by_the_history_alone(monkeypatch, tmp_path):
