@@ -147,7 +147,7 @@ def _items(turn: Turn) -> Iterator[Json]:
         yield from (item | _call(next(calls)) if item["type"] == "function_call" else item for item in own)
     else:
         if turn.content:
-            yield {"role": "assistant", "content": turn.content}
+            yield {"type": "message", "role": "assistant", "content": turn.content}  # llama.cpp needs the type.
         yield from map(_call, turn.tool_calls)
 
 
