@@ -77,6 +77,11 @@ async def pricing_get(model: Model) -> Pricing:
     return pricing
 
 
+def is_priced(model: Model) -> bool:
+    """ORM code."""
+    return bool(((own := _own(model)) and own.input_usd is not None) or _published(model))
+
+
 def _own(model: Model) -> Price | None:
     names = (model.id, model.remote_name)
     prices = {price.model: price for price in Price.objects.filter(model__in=names)}

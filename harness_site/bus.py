@@ -8,15 +8,15 @@ with bus.listen(topic) as listener:      # Listen first, then look, so that no c
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from django.db import DatabaseError, connection
+from django.db import DatabaseError
 from django.db.transaction import on_commit
 
-from harness_site.db import db, insert_rows, transaction
+from harness_site.db import db, insert_rows, query, transaction
 from harness_site.models import Wakeup
 from harness_site.text import new_id
 
@@ -27,6 +27,7 @@ WATCH_SECONDS = 0.05
 KEPT_WAKEUPS = 10_000
 
 _listeners: dict[str, set["Listener"]] = {}
+_callbacks: dict[str, list[Callable[[], None]]] = {}
 
 
 class Listener:
@@ -71,6 +72,11 @@ def listen(*topics: str) -> Iterator[Listener]:
                 del _listeners[topic]
 
 
+def on(topic: str, callback: Callable[[], None]) -> None:
+    """Call back, on any thread, each time that the topic is published."""
+    _callbacks.setdefault(topic, []).append(callback)
+
+
 def publish(*topics: str, payload: Any = None) -> None:
     """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
     insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
@@ -79,31 +85,34 @@ def publish(*topics: str, payload: Any = None) -> None:
 
 def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
     for topic in topics:
+        for callback in _callbacks.get(topic, ()):
+            callback()
         for listener in tuple(_listeners.get(topic, ())):
             listener.loop.call_soon_threadsafe(listener.wake, payload)
 
 
 def _relay(after: int) -> int:
-    with connection.cursor() as cursor:
-        cursor.execute(f"SELECT id, origin, topics FROM {Wakeup._meta.db_table} WHERE id > %s ORDER BY id", [after])
-        rows = cursor.fetchall()
+    rows = query(f"SELECT id, origin, topics FROM {Wakeup._meta.db_table} WHERE id > %s ORDER BY id", after)
     for _, origin, topics in rows:
         if origin != PROCESS_ID:
             _wake(tuple(topics.split("\n")))
-    latest: int = rows[-1][0] if rows else after
-    if latest // KEPT_WAKEUPS > after // KEPT_WAKEUPS:
+    last: int = rows[-1][0] if rows else after
+    if last // KEPT_WAKEUPS > after // KEPT_WAKEUPS:
         with transaction():
-            Wakeup.objects.filter(id__lt=latest - KEPT_WAKEUPS).delete()
-    return latest
+            Wakeup.objects.filter(id__lt=last - KEPT_WAKEUPS).delete()
+    return last
 
 
-async def watch() -> None:
+def latest() -> int:
+    return Wakeup.objects.order_by("-id").values_list("id", flat=True).first() or 0
+
+
+async def watch(after: int) -> None:
     """Pass on other processes' wake-ups. One of these runs in each process that waits for anything."""
-    latest = await db(lambda: Wakeup.objects.order_by("-id").values_list("id", flat=True).first() or 0)
     while True:
         await asyncio.sleep(WATCH_SECONDS)
         try:
-            latest = await db(_relay, latest)
+            after = await db(_relay, after)
         except DatabaseError as error:
             logger.warning("Cannot read wake-ups: %s", error)
             await asyncio.sleep(1)

@@ -49,11 +49,18 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A resolved path: where this caller's tools work, and its runs by default."""
     workspace_granted: bool = False
     """Starting a run or launching `mcp_stdio` is the consent for the workspace tools."""
-    run_id: str = ""
-    root_run_id: str = ""
-    """The run whose budget this caller spends."""
-    depth: int = 0
-    """How many runs stand between a person and this caller."""
+    origin: str = ""
+    """The user's repository, when `workspace` is a conversation's own clone of it."""
+    lineage: tuple[str, ...] = ()
+    """The runs that this caller acts for, from the root down. It spends the budget of each."""
+
+    @property
+    def run_id(self) -> str:
+        return self.lineage[-1] if self.lineage else ""
+
+    @property
+    def depth(self) -> int:
+        return len(self.lineage)
 
     def can(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes

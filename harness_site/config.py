@@ -76,6 +76,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """The pause between pings on a quiet stream."""
     max_wait_seconds: Amount | None = None
     """Caps each blocking MCP call. Default: 45 for hosts that abandon calls, else no cap."""
+    desktop_notifications: bool = True
+    """Announce questions, approvals and ended runs on the desktop, where there is one."""
     lease_seconds: Amount = 9
     """How long a silent process keeps its work before another takes it over."""
 

@@ -58,6 +58,14 @@ def insert_rows(model: type[models.Model], columns: tuple[str, ...], rows: Seque
             cursor.executemany(_insert_statement(model, columns), rows)
 
 
+def query(statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
+    """Plain SQL that returns rows, for the few statements on which the ORM would be most of a step's cost."""
+    with connection.cursor() as cursor:
+        cursor.execute(statement, parameters)
+        rows: list[tuple[Any, ...]] = cursor.fetchall()
+    return rows
+
+
 @contextmanager
 def main_loop() -> Iterator[None]:
     """Make the running loop the one that `on_loop` uses."""

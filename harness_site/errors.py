@@ -8,6 +8,7 @@ class HarnessError(Exception):
 
     status = 500
     code = "internal_error"
+    headers: dict[str, str] = {}
 
     def __init__(self, message: str, *, code: str | None = None, **details: Any) -> None:
         super().__init__(message)
@@ -27,6 +28,7 @@ class Invalid(HarnessError):
 class Unauthorized(HarnessError):
     status = 401
     code = "unauthorized"
+    headers = {"WWW-Authenticate": "Bearer"}
 
 
 class Forbidden(HarnessError):
@@ -37,6 +39,11 @@ class Forbidden(HarnessError):
 class NotFound(HarnessError):
     status = 404
     code = "not_found"
+
+
+class MethodNotAllowed(HarnessError):
+    status = 405
+    code = "method_not_allowed"
 
 
 class Conflict(HarnessError):

@@ -17,6 +17,7 @@ SESSION_COOKIE_NAME = "harness_session"
 CSRF_COOKIE_NAME = "harness_csrf"
 DATA_UPLOAD_MAX_MEMORY_SIZE = config.max_body_bytes
 ROOT_URLCONF = "harness_site.urls"
+ASGI_APPLICATION = "harness_site.asgi.application"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 USE_I18N = False
 TIME_ZONE = "UTC"
@@ -31,6 +32,11 @@ INSTALLED_APPS = [
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
+]
+
+# Async functions that the daemon calls about once a second.
+HARNESS_DUTIES: list[str] = [
+    "runs.approvals.approvals_expire",
 ]
 
 MIDDLEWARE = [

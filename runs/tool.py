@@ -72,6 +72,12 @@ class Session:
         kept: T = self._state[kind]
         return kept
 
+    async def write(self, function: Callable[[], T]) -> T:
+        """Call ORM code in a transaction. A run or job first checks there that it still holds its lease."""
+        from harness_site.db import db, transaction
+
+        return await db(transaction()(function))
+
     def output(self, call: "Call", text: str) -> None:
         """A tool has more output to show while it runs."""
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.daemon import Daemon
 from tests.support.model_server import ModelServer
 
 
@@ -12,3 +13,43 @@ def anyio_backend():
 def model():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def daemon(model, tmp_path_factory):
+    """Shared by most tests. Work in `daemon.folder()`, and assume nothing of what others have left."""
+    shared = Daemon(tmp_path_factory.mktemp("daemon"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1").start()
+    yield shared
+    assert shared.stop() == 0
+    assert "Traceback" not in shared.log, shared.log
+
+
+@pytest.fixture(scope="session")
+def approver(daemon):
+    """An HTTP client of the shared daemon whose key can approve."""
+    return daemon.client(daemon.key("approve", "runs:read"))
+
+
+@pytest.fixture(scope="session")
+def admin(daemon):
+    return daemon.client(daemon.key("admin"))
+
+
+@pytest.fixture(scope="session")
+def outsider(daemon):
+    """Another tenant, with every scope but `admin`."""
+    return daemon.client(daemon.key("runs:read", "runs:write", "tools:call", "approve", tenant="other"))
+
+
+@pytest.fixture
+def new_daemon(model, tmp_path):
+    """Makes daemons for one test, which it starts itself: `new_daemon(HARNESS_MAX_STEPS=2).start()`."""
+    made = []
+
+    def make(**variables):
+        made.append(Daemon(tmp_path / f"daemon{len(made)}", model, **variables))
+        return made[-1]
+
+    yield make
+    for daemon in made:
+        daemon.stop()

@@ -1,0 +1,31 @@
+"""Routes. Streams and MCP are consumers; all else is Django's. Serve this with `serve`, which also executes runs."""
+
+import os
+import re
+
+import django
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "harness_site.settings")
+django.setup()
+
+from harness_site.consumers import HealthConsumer, LeanConsumer, Message, Receive, Send  # noqa: E402
+from harness_site.web import DjangoConsumer  # noqa: E402
+from runs.consumers import EventsConsumer, StatusConsumer  # noqa: E402
+
+ROUTES: list[tuple[re.Pattern[str], type[LeanConsumer]]] = [
+    (re.compile(r"/v1/runs/(?P<run_id>[^/\0]+)/events"), EventsConsumer),
+    (re.compile(r"/v1/runs/(?P<run_id>[^/\0]+)/status"), StatusConsumer),
+    (re.compile(r"/healthz"), HealthConsumer),
+    (re.compile(r".*", re.DOTALL), DjangoConsumer),
+]
+
+
+async def application(scope: Message, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        await send({"type": "websocket.close"})
+    elif scope["type"] == "http":
+        for pattern, consumer in ROUTES:
+            if match := pattern.fullmatch(scope["path"]):
+                scope["url_route"] = {"kwargs": match.groupdict()}
+                return await consumer()(scope, receive, send)
+    return None

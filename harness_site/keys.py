@@ -1,0 +1,78 @@
+"""API keys, and the one rule that turns an `Authorization` header into a `Caller`."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+
+from django.utils import timezone
+
+from harness_site import bus, home
+from harness_site.caller import DEFAULT_TENANT, HOME_CALLER, HOME_KEY, TOKEN_SCOPES, Caller, Scope
+from harness_site.config import config
+from harness_site.db import transaction
+from harness_site.errors import Conflict, Invalid, NotFound, Unauthorized
+from harness_site.memo import Memo
+from harness_site.models import ApiKey
+
+KEYS_TOPIC = "keys"
+
+
+def digest(secret: str) -> str:
+    # A key is 256 random bits, so a slow hash would add nothing.
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def name_check(name: str, what: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise Invalid(f"{name!r} cannot be a {what}: use 1 to 64 letters, digits, _ or -.")
+    return name
+
+
+@transaction()
+def key_create(*, caller: Caller, name: str, scopes: Iterable[Scope] = (), tenant: str = DEFAULT_TENANT) -> str:
+    """The new key. Only its hash is stored, so this is the one time that it can be shown."""
+    caller.require(Scope.ADMIN)
+    if name == HOME_KEY or ApiKey.objects.filter(name=name_check(name, "key's name")).exists():
+        raise Conflict(f"There is or was a key named {name!r}. Choose another name.")
+    secret = "hk_" + secrets.token_urlsafe(32)
+    ApiKey.objects.create(
+        name=name, digest=digest(secret), scopes=frozenset(scopes) or TOKEN_SCOPES, tenant=name_check(tenant, "tenant")
+    )
+    return secret
+
+
+@transaction()
+def key_revoke(*, caller: Caller, name: str) -> None:
+    """Revoking the home's key replaces the token, which the home's own clients read again."""
+    caller.require(Scope.ADMIN)
+    if name == HOME_KEY:
+        home.path("token").unlink(missing_ok=True)
+        home.token()
+    elif not ApiKey.objects.filter(name=name, revoked_at=None).update(revoked_at=timezone.now()):
+        raise NotFound(f"There is no live key named {name!r}. List them with: {home.command('key', 'list')}")
+    bus.publish(KEYS_TOPIC)
+
+
+def key_is_live(name: str) -> bool:
+    return name == HOME_KEY or ApiKey.objects.filter(name=name, revoked_at=None).exists()
+
+
+def _authenticate(authorization: str) -> Caller:
+    scheme, _, secret = authorization.strip().partition(" ")
+    if scheme.lower() == "bearer" and (secret := secret.strip()):
+        if secrets.compare_digest(digest(secret), digest(home.token())):
+            return HOME_CALLER
+        if key := ApiKey.objects.filter(digest=digest(secret), revoked_at=None).first():
+            return Caller(key=key.name, scopes=key.scopes, tenant=key.tenant)
+    if config.auth_disabled:
+        return HOME_CALLER
+    problem = "That key is unknown or revoked." if secret else "This needs the header 'Authorization: Bearer KEY'."
+    raise Unauthorized(
+        f"{problem} On the server, a key is in {config.home / 'token'}, "
+        f"and this makes another: {home.command('key', 'create', 'NAME')}"
+    )
+
+
+callers = Memo(_authenticate, topic=KEYS_TOPIC)
+"""By the header's value. Raises `Unauthorized`."""

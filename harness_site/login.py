@@ -1,0 +1,40 @@
+"""One-time links that sign the owner in to the admin."""
+
+import secrets
+from datetime import timedelta
+
+from django.contrib import auth, messages
+from django.contrib.auth.hashers import make_password
+from django.contrib.auth.models import User
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.utils import timezone
+from django.views.decorators.http import require_GET
+
+from harness_site import home
+from harness_site.db import transaction
+from harness_site.keys import digest
+from harness_site.models import LoginLink
+
+OWNER_USERNAME = "owner"
+LINK_LIFETIME = timedelta(minutes=30)
+
+
+@transaction()
+def login_link_create() -> str:
+    secret = secrets.token_urlsafe(24)
+    LoginLink.objects.filter(expires_at__lt=timezone.now()).delete()
+    LoginLink.objects.create(digest=digest(secret), expires_at=timezone.now() + LINK_LIFETIME)
+    return f"{home.base_url()}/admin/login/{secret}"
+
+
+@require_GET
+def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
+    with transaction():
+        used, _ = LoginLink.objects.filter(digest=digest(secret), expires_at__gt=timezone.now()).delete()
+        if used:
+            defaults = {"is_staff": True, "is_superuser": True, "password": make_password(None)}
+            auth.login(request, User.objects.get_or_create(username=OWNER_USERNAME, defaults=defaults)[0])
+    if not request.user.is_authenticated:
+        messages.error(request, "That link has been used or has expired.")
+    return redirect("admin:index")

@@ -1,0 +1,11 @@
+from typing import Any
+
+from harness_site.commands import HarnessCommand
+from harness_site.login import login_link_create
+
+
+class Command(HarnessCommand):
+    help = "Print a one-time link that signs you in to the admin."
+
+    def handle(self, **options: Any) -> None:
+        self.stdout.write(login_link_create())

@@ -1,0 +1,16 @@
+from django.contrib import admin
+from django.urls import include, path, re_path
+from django.views.generic import RedirectView
+
+from harness_site import api, login, views
+
+admin.autodiscover()
+
+urlpatterns = [
+    path("v1/", include("runs.api")),
+    path("v1/schema", views.SchemaApi.as_view()),
+    re_path(r"^v1/", api.no_such_route),
+    path("admin/login/<str:secret>", login.login_by_link, name="login-link"),
+    path("admin/", admin.site.urls),
+    path("", RedirectView.as_view(url="/admin/")),
+]

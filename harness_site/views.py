@@ -1,0 +1,16 @@
+from typing import Any
+
+from rest_framework.views import APIView
+
+from harness_site.api import endpoint
+from harness_site.caller import Caller
+
+
+class SchemaApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller) -> dict[str, Any]:
+        """This API, as OpenAPI 3.1."""
+        from drf_spectacular.generators import SchemaGenerator
+
+        schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
+        return schema

@@ -1,0 +1,126 @@
+import msgspec
+from django.http import HttpResponse
+from msgspec import Struct
+from rest_framework.views import APIView
+
+from conversations import services, shapes
+from conversations.prices import ModelEntry, model_list
+from conversations.search import conversation_search
+from harness_site.api import PageQuery, endpoint
+from harness_site.caller import Caller, Scope
+from harness_site.db import on_loop
+from runs import history, watch, wire
+from runs.services import run_list
+from runs.tool import Args
+
+
+class SearchQuery(Args):
+    q: str
+    limit: int = 20
+
+
+class CompactBody(Args):
+    keep_from_step: wire.Natural | None = None
+    summary: str = ""
+
+
+class CleanupBody(Args):
+    max_age_days: float
+
+
+class Deleted(Struct):
+    deleted: int
+
+
+class Models(Struct):
+    models: list[ModelEntry]
+
+
+class ConversationsApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, query: PageQuery) -> shapes.ConversationPage:
+        """List conversations, last used first."""
+        page, cursor = services.conversation_list(caller=caller, limit=query.limit, cursor=query.cursor)
+        return shapes.ConversationPage(list(map(shapes.ConversationView.of, page)), cursor)
+
+
+class SearchApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, query: SearchQuery) -> shapes.SearchResults:
+        """Find what users and the agent said, newest first."""
+        return shapes.SearchResults(conversation_search(caller=caller, query=query.q, limit=query.limit))
+
+
+class CleanupApi(APIView):
+    @endpoint()
+    def post(self, caller: Caller, body: CleanupBody) -> Deleted:
+        """Delete conversations, with their runs, that have not been used for that many days."""
+        return Deleted(history.conversation_cleanup(caller=caller, max_age_days=body.max_age_days))
+
+
+class ConversationApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, conversation_id: str) -> shapes.ConversationView:
+        """One conversation."""
+        return shapes.ConversationView.of(services.conversation_get(caller=caller, conversation_id=conversation_id))
+
+    @endpoint()
+    def delete(self, caller: Caller, conversation_id: str) -> Deleted:
+        """Delete a conversation and its runs."""
+        history.conversation_delete(caller=caller, conversation_id=conversation_id)
+        return Deleted(1)
+
+
+class MessagesQuery(PageQuery, kw_only=True):
+    limit: int = 200
+
+
+class MessagesApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, conversation_id: str, query: MessagesQuery) -> shapes.MessagePage:
+        """Its messages, oldest first. Compaction removes none."""
+        page, cursor = services.message_list(
+            caller=caller, conversation_id=conversation_id, limit=query.limit, cursor=query.cursor
+        )
+        return shapes.MessagePage(list(map(shapes.MessageView.of, page)), cursor)
+
+
+class ConversationRunsApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, conversation_id: str, query: PageQuery) -> wire.RunPage:
+        """Its runs, newest first."""
+        services.conversation_get(caller=caller, conversation_id=conversation_id)
+        page = run_list(caller=caller, conversation_id=conversation_id, limit=query.limit, cursor=query.cursor)
+        return watch.run_page(*page)
+
+
+class ExportApi(APIView):
+    @endpoint(media_type="application/x-ndjson")
+    def get(self, caller: Caller, conversation_id: str) -> HttpResponse:
+        """All of its messages, one JSON object a line."""
+        lines = services.conversation_export(caller=caller, conversation_id=conversation_id)
+        return HttpResponse(lines, content_type="application/x-ndjson")
+
+
+class CompactApi(APIView):
+    @endpoint()
+    def post(self, caller: Caller, conversation_id: str, body: CompactBody) -> wire.Compacted:
+        """Replace the older messages with a summary, in what the model is sent."""
+        terms = msgspec.structs.asdict(body)
+        return on_loop(history.conversation_compact(caller=caller, conversation_id=conversation_id, **terms))
+
+
+class ForkApi(APIView):
+    @endpoint()
+    def post(self, caller: Caller, conversation_id: str) -> shapes.Forked:
+        """Copy its history to a new conversation."""
+        fork, count = services.conversation_fork(caller=caller, conversation_id=conversation_id)
+        return shapes.Forked(fork.id, conversation_id, count)
+
+
+class ModelsApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller) -> Models:
+        """The configured models, with their prices."""
+        caller.require(Scope.RUNS_READ)
+        return Models(on_loop(model_list()))

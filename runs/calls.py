@@ -1,0 +1,110 @@
+"""Carry out the tool calls of one model turn, and give each exactly one result."""
+
+import asyncio
+import difflib
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conversations.messages import Image, ToolCall, Turn
+from harness_site.errors import HarnessError, Invalid, NotFound
+from harness_site.text import clean, json_decode
+from runs import gate
+from runs.session import RunSession
+from runs.tool import Call, Result, Tool
+
+MAX_RESULT_CHARACTERS = 100_000
+UNKNOWN_OUTCOME = (
+    "Harness restarted while this call ran, so its outcome is unknown: it may have had all, some or none of its "
+    "effect. Check before you repeat it."
+)
+
+
+def calls_open(history: Sequence[Turn]) -> list[ToolCall]:
+    """The latest turn's calls that have no result yet."""
+    answered = set()
+    for turn in reversed(history):
+        if turn.role != "tool":
+            return [call for call in turn.tool_calls if call.id not in answered]
+        answered.add(turn.call_id)
+    return []
+
+
+async def calls_run(session: RunSession, calls: Sequence[ToolCall], tools: Mapping[str, Tool], cut_off: bool) -> None:
+    """Neighbours that cannot disturb each other run together; all others run in the model's order."""
+
+    def company(call: ToolCall) -> object:
+        tool = tools.get(call.name)
+        return tool.read_only if tool and tool.repeatable else call.id
+
+    for _, group in itertools.groupby(calls, company):
+        if len(together := list(group)) == 1:
+            await _run(session, together[0], tools, cut_off)
+        else:
+            async with asyncio.TaskGroup() as tasks:
+                for call in together:
+                    tasks.create_task(_run(session, call, tools, cut_off))
+
+
+def calls_close(session: RunSession, reason: str) -> None:
+    """The run ends. A call that was left without a result would get every later request refused."""
+    for call in calls_open(session.history):
+        session.emit_once("tool.call.started", call_id=call.id, tool=call.name, arguments=call.arguments)
+        effect = "It may have had some effect." if call.id in session.run.progress.begun else "It was not carried out."
+        _finish(session, call, Result(f"{reason} {effect}", failed=True), 0)
+
+
+async def _run(session: RunSession, call: ToolCall, tools: Mapping[str, Tool], cut_off: bool) -> None:
+    started, tool = time.monotonic(), tools.get(call.name)
+    session.emit_once("tool.call.started", call_id=call.id, tool=call.name, arguments=call.arguments)
+    try:
+        if call.id in session.run.progress.begun:
+            raise HarnessError(UNKNOWN_OUTCOME)
+        if not tool:
+            like = difflib.get_close_matches(call.name, tools) or [name for name in tools if not tools[name].deferred]
+            raise NotFound(f"There is no tool {call.name!r}. Use one of: {', '.join(like) or 'none'}.")
+        result = await gate.call(Call(session.run.caller, session, call.id), tool, _arguments(call, cut_off))
+    except HarnessError as error:
+        result = Result(f"Error: {error.message}", failed=True)
+    _finish(session, call, result, round((time.monotonic() - started) * 1000))
+    if tool and not tool.read_only:
+        await session.journal.commit()
+
+
+def _arguments(call: ToolCall, cut_off: bool) -> Any:
+    try:
+        return json_decode(call.arguments.strip() or "{}")
+    except HarnessError as error:
+        cause = "your reply reached the token limit" if cut_off else error.message
+        raise Invalid(
+            f"The arguments were cut off or broken, so the call was not run ({cause}). "
+            "Send it again as one valid JSON object; split a large file over several calls."
+        ) from None
+
+
+def _finish(session: RunSession, call: ToolCall, result: Result, duration_ms: int) -> None:
+    text = clean(result.text).strip("\n") if result.text.strip() else "(no output)"
+    if len(text) > MAX_RESULT_CHARACTERS:
+        text = f"{text[:MAX_RESULT_CHARACTERS]}\n[Cut at {MAX_RESULT_CHARACTERS} of {len(text)} characters.]"
+    text += session.repetition.note(call, text)
+    images = tuple(Image(block["mimeType"], block["data"]) for block in result.blocks if block["type"] == "image")
+    run = session.run
+    run.progress.logged.pop(call.id, None)
+    run.progress.begun.discard(call.id)
+    session.add(
+        Turn(
+            role="tool",
+            content=text,
+            call_id=call.id,
+            is_error=result.failed,
+            images=images,
+            duration_ms=duration_ms,
+            step=run.steps,
+        )
+    )
+    session.journal.changed("progress")
+    error = text.partition("\n")[0] if result.failed else None
+    session.journal.emit(
+        "tool.call.completed", call_id=call.id, tool=call.name, output=text, error=error, duration_ms=duration_ms
+    )

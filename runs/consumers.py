@@ -1,0 +1,70 @@
+"""The two routes of a run that wait, and so are served on the event loop."""
+
+import re
+from contextlib import aclosing
+from typing import Annotated
+from urllib.parse import parse_qsl
+
+from msgspec import Meta
+
+from harness_site.caller import Caller
+from harness_site.config import config
+from harness_site.consumers import PING, LeanConsumer
+from harness_site.db import db
+from harness_site.errors import Invalid, MethodNotAllowed
+from harness_site.schemas import parser_for
+from runs.events import events_follow
+from runs.services import run_check
+from runs.tool import Args
+from runs.watch import run_status, run_wait
+from runs.wire import Natural
+
+
+class StatusQuery(Args):
+    wait_seconds: Annotated[float, Meta(ge=0, le=86_400)] | None = None
+    output_offset: Natural = 0
+
+
+class RunConsumer(LeanConsumer):
+    async def handle(self, body: bytes) -> None:
+        caller = await self.authenticate()
+        if self.scope["method"] != "GET":
+            raise MethodNotAllowed("This route takes GET.")
+        await self.get(caller, self.scope["url_route"]["kwargs"]["run_id"])
+
+    async def get(self, caller: Caller, run_id: str) -> None:
+        raise NotImplementedError
+
+
+class StatusConsumer(RunConsumer):
+    async def get(self, caller: Caller, run_id: str) -> None:
+        query = parser_for(StatusQuery)(dict(parse_qsl(self.scope["query_string"].decode("latin-1"))))
+        if query.wait_seconds is None:
+            await self.send_json(await run_status(caller=caller, run_id=run_id, output_offset=query.output_offset))
+        else:
+            with self.counted_as_stream():
+                await self.send_json(await run_wait(caller=caller, run_id=run_id, seconds=query.wait_seconds))
+
+
+class EventsConsumer(RunConsumer):
+    async def get(self, caller: Caller, run_id: str) -> None:
+        await db(run_check, caller=caller, run_id=run_id)
+        last = self.headers.get(b"last-event-id", b"").decode("latin-1").strip()
+        if last and not re.fullmatch(rf"({re.escape(run_id)}:)?[0-9]{{1,9}}", last):
+            raise Invalid(f"Last-Event-ID must be the id of one of this run's events, like {run_id}:0.")
+        start = int(last.rpartition(":")[2]) + 1 if last else 0
+        with self.counted_as_stream():
+            await self.start_events()
+            async with aclosing(events_follow(run_id, start, quiet_seconds=config.sse_keepalive_seconds)) as batches:
+                async for batch in batches:
+                    frames = (f"id: {run_id}:{e.seq}\nevent: {e.type}\ndata: {e.data}\n\n" for e in batch)
+                    await self.send_body(one_line("".join(frames)).encode() or PING, more_body=True)
+                    await self.authenticate()  # A revoked key's streams end too.
+            await self.send_body(b"")
+
+
+def one_line(text: str) -> str:
+    """Escape what JSON allows raw and some readers take for a line's end."""
+    if text.isascii():
+        return text
+    return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")

@@ -1,0 +1,89 @@
+"""The one way to call a tool. Every route resolves the name first, and then comes through here."""
+
+import logging
+from typing import Any
+
+from harness_site import home
+from harness_site.caller import HOME_KEY
+from harness_site.errors import Forbidden, HarnessError, internal_error
+from runs import registry
+from runs.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
+from runs.audit import audit_record
+from runs.grants import grant_holds
+from runs.models import AuditEntry
+from runs.tool import Call, Result, Tier, Tool
+
+logger = logging.getLogger(__name__)
+
+Decision = AuditEntry.Decision
+
+
+async def call(call: Call, tool: Tool, arguments: Any) -> Result:
+    """Check, ask, audit, and run. Every failure is a `HarnessError`."""
+    try:
+        try:
+            check(call, tool)
+            args = tool.parse(arguments)
+            decision, note = await _consent(call, tool, args, arguments)
+        except Forbidden as error:
+            decision = Decision.DENIED if isinstance(error, ConsentDenied) else Decision.REFUSED
+            await audit_record(call, tool, decision, arguments, error.code)
+            raise
+        if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
+            await audit_record(call, tool, decision, arguments, note)
+        async with call.session.running(call, tool):
+            value = await tool.handler(call, args)
+    except (HarnessError, ConsentNeeded):
+        raise
+    except Exception:
+        logger.exception("%s failed for %s", tool.full_name, call.session.id)
+        raise internal_error() from None
+    return value if isinstance(value, Result) else Result(value)
+
+
+def check(call: Call, tool: Tool) -> None:
+    """Raise `Forbidden` if no consent could let this caller use the tool."""
+    if not tool.enabled:
+        raise Forbidden(f"The owner has switched {tool.full_name} off.", code="tool_disabled")
+    if not (tool.workspace and call.caller.workspace_granted):
+        call.caller.require(tool.scope)
+    if not registry.is_allowed(call.caller, tool):
+        raise Forbidden(f"{tool.full_name} is not among this run's allowed_tools.", code="tool_not_allowed")
+
+
+async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[Decision, str]:
+    caller = call.caller
+    ask = await tool.must_ask(call, args) if tool.must_ask else None
+    policy = caller.permissions.approval
+    by_policy = policy == "all" or (policy == "destructive" and not tool.read_only)
+    by_tier = tool.tier in (Tier.SENSITIVE, Tier.DANGEROUS) and not (tool.workspace and caller.workspace_granted)
+    if not (ask or by_policy or by_tier):
+        return Decision.ALLOWED, ""
+
+    grant = tool.full_name if not ask else f"{tool.app}.{ask.grant}" if ask.grant else ""
+    # A run's policy takes the key's grants away; only an answer given for this very run stands against it.
+    sessions = (call.session.id, *caller.lineage[:1], *(() if by_policy else ("",)))
+    if grant and await grant_holds(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
+        return Decision.GRANTED, ""
+
+    is_remembered = not ask and not by_policy and tool.tier is Tier.SENSITIVE
+    if ask:
+        reason = ask.reason
+    elif by_policy:
+        reason = f"This run asks before {'each call' if policy == 'all' else 'changes'}, and would call {tool.name}."
+    else:
+        reach = f"is remembered for the key {caller.key!r}" if is_remembered else "covers only these arguments"
+        reason = f"{tool.full_name} is {tool.tier}. A yes {reach}."
+    for_key = () if caller.key == HOME_KEY else ("--key", caller.key)
+    need = Need(
+        tool=tool.full_name,
+        tier=tool.tier,
+        arguments=arguments,
+        reason=reason,
+        grant=grant,
+        fingerprint=tool.fingerprint,
+        is_remembered=is_remembered,
+        fix=home.command("grant", grant, *for_key) if grant and not by_policy else "",
+    )
+    approval = await approval_obtain(call, need)
+    return Decision.APPROVED, f"{approval.id} by {approval.decided_by}"

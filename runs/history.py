@@ -1,0 +1,96 @@
+"""What is done to a conversation as a whole, and must take its runs into account."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django.dispatch import Signal
+from django.utils import timezone
+
+from conversations.compaction import compact, tokens_used
+from conversations.history import history_load
+from conversations.models import Conversation
+from conversations.prices import pricing_get
+from conversations.providers import model_resolve
+from conversations.services import conversation_get
+from harness_site import bus
+from harness_site.caller import Caller, Scope
+from harness_site.db import db, transaction
+from harness_site.errors import Conflict, Invalid
+from runs import budget, wire
+from runs.models import Run
+from runs.services import run_get, run_get_to_direct, steer_post, text_check
+from runs.watch import CHANGED_TOPIC
+
+DELETE_BATCH = 50
+
+conversations_deleted = Signal()
+"""Sent with `conversation_ids` after their rows have gone, for what is kept outside the database."""
+
+
+def _latest_run(caller: Caller, conversation_id: str) -> Run | None:
+    caller.require(Scope.RUNS_WRITE)
+    run = conversation_get(caller=caller, conversation_id=conversation_id).runs.order_by("id").last()
+    return run and run_get_to_direct(caller=caller, run_id=run.id)
+
+
+async def conversation_compact(
+    *, caller: Caller, conversation_id: str, keep_from_step: int | None = None, summary: str = ""
+) -> wire.Compacted:
+    """Summarise the older messages for the model. An active run picks that up before its next step."""
+    text_check(summary.strip() or "none", "summary")
+    run = await db(_latest_run, caller, conversation_id)
+    model = model_resolve(run.model if run else "")
+    before = await db(history_load, conversation_id)
+    turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary)
+
+    @transaction()
+    def settle() -> int:
+        if turn and turn.usage:
+            tokens = turn.usage.prompt_tokens + turn.usage.completion_tokens
+            budget.spend_store(model=model.name, cost_usd=turn.cost_usd or 0, tokens=tokens)
+        if turn and (active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first()):
+            steer_post(active, "")
+        return len(history_load(conversation_id))
+
+    return wire.Compacted(conversation_id, bool(turn), len(before), await db(settle), turn.cost_usd if turn else 0)
+
+
+async def run_context(*, caller: Caller, run_id: str) -> wire.Context:
+    """How full the model's window is, for the run's conversation as it stands."""
+    run = await db(run_get, caller=caller, run_id=run_id)
+    turns = await db(history_load, run.conversation_id)
+    window = (await pricing_get(model_resolve(run.model))).context_window
+    used = tokens_used(turns)
+    is_compacted = bool(turns) and turns[0].role == "summary"
+    return wire.Context(len(turns), used, window, round(100 * used / window, 1), is_compacted)
+
+
+def conversation_delete(*, caller: Caller, conversation_id: str) -> None:
+    caller.require(Scope.RUNS_WRITE)
+    conversation = conversation_get(caller=caller, conversation_id=conversation_id)
+    if not _delete_idle(Conversation.objects.filter(id=conversation.id)):
+        raise Conflict(f"Conversation {conversation.id} has an active run. Cancel it first.", code="run_active")
+
+
+def conversation_cleanup(*, caller: Caller, max_age_days: float) -> int:
+    """Delete the tenant's conversations, with their runs, that have not been used for that long."""
+    caller.require(Scope.RUNS_WRITE)
+    if not 0 < max_age_days <= 36_500:
+        raise Invalid("max_age_days must be more than 0, and at most 36500.")
+    before = timezone.now() - timedelta(days=max_age_days)
+    old, deleted = Conversation.objects.filter(tenant=caller.tenant, updated_at__lt=before), 0
+    while count := _delete_idle(old):
+        deleted += count
+    return deleted
+
+
+def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
+    """One short transaction's worth."""
+    with transaction():
+        idle = conversations.exclude(runs__status__in=Run.UNFINISHED).select_for_update()
+        ids = list(idle.values_list("id", flat=True)[:DELETE_BATCH])
+        Conversation.objects.filter(id__in=ids).delete()
+        bus.publish(CHANGED_TOPIC)
+    conversations_deleted.send(Conversation, conversation_ids=ids)
+    return len(ids)

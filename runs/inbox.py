@@ -1,0 +1,68 @@
+"""How steers and cancels, which are rows, reach the process that works on a run."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.db.models import Q
+
+from conversations.history import history_load
+from conversations.messages import Turn
+from harness_site import bus
+from harness_site.db import db, query
+from runs.lifecycle import Ending, StopReason, inbox_topic
+from runs.models import Run, Steer
+from runs.session import RunSession
+
+# A lost wake-up costs this long.
+LOOK_SECONDS = 1
+
+Work = Coroutine[Any, Any, Ending]
+
+
+def has_steers(run: Run) -> bool:
+    return bool(query(f"SELECT 1 FROM {Steer._meta.db_table} WHERE conversation_id = %s LIMIT 1", run.conversation_id))
+
+
+def _look(run: Run) -> tuple[bool, bool]:
+    cancelled = query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s AND cancel_requested", run.id)
+    return bool(cancelled), has_steers(run)
+
+
+@contextmanager
+def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]]]:
+    """Gives a function that awaits the run's work, and interrupts it if the run is cancelled."""
+    run = session.run
+
+    async def unless_cancelled(work: Work) -> Ending:
+        task = asyncio.create_task(work)
+        task.add_done_callback(listener.wake)
+        try:
+            while not run.cancel_requested:
+                await listener.wait(LOOK_SECONDS)
+                if task.done():
+                    return task.result()
+                run.cancel_requested, has_mail = await db(_look, run)
+                session.has_mail |= has_mail
+            return Ending(StopReason.CANCELLED)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+
+    with bus.listen(inbox_topic(run.id)) as listener:
+        yield unless_cancelled
+
+
+async def collect(session: RunSession) -> None:
+    """Move the waiting steers into the history: this run's, and any that the conversation's ended runs left."""
+    run, session.has_mail = session.run, False
+    waiting = Steer.objects.filter(Q(run=run) | Q(run__status__in=Run.ENDED), conversation_id=run.conversation_id)
+    if not (steers := await db(lambda: list(waiting.order_by("id")))):
+        return
+    for steer in steers:
+        if steer.text:
+            session.add(Turn(role="user", content=steer.text, step=run.steps))
+            session.journal.emit("steering.received", message=steer.text)
+    session.journal.write(Steer.objects.filter(id__in=[steer.id for steer in steers]).delete)
+    session.history = await session.journal.commit(lambda: history_load(run.conversation_id))

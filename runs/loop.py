@@ -1,0 +1,165 @@
+"""The agent loop: ask the model, carry out its calls, and go on until it answers or a limit stops it.
+
+All that it knows is in the database, so any process can pick a run up after any commit.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from functools import partial
+
+import msgspec
+
+from conversations.compaction import is_nearly_full
+from conversations.messages import Turn
+from conversations.prices import pricing_get
+from conversations.providers import ContextOverflow, Reply, Request, ToolSpec, model_resolve
+from harness_site.errors import HarnessError, internal_error
+from runs import budget, desktop, inbox, lifecycle, registry, repetition
+from runs.calls import calls_close, calls_open, calls_run
+from runs.leases import Lease, LeaseLost
+from runs.lifecycle import Ending, StopReason
+from runs.models import Run
+from runs.opening import run_open, workspace_prepare
+from runs.prompt import system_prompt
+from runs.session import RunSession
+from runs.tool import Tool
+
+logger = logging.getLogger(__name__)
+
+DELTA_EVENTS = {"text": "assistant.message.delta", "thinking": "assistant.thinking.delta"}
+GO_ON = "[Your reply was empty or reached the token limit. Go on from where you stopped.]"
+MAX_UNFINISHED_REPLIES = 3
+
+
+async def execute(run: Run, lease: Lease) -> None:
+    session = RunSession(run, lease)
+    try:
+        with inbox.watching(session) as unless_cancelled:
+            limit = await run_open(session)
+            while not run.has_ended:
+                async with session.exits:
+                    ending = await unless_cancelled(_work_or_fail(session, limit))
+                calls_close(session, f"The run ended ({ending.reason}) before this call did.")
+                # A steer that slips in before this commit sends the run round again.
+                await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))
+                session.has_mail = True
+    finally:
+        session.journal.close()
+    logger.info("%s %s (%s) after %d steps", run.id, run.status, run.stop_reason, run.steps)
+    if not run.parent_id and run.status != Run.Status.CANCELLED:
+        desktop.notify(f"Harness run {run.status}", run.error or run.output)
+
+
+async def _work_or_fail(session: RunSession, limit: str) -> Ending:
+    try:
+        return await _work(session, limit)
+    except LeaseLost:
+        raise
+    except HarnessError as error:
+        return Ending(StopReason.ERROR, error=error.message)
+    except Exception:
+        logger.exception("%s failed", session.run.id)
+        return Ending(StopReason.ERROR, error=internal_error().message)
+
+
+async def _work(session: RunSession, limit: str) -> Ending:
+    run, journal = session.run, session.journal
+    session.model = model_resolve(run.model)
+    session.pricing = await pricing_get(session.model)
+    await workspace_prepare(session)
+    system = await asyncio.to_thread(system_prompt, run)
+    unfinished: list[str] = []
+    cut_off = False
+
+    while True:
+        tools = await registry.catalog(run.caller)
+        if calls := calls_open(session.history):
+            await calls_run(session, calls, tools, cut_off)
+            journal.emit("run.step.completed")
+            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage))
+            tools = await registry.catalog(run.caller)
+        if session.has_mail:
+            await inbox.collect(session)
+        if session.history[-1].role == "assistant":
+            return Ending(StopReason.FINISHED, output="".join([*unfinished, session.history[-1].content]))
+        if ending := _limit_ending(session, limit):
+            return ending
+        if session.wants_compaction or is_nearly_full(session.history, session.pricing.context_window):
+            await session.compact()
+
+        reply = await _ask_model(session, system, tools)
+        cut_off = reply.cut_off
+        if reply.turn.tool_calls:
+            unfinished.clear()
+            continue
+        journal.emit("run.step.completed")
+        if cut_off or not reply.turn.content.strip():
+            unfinished.append(reply.turn.content)
+            session.add(Turn(role="user", content=GO_ON, step=run.steps))
+            if len(unfinished) >= MAX_UNFINISHED_REPLIES:
+                problem = f"The model's reply was empty or cut off {len(unfinished)} times running."
+                return Ending(StopReason.ERROR, output="".join(unfinished), error=problem)
+        if unfinished or session.has_mail:
+            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage))
+
+
+def _limit_ending(session: RunSession, cost_limit: str) -> Ending | None:
+    run = session.run
+    if cost_limit:
+        session.journal.emit("run.cost_limit_reached", max_cost_usd=run.max_cost_usd, message=cost_limit)
+        return Ending(StopReason.COST_LIMIT, output=f"Stopped before the task was done. {cost_limit}")
+    if session.repetition.rounds >= repetition.STOP_AT:
+        problem = f"The model repeated the same calls {session.repetition.rounds} times, with the same results."
+        return Ending(StopReason.LOOP_DETECTED, error=problem)
+    if run.steps >= run.max_steps:
+        problem = f"Stopped after {run.steps} steps (max_steps). Continue the run to let it go on."
+        return Ending(StopReason.MAX_STEPS_REACHED, error=problem)
+    return None
+
+
+async def _ask_model(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply:
+    run, journal = session.run, session.journal
+    # Found tools go last, in the order of finding, so that the prompt's start stays the same.
+    offered = [tool for tool in tools.values() if not tool.deferred or run.caller.allowed_tools is not None]
+    offered += [tools[name] for name in run.progress.activated if name in tools and tools[name] not in offered]
+    specs = [ToolSpec(tool.catalog_name, tool.description, tool.schema) for tool in offered]
+    step, started = run.steps + 1, time.monotonic()
+    journal.emit("run.step.started", step=step)
+
+    async def complete() -> Reply:
+        # Readers drop a step's deltas when a later attempt begins, so attempts also count on across owners.
+        first_attempt = run.progress.attempts
+
+        def on_delta(kind: str, text: str, attempt: int) -> None:
+            if run.progress.attempts != first_attempt + attempt:
+                run.progress.attempts = first_attempt + attempt
+                journal.changed("progress")
+            journal.emit_delta(DELTA_EVENTS[kind], text, step=step, attempt=run.progress.attempts)
+
+        journal.emit("llm.turn.requested", step=step, model=run.model)
+        effort = run.request.reasoning_effort or ""
+        request = Request(
+            system=system, turns=session.history, tools=specs, reasoning_effort=effort, cache_key=run.conversation_id
+        )
+        return await session.model.complete(request, on_delta)
+
+    try:
+        reply = await complete()
+    except ContextOverflow:
+        if not await session.compact(force=True):
+            raise
+        reply = await complete()
+
+    usage, duration_ms = reply.turn.usage, round((time.monotonic() - started) * 1000)
+    cost_usd = session.pricing.cost(usage) if usage else None
+    turn = msgspec.structs.replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=cost_usd)
+    run.steps, run.progress.attempts = step, 0
+    journal.changed("steps", "progress")
+    journal.emit("llm.turn.completed", tool_calls=len(turn.tool_calls), duration_ms=duration_ms)
+    session.charge(turn)
+    session.add(turn)
+    if turn.content.strip():
+        journal.emit("assistant.message", content=turn.content)
+    return reply

@@ -1,0 +1,30 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from harness_site import home
+from harness_site.commands import HarnessCommand
+from runs.approvals import Remember, approval_approve, approval_describe, owner_of
+from runs.models import Approval
+
+
+class Command(HarnessCommand):
+    help = "Approve a call that waits for you. With no id, list those that wait."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("id", nargs="?", help="An approval's id, or that of a run or job with one pending.")
+        lasting = parser.add_mutually_exclusive_group()
+        remember: dict[str, Any] = {"dest": "remember", "action": "store_const", "default": Remember.ONCE}
+        lasting.add_argument("--always", const=Remember.ALWAYS, help="Allow this key the tool from now on.", **remember)
+        lasting.add_argument("--for-run", const=Remember.RUN, help="Allow it until the run or job ends.", **remember)
+
+    def handle(self, *, id: str | None, remember: str, **options: Any) -> None:
+        if id:
+            approval = approval_approve(caller=owner_of(id), approval_id=id, remember=remember, by="command line")
+            self.stdout.write(f"Approved {approval_describe(approval)}")
+        elif pending := Approval.objects.filter(status=Approval.Status.PENDING).order_by("id"):
+            self.stdout.write("\n\n".join(map(approval_describe, pending)))
+            self.stdout.write(
+                f"\nAnswer with: {home.command('approve', 'ID')}\n         or: {home.command('deny', 'ID')}"
+            )
+        else:
+            self.stdout.write("Nothing waits for approval.")

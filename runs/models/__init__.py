@@ -1,0 +1,17 @@
+from runs.models.consent import Approval, AuditEntry, Grant
+from runs.models.leased import Leased
+from runs.models.run import DailySpend, Event, Question, Run, Steer
+from runs.models.workspace import Workspace
+
+__all__ = [
+    "Approval",
+    "AuditEntry",
+    "DailySpend",
+    "Event",
+    "Grant",
+    "Leased",
+    "Question",
+    "Run",
+    "Steer",
+    "Workspace",
+]

@@ -1,0 +1,194 @@
+import msgspec
+from django.db import models
+from django.utils import timezone
+
+from conversations.models import Conversation
+from harness_site import home
+from harness_site.caller import Caller
+from harness_site.config import config
+from harness_site.fields import StructField
+from runs import wire
+from runs.models.leased import Leased
+
+
+class Progress(msgspec.Struct, omit_defaults=True):
+    """What the next owner needs, beyond the messages, to go on where the last one stopped."""
+
+    follows: str = ""
+    """The conversation's previous run."""
+    logged: dict[str, list[str]] = {}
+    """For each unfinished call, its events that are in the log."""
+    begun: set[str] = set()
+    """Unfinished calls that may have had their effect."""
+    attempts: int = 0
+    """Tries at the current step's model turn that have streamed something."""
+    activated: list[str] = []
+    """Deferred tools that the model has found."""
+    todos: list[wire.Todo] = []
+
+
+class Run(Leased):
+    EXECUTOR = "runs.loop.execute"
+
+    class Status(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        WAITING_FOR_USER = "waiting_for_user"
+        WAITING_FOR_APPROVAL = "waiting_for_approval"
+        COMPLETED = "completed"
+        FAILED = "failed"
+        CANCELLED = "cancelled"
+
+    class StopReason(models.TextChoices):
+        FINISHED = "finished"
+        COST_LIMIT = "cost_limit"
+        MAX_STEPS_REACHED = "max_steps_reached"
+        LOOP_DETECTED = "loop_detected"
+        ERROR = "error"
+        CANCELLED = "cancelled"
+
+    class CostStatus(models.TextChoices):
+        PENDING = "pending"
+        AVAILABLE = "available"
+        UNPRICED_MODEL = "unpriced_model"
+        PROVIDER_UNREPORTED = "provider_unreported"
+
+    ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
+    WAITING = (Status.WAITING_FOR_USER, Status.WAITING_FOR_APPROVAL)
+    UNFINISHED = (Status.QUEUED, Status.RUNNING, *WAITING)
+
+    conversation = models.ForeignKey(Conversation, models.CASCADE, related_name="runs", db_index=False)
+    parent = models.ForeignKey("self", models.SET_NULL, null=True, related_name="subagents")
+    tenant = models.CharField(max_length=64)
+    idempotency_key = models.CharField(max_length=200, blank=True)
+    status = models.CharField(max_length=24, choices=Status, default=Status.QUEUED)
+    stop_reason = models.CharField(max_length=24, choices=StopReason, blank=True)
+    cancel_requested = models.BooleanField(default=False)
+    model = models.CharField(max_length=200)
+    provider = models.CharField(max_length=64)
+    max_steps = models.PositiveIntegerField()
+    max_cost_usd = models.FloatField()
+
+    steps = models.PositiveIntegerField(default=0)
+    event_count = models.PositiveIntegerField(default=0)
+    prompt_tokens = models.PositiveBigIntegerField(default=0)
+    completion_tokens = models.PositiveBigIntegerField(default=0)
+    cache_read_tokens = models.PositiveBigIntegerField(default=0)
+    last_turn_tokens = models.PositiveIntegerField(default=0)
+    last_turn_usd = models.FloatField(default=0)
+    own_usd = models.FloatField(default=0)
+    delegated_usd = models.FloatField(default=0, help_text="Spent by the runs that this one started.")
+    cost_status = models.CharField(max_length=24, choices=CostStatus, default=CostStatus.PENDING)
+
+    created_at = models.DateTimeField(default=timezone.now)
+    updated_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+    workspace = models.TextField()
+    branch = models.TextField(blank=True)
+    files_changed: StructField[list[str]] = StructField(list[str], default=list)
+    caller: StructField[Caller] = StructField(Caller)
+    request: StructField[wire.RunRequest] = StructField(wire.RunRequest)
+    """As it was sent, but for the prompt."""
+    progress: StructField[Progress] = StructField(Progress, default=Progress)
+    prompt = models.TextField()
+    output = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+
+    class Meta(Leased.Meta):
+        indexes = [
+            *Leased.Meta.indexes,
+            models.Index(fields=["conversation", "id"]),
+            models.Index(fields=["tenant", "id"]),
+            models.Index(fields=["status", "id"]),
+        ]
+        constraints = [
+            # A conversation's later runs are not due until this one has ended.
+            models.UniqueConstraint(
+                fields=["conversation"], condition=models.Q(due_at__isnull=False), name="runs_take_turns"
+            ),
+            models.UniqueConstraint(
+                fields=["tenant", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="one_run_a_key"
+            ),
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @classmethod
+    def slots(cls) -> int:
+        return config.max_concurrent_runs
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in self.ENDED
+
+    @property
+    def cost_usd(self) -> float | None:
+        """With its subagents'. An unknown cost is not 0."""
+        return round(self.own_usd + self.delegated_usd, 10) if self.cost_status == self.CostStatus.AVAILABLE else None
+
+    @property
+    def admin_url(self) -> str:
+        return f"{home.base_url()}/admin/runs/run/{self.id}/change/"
+
+
+class Event(models.Model):
+    pk = models.CompositePrimaryKey("run", "seq")
+    run = models.ForeignKey(Run, models.CASCADE, related_name="events", db_index=False)
+    seq = models.PositiveIntegerField()
+    type = models.CharField(max_length=40)
+    data = models.TextField(help_text="The JSON that readers are sent.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.run_id}:{self.seq}"
+
+
+class Steer(models.Model):
+    """Guidance that was accepted and has not reached the model. If its run ends first, the next run takes it."""
+
+    run = models.ForeignKey(Run, models.CASCADE)
+    conversation = models.ForeignKey(Conversation, models.CASCADE)
+    text = models.TextField(blank=True, help_text="Empty when it only says that the history was compacted.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Question(models.Model):
+    run = models.ForeignKey(Run, models.CASCADE, related_name="questions", db_index=False)
+    call_id = models.CharField(max_length=128)
+    questions: StructField[list[wire.Question]] = StructField(list[wire.Question])
+    answers: StructField[dict[str, str] | None] = StructField(dict[str, str], null=True)
+    """Null while it waits; empty if nobody answered in time."""
+    deadline_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["run", "call_id"], name="one_question_a_call")]
+
+    def __str__(self) -> str:
+        return self.questions[0].question
+
+
+class DailySpend(models.Model):
+    """Totals that outlive the runs, so that deleting a conversation does not reset the day's cap."""
+
+    day = models.DateField()
+    model = models.CharField(max_length=200)
+    cost_usd = models.FloatField()
+    tokens = models.PositiveBigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["day", "model"], name="one_spend_a_day")]
+
+    def __str__(self) -> str:
+        return f"{self.model} on {self.day}"

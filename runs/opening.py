@@ -1,0 +1,61 @@
+"""What an owner does before a run's next step: load the history, and make the workspace ready."""
+
+from pathlib import Path
+
+from django.utils import timezone
+
+from conversations.history import history_load
+from conversations.messages import Turn
+from harness_site import bus, home
+from harness_site.caller import owner
+from harness_site.db import db
+from harness_site.errors import Invalid
+from runs import budget, inbox
+from runs.approvals import Need, approval_obtain
+from runs.events import status_topic
+from runs.models import Run
+from runs.session import RunSession
+from runs.tool import Call, Tier
+from runs.workspaces import NEW_FOLDER, workspace_add
+
+
+async def run_open(session: RunSession) -> str:
+    """Start or resume the run. Returns the cost cap that it has already reached, if any."""
+    run, journal = session.run, session.journal
+    if is_new := run.status == Run.Status.QUEUED:
+        run.status, run.started_at = Run.Status.RUNNING, timezone.now()
+        journal.changed("status", "started_at")
+        journal.emit("run.started", prompt=run.prompt, model=run.model, workspace=run.workspace)
+        if run.progress.follows:
+            journal.emit("conversation.continued", previous_run_id=run.progress.follows)
+        journal.add(Turn(role="user", content=run.prompt))
+    else:
+        journal.emit("run.resumed", reason="restart")
+
+    def load() -> str:
+        if is_new:
+            bus.publish(status_topic(run.id))
+        session.history = history_load(run.conversation_id)
+        session.has_mail = inbox.has_steers(run)
+        return budget.limit_reached(run.caller.lineage)
+
+    return await journal.commit(load)
+
+
+async def workspace_prepare(session: RunSession) -> None:
+    run = session.run
+    if not run.caller.workspace_granted:
+        need = Need(
+            tool=NEW_FOLDER,
+            tier=Tier.DANGEROUS,
+            arguments={"path": run.workspace},
+            reason=f"The run would work in {run.workspace}. A yes lets this and later runs read and change all of it.",
+            fix=home.command("workspace", "add", run.workspace),
+        )
+        await approval_obtain(Call(run.caller, session, "workspace"), need)
+        await db(workspace_add, caller=owner(run.tenant), path=run.workspace)
+        run.caller = run.caller.replace(workspace_granted=True)
+        session.journal.changed("caller")
+    # Another run may have put a link in its place since it was checked.
+    if not (folder := Path(run.workspace)).is_dir() or folder.resolve() != folder:
+        raise Invalid(f"The workspace {folder} is no longer a folder.")

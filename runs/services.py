@@ -1,0 +1,218 @@
+"""Start, find and direct runs. REST, MCP, the admin and the commands all come here."""
+
+import msgspec
+from django.utils import timezone
+
+from conversations.prices import is_priced
+from conversations.providers import model_resolve
+from conversations.services import conversation_ensure
+from harness_site import bus, home
+from harness_site.caller import TOKEN_SCOPES, Caller, Permissions, Scope
+from harness_site.config import config
+from harness_site.db import query, transaction
+from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
+from harness_site.paging import newest_first
+from harness_site.text import new_id, shorten
+from runs import leases, lifecycle
+from runs.events import event_next, events_store
+from runs.models import Run, Steer
+from runs.models.run import Progress
+from runs.wire import RunRequest
+from runs.workspaces import workspace_resolve
+
+
+def text_check(text: str, name: str) -> str:
+    if len(text.encode()) > config.max_prompt_bytes:
+        raise TooLarge(f"{name} may be {config.max_prompt_bytes} bytes (HARNESS_MAX_PROMPT_BYTES).")
+    if not text.strip():
+        raise Invalid(f"{name} is empty. Say what the agent should do.")
+    return text
+
+
+def run_get(*, caller: Caller, run_id: str, scope: Scope = Scope.RUNS_READ) -> Run:
+    caller.require(scope)
+    try:
+        return Run.objects.get(id=run_id, tenant=caller.tenant)
+    except Run.DoesNotExist:
+        raise _no_run(run_id) from None
+
+
+def run_check(*, caller: Caller, run_id: str) -> None:
+    """Raise as `run_get` would, without loading the run."""
+    caller.require(Scope.RUNS_READ)
+    if not query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s AND tenant = %s", run_id, caller.tenant):
+        raise _no_run(run_id)
+
+
+def _no_run(run_id: str) -> NotFound:
+    return NotFound(f"There is no run {shorten(run_id, 80)!r}. List the runs to find its id.")
+
+
+def run_get_to_direct(*, caller: Caller, run_id: str) -> Run:
+    """To tell a run what to do is to use its permissions, so it takes the scope that starting it took."""
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    _permissions_check(caller, run.caller.permissions)
+    if caller.lineage and caller.run_id not in run.caller.lineage:
+        raise Forbidden("A run can direct only the runs that it started.")
+    return run
+
+
+def run_list(
+    *, caller: Caller, conversation_id: str = "", status: str | None = None, limit: int = 20, cursor: str = ""
+) -> tuple[list[Run], str | None]:
+    caller.require(Scope.RUNS_READ)
+    wanted = {name: value for name, value in {"conversation_id": conversation_id, "status": status}.items() if value}
+    runs = Run.objects.filter(tenant=caller.tenant, **wanted).defer("caller", "request", "progress", "output")
+    return newest_first(runs, limit=limit, cursor=cursor)
+
+
+def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None) -> Run:
+    """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
+    caller.require(Scope.RUNS_WRITE)
+    text_check(request.prompt, "prompt")
+    text_check(request.system_prompt or "none", "system_prompt")
+    if caller.depth > config.max_subagent_depth:
+        raise Forbidden(
+            f"Runs may start runs {config.max_subagent_depth} deep (HARNESS_MAX_SUBAGENT_DEPTH). Do it yourself.",
+            code="too_deep",
+        )
+    model = model_resolve(request.model or "")
+    if request.max_cost_usd and not is_priced(model):
+        raise Invalid(
+            f"{model.name} has no known price, so max_cost_usd cannot be enforced. Leave it out, or set the price at "
+            f"{home.base_url()}/admin/conversations/price/add/",
+            code="unpriced_model",
+        )
+    stored_request = msgspec.structs.replace(request, prompt="")
+
+    with transaction():
+        if request.idempotency_key and (earlier := _started_earlier(caller, request, stored_request)):
+            return earlier
+        _queue_check()
+        run_id = new_id("run")
+        conversation_id = request.conversation_id or run_id
+        conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
+        others = Run.objects.filter(conversation_id=conversation_id)
+        previous = others.order_by("id").last() if request.conversation_id else None
+        if previous:
+            run_get_to_direct(caller=caller, run_id=previous.id)
+        if previous and not request.workspace:
+            stored_request.workspace_type = request.workspace_type or previous.request.workspace_type
+        folder, is_known = workspace_resolve(
+            caller=caller, wanted=request.workspace or (previous.workspace if previous else "")
+        )
+        run = Run(
+            id=run_id,
+            conversation_id=conversation_id,
+            parent_id=parent_id,
+            tenant=caller.tenant,
+            idempotency_key=request.idempotency_key or "",
+            prompt=request.prompt,
+            request=stored_request,
+            model=model.name,
+            provider=model.provider,
+            max_steps=request.max_steps or config.max_steps,
+            max_cost_usd=request.max_cost_usd or config.max_cost_per_run_usd,
+            workspace=str(folder),
+            caller=_narrowed(caller, request).replace(
+                workspace=str(folder), workspace_granted=is_known, lineage=(*caller.lineage, run_id)
+            ),
+            progress=_carried_over(previous),
+        )
+        if not (previous and others.filter(ended_at=None).exists()):
+            leases.offer(run)
+        queued = event_next(run, "run.queued", prompt=shorten(run.prompt, 200))
+        run.save(force_insert=True)
+        events_store([queued])
+    return run
+
+
+def _started_earlier(caller: Caller, request: RunRequest, stored_request: RunRequest) -> Run | None:
+    keyed = Run.objects.exclude(idempotency_key="")
+    run = keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()
+    # The type may have been inherited from the conversation.
+    if run and (run.prompt, run.request) != (
+        request.prompt,
+        msgspec.structs.replace(stored_request, workspace_type=request.workspace_type or run.request.workspace_type),
+    ):
+        raise Conflict(
+            f"That idempotency key started {run.id}, with a different request. Use a new key.",
+            code="idempotency_key_reused",
+        )
+    return run
+
+
+def _queue_check() -> None:
+    [(queued,)] = query(f"SELECT COUNT(*) FROM {Run._meta.db_table} WHERE status = 'queued'")
+    if queued >= config.max_queued_runs:
+        raise Busy(f"{queued} runs are queued (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
+
+
+def _carried_over(previous: Run | None) -> Progress:
+    if not previous:
+        return Progress()
+    return Progress(follows=previous.id, activated=previous.progress.activated, todos=previous.progress.todos)
+
+
+def _permissions_check(caller: Caller, permissions: Permissions) -> None:
+    if permissions.sandbox != "workspace" and not caller.lineage and not caller.can(Scope.ADMIN):
+        raise Forbidden(
+            f"A run with sandbox: {permissions.sandbox} needs a key with the admin scope.", code="insufficient_scope"
+        )
+
+
+def _narrowed(caller: Caller, request: RunRequest) -> Caller:
+    """The run's own caller: never more than the one who starts it."""
+    permissions = request.permissions or caller.permissions
+    _permissions_check(caller, permissions)
+    tools = caller.allowed_tools
+    if request.allowed_tools is not None:
+        tools = frozenset(request.allowed_tools) if tools is None else tools & frozenset(request.allowed_tools)
+    return caller.replace(
+        scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)),
+        permissions=permissions.within(caller.permissions) if caller.lineage else permissions,
+        allowed_tools=tools,
+        unattended=caller.unattended or request.unattended,
+    )
+
+
+def run_continue(*, caller: Caller, run_id: str, prompt: str) -> Run:
+    """Start the conversation's next run, with this one's settings."""
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    if not run.has_ended:
+        raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
+    same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
+    if run.caller.depth > 1:
+        # A subagent's limits came from its parent, not from its request.
+        allowed = run.caller.allowed_tools
+        limits = {"permissions": run.caller.permissions, "allowed_tools": None if allowed is None else sorted(allowed)}
+        run.request = msgspec.structs.replace(run.request, **limits)
+    request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, **same)
+    return run_start(caller=caller, request=request)
+
+
+def not_active(run: Run) -> Conflict:
+    return Conflict(f"Run {run.id} has already ended. Continue it to say more.", code="run_not_active")
+
+
+@transaction()
+def run_steer(*, caller: Caller, run_id: str, message: str) -> None:
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    if not steer_post(run, text_check(message, "The message")):
+        raise not_active(run)
+
+
+def steer_post(run: Run, text: str) -> bool:
+    # The run can end at any moment, so an UPDATE both tests its status and holds its row.
+    if not Run.objects.filter(id=run.id, status__in=Run.UNFINISHED).update(updated_at=timezone.now()):
+        return False
+    Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
+    bus.publish(lifecycle.inbox_topic(run.id))
+    return True
+
+
+@transaction()
+def run_cancel(*, caller: Caller, run_id: str) -> None:
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    if not lifecycle.run_interrupt(run.id):
+        raise not_active(run)

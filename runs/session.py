@@ -1,0 +1,113 @@
+"""A run while this process works on it: its history, its journal, and what its tools may ask of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+from conversations.compaction import compact
+from conversations.history import history_load
+from conversations.messages import Turn
+from conversations.prices import Pricing
+from conversations.providers import Model
+from harness_site.db import db
+from runs import budget
+from runs.approvals import ConsentDenied
+from runs.journal import Journal
+from runs.leases import Lease
+from runs.models import Approval, Run
+from runs.repetition import Repetition
+from runs.tool import Call, Session, Tool
+
+T = TypeVar("T")
+
+
+class RunSession(Session):
+    model: Model
+    pricing: Pricing
+
+    def __init__(self, run: Run, lease: Lease) -> None:
+        super().__init__(run.id)
+        self.run = run
+        self.lease = lease
+        self.journal = Journal(run, lease)
+        self.history: list[Turn] = []
+        self.repetition = Repetition()
+        self.has_mail = False
+        """A steer may be waiting."""
+        self.wants_compaction = False
+        self.asking = asyncio.Lock()
+        """A person is put one question at a time."""
+
+    def add(self, turn: Turn) -> None:
+        self.history.append(turn)
+        self.journal.add(turn)
+
+    def charge(self, turn: Turn) -> None:
+        run = self.run
+        budget.spend_add(run, turn, self.pricing, self.history)
+        self.journal.changed(*budget.SPEND_FIELDS)
+        spent = {"cost_usd": run.last_turn_usd, "tokens": run.last_turn_tokens}
+        self.journal.write(partial(budget.spend_store, model=run.model, ancestors=run.caller.lineage[:-1], **spent))
+        self.journal.emit(
+            "usage.delta",
+            usage=turn.usage,
+            turn_cost_usd=turn.cost_usd,
+            cumulative_cost_usd=run.cost_usd,
+            cost_status=run.cost_status,
+        )
+
+    async def compact(self, *, force: bool = False) -> bool:
+        """Summarise the older history. Says whether that changed anything."""
+        self.wants_compaction = False
+        self.journal.emit("auto_compact.started", messages=len(self.history))
+        await self.journal.commit()
+        if summary := await compact(self.run.conversation_id, self.model, force=force):
+            if summary.usage:
+                self.charge(summary)
+            self.history = await db(history_load, self.run.conversation_id)
+        self.journal.emit("auto_compact.completed", messages=len(self.history), changed=bool(summary))
+        return bool(summary)
+
+    async def write(self, function: Callable[[], T]) -> T:
+        return await self.journal.commit(function)
+
+    def output(self, call: Call, text: str) -> None:
+        if call.id in self.run.progress.logged:
+            self.journal.emit_delta("tool.output.delta", text, call_id=call.id)
+
+    @asynccontextmanager
+    async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
+        approval = await db(Approval.objects.get, id=approval_id)
+        about = {"call_id": call.id, "approval_id": approval_id, "tool": approval.tool.removeprefix("harness.")}
+        self.emit_once("tool.approval_required", arguments=approval.arguments, reason=approval.reason, **about)
+        await self.journal.commit()
+        try:
+            with self.lease.idle():
+                yield
+        except ConsentDenied as denial:
+            self.emit_once("tool.approval_denied", reason=denial.message, **about)
+            raise
+        self.emit_once("tool.approval_granted", **about)
+
+    def emit_once(self, type: str, *, call_id: str, **payload: object) -> None:
+        """Log an event of an unfinished call, unless an earlier owner has."""
+        logged = self.run.progress.logged.setdefault(call_id, [])
+        if type not in logged:
+            logged.append(type)
+            self.journal.changed("progress")
+            self.journal.emit(type, call_id=call_id, **payload)
+
+    @asynccontextmanager
+    async def awaiting_work(self) -> AsyncIterator[None]:
+        with self.lease.idle():
+            yield
+
+    @asynccontextmanager
+    async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:
+        if not tool.repeatable:
+            self.run.progress.begun.add(call.id)
+            self.journal.changed("progress")
+            await self.journal.commit()
+        yield

@@ -1,0 +1,169 @@
+"""Which folders runs may work in."""
+
+import functools
+import os
+from pathlib import Path
+
+import msgspec
+from django.db.models import Q
+from django.utils import timezone
+
+from harness_site import bus, home
+from harness_site.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.config import ENV_FILES, config
+from harness_site.db import transaction
+from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
+from harness_site.keys import digest, name_check
+from harness_site.memo import Memo
+from runs.approvals import approval_approve
+from runs.models import Approval, Workspace
+
+WORKSPACES_TOPIC = "workspaces"
+"""Publish this after changing a `Workspace`."""
+NEW_FOLDER = "harness.workspace.add"
+"""The name under which a new folder's approval is asked."""
+
+
+class Extras(msgspec.Struct, frozen=True):
+    """What the owner has added to a workspace's sandbox."""
+
+    read_paths: tuple[Path, ...] = ()
+    write_paths: tuple[Path, ...] = ()
+    variables: dict[str, str] = {}
+
+
+def _load(tenant: str) -> list[Workspace]:
+    return list(Workspace.objects.filter(Q(tenant=tenant) | Q(shared=True)))
+
+
+_registered = Memo(_load, topic=WORKSPACES_TOPIC)
+
+
+def _objection(folder: Path) -> str:
+    for private in (Path.home().resolve(), config.home, config.webharness_home, *map(Path.resolve, ENV_FILES)):
+        if private.is_relative_to(folder):
+            return f"it would give the agent all of {private}"
+    for own in (config.home, config.webharness_home):
+        if folder.is_relative_to(own):
+            return f"{own} is Harness's own"
+    return ""
+
+
+def workspace_check(path: str | Path) -> Path:
+    """The resolved folder, if it may be a workspace."""
+    folder = Path(os.path.realpath(os.path.expanduser(path)))
+    if objection := _objection(folder):
+        raise Invalid(
+            f"{folder} cannot be a workspace: {objection}. Choose a project's folder.", code="invalid_workspace"
+        )
+    if not os.path.isdir(folder):
+        raise Invalid(f"{folder} is not a folder on the machine where Harness runs.", code="invalid_workspace")
+    return folder
+
+
+@functools.cache
+def workspace_default() -> Path:
+    """This process's own workspace. A choice that may not be one is refused; a default is replaced."""
+    folder = Path(config.workspace or config.default_workspace or ".").expanduser().resolve()
+    if not config.workspace and _objection(folder):
+        folder = Path.home() / "harness-workspace"
+    if not config.workspace:
+        folder.mkdir(parents=True, exist_ok=True)
+    return workspace_check(folder)
+
+
+def _own_folder(tenant: str) -> Path:
+    """The daemon's workspace is the default tenant's. Each other tenant has a folder to itself."""
+    if tenant == DEFAULT_TENANT:
+        return workspace_default()
+    folder = home.path("tenants") / f"{tenant}-{digest(tenant)[:8]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
+    """The folder that a name or path means (default: the caller's), and whether it needs no approval."""
+    if caller.lineage:
+        folder = Path(os.path.realpath(Path(caller.workspace, wanted)))
+        if not folder.is_relative_to(caller.workspace) or not os.path.isdir(folder):
+            raise Forbidden(f"What a run starts can work only in or under its workspace, {caller.workspace}.")
+        return folder, True
+
+    own, registered = _own_folder(caller.tenant), _registered.get(caller.tenant)
+    roots = [own, *(Path(workspace.path) for workspace in registered)]
+    if caller.workspace_granted:
+        roots.append(Path(caller.workspace))
+    start = Path(caller.workspace) if caller.workspace and not _objection(Path(caller.workspace)) else own
+    if not wanted:
+        path = start
+    elif named := [workspace.path for workspace in registered if workspace.name == wanted]:
+        path = Path(named[0])
+    elif wanted.startswith(("/", "~", ".")):
+        path = start / os.path.expanduser(wanted)
+    elif len(inside := {root / wanted for root in roots if os.path.isdir(root / wanted)}) == 1:
+        path = inside.pop()
+    else:
+        choices = sorted(map(str, inside)) or [f"{w.name} ({w.path})" for w in registered] + [str(own)]
+        raise Invalid(
+            f"{wanted!r} names {'several folders' if inside else 'no workspace'}. "
+            f"Give a folder's absolute path, or one of: {', '.join(choices)}.",
+            code="unknown_workspace",
+        )
+
+    folder = Path(os.path.realpath(path))
+    is_known = any(folder.is_relative_to(root) for root in roots)
+    if not is_known and caller.tenant != DEFAULT_TENANT:
+        raise NotFound(f"The owner has not shared {wanted} with this tenant.", code="unknown_workspace")
+    return folder if folder.is_relative_to(own) and os.path.isdir(folder) else workspace_check(folder), is_known
+
+
+@transaction()
+def workspace_add(*, caller: Caller, path: str, name: str = "", shared: bool = False) -> Workspace:
+    caller.require(Scope.ADMIN)
+    folder = workspace_check(path)
+    others = Workspace.objects.exclude(path=str(folder))
+    if name and others.filter(name=name).exists():
+        raise Conflict(f"Another workspace is named {name!r}. Choose another name.")
+    if not (workspace := Workspace.objects.filter(path=str(folder)).first()):
+        is_taken = others.filter(name=folder.name).exists()
+        workspace = Workspace(
+            path=str(folder), name=f"{folder.name}-{digest(str(folder))[:6]}" if is_taken else folder.name
+        )
+    workspace.name, workspace.shared = name or workspace.name, shared
+    workspace.tenant = name_check(caller.tenant, "tenant")
+    workspace.save()
+    bus.publish(WORKSPACES_TOPIC)
+    # Runs that wait for this folder need no answer of their own now.
+    waiting = Approval.objects.filter(status=Approval.Status.PENDING, tool=NEW_FOLDER, tenant=caller.tenant)
+    for approval in waiting.filter(expires_at__gt=timezone.now()):
+        if Path(approval.arguments["path"]).is_relative_to(folder):
+            approval_approve(caller=caller, approval_id=approval.id)
+    return workspace
+
+
+@transaction()
+def workspace_remove(*, caller: Caller, name: str) -> None:
+    """Forget a workspace, by its name or path. Its files stay."""
+    caller.require(Scope.ADMIN)
+    if not Workspace.objects.filter(Q(name=name) | Q(path=os.path.realpath(os.path.expanduser(name)))).delete()[0]:
+        raise NotFound(f"There is no workspace {name!r}. List them with: {home.command('workspace', 'list')}")
+    bus.publish(WORKSPACES_TOPIC)
+
+
+async def workspace_extras(caller: Caller) -> Extras:
+    """From each registered workspace that holds the caller's folder."""
+    folder = Path(caller.origin or caller.workspace)
+    around = [workspace for workspace in await _registered.aget(caller.tenant) if folder.is_relative_to(workspace.path)]
+    around.sort(key=lambda workspace: len(workspace.path))
+
+    def lines(field: str) -> list[str]:
+        return [line.strip() for workspace in around for line in getattr(workspace, field).splitlines() if line.strip()]
+
+    pairs = [line.partition("=") for line in lines("variables")]
+    return Extras(
+        read_paths=tuple(Path(line).expanduser() for line in lines("read_paths")),
+        write_paths=tuple(Path(line).expanduser() for line in lines("write_paths")),
+        variables={
+            name: value if is_set else os.environ[name] for name, is_set, value in pairs if is_set or name in os.environ
+        },
+    )

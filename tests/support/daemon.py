@@ -1,0 +1,163 @@
+"""A real daemon in a home of its own, driven over HTTP and by its commands."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx2
+
+BIN = Path(sys.executable).parent
+SECONDS = 30
+MODEL_KEY = "sk-test-provider-secret"
+
+
+def eventually(check, seconds=SECONDS):
+    """The first truthy answer, for what offers no event to wait on."""
+    deadline = time.monotonic() + seconds
+    while not (answer := check()):
+        assert time.monotonic() < deadline, f"{check} did not come true within {seconds} s"
+        time.sleep(0.02)
+    return answer
+
+
+def read_events(response):
+    """The data of each event on an open SSE response."""
+    for line in response.iter_lines():
+        if line.startswith("data: "):
+            yield json.loads(line[6:])
+
+
+class Daemon:
+    def __init__(self, root, model=None, **variables):
+        """Variables that are None are left out of its environment."""
+        self.root = Path(root)
+        self.user_home = self.root / "user"
+        self.home = self.user_home / ".harnessd"
+        self.webharness_home = self.user_home / ".webharness"
+        self.workspace = self.root / "workspace"
+        self.log_file = self.root / "daemon.log"
+        self.user_home.mkdir(parents=True, exist_ok=True)
+        self.workspace.mkdir(exist_ok=True)
+        env = os.environ | {
+            "HOME": self.user_home,
+            "HARNESS_HOME": self.home,
+            "WEBHARNESS_HOME": self.webharness_home,
+            "HARNESS_WORKSPACE": self.workspace,
+            "HARNESS_ADDR": "127.0.0.1:0",
+            "OPENAI_BASE_URL": model and model.url,
+            "OPENAI_API_KEY": model and MODEL_KEY,
+        }
+        self.env = {name: str(value) for name, value in (env | variables).items() if value is not None}
+        self.process = self.http = None
+        self._clients = []
+
+    def start(self, server=None):
+        """Also after `stop` or `kill`, on the same port."""
+        command = [BIN / "harnessd", "--server", server or os.environ.get("TEST_SERVER", "daphne")]
+        with self.log_file.open("ab") as log:
+            start = log.tell()
+            self.process = subprocess.Popen(
+                command, env=self.env, cwd=self.root, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        eventually(
+            lambda: self.process.poll() is not None or b"is serving at" in self.log_file.read_bytes()[start:], 60
+        )
+        assert self.process.poll() is None, self.log
+        self.url = self.log.rpartition("is serving at ")[2].split()[0]
+        self.env["HARNESS_ADDR"] = self.url
+        self.token = (self.home / "token").read_text().strip()
+        self.http = self.client(self.token)
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        """Its exit code."""
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(how)
+            try:
+                self.process.wait(15)
+            finally:
+                self.process.kill()
+        while self._clients:
+            self._clients.pop().close()
+        return self.process and self.process.wait()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    def client(self, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._clients.append(
+            httpx2.Client(base_url=self.url, headers=headers, timeout=SECONDS, trust_env=False, verify=False)
+        )
+        return self._clients[-1]
+
+    def harness(self, *arguments, check=True, **options):
+        """Run a command against this home."""
+        options = {"env": self.env, "cwd": self.root, "input": "", **options}
+        done = subprocess.run(
+            [BIN / "harness", *map(str, arguments)], capture_output=True, text=True, timeout=60, **options
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def key(self, *scopes, tenant="default"):
+        """A new key. Each takes a process start, so prefer the `approver`, `admin` and `outsider` fixtures."""
+        options = [f"--scope={scope}" for scope in scopes]
+        return self.harness("key", "create", secrets.token_hex(6), "--tenant", tenant, *options).stdout.strip()
+
+    def folder(self):
+        """A new folder in the workspace."""
+        folder = self.workspace / secrets.token_hex(6)
+        folder.mkdir()
+        return folder
+
+    def get(self, path, **query):
+        response = self.http.get(path, params=query)
+        assert response.is_success, response.text
+        return response.json()
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def start_run(self, script, **request):
+        """The run's id. Takes a script of the model server's, or a prompt."""
+        if "workspace" in request:
+            request["workspace"] = str(request["workspace"])
+        return self.post("/v1/runs", prompt=getattr(script, "prompt", script), **request)["run_id"]
+
+    def wait(self, run_id):
+        """The run's status, once it has ended or needs a person."""
+        status = self.get(f"/v1/runs/{run_id}/status", wait_seconds=SECONDS - 2)
+        assert not status["timed_out"], (status, self.log)
+        return status
+
+    def run(self, script, **request):
+        return self.wait(self.start_run(script, **request))
+
+    def events(self, run_id, type=None):
+        """All of a run's events, to its end; or the payloads of one type."""
+        with self.http.stream("GET", f"/v1/runs/{run_id}/events") as response:
+            events = list(read_events(response))
+        return [event["payload"] for event in events if event["type"] == type] if type else events
+
+    def wait_for_event(self, run_id, type):
+        with self.http.stream("GET", f"/v1/runs/{run_id}/events") as response:
+            for event in read_events(response):
+                if event["type"] == type:
+                    return event["payload"]
+        raise AssertionError(f"{run_id} ended with no {type}")
+
+    def outputs(self, run_id):
+        """What the model was told of each call."""
+        return [payload["output"] for payload in self.events(run_id, "tool.call.completed")]
