@@ -141,7 +141,9 @@ def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
 async def _summarize(model: Model, turns: Sequence[Turn], window: int, pricing: Pricing) -> Turn:
     system = INSTRUCTIONS.format(words=min(1500, int(SUMMARY * window / 2)))
     transcript = await asyncio.to_thread(_transcript, turns, _characters(SUMMARY_INPUT, window))
-    request = Request(system, [Turn(role="user", content=transcript)], (), is_summary=True)
+    # Without a last word, small models carry the transcript on instead.
+    prompt = Turn(role="user", content=f"{transcript}\n\nNow write the summary of that conversation.")
+    request = Request(system, [prompt], (), is_summary=True)
     reply = (await model.complete(request, lambda *_: None)).turn
     if text := reply.content.strip():
         turn = Turn(role="summary", content=OPENING + _clip(text, _characters(SUMMARY, window)))

@@ -6,9 +6,9 @@ import msgspec
 from django.db import connection
 
 from conversations.models import Message
-from conversations.services import check_limit
 from harness_site.caller import Caller, Scope
 from harness_site.errors import Invalid
+from harness_site.paging import limit_check
 from harness_site.text import clean
 
 MAX_QUERY_CHARACTERS = 1000
@@ -33,7 +33,7 @@ def conversation_search(*, caller: Caller, query: str, limit: int = 20) -> list[
 
 def message_search(*, query: str, limit: int, tenant: str | None) -> list[Hit]:
     """The same without a caller, for the admin. With no tenant it searches them all."""
-    check_limit(limit)
+    limit_check(limit)
     if not query.strip() or len(query) > MAX_QUERY_CHARACTERS:
         raise Invalid(f"Give the words to search for, in at most {MAX_QUERY_CHARACTERS} characters.")
     found = Message.objects.filter(id__in=_matching_ids(clean(query).split(), tenant, limit)).order_by("-id")

@@ -10,9 +10,9 @@ from django.utils import timezone
 
 from conversations.models import Conversation, Message
 from harness_site.caller import Caller, Scope
-from harness_site.config import config
 from harness_site.db import transaction
 from harness_site.errors import Invalid, NotFound
+from harness_site.paging import limit_check
 from harness_site.text import new_id, shorten
 
 TITLE_CHARACTERS = 100
@@ -30,11 +30,6 @@ def _not_found(conversation_id: str) -> NotFound:
 
 def _bad_cursor() -> Invalid:
     return Invalid("That cursor is not from this list. Pass the previous page's next_cursor, or none.")
-
-
-def check_limit(limit: int) -> None:
-    if not 1 <= limit <= config.max_page_size:
-        raise Invalid(f"limit must be from 1 to {config.max_page_size} (HARNESS_MAX_PAGE_SIZE).")
 
 
 def conversation_get(*, caller: Caller, conversation_id: str) -> Conversation:
@@ -72,7 +67,7 @@ def conversation_list(
 ) -> tuple[list[Conversation], str | None]:
     """A page, last used first, and the cursor of the next."""
     caller.require(Scope.RUNS_READ)
-    check_limit(limit)
+    limit_check(limit)
     found = Conversation.objects.filter(tenant=caller.tenant).order_by("-updated_at", "-id")
     if cursor:
         if not (parts := re.fullmatch(rf"([0-9]{{1,17}})-({_ID.pattern})", cursor)):
@@ -91,7 +86,7 @@ def message_list(
 ) -> tuple[list[Message], str | None]:
     """A page, oldest first, and the cursor of the next."""
     conversation = conversation_get(caller=caller, conversation_id=conversation_id)
-    check_limit(limit)
+    limit_check(limit)
     if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
         raise _bad_cursor()
     page = _messages_after(conversation, int(cursor or 0), limit + 1)
