@@ -5,6 +5,11 @@ import sys
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["mcp_stdio"]:
+        from mcp_gateway.server.launch import run_without_django
+
+        if run_without_django(arguments[1:]):
+            return
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"
     from django.core.management import execute_from_command_line
 
@@ -21,7 +26,7 @@ def harnessd() -> None:
 
 
 def harness_mcp() -> None:
-    mode = [] if {"--all", "--gateway"} & set(sys.argv) else ["--proxy"]
+    mode = [] if {"--proxy", "--all", "--gateway"} & set(sys.argv) else ["--proxy"]
     _run(["mcp_stdio", *mode, *sys.argv[1:]])
 
 

@@ -217,6 +217,7 @@ def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
         expires_at=approval.expires_at,
         admin_url=approval.admin_url,
         command=home.command("approve", approval.id),
+        can_answer=caller.can(Scope.APPROVE),
     )
 
 

@@ -17,11 +17,12 @@ from runs.events import events_follow
 from runs.services import run_check
 from runs.tool import Args
 from runs.watch import run_status, run_wait
-from runs.wire import Natural
+from runs.wire import MAX_WAIT_SECONDS, Natural
 
 
 class StatusQuery(Args):
-    wait_seconds: Annotated[float, Meta(ge=0, le=86_400)] | None = None
+    wait_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] | None = None
+    seen: Annotated[str, Meta(description="Wait past this approval's id, or this question's call_id.")] = ""
     output_offset: Natural = 0
 
 
@@ -43,7 +44,8 @@ class StatusConsumer(RunConsumer):
             await self.send_json(await run_status(caller=caller, run_id=run_id, output_offset=query.output_offset))
         else:
             with self.counted_as_stream():
-                await self.send_json(await run_wait(caller=caller, run_id=run_id, seconds=query.wait_seconds))
+                status = await run_wait(caller=caller, run_id=run_id, seconds=query.wait_seconds, seen=query.seen)
+                await self.send_json(status)
 
 
 class EventsConsumer(RunConsumer):

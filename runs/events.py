@@ -29,6 +29,11 @@ def status_topic(run_id: str) -> str:
     return f"status:{run_id}"
 
 
+def conversation_topic(conversation_id: str) -> str:
+    """Published when one of a conversation's runs ends."""
+    return f"conversation:{conversation_id}"
+
+
 def event_next(run: Run, type: str, **payload: Any) -> Entry:
     """The run's next event. Store it in the transaction that stores `run.event_count`."""
     seq = run.event_count

@@ -8,7 +8,7 @@ from harness_site import bus
 from harness_site.db import query
 from runs import leases
 from runs.approvals import approvals_withdraw
-from runs.events import event_next, events_store, status_topic
+from runs.events import conversation_topic, event_next, events_store, status_topic
 from runs.models import Question, Run, Steer
 
 StopReason = Run.StopReason
@@ -68,7 +68,7 @@ def _end(run: Run, ending: Ending) -> None:
             *("event_count", "epoch", "due_at", "ended_at", "updated_at"),
         )
     )
-    bus.publish(status_topic(run.id))
+    bus.publish(status_topic(run.id), conversation_topic(run.conversation_id))
 
     if ending.reason != StopReason.FINISHED:
         approvals_withdraw(run.id)

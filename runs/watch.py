@@ -79,12 +79,22 @@ async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> 
 
 
 async def run_wait(
-    *, caller: Caller, run_id: str, seconds: float | None, until: tuple[str, ...] = (*Run.ENDED, *Run.WAITING)
+    *,
+    caller: Caller,
+    run_id: str,
+    seconds: float | None,
+    until: tuple[str, ...] = (*Run.ENDED, *Run.WAITING),
+    seen: str = "",
 ) -> wire.RunStatus:
-    """The status once it is one of `until`, or with `timed_out` after `seconds`."""
+    """The status once it is one of `until`, or with `timed_out` after `seconds`.
+
+    `seen` is a question or approval that the caller knows of, and waits past.
+    """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     with bus.listen(status_topic(run_id)) as listener:
-        while (status := await run_status(caller=caller, run_id=run_id)).status not in until:
+        while (status := await run_status(caller=caller, run_id=run_id)).status not in until or (
+            seen and status.awaited == seen
+        ):
             if (left := deadline - time.monotonic()) <= 0:
                 return msgspec.structs.replace(status, timed_out=True, next="The run goes on. Wait for it again.")
             await listener.wait(min(left, 2 * LOOK_SECONDS))

@@ -15,6 +15,7 @@ from runs.tool import Args
 
 # Some hosts put a larger result in a file, where the model may never look.
 MAX_RESULT_BYTES = 7_600
+MAX_WAIT_SECONDS = 86_400
 
 Status = Literal["queued", "running", "waiting_for_user", "waiting_for_approval", "completed", "failed", "cancelled"]
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
@@ -62,7 +63,10 @@ class StatusArgs(RunRef):
 
 
 class WaitArgs(RunRef):
-    timeout_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 300
+    timeout_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 300
+
+    def seconds(self, cap: float | None) -> float:
+        return min(self.timeout_seconds, cap or self.timeout_seconds)
 
 
 class ContinueArgs(RunRef):
@@ -130,6 +134,8 @@ class ApprovalView(Struct):
     expires_at: datetime
     admin_url: str
     command: str
+    can_answer: bool
+    """Whether the key that reads this may approve or deny it."""
 
 
 class Said(Struct):
@@ -156,6 +162,11 @@ class RunStatus(Struct, kw_only=True, omit_defaults=True):
     timed_out: bool | None = None
     next: str = ""
     """What to do now, and how to get whatever was left out."""
+
+    @property
+    def awaited(self) -> str:
+        """The id of the approval, or of the question's call, that it waits for."""
+        return self.approval.id if self.approval else self.question.call_id if self.question else ""
 
 
 class RunBrief(Struct):

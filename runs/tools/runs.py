@@ -39,7 +39,7 @@ async def get_run_status(call: Call, args: wire.StatusArgs) -> wire.RunStatus:
 
 @reads
 async def wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
-    seconds = min(args.timeout_seconds, call.max_wait_seconds or args.timeout_seconds)
+    seconds = args.seconds(call.max_wait_seconds)
     async with call.session.awaiting_work():
         return await watch.run_wait(caller=call.caller, run_id=args.run_id, seconds=seconds)
 

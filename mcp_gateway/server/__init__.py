@@ -1,0 +1,1 @@
+"""Harness as an MCP server: one protocol core, five surfaces, two transports."""

@@ -1,0 +1,185 @@
+"""The Streamable HTTP transport, as a Channels consumer."""
+
+import asyncio
+import functools
+import os
+from contextlib import nullcontext
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from cachetools import TTLCache
+
+from harness_site.caller import Caller
+from harness_site.config import config
+from harness_site.consumers import PING, LeanConsumer
+from harness_site.errors import Invalid, MethodNotAllowed, NotFound, Unauthorized
+from harness_site.text import new_id
+from mcp_gateway.server import rpc, subscriptions, surfaces
+from mcp_gateway.server.connection import STATELESS_VERSION, Channel, Client, Connection, member
+from mcp_gateway.server.local import LocalServer
+from mcp_gateway.server.session import HostSession
+from runs import supervisor
+
+SESSION_HEADER = surfaces.SESSION_HEADER.encode()
+MAX_WAIT_HEADER = surfaces.MAX_WAIT_HEADER.encode()
+FOLDER_HEADER = surfaces.FOLDER_HEADER.encode()
+MIRRORED_HEADERS = {name: name.encode() for name in ("mcp-protocol-version", "mcp-method", "mcp-name")}
+JSON_TYPE = (b"content-type", b"application/json")
+MALFORMED = {rpc.PARSE_ERROR, rpc.INVALID_REQUEST, rpc.HEADER_MISMATCH, rpc.MISSING_CAPABILITY, rpc.UNSUPPORTED_VERSION}
+STATELESS_STATUS = {rpc.METHOD_NOT_FOUND: 404, rpc.INVALID_PARAMS: 400}
+
+# By key and session id, the least recently used first. Forgetting one loses only its subscriptions and shell jobs.
+_connections: dict[tuple[str, bytes], Connection] = {}
+_ended: TTLCache[tuple[str, bytes], bool] = TTLCache(4096, 3600)
+
+
+@functools.cache
+def _server(path: str) -> LocalServer:
+    supervisor.exits.push_async_callback(_close_all)
+    return LocalServer(surfaces.SERVED[path])
+
+
+async def _close_all() -> None:
+    await asyncio.gather(*(connection.close() for connection in _connections.values()))
+    _connections.clear()
+
+
+def _connection(caller: Caller, session_id: bytes) -> Connection:
+    if not (connection := _connections.pop(name := (caller.key, session_id), None)):
+        if name in _ended:
+            raise NotFound("That session was ended. Send initialize to begin another.", code="session_ended")
+        client = Client.of_session_id(session_id.decode("latin-1"))
+        connection = Connection(HostSession(), client, shared=not session_id)
+        if len(_connections) >= config.max_open_streams:
+            idle = (old for old, kept in _connections.items() if not (kept.streams or kept.requests))
+            if oldest := next(idle, None):
+                supervisor.spawn(_connections.pop(oldest).close())
+    _connections[name] = connection
+    return connection
+
+
+class McpConsumer(LeanConsumer):
+    _outbox: asyncio.Queue[bytes | None] | None = None
+    _streaming: asyncio.Task[None] | None = None
+
+    async def handle(self, body: bytes) -> None:
+        caller = await self.authenticate()
+        session_id = self.headers.get(SESSION_HEADER, b"")
+        if self.scope["method"] == "POST":
+            await self._post(caller, session_id, body)
+        elif self.scope["method"] == "GET":
+            await self._get(_connection(caller, session_id))
+        elif self.scope["method"] == "DELETE" and session_id:
+            _ended[caller.key, session_id] = True
+            if connection := _connections.pop((caller.key, session_id), None):
+                await connection.close()
+            await self.send_whole(200, b"")
+        else:
+            raise MethodNotAllowed("This route takes POST and GET, and DELETE with an Mcp-Session-Id.")
+
+    async def _get(self, connection: Connection) -> None:
+        subscriptions.tell_of_list_changes(connection)
+        self._channel = Channel(connection, await self.authenticate(), None)
+        self._outbox = asyncio.Queue()
+        with self.counted_as_stream():
+            name = new_id("stream")
+            self._streaming = connection.start(name, self._stream)
+            try:
+                with connection.listening(self._send):
+                    await asyncio.wait([self._streaming])
+            finally:
+                connection.stop(name)
+        await self.send_body(b"")
+
+    async def _post(self, caller: Caller, session_id: bytes, body: bytes) -> None:
+        try:
+            message = rpc.decode(body)
+        except rpc.RpcError as error:
+            return await self.send_whole(400, rpc.encode(error.response()), [JSON_TYPE])
+        method, accept = member(message, "method"), self.headers.get(b"accept", b"").lower()
+        listens = method == "subscriptions/listen"
+        streams = listens or b"text/event-stream" in accept
+        connection = Connection(HostSession()) if method == "initialize" else _connection(caller, session_id)
+        self._channel = channel = self._open_channel(connection, caller, streams)
+
+        # An answer that is slow becomes a stream, whose pings keep clients and proxies from giving up on it.
+        timer = streams and asyncio.get_running_loop().call_later(config.sse_keepalive_seconds, self._start_streaming)
+        try:
+            with self.counted_as_stream() if listens else nullcontext():
+                response = await _server(self.scope["path"].removesuffix("/")).handle(message, channel)
+            if self._streaming and self._outbox:
+                if response:
+                    self._send(response)
+                self._outbox.put_nowait(None)
+                await self._streaming
+                await self.send_body(b"")
+                return None
+        finally:
+            if timer:
+                timer.cancel()
+            if self._streaming:
+                self._streaming.cancel()
+        greeted = connection.client if method == "initialize" else None
+        headers = [(SESSION_HEADER, greeted.new_session_id().encode())] if greeted else []
+        return await self._reply(response, headers, accept)
+
+    async def _reply(self, response: Any, headers: list[tuple[bytes, bytes]], accept: bytes) -> None:
+        status = self._status(member(member(response, "error"), "code"))
+        if response is None:
+            await self.send_whole(202, b"")
+        elif status == 200 and b"application/" not in accept and b"*/*" not in accept and b"text/" in accept:
+            await self.start_events(headers, _event(response))
+            await self.send_body(b"")
+        else:
+            await self.send_whole(status, rpc.encode(response), [JSON_TYPE, *headers])
+
+    def _open_channel(self, connection: Connection, caller: Caller, streams: bool) -> Channel:
+        given = self.headers
+        mirrored = {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
+        channel = Channel(connection, caller, self._send if streams else None, mirrored, self.scope["path"])
+        if folder := given.get(FOLDER_HEADER):
+            channel.launch_folder = os.fsdecode(unquote_to_bytes(folder)).replace("\0", "")
+        if seconds := given.get(MAX_WAIT_HEADER):
+            try:
+                channel.max_wait_seconds = float(seconds)
+                if not channel.max_wait_seconds > 0:
+                    raise ValueError
+            except ValueError:
+                raise Invalid(f"The {surfaces.MAX_WAIT_HEADER} header must be a positive number.") from None
+        return channel
+
+    def _status(self, code: int | None) -> int:
+        if code in MALFORMED:
+            return 400
+        stateless = code and self.headers.get(b"mcp-protocol-version") == STATELESS_VERSION.encode()
+        return STATELESS_STATUS.get(code, 200) if code and stateless else 200
+
+    def _start_streaming(self) -> asyncio.Queue[bytes | None]:
+        if self._outbox is None:
+            self._outbox = asyncio.Queue()
+            self._streaming = asyncio.create_task(self._stream())
+        return self._outbox
+
+    def _send(self, message: Any) -> None:
+        self._start_streaming().put_nowait(_event(message))
+
+    async def _stream(self) -> None:
+        assert self._outbox
+        await self.start_events()
+        while True:
+            try:
+                async with asyncio.timeout(config.sse_keepalive_seconds):
+                    frame = await self._outbox.get()
+            except TimeoutError:
+                frame = PING
+            if frame is None:
+                return None
+            try:
+                await self.authenticate()
+            except Unauthorized:  # A revoked key's streams end too.
+                return self._channel.connection.cancel_requests(self._channel)
+            await self.send_body(frame, more_body=True)
+
+
+def _event(message: Any) -> bytes:
+    return b"event: message\ndata: %b\n\n" % rpc.encode(message)

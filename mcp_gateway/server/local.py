@@ -1,0 +1,72 @@
+"""The server in a process that has Django: the daemon, or `mcp_stdio`. Its tools go through the gate."""
+
+import dataclasses
+from contextlib import suppress
+
+from harness_site.caller import Caller
+from harness_site.db import db
+from harness_site.errors import HarnessError
+from mcp_gateway.server import dialogs, resources, subscriptions, surfaces, tasks
+from mcp_gateway.server.connection import Request, current_request
+from mcp_gateway.server.protocol import Server
+from mcp_gateway.server.rpc import Json
+from mcp_gateway.server.session import HostSession, LocalRuns
+from mcp_gateway.server.surfaces import Surface
+from runs import gate, registry, wire
+from runs.tool import HARNESS_APP, Call, Tool
+from runs.workspaces import workspace_resolve
+
+
+class LocalServer(Server):
+    def __init__(self, surface: Surface) -> None:
+        tools = {"tools/list": self.list_tools, "tools/call": self.call_tool}
+        for_runs = tasks.HANDLERS if surface.has_runs else {}
+        super().__init__(surface, tools | resources.HANDLERS | subscriptions.HANDLERS | for_runs)
+        built_in = registry.built_in()
+        self.named = {name: built_in[HARNESS_APP, name] for name in surface.tools if (HARNESS_APP, name) in built_in}
+        if waiting := self.named.get("wait_for_run"):
+            self.named["wait_for_run"] = dataclasses.replace(waiting, handler=_wait_for_run)
+
+    async def tools(self, caller: Caller) -> dict[str, Tool]:
+        return await registry.catalog(caller) if self.surface is surfaces.CATALOG else self.named
+
+    async def list_tools(self, request: Request) -> Json:
+        subscriptions.tell_of_list_changes(request.connection)
+        return surfaces.tool_page(request, self.surface, list((await self.tools(request.caller)).values()))
+
+    async def call_tool(self, request: Request) -> Json:
+        name, arguments, caller = request.text("name"), request.params.get("arguments"), request.caller
+        tools = await self.tools(caller)
+        if not (tool := tools.get(name)):
+            raise surfaces.unknown_tool(name, tools)
+        session = request.connection.session
+        assert isinstance(session, HostSession)
+        current_request.set(request)
+        try:
+            if name == "start_run" and request.channel.launch_folder:
+                caller = await db(_launched_in, caller, request.channel.launch_folder)
+            call = Call(caller, session, session.call_id(request), max_wait_seconds=request.max_wait_seconds)
+            result = await gate.call(call, tool, {} if arguments is None else arguments)
+        except dialogs.InputRequired as needed:
+            return needed.result
+        except HarnessError as error:
+            if not request.stateless and request.wants_task and name in surfaces.TASK_TOOLS:
+                raise  # This client expects a task or an error, not a result.
+            return surfaces.failure(error, name)
+        if name in surfaces.TASK_TOOLS and request.wants_task:
+            return await tasks.created(request, result.value.run_id)
+        return surfaces.content(result)
+
+
+async def _wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+    request = current_request.get()
+    if request.wants_task:
+        return await LocalRuns(call).wait(args.run_id, 0, "")
+    return await dialogs.follow(request, LocalRuns(call), args.run_id, args.seconds(call.max_wait_seconds))
+
+
+def _launched_in(caller: Caller, folder: str) -> Caller:
+    """Make the folder a run's default, if it may be a workspace. One that is not registered still needs approval."""
+    with suppress(HarnessError):
+        return caller.replace(workspace=str(workspace_resolve(caller=caller, wanted=folder)[0]))
+    return caller

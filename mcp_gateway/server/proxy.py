@@ -1,0 +1,110 @@
+"""The proxy: the five run tools, over the daemon's REST API."""
+
+import asyncio
+import time
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from harness_site.errors import HarnessError, NotFound
+from mcp_gateway.server import dialogs, surfaces
+from mcp_gateway.server.bridge import RECONNECT_SECONDS, Bridge
+from mcp_gateway.server.connection import Request, current_request
+from mcp_gateway.server.daemon import Daemon, Interrupted, Unreachable
+from mcp_gateway.server.rpc import Json
+from runs import wire
+from runs.tool import Call, Result, Tier, define
+
+T = TypeVar("T")
+
+RESTART_SECONDS = 20
+"""How long a wait holds on for a daemon that went away under it."""
+
+
+class Proxy(Bridge):
+    def __init__(self, daemon: Daemon) -> None:
+        super().__init__(surfaces.PROXY, daemon, {"tools/list": self.list_tools, "tools/call": self.call_tool})
+        self.tools = {
+            name: define(
+                getattr(self, name),
+                description=wire.DESCRIPTIONS[name],
+                tier=Tier.SAFE,  # The daemon's own gate decides.
+                read_only=name not in ("start_run", "continue_run"),
+            )
+            for name in self.surface.tools
+        }
+
+    async def list_tools(self, request: Request) -> Json:
+        return surfaces.tool_page(request, self.surface, list(self.tools.values()))
+
+    async def call_tool(self, request: Request) -> Json:
+        if not (tool := self.tools.get(name := request.text("name"))):
+            raise surfaces.unknown_tool(name, self.tools)
+        if request.wants_task and name in surfaces.TASK_TOOLS:
+            return await self.relay_call(request)
+        current_request.set(request)
+        call = Call(request.caller, request.connection.session, max_wait_seconds=request.max_wait_seconds)
+        try:
+            return surfaces.content(Result(await tool.handler(call, tool.parse(request.params.get("arguments")))))
+        except dialogs.InputRequired as needed:
+            return needed.result
+        except HarnessError as error:
+            return surfaces.failure(error, name)
+
+    async def _get(self, kind: type[T], path: str, *, wake: bool = True, **query: Any) -> T:
+        return await self.daemon.json(kind, "GET", path, params=query, wake=wake)
+
+    async def _post(self, kind: type[T], path: str, body: Any) -> T:
+        headers = {"content-type": "application/json"}
+        return await self.daemon.json(kind, "POST", path, content=msgspec.json.encode(body), headers=headers)
+
+    async def start_run(self, call: Call, args: wire.RunRequest) -> wire.Started:
+        return await self._post(wire.Started, "/v1/runs", args)
+
+    async def get_run_status(self, call: Call, args: wire.StatusArgs) -> wire.RunStatus:
+        return await self._get(wire.RunStatus, _path(args.run_id, "status"), output_offset=args.output_offset)
+
+    async def wait_for_run(self, call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+        return await dialogs.follow(current_request.get(), self, args.run_id, args.seconds(call.max_wait_seconds))
+
+    async def continue_run(self, call: Call, args: wire.ContinueArgs) -> wire.Started:
+        status = await self._get(wire.RunStatus, _path(args.run_id, "status"))
+        if not status.question:
+            return await self._post(wire.Started, _path(args.run_id, "continue"), {"prompt": args.prompt})
+        await self.answer(args.run_id, args.prompt)
+        return wire.Started(status.run_id, "running", status.conversation_id, status.workspace)
+
+    async def list_runs(self, call: Call, args: wire.ListRunsArgs) -> wire.RunPage:
+        query = {name: value for name, value in msgspec.structs.asdict(args).items() if value not in (None, "")}
+        return wire.run_page_fit(await self._get(wire.RunPage, "/v1/runs", **query))
+
+    async def wait(self, run_id: str, seconds: float, seen: str) -> wire.RunStatus:
+        """A run outlives the daemon's restart, so a wait for it does too."""
+        deadline, patience = time.monotonic() + seconds, None
+        while True:
+            left = max(deadline - time.monotonic(), 0)
+            try:
+                path = _path(run_id, "status")
+                return await self._get(wire.RunStatus, path, wake=not patience, wait_seconds=f"{left:.3f}", seen=seen)
+            except Interrupted:
+                patience = time.monotonic() + RESTART_SECONDS
+                if not left:
+                    raise
+            except Unreachable:
+                if not patience or time.monotonic() > min(patience, deadline):
+                    raise
+            await asyncio.sleep(RECONNECT_SECONDS)
+
+    async def answer(self, run_id: str, answers: dict[str, str] | str) -> None:
+        await self._post(dict, _path(run_id, "input"), {"answers": answers})
+
+    async def decide(self, approval_id: str, allow: bool) -> None:
+        await self._post(dict, f"/v1/approvals/{approval_id}/{'approve' if allow else 'deny'}", {})
+
+
+def _path(run_id: str, action: str) -> str:
+    # The server decodes a path before it routes, so quoting would not keep these from naming another route.
+    if "/" in run_id or not run_id.strip("."):
+        raise NotFound(f"There is no run {run_id!r}. List the runs to find its id.")
+    return f"/v1/runs/{quote(run_id)}/{action}"

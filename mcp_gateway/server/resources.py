@@ -1,0 +1,129 @@
+"""Runs, diffs and conversations as resources."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+from harness_site.caller import Scope
+from harness_site.db import db
+from harness_site.errors import NotFound
+from harness_site.text import shorten
+from mcp_gateway.server import rpc
+from mcp_gateway.server.connection import Handler, Request, member
+from mcp_gateway.server.rpc import Json, RpcError
+from runs import gate, registry, services
+from runs.events import conversation_topic, status_topic
+from runs.tool import Call
+
+PAGE = 50
+
+
+@dataclass(frozen=True)
+class Kind:
+    template: str
+    name: str
+    description: str
+    read: Callable[[Request, str], Awaitable[str]]
+    topic: Callable[[str], str]
+    """Published when the resource with that id has changed."""
+
+    def id_in(self, uri: str) -> str | None:
+        match = re.fullmatch(re.sub(r"\{\w+\}", "([^/]+)", self.template), uri)
+        return match and unquote(match[1])
+
+    def entry(self, id: str, title: str) -> Json:
+        uri = re.sub(r"\{\w+\}", quote(id, safe=""), self.template)
+        return {"uri": uri, "name": id, "title": shorten(" ".join(title.split()), 80), "mimeType": "application/json"}
+
+
+def _by_tool(name: str, argument: str) -> Callable[[Request, str], Awaitable[str]]:
+    async def read(request: Request, id: str) -> str:
+        call = Call(request.caller, request.connection.session)
+        return (await gate.call(call, registry.get(name), {argument: id})).text
+
+    return read
+
+
+RUN = Kind(
+    "harness://runs/{id}", "run", "A run's status, output and cost.", _by_tool("get_run_status", "run_id"), status_topic
+)
+DIFF = Kind("harness://runs/{id}/diff", "diff", "What a run changed.", _by_tool("get_run_diff", "run_id"), status_topic)
+CONVERSATION = Kind(
+    "harness://conversations/{id}",
+    "conversation",
+    "A conversation's messages.",
+    _by_tool("get_conversation", "conversation_id"),
+    conversation_topic,
+)
+KINDS = (RUN, DIFF, CONVERSATION)
+
+
+def _not_found(request: Request, uri: str, message: str) -> RpcError:
+    return RpcError(rpc.INVALID_PARAMS if request.stateless else rpc.RESOURCE_NOT_FOUND, message, {"uri": uri})
+
+
+def _parse(request: Request, uri: str) -> tuple[Kind, str]:
+    for kind in KINDS:
+        if id := kind.id_in(uri):
+            return kind, id
+    raise _not_found(request, uri, f"A resource's URI is one of: {', '.join(kind.template for kind in KINDS)}.")
+
+
+async def _text(request: Request, uri: str) -> str:
+    kind, id = _parse(request, uri)
+    try:
+        return await kind.read(request, id)
+    except NotFound as error:
+        raise _not_found(request, uri, error.message) from None
+
+
+async def topic(request: Request, uri: str) -> str:
+    """What to listen to for changes, if the caller may read the resource."""
+    kind, id = _parse(request, uri)
+    await _text(request, RUN.entry(id, "")["uri"] if kind is DIFF else uri)  # A diff is costly to make.
+    return kind.topic(id)
+
+
+async def read(request: Request) -> Json:
+    uri = request.text("uri")
+    return {"contents": [{"uri": uri, "mimeType": "application/json", "text": await _text(request, uri)}]}
+
+
+async def list_resources(request: Request) -> Json:
+    if not request.caller.can(Scope.RUNS_READ):
+        return {"resources": []}
+    cursor = request.text("cursor") if request.params.get("cursor") else ""
+    if cursor and not cursor.startswith("run_"):
+        raise RpcError(rpc.INVALID_PARAMS, "That cursor is not one of this list's. Start again without it.")
+    runs, following = await db(services.run_list, caller=request.caller, limit=PAGE, cursor=cursor)
+    entries = [RUN.entry(run.id, run.prompt[:200]) for run in runs]
+    return {"resources": entries} | ({"nextCursor": following} if following else {})
+
+
+async def list_templates(request: Request) -> Json:
+    templates = [{"uriTemplate": kind.template, "name": kind.name, "description": kind.description} for kind in KINDS]
+    return {"resourceTemplates": [template | {"mimeType": "application/json"} for template in templates]}
+
+
+async def complete(request: Request) -> Json:
+    """Offer the ids of recent runs and their conversations."""
+    template, begun = member(request.params.get("ref"), "uri"), member(request.params.get("argument"), "value")
+    ids = []
+    if template in (RUN.template, DIFF.template, CONVERSATION.template):
+        runs, _ = await db(services.run_list, caller=request.caller, limit=PAGE)
+        ids = [run.conversation_id if template == CONVERSATION.template else run.id for run in runs]
+    return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(begun or ""))]}}
+
+
+async def list_prompts(request: Request) -> Json:
+    return {"prompts": []}
+
+
+HANDLERS: dict[str, Handler] = {
+    "resources/list": list_resources,
+    "resources/templates/list": list_templates,
+    "resources/read": read,
+    "completion/complete": complete,
+    "prompts/list": list_prompts,
+}

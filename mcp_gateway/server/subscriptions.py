@@ -1,0 +1,104 @@
+"""Tell a client of changes: on its connection in the handshake era, on a `subscriptions/listen` stream in the other."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from harness_site import bus
+from harness_site.caller import Caller
+from harness_site.config import config
+from harness_site.errors import Busy, HarnessError
+from mcp_gateway.server import resources, rpc
+from mcp_gateway.server.connection import Connection, Handler, Request
+from mcp_gateway.server.protocol import LIST_CHANGES, acknowledgement, subscribed
+from mcp_gateway.server.rpc import Json, RpcError
+from runs import registry, watch, wire
+from runs.models import Run
+
+UPDATED = "notifications/resources/updated"
+LIST_TOPICS = {"toolsListChanged": registry.CHANGED_TOPIC}
+
+
+class Filter(msgspec.Struct):
+    resource_subscriptions: list[str] = msgspec.field(default=[], name="resourceSubscriptions")
+
+
+async def _on_each(topic: str, tell: Callable[[], None]) -> None:
+    with bus.listen(topic) as listener:
+        while await listener.wait():
+            tell()
+
+
+def _check_room(count: int) -> None:
+    if count > config.max_open_streams:
+        raise Busy(f"A client may have {config.max_open_streams} subscriptions (HARNESS_MAX_OPEN_STREAMS).")
+
+
+def tell_of_list_changes(connection: Connection) -> None:
+    """From now on, if the client has shaken hands. A stateless one asks for what it wants."""
+    for name, topic in LIST_TOPICS.items() if connection.client else ():
+        connection.start(name, partial(_on_each, topic, partial(connection.notify, LIST_CHANGES[name])))
+
+
+async def subscribe(request: Request) -> Json:
+    uri, connection = request.text("uri"), request.connection
+    _check_room(len(connection.tasks))
+    topic = await resources.topic(request, uri)
+    connection.start(f"resource {uri}", partial(_on_each, topic, partial(connection.notify, UPDATED, {"uri": uri})))
+    return {}
+
+
+async def unsubscribe(request: Request) -> Json:
+    request.connection.stop(f"resource {request.text('uri')}")
+    return {}
+
+
+async def listen(request: Request) -> Json:
+    wanted = request.params.get("notifications")
+    try:
+        uris = msgspec.convert(wanted, Filter).resource_subscriptions
+    except msgspec.ValidationError as error:
+        raise RpcError(rpc.INVALID_PARAMS, f'"notifications" is not a filter: {error}') from None
+    _check_room(len(uris))
+    assert isinstance(wanted, dict)
+    agreed: Json = {name: True for name in LIST_TOPICS if wanted.get(name) is True}
+    news = [(LIST_TOPICS[name], subscribed(request, LIST_CHANGES[name])) for name in agreed]
+    for uri in dict.fromkeys(uris):
+        with suppress(RpcError, HarnessError):  # The acknowledgement leaves out what cannot be had.
+            news.append((await resources.topic(request, uri), subscribed(request, UPDATED, {"uri": uri})))
+            agreed.setdefault("resourceSubscriptions", []).append(uri)
+    async with asyncio.TaskGroup() as group:
+        for topic, message in news:
+            group.create_task(_on_each(topic, partial(request.send, message)))
+        request.send(acknowledgement(request, agreed))
+        return await asyncio.Future[Json]()  # Until the client cancels.
+
+
+def run_ending(status: wire.RunStatus) -> Json:
+    return {name: getattr(status, name) for name in ("run_id", "status", "stop_reason", "cost_usd", "error")}
+
+
+def tell_of_run(connection: Connection, caller: Caller, status: wire.RunStatus) -> None:
+    """Send `run/event` at each change from this status, and `run/completed` at the end."""
+
+    async def follow(status: wire.RunStatus) -> None:
+        while True:
+            others = tuple(other for other in Run.Status.values if other != status.status)
+            status = await watch.run_wait(caller=caller, run_id=status.run_id, seconds=None, until=others)
+            if status.status in Run.ENDED:
+                return connection.notify("run/completed", run_ending(status))
+            change = {"run_id": status.run_id, "event_type": "status_changed", "status": status.status}
+            connection.notify("run/event", change)
+
+    _check_room(len(connection.tasks))
+    connection.start(f"run {status.run_id}", partial(follow, status))
+
+
+HANDLERS: dict[str, Handler] = {
+    "resources/subscribe": subscribe,
+    "resources/unsubscribe": unsubscribe,
+    "subscriptions/listen": listen,
+}
