@@ -141,7 +141,7 @@ def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
 async def _summarize(model: Model, turns: Sequence[Turn], window: int, pricing: Pricing) -> Turn:
     system = INSTRUCTIONS.format(words=min(1500, int(SUMMARY * window / 2)))
     transcript = await asyncio.to_thread(_transcript, turns, _characters(SUMMARY_INPUT, window))
-    # Without a last word, small models carry the transcript on instead.
+    # After a long transcript the instructions are far away, so the request is made again.
     prompt = Turn(role="user", content=f"{transcript}\n\nNow write the summary of that conversation.")
     request = Request(system, [prompt], (), is_summary=True)
     reply = (await model.complete(request, lambda *_: None)).turn
