@@ -15,10 +15,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn, TypedDict
 
 if TYPE_CHECKING or __package__:
-    from runs.sandbox import linux, seatbelt
+    from runs.sandbox import linux, seatbelt, seccomp
 else:
     import linux
     import seatbelt
+    import seccomp
 
 GRACE_SECONDS = 2
 IS_LINUX = sys.platform == "linux"
@@ -32,6 +33,9 @@ class Launch(TypedDict):
     """Each real path with its access: list, read, write or share. None leaves files unconfined."""
     network: bool
     abi: int
+    """The version of Landlock to use."""
+    stand_ins: list[str]
+    """What seccomp enforces because that version cannot."""
     files: dict[str, str]
     links: dict[str, str]
     """These and `files` furnish the sandbox's home. They are made from inside, as the sandbox may have left links."""
@@ -66,19 +70,29 @@ class Keeper:
             signal.signal(number, lambda *_: None)
         if IS_LINUX:
             linux.adopt_orphans()
+        ours, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
             control.close()
-            become(launch, streams)
-        for stream in streams:
+            become(launch, streams, theirs)
+        for stream in (*streams, theirs.detach()):
             os.close(stream)
+        with ours:
+            self.listeners = socket.recv_fds(ours, 1, 1)[1] if "signals" in launch["stand_ins"] else []
 
     def keep(self) -> None:
         while self.reap():
             # Without a subreaper, the end of an orphan sends no signal.
-            ready = select.select([self.control, self.signals], [], [], None if IS_LINUX else 1)[0]
-            if self.control in ready or (ready and signal.SIGTERM in os.read(self.signals, 4096)):
+            if self.wait(None if IS_LINUX else 1, self.control.fileno()):
                 self.end_all()
+
+    def wait(self, seconds: float | None, *control: int) -> bool:
+        """Sleep until something happens, and say whether it was the order to stop."""
+        ready = select.select([self.signals, *self.listeners, *control], [], [], seconds)[0]
+        for listener in set(ready) & set(self.listeners):
+            seccomp.judge_signal(listener)
+        terminated = self.signals in ready and signal.SIGTERM in os.read(self.signals, 4096)
+        return terminated or self.control.fileno() in ready
 
     def reap(self) -> bool:
         """Collect what has ended, and say whether anything still runs."""
@@ -96,7 +110,7 @@ class Keeper:
 
     def send(self, number: int) -> bool:
         reached = False
-        for target in linux.descendants(os.getpid()) if IS_LINUX else [-self.pid]:
+        for target in linux.descendants() if IS_LINUX else [-self.pid]:
             with suppress(OSError):
                 os.kill(target, number)
                 reached = True
@@ -106,13 +120,12 @@ class Keeper:
         self.send(signal.SIGTERM)
         deadline = time.monotonic() + GRACE_SECONDS
         while self.reap():
-            if select.select([self.signals], [], [], 0.05)[0]:
-                os.read(self.signals, 4096)
+            self.wait(0.05)
             if time.monotonic() > deadline:
                 self.send(signal.SIGKILL)
 
 
-def become(launch: Launch, streams: list[int]) -> NoReturn:
+def become(launch: Launch, streams: list[int], keeper: socket.socket) -> NoReturn:
     try:
         os.setsid()
         for number, stream in enumerate(streams):
@@ -122,7 +135,7 @@ def become(launch: Launch, streams: list[int]) -> NoReturn:
         for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.chdir(launch["folder"])
-        confine(launch)
+        confine(launch, keeper)
         furnish(launch)
         os.execve(launch["argv"][0], launch["argv"], launch["variables"])
     except Exception as error:
@@ -131,14 +144,15 @@ def become(launch: Launch, streams: list[int]) -> NoReturn:
         os._exit(126)
 
 
-def confine(launch: Launch) -> None:
-    rules, network, abi = launch["rules"], launch["network"], launch["abi"]
+def confine(launch: Launch, keeper: socket.socket) -> None:
+    rules, network = launch["rules"], launch["network"]
     if IS_LINUX:
         linux.die_with_parent()
         if rules is not None:
-            linux.restrict_files(rules, abi)
-        if linux.has_seccomp() and (rules is not None or not network):
-            linux.restrict_calls(network=network, unix_sockets=rules is None or abi >= linux.UNIX_SOCKETS_ABI)
+            linux.restrict_files(rules, launch["abi"])
+        filtered = seccomp.available() and (rules is not None or not network)
+        if filtered and (listener := seccomp.restrict(network=network, stand_ins=launch["stand_ins"])):
+            socket.send_fds(keeper, [b"."], [listener])
     elif rules is not None or not network:
         seatbelt.restrict(rules, network=network)
 

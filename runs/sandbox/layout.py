@@ -49,13 +49,15 @@ def layout(workspace: str, origin: str) -> Layout:
         settings["http.sslcainfo"] = realpath(expanduser(authority))
         rules.append((settings["http.sslcainfo"], "read"))
     ignored = read_text(expanduser(settings.pop("core.excludesfile", "~/.config/git/ignore")))
-    files = given.files | {".config/git/user": settings_text(settings), ".config/git/ignore": ignored, "tmp/.keep": ""}
+    files = {".config/git/user": settings_text(settings.items()), ".config/git/ignore": ignored, "tmp/.keep": ""}
     return Layout(
         repository=repository,
         rules=rules,
         hidden=given.hidden,
-        variables={"HOME": cache, "TMPDIR": f"{cache}/tmp", "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user"},
-        files={f"{cache}/{name}": text for name, text in files.items()},
+        variables={"HOME": cache, "TMPDIR": f"{cache}/tmp", "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
+# Java reads neither HOME nor TMPDIR.
+"JAVA_TOOL_OPTIONS": f'-Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"',},
+        files={f"{cache}/{name}": text for name, text in (given.files | files).items()},
         links={f"{cache}/{name}": target for name, target in given.links.items()},
     )
 

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from runs.sandbox import launcher
 
@@ -69,7 +69,7 @@ class Process:
                 for sink in filter(None, (stdout, stderr)):
                     outputs.append(process._pipe(sink))
                 _request([theirs.fileno(), stdin, outputs[0], outputs[-1]])
-            data = marshal.dumps(launch)
+            data = marshal.dumps(dict[str, Any](launch))
             await process._loop.sock_sendall(control, b"%d\n%b" % (len(data), data))
         except BaseException:
             process._close()

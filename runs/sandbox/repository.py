@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 from os.path import basename, dirname, expanduser, realpath
 from pathlib import Path
 
@@ -68,22 +70,31 @@ def user_settings(folder: str) -> dict[str, str]:
     return settings
 
 
-def settings_text(settings: dict[str, str]) -> str:
+def settings_in(data: bytes) -> list[tuple[str, str]]:
+    """A settings file's keys and values, in order. Empty if git would refuse the file."""
+    entries = _ask_git("/", "config", "--file", "-", "--no-includes", "--list", "-z", stdin=data).split("\0")[:-1]
+    return [(key, value if has_value else "true") for key, has_value, value in (e.partition("\n") for e in entries)]
+
+
+def settings_text(settings: Iterable[tuple[str, str]]) -> str:
+    def quoted(text: str) -> str:
+        return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+
     lines = []
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        quoted = value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        lines.append(f'[{section}]\n\t{name} = "{quoted}"\n')
+    for group, members in groupby(settings, key=lambda setting: setting[0].rpartition(".")[0]):
+        section, dot, subsection = group.partition(".")
+        lines.append(f"[{section} {quoted(subsection)}]\n" if dot else f"[{section}]\n")
+        lines += (f"\t{key.rpartition('.')[2]} = {quoted(value)}\n" for key, value in members)
     return "".join(lines)
 
 
-def _ask_git(folder: str, *arguments: str) -> str:
+def _ask_git(folder: str, *arguments: str, stdin: bytes = b"") -> str:
     """Outside the sandbox, whose shape depends on the answer. Only for commands that start no other program."""
     try:
         answer = subprocess.run(
             ["git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
             env=command_environment(confined=False),
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             timeout=10,
         )
@@ -91,4 +102,4 @@ def _ask_git(folder: str, *arguments: str) -> str:
         raise Unavailable("Harness needs git, and it is not on PATH. Install it.") from None
     except subprocess.TimeoutExpired:
         raise Unavailable(f"git hangs on the settings of {folder}. Check what its .git/config includes.") from None
-    return os.fsdecode(answer.stdout)
+    return os.fsdecode(answer.stdout) if answer.returncode == 0 else ""

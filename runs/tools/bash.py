@@ -1,0 +1,209 @@
+"""Shell commands, in the foreground and the background."""
+
+import asyncio
+import re
+import signal
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness_site.errors import Invalid, TooLarge
+from runs import registry, truncate
+from runs.sandbox import unenforced
+from runs.sandbox.programs import is_confined
+from runs.sandbox.shells import KEPT_BYTES, Shell, Shells, wait
+from runs.tool import Args, Ask, Call, Result, Tier
+
+DEFAULT_TIMEOUT_SECONDS = 120
+MAX_TIMEOUT_SECONDS = 3600
+MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
+UNCONFINED_GRANT = "bash.unconfined"
+
+_REFUSED = re.compile(r"permission denied|operation not permitted|EACCES", re.IGNORECASE)
+
+
+class BashArgs(Args):
+    command: Annotated[str, Meta(min_length=1)]
+    timeout_seconds: (
+        Annotated[
+            float,
+            Meta(
+                gt=0,
+                le=MAX_TIMEOUT_SECONDS,
+                description=f"The command is stopped after this. Default: {DEFAULT_TIMEOUT_SECONDS}; in the "
+                "background, no limit.",
+            ),
+        ]
+        | None
+    ) = None
+    run_in_background: Annotated[bool, Meta(description="Return a shell_id at once. For servers and long jobs.")] = False
+    unsandboxed: Annotated[
+        bool, Meta(description="Run outside the sandbox, as for git push. A person must approve each such command.")
+    ] = False
+
+
+async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
+    if args.unsandboxed:
+        return Ask("This command would run outside the sandbox, with access to all of the user's files.")
+    if gaps := unenforced(call.caller.permissions):
+        reason = f"This machine cannot fully confine a command: it can {' and '.join(gaps)}."
+        return Ask(reason, grant=UNCONFINED_GRANT)
+    return None
+
+
+@registry.tool(
+    tier=Tier.DANGEROUS,
+    tags=("shell", "command", "execute"),
+    workspace=True,
+    must_ask=_must_ask,
+    description=(
+        "Run a shell command in the workspace and return its output, stdout and stderr together. Each call is a new "
+        "shell with no input or terminal: cd, variables and an activated virtualenv do not carry over. The sandbox "
+        "lets it write the workspace, $TMPDIR (not /tmp) and a private $HOME, and read those and the toolchains; it "
+        "has none of the user's credentials. So install packages into the workspace, as in a virtualenv. "
+        f"You get the last {truncate.LIMITS}, and job_output has the rest. For files prefer read, edit, grep and glob."
+    ),
+)
+async def bash(call: Call, args: BashArgs) -> Result:
+    if len(args.command.encode()) > MAX_COMMAND_BYTES:
+        raise TooLarge(f"A command may have {MAX_COMMAND_BYTES:,} bytes. Write it to a file, and run the file.")
+    shells = call.session.state(Shells)
+    timeout_seconds = args.timeout_seconds or (None if args.run_in_background else DEFAULT_TIMEOUT_SECONDS)
+    shell = await shells.start(call, args.command, timeout_seconds=timeout_seconds, unsandboxed=args.unsandboxed)
+    try:
+        if args.run_in_background:
+            return Result(f"Started shell_id {shell.id}. Read it with job_output, and end it with job_kill.")
+        await wait(shell.process.exited, call.max_wait_seconds)
+        if shell.stopped_because:
+            await shell.process.stop()
+    except asyncio.CancelledError:
+        await shell.stop("cancelled")
+        await shells.settle(shell)
+        raise
+    finally:
+        shell.stream.close()
+    await shells.settle(shell)
+
+    text, notes, cut = _unread(shell)
+    failed = bool(shell.process.exit_code or shell.stopped_because)
+    if failed or not shell.process.gone.is_set():
+        notes.append(_state(shell))
+    if shell.stopped_because.startswith("timed out"):
+        notes.append("If it needs longer, raise timeout_seconds or use run_in_background.")
+    if failed and _REFUSED.search(text):
+        notes += _sandbox_hints(call, args)
+    if shell.process.gone.is_set() and not cut:
+        shells.forget(shell)
+    return Result(_answer(shells, text, notes), failed=failed)
+
+
+class ShellRef(Args):
+    shell_id: str
+
+
+class JobOutputArgs(ShellRef):
+    wait_seconds: Annotated[float, Meta(ge=0, le=600, description="First wait this long for the shell to exit.")] = 0
+    offset: Annotated[int, Meta(ge=0, description="Read on from this byte, rather than what is new.")] | None = None
+    containing: Annotated[str, Meta(description="Show only lines with this text in any case, from all output.")] = ""
+
+
+@registry.tool(
+    tier=Tier.SAFE,
+    tags=("shell", "background"),
+    workspace=True,
+    read_only=True,
+    description=(
+        "Get a shell's state and what it has printed since you last looked, or the part of a long output that bash "
+        f"left out. Shows {truncate.LIMITS} at a time; a shell's last {KEPT_BYTES >> 20} MiB are kept."
+    ),
+)
+async def job_output(call: Call, args: JobOutputArgs) -> str:
+    shells = call.session.state(Shells)
+    shell = shells.get(args.shell_id)
+    await wait(shell.process.exited, min(args.wait_seconds, call.max_wait_seconds or args.wait_seconds))
+    await shells.settle(shell)
+    if args.offset is None and not args.containing:
+        text, notes, _ = _unread(shell)
+    else:
+        text, notes = await _page(shell, args.offset or 0, args.containing)
+    return _answer(shells, text, [*notes, _state(shell)])
+
+
+@registry.tool(tier=Tier.CAUTION, tags=("shell", "background"), workspace=True)
+async def job_kill(call: Call, args: ShellRef) -> str:
+    """Stop a shell and everything that it started, and get its remaining output. kill in bash cannot reach it."""
+    shells = call.session.state(Shells)
+    shell = shells.get(args.shell_id)
+    await shell.stop("stopped")
+    await shells.settle(shell)
+    text, notes, _ = _unread(shell)
+    return _answer(shells, text, [*notes, _state(shell)])
+
+
+def _unread(shell: Shell) -> tuple[str, list[str], bool]:
+    """The end of the output that the model has not seen, a note on the rest, and whether there is a rest."""
+    start, shell.read_bytes = shell.read_bytes, shell.total_bytes
+    data = shell.output[max(start - shell.dropped_bytes, len(shell.output) - truncate.MAX_BYTES - 1, 0) :]
+    kept = truncate.tail(truncate.decode(bytes(data)))
+    if not kept.omitted_bytes and len(data) == shell.total_bytes - start:
+        return kept.text, [], False
+    note = (
+        f"This is the end of {shell.total_bytes - start:,} bytes of output. For the rest call job_output with "
+        f"shell_id {shell.id} and offset {max(start, shell.dropped_bytes)}, or containing."
+    )
+    return kept.text, [note], True
+
+
+async def _page(shell: Shell, offset: int, containing: str) -> tuple[str, list[str]]:
+    if offset > shell.total_bytes:
+        raise Invalid(f"The shell has printed {shell.total_bytes:,} bytes. Give an offset up to that.")
+    notes = [f"The first {shell.dropped_bytes:,} bytes are no longer kept."] if offset < shell.dropped_bytes else []
+    position = max(offset, shell.dropped_bytes)
+    data = bytes(shell.output[position - shell.dropped_bytes :])
+
+    def choose() -> tuple[bytes, int]:
+        chosen, room, passed = [], truncate.MAX_BYTES, 0
+        for line in data.splitlines(keepends=True):
+            if containing.casefold() in truncate.decode(line).casefold():
+                if len(line) > room or len(chosen) == truncate.MAX_LINES:
+                    return (b"".join(chosen), passed) if chosen else (line[:room], passed + room)
+                chosen.append(line)
+                room -= len(line)
+            passed += len(line)
+        return b"".join(chosen), passed
+
+    chosen, passed = await asyncio.to_thread(choose)
+    if passed < len(data):
+        notes.append(f"There is more from offset {position + passed}.")
+    return truncate.decode(chosen), notes
+
+
+def _state(shell: Shell) -> str:
+    code = shell.process.exit_code
+    if code is None:
+        return f"Still running as shell_id {shell.id}. Wait for it with job_output."
+    if shell.stopped_because:
+        return f"The command {'' if 'timed out' in shell.stopped_because else 'was '}{shell.stopped_because}."
+    ended = f"Exit code {code}." if code >= 0 else f"Ended by signal {-code} ({signal.strsignal(-code)})."
+    if shell.process.gone.is_set():
+        return ended
+    return f"{ended} What it started still runs as shell_id {shell.id}: see job_output and job_kill."
+
+
+def _sandbox_hints(call: Call, args: BashArgs) -> list[str]:
+    hints = []
+    if call.caller.permissions.network == "deny":
+        hints.append("This run may not use the network, not even localhost.")
+    if is_confined(call.caller, unsandboxed=args.unsandboxed):
+        hints.append(
+            "The sandbox may have refused this. Keep to the workspace, $TMPDIR and $HOME; if the task needs more, "
+            "unsandboxed asks a person."
+        )
+    return hints
+
+
+def _answer(shells: Shells, text: str, notes: list[str]) -> str:
+    if set_aside := shells.take_notes():
+        notes = [*notes, *set_aside, "Git would run these later, outside the sandbox. Tell the user if they are wanted."]
+    output = text.removesuffix("\n") or "(no output)"
+    return "\n".join([output, *(f"[{note}]" for note in notes)])
