@@ -54,9 +54,13 @@ def layout(workspace: str, origin: str) -> Layout:
         repository=repository,
         rules=rules,
         hidden=given.hidden,
-        variables={"HOME": cache, "TMPDIR": f"{cache}/tmp", "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
-# Java reads neither HOME nor TMPDIR.
-"JAVA_TOOL_OPTIONS": f'-Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"',},
+        variables={
+            "HOME": cache,
+            "TMPDIR": f"{cache}/tmp",
+            "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
+            # Java reads neither HOME nor TMPDIR.
+            "JAVA_TOOL_OPTIONS": f'-Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"',
+        },
         files={f"{cache}/{name}": text for name, text in (given.files | files).items()},
         links={f"{cache}/{name}": target for name, target in given.links.items()},
     )

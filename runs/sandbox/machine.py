@@ -21,8 +21,9 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
+SYSTEM_SETTINGS = "/etc"
 _SYSTEM = _words("""
-    /usr /bin /sbin /lib /lib32 /lib64 /etc /opt /proc /sys /snap /nix/store /gnu/store /run/current-system
+    /usr /bin /sbin /lib /lib32 /lib64 /opt /proc /sys /snap /nix/store /gnu/store /run/current-system
     /etc/resolv.conf /var/lib/dpkg /var/lib/ca-certificates /var/cache/fontconfig /home/linuxbrew/.linuxbrew
     /System/Library /System/Cryptexes /System/Volumes/Preboot/Cryptexes /Library/Developer /Library/Frameworks
     /Library/Java /Library/Apple /Library/Preferences/com.apple.dt.Xcode.plist /Applications/Xcode.app
@@ -107,6 +108,7 @@ def machine(workspace: str) -> Machine:
     toolchains = {name: path for name in _TOOLCHAINS if os.path.exists(path := f"{home}/{name}")}
     files = {name: without_secrets(text) for name in _SETTINGS if (text := read_text(f"{home}/{name}"))}
     wanted = [
+        SYSTEM_SETTINGS,
         *programs,
         *(f"{prefix}/{name}" for prefix in prefixes for name in _BESIDE_BIN),
         *(
@@ -120,7 +122,7 @@ def machine(workspace: str) -> Machine:
     roots = {realpath(path) for path in (*_SYSTEM, *wanted) if os.path.exists(path) and not is_under(path, workspace)}
     roots = {root for root in roots if not is_under(home, root) or root in _SYSTEM}
 
-    hidden = harness_files() | _private_system_files()
+    hidden = harness_files() | _private_files(SYSTEM_SETTINGS)
     hidden |= {realpath(f"{home}/{name}") for name in (*_HOME_CREDENTIALS, *_SETTINGS)} | set(_SYSTEM_CREDENTIALS)
     for folder in {home, *roots, *prefixes}:
         hidden |= credentials_in(folder)
@@ -138,10 +140,10 @@ def machine(workspace: str) -> Machine:
 
 
 @cached(TTLCache(1, ttl=60), lock=Lock())
-def _private_system_files() -> set[str]:
-    """What others may not read in /etc. Its permissions would not stop a daemon that runs as root."""
+def _private_files(top: str) -> set[str]:
+    """What others may not read. Permissions would not stop a daemon that runs as root."""
     found = set()
-    for folder, folders, files in os.walk(realpath("/etc")):
+    for folder, folders, files in os.walk(realpath(top)):
         for name in (*folders, *files):
             with suppress(OSError):
                 if not os.lstat(path := f"{folder}/{name}").st_mode & stat.S_IROTH:

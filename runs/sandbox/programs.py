@@ -149,6 +149,7 @@ def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
         rules=rules if confined else None,
         network=caller.permissions.network == "allow" or not enforcement().denies_network,
         abi=enforcement().abi,
+        stand_ins=list(enforcement().stand_ins) if confined else [],
         files=place.files if confined else {},
         links=place.links if confined else {},
     )

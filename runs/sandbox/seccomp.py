@@ -88,7 +88,9 @@ def restrict(*, network: bool, stand_ins: Collection[str]) -> int:
         checks += _on("socket", _when(_FIRST, socket.AF_UNIX, _REFUSE))
         checks += _on("socketpair", _when(_SECOND, socket.SOCK_DGRAM, _REFUSE, _HAS_BITS))
     if not network:
-        checks += _on("socket", _when(_FIRST, socket.AF_UNIX, ALLOW) + _when(_FIRST, socket.AF_NETLINK, ALLOW) + _REFUSE)
+        checks += _on(
+            "socket", _when(_FIRST, socket.AF_UNIX, ALLOW) + _when(_FIRST, socket.AF_NETLINK, ALLOW) + _REFUSE
+        )
     if "truncate" in stand_ins:
         checks += _on("truncate", _REFUSE) + _on("openat2", _ABSENT)
         for name, flags in (("open", _SECOND), ("openat", _THIRD)):

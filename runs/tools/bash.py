@@ -36,7 +36,9 @@ class BashArgs(Args):
         ]
         | None
     ) = None
-    run_in_background: Annotated[bool, Meta(description="Return a shell_id at once. For servers and long jobs.")] = False
+    run_in_background: Annotated[bool, Meta(description="Return a shell_id at once. For servers and long jobs.")] = (
+        False
+    )
     unsandboxed: Annotated[
         bool, Meta(description="Run outside the sandbox, as for git push. A person must approve each such command.")
     ] = False
@@ -162,7 +164,8 @@ async def _page(shell: Shell, offset: int, containing: str) -> tuple[str, list[s
     data = bytes(shell.output[position - shell.dropped_bytes :])
 
     def choose() -> tuple[bytes, int]:
-        chosen, room, passed = [], truncate.MAX_BYTES, 0
+        chosen: list[bytes] = []
+        room, passed = truncate.MAX_BYTES, 0
         for line in data.splitlines(keepends=True):
             if containing.casefold() in truncate.decode(line).casefold():
                 if len(line) > room or len(chosen) == truncate.MAX_LINES:
@@ -204,6 +207,10 @@ def _sandbox_hints(call: Call, args: BashArgs) -> list[str]:
 
 def _answer(shells: Shells, text: str, notes: list[str]) -> str:
     if set_aside := shells.take_notes():
-        notes = [*notes, *set_aside, "Git would run these later, outside the sandbox. Tell the user if they are wanted."]
+        notes = [
+            *notes,
+            *set_aside,
+            "Git would run these later, outside the sandbox. Tell the user if they are wanted.",
+        ]
     output = text.removesuffix("\n") or "(no output)"
     return "\n".join([output, *(f"[{note}]" for note in notes)])

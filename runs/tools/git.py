@@ -129,7 +129,9 @@ async def git_blame_context(call: Call, args: BlameArgs) -> str:
         raise Invalid("end_line is before start_line. Swap them.")
     last = args.start_line + MAX_BLAME_LINES - 1
     span = f"-L{args.start_line},{min(args.end_line or last, last)}"
-    blame = await _git(call, "blame", "--no-textconv", "--root", "--date=short", span, "--", await _path(call, args.path))
+    blame = await _git(
+        call, "blame", "--no-textconv", "--root", "--date=short", span, "--", await _path(call, args.path)
+    )
     lines = blame.split("\n")[:-1]
     if len(lines) == MAX_BLAME_LINES and args.end_line != last:
         blame += f"[For more, go on with start_line {last + 1}.]\n"
@@ -139,7 +141,9 @@ async def git_blame_context(call: Call, args: BlameArgs) -> str:
         return _cut(blame)
     show = ("show", "--no-patch", "--no-show-signature", "--format=%h %as %an%n%w(0,4,4)%B")
     messages = await _git(call, *show, *commits[:MAX_BLAME_COMMITS], "--")
-    others = f"[{len(commits) - MAX_BLAME_COMMITS} more commits. Ask for fewer lines.]" * (len(commits) > MAX_BLAME_COMMITS)
+    others = f"[{len(commits) - MAX_BLAME_COMMITS} more commits. Ask for fewer lines.]" * (
+        len(commits) > MAX_BLAME_COMMITS
+    )
     return _cut(f"{blame}\n{messages}{others}")
 
 

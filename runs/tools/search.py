@@ -1,4 +1,4 @@
-"""Find files by name and by content. Git does the walking, in a repository or not, so ignore files mean what they do."""
+"""Find files by name and by content. Git does the walking, in a repository or not, so ignore files count."""
 
 import asyncio
 import os
@@ -68,9 +68,17 @@ async def glob(call: Call, args: GlobArgs) -> str:
 
 
 async def _files(caller: Caller, folder: Path, patterns: list[str], *, include_ignored: bool) -> list[str]:
-    """The files under a folder whose last part may match. Git stops at a repository inside it, so this goes on there."""
+    """The files under a folder whose name may match. Git stops at a nested repository, so this goes on there."""
     wanted = {f":(glob)**/{pattern.rpartition('/')[2]}" for pattern in patterns}
-    listing = ["ls-files", "-z", "--others", *["--exclude-standard"] * (not include_ignored), "--", ":(glob)**/", *wanted]
+    listing = [
+        "ls-files",
+        "-z",
+        "--others",
+        *["--exclude-standard"] * (not include_ignored),
+        "--",
+        ":(glob)**/",
+        *wanted,
+    ]
     # With an empty index every file counts as untracked, and what is on the disk is all that is listed.
     variables = {"GIT_INDEX_FILE": str(config.home / "cache/no-index")}
     done = await git(caller, *listing, folder=folder, variables=variables, max_output_bytes=64 * MIB)
@@ -86,7 +94,9 @@ async def _files(caller: Caller, folder: Path, patterns: list[str], *, include_i
     names = os.fsdecode(done.stdout).split("\0")[:-1]
     files = [name for name in names if name[-1] != "/"]
     for nested in (name for name in names if name[-1] == "/" and name != "./"):
-        files += [nested + name for name in await _files(caller, folder / nested, patterns, include_ignored=include_ignored)]
+        files += [
+            nested + name for name in await _files(caller, folder / nested, patterns, include_ignored=include_ignored)
+        ]
     return files
 
 
@@ -107,6 +117,8 @@ def _alternatives(pattern: str) -> list[str]:
         patterns += [whole[: braces.start()] + choice + whole[braces.end() :] for choice in braces[1].split(",")]
         if len(patterns) > MAX_ALTERNATIVES:
             raise TooLarge(f"A glob's braces may give {MAX_ALTERNATIVES} alternatives. Use a wildcard.")
+    if any(".." in each.split("/") for each in patterns):
+        raise Invalid("A glob cannot go up with .. here. Name the folder in path.")
     return patterns
 
 
