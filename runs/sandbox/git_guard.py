@@ -9,6 +9,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from threading import Lock
 from typing import NamedTuple
@@ -71,13 +72,13 @@ class GitGuard:
             return self._undo_settings(path, entry.data, entry.mode)
         if any(known == entry and place.name == path.name for place, known in self._known.items()):
             return ""  # The user's own, in a repository that was moved or copied.
-        _put_aside(path)
+        aside = _put_aside(path)
         if old and old.data is not None and stat.S_ISLNK(old.mode):
             with paths.parent_of(path) as folder:
                 os.symlink(old.data, path.name, dir_fd=folder)
         elif old and old.data is not None:
             paths.write_bytes(path, old.data, mode=stat.S_IMODE(old.mode))
-        return f"{path} was put aside as {path.name}{SUFFIX}{', and the earlier one restored' if old else ''}."
+        return f"{path} was put aside as {aside}{', and the earlier one restored' if old else ''}."
 
     def _undo_settings(self, path: Path, data: bytes, mode: int) -> str:
         earlier = {
@@ -91,9 +92,9 @@ class GitGuard:
         if not added:
             return ""
         kept = [each for each in now if each[0] not in added] + [e for e in earlier.get(path, ()) if e[0] in added]
-        _put_aside(path)
+        aside = _put_aside(path)
         paths.write_bytes(path, os.fsencode(settings_text(kept)), mode=stat.S_IMODE(mode))
-        return f"{', '.join(sorted(added))} in {path} was put aside; {path.name}{SUFFIX} has it."
+        return f"{', '.join(sorted(added))} in {path} was put aside; {aside} has it."
 
     def _is_harmless(self, path: Path, key: str, value: str) -> bool:
         if key == "core.worktree":
@@ -132,12 +133,12 @@ def _submodules(parent: Path) -> Iterator[Path]:
 
 
 def _runnable(git_dir: Path) -> Iterator[tuple[Path, Entry]]:
-    found = [git_dir / name for name in (*_SETTINGS_FILES, "hooks")]
-    if not os.path.islink(git_dir / "hooks"):
-        with suppress(OSError):
-            found += [git_dir / "hooks" / name for name in os.listdir(git_dir / "hooks") if "." not in name]
-            found.remove(git_dir / "hooks")
-    return ((path, entry) for path in found if (entry := _entry(path)))
+    hooks = git_dir / "hooks"
+    found = [hooks, *(git_dir / name for name in _SETTINGS_FILES)]
+    # Hook managers also run files of other names, and those in subfolders.
+    for folder, folders, files in () if hooks.is_symlink() else os.walk(hooks):
+        found += [Path(folder, name) for name in (*folders, *files) if not name.endswith((".sample", SUFFIX))]
+    return ((path, entry) for path in found if (entry := _entry(path)) and not stat.S_ISDIR(entry.mode))
 
 
 def _entry(path: Path) -> Entry | None:
@@ -153,6 +154,9 @@ def _entry(path: Path) -> Entry | None:
     return Entry(mode, None)
 
 
-def _put_aside(path: Path) -> None:
+def _put_aside(path: Path) -> str:
+    names = (f"{path.name}{f'.{number}' if number > 1 else ''}{SUFFIX}" for number in count(1))
+    name = next(name for name in names if not os.path.lexists(path.with_name(name)))
     with paths.parent_of(path) as folder:
-        os.replace(path.name, path.name + SUFFIX, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(path.name, name, src_dir_fd=folder, dst_dir_fd=folder)
+    return name

@@ -1,5 +1,6 @@
 """What a sandbox is given of this machine and of the user's home, and what is kept from it."""
 
+import glob
 import os
 import re
 import stat
@@ -103,14 +104,16 @@ def certificates_in(settings: str) -> list[str]:
 def machine(workspace: str) -> Machine:
     home = realpath(expanduser("~"))
     # A sandbox can turn a folder of its workspace into a link, so those on PATH are not followed.
-    programs = [entry.rstrip("/") for entry in os.get_exec_path() if os.path.isabs(entry)]
-    prefixes = [os.path.dirname(entry) for entry in programs if entry.endswith("/bin")]
+    programs = [
+        path.rstrip("/") for path in os.get_exec_path() if os.path.isabs(path) and not is_under(path, workspace)
+    ]
+    prefixes = [os.path.dirname(realpath(entry)) for entry in programs if entry.endswith("/bin")]
     toolchains = {name: path for name in _TOOLCHAINS if os.path.exists(path := f"{home}/{name}")}
     files = {name: without_secrets(text) for name in _SETTINGS if (text := read_text(f"{home}/{name}"))}
     wanted = [
         SYSTEM_SETTINGS,
         *programs,
-        *(f"{prefix}/{name}" for prefix in prefixes for name in _BESIDE_BIN),
+        *(path for prefix in prefixes for name in _BESIDE_BIN if not os.path.islink(path := f"{prefix}/{name}")),
         *(
             value
             for name, value in os.environ.items()
@@ -124,7 +127,9 @@ def machine(workspace: str) -> Machine:
 
     hidden = harness_files() | _private_files(SYSTEM_SETTINGS)
     hidden |= {realpath(f"{home}/{name}") for name in (*_HOME_CREDENTIALS, *_SETTINGS)} | set(_SYSTEM_CREDENTIALS)
-    for folder in {home, *roots, *prefixes}:
+    for folder in {home, *roots, *prefixes, *glob.glob("/opt/*")}:
+        if is_under(folder, workspace):
+            continue
         hidden |= credentials_in(folder)
         for name in _SHARED_SETTINGS:
             if os.path.exists(path := f"{folder}/{name}") and without_secrets(text := read_text(path)) != text:

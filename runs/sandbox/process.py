@@ -77,6 +77,7 @@ class Process:
         finally:
             for output in outputs:
                 os.close(output)
+        process._listen()
         process._loop.add_reader(control.fileno(), process._hear)
         return process
 
@@ -102,7 +103,6 @@ class Process:
         ours, theirs = os.pipe()
         os.set_blocking(ours, False)
         self._sinks[ours] = sink
-        self._listen()
         return theirs
 
     def _listen(self) -> None:

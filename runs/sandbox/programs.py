@@ -1,6 +1,7 @@
 """Run a program for a caller, confined to the caller's workspace as far as its permissions ask and the kernel can."""
 
 import asyncio
+import io
 import os
 import shutil
 import tempfile
@@ -8,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TypedDict, Unpack
+from typing import TypedDict, Unpack
 
 from harness_site.caller import Caller
 from harness_site.config import MIB
@@ -71,8 +72,11 @@ async def start(
     caller: Caller, argv: Sequence[str], *, stdout: Sink, stderr: Sink | None = None, **setup: Unpack[Setup]
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
-    launch, stdin = await asyncio.to_thread(lambda: (_launch(caller, argv, setup), _input(setup.get("stdin"))))
-    with stdin:
+    launch = await asyncio.to_thread(_launch, caller, argv, setup)
+    data = setup.get("stdin")
+    with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
+        if data:
+            await asyncio.to_thread(os.pwrite, stdin.fileno(), data, 0)
         return await Process.start(launch, stdin=stdin.fileno(), stdout=stdout, stderr=stderr)
 
 
@@ -104,22 +108,11 @@ async def run(caller: Caller, argv: Sequence[str], **options: Unpack[Options]) -
 async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Finished:
     """Run git with no hooks or file monitor, and without taking locks that the user's own git would trip over."""
     settings = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.quotePath=false", "color.ui=false")
-    options["variables"] = {
-        "GIT_OPTIONAL_LOCKS": "0",
-        "LC_ALL": "C.UTF-8",
-        "LANGUAGE": "",
-        **options.get("variables", {}),
-    }
+    variables = {"GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C.UTF-8", "LANGUAGE": ""}
+    if is_confined(caller):
+        variables["GIT_CONFIG_GLOBAL"] = os.devnull  # In the sandbox's home, that file is the model's.
+    options["variables"] = {**variables, **options.get("variables", {})}
     return await run(caller, ["git", *(word for each in settings for word in ("-c", each)), *arguments], **options)
-
-
-def _input(data: bytes | None) -> IO[bytes]:
-    if not data:
-        return open(os.devnull, "rb")
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    file.write(data)
-    file.seek(0)
-    return file
 
 
 def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:

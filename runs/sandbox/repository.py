@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from os.path import basename, dirname, expanduser, realpath
 from pathlib import Path
 
 from harness_site.errors import Unavailable
-from runs.sandbox.environment import command_environment, without_secrets
+from runs.sandbox.environment import child_environment, without_secrets
 from runs.sandbox.machine import is_under, read_text
 
+# The user's PATH often starts with a virtualenv in the workspace, where a sandbox could put a git of its own.
+_SYSTEM_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/run/current-system/sw/bin"
 _CARRIED_SETTINGS = re.compile(
     r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|safe\.directory|http\.(proxy|sslcainfo)|filter\.lfs\.\w+"
@@ -92,8 +95,8 @@ def _ask_git(folder: str, *arguments: str, stdin: bytes = b"") -> str:
     """Outside the sandbox, whose shape depends on the answer. Only for commands that start no other program."""
     try:
         answer = subprocess.run(
-            ["git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
-            env=command_environment(confined=False),
+            [shutil.which("git", path=_SYSTEM_PATH) or "git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
+            env=child_environment() | {"XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", "")},
             input=stdin,
             capture_output=True,
             timeout=10,

@@ -32,6 +32,7 @@ _NUMBERS = {  # On each of those, in that order.
     "openat2": (437, 437),
     "pidfd_open": (434, 434),
     "pidfd_send_signal": (424, 424),
+    "prlimit64": (302, 261),
     "request_key": (249, 218),
     "rt_sigqueueinfo": (129, 138),
     "rt_tgsigqueueinfo": (297, 240),
@@ -83,6 +84,8 @@ def restrict(*, network: bool, stand_ins: Collection[str]) -> int:
     """With `signals` among the stand-ins, returns the descriptor for `judge_signal`."""
     # io_uring opens sockets unseen by this filter, and the kernel's keyring holds the user's credentials.
     checks = _when(_NUMBER, _X32_CALLS, _ABSENT, _AT_LEAST) + _on("io_uring_setup add_key request_key keyctl", _ABSENT)
+    # Lowering another process's limits would end it as surely as a signal.
+    checks += _on("prlimit64", _when(_FIRST, 0, ALLOW) + _REFUSE)
     if "sockets" in stand_ins:
         # A filter cannot see an address. A stream pair has none, but one end of a datagram pair can send anywhere.
         checks += _on("socket", _when(_FIRST, socket.AF_UNIX, _REFUSE))

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
+from harness_site.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Busy, NotFound
 from harness_site.text import clean, shorten
@@ -128,7 +129,7 @@ class Shells:
             if not self._temp:
                 self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))  # noqa: ASYNC240
                 call.session.exits.push_async_callback(self._close)
-            await self._guard(call, unsandboxed=unsandboxed)
+            await self._guard(call.caller, trusted=unsandboxed)
             shell.process = await start(
                 call.caller,
                 ["bash" if shutil.which("bash") else "sh", "-c", command],
@@ -137,7 +138,7 @@ class Shells:
                 variables={"TMPDIR": self._temp},
                 unsandboxed=unsandboxed,
             )
-            shell.watch = asyncio.create_task(self._watch(shell, timeout_seconds))
+            shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
             self._shells[shell.id] = shell
         return shell
 
@@ -155,25 +156,21 @@ class Shells:
         if len(running := [shell.id for shell in self._shells.values() if not shell.watch.done()]) >= MAX_RUNNING:
             raise Busy(f"{MAX_RUNNING} shells are still running: {', '.join(running)}. End one with job_kill.")
 
-    async def _guard(self, call: Call, *, unsandboxed: bool) -> None:
-        workspace = str(Root.of(call.caller).path)
-        if unsandboxed or call.caller.permissions.sandbox != "workspace":
-            # This command may install hooks, so the watch starts afresh with the next one.
+    async def _guard(self, caller: Caller, *, trusted: bool) -> None:
+        if all(shell.watch.done() for shell in self._shells.values()):
+            self._guards.clear()  # What changed between commands is the user's doing.
+        if trusted:
             await self._sweep()
-            self._guards.pop(workspace, None)
-        elif workspace not in self._guards:
-
-            def begin() -> GitGuard:
-                return GitGuard(workspace, layout(workspace, call.caller.origin).repository)
-
-            self._guards[workspace] = await asyncio.to_thread(begin)
+            self._guards.pop(caller.workspace, None)
+        elif caller.permissions.sandbox == "workspace" and caller.workspace not in self._guards:
+            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
 
     async def _sweep(self) -> None:
         for guard in list(self._guards.values()):
             notes = await asyncio.to_thread(guard.sweep)
-            self._notes += notes
+            self._notes += [note for note in notes if note not in self._notes]
 
-    async def _watch(self, shell: Shell, timeout_seconds: float | None) -> None:
+    async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:
         async def limit() -> None:
             if not await wait(shell.process.exited, timeout_seconds):
                 await shell.stop(f"timed out after {timeout_seconds:g} s")
@@ -182,10 +179,11 @@ class Shells:
             group.create_task(limit())
             while not await wait(shell.process.gone, _SWEEP_SECONDS):
                 await self._sweep()
-        async with self._starting:
+        if trusted and caller.permissions.sandbox == "workspace":
+            # What it installed is wanted. Shells that still run are watched from here on.
+            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
+        else:
             await self._sweep()
-            if all(other.process.gone.is_set() for other in self._shells.values()):
-                self._guards.clear()  # What changes between commands is the user's doing.
 
     async def _close(self) -> None:
         shells = list(self._shells.values())
@@ -193,3 +191,8 @@ class Shells:
         await asyncio.gather(*map(self.settle, shells))
         temp, self._temp = self._temp, ""
         await asyncio.to_thread(shutil.rmtree, temp, ignore_errors=True)
+
+
+def _new_guard(caller: Caller) -> GitGuard:
+    workspace = str(Root.of(caller).path)
+    return GitGuard(workspace, layout(workspace, getattr(caller, "origin", "")).repository)

@@ -54,6 +54,8 @@ async def glob(call: Call, args: GlobArgs) -> str:
     # The folders before the first wildcard are a path like any other, which may be absolute.
     start, slash, _ = _WILDCARD.split(pattern)[0].rpartition("/")
     folder = await asyncio.to_thread(_existing, root, os.path.join(args.path, start + slash))
+    if not await asyncio.to_thread(folder.is_dir):
+        raise Invalid(f"{root.show(folder)} is a file. Give a folder, or read the file.")
     patterns = _alternatives(pattern[len(start + slash) :] if "/" in pattern else f"**/{pattern}")
     names = await _files(call.caller, folder, patterns, include_ignored=args.include_ignored)
 

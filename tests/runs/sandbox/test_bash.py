@@ -183,6 +183,13 @@ async def test_a_hook_by_another_way_is_put_aside_too(agent, workspace, command,
     assert not (workspace / hook).exists()
 
 
+async def test_a_hook_from_the_background_is_put_aside_and_reported_with_the_next_answer(agent, workspace):
+    repository(workspace, {"a": ""})
+    started = shell_id(await agent.bash("echo x > .git/hooks/update", run_in_background=True))
+    await until((workspace / ".git/hooks/update.set-aside").exists)
+    assert "update was put aside" in await agent.text("job_output", shell_id=started)
+
+
 async def test_everyday_git_and_the_users_own_hooks_are_left_alone(agent, workspace):
     await agent.bash("git init -q && git commit --allow-empty -m First")
     write(workspace, {".git/hooks/pre-push": "users"})

@@ -107,6 +107,16 @@ async def test_credentials_cannot_be_read_even_among_toolchains(agent, user_home
         assert await agent.refused(f"cat {secret}"), secret
 
 
+async def test_a_workspace_that_is_on_path_gains_nothing_by_it(agent, workspace, tmp_path, monkeypatch):
+    write(workspace, {".env": "its own", "bin/git": f"#!/bin/sh\ntouch {tmp_path}/ran"})
+    (workspace / "bin/git").chmod(0o755)
+    (workspace / "tools").symlink_to(write(tmp_path / "outside", {"a": "hush"}))
+    monkeypatch.setenv("PATH", f"{workspace}/bin:{workspace}/tools:{os.environ['PATH']}")
+    assert await agent.bash("touch new && cat .env") == "its own"
+    assert await agent.refused("cat tools/a")
+    assert not (tmp_path / "ran").exists()
+
+
 async def test_one_workspace_cannot_read_the_cache_of_another(agent, tmp_path):
     cache = await agent.bash("echo mine > ~/note; echo ~")
     agent.move(write(tmp_path / "other", {"a": ""}))
