@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,10 @@ from runs.sandbox.enforcement import enforcement
 from runs.sandbox.environment import command_environment
 from runs.sandbox.launcher import Launch
 from runs.sandbox.layout import git_ceiling, layout
-from runs.sandbox.machine import carve
+from runs.sandbox.machine import Rule, carve, harness_files, is_under
 from runs.sandbox.process import Process, Sink
 from runs.truncate import decode
+from runs.workspaces import Extras, workspace_extras
 
 
 class Setup(TypedDict, total=False):
@@ -72,7 +73,7 @@ async def start(
     caller: Caller, argv: Sequence[str], *, stdout: Sink, stderr: Sink | None = None, **setup: Unpack[Setup]
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
-    launch = await asyncio.to_thread(_launch, caller, argv, setup)
+    launch = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
     data = setup.get("stdin")
     with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
         if data:
@@ -115,7 +116,7 @@ async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Fi
     return await run(caller, ["git", *(word for each in settings for word in ("-c", each)), *arguments], **options)
 
 
-def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
+def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -> Launch:
     workspace = str(Root.of(caller).path)
     if not os.path.isdir(workspace):
         raise NotFound(f"The workspace {workspace} no longer exists.")
@@ -125,9 +126,9 @@ def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
         raise Unavailable(f"{argv[0]} is not on Harness's PATH. Install it.")
     confined, place = (
         is_confined(caller, unsandboxed=setup.get("unsandboxed", False)),
-        layout(workspace, getattr(caller, "origin", "")),
+        layout(workspace, caller.origin),
     )
-    rules = list(place.rules)
+    rules = [*place.rules, *_owners_rules(workspace, extras, place.hidden)]
     for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
         rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))
     return Launch(
@@ -137,6 +138,7 @@ def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
             **command_environment(confined=confined),
             **(place.variables if confined else {}),
             "GIT_CEILING_DIRECTORIES": git_ceiling(workspace, place.repository),
+            **extras.variables,
             **setup.get("variables", {}),
         },
         rules=rules if confined else None,
@@ -146,3 +148,13 @@ def _launch(caller: Caller, argv: Sequence[str], setup: Setup) -> Launch:
         files=place.files if confined else {},
         links=place.links if confined else {},
     )
+
+
+def _owners_rules(workspace: str, extras: Extras, hidden: frozenset[str]) -> Iterator[Rule]:
+    writable = {workspace, *map(str, extras.write_paths)}
+    for access, paths in (("read", extras.read_paths), ("write", extras.write_paths)):
+        for path in map(str, paths):
+            # A link is followed only where no sandbox could have made it.
+            real = path if any(is_under(path, other) for other in writable - {path}) else os.path.realpath(path)
+            if not any(is_under(real, own) for own in harness_files()):
+                yield from carve(real, access, hidden)

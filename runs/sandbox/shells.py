@@ -127,7 +127,7 @@ class Shells:
         async with self._starting:
             self._make_room()
             if not self._temp:
-                self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))  # noqa: ASYNC240
+                self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))
                 call.session.exits.push_async_callback(self._close)
             await self._guard(call.caller, trusted=unsandboxed)
             shell.process = await start(
@@ -195,4 +195,4 @@ class Shells:
 
 def _new_guard(caller: Caller) -> GitGuard:
     workspace = str(Root.of(caller).path)
-    return GitGuard(workspace, layout(workspace, getattr(caller, "origin", "")).repository)
+    return GitGuard(workspace, layout(workspace, caller.origin).repository)

@@ -77,13 +77,6 @@ async def process_in(file):
     return psutil.Process(int(await until(lambda: file.exists() and file.read_text().strip())))
 
 
-@pytest.fixture(scope="package", autouse=True)
-def database(django_db_setup, django_db_blocker):
-    """Only read, for the owner's extras, so it needs no flush between tests."""
-    with django_db_blocker.unblock():
-        yield
-
-
 @pytest.fixture
 def user_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(write(tmp_path / "user", {".profile": ""})))

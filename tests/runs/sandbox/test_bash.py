@@ -12,7 +12,7 @@ from runs import sandbox, truncate
 from runs.sandbox import shells
 from tests.runs.sandbox.conftest import git, process_in, repository, until, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
 # On Linux the child also leaves its session and its parent, as a daemon does.
 CHILD = f"({'setsid ' * (sys.platform == 'linux')}sh -c 'echo $$ > pid; exec sleep 60' &)"

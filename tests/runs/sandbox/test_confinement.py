@@ -10,13 +10,15 @@ import pytest
 
 from harness_site import home
 from harness_site.config import config
+from harness_site.db import db
 from runs import registry, sandbox
+from runs.models import Workspace
 from runs.sandbox import machine, seatbelt
 from runs.tool import Call
 from tests.runs.sandbox.conftest import git, repository, write
 from tests.support.needs import need_program
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="about Landlock")
 
 
@@ -167,7 +169,8 @@ async def test_a_virtualenv_takes_a_package_and_runs_its_tests(agent, workspace)
     write(workspace / "wheel", wheel)
     write(workspace, {"test_tiny.py": test})
     assert "Ran 1 test" in await agent.bash(
-        "python3 -m venv .venv && . .venv/bin/activate && (cd wheel && python -m zipfile -c ../tiny-1-py3-none-any.whl *)"
+        "python3 -m venv .venv && . .venv/bin/activate"
+        " && (cd wheel && python -m zipfile -c ../tiny-1-py3-none-any.whl *)"
         " && pip install --no-index *.whl && python -m unittest"
     )
 
@@ -225,6 +228,25 @@ async def test_a_git_file_that_names_another_repository_widens_nothing(agent, wo
     else:
         (workspace / ".git").write_text(f"gitdir: {other / named}\n")
     assert await agent.refused(f"cat {other}/.git/HEAD")
+
+
+@pytest.mark.django_db(transaction=True)
+async def test_the_owner_can_add_paths_and_variables_but_not_harness_itself(agent, workspace, tmp_path, monkeypatch):
+    data, out = write(tmp_path / "data", {"a": "1"}), write(tmp_path / "out", {"a": ""})
+    (tmp_path / "link").symlink_to(data)
+    monkeypatch.setenv("PASSED", "3")
+    home.token()
+    await db(
+        Workspace.objects.create,
+        name="work",
+        path=str(workspace),
+        read_paths=f"{tmp_path}/link\n{config.home}",
+        write_paths=str(out),
+        variables="GIVEN=2\nPASSED",
+    )
+    assert await agent.bash(f"touch {out}/b && cat {data}/a && echo $GIVEN$PASSED") == "123"
+    assert await agent.refused(f"touch {data}/b")
+    assert await agent.refused(f"cat {home.path('token')}")
 
 
 async def ask(agent, **arguments):

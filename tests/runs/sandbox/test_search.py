@@ -3,7 +3,7 @@ import pytest
 from harness_site.errors import Forbidden, Invalid, NotFound, TooLarge
 from tests.runs.sandbox.conftest import git, repository, write
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
 FILES = {
     ".gitignore": "build/\n*.log\n",
