@@ -36,7 +36,9 @@ class Memo(Generic[K, V]):
 
     def get(self, key: K) -> V:
         cache = self._cache
-        if (value := self._peek(key)) is None and (value := self._load(key)) is not None and self._keep(value):
+        if (known := self._peek(key)) is not None:
+            return known
+        if self._keep(value := self._load(key)):
             with self._lock:
                 cache[key] = value
         return value

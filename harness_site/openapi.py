@@ -20,7 +20,7 @@ class Error(msgspec.Struct):
     error: ErrorDetail
 
 
-class BearerKey(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+class BearerKey(OpenApiAuthenticationExtension):
     target_class = "harness_site.api.KeyAuthentication"
     name = "key"
 

@@ -12,5 +12,5 @@ class SchemaApi(APIView):
         """This API, as OpenAPI 3.1."""
         from drf_spectacular.generators import SchemaGenerator
 
-        schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
+        schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)
         return schema

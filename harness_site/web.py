@@ -29,4 +29,4 @@ class DjangoConsumer(LeanConsumer):
             del response["Content-Length"]
             cookies = [("Set-Cookie", cookie.OutputString()) for cookie in response.cookies.values()]
             headers = [(name.encode(), value.encode("latin-1")) for name, value in [*response.items(), *cookies]]
-            return response.status_code, b"".join(response), headers  # type: ignore[arg-type]
+            return response.status_code, b"".join(response), headers

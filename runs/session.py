@@ -48,8 +48,8 @@ class RunSession(Session):
         run = self.run
         budget.spend_add(run, turn, self.pricing, self.history)
         self.journal.changed(*budget.SPEND_FIELDS)
-        spent = {"cost_usd": run.last_turn_usd, "tokens": run.last_turn_tokens}
-        self.journal.write(partial(budget.spend_store, model=run.model, ancestors=run.caller.lineage[:-1], **spent))
+        spend = partial(budget.spend_store, model=run.model, cost_usd=run.last_turn_usd, tokens=run.last_turn_tokens)
+        self.journal.write(partial(spend, ancestors=run.caller.lineage[:-1]))
         self.journal.emit(
             "usage.delta",
             usage=turn.usage,

@@ -38,7 +38,7 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, LeaseLost):
             logger.error("%s failed", task.get_name(), exc_info=error)
 
-    task = asyncio.create_task(coroutine, name=name or coroutine.__qualname__, context=contextvars.Context())
+    task = asyncio.create_task(coroutine, name=name or repr(coroutine), context=contextvars.Context())
     _tasks.add(task)
     task.add_done_callback(forget)
     return task
