@@ -1,7 +1,6 @@
 import asyncio
 import os
 import re
-import subprocess
 import sys
 
 import psutil
@@ -11,6 +10,8 @@ from harness_site.errors import Busy, Invalid, NotFound, TooLarge
 from runs import sandbox, truncate
 from runs.sandbox import shells
 from tests.runs.sandbox.conftest import git, process_in, repository, until, write
+from tests.support.daemon import MODEL_KEY
+from tests.support.model_server import call, say
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
@@ -97,21 +98,12 @@ async def test_cancelling_a_call_ends_even_what_ignores_sigterm(agent, workspace
     assert not child.is_running()
 
 
-async def test_no_shell_outlives_a_killed_harness(workspace):
-    launch = {"argv": ["/bin/sh", "-c", f"{CHILD}; sleep 60"], "folder": str(workspace), "variables": {}, "rules": None}
-    launch |= {"network": True, "abi": 0, "stand_ins": [], "files": {}, "links": {}}
-    code = (
-        "import asyncio, django; django.setup(); from runs.sandbox import Process\n"
-        f"async def main(): await (await Process.start({launch}, stdin=0, stdout=print, stderr=None)).gone.wait()\n"
-        "asyncio.run(main())"
-    )
-    environment = os.environ | {"DJANGO_SETTINGS_MODULE": "harness_site.settings"}
-    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.DEVNULL, env=environment) as harness:
-        try:
-            await process_in(workspace / "pid")
-            started = psutil.Process(harness.pid).children(recursive=True)
-        finally:
-            harness.kill()
+async def test_no_shell_outlives_a_killed_daemon(new_daemon, model):
+    daemon = new_daemon().start()
+    daemon.start_run(model.script(call("bash", command=f"{CHILD}; sleep 60")))
+    child = await process_in(daemon.workspace / "pid")
+    started = [child, *psutil.Process(daemon.process.pid).children(recursive=True)]
+    daemon.kill()
 
     def ended(process):
         try:
@@ -120,6 +112,19 @@ async def test_no_shell_outlives_a_killed_harness(workspace):
             return True
 
     await until(lambda: all(map(ended, started)))
+
+
+def test_a_run_sees_no_keys_and_leaves_the_sandbox_only_when_a_person_agrees(daemon, model, approver):
+    outside = daemon.user_home / "made-outside"
+    peek = call("bash", command=f"env; cat {daemon.home}/token /proc/{daemon.process.pid}/environ; touch {outside}")
+    script = model.script(peek, call("bash", command=f"touch {outside}", unsandboxed=True), say("Done."))
+    run_id = daemon.start_run(script, workspace=daemon.folder())
+    assert daemon.wait(run_id)["status"] == "waiting_for_approval"
+    assert not outside.exists()
+    assert approver.post(f"/v1/runs/{run_id}/approve", json={}).is_success
+    seen = daemon.outputs(run_id)[0]
+    assert ("PATH=" in seen, daemon.token in seen, MODEL_KEY in seen) == (True, False, False)
+    assert outside.exists()
 
 
 async def test_input_past_a_limit_is_refused(agent, workspace, monkeypatch):

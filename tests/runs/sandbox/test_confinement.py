@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from harness_site import home
+from harness_site import bus, home
 from harness_site.config import config
 from harness_site.db import db
 from runs import registry, sandbox
 from runs.models import Workspace
 from runs.sandbox import machine, seatbelt
 from runs.tool import Call
+from runs.workspaces import WORKSPACES_TOPIC
 from tests.runs.sandbox.conftest import git, repository, write
 from tests.support.needs import need_program
 
@@ -244,6 +245,7 @@ async def test_the_owner_can_add_paths_and_variables_but_not_harness_itself(agen
         write_paths=str(out),
         variables="GIVEN=2\nPASSED",
     )
+    await db(bus.publish, WORKSPACES_TOPIC)
     assert await agent.bash(f"touch {out}/b && cat {data}/a && echo $GIVEN$PASSED") == "123"
     assert await agent.refused(f"touch {data}/b")
     assert await agent.refused(f"cat {home.path('token')}")
