@@ -20,7 +20,7 @@ Amount = Annotated[float, Meta(gt=0)]
 
 
 def _variable(field: str) -> str:
-    return field.upper() if field in {"webharness_home", "database_url", "redis_url"} else f"HARNESS_{field.upper()}"
+    return field.upper() if field.startswith(("webharness_", "database_", "redis_")) else f"HARNESS_{field.upper()}"
 
 
 class Config(msgspec.Struct, kw_only=True, rename=_variable):
@@ -34,6 +34,10 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Holds the database, the token and the other secrets. Mode 0700."""
     webharness_home: Path = Path("~/.webharness")
     """Holds port-files and recipe files."""
+    webharness_default_app: str = ""
+    """The app that a bare capability such as `vault.read` means, when several apps have it."""
+    mcp_servers: str = ""
+    """More MCP servers: a JSON array of `{name, command, args, env}` or `{name, url, headers}`, and `tier`."""
     workspace: str = ""
     """The folder in which runs work unless they name another. Default: the current folder."""
     default_workspace: str = ""

@@ -1,0 +1,65 @@
+"""What every kind of app has in common, and the ways in which a call to one fails."""
+
+from enum import StrEnum
+
+from harness_site.errors import Conflict, HarnessError
+from runs.tool import HARNESS_APP, Tool
+
+CANARY_APP = "io.webharness.canary"
+BUILT_IN_NAMES = {CANARY_APP: "Canary", HARNESS_APP: "Harness"}
+RESERVED_NAMES = {*BUILT_IN_NAMES, "canary"}
+
+
+class Kind(StrEnum):
+    BUILT_IN = "built_in"
+    PORT_FILE = "port_file"
+    SERVER = "server"
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    IDLE = "idle"
+    """It starts on first use."""
+    DOWN = "down"
+    NEEDS_SIGN_IN = "needs_sign_in"
+    OFF = "off"
+
+
+class AppError(HarnessError):
+    """An app failed. The code is `app_unreachable`, `unauthorized`, `timeout`, `invalid_response` or `server_error`."""
+
+    status = 502
+
+
+class App:
+    """As it stands, a built-in app. The other kinds extend it."""
+
+    kind = Kind.BUILT_IN
+
+    def __init__(self, bundle_id: str, name: str, tools: dict[str, Tool] | None = None, port: int | None = None):
+        self.bundle_id = bundle_id
+        self.name = name
+        self.port = port
+        self.tools = tools or {}
+        """By capability, switched on or not."""
+        self.status = Status.RUNNING
+        self.error = ""
+        """Why it last failed."""
+
+    @property
+    def is_gone(self) -> bool:
+        return False
+
+    @property
+    def stderr_tail(self) -> str:
+        return ""
+
+    async def look_for(self, capability: str) -> Tool | None:
+        return None
+
+    async def restart(self) -> None:
+        raise Conflict(
+            f"{self.bundle_id} is part of Harness and always running, so there is nothing to restart.",
+            code="cannot_restart",
+            bundleId=self.bundle_id,
+        )
