@@ -1,0 +1,135 @@
+"""The eight hosts, as data: where each keeps its servers on macOS, Linux and Windows, and what an entry needs there."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness_site.errors import Conflict
+
+
+@dataclass(frozen=True)
+class Machine:
+    platform: str = sys.platform
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+
+    def folder(self, variable: str, default: Path) -> Path:
+        return Path(self.environ.get(variable) or default).expanduser().absolute()
+
+    @property
+    def home(self) -> Path:
+        return self.folder("USERPROFILE" if self.platform == "win32" else "HOME", Path("~"))
+
+    @property
+    def settings(self) -> Path:
+        """Where desktop apps keep their settings."""
+        if self.platform == "win32":
+            return self.folder("APPDATA", self.home / "AppData/Roaming")
+        if self.platform == "darwin":
+            return self.home / "Library/Application Support"
+        return self.folder("XDG_CONFIG_HOME", self.home / ".config")
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    title: str
+    places: Callable[[Machine], list[Path]]
+    """Each file that some edition of the host reads. The first is the usual one."""
+    restart: str
+    """What makes the host take up a change."""
+    key: str = "mcpServers"
+    program: str = ""
+    """Its command, if that being on `PATH` shows that it is installed."""
+    typed: bool = False
+    """Whether an entry says `"type": "stdio"`."""
+
+    def files(self, machine: Machine) -> list[Path]:
+        """The config files of the editions that are installed, whether or not they exist yet."""
+        places = self.places(machine)
+        found = [path for path in places if path.exists() or (path.parent != machine.home and path.parent.is_dir())]
+        on_path = self.program and shutil.which(self.program, path=machine.environ.get("PATH", ""))
+        return found or (places[:1] if on_path else [])
+
+
+def _claude_code(machine: Machine) -> list[Path]:
+    return [machine.folder("CLAUDE_CONFIG_DIR", machine.home) / ".claude.json"]
+
+
+def _claude_desktop(machine: Machine) -> list[Path]:
+    file = "Claude/claude_desktop_config.json"
+    if machine.platform == "win32":
+        # The MSIX build is shown its package's copy of %APPDATA%, and never sees an edit to the real one.
+        packages = machine.folder("LOCALAPPDATA", machine.home / "AppData/Local") / "Packages"
+        packaged = [package / "LocalCache/Roaming" / file for package in sorted(packages.glob("Claude_*"))]
+        candidates = [path for path in packaged if path.exists()] or packaged
+        if len(candidates) > 1:
+            raise Conflict(
+                f"There are several Claude Desktop packages, so it is unclear which of these is read: "
+                f"{', '.join(map(str, candidates))}. Uninstall those that you do not use."
+            )
+        # A package with no config of its own yet falls through to the real file.
+        if candidates and (candidates[0].exists() or not (machine.settings / file).exists()):
+            return candidates
+    return [machine.settings / file]
+
+
+def _cursor(machine: Machine) -> list[Path]:
+    return [machine.home / ".cursor/mcp.json"]
+
+
+def _vscode(machine: Machine) -> list[Path]:
+    if machine.environ.get("VSCODE_PORTABLE"):
+        return [machine.folder("VSCODE_PORTABLE", machine.home) / "user-data/User/mcp.json"]
+    settings = machine.folder("VSCODE_APPDATA", machine.settings)
+    return [settings / edition / "User/mcp.json" for edition in ("Code", "Code - Insiders")]
+
+
+def _windsurf(machine: Machine) -> list[Path]:
+    devin = machine.home / ".config" if machine.platform == "darwin" else machine.settings
+    channels = [machine.home / ".codeium" / name for name in ("windsurf", "windsurf-next", "windsurf-insiders")]
+    return [folder / "mcp_config.json" for folder in (*channels, devin / "devin")]
+
+
+def _zed(machine: Machine) -> list[Path]:
+    if machine.platform == "win32":
+        return [machine.settings / "Zed/settings.json"]
+    if machine.platform == "darwin":
+        return [machine.home / ".config/zed/settings.json"]
+    return [machine.folder("FLATPAK_XDG_CONFIG_HOME", machine.settings) / "zed/settings.json"]
+
+
+def _gemini(machine: Machine) -> list[Path]:
+    return [machine.folder("GEMINI_CLI_HOME", machine.home) / ".gemini/settings.json"]
+
+
+def _codex(machine: Machine) -> list[Path]:
+    return [machine.folder("CODEX_HOME", machine.home / ".codex") / "config.toml"]
+
+
+HOSTS = {
+    host.name: host
+    for host in (
+        Host("claude-code", "Claude Code", _claude_code, "start a new session", program="claude", typed=True),
+        Host(
+            "claude-desktop",
+            "Claude Desktop",
+            _claude_desktop,
+            "quit it fully and open it again; it can undo an edit made while it runs, and then this must be repeated",
+        ),
+        Host("cursor", "Cursor", _cursor, "restart it", typed=True),
+        Host("vscode", "VS Code", _vscode, "reload the window", key="servers", program="code", typed=True),
+        Host("windsurf", "Windsurf", _windsurf, "restart it"),
+        Host("zed", "Zed", _zed, "restart it", key="context_servers", program="zed"),
+        Host(
+            "gemini-cli",
+            "Gemini CLI",
+            _gemini,
+            "start a new session; it starts servers only in a folder that you have trusted",
+            program="gemini",
+        ),
+        Host("codex", "Codex CLI", _codex, "start a new session", key="mcp_servers", program="codex"),
+    )
+}
