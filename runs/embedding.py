@@ -1,0 +1,116 @@
+"""The sentence model behind search by meaning. Nothing is downloaded, imported or loaded until it is needed."""
+
+import asyncio
+import functools
+import logging
+import os
+import threading
+import time
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeAlias
+
+from harness_site.errors import Unavailable
+from harness_site.text import shorten
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+logger = logging.getLogger(__name__)
+
+Vector: TypeAlias = "NDArray[np.float32]"
+
+MODEL = "Xenova/all-MiniLM-L6-v2"
+# Pinned, since stored vectors compare only with those of the same weights.
+REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
+MAX_TOKENS = 256
+RETRY_SECONDS = 300
+
+_loading = threading.Lock()
+
+
+class Encoder:
+    def __init__(self, tokenizer_file: str, weights_file: str) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise the runtime reports its use to its maker.
+        import onnxruntime
+        from tokenizers import Tokenizer, Truncation
+
+        tokenizer = Tokenizer.from_file(tokenizer_file)
+        tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MAX_TOKENS)
+        self._tokenizer = tokenizer.compile()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # A pool would spin on every core, for texts too short to gain by it.
+        self._session = onnxruntime.InferenceSession(weights_file, options, providers=["CPUExecutionProvider"])
+
+    def embed(self, text: str) -> Vector:
+        """The unit vector of the text's start. Blocks. No batches: in one, a quantised model's texts sway each other."""
+        import numpy as np
+
+        ids = np.array([self._tokenizer.encode(text[: MAX_TOKENS * 40]).ids], dtype=np.int64)
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        vector: Vector = self._session.run(None, inputs)[0][0].mean(axis=0)
+        return vector / np.linalg.norm(vector)
+
+
+@functools.cache
+def _encoder(*files: str) -> Encoder:
+    return Encoder(*files)
+
+
+def _from_cache() -> Encoder | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = [try_to_load_from_cache(MODEL, name, revision=REVISION) for name in FILES]
+    with _loading:
+        return _encoder(*found) if all(isinstance(path, str) for path in found) else None
+
+
+class _Download(Future[None]):
+    latest: "_Download | None" = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.started = time.monotonic()
+        self.set_running_or_notify_cancel()  # So that one waiter who leaves does not cancel it for all.
+        # Not a pool's thread, for which the process would wait when it is told to stop.
+        threading.Thread(target=self._fetch, name="model download", daemon=True).start()
+
+    @classmethod
+    def ensure(cls, *, retry_seconds: float) -> "_Download":
+        if not cls.latest or (cls.latest.done() and time.monotonic() - cls.latest.started >= retry_seconds):
+            cls.latest = cls()
+        return cls.latest
+
+    def _fetch(self) -> None:
+        try:
+            from huggingface_hub import hf_hub_download
+            from huggingface_hub.utils.tqdm import disable_progress_bars
+
+            disable_progress_bars()
+            logger.info("Downloading %s (24 MB), for search by meaning", MODEL)
+            for name in FILES:
+                hf_hub_download(MODEL, name, revision=REVISION, token=False)
+        except Exception as error:
+            problem = (
+                f"The embedding model {MODEL} could not be downloaded: {shorten(str(error.__cause__ or error), 300)} "
+                "Check the network, or set HF_ENDPOINT to a mirror, and try again."
+            )
+            logger.warning("%s", problem)
+            self.set_exception(Unavailable(problem, code="embedding_unavailable"))
+        else:
+            self.set_result(None)
+
+
+async def encoder_if_ready() -> Encoder | None:
+    """None while the model is not on this machine. Its download then goes on in the background."""
+    if not (encoder := await asyncio.to_thread(_from_cache)):
+        _Download.ensure(retry_seconds=RETRY_SECONDS)
+    return encoder
+
+
+async def embed(text: str) -> Vector:
+    """Waits for the model's first download, or raises `Unavailable` with the reason that it failed."""
+    while not (encoder := await asyncio.to_thread(_from_cache)):
+        await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
+    return await asyncio.to_thread(encoder.embed, text)
