@@ -82,6 +82,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Caps each blocking MCP call. Default: 45 for hosts that abandon calls, else no cap."""
     desktop_notifications: bool = True
     """Announce questions, approvals and ended runs on the desktop, where there is one."""
+    keep_changes_days: Amount = 30
+    """How long an ended run's diff and undo, and an idle conversation's clone, are kept."""
     lease_seconds: Amount = 9
     """How long a silent process keeps its work before another takes it over."""
 

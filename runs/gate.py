@@ -9,6 +9,7 @@ from harness_site.errors import Forbidden, HarnessError, internal_error
 from runs import registry
 from runs.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
 from runs.audit import audit_record
+from runs.changes import capture
 from runs.grants import grant_holds
 from runs.models import AuditEntry
 from runs.tool import Call, Result, Tier, Tool
@@ -31,7 +32,7 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, arguments, note)
-        async with call.session.running(call, tool):
+        async with capture.around(call, tool, args), call.session.running(call, tool):
             value = await tool.handler(call, args)
     except (HarnessError, ConsentNeeded):
         raise

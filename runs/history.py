@@ -18,6 +18,7 @@ from harness_site.caller import Caller, Scope
 from harness_site.db import db, transaction
 from harness_site.errors import Conflict, Invalid
 from runs import budget, wire
+from runs.changes import storage
 from runs.models import Run
 from runs.services import run_get, run_get_to_direct, steer_post, text_check
 from runs.watch import CHANGED_TOPIC
@@ -92,5 +93,6 @@ def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
         ids = list(idle.values_list("id", flat=True)[:DELETE_BATCH])
         Conversation.objects.filter(id__in=ids).delete()
         bus.publish(CHANGED_TOPIC)
+    storage.conversations_forget(ids)
     conversations_deleted.send(Conversation, conversation_ids=ids)
     return len(ids)

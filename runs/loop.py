@@ -21,7 +21,7 @@ from runs.calls import calls_close, calls_open, calls_run
 from runs.leases import Lease, LeaseLost
 from runs.lifecycle import Ending, StopReason
 from runs.models import Run
-from runs.opening import run_open, workspace_prepare
+from runs.opening import run_open, workspace_leave, workspace_prepare
 from runs.prompt import system_prompt
 from runs.session import RunSession
 from runs.tool import Tool
@@ -41,6 +41,7 @@ async def execute(run: Run, lease: Lease) -> None:
             while not run.has_ended:
                 async with session.exits:
                     ending = await unless_cancelled(_work_or_fail(session, limit))
+                ending = await workspace_leave(session, ending)
                 calls_close(session, f"The run ended ({ending.reason}) before this call did.")
                 # A steer that slips in before this commit sends the run round again.
                 await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))

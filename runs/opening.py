@@ -12,7 +12,9 @@ from harness_site.db import db
 from harness_site.errors import Invalid
 from runs import budget, inbox
 from runs.approvals import Need, approval_obtain
+from runs.changes import capture, worktrees
 from runs.events import status_topic
+from runs.lifecycle import Ending, StopReason
 from runs.models import Run
 from runs.session import RunSession
 from runs.tool import Call, Tier
@@ -59,3 +61,19 @@ async def workspace_prepare(session: RunSession) -> None:
     # Another run may have put a link in its place since it was checked.
     if not (folder := Path(run.workspace)).is_dir() or folder.resolve() != folder:
         raise Invalid(f"The workspace {folder} is no longer a folder.")
+    if run.request.workspace_type == "worktree" and not run.caller.origin:
+        run.caller = await worktrees.clone_enter(run)
+        session.journal.changed("caller")
+        await session.journal.commit()
+    await capture.recover(run.caller)
+
+
+async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
+    """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
+    run = session.run
+    await capture.recover(run.caller)
+    if not worktrees.has_clone(run):
+        return ending
+    problem = await worktrees.deliver(run, run.prompt)
+    session.journal.changed("branch")
+    return Ending(StopReason.ERROR, ending.output, f"{ending.error} {problem}".strip()) if problem else ending

@@ -193,6 +193,13 @@ def write_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
             raise
 
 
+def with_execute(mode: int, executable: bool) -> int:
+    """The mode, executable by whoever may read, or by no one."""
+    if executable == bool(mode & stat.S_IXUSR):
+        return mode
+    return mode | (mode & 0o444) >> 2 if executable else mode & ~0o111
+
+
 def remove(path: Path) -> None:
     with parent_of(path) as folder:
         os.unlink(path.name, dir_fd=folder)

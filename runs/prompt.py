@@ -4,8 +4,9 @@ import platform
 from datetime import UTC, datetime
 from pathlib import Path
 
+from harness_site.caller import Caller
 from harness_site.errors import HarnessError
-from runs import skills, truncate
+from runs import registry, skills, truncate
 from runs.models import Run
 from runs.paths import Root
 
@@ -31,6 +32,10 @@ Commands run in a sandbox: they can write only the workspace and $TMPDIR, and se
 into the project (a virtual environment, node_modules). If a command must reach outside, as `git push` does, pass \
 `unsandboxed: true`, and the user is asked."""
 
+CLONE = """\
+The workspace is a fresh clone of the user's repository, without its uncommitted or ignored files. When you finish, \
+your work is committed and reaches the user as a branch; do not push."""
+
 
 def system_prompt(run: Run) -> str:
     """Reads files, so call it on a thread."""
@@ -42,10 +47,17 @@ def system_prompt(run: Run) -> str:
         "The network is off." if caller.permissions.network == "deny" else "",
         "Nobody is there to answer questions or approve calls." if caller.unattended else "",
         facts,
+        CLONE if caller.origin else "",
         _instructions(Path(caller.workspace)),
+        _skills(caller),
         run.request.system_prompt,
     ]
     return "\n\n".join(filter(None, parts))
+
+
+def _skills(caller: Caller) -> str:
+    listed = skills.skill_list(caller.workspace) if registry.is_allowed(caller, registry.get("skill")) else ""
+    return listed and f"Skills. When one covers the task, load it with the skill tool first:\n{listed}"
 
 
 def _instructions(workspace: Path) -> str:

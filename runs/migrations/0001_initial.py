@@ -279,6 +279,37 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="FileChange",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                (
+                    "path",
+                    models.TextField(
+                        db_index=True, help_text="Absolute, since a subagent's workspace may be another folder."
+                    ),
+                ),
+                ("before", harness_site.fields.StructField(editable=False, null=True)),
+                ("after", harness_site.fields.StructField(editable=False, null=True)),
+                (
+                    "doubt",
+                    models.BooleanField(default=False, help_text="Something else that was running may have made it."),
+                ),
+                ("undone", models.BooleanField(default=False)),
+                ("updated_at", models.DateTimeField(auto_now=True, db_index=True)),
+                ("before_data", models.BinaryField(help_text="Compressed.")),
+                ("after_data", models.BinaryField(help_text="Compressed.")),
+                (
+                    "run",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="file_changes", to="runs.run"
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="Event",
             fields=[
                 (
@@ -296,6 +327,34 @@ class Migration(migrations.Migration):
                         db_index=False,
                         on_delete=django.db.models.deletion.CASCADE,
                         related_name="events",
+                        to="runs.run",
+                    ),
+                ),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
+            name="ChangeNote",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                (
+                    "kind",
+                    models.CharField(
+                        choices=[("commit", "Commit"), ("not_captured", "Not Captured")],
+                        default="not_captured",
+                        max_length=16,
+                    ),
+                ),
+                ("subject", models.TextField(help_text="The commit's hash, or the absolute path.")),
+                ("text", models.TextField(help_text="The commit's first line, or the reason.")),
+                (
+                    "run",
+                    models.ForeignKey(
+                        db_index=False,
+                        on_delete=django.db.models.deletion.CASCADE,
+                        related_name="change_notes",
                         to="runs.run",
                     ),
                 ),
@@ -355,5 +414,9 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="question",
             constraint=models.UniqueConstraint(fields=("run", "call_id"), name="one_question_a_call"),
+        ),
+        migrations.AddConstraint(
+            model_name="changenote",
+            constraint=models.UniqueConstraint(fields=("run", "subject"), name="one_note_a_subject"),
         ),
     ]

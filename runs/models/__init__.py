@@ -1,3 +1,4 @@
+from runs.models.changes import ChangeNote, FileChange
 from runs.models.consent import Approval, AuditEntry, Grant
 from runs.models.leased import Leased
 from runs.models.run import DailySpend, Event, Question, Run, Steer
@@ -6,8 +7,10 @@ from runs.models.workspace import Workspace
 __all__ = [
     "Approval",
     "AuditEntry",
+    "ChangeNote",
     "DailySpend",
     "Event",
+    "FileChange",
     "Grant",
     "Leased",
     "Question",

@@ -138,10 +138,8 @@ def _changed(old: _File, file: FilePatch) -> _File:
     data, mode = old
     if file.hunks:
         data = textfile.encode(patched(textfile.decode(data, file.path), file.hunks, file.path))
-    if file.executable:
-        mode = (mode or 0o644) | ((mode or 0o644) & 0o444) >> 2
-    elif file.executable is False and mode:
-        mode &= ~0o111
+    if file.executable or (file.executable is False and mode):
+        mode = paths.with_execute(mode or 0o644, file.executable)
     return _File(data, mode)
 
 

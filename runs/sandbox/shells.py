@@ -117,6 +117,9 @@ class Shells:
     def forget(self, shell: Shell) -> None:
         self._shells.pop(shell.id, None)
 
+    def running_commands(self) -> list[str]:
+        return [shell.command for shell in self._shells.values() if not shell.process.gone.is_set()]
+
     def take_notes(self) -> list[str]:
         """What has been put aside since the model was last told."""
         notes, self._notes = self._notes, []

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from harness_site.errors import HarnessError, Invalid
 from runs import paths, registry, textfile, truncate
+from runs.changes import capture
 from runs.patch.apply import apply
 from runs.patch.parse import parse
 from runs.tool import Args, Call, Tier
@@ -20,7 +21,8 @@ async def _change(call: Call, names: list[str], work: Callable[[paths.Root], str
         with paths.changing():
             return work(paths.Root.of(call.caller))
 
-    return await asyncio.to_thread(locked)
+    async with capture.editing(call.caller, names):
+        return await asyncio.to_thread(locked)
 
 
 class WriteArgs(Args):

@@ -12,6 +12,7 @@ from runs.patch.apply import patched
 from runs.patch.parse import parse
 from runs.textfile import split_lines
 from tests.support.file_tools import tools_in
+from tests.support.trees import tree
 
 pytestmark = pytest.mark.anyio
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -19,14 +20,6 @@ quick = settings(derandomize=True, deadline=None, database=None, max_examples=20
 
 def envelope(*lines):
     return "\n".join(["*** Begin Patch", *lines, "*** End Patch"])
-
-
-def tree(root):
-    return {
-        str(path.relative_to(root)): path.is_file() and (path.read_bytes(), path.stat().st_mode)
-        for path in root.rglob("*")
-        if ".git" not in path.parts
-    }
 
 
 def result_of(text, patch):

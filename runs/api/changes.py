@@ -1,0 +1,21 @@
+from rest_framework.views import APIView
+
+from harness_site.api import endpoint
+from harness_site.caller import Caller
+from harness_site.db import on_loop
+from runs.changes.diff import Diff, DiffQuery, run_diff
+from runs.changes.undo import Undone, run_undo
+
+
+class DiffApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller, run_id: str, query: DiffQuery) -> Diff:
+        """What the run and its subagents changed, their commits, and what could not be recorded."""
+        return run_diff(caller=caller, run_id=run_id, query=query)
+
+
+class UndoApi(APIView):
+    @endpoint()
+    def post(self, caller: Caller, run_id: str) -> Undone:
+        """Put back the files that an ended run changed, except those that someone else changed too."""
+        return on_loop(run_undo(caller=caller, run_id=run_id))

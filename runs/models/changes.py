@@ -1,0 +1,45 @@
+from django.db import models
+
+from harness_site.fields import StructField
+from runs.changes.versions import Version
+from runs.models.run import Run
+
+
+class FileChange(models.Model):
+    """A file before and after one run's unbroken series of changes to it."""
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="file_changes")
+    path = models.TextField(db_index=True, help_text="Absolute, since a subagent's workspace may be another folder.")
+    before: StructField[Version | None] = StructField(Version, null=True)
+    after: StructField[Version | None] = StructField(Version, null=True)
+    doubt = models.BooleanField(default=False, help_text="Something else that was running may have made it.")
+    undone = models.BooleanField(default=False)
+    updated_at = models.DateTimeField(auto_now=True, db_index=True)
+    before_data = models.BinaryField(help_text="Compressed.")
+    after_data = models.BinaryField(help_text="Compressed.")
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.path
+
+
+class ChangeNote(models.Model):
+    """A commit that a run made, or a path whose change could not be recorded."""
+
+    class Kind(models.TextChoices):
+        COMMIT = "commit"
+        NOT_CAPTURED = "not_captured"
+
+    run = models.ForeignKey(Run, models.CASCADE, related_name="change_notes", db_index=False)
+    kind = models.CharField(max_length=16, choices=Kind, default=Kind.NOT_CAPTURED)
+    subject = models.TextField(help_text="The commit's hash, or the absolute path.")
+    text = models.TextField(help_text="The commit's first line, or the reason.")
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["run", "subject"], name="one_note_a_subject")]
+
+    def __str__(self) -> str:
+        return self.subject

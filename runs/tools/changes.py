@@ -1,0 +1,37 @@
+"""`get_run_diff` and `undo_run`."""
+
+import asyncio
+
+from harness_site.caller import Scope
+from harness_site.db import db
+from runs import registry, wire
+from runs.changes.diff import Diff, DiffQuery, diff_finish, diff_gather
+from runs.changes.undo import Undone, run_undo
+from runs.tool import Call, Tier
+
+
+class DiffArgs(DiffQuery, kw_only=True):
+    run_id: wire.Id
+
+
+@registry.tool(catalog=False, tags=("runs",), tier=Tier.SAFE, scope=Scope.RUNS_READ, read_only=True)
+async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
+    """What a run changed, as a unified diff, with its commits and what was not captured. With a next_cursor there
+    is more: pass it as cursor."""
+    page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=wire.MAX_RESULT_BYTES)
+    return await asyncio.to_thread(diff_finish, page)
+
+
+@registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)
+async def undo_run(call: Call, args: wire.RunRef) -> Undone:
+    """Put back the files that an ended run changed. Skips any that someone else also changed, leaves commits alone,
+    and keeps a copy of what it replaces."""
+    result = await run_undo(caller=call.caller, run_id=args.run_id)
+    restored, skipped = len(result.restored), len(result.skipped)
+    result.skipped = result.skipped[: wire.fitting(result.skipped, 3000)]
+    result.restored = result.restored[: wire.fitting(result.restored, wire.MAX_RESULT_BYTES - 3300 - len(result.next))]
+    if (restored, skipped) != (len(result.restored), len(result.skipped)):
+        result.next += (
+            f"In all, {restored} restored and {skipped} skipped. get_run_diff marks each restored file undone."
+        )
+    return result
