@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Annotated, Literal
 
@@ -87,7 +87,7 @@ def diff_gather(*, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int
 
     skip, offset = map(int, (query.cursor or "0-0").split("-"))
     files = [_described(*each) for each in changed[skip : skip + MAX_ENTRIES]]
-    rest = (files, commits[skip:], missed[skip:])
+    rest: tuple[Sequence[object], ...] = (files, commits[skip:], missed[skip:])
     entries = [[each[index : index + 1] for each in rest] for index in range(min(MAX_ENTRIES, max(map(len, rest))))]
     taken = max(1, wire.fitting(entries, max_bytes // 3))
     listed = 0 if offset else taken

@@ -25,7 +25,7 @@ from runs.changes.versions import MAX_FILE_BYTES, Version, is_private, pack
 from runs.sandbox.layout import layout
 
 DEPENDENCY_FOLDERS = (
-    *("node_modules", ".venv", "venv", ".tox", ".nox", ".gradle", ".terraform", ".next"),
+    *("node_modules", ".venv", "venv", "site-packages", ".tox", ".nox", ".gradle", ".terraform", ".next"),
     *("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"),
 )
 MAX_FILES = 200_000
@@ -215,7 +215,9 @@ class Shadow:
         if not old.tree:
             return Delta(missed={".": "there was no earlier picture of the workspace to compare with"})
         listing = (
-            await self._git("diff-tree", "-r", "-z", "--no-renames", old.tree, new.tree) if old.tree != new.tree else b""
+            await self._git("diff-tree", "-r", "-z", "--no-renames", old.tree, new.tree)
+            if old.tree != new.tree
+            else b""
         )
         delta = await asyncio.to_thread(self._compare, listing)
         if new.head and new.head != old.head:

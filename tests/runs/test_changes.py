@@ -132,7 +132,7 @@ def test_what_is_left_out_is_named_and_never_deleted(daemon, folder, run):
     )
     shown = diff(daemon, run_id)
     assert names(shown["files"]) == [".gitignore", "out/tracked"]
-    assert names(shown["not_captured"]) == [".env", "bad\ufffd", "grows", "node_modules", "out/a"]
+    assert names(shown["not_captured"]) == [".env", "bad\ufffd", "grows", "node_modules/", "out/a"]
     assert names(undo(daemon, run_id)["skipped"]) == names(shown["not_captured"])
     assert all((folder / name).exists() for name in (".env", "old.log", "out/a", "grows"))
 
