@@ -124,14 +124,14 @@ class Connection:
         if task := self.tasks.pop(name, None):
             task.cancel()
 
-    def cancel_requests(self, channel: "Channel | None" = None) -> None:
+    def cancel_requests(self, chosen: Callable[["Request"], bool]) -> None:
         for requests in self.requests.values():
             for request in requests:
-                if channel is None or request.channel is channel:
+                if chosen(request):
                     request.cancel()
 
     async def close(self) -> None:
-        self.cancel_requests()
+        self.cancel_requests(lambda _: True)
         tasks = list(self.tasks.values())
         for task in tasks:
             task.cancel()

@@ -177,7 +177,7 @@ class McpConsumer(LeanConsumer):
             try:
                 await self.authenticate()
             except Unauthorized:  # A revoked key's streams end too.
-                return self._channel.connection.cancel_requests(self._channel)
+                return self._channel.connection.cancel_requests(lambda request: request.channel is self._channel)
             await self.send_body(frame, more_body=True)
 
 

@@ -90,6 +90,7 @@ async def serve(server: Server, connection: Connection, caller: Caller) -> None:
     threading.Thread(target=_read, args=arguments, name="stdin", daemon=True).start()
     with writer, connection.listening(send):
         await ended.wait()
+        connection.cancel_requests(lambda request: request.method == "subscriptions/listen")
         if working:
             await asyncio.wait(working, timeout=GRACE_SECONDS)
         for task in working:

@@ -5,17 +5,17 @@ import itertools
 import json
 import sys
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import httpx2
 
+from tests.support.daemon import BIN, SECONDS
 from tests.support.mcp_schemas import HANDSHAKE, STATELESS, check
 
-DEADLINE_SECONDS = 30
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 
 
 def script(name):
-    return str(Path(sys.executable).with_name(name))
+    return str(BIN / name)
 
 
 class Host:
@@ -39,7 +39,7 @@ class Host:
 
     async def next(self, method=None, *, where=None):
         """The oldest unread message of that method, or of which `where` holds."""
-        async with asyncio.timeout(DEADLINE_SECONDS):
+        async with asyncio.timeout(SECONDS):
             while True:
                 for message in self._unread:
                     if where(message) if where else message.get("method") == method:
@@ -52,7 +52,7 @@ class Host:
         params = dict(params or {})
         if self.era == STATELESS:
             params["_meta"] = {
-                "io.modelcontextprotocol/protocolVersion": STATELESS,
+                VERSION_KEY: STATELESS,
                 "io.modelcontextprotocol/clientInfo": self.info,
                 "io.modelcontextprotocol/clientCapabilities": self.capabilities,
             } | params.get("_meta", {})
@@ -77,6 +77,9 @@ class Host:
 
     async def notify(self, method, params=None):
         await self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
+
+    async def reply(self, request, **result):
+        await self.send({"jsonrpc": "2.0", "id": request["id"], "result": result})
 
     async def greet(self):
         if self.era == STATELESS:
@@ -112,8 +115,14 @@ class StdioHost(Host):
     process = None
 
     async def send(self, message):
-        self.process.stdin.write(message if isinstance(message, bytes) else json.dumps(message).encode() + b"\n")
+        await self.send_raw(json.dumps(message, ensure_ascii=False).encode())
+
+    async def send_raw(self, data):
+        self.process.stdin.write(data + b"\n")
         await self.process.stdin.drain()
+
+    async def listen(self):
+        """Notifications need no stream of their own here."""
 
     async def read(self):
         async for line in self.process.stdout:
@@ -138,7 +147,7 @@ async def stdio_host(command, env, *, cwd="/", greet=True, **options):
     finally:
         host.process.stdin.close()
         try:
-            await asyncio.wait_for(host.process.wait(), DEADLINE_SECONDS)
+            await asyncio.wait_for(host.process.wait(), SECONDS)
         finally:
             if host.process.returncode is None:
                 host.process.kill()
@@ -154,11 +163,11 @@ class HttpHost(Host):
         self.exchanges = {}
 
     def headers(self, message):
-        if self.era != STATELESS or "method" not in message:
+        if self.era != STATELESS or not {"method", "id"} <= message.keys():
             return {"mcp-protocol-version": self.era}
         params = message["params"]
         name = params.get("name") or params.get("uri") or params.get("taskId")
-        return {"mcp-protocol-version": STATELESS, "mcp-method": message["method"]} | (
+        return {"mcp-protocol-version": params["_meta"][VERSION_KEY], "mcp-method": message["method"]} | (
             {"mcp-name": name} if name else {}
         )
 
@@ -184,11 +193,17 @@ class HttpHost(Host):
         else:
             await self._post(message)
 
-    async def listen(self):
-        """Open the GET stream."""
+    async def send_raw(self, data):
+        await self._read(await self.http.post(self.url, content=data))
+
+    async def listen(self, refusable=False):
+        """Open the GET stream, and return the task that reads it."""
         response = await self.http.send(self.http.build_request("GET", self.url), stream=True)
+        if refusable and response.status_code == 429:
+            return await response.aclose()
         assert response.status_code == 200
-        self.exchanges[object()] = asyncio.create_task(self._read(response))
+        self.exchanges[response] = asyncio.create_task(self._read(response))
+        return self.exchanges[response]
 
     async def cancel(self, id):
         if self.era == STATELESS:
@@ -200,7 +215,7 @@ class HttpHost(Host):
 def http_client(key, **headers):
     headers = {"authorization": f"Bearer {key}", "accept": "application/json, text/event-stream"} | headers
     # Plain HTTP to loopback: loading the certificates would be most of a test's time.
-    return httpx2.AsyncClient(headers=headers, trust_env=False, verify=False, timeout=DEADLINE_SECONDS)
+    return httpx2.AsyncClient(headers=headers, trust_env=False, verify=False, timeout=SECONDS)
 
 
 @asynccontextmanager
@@ -284,3 +299,23 @@ async def official_http(url, key, *, era=HANDSHAKE, **options):
         _official(streamable_http_client(url, http_client=http), era, options) as client,
     ):
         yield client
+
+
+COMMANDS = {
+    "proxy": [script("harness-mcp")],
+    "gateway bridge": [script("harness-mcp"), "--gateway"],
+    "all bridge": [script("harness-mcp"), "--all"],
+    "catalog": [script("harnessd"), "--mcp"],
+}
+ENDPOINTS = ("/mcp", "/mcp/gateway", "/mcp/all")
+WAYS = (*ENDPOINTS, *COMMANDS)
+
+
+def connect_to(daemon, way, *, official=False, key=None, variables=None, **options):
+    """A host of one of the `WAYS`. `key` is a key, or an HTTP client that has one."""
+    if isinstance(key, httpx2.Client):
+        key = key.headers["authorization"].removeprefix("Bearer ")
+    if way in ENDPOINTS:
+        return (official_http if official else http_host)(daemon.url + way, key or daemon.token, **options)
+    env = daemon.env | ({"HARNESS_API_KEY": key} if key else {}) | (variables or {})
+    return (official_stdio if official else stdio_host)(COMMANDS[way], env, **options)

@@ -1,0 +1,116 @@
+"""The stdio transport and the catalog."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from harness_site.config import CHECKOUT
+from tests.support.daemon import eventually
+from tests.support.hosts import COMMANDS, script, stdio_host, value
+from tests.support.mcp_schemas import STATELESS
+
+pytestmark = pytest.mark.anyio
+
+LIST = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        [script("harness-mcp")],
+        [script("harness-mcp"), "--all"],
+        [script("webharness-mcp")],
+        [script("harnessd"), "--mcp", "--proxy"],
+        [str(CHECKOUT / "manage.py"), "mcp_stdio", "--proxy"],
+        ["-m", "harness_site", "mcp_stdio", "--gateway"],
+    ],
+)
+def test_no_spelling_of_the_proxy_or_bridge_loads_django_and_each_answers_a_closed_pipe(daemon, command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *command], input=LIST, env=daemon.env, capture_output=True, text=True
+    )
+    assert "tools" in json.loads(done.stdout)["result"]
+    assert done.returncode == 0
+    assert "mcp_gateway" in done.stderr
+    assert "django" not in done.stderr
+
+
+async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(new_daemon, tmp_path):
+    workspace, noisy = tmp_path / "chosen", tmp_path / "noisy"
+    workspace.mkdir()
+    noisy.mkdir()
+    (noisy / "sitecustomize.py").write_text(
+        "import sys\nsys.addaudithook(lambda event, args: event == 'import' and args[0] == 'django' and print('noise'))"
+    )
+    env = new_daemon(PYTHONPATH=noisy, LC_ALL="C", PYTHONIOENCODING="cp1252", PYTHONCOERCECLOCALE=0).env
+    async with stdio_host([*COMMANDS["catalog"], "--mcp-workspace", str(workspace)], env) as host:
+        assert not psutil.Process(host.process.pid).net_connections("inet")
+        text = "Đ\u2028\x85" + "x" * 1_000_000
+        await host.call("write", path="big.txt", content=text)
+        assert (workspace / "big.txt").read_text(encoding="utf-8") == text
+        assert "Đ\u2028" in await host.call("bash", command="cat; head -c 5 big.txt")
+        assert (await host.failure("read", path="../noisy/sitecustomize.py"))["message"]
+
+        await host.send_raw(b'"' + b"x" * 9 * 2**20 + b'"')
+        assert "HARNESS_MAX_BODY_BYTES" in (await host.response(None))["error"]["message"]
+
+        async def begin_sleeping(seconds):
+            arguments = {"command": f"echo begun; exec sleep {seconds}"}
+            id = await host.begin("tools/call", {"name": "bash", "arguments": arguments, "_meta": {"progressToken": 1}})
+            children = psutil.Process(host.process.pid).children
+            return id, eventually(lambda: [child for child in children(True) if child.cmdline()[-1:] == [seconds]])[0]
+
+        await asyncio.sleep(0.3)  # Output that follows other output closely is not reported.
+        id, sleeper = await begin_sleeping("501")
+        await host.next(where=lambda message: message.get("params", {}).get("message") == "begun")
+        await host.cancel(id)
+        assert await host.result("ping") == {}
+        eventually(lambda: not sleeper.is_running())
+        _, sleeper = await begin_sleeping("502")
+    assert id not in [message.get("id") for message in host.received]
+    eventually(lambda: not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_a_call_that_needs_consent_returns_in_time_and_its_approval_has_one_use(connect, daemon, approver):
+    marker = daemon.folder() / "ran"
+    asking = {"command": f"echo once >> {marker}", "unsandboxed": True}
+    async with connect("catalog", variables={"HARNESS_MAX_WAIT_SECONDS": "0.3"}) as host:
+        pending = await host.failure("bash", **asking)
+        assert (pending["code"], marker.exists()) == ("approval_pending", False)
+        assert approver.post(f"/v1/approvals/{pending['approval_id']}/approve").is_success
+        await host.call("bash", **asking)
+        again = await host.failure("bash", **asking)
+    assert marker.read_text() == "once\n"
+    assert daemon.get(f"/v1/approvals/{again['approval_id']}")["status"] == "withdrawn"
+
+
+async def test_consent_to_a_call_is_asked_by_dialog_in_both_eras(connect, daemon, approver):
+    params = {"name": "bash", "arguments": {"command": "echo outside", "unsandboxed": True}}
+    async with connect("catalog", capabilities={"elicitation": {"url": {}}}) as host:
+        calling = await host.begin("tools/call", params)
+        dialog = await host.next("elicitation/create")
+        await host.reply(dialog, action="decline")
+        assert dialog["params"]["url"] in value((await host.response(calling))["result"])["error"]["message"]
+        host.check_all()
+
+        host.era, host.received = STATELESS, []
+        ((approval_id, asked),) = (await host.result("tools/call", params))["inputRequests"].items()
+        assert asked["params"]["url"] == dialog["params"]["url"]
+        calling = await host.begin("tools/call", params | {"inputResponses": {approval_id: {"action": "accept"}}})
+        assert approver.post(f"/v1/approvals/{approval_id}/approve").is_success
+        assert "outside" in value((await host.response(calling))["result"])
+
+
+async def test_the_catalog_comes_in_pages(connect):
+    async with connect("catalog", variables={"HARNESS_MAX_PAGE_SIZE": "7"}) as host:
+        pages = [await host.result("tools/list")]
+        while "nextCursor" in pages[-1]:
+            pages.append(await host.result("tools/list", {"cursor": pages[-1]["nextCursor"]}))
+    names = [tool["name"] for page in pages for tool in page["tools"]]
+    assert len(pages[0]["tools"]) == 7
+    assert len(names) == len(set(names))
+    assert {"read", "write", "edit", "bash", "ls", "glob", "grep"} <= set(names)
