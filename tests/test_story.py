@@ -66,9 +66,8 @@ async def test_a_host_has_a_failing_test_fixed_and_committed_and_follows_up(new_
     assert first["cost_usd"] == pytest.approx(4 * TURN_COST, rel=1e-9)
     assert shell(run_tests).returncode == 0
     assert shell("git log --format='%s by %an' -1 && git status --porcelain").stdout == "Count quantities by Test\n"
-    before, found, _, _, after = daemon.outputs(started["run_id"])
-    assert "FAILED" in before
-    assert "basket.py" in found
+    *looked, _, after = daemon.outputs(started["run_id"])
+    assert all(text in "".join(looked) for text in ("FAILED", "basket.py:1", "price for price"))
     assert "OK" in after
     assert daemon.token not in after
     assert "Commit subjects are imperative." in agent.requests[0].system

@@ -87,7 +87,7 @@ async def test_hosts_stay_connected_while_the_daemon_is_down_comes_up_and_restar
 @pytest.mark.parametrize("way", RELAYS)
 async def test_loopback_is_reached_directly_whatever_the_http_proxy(connect, daemon, stranger, way):
     address, seen = stranger
-    variables = {name: f"http://{address}" for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY")}
+    variables = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), f"http://{address}")
     variables |= {"NO_PROXY": "", "no_proxy": "", "HARNESS_ADDR": daemon.url.replace("127.0.0.1", "localhost")}
     async with connect(way, variables=variables) as host:
         assert "runs" in await host.call("list_runs")
@@ -132,7 +132,9 @@ async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs
 
     async def use(way):
         async with stdio_host([*COMMANDS[way], "--start"], place.env, cwd=place.workspace) as host:
-            started = await host.call("start_run", prompt="Hello.", workspace=str(place.user_home / "harness-workspace"))
+            started = await host.call(
+                "start_run", prompt="Hello.", workspace=str(place.user_home / "harness-workspace")
+            )
             assert (await host.call("wait_for_run", run_id=started["run_id"]))["output"] == "Done."
             assert not psutil.Process(host.process.pid).children()
 
