@@ -37,7 +37,10 @@ _UNATTENDED = {
     "DEBIAN_FRONTEND": "noninteractive",
 }
 
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+@")
+# Before the host, in conda's /t/TOKEN/, or in the query.
+_URL_LOGIN = re.compile(
+    r"""(?<=://)[^/\s]+@|(?<=/)t/[\w-]{16,}/|(?<=[?&])\w*(token|key|secret)=[^&\s"']*""", re.IGNORECASE
+)
 _SECRET_SETTING = re.compile(
     r"^[^=\n]*(token|passw(or)?d|secret|auth|credential|\bkey\b|api.?key)[^=\n]*[=:].*$", re.IGNORECASE | re.MULTILINE
 )

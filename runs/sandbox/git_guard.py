@@ -17,7 +17,7 @@ from typing import NamedTuple
 from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from runs import paths
-from runs.sandbox.repository import Repository, settings_in, settings_text
+from runs.sandbox.repository import Repository, embedded_in, settings_in, settings_text
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 class GitGuard:
-    """Watches the workspace's repository with its submodules and worktrees, and those in its direct subfolders."""
+    """Watches the repositories of the workspace and its direct subfolders, and all that their git would enter."""
 
     def __init__(self, workspace: str, repository: Repository | None) -> None:
         self._workspace = Path(workspace)
@@ -102,21 +102,26 @@ class GitGuard:
         return bool(_HARMLESS.fullmatch(key)) and not key.endswith(".mergeoptions")
 
     def _watched(self) -> Iterator[tuple[Path, Entry]]:
-        tops = [self._workspace, *_folders(self._workspace)]
-        pending, seen = [*self._outer, *(top / ".git" for top in tops if os.path.lexists(f"{top}/.git"))], set()
+        # Each git folder, or pointer to one, with its working tree where that is known.
+        pending: list[tuple[Path, Path | None]] = [(folder, self._workspace) for folder in self._outer]
+        pending += [(top / ".git", top) for top in (self._workspace, *_folders(self._workspace))]
+        seen = set()
         while pending:
-            if (path := pending.pop()) in seen or not (entry := _entry(path)):
+            path, top = pending.pop()
+            if (path, top) in seen or not (entry := _entry(path)):
                 continue
-            seen.add(path)
+            seen.add((path, top))
             if stat.S_ISDIR(entry.mode):
                 yield from _runnable(path)
-                pending += [path / "commondir", *_folders(path / "worktrees"), *_submodules(path / "modules")]
+                others = [path / "commondir", *_folders(path / "worktrees"), *_submodules(path / "modules")]
+                pending += [(other, None) for other in others]
+                pending += [(nested / ".git", nested) for nested in (embedded_in(top, path / "index") if top else ())]
                 continue
             # A `.git` or `commondir` that leads elsewhere: follow it where we can watch, and else it is the change.
             target = os.fsdecode(entry.data or b"/").removeprefix("gitdir:").replace("\0", "").strip()
             named = Path(os.path.realpath(path.parent / target))
-            if named.is_dir() and any(named.is_relative_to(root) for root in (self._workspace, *self._outer)):
-                pending.append(named)
+            if os.path.isdir(named) and any(named.is_relative_to(root) for root in (self._workspace, *self._outer)):
+                pending.append((named, top))
             else:
                 yield path, entry
 

@@ -1,5 +1,6 @@
 """The git repository to which a workspace belongs, and the user's git settings for it."""
 
+import functools
 import os
 import re
 import shutil
@@ -62,6 +63,20 @@ def _git_dir(top: str) -> str | None:
     return git_dir if points_back and os.path.isdir(f"{git_dir}/objects") else None
 
 
+def embedded_in(top: Path, index: Path) -> list[Path]:
+    """The repositories that an index records, declared as submodules or not. `git status` runs git in each."""
+    try:
+        return _embedded_in(top, os.stat(index).st_ctime_ns)
+    except (OSError, Unavailable):  # Git hangs on a pipe that the settings include, which must not stop their check.
+        return []
+
+
+@functools.lru_cache(1024)
+def _embedded_in(top: Path, _index_changed: int) -> list[Path]:
+    names = re.findall(r"\x00160000 \w+ \d\t([^\0]+)", "\0" + _ask_git(str(top), "ls-files", "--stage", "-z"))
+    return [path for name in names if (path := Path(realpath(top / name))).is_relative_to(top)]
+
+
 def user_settings(folder: str) -> dict[str, str]:
     """Who the user is in that folder, and those of their settings that hold no secret and need no key."""
     fields = _ask_git(folder, "config", "--list", "--show-scope", "-z").split("\0")
@@ -93,10 +108,12 @@ def settings_text(settings: Iterable[tuple[str, str]]) -> str:
 
 def _ask_git(folder: str, *arguments: str, stdin: bytes = b"") -> str:
     """Outside the sandbox, whose shape depends on the answer. Only for commands that start no other program."""
+    # With no protocol allowed, a partial clone cannot fetch what it lacks.
+    variables = {"XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", ""), "GIT_ALLOW_PROTOCOL": ""}
     try:
         answer = subprocess.run(
             [shutil.which("git", path=_SYSTEM_PATH) or "git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
-            env=child_environment() | {"XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", "")},
+            env=child_environment() | variables,
             input=stdin,
             capture_output=True,
             timeout=10,

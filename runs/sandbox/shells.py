@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from harness_site.caller import Caller
 from harness_site.config import MIB
-from harness_site.errors import Busy, NotFound
+from harness_site.errors import Busy, HarnessError, NotFound
 from harness_site.text import clean, shorten
 from runs import truncate
 from runs.paths import Root
@@ -170,7 +170,10 @@ class Shells:
 
     async def _sweep(self) -> None:
         for guard in list(self._guards.values()):
-            notes = await asyncio.to_thread(guard.sweep)
+            try:
+                notes = await asyncio.to_thread(guard.sweep)
+            except HarnessError as error:
+                notes = [f"Git's hooks and settings could NOT be checked; the user must do so. {error.message}"]
             self._notes += [note for note in notes if note not in self._notes]
 
     async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:

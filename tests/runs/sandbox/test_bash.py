@@ -178,6 +178,10 @@ async def test_settings_that_run_a_program_are_put_aside_and_the_rest_stay(agent
     ("command", "hook"),
     [
         ("git init -q new; echo x > new/.git/hooks/pre-commit", "new/.git/hooks/pre-commit"),
+        (
+            "git clone -q . a.d/b; git add a.d/b; echo x > a.d/b/.git/hooks/post-index-change",
+            "a.d/b/.git/hooks/post-index-change",
+        ),
         ("mkdir h; echo x > h/pre-commit; rm -r .git/hooks; ln -s ../h .git/hooks", ".git/hooks/pre-commit"),
         ("mkdir a.d; mv .git a.d/g; echo gitdir: a.d/g > .git; echo x > a.d/g/hooks/update", "a.d/g/hooks/update"),
     ],

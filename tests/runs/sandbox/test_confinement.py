@@ -140,7 +140,7 @@ async def test_keys_stay_out_of_the_environment_and_settings_get_in(agent, monke
 
 async def test_package_settings_arrive_without_their_logins(agent, user_home, monkeypatch):
     npmrc = f"\ufeffregistry=https://npm.example/\r\n//npm.example/:_authToken=hush\r\ncafile={user_home}/ca.pem\r\n"
-    pip = "[global]\nindex-url = https://me:hush@pip.example/simple\n"
+    pip = "[global]\nindex-url = https://me:hush@pip.example/simple\nfind-links = https://pip.example/?token=hush"
     write(user_home, {".npmrc": npmrc, ".config/pip/pip.conf": pip, "ca.pem": "AUTHORITY"})
     monkeypatch.setenv("HTTPS_PROXY", "http://me:hush@proxy.example:3128")
     monkeypatch.setenv("http_proxy", "me:hush@proxy.example:3128")
