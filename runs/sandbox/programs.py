@@ -21,6 +21,7 @@ from runs.sandbox.launcher import Launch
 from runs.sandbox.layout import git_ceiling, layout
 from runs.sandbox.machine import Rule, carve, harness_files, is_under
 from runs.sandbox.process import Process, Sink
+from runs.sandbox.repository import system_git
 from runs.truncate import decode
 from runs.workspaces import Extras, workspace_extras
 
@@ -113,7 +114,8 @@ async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Fi
     if is_confined(caller):
         variables["GIT_CONFIG_GLOBAL"] = os.devnull  # In the sandbox's home, that file is the model's.
     options["variables"] = {**variables, **options.get("variables", {})}
-    return await run(caller, ["git", *(word for each in settings for word in ("-c", each)), *arguments], **options)
+    program = "git" if is_confined(caller) else system_git()
+    return await run(caller, [program, *(word for each in settings for word in ("-c", each)), *arguments], **options)
 
 
 def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -> Launch:
@@ -124,10 +126,8 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
         raise Invalid("A command cannot hold a NUL character.")
     if not (program := shutil.which(argv[0])):
         raise Unavailable(f"{argv[0]} is not on Harness's PATH. Install it.")
-    confined, place = (
-        is_confined(caller, unsandboxed=setup.get("unsandboxed", False)),
-        layout(workspace, caller.origin),
-    )
+    confined = is_confined(caller, unsandboxed=setup.get("unsandboxed", False))
+    place = layout(workspace, caller.origin)
     rules = [*place.rules, *_owners_rules(workspace, extras, place.hidden)]
     for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
         rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))

@@ -31,6 +31,11 @@ class Repository:
     """Holds the objects, hooks and settings. A linked worktree shares it with the others."""
 
 
+def system_git() -> str:
+    """The git to run outside the sandbox."""
+    return shutil.which("git", path=_SYSTEM_PATH) or "git"
+
+
 def repository_of(folder: str) -> Repository | None:
     home = realpath(expanduser("~"))
     for top in map(str, (Path(folder), *Path(folder).parents)):
@@ -112,7 +117,7 @@ def _ask_git(folder: str, *arguments: str, stdin: bytes = b"") -> str:
     variables = {"XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", ""), "GIT_ALLOW_PROTOCOL": ""}
     try:
         answer = subprocess.run(
-            [shutil.which("git", path=_SYSTEM_PATH) or "git", "-C", folder, "-c", "core.fsmonitor=false", *arguments],
+            [system_git(), "-C", folder, "-c", "core.fsmonitor=false", *arguments],
             env=child_environment() | variables,
             input=stdin,
             capture_output=True,

@@ -117,6 +117,8 @@ async def test_a_workspace_that_is_on_path_gains_nothing_by_it(agent, workspace,
     monkeypatch.setenv("PATH", f"{workspace}/bin:{workspace}/tools:{os.environ['PATH']}")
     assert await agent.bash("touch new && cat .env") == "its own"
     assert await agent.refused("cat tools/a")
+    monkeypatch.setattr(config, "max_sandbox_version", 0)
+    assert await agent.text("grep", pattern="its own") == ".env:1:its own"
     assert not (tmp_path / "ran").exists()
 
 
