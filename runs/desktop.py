@@ -19,6 +19,12 @@ _APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
 _DESKTOP_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS")
 
 
+def environment() -> dict[str, str]:
+    """What a program needs to find the desktop, and no secret."""
+    names = (*_DESKTOP_VARIABLES, "PATH", "HOME", "LANG", "XAUTHORITY", "XDG_RUNTIME_DIR")
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def _command(title: str, body: str) -> list[str] | None:
     """The text is passed as arguments, so that it is never read as a script, an option or markup."""
     if sys.platform == "darwin":
@@ -31,8 +37,7 @@ def _command(title: str, body: str) -> list[str] | None:
 async def show(title: str, body: str) -> None:
     if not (command := _command(shorten(title, 100), shorten(body, 400))):
         raise Unavailable("There is no desktop to notify here. On Linux it takes a desktop session and notify-send.")
-    names = (*_DESKTOP_VARIABLES, "PATH", "HOME", "LANG", "XAUTHORITY", "XDG_RUNTIME_DIR")
-    variables = {name: os.environ[name] for name in names if name in os.environ}
+    variables = environment()
     try:
         await asyncio.to_thread(
             subprocess.run, command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True

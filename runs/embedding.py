@@ -44,7 +44,7 @@ class Encoder:
         self._session = onnxruntime.InferenceSession(weights_file, options, providers=["CPUExecutionProvider"])
 
     def embed(self, text: str) -> Vector:
-        """The unit vector of the text's start. Blocks. No batches: in one, a quantised model's texts sway each other."""
+        """The unit vector of the text's start. Blocks. Not batched: quantised, texts would sway each other."""
         import numpy as np
 
         ids = np.array([self._tokenizer.encode(text[: MAX_TOKENS * 40]).ids], dtype=np.int64)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 
-from harness_site.caller import Caller
+from harness_site.caller import DEFAULT_TENANT, Caller
 from runs.tool import HARNESS_APP, Handler, Tool, define
 
 H = TypeVar("H", bound=Handler)
@@ -22,13 +22,17 @@ _built_in: dict[tuple[str, str], Tool] = {}
 _sources: list[Source] = []
 
 
+def add(ready: Tool) -> None:
+    """Register a built-in tool that is already made."""
+    if _built_in.setdefault((ready.app, ready.name), ready) is not ready:
+        raise ValueError(f"Two tools are named {ready.full_name}.")
+
+
 def tool(**options: Any) -> Callable[[H], H]:
     """Register a function as a built-in tool. The options are `Tool`'s fields, and `catalog=False`."""
 
     def register(handler: H) -> H:
-        defined = define(handler, **options)
-        if _built_in.setdefault((defined.app, defined.name), defined) is not defined:
-            raise ValueError(f"Two tools are named {defined.full_name}.")
+        add(define(handler, **options))
         return handler
 
     return register
@@ -58,7 +62,8 @@ def get(name: str) -> Tool:
 
 async def tools(caller: Caller) -> list[Tool]:
     """All that the caller's tenant has, switched on or not."""
-    found = list(built_in().values())
+    # A built-in app keeps data, so like any other app it is the default tenant's.
+    found = [each for each in built_in().values() if each.app == HARNESS_APP or caller.tenant == DEFAULT_TENANT]
     for supplier in _sources:
         found.extend(await supplier(caller))
     return found

@@ -1,0 +1,3 @@
+from mcp_gateway.models.vault import VaultEntry
+
+__all__ = ["VaultEntry"]

@@ -1,0 +1,44 @@
+"""`find_tool`: how a model reaches the tools that are left out of its prompt."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness_site.text import shorten
+from runs import registry
+from runs.search import tool_search
+from runs.session import RunSession
+from runs.tool import Args, Call, Tier
+
+MAX_FOUND = 5
+
+
+class FindArgs(Args):
+    query: Annotated[str, Meta(min_length=1, description="What you want to do, in a few words, or a tool's name.")]
+
+
+@registry.tool(tier=Tier.SAFE, tags=("tools", "search"), read_only=True, workspace=True)
+async def find_tool(call: Call, args: FindArgs) -> str:
+    """Find more tools, which you can then call. There are tools to delegate to subagents, search git history and
+    blame, search earlier conversations, schedule runs, run saved recipes, and check or compact your context, and all
+    those of the user's MCP servers (issue trackers, browsers, databases...). Look here before you do without."""
+    session, catalog = call.session, await registry.catalog(call.caller)
+    # A run has the core tools already. A host may have hidden any of them from its model.
+    tools = [tool for tool in catalog.values() if tool.deferred or not isinstance(session, RunSession)]
+    if named := catalog.get(args.query.strip()):
+        found = [named]
+    else:
+        ranked = await tool_search(args.query, tools, MAX_FOUND)
+        # Each tool that is found stays in the prompt, so those far behind the best are left out.
+        found = [tool for tool, score in ranked if score >= ranked[0][1] / 2]
+    if not found:
+        return f"No tool matches. Try other words, or a name: {shorten(', '.join(t.catalog_name for t in tools), 2000)}"
+    if isinstance(session, RunSession):
+        activated = session.run.progress.activated
+        for tool in found:
+            if tool.deferred and tool.catalog_name not in activated:
+                activated.append(tool.catalog_name)
+                session.journal.changed("progress")
+                session.journal.emit("tool.activated", tool=tool.catalog_name, call_id=call.id)
+    lines = (f"{tool.catalog_name}: {shorten(' '.join(tool.description.split()), 300)}" for tool in found)
+    return "\n".join(["These are the closest, and you can call them now:", *lines])
