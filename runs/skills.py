@@ -39,9 +39,10 @@ def skills_in(workspace: str) -> dict[str, Skill]:
                 folder = Path(base, place, name)
                 # The user may link a skill in from anywhere. A workspace's links are the model's, and must stay in it.
                 bound = paths.Root(Path(base if base == workspace else os.path.realpath(folder)))
-                with suppress(HarnessError):
+                with suppress(HarnessError, OSError):
                     root = paths.Root(bound.resolve(str(folder)))
-                    file = bound.resolve(str(folder / "SKILL.md"))
+                    spellings = (each for each in os.listdir(root.path) if each.lower() == "skill.md")
+                    file = bound.resolve(str(folder / min(spellings, default="SKILL.md")))
                     if status := paths.status_of(file):
                         title, description = _summary(file, status.st_mtime_ns, status.st_size)
                         title = title or clean(name)

@@ -40,7 +40,8 @@ FULL = f"past the {MAX_FILES:,} files or {MAX_TOTAL_BYTES // MIB:,} MiB that are
 
 # Bytes are kept as they are, whatever the workspace's own attributes ask for.
 _ATTRIBUTES = "* -text -filter -ident -working-tree-encoding\n"
-_CONFIG = "[core]\nrepositoryFormatVersion = 0\nfsync = none\ncompression = 1\n"
+# Compressing would be most of the first scan's time, for half of the space.
+_CONFIG = "[core]\nfsync = none\ncompression = 0\n[user]\nname = Harness\nemail = harness@localhost\n"
 _UNSTAGED = re.compile(rb"\0.([^ ]) ([^\0]+)")
 _NOTHING = "0" * 40
 _PLACEHOLDER = ".harness-placeholder"
@@ -153,6 +154,12 @@ class Shadow:
             await self._git(*packing, "update-index", *options, stdin=b"\0".join([*stored, b""]))
         if stored or dropped or was_cut_short or not self._old.tree:
             self._new.tree = (await self._git("write-tree")).decode().strip()
+            # Without a commit to compare the index with, `status` would list every file as new.
+            await asyncio.to_thread(self._set_head, await self._git("commit-tree", self._new.tree))
+
+    def _set_head(self, commit: bytes) -> None:
+        (draft := self._git_dir / "HEAD.new").write_bytes(commit)
+        draft.replace(self._git_dir / "HEAD")
 
     async def _ask_repository(self, *arguments: str) -> str:
         if not (self._place.repository or os.path.lexists(self._root + b"/.git")):

@@ -26,6 +26,8 @@ _BATCH = 200
 class Undone(Struct, omit_defaults=True):
     restored: list[str]
     skipped: list[LeftOut]
+    not_captured: list[LeftOut] = []
+    """What stays as it is, because it was never recorded."""
     kept_in: str = ""
     """The folder that holds a copy of each file that was replaced or removed."""
     next: str = ""
@@ -36,7 +38,8 @@ async def run_undo(*, caller: Caller, run_id: str) -> Undone:
     root, result = paths.Root(Path(run.caller.workspace)), Undone([], [])
     if not root.path.is_dir():
         raise Conflict(f"The run's workspace {root.path} no longer exists.", code="workspace_gone")
-    kept, touched = await asyncio.to_thread(storage.folder_of, run.conversation_id) / new_id("undone"), set[Path]()
+    kept = await asyncio.to_thread(storage.folder_of, run.conversation_id) / new_id("undone")
+    touched: set[Path] = set()
     async with capture.alone(run.caller, touched):
         found = await db(records.stretches, records.changes_of(run, run_ids).filter(undone=False))
         # Removals first, since a file may have taken the place of a folder.
@@ -56,9 +59,7 @@ async def run_undo(*, caller: Caller, run_id: str) -> Undone:
             await db(_mark_undone, run_ids, done)
             result.restored += [root.show(Path(name)) for name in done]
     result.restored.sort()
-    named = {*result.restored, *(each.path for each in result.skipped)}
-    missed = [each for each in await db(not_captured, run, run_ids) if each.path not in named]
-    result.skipped += [LeftOut(each.path, f"not captured: {each.reason}") for each in missed]
+    result.not_captured = await db(not_captured, run, run_ids)
     result.kept_in = str(kept) if kept.exists() else ""
     if result.restored and worktrees.has_clone(run):
         result.next = await worktrees.deliver(run, f"Undo {run.id}")

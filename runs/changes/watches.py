@@ -20,7 +20,7 @@ from runs.changes.versions import Content
 
 BEAT_SECONDS = 1
 # A dead process's shells get a little time to end.
-_LAST_WORDS_NS = (BEAT_SECONDS + 3) * 10**9
+LAST_WORDS_NS = (BEAT_SECONDS + 3) * 10**9
 
 _locks: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
@@ -103,7 +103,7 @@ def watches_in(folder: Path) -> dict[Path, Watch]:
                 path.unlink()
                 continue
             if _try_lock(file):
-                watch.ended_ns = os.fstat(file.fileno()).st_mtime_ns + _LAST_WORDS_NS
+                watch.ended_ns = os.fstat(file.fileno()).st_mtime_ns + LAST_WORDS_NS
     return found
 
 

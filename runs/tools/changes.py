@@ -1,6 +1,7 @@
 """`get_run_diff` and `undo_run`."""
 
 import asyncio
+from typing import Any
 
 from harness_site.caller import Scope
 from harness_site.db import db
@@ -27,11 +28,10 @@ async def undo_run(call: Call, args: wire.RunRef) -> Undone:
     """Put back the files that an ended run changed. Skips any that someone else also changed, leaves commits alone,
     and keeps a copy of what it replaces."""
     result = await run_undo(caller=call.caller, run_id=args.run_id)
-    restored, skipped = len(result.restored), len(result.skipped)
-    result.skipped = result.skipped[: wire.fitting(result.skipped, 3000)]
-    result.restored = result.restored[: wire.fitting(result.restored, wire.MAX_RESULT_BYTES - 3300 - len(result.next))]
-    if (restored, skipped) != (len(result.restored), len(result.skipped)):
-        result.next += (
-            f"In all, {restored} restored and {skipped} skipped. get_run_diff marks each restored file undone."
-        )
+    if wire.size(result) > wire.MAX_RESULT_BYTES:
+        lists: dict[str, list[Any]] = {name: getattr(result, name) for name in ("restored", "skipped", "not_captured")}
+        counts = ", ".join(f"{len(entries)} {name}" for name, entries in lists.items())
+        result.next = f"{wire.head(result.next, 1000)} In all: {counts}. get_run_diff lists them.".strip()
+        for entries in lists.values():
+            del entries[wire.fitting(entries, 1900) :]
     return result

@@ -43,6 +43,6 @@ def _skill(workspace: str, args: SkillArgs) -> str:
         return page or "[The file is empty.]"
     files = (os.path.join(folder, name) for folder, _, names in os.walk(found.root.path) for name in names)
     named = (os.path.relpath(file, found.root.path) for file in itertools.islice(files, MAX_FILES_NAMED))
-    if others := sorted(name for name in named if name != "SKILL.md" and name.isprintable()):
+    if others := sorted(name for name in named if name != found.file.name and name.isprintable()):
         page += f"\n[Other files in {found.root.path}, which `file` reads: {', '.join(others)}]"
     return page or "[The skill is empty.]"

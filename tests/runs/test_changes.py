@@ -1,11 +1,16 @@
 """Diff and undo, through a real daemon."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from harness_site.config import config
+from runs.changes import versions, watches
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.trees import sh, tree
@@ -133,7 +138,7 @@ def test_what_is_left_out_is_named_and_never_deleted(daemon, folder, run):
     shown = diff(daemon, run_id)
     assert names(shown["files"]) == [".gitignore", "out/tracked"]
     assert names(shown["not_captured"]) == [".env", "bad\ufffd", "grows", "node_modules/", "out/a"]
-    assert names(undo(daemon, run_id)["skipped"]) == names(shown["not_captured"])
+    assert names(undo(daemon, run_id)["not_captured"]) == names(shown["not_captured"])
     assert all((folder / name).exists() for name in (".env", "old.log", "out/a", "grows"))
 
 
@@ -174,7 +179,14 @@ def test_a_change_that_either_of_two_commands_could_have_made_is_not_undone(daem
     assert "untold" in names(slow["not_captured"])
     assert diff(daemon, quick)["files"] == [{"path": "named", "status": "added", "uncertain": True}]
     undone = undo(daemon, quick)
-    assert (undone["restored"], names(undone["skipped"])) == ([], ["named", "untold"])
+    assert (undone["restored"], names(undone["skipped"])) == ([], ["named"])
+
+
+def test_runs_in_a_folder_and_its_subfolder_do_not_undo_each_other(daemon, folder, run, waiting_command):
+    (folder / "inner").mkdir()
+    finish = waiting_command("true")
+    run(bash("touch made"), workspace=folder / "inner")
+    assert names(undo(daemon, finish())["skipped"]) == ["inner/made"]
 
 
 def test_what_changes_between_calls_while_a_shell_lives_on_is_named(daemon, model, folder):
@@ -209,9 +221,48 @@ def test_changes_survive_a_crash_in_the_middle_of_a_command(new_daemon, model):
     run_id = daemon.start_run(model.script(bash("echo 2 > a; touch b; sleep 60"), DONE))
     eventually((daemon.workspace / "b").exists)
     daemon.kill()
+    # As if the time that a dead daemon's shells are given had just run out.
+    [watch] = daemon.home.glob("changes/*/watches/*")
+    os.utime(watch, ns=(0, time.time_ns() - watches.LAST_WORDS_NS))
+    sh(daemon.workspace, "sleep 0.05; touch users")
+
     assert daemon.start().wait(run_id)["files_changed"] == ["a", "b"]
-    undo(daemon, run_id)
-    assert sh(daemon.workspace, "ls; cat a") == "a\n1"
+    assert names(undo(daemon, run_id)["not_captured"]) == ["users"]
+    assert sh(daemon.workspace, "ls; cat a") == "a\nusers\n1"
+
+
+def test_an_edit_that_a_crash_left_unrecorded_is_recorded_by_the_next_run(daemon, folder, run):
+    crashed = run(call("write", path="other", content=""))
+    sh(folder, "echo 1 > a")
+    left = watches.Watch(crashed, before={bytes(folder / "a"): versions.read(folder / "a")})
+    store = daemon.home / watches.folder_for(str(folder)).relative_to(config.home)
+    (store / "watches/left").write_bytes(msgspec.msgpack.encode(left))
+    sh(folder, "echo 2 > a")
+    run()
+    assert "-1\n+2\n" in diff(daemon, crashed)["diff"]
+
+
+def test_a_lost_shadow_is_reported_and_made_again(daemon, folder, run, waiting_command):
+    finish = waiting_command("touch unseen")
+    shutil.rmtree(daemon.home / watches.folder_for(str(folder)).relative_to(config.home) / "git/objects")
+    assert names(diff(daemon, finish())["not_captured"]) == ["."]
+    assert names(diff(daemon, run(bash("touch seen")))["files"]) == ["seen"]
+
+
+def test_old_changes_clones_and_shadows_are_deleted(new_daemon, model):
+    daemon = new_daemon(HARNESS_KEEP_CHANGES_DAYS=1e-9).start()
+    sh(daemon.workspace, f"touch a; {REPOSITORY}")
+    status = daemon.run(model.script(bash("touch b"), DONE), workspace_type="worktree")
+    daemon.stop()
+    [state] = daemon.home.glob("changes/*/state")
+    os.utime(state, (0, 0))
+    daemon.start()
+    eventually(lambda: not state.exists())
+    assert [*daemon.home.glob("conversations/*"), *daemon.home.glob("changes/*/git")] == []
+    shown = diff(daemon, status["run_id"])
+    assert (shown["files"], names(shown["not_captured"])) == ([], ["."])
+    resumed = daemon.run(model.script(call("ls"), DONE), conversation_id=status["run_id"])
+    assert "b (0 bytes)" in daemon.outputs(resumed["run_id"])[0]
 
 
 def test_a_command_cannot_reach_the_store_and_reading_makes_none(daemon, run):
@@ -236,7 +287,7 @@ def test_a_hosts_results_are_small_and_their_pages_add_up_to_the_whole(daemon, r
         assert len(text.encode()) < 8000
         return json.loads(text)
 
-    run_id = run(bash("seq 3000 > long; for n in $(seq 70); do touch $(printf %070d $n); done"))
+    run_id = run(bash("seq 3000 > long; for n in $(seq 70); do touch $(printf %0120d $n); done"))
     pages = [tool("get_run_diff", run_id=run_id)]
     while pages[-1]["next_cursor"]:
         pages.append(tool("get_run_diff", run_id=run_id, cursor=pages[-1]["next_cursor"]))

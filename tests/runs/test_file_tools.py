@@ -14,6 +14,7 @@ from harness_site.config import config
 from harness_site.errors import Forbidden, HarnessError, Invalid, NotFound
 from runs import paths, truncate
 from tests.support.file_tools import tools_in
+from tests.support.model_server import call, say
 
 pytestmark = pytest.mark.anyio
 
@@ -206,7 +207,7 @@ async def test_skills_come_from_the_workspace_and_then_the_home(use, root, tmp_p
     from_windows = "\ufeff---\r\nname: ship\r\ndescription: >\r\n  Cut a\r\n  release\r\n---\r\nTag."
     for file, text in {
         root / ".claude/skills/a/SKILL.md": from_windows,
-        root / ".agents/skills/plain/SKILL.md": "# No front matter",
+        root / ".agents/skills/plain/skill.md": "# No front matter",
         user / ".agents/skills/ship/SKILL.md": "Hidden",
         user / ".agents/skills/lint/SKILL.md": "---\ndescription: Use when: tidying\n---\nSee rules.md",
         user / ".agents/skills/lint/rules.md": "Be brief",
@@ -224,6 +225,18 @@ async def test_skills_come_from_the_workspace_and_then_the_home(use, root, tmp_p
         await use("skill", name="lint", file="../ship/SKILL.md")
     with pytest.raises(NotFound, match="lint, plain, ship"):
         await use("skill", name="out")
+
+
+def test_a_model_is_told_of_skills_shown_images_and_survives_unstorable_text(daemon, model):
+    (skill := (folder := daemon.folder()) / ".agents/skills/ship").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("Cut a release")
+    (folder / "shot.png").write_bytes(data := png(Image.new("RGB", (3, 2))))
+    odd = call("write", r'{"path": "odd", "content": "a\ud800\u0000b"}')
+    script = model.script(odd, call("read", path="odd"), call("read", path="shot.png"), say("Done."))
+    status = daemon.run(script, workspace=folder)
+    assert (status["status"], daemon.outputs(status["run_id"])[1]) == ("completed", "1\ta\ufffd\ufffdb")
+    assert "- ship: Cut a release" in script.requests[0].system
+    assert base64.b64encode(data).decode() in str(script.requests[-1].body)
 
 
 @settings(derandomize=True, deadline=None, database=None)
