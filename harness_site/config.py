@@ -96,11 +96,13 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     max_page_size: Count = 200
     """Items in one page of a list."""
     max_queued_runs: Count = 10_000
-    """Runs that wait for a slot."""
+    """Runs that wait for a slot, and likewise unfinished jobs."""
     max_open_streams: Count = 2_000
     """Event streams open on one process."""
     max_subagent_depth: Count = 3
     """Runs started by runs."""
+    max_plan_steps: Count = 100
+    """Steps in a plan or a recipe."""
     max_sandbox_version: Annotated[int, Meta(ge=0)] | None = None
     """Act as on a kernel with this Landlock version, or with 0 as with no sandbox. `bash` then asks where it must."""
 

@@ -37,6 +37,7 @@ INSTALLED_APPS = [
 # Async functions that the daemon calls about once a second.
 HARNESS_DUTIES: list[str] = [
     "runs.approvals.approvals_expire",
+    "recipes.files.files_watch",
     "runs.changes.storage.prune_hourly",
 ]
 

@@ -8,6 +8,7 @@ admin.autodiscover()
 
 urlpatterns = [
     path("v1/", include("runs.api")),
+    path("v1/", include("recipes.api")),
     path("v1/schema", views.SchemaApi.as_view()),
     re_path(r"^v1/", api.no_such_route),
     path("admin/login/<str:secret>", login.login_by_link, name="login-link"),

@@ -19,7 +19,7 @@ from runs import desktop
 from runs.events import status_topic
 from runs.grants import grant_give
 from runs.models import Approval, Run
-from runs.tool import Call, Tier
+from runs.tool import HARNESS_APP, Call, Tier
 from runs.wire import ApprovalView
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class Need:
     """What a person must agree to."""
 
     tool: str
+    app: str = HARNESS_APP
     tier: Tier
     arguments: Any
     reason: str

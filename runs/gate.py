@@ -81,6 +81,7 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
     for_key = () if caller.key == HOME_KEY else ("--key", caller.key)
     need = Need(
         tool=tool.full_name,
+        app=tool.app,
         tier=tool.tier,
         arguments=arguments,
         reason=reason,

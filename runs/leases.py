@@ -39,6 +39,11 @@ def offer(work: Leased) -> None:
     bus.publish(topic(type(work)))
 
 
+def hold(work: Leased) -> None:
+    """Make new work this process's own, since it has already begun here. Call it before `save`."""
+    work.owner, work.epoch, work.due_at = bus.PROCESS_ID, 1, _held_until()
+
+
 def claim(kind: type[Leased], *, limit: int, held: Collection[str]) -> list[Leased]:
     """Take up to `limit` of what is due, oldest first."""
     due = Q(due_at__lte=timezone.now())

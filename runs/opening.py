@@ -6,19 +6,16 @@ from django.utils import timezone
 
 from conversations.history import history_load
 from conversations.messages import Turn
-from harness_site import bus, home
-from harness_site.caller import owner
-from harness_site.db import db
+from harness_site import bus
 from harness_site.errors import Invalid
 from runs import budget, inbox
-from runs.approvals import Need, approval_obtain
 from runs.changes import capture, worktrees
 from runs.events import status_topic
 from runs.lifecycle import Ending, StopReason
 from runs.models import Run
 from runs.session import RunSession
-from runs.tool import Call, Tier
-from runs.workspaces import NEW_FOLDER, workspace_add
+from runs.tool import Call
+from runs.workspaces import workspace_obtain
 
 
 async def run_open(session: RunSession) -> str:
@@ -47,15 +44,7 @@ async def run_open(session: RunSession) -> str:
 async def workspace_prepare(session: RunSession) -> None:
     run = session.run
     if not run.caller.workspace_granted:
-        need = Need(
-            tool=NEW_FOLDER,
-            tier=Tier.DANGEROUS,
-            arguments={"path": run.workspace},
-            reason=f"The run would work in {run.workspace}. A yes lets this and later runs read and change all of it.",
-            fix=home.command("workspace", "add", run.workspace),
-        )
-        await approval_obtain(Call(run.caller, session, "workspace"), need)
-        await db(workspace_add, caller=owner(run.tenant), path=run.workspace)
+        await workspace_obtain(Call(run.caller, session, "workspace"))
         run.caller = run.caller.replace(workspace_granted=True)
         session.journal.changed("caller")
     # Another run may have put a link in its place since it was checked.

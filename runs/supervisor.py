@@ -22,12 +22,15 @@ from runs.models import Leased
 
 logger = logging.getLogger(__name__)
 
+Executor = Callable[[Any, Lease], Awaitable[None]]
+
 TICK_SECONDS = 1
 STOP_SECONDS = 6
 
 exits = AsyncExitStack()
 """Closed when the process stops supervising. For what belongs to the process, such as an upstream server."""
 _tasks: set[asyncio.Task[None]] = set()
+_crews: dict[type[Leased], "_Crew"] = {}
 
 
 def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[None]:
@@ -74,15 +77,19 @@ class _Crew:
         free = self.kind.slots() - sum(not lease.waits for lease in self.held.values())
         claimed = await db(leases.claim, self.kind, limit=free, held=set(self.held)) if free > 0 else []
         for work in claimed:
-            self.held[work.id] = lease = Lease(work, self._slot_freed)
-            lease.task = spawn(self._execute(work, lease), work.id)
+            self.start(work, import_string(self.kind.EXECUTOR))
         self._is_full = len(claimed) >= free
         if self._is_full and claimed:
             self._listener.wake()  # A slot may have come free meanwhile.
 
-    async def _execute(self, work: Leased, lease: Lease) -> None:
+    def start(self, work: Leased, executor: Executor) -> Lease:
+        self.held[work.id] = lease = Lease(work, self._slot_freed)
+        lease.task = spawn(self._execute(executor, work, lease), work.id)
+        return lease
+
+    async def _execute(self, executor: Executor, work: Leased, lease: Lease) -> None:
         try:
-            await import_string(self.kind.EXECUTOR)(work, lease)
+            await executor(work, lease)
         finally:
             del self.held[work.id]
             self._slot_freed()
@@ -90,6 +97,11 @@ class _Crew:
     def _slot_freed(self) -> None:
         if self._is_full:
             self._listener.wake()
+
+
+def take_on(work: Leased, executor: Executor) -> Lease:
+    """Keep the lease of work that `leases.hold` has made this process's, until `executor` returns."""
+    return _crews[type(work)].start(work, executor)
 
 
 async def _keep_up(duty: Callable[[], Awaitable[None]]) -> None:
@@ -110,7 +122,8 @@ async def supervise(*, adopt: bool = False) -> AsyncIterator[None]:
     with main_loop():
         spawn(bus.watch(after=await db(bus.latest)))
         for kind in kinds:
-            spawn(_Crew(kind).work())
+            _crews[kind] = _Crew(kind)
+            spawn(_crews[kind].work())
         for duty in settings.HARNESS_DUTIES if adopt else ():
             spawn(_keep_up(import_string(duty)))
         try:

@@ -9,14 +9,15 @@ from django.db.models import Q
 from django.utils import timezone
 
 from harness_site import bus, home
-from harness_site.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.caller import DEFAULT_TENANT, Caller, Scope, owner
 from harness_site.config import ENV_FILES, config
-from harness_site.db import transaction
+from harness_site.db import db, transaction
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.keys import digest, name_check
 from harness_site.memo import Memo
-from runs.approvals import approval_approve
+from runs.approvals import Need, approval_approve, approval_obtain
 from runs.models import Approval, Workspace
+from runs.tool import Call, Tier
 
 WORKSPACES_TOPIC = "workspaces"
 """Publish this after changing a `Workspace`."""
@@ -139,6 +140,20 @@ def workspace_add(*, caller: Caller, path: str, name: str = "", shared: bool = F
         if Path(approval.arguments["path"]).is_relative_to(folder):
             approval_approve(caller=caller, approval_id=approval.id)
     return workspace
+
+
+async def workspace_obtain(call: Call) -> None:
+    """Ask a person whether the caller's folder may be a workspace, and register it. Raises `ConsentDenied`."""
+    folder = call.caller.workspace
+    need = Need(
+        tool=NEW_FOLDER,
+        tier=Tier.DANGEROUS,
+        arguments={"path": folder},
+        reason=f"This would work in {folder}. A yes lets this and later runs read and change all of it.",
+        fix=home.command("workspace", "add", folder),
+    )
+    await approval_obtain(call, need)
+    await db(workspace_add, caller=owner(call.caller.tenant), path=folder)
 
 
 @transaction()

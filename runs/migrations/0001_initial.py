@@ -82,6 +82,7 @@ class Migration(migrations.Migration):
                 ("lineage", models.TextField(blank=True, help_text="The runs that wait with it.")),
                 ("call_id", models.CharField(max_length=128)),
                 ("tool", models.TextField()),
+                ("app", models.TextField(help_text="The bundleId with which the tool's name begins.")),
                 ("tier", models.CharField(max_length=16)),
                 ("arguments", harness_site.fields.EncryptedField(editable=False)),
                 ("reason", models.TextField()),

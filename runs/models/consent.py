@@ -29,6 +29,7 @@ class Approval(models.Model):
     lineage = models.TextField(blank=True, help_text="The runs that wait with it.")
     call_id = models.CharField(max_length=128)
     tool = models.TextField()
+    app = models.TextField(help_text="The bundleId with which the tool's name begins.")
     tier = models.CharField(max_length=16)
     arguments: EncryptedField[Any] = EncryptedField()
     reason = models.TextField()

@@ -1,0 +1,127 @@
+"""Find what is wrong with a plan before any of it runs."""
+
+import re
+
+import msgspec
+
+from harness_site.caller import Caller
+from harness_site.config import config
+from harness_site.errors import HarnessError, Invalid, TooLarge
+from harness_site.text import shorten
+from recipes import variables
+from recipes.plans import Definition, Json, Plan, Step
+from recipes.steps import INTENT, failure, step_check, step_tool
+from runs import registry
+from runs.names import tool_resolve
+from runs.tool import Tool
+
+RECIPE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+
+
+def _shape_check(steps: list[Step]) -> None:
+    if not steps:
+        raise Invalid("A plan needs at least one step.", field="steps")
+    if len(steps) > config.max_plan_steps:
+        raise TooLarge(f"A plan may have {config.max_plan_steps} steps (HARNESS_MAX_PLAN_STEPS).", field="steps")
+    for step in steps:
+        if step.result_key and not variables.NAME.fullmatch(step.result_key):
+            raise Invalid(
+                f"The resultKey {shorten(step.result_key, 80)!r} must be letters, digits, _ and -, a letter first.",
+                field="steps",
+            )
+
+
+def definition_check(definition: Definition) -> None:
+    """What holds whichever apps are running. An error's `field` detail names the field at fault."""
+    if not RECIPE_NAME.fullmatch(definition.name):
+        raise Invalid("A recipe's name is 1 to 64 letters, digits, _ and -.", field="name")
+    if not all(trigger.strip() for trigger in definition.triggers):
+        raise Invalid("A trigger is empty. Give it a word, or remove it.", field="triggers")
+    for name in definition.params:
+        if not variables.NAME.fullmatch(name):
+            raise Invalid(
+                f"The parameter {shorten(name, 80)!r} must be letters, digits, _ and -, a letter first.", field="params"
+            )
+    _shape_check(definition.steps)
+
+
+def params_used(steps: list[Step]) -> list[str]:
+    """The variables that no earlier step gives a value."""
+    needed: dict[str, None] = {}
+    results = set()
+    for step in steps:
+        needed |= {name: None for name in variables.used(step.args) if name not in results}
+        results.add(step.result_key)
+    return list(needed)
+
+
+async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -> Tool:
+    """`later` names the variables that have no value yet, and will."""
+    step, tool = plan.steps[index], None
+    try:
+        tool = step_tool(await tool_resolve(caller, step.tool), plan)
+        if plan.is_literal:
+            return tool  # The gate checks it, with nothing done before.
+        step_check(caller, tool)
+        used = variables.used(step.args)
+        if unknown := [name for name in used if name not in later and name not in plan.params]:
+            raise Invalid(
+                f"${unknown[0]} is neither a parameter nor an earlier step's resultKey. Give it in params, or write "
+                "$$ for a dollar sign.",
+                code="unknown_variable",
+                variable=unknown[0],
+            )
+        if later.isdisjoint(used):
+            tool.parse(variables.substitute(step.args, plan.params))
+        else:
+            _fields_check(tool, step.args)
+        return tool
+    except HarnessError as error:
+        raise failure(error, plan, index, tool) from None
+
+
+def _fields_check(tool: Tool, args: Json) -> None:
+    if missing := [name for name in tool.schema.get("required", ()) if name not in args]:
+        raise Invalid(f"{tool.name} needs the argument `{missing[0]}`.", code="invalid_arguments")
+    is_closed = tool.schema.get("additionalProperties", (tool.app, tool.name) not in registry.built_in()) is False
+    if is_closed and (extra := [name for name in args if name not in tool.schema.get("properties", ())]):
+        raise Invalid(f"{tool.name} has no argument `{shorten(extra[0], 80)}`.", code="invalid_arguments")
+
+
+async def plan_check(*, caller: Caller, plan: Plan, start: int = 0) -> list[Tool]:
+    """The tool of each step from `start` on. Raises at the first whose name, variables or arguments are wrong."""
+    _shape_check(plan.steps)
+    tools, results = [], set[str]()
+    for index, step in enumerate(plan.steps):
+        if index >= start:
+            tools.append(await _step_check(caller, plan, index, results))
+        results.add(step.result_key)
+    return tools
+
+
+def plan_bind(plan: Plan) -> list[Step]:
+    """The steps with the parameters filled in. As a plan's steps, they do just what this plan does."""
+    if plan.is_literal:
+        return [msgspec.structs.replace(step, args=variables.escape(step.args)) for step in plan.steps]
+    steps, params = [], dict(plan.params)
+    for step in plan.steps:
+        steps.append(msgspec.structs.replace(step, args=variables.substitute(step.args, params, partly=True)))
+        params.pop(step.result_key, None)
+    return steps
+
+
+async def definition_problems(*, caller: Caller, definition: Definition) -> dict[str, list[str]]:
+    """By field, all that would stop the recipe from running now, if it were given only its declared parameters."""
+    try:
+        definition_check(definition)
+    except HarnessError as error:
+        return {error.details["field"]: [error.message]}
+    plan = Plan(steps=definition.steps, params=definition.params, recipe=definition.name)
+    problems, later = [], {INTENT, *(name for name, default in definition.params.items() if default is None)}
+    for index, step in enumerate(plan.steps):
+        try:
+            await _step_check(caller, plan, index, later)
+        except HarnessError as error:
+            problems.append(error.message)
+        later.add(step.result_key)
+    return {"steps": problems} if problems else {}

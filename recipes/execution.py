@@ -1,0 +1,220 @@
+"""Carry out a plan, a step at a time. It is stored as a job only once it has to outlast its call."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+from django.utils import timezone
+
+from harness_site import bus
+from harness_site.caller import Caller
+from harness_site.db import db
+from harness_site.errors import HarnessError, internal_error
+from recipes import variables
+from recipes.checks import plan_check
+from recipes.models import Job
+from recipes.plans import Plan, Progress
+from recipes.steps import failure, masked, secrets_in, step_arguments, step_judge
+from runs import gate, leases, supervisor
+from runs.approvals import ConsentNeeded, approvals_withdraw
+from runs.leases import Lease, LeaseLost
+from runs.tool import Call, Session, Tool
+from runs.workspaces import workspace_obtain
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+UNKNOWN_OUTCOME = (
+    "Harness stopped while this step ran, so its outcome is unknown: it may have had all, some or none of its effect. "
+    "Check before you repeat it."
+)
+
+
+def job_topic(job_id: str) -> str:
+    return f"job:{job_id}"
+
+
+def cancel_topic(job_id: str) -> str:
+    return f"job-cancel:{job_id}"
+
+
+def ending(progress: Progress) -> dict[str, Any]:
+    """The fields of a job that has ended."""
+    return {
+        "progress": progress,
+        "status": Job.Status.FAILED if progress.error else Job.Status.COMPLETED,
+        "error_code": progress.error["code"] if progress.error else "",
+        "ended_at": timezone.now(),
+        "due_at": None,
+    }
+
+
+class Execution(Session):
+    def __init__(self, id: str, caller: Caller, plan: Plan, progress: Progress, *, never_asks: bool) -> None:
+        super().__init__(id)
+        self.caller, self.plan, self.progress, self.never_asks = caller, plan, progress, never_asks
+        self.lease: Lease | None = None
+        """None until it is a job."""
+        self.settled = asyncio.Event()
+        """It has ended, or become a job."""
+        self._task: asyncio.Task[None]
+        self._saving = asyncio.Lock()
+        self._waiting: ExitStack | None = None
+
+    def as_job(self, **fields: Any) -> Job:
+        plan, caller = self.plan, self.caller
+        title = plan.recipe or ", ".join(dict.fromkeys(step.tool for step in plan.steps))[:200]
+        about = {"tenant": caller.tenant, "key": caller.key, "caller": caller, "recipe": plan.recipe, "title": title}
+        state = {"plan": plan, "progress": self.progress, "never_asks": self.never_asks}
+        return Job(id=self.id, **about | state | fields)
+
+    def start(self, tools: list[Tool] | None = None) -> asyncio.Task[None]:
+        self._task = supervisor.spawn(self._work(tools), self.id)
+        self._task.add_done_callback(lambda _: self.settled.set())
+        return self._task
+
+    async def become_job(self) -> None:
+        """Store the work as it stands, without disturbing the step that runs."""
+        async with self._saving:
+            if self.lease or self._task.done():
+                return
+            job = self.as_job()
+            leases.hold(job)
+            await db(job.save, force_insert=True)
+            self.lease = supervisor.take_on(job, lambda *_: self.attend())
+            if self._waiting:
+                self._waiting.enter_context(self.lease.idle())
+        self.settled.set()
+
+    async def attend(self) -> None:
+        """Let the work go on for as long as the lease is held and nobody cancels the job."""
+        with bus.listen(cancel_topic(self.id)) as listener:
+            self._task.add_done_callback(listener.wake)
+            try:
+                await listener.wait()
+            finally:
+                self._task.cancel()
+                await asyncio.wait([self._task])
+
+    async def _work(self, tools: list[Tool] | None) -> None:
+        try:
+            async with self.exits:
+                await self._steps(tools)
+        except LeaseLost:
+            raise
+        except Exception as error:
+            if not isinstance(error, HarnessError):
+                logger.exception("%s failed", self.id)
+            told = (error if isinstance(error, HarnessError) else internal_error()).as_json()["error"]
+            self._note(error=masked(msgspec.to_builtins(told), self.progress.secrets) | {"code": told["code"]})
+        async with self._saving:
+            if self.lease:
+                await self.write(self._end)
+
+    def _end(self) -> None:
+        assert self.lease
+        self.lease.write(**ending(self.progress))
+        approvals_withdraw(self.id)
+        bus.publish(job_topic(self.id))
+
+    async def _steps(self, tools: list[Tool] | None) -> None:
+        plan, first = self.plan, self.progress.done
+        if self.progress.has_begun:
+            raise failure(HarnessError(UNKNOWN_OUTCOME, code="outcome_unknown"), plan, first, None)
+        for index, tool in enumerate(tools or await plan_check(caller=self.caller, plan=plan, start=first), first):
+            try:
+                try:
+                    await self._step(index, tool)
+                except ConsentNeeded:
+                    self._note(has_begun=False)
+                    await self.become_job()
+                    await self._step(index, tool)
+            except LeaseLost:
+                raise
+            except HarnessError as error:
+                raise failure(error, plan, index, tool) from None
+
+    async def _step(self, index: int, tool: Tool) -> None:
+        step, is_last = self.plan.steps[index], index == len(self.plan.steps) - 1
+        if self.progress.needs_folder:
+            await workspace_obtain(self._call("workspace"))
+            await self._save(needs_folder=False)
+        arguments = step.args
+        if not self.plan.is_literal:
+            arguments = variables.substitute(arguments, self.plan.params | self.progress.results)
+        if tool.name == "vault.write":
+            self._note(secrets=self.progress.secrets + secrets_in(arguments.get("value")))
+        call, started = self._call(f"step_{index + 1}"), time.monotonic()
+        result = await gate.call(call, tool, step_arguments(call, tool, arguments, self.progress.secrets))
+        step_judge(tool, result, time.monotonic() - started)
+
+        before, value = self.progress, msgspec.to_builtins(result.value)
+        await self._save(
+            done=index + 1,
+            has_begun=False,
+            value=value,
+            results=before.results | {step.result_key: value} if step.result_key else before.results,
+            blocks=before.blocks + result.blocks if step.result_key or is_last else before.blocks,
+            secrets=before.secrets + secrets_in(value) if tool.name == "vault.read" else before.secrets,
+        )
+
+    def _call(self, id: str) -> Call:
+        return Call(self.caller, self, id, "deny" if self.never_asks else "ask" if self.lease else "raise")
+
+    def _note(self, **changes: Any) -> None:
+        self.progress = msgspec.structs.replace(self.progress, **changes)
+
+    async def _save(self, status: Job.Status = Job.Status.PENDING, **changes: Any) -> None:
+        self._note(**changes)
+        async with self._saving:
+            if self.lease:
+                await super().write(partial(self._store, self.lease, status=status, progress=self.progress))
+
+    def _store(self, lease: Lease, **fields: Any) -> None:
+        lease.write(**fields)
+        bus.publish(job_topic(self.id))
+
+    async def write(self, function: Callable[[], T]) -> T:
+        def if_still_held() -> T:
+            if self.lease:
+                self.lease.write()
+            return function()
+
+        return await super().write(if_still_held)
+
+    @asynccontextmanager
+    async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:
+        if not tool.repeatable:
+            await self._save(has_begun=True)
+        yield
+
+    @asynccontextmanager
+    async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
+        # A tool that passes its call on, as `mcp.call` does, has done nothing yet.
+        await self._save(Job.Status.CONSENT_PENDING, has_begun=False)
+        async with self.awaiting_work():
+            yield
+        await self._save()
+
+    @asynccontextmanager
+    async def awaiting_work(self) -> AsyncIterator[None]:
+        try:
+            with ExitStack() as self._waiting:
+                if self.lease:
+                    self._waiting.enter_context(self.lease.idle())
+                yield
+        finally:
+            self._waiting = None
+
+
+async def execute(job: Job, lease: Lease) -> None:
+    execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
+    execution.lease = lease
+    execution.start()
+    await execution.attend()

@@ -1,0 +1,187 @@
+"""Start, find, await and cancel jobs. REST, MCP, the admin and the commands all come here."""
+
+import dataclasses
+import time
+from contextlib import suppress
+
+import msgspec
+from django.db.models import Count, F, QuerySet
+
+from harness_site import bus
+from harness_site.caller import TOKEN_SCOPES, Caller, Scope
+from harness_site.config import config
+from harness_site.db import db, transaction
+from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
+from harness_site.paging import newest_first
+from harness_site.text import new_id, shorten
+from recipes.checks import plan_check
+from recipes.execution import Execution, cancel_topic, ending, job_topic
+from recipes.models import Job
+from recipes.plans import Plan, Progress
+from runs import leases
+from runs.approvals import LOOK_SECONDS, approvals_pending, approvals_withdraw
+from runs.lifecycle import run_interrupt
+from runs.models import Approval, Run
+from runs.tool import HARNESS_APP, Call, Tool
+from runs.workspaces import workspace_resolve
+
+MAX_IDEMPOTENCY_KEY_CHARACTERS = 200
+
+
+async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = False) -> tuple[Execution, list[Tool]]:
+    """Check all that can be checked without running anything. This is a dry run; the tools are the steps'."""
+    caller.require(Scope.TOOLS_CALL)
+    if plan.recipe:
+        # A model may have written the recipe that the owner runs.
+        caller = caller.replace(scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)))
+    tools, progress = await plan_check(caller=caller, plan=plan), Progress()
+    if any(tool.app == HARNESS_APP for tool in tools):
+        folder, is_known = await db(workspace_resolve, caller=caller, wanted=plan.workspace)
+        caller = caller.replace(workspace=str(folder), workspace_granted=caller.workspace_granted and is_known)
+        progress = Progress(needs_folder=not is_known and any(tool.workspace for tool in tools))
+    return Execution(new_id("job"), caller, plan, progress, never_asks=never_asks), tools
+
+
+async def job_start(*, caller: Caller, plan: Plan, never_asks: bool = False, idempotency_key: str = "") -> Job:
+    """Queue a plan. The same idempotency key finds the job that it started, and starts no other."""
+    if len(idempotency_key) > MAX_IDEMPOTENCY_KEY_CHARACTERS:
+        raise Invalid(f"An idempotency key may have {MAX_IDEMPOTENCY_KEY_CHARACTERS} characters.")
+    # Before the check, which an app that has since gone down would fail.
+    if idempotency_key and (earlier := await db(_started_earlier, caller, plan, idempotency_key)):
+        return earlier
+    execution, _ = await execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
+    return await db(_queue, execution.as_job(idempotency_key=idempotency_key))
+
+
+@transaction()
+def _queue(job: Job) -> Job:
+    if job.idempotency_key and (earlier := _started_earlier(job.caller, job.plan, job.idempotency_key)):
+        return earlier
+    if (queued := Job.objects.filter(due_at__isnull=False).count()) >= config.max_queued_runs:
+        raise Busy(f"{queued} jobs are unfinished (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
+    leases.offer(job)
+    job.save(force_insert=True)
+    return job
+
+
+def _started_earlier(caller: Caller, plan: Plan, idempotency_key: str) -> Job | None:
+    keyed = Job.objects.exclude(idempotency_key="")
+    job = keyed.filter(key=caller.key, tenant=caller.tenant, idempotency_key=idempotency_key).first()
+    # The recipe may have been edited since.
+    if job and job.plan != (msgspec.structs.replace(plan, steps=job.plan.steps) if plan.recipe else plan):
+        raise Conflict(
+            f"That idempotency key started {job.id}, with a different request. Use a new key.",
+            code="idempotency_key_reused",
+        )
+    return job
+
+
+def _visible(caller: Caller) -> QuerySet[Job]:
+    if not (caller.can(Scope.TOOLS_CALL) or caller.can(Scope.APPROVE)):
+        caller.require(Scope.RUNS_READ)
+    return Job.objects.filter(tenant=caller.tenant)
+
+
+def job_is_own(*, caller: Caller, job: Job) -> bool:
+    """Consent is given to one key, so the rest of its tenant sees how a job stands, and not what it holds."""
+    return caller.key == job.key or caller.can(Scope.ADMIN)
+
+
+def job_get(*, caller: Caller, job_id: str) -> Job:
+    if not (job := _visible(caller).filter(id=job_id).first()):
+        raise NotFound(f"There is no job {shorten(job_id, 80)!r}.")
+    return job
+
+
+def job_list(
+    *, caller: Caller, status: str | None = None, recipe: str = "", limit: int = 50, cursor: str = ""
+) -> tuple[list[Job], str | None]:
+    wanted = {name: value for name, value in {"status": status, "recipe": recipe}.items() if value}
+    return newest_first(_visible(caller).filter(**wanted).defer("plan", "progress"), limit=limit, cursor=cursor)
+
+
+def job_counts(*, caller: Caller) -> dict[str, int]:
+    """One that waits for consent counts as pending."""
+    counts = dict(_visible(caller).values_list("status").annotate(Count("id")))
+    ended = {status.value: counts.get(status, 0) for status in Job.ENDED}
+    return {"pending": sum(counts.get(status, 0) for status in Job.UNFINISHED), **ended}
+
+
+def job_runs(job: Job) -> QuerySet[Run]:
+    """The agent runs that its steps started."""
+    keyed = Run.objects.exclude(idempotency_key="").filter(tenant=job.tenant)
+    return keyed.filter(idempotency_key__range=(f"{job.id}:step_0", f"{job.id}:step_z")).order_by("id")
+
+
+@transaction()
+def job_cancel(*, caller: Caller, job_id: str) -> Job:
+    """Stop a job and the runs that it started. What its steps have done stays done."""
+    job = job_get(caller=caller, job_id=job_id)
+    if not (job_is_own(caller=caller, job=job) or caller.can(Scope.APPROVE)):
+        raise Forbidden(f"Job {job.id} is the key {job.key!r}'s. Cancel it with that key, or in the admin.")
+    # From here on its owner can write nothing more.
+    if not Job.objects.filter(id=job.id, status__in=Job.UNFINISHED).update(epoch=F("epoch") + 1, owner=""):
+        raise Conflict(f"Job {job.id} has already ended. Wait for it to read its result.", code="job_not_active")
+    job.refresh_from_db()
+    effect = "It may have had some effect." if job.progress.has_begun else "It was not carried out."
+    step = min(job.progress.done + 1, len(job.plan.steps))
+    error = {"code": "cancelled", "message": f"The job was cancelled at step {step}. {effect}", "step": step}
+    Job.objects.filter(id=job.id).update(**ending(msgspec.structs.replace(job.progress, error=error)))
+    approvals_withdraw(job.id)
+    for run_id in job_runs(job).filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
+        run_interrupt(run_id)
+    bus.publish(job_topic(job.id), cancel_topic(job.id))
+    job.refresh_from_db()
+    return job
+
+
+def job_approval(job: Job) -> Approval | None:
+    """What it waits for a person to answer."""
+    return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
+
+
+def job_look(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
+    """The job, and the approval that it waits for."""
+    job = job_get(caller=caller, job_id=job_id)
+    if not (approval := job_approval(job)) and not job.has_ended:
+        job.status = Job.Status.PENDING  # Whoever has just answered never reads that it still waits.
+    return job, approval
+
+
+async def job_wait(
+    *, caller: Caller, job_id: str, seconds: float | None, until_asked: bool = False, seen: str = ""
+) -> tuple[Job, Approval | None]:
+    """The job once it has ended or `seconds` have passed, and the approval that it waits for.
+
+    `until_asked` also returns when it waits for an approval, other than `seen`, or no longer waits for `seen`.
+    """
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    with bus.listen(job_topic(job_id)) as listener:
+        while True:
+            job, approval = await db(job_look, caller=caller, job_id=job_id)
+            has_news = until_asked and (approval.id if approval else "") != seen
+            if job.has_ended or has_news or (left := deadline - time.monotonic()) <= 0:
+                return job, approval
+            await listener.wait(min(left, LOOK_SECONDS))
+
+
+async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
+    """Wait for a job for as long as the call may, and let its session put each approval to the person."""
+    started = time.monotonic()
+
+    def left() -> float | None:
+        return None if call.max_wait_seconds is None else max(call.max_wait_seconds - (time.monotonic() - started), 0)
+
+    while True:
+        async with call.session.awaiting_work():
+            job, approval = await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True)
+        if not approval or left() == 0:
+            return job, approval
+        async with call.session.awaiting_approval(dataclasses.replace(call, max_wait_seconds=left()), approval.id):
+            await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True, seen=approval.id)
+
+
+async def job_abandon(*, caller: Caller, job_id: str) -> None:
+    """Whoever waited for the job has been cancelled."""
+    with suppress(HarnessError):
+        await db(job_cancel, caller=caller, job_id=job_id)

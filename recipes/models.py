@@ -1,0 +1,96 @@
+import msgspec
+from django.db import models
+from django.utils import timezone
+
+from harness_site import home
+from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.fields import EncryptedField, StructField
+from recipes.plans import Definition, Plan, Progress
+from runs.models import Leased
+
+
+class Recipe(models.Model):
+    """A plan with a name. Change one with `recipe_save`, which checks it and writes its file."""
+
+    name = models.CharField(max_length=64, help_text="Letters, digits, _ and -.")
+    description = models.TextField(blank=True)
+    triggers = models.JSONField(default=list, blank=True, help_text="Words of an intent that choose this recipe.")
+    params = models.JSONField(default=dict, blank=True, help_text="Each parameter's default; null if it must be given.")
+    steps = models.JSONField(default=list, help_text='A list of {"tool", "args", "resultKey"}.')
+    enabled = models.BooleanField(default=True)
+    tenant = models.SlugField(max_length=64, default=DEFAULT_TENANT)
+    shared = models.BooleanField(default=False, help_text="Every tenant may run it.")
+    file = models.TextField(blank=True, editable=False)
+    file_digest = models.CharField(max_length=64, blank=True, editable=False)
+    """Of the file as it was last read or written. Empty while the file is gone."""
+    updated_at = models.DateTimeField(auto_now=True)
+
+    class Meta:
+        ordering = ["name"]
+        constraints = [models.UniqueConstraint(fields=["tenant", "name"], name="one_recipe_a_name")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def definition(self) -> Definition:
+        return msgspec.convert(self, Definition, from_attributes=True)
+
+    @definition.setter
+    def definition(self, definition: Definition) -> None:
+        for name, value in msgspec.to_builtins(definition).items():
+            setattr(self, name, value)
+
+
+class Job(Leased):
+    """A plan that is carried out apart from the call that asked for it."""
+
+    EXECUTOR = "recipes.execution.execute"
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        CONSENT_PENDING = "consent_pending"
+        COMPLETED = "completed"
+        FAILED = "failed"
+
+    ENDED = (Status.COMPLETED, Status.FAILED)
+    UNFINISHED = (Status.PENDING, Status.CONSENT_PENDING)
+
+    tenant = models.CharField(max_length=64)
+    key = models.CharField(max_length=64)
+    idempotency_key = models.CharField(max_length=200, blank=True)
+    recipe = models.CharField(max_length=64, blank=True, help_text="Its name. The job has its own copy of the plan.")
+    title = models.CharField(max_length=200)
+    status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    error_code = models.CharField(max_length=64, blank=True)
+    never_asks = models.BooleanField(default=False, help_text="A step that needs consent fails.")
+    created_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True)
+
+    caller: StructField[Caller] = StructField(Caller)
+    plan: EncryptedField[Plan] = EncryptedField(Plan)
+    progress: EncryptedField[Progress] = EncryptedField(Progress, default=Progress)
+
+    class Meta(Leased.Meta):
+        indexes = [
+            *Leased.Meta.indexes,
+            models.Index(fields=["tenant", "id"]),
+            models.Index(fields=["tenant", "status", "id"]),
+            models.Index(fields=["recipe", "id"]),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["key", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="one_job_a_key"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in self.ENDED
+
+    @property
+    def admin_url(self) -> str:
+        return f"{home.base_url()}/admin/recipes/job/{self.id}/change/"

@@ -1,0 +1,59 @@
+"""What a plan is, how far it has come, and how a recipe is written."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from runs.tool import Args
+
+Json = dict[str, Any]
+Consent = Literal["auto", "prompt", "deny"]
+
+
+class Step(Args, omit_defaults=True, frozen=True):
+    tool: str
+    args: Json = {}
+    result_key: str = msgspec.field(default="", name="resultKey")
+
+
+class Definition(Args, kw_only=True):
+    """A recipe, as its file and the API hold it."""
+
+    name: str
+    description: Annotated[str, Meta(max_length=2000)] = ""
+    triggers: Annotated[list[Annotated[str, Meta(max_length=200)]], Meta(max_length=100)] = []
+    params: Json = {}
+    """Each parameter's default. One that is null must be given."""
+    steps: list[Step]
+
+
+class Plan(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    steps: list[Step]
+    params: Json = {}
+    recipe: str = ""
+    is_literal: bool = False
+    """Its arguments have no variables: a dollar sign is a dollar sign."""
+    workspace: str = ""
+    """Where the `harness` app's tools work: a path or a registered name. Default: the caller's."""
+
+    @classmethod
+    def of_call(cls, tool: str, args: Json, workspace: str = "") -> "Plan":
+        return cls(steps=[Step(tool=tool, args=args)], is_literal=True, workspace=workspace)
+
+
+class Progress(Struct, kw_only=True, frozen=True, omit_defaults=True):
+    done: int = 0
+    """Steps that have succeeded."""
+    has_begun: bool = False
+    """The next step may have had its effect."""
+    needs_folder: bool = False
+    """A person has yet to allow the workspace."""
+    value: Any = None
+    """The latest step's."""
+    results: Json = {}
+    blocks: tuple[Json, ...] = ()
+    """Images and resources, of the last step and of each that has a `resultKey`."""
+    error: Json | None = None
+    secrets: tuple[str, ...] = ()
+    """What has come from or gone to a vault."""

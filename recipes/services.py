@@ -1,0 +1,147 @@
+"""Find, save and plan recipes. REST, MCP, the admin and the commands all come here."""
+
+import re
+
+import msgspec
+from django.db.models import Q
+
+from harness_site import bus
+from harness_site.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.db import transaction
+from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
+from harness_site.text import shorten
+from recipes import variables
+from recipes.checks import definition_check, params_used, plan_bind
+from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import
+from recipes.jobs import job_get, job_is_own
+from recipes.models import Job, Recipe
+from recipes.plans import Definition, Json, Plan
+from recipes.steps import INTENT
+
+
+def recipe_problems(*, caller: Caller) -> list[str]:
+    """A message for each recipe file that cannot be read."""
+    return list(files_import().values()) if caller.tenant == DEFAULT_TENANT else []
+
+
+def _by_name(caller: Caller, **wanted: object) -> dict[str, Recipe]:
+    """The tenant's own recipe hides a shared one of its name."""
+    if not caller.can(Scope.TOOLS_CALL):
+        caller.require(Scope.RUNS_READ)
+    rows = Recipe.objects.filter(Q(tenant=caller.tenant) | Q(shared=True), **wanted)
+    return {recipe.name: recipe for recipe in sorted(rows, key=lambda row: (row.name, row.tenant == caller.tenant))}
+
+
+def recipe_list(*, caller: Caller) -> list[Recipe]:
+    """Those that the caller can run, by name."""
+    broken = files_import()
+    recipes = _by_name(caller, enabled=True).values()
+    return [recipe for recipe in recipes if not (recipe.file and recipe.name.lower() in broken)]
+
+
+def recipe_get(*, caller: Caller, name: str) -> Recipe:
+    problem = files_import().get(name.lower())
+    recipe = _by_name(caller, name=name, enabled=True).get(name)
+    # Whoever has just broken a file does not expect its last good version to run.
+    if problem and caller.tenant == DEFAULT_TENANT:
+        raise Invalid(problem, code="invalid_recipe")
+    if not recipe or (problem and recipe.file):
+        available = [recipe.name for recipe in recipe_list(caller=caller)][:50]
+        raise NotFound(
+            f"There is no recipe {shorten(name, 80)!r}. The recipes are: {', '.join(available) or 'none yet'}.",
+            code="recipe_not_found",
+            available=available,
+        )
+    return recipe
+
+
+def recipe_matching(*, caller: Caller, intent: str) -> Recipe | None:
+    """The recipe with the longest trigger that the intent has as whole words, in any case."""
+    said, best, longest = " ".join(intent.casefold().split()), None, 0
+    for recipe in recipe_list(caller=caller):
+        for words in (" ".join(trigger.casefold().split()) for trigger in recipe.triggers):
+            if len(words) > longest and words in said and re.search(rf"(?<!\w){re.escape(words)}(?!\w)", said):
+                best, longest = recipe, len(words)
+    return best
+
+
+def _own(caller: Caller, name: str) -> Recipe | None:
+    caller.require(Scope.TOOLS_CALL)
+    # Some file systems would give two names that differ in case one file.
+    recipe = Recipe.objects.filter(tenant=caller.tenant, name__iexact=name).first()
+    if recipe and recipe.shared and not caller.can(Scope.ADMIN):
+        raise Forbidden(f"The recipe {recipe.name} is shared, so changing it takes the admin scope.")
+    return recipe
+
+
+def recipe_save(*, caller: Caller, definition: Definition, enabled: bool = True, shared: bool | None = None) -> Recipe:
+    """Add a recipe, or replace the one of its name. Its apps need not be running."""
+    definition_check(definition)
+    files_import()
+    with transaction():
+        recipe = _own(caller, definition.name) or Recipe(tenant=caller.tenant, name=definition.name)
+        if recipe.name != definition.name and recipe.enabled:
+            raise Conflict(f"There is a recipe {recipe.name!r}. Use that spelling, or another name.", field="name")
+        if shared is not None:
+            caller.require(Scope.ADMIN)
+            recipe.shared = shared
+        recipe.definition, recipe.enabled = definition, enabled
+        file_write(recipe)
+        recipe.save()
+        bus.publish(RECIPES_TOPIC)
+    return recipe
+
+
+def recipe_delete(*, caller: Caller, name: str) -> None:
+    """Remove a recipe and its file. Its jobs stay, and those that have begun go on."""
+    files_import()
+    with transaction():
+        if not (recipe := _own(caller, name)) or recipe.name != name:
+            raise NotFound(f"This tenant has no recipe {shorten(name, 80)!r}.", code="recipe_not_found")
+        recipe.delete()
+        file_remove(recipe)
+        bus.publish(RECIPES_TOPIC)
+
+
+def recipe_params(definition: Definition) -> Json:
+    """Every parameter that it takes, declared or only used, with its default. One that is None must be given."""
+    return definition.params | {name: definition.params.get(name) for name in params_used(definition.steps)}
+
+
+def recipe_plan(*, definition: Definition, params: Json, workspace: str = "") -> Plan:
+    takes = recipe_params(definition)
+    # A misspelt name would otherwise run the recipe with the default.
+    if unknown := [name for name in params if name not in takes and name != INTENT]:
+        raise Invalid(
+            f"{definition.name} has no parameter {shorten(unknown[0], 80)!r}. It takes: {', '.join(takes) or 'none'}.",
+            code="unknown_variable",
+        )
+    defaults = {name: default for name, default in takes.items() if default is not None}
+    return Plan(steps=definition.steps, params=defaults | params, recipe=definition.name, workspace=workspace)
+
+
+def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
+    """Save a completed job's plan as a new recipe. What it wrote to a vault becomes a parameter that must be given."""
+    job = job_get(caller=caller, job_id=job_id)
+    if not job_is_own(caller=caller, job=job):
+        raise Forbidden(f"Job {job.id} is the key {job.key!r}'s.")
+    if job.status != Job.Status.COMPLETED:
+        raise Conflict(f"Job {job.id} is {job.status}. Only a completed job's plan can be saved.")
+    if _own(caller, name):
+        raise Conflict(f"There is a recipe {name!r} already. Choose another name.", field="name")
+    params = dict(job.plan.params)
+    secrets = {secret: f"secret_{number}" for number, secret in enumerate(dict.fromkeys(job.progress.secrets), 1)}
+    for param, value in params.items():
+        if any(secret in text for text in variables.strings(value) for secret in secrets):
+            params[param] = None
+
+    def without_secrets(text: str) -> str:
+        for secret, param in secrets.items():
+            for written in (variables.escape(secret), secret):
+                if written in text:
+                    text, params[param] = text.replace(written, f"${{{param}}}"), None
+        return text
+
+    steps = plan_bind(job.plan) if job.plan.is_literal else job.plan.steps
+    steps = [msgspec.structs.replace(step, args=variables.map_strings(step.args, without_secrets)) for step in steps]
+    return recipe_save(caller=caller, definition=Definition(name=name, params=params, steps=steps))

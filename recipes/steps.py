@@ -1,0 +1,101 @@
+"""What sets a plan's step apart from any other call: when it has failed, and what it may not be given."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from harness_site.caller import Caller
+from harness_site.errors import Forbidden, HarnessError, Invalid
+from harness_site.text import json_text, shorten
+from recipes import variables
+from recipes.plans import Json, Plan
+from runs import gate, wire
+from runs.models import Run
+from runs.tool import HARNESS_APP, Call, Result, Session, Tool
+from runs.watch import run_wait
+
+INTENT = "intent"
+"""The parameter that every recipe may be given."""
+MASK = "[vault value]"
+# A shorter one would be found in any text.
+MIN_SECRET_CHARACTERS = 4
+
+
+def step_tool(tool: Tool, plan: Plan) -> Tool:
+    """The tool as a plan calls it."""
+    if tool.app != HARNESS_APP:
+        return tool
+    if tool.name == "run_recipe":
+        raise Invalid("A plan cannot run a recipe. Copy that recipe's steps, or call it by itself, as `recipe`.")
+    if tool.name == "wait_for_run" and not plan.is_literal:
+        return dataclasses.replace(tool, handler=_wait_to_the_end)
+    return tool
+
+
+async def _wait_to_the_end(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+    """The next step counts on the run's work, so a question or an approval is no reason to stop waiting."""
+    async with call.session.awaiting_work():
+        return await run_wait(caller=call.caller, run_id=args.run_id, seconds=args.timeout_seconds, until=Run.ENDED)
+
+
+def step_check(caller: Caller, tool: Tool) -> None:
+    gate.check(Call(caller, Session()), tool)
+
+
+def step_arguments(call: Call, tool: Tool, arguments: Json, secrets: Iterable[str]) -> Json:
+    if tool.app != HARNESS_APP:
+        return arguments
+    # Runs and schedules store their prompts, and the audit log keeps a granted workspace tool's arguments.
+    is_stored = call.caller.workspace_granted or not tool.workspace
+    if is_stored and masked(arguments, secrets) != arguments:
+        raise Forbidden(f"{tool.name} would store a vault value in clear. Leave it out.", code="vault_value_refused")
+    if tool.name == "start_run" and not arguments.get("idempotency_key"):
+        return arguments | {"idempotency_key": f"{call.session.id}:{call.id}"}  # How a job finds its runs.
+    return arguments
+
+
+def step_judge(tool: Tool, result: Result, elapsed_seconds: float) -> None:
+    """Raise if the tool has answered that its work went badly."""
+    value = result.value
+    if result.failed:
+        raise HarnessError(f"{tool.full_name} failed.", code="server_error", status=500, body=result.text)
+    if isinstance(value, wire.RunStatus) and tool.name == "wait_for_run":
+        if value.timed_out:
+            message = f"Run {value.run_id} is still {value.status}, and goes on. Raise timeout_seconds to wait longer."
+            raise HarnessError(message, code="timeout", elapsedMs=round(elapsed_seconds * 1000), run_id=value.run_id)
+        if value.status in Run.ENDED and value.stop_reason != Run.StopReason.FINISHED:
+            message, body = f"Run {value.run_id} did not finish ({value.stop_reason}).", value.error or value.output
+            raise HarnessError(message, code="server_error", status=500, body=body, run_id=value.run_id)
+
+
+def secrets_in(value: Any) -> tuple[str, ...]:
+    return tuple(text for text in variables.strings(value) if len(text) >= MIN_SECRET_CHARACTERS)
+
+
+def masked(value: Any, secrets: Iterable[str]) -> Any:
+    """With each secret hidden, as it is and as an error message or JSON would quote it."""
+    forms = {form for secret in secrets for form in (secret, repr(secret)[1:-1], json_text(secret)[1:-1])}
+
+    def hide(text: str) -> str:
+        for form in sorted(forms, key=len, reverse=True):
+            text = text.replace(form, MASK)
+        return text
+
+    return variables.map_strings(value, hide) if forms else value
+
+
+def failure(error: HarnessError, plan: Plan, index: int, tool: Tool | None) -> HarnessError:
+    """A step's error with all that its caller needs: which step, which app, and what the tool takes."""
+    name = tool.full_name if tool else shorten(plan.steps[index].tool, 200)
+    code, details = error.code, {"bundleId": tool.app} if tool else dict[str, Any]()
+    if code == HarnessError.code:
+        code, details = "server_error", details | {"status": 500, "body": error.message}
+    elif code == "consent_denied":
+        details["reason"] = error.message
+    elif code == "invalid_arguments" and tool:
+        details["schema"] = tool.schema
+    where = "" if plan.is_literal else f"Step {index + 1} ({name}): "
+    details |= error.details | {"tool": name} | ({} if plan.is_literal else {"step": index + 1})
+    named = HarnessError(where + error.message, code=code, **details)
+    named.status = error.status
+    return named

@@ -1,0 +1,1 @@
+"""The tools of this app. The registry imports every module here."""
