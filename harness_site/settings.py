@@ -93,7 +93,13 @@ REST_FRAMEWORK = {
     "EXCEPTION_HANDLER": "harness_site.api.handle_exception",
     "UNAUTHENTICATED_USER": None,
 }
-SPECTACULAR_SETTINGS = {"TITLE": "Harness", "VERSION": "1", "OAS_VERSION": "3.1.0", "SCHEMA_PATH_PREFIX": "/v1"}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Harness",
+    "VERSION": "1",
+    "OAS_VERSION": "3.1.0",
+    "SCHEMA_PATH_PREFIX": "/v1",
+    "POSTPROCESSING_HOOKS": [],  # The one that names enums fails on those that msgspec writes, which have no type.
+}
 
 LOGGING = {
     "version": 1,
