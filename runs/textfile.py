@@ -9,6 +9,7 @@ from harness_site.text import clean, shorten
 
 MAX_EDIT_BYTES = 10 * MIB
 BOM = "\ufeff"
+_HINT_LINES = 5_000
 
 
 def is_binary(data: bytes) -> bool:
@@ -44,7 +45,7 @@ def ending_at(text: str, position: int) -> str:
 def closest_line_hint(text: str, wanted: str) -> str:
     """Where the model should look when `wanted` is not in the file."""
     first = next((line.strip() for line in wanted.split("\n") if line.strip()), "")[:200]
-    lines = text.split("\n", 20_000)[:20_000]
+    lines = text.split("\n", _HINT_LINES)[:_HINT_LINES]
     stripped = [line.strip()[:200] for line in lines]
     for match in difflib.get_close_matches(first, set(stripped), n=1, cutoff=0.8):
         index = stripped.index(match)
@@ -57,8 +58,9 @@ def replace(text: str, old: str, new: str, *, everywhere: bool, name: str) -> tu
     old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
     if old == new:
         raise Invalid("old_text and new_text are the same, so nothing would change.")
-    pattern = re.compile(r"\r?\n".join(map(re.escape, old.split("\n"))))
-    if not (first := pattern.search(text)):
+    pattern = re.compile((r"\r?\n" if "\r\n" in text else "\n").join(map(re.escape, old.split("\n"))))
+    # The plain test is linear, where a pattern that fails on repetitive text is not.
+    if old.removesuffix("\r") not in text.replace("\r\n", "\n") or not (first := pattern.search(text)):
         raise Invalid(
             f"old_text is not in {name}.{closest_line_hint(text, old)} "
             "Read the file and copy the text exactly, with its indentation and without line numbers.",

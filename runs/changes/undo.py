@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -89,6 +90,8 @@ def _restore(root: paths.Root, path: Path, stretches: list[Stretch], packed: byt
         raise Conflict("something else that was running at the time may have made this change")
     root.resolve(str(path.parent / "any"), write=True)  # The entry itself may be a link, which is not followed.
     with paths.changing():
+        if (status := paths.status_of(path)) and stat.S_ISDIR(status.st_mode):
+            raise Conflict("a folder has taken its place")
         now, data = versions.read(path)
         if versions.same(now, first.before):
             return

@@ -2,8 +2,9 @@
 
 import os
 import stat
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,12 +67,10 @@ def _locate(lines: list[str], hunk: Hunk, cursor: int, label: str) -> int:
         old[0] = lines[0]
     if hunk.start is not None and hunk.start >= cursor and lines[hunk.start : hunk.start + len(old)] == old:
         return hunk.start
-    last = len(lines) - len(old)
-    candidates = range(max(cursor, last) if hunk.at_end else cursor, last + 1)
-    forms: tuple[Callable[[str], str], ...] = (str, str.rstrip)
-    for form in forms:
-        wanted, have = [form(line) for line in old], [form(line) for line in lines]
-        starts = [at for at in candidates if have[at] == wanted[0] and have[at : at + len(old)] == wanted]
+    first = max(cursor, len(lines) - len(old)) if hunk.at_end else cursor
+    for is_exact in (True, False):
+        have, wanted = (lines, old) if is_exact else ([*map(str.rstrip, lines)], [*map(str.rstrip, old)])
+        starts = list(islice(_occurrences(have, wanted, first), 2))
         if len(starts) == 1 or (starts and hunk.anchors):
             return starts[0]
         if starts:
@@ -84,6 +83,17 @@ def _locate(lines: list[str], hunk: Hunk, cursor: int, label: str) -> int:
         f"{label} does not match the file.{hint} Read the file, copy its lines exactly, and keep hunks in order.",
         code="no_match",
     )
+
+
+def _occurrences(lines: list[str], wanted: list[str], start: int) -> Iterator[int]:
+    # The longest line is likely the rarest, and `index` finds it far faster than a loop here could.
+    key = wanted.index(max(wanted, key=len))
+    with suppress(ValueError):
+        while True:
+            start = lines.index(wanted[key], start + key) - key
+            if lines[start : start + len(wanted)] == wanted:
+                yield start
+            start += 1
 
 
 def apply(root: paths.Root, files: list[FilePatch]) -> list[str]:
