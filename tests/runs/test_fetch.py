@@ -40,7 +40,7 @@ async def test_a_page_of_unclosed_tags_is_still_read(site, use):
 async def test_a_page_with_too_many_tags_says_where_it_was_cut(site, use, monkeypatch):
     monkeypatch.setattr("runs.tools.fetch.MAX_TAGS", 3)
     site.pages["/"] = (200, HTML, b"<p>one</p><p>two</p>")
-    assert "two\n[Only the first 16 bytes" in (await use("fetch", url=site.url)).text
+    assert "one\n[Only the first 10 bytes" in (await use("fetch", url=site.url)).text
 
 
 async def test_a_long_text_comes_in_pages_from_one_request(site, use):
