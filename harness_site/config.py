@@ -99,6 +99,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Runs that wait for a slot, and likewise unfinished jobs."""
     max_open_streams: Count = 2_000
     """Event streams open on one process."""
+    max_schedules: Count = 1_000
+    """Schedules of one tenant."""
     max_subagent_depth: Count = 3
     """Runs started by runs."""
     max_plan_steps: Count = 100

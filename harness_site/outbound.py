@@ -72,18 +72,23 @@ def parse_url(url: str) -> "httpx2.URL":
 
     with suppress(httpx2.InvalidURL, UnicodeError):
         parsed = httpx2.URL(url.strip())
-        if parsed.scheme in ("http", "https") and parsed.host and "%" not in parsed.host and 0 < _port(parsed) < 65536:
+        if (
+            parsed.scheme in ("http", "https")
+            and parsed.host
+            and "%" not in parsed.host
+            and 0 < port_of(parsed) < 65536
+        ):
             return parsed
     raise Invalid(f"{shorten(url, 200)!r} is not a URL that starts with http:// or https://.", code="invalid_url")
 
 
-def _port(url: "httpx2.URL") -> int:
+def port_of(url: "httpx2.URL") -> int:
     return url.port if url.port is not None else 443 if url.scheme == "https" else 80
 
 
 async def addresses_of(url: "httpx2.URL") -> list[Address]:
     """The host's addresses that may be reached. Raises `Forbidden` if there are none."""
-    host, port = url.raw_host.decode(), _port(url)
+    host, port = url.raw_host.decode(), port_of(url)
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -39,7 +39,9 @@ HARNESS_DUTIES: list[str] = [
     "runs.approvals.approvals_expire",
     "recipes.files.files_watch",
     "runs.changes.storage.prune_hourly",
+    "runs.schedules.schedules_fire",
 ]
+HARNESS_SCHEDULED_RECIPES = "recipes.scheduled"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

@@ -2,7 +2,7 @@
 
 from harness_site import bus
 from harness_site.caller import Caller, Scope
-from harness_site.db import transaction
+from harness_site.db import query, transaction
 from harness_site.errors import NotFound
 from harness_site.memo import Memo
 from harness_site.paging import newest_first
@@ -38,6 +38,12 @@ def grant_give(
     )
     bus.publish(GRANTS_TOPIC)
     return grant
+
+
+def grants_end(only_for: str) -> None:
+    """That run, job or connection has ended."""
+    if query(f"DELETE FROM {Grant._meta.db_table} WHERE only_for = %s RETURNING 1", only_for):
+        bus.publish(GRANTS_TOPIC)
 
 
 def grant_list(*, caller: Caller, limit: int, cursor: str = "") -> tuple[list[Grant], str | None]:

@@ -9,7 +9,9 @@ from harness_site.db import query
 from runs import leases
 from runs.approvals import approvals_withdraw
 from runs.events import conversation_topic, event_next, events_store, status_topic
+from runs.grants import grants_end
 from runs.models import Question, Run, Steer
+from runs.webhooks import delivery_queue
 
 StopReason = Run.StopReason
 STATUS_AFTER = {
@@ -61,7 +63,8 @@ def _end(run: Run, ending: Ending) -> None:
     if run.cost_status == Run.CostStatus.PENDING:
         run.cost_status = Run.CostStatus.AVAILABLE  # No model ever answered, so it cost nothing.
     outcome = {name: getattr(run, name) for name in ("status", "stop_reason", "output", "cost_usd", "cost_status")}
-    events_store([event_next(run, f"run.{run.status}", error=run.error or None, **outcome)])
+    last = event_next(run, f"run.{run.status}", error=run.error or None, **outcome)
+    events_store([last])
     run.save(
         update_fields=(
             *("status", "stop_reason", "output", "error", "cost_status"),
@@ -70,6 +73,9 @@ def _end(run: Run, ending: Ending) -> None:
     )
     bus.publish(status_topic(run.id), conversation_topic(run.conversation_id))
 
+    grants_end(run.id)
+    if run.request.webhook_url:
+        delivery_queue(run, last.data)
     if ending.reason != StopReason.FINISHED:
         approvals_withdraw(run.id)
         Question.objects.filter(run=run, answers__isnull=True).update(answers={})

@@ -3,8 +3,9 @@
 import msgspec
 from django.utils import timezone
 
+from conversations.models import Conversation
 from conversations.prices import is_priced
-from conversations.providers import model_resolve
+from conversations.providers import Model, model_resolve
 from conversations.services import conversation_ensure
 from harness_site import bus, home
 from harness_site.caller import TOKEN_SCOPES, Caller, Permissions, Scope
@@ -17,6 +18,7 @@ from runs import leases, lifecycle
 from runs.events import event_next, events_store
 from runs.models import Run, Steer
 from runs.models.run import Progress
+from runs.webhooks import webhook_check
 from runs.wire import RunRequest
 from runs.workspaces import workspace_resolve
 
@@ -66,9 +68,12 @@ def run_list(
     return newest_first(runs, limit=limit, cursor=cursor)
 
 
-def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None) -> Run:
-    """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
+def request_check(caller: Caller, request: RunRequest) -> Model:
+    """Refuse a request that could never run. Returns its model."""
     caller.require(Scope.RUNS_WRITE)
+    _permissions_check(caller, request.permissions or caller.permissions)
+    if request.webhook_url:
+        webhook_check(caller, request.webhook_url)
     text_check(request.prompt, "prompt")
     text_check(request.system_prompt or "none", "system_prompt")
     if caller.depth > config.max_subagent_depth:
@@ -83,6 +88,12 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             f"{home.base_url()}/admin/conversations/price/add/",
             code="unpriced_model",
         )
+    return model
+
+
+def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None) -> Run:
+    """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
+    model = request_check(caller, request)
     stored_request = msgspec.structs.replace(request, prompt="")
 
     with transaction():
@@ -92,8 +103,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         run_id = new_id("run")
         conversation_id = request.conversation_id or run_id
         conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
-        others = Run.objects.filter(conversation_id=conversation_id)
-        previous = others.order_by("id").last() if request.conversation_id else None
+        previous = _latest_in(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
         if previous and not request.workspace:
@@ -119,12 +129,25 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             ),
             progress=_carried_over(previous),
         )
-        if not (previous and others.filter(ended_at=None).exists()):
+        if not (previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists()):
             leases.offer(run)
         queued = event_next(run, "run.queued", prompt=shorten(run.prompt, 200))
         run.save(force_insert=True)
         events_store([queued])
     return run
+
+
+def _latest_in(conversation_id: str) -> Run | None:
+    """A fork goes on from its original's latest run."""
+    if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
+        return run
+    fork = Conversation.objects.filter(id=conversation_id).first()
+    originals = (
+        Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
+        if fork
+        else ()
+    )
+    return next((_latest_in(original.id) for original in originals), None)
 
 
 def _started_earlier(caller: Caller, request: RunRequest, stored_request: RunRequest) -> Run | None:
@@ -164,7 +187,6 @@ def _permissions_check(caller: Caller, permissions: Permissions) -> None:
 def _narrowed(caller: Caller, request: RunRequest) -> Caller:
     """The run's own caller: never more than the one who starts it."""
     permissions = request.permissions or caller.permissions
-    _permissions_check(caller, permissions)
     tools = caller.allowed_tools
     if request.allowed_tools is not None:
         tools = frozenset(request.allowed_tools) if tools is None else tools & frozenset(request.allowed_tools)

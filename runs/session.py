@@ -64,7 +64,7 @@ class RunSession(Session):
         self.journal.emit("auto_compact.started", messages=len(self.history))
         await self.journal.commit()
         if summary := await compact(self.run.conversation_id, self.model, force=force):
-            if summary.usage:
+            if summary.usage or not summary.is_error:
                 self.charge(summary)
             self.history = await db(history_load, self.run.conversation_id)
         self.journal.emit("auto_compact.completed", messages=len(self.history), changed=bool(summary))

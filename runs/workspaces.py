@@ -90,7 +90,10 @@ def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
             raise Forbidden(f"What a run starts can work only in or under its workspace, {caller.workspace}.")
         return folder, True
 
-    own, registered = _own_folder(caller.tenant), _registered.get(caller.tenant)
+    own = _own_folder(caller.tenant)
+    if not (wanted or caller.workspace):
+        return own, True
+    registered = _load(caller.tenant)
     roots = [own, *(Path(workspace.path) for workspace in registered)]
     if caller.workspace_granted:
         roots.append(Path(caller.workspace))

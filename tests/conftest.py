@@ -21,7 +21,7 @@ def daemon(model, tmp_path_factory):
     shared = Daemon(tmp_path_factory.mktemp("daemon"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1").start()
     yield shared
     assert shared.stop() == 0
-    assert "Traceback" not in shared.log, shared.log
+    assert "Traceback" not in shared.log, shared.log.partition("Traceback")[2][:5000]
 
 
 @pytest.fixture(scope="session")

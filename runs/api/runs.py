@@ -3,11 +3,11 @@ from msgspec import Struct
 from rest_framework.views import APIView
 
 from harness_site.api import described_only, endpoint
-from harness_site.caller import Caller
+from harness_site.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.errors import Invalid
 from harness_site.text import clean
-from runs import history, questions, services, watch, wire
+from runs import history, questions, services, watch, webhooks, wire
 from runs.api.conversations import CompactBody
 from runs.consumers import StatusQuery
 from runs.reports import RunDetail, RunSummary
@@ -128,3 +128,15 @@ class ContextApi(APIView):
     def get(self, caller: Caller, run_id: str) -> wire.Context:
         """How full the model's context window is."""
         return on_loop(history.run_context(caller=caller, run_id=run_id))
+
+
+class WebhookSecret(Struct):
+    secret: str
+
+
+class WebhookSecretApi(APIView):
+    @endpoint()
+    def get(self, caller: Caller) -> WebhookSecret:
+        """The secret with which this tenant's webhooks are signed."""
+        caller.require(Scope.RUNS_WRITE)
+        return WebhookSecret(webhooks.webhook_secret(caller.tenant))

@@ -44,6 +44,36 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Schedule",
+            fields=[
+                ("id", models.CharField(editable=False, max_length=40, primary_key=True, serialize=False)),
+                ("tenant", models.CharField(editable=False, max_length=64)),
+                ("name", models.CharField(max_length=200)),
+                ("cron", models.CharField(max_length=200)),
+                ("timezone", models.CharField(default="UTC", max_length=64)),
+                ("caller", harness_site.fields.StructField(editable=False)),
+                ("request", harness_site.fields.StructField(editable=False, null=True)),
+                ("recipe", models.CharField(blank=True, max_length=64)),
+                ("params", harness_site.fields.EncryptedField(default=dict, editable=False)),
+                (
+                    "next_at",
+                    models.DateTimeField(
+                        db_index=True, editable=False, help_text="Empty while it is paused.", null=True
+                    ),
+                ),
+                ("last_at", models.DateTimeField(editable=False, null=True)),
+                (
+                    "last_id",
+                    models.CharField(blank=True, editable=False, help_text="The latest run or job.", max_length=40),
+                ),
+                (
+                    "note",
+                    models.TextField(blank=True, editable=False, help_text="Why the latest firing started nothing."),
+                ),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Workspace",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -337,6 +367,38 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="Delivery",
+            fields=[
+                ("id", models.CharField(editable=False, max_length=40, primary_key=True, serialize=False)),
+                ("due_at", models.DateTimeField(editable=False, null=True)),
+                ("owner", models.CharField(default="", editable=False, max_length=40)),
+                ("epoch", models.PositiveIntegerField(default=0, editable=False)),
+                (
+                    "status",
+                    models.CharField(
+                        choices=[("pending", "Pending"), ("delivered", "Delivered"), ("failed", "Failed")],
+                        default="pending",
+                        max_length=16,
+                    ),
+                ),
+                ("body", models.TextField()),
+                ("attempts", models.PositiveIntegerField(default=0)),
+                ("error", models.TextField(blank=True, help_text="Of the latest attempt.")),
+                ("created_at", models.DateTimeField(auto_now_add=True)),
+                (
+                    "run",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="deliveries", to="runs.run"
+                    ),
+                ),
+            ],
+            options={
+                "verbose_name": "webhook delivery",
+                "verbose_name_plural": "webhook deliveries",
+                "abstract": False,
+            },
+        ),
+        migrations.CreateModel(
             name="ChangeNote",
             fields=[
                 ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
@@ -415,6 +477,10 @@ class Migration(migrations.Migration):
         migrations.AddConstraint(
             model_name="question",
             constraint=models.UniqueConstraint(fields=("run", "call_id"), name="one_question_a_call"),
+        ),
+        migrations.AddIndex(
+            model_name="delivery",
+            index=models.Index(condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="delivery_due"),
         ),
         migrations.AddConstraint(
             model_name="changenote",

@@ -1,7 +1,9 @@
 from runs.models.changes import ChangeNote, FileChange
 from runs.models.consent import Approval, AuditEntry, Grant
+from runs.models.delivery import Delivery
 from runs.models.leased import Leased
 from runs.models.run import DailySpend, Event, Question, Run, Steer
+from runs.models.schedule import Schedule
 from runs.models.workspace import Workspace
 
 __all__ = [
@@ -9,12 +11,14 @@ __all__ = [
     "AuditEntry",
     "ChangeNote",
     "DailySpend",
+    "Delivery",
     "Event",
     "FileChange",
     "Grant",
     "Leased",
     "Question",
     "Run",
+    "Schedule",
     "Steer",
     "Workspace",
 ]

@@ -139,7 +139,7 @@ class Daemon:
     def wait(self, run_id):
         """The run's status, once it has ended or needs a person."""
         status = self.get(f"/v1/runs/{run_id}/status", wait_seconds=SECONDS - 2)
-        assert not status["timed_out"], (status, self.log)
+        assert not status["timed_out"], (status, self.log[-3000:])
         return status
 
     def run(self, script, **request):

@@ -1,0 +1,94 @@
+import asyncio
+import logging
+import signal
+import sys
+from argparse import ArgumentParser
+from contextlib import suppress
+from typing import Any, get_args
+
+from harness_site.caller import Caller, Permissions, owner
+from harness_site.commands import HarnessCommand
+from harness_site.db import db
+from harness_site.errors import Conflict
+from harness_site.schemas import parser_for
+from harness_site.text import clean, json_text, printable
+from runs import terminal
+from runs.models import Run
+from runs.reports import RunDetail
+from runs.services import run_cancel, run_get, run_start
+from runs.supervisor import spawn, supervise
+from runs.wire import RunRequest
+from runs.workspaces import workspace_check
+
+PERMISSIONS = {
+    "sandbox": "local frees commands from the sandbox; unrestricted frees the file tools too.",
+    "approval": "destructive asks before each change; all asks before every call.",
+    "network": "deny cuts the run's commands off from the network.",
+}
+
+
+class Command(HarnessCommand):
+    help = "Run the agent in the current folder, and show it live. Exits 0 only if it finished."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("prompt", help="The task, or - to read it from stdin.")
+        parser.add_argument("--json", action="store_true", help="Print the run as JSON, instead of its answer.")
+        parser.add_argument("--model")
+        parser.add_argument("--conversation", dest="conversation_id", metavar="ID", help="Go on in this conversation.")
+        parser.add_argument("--max-steps", type=int)
+        parser.add_argument("--max-cost-usd", type=float)
+        parser.add_argument(
+            "--worktree",
+            dest="workspace_type",
+            action="store_const",
+            const="worktree",
+            help="Work in a clone, on a branch.",
+        )
+        for name, text in PERMISSIONS.items():
+            parser.add_argument(f"--{name}", choices=get_args(Permissions.__annotations__[name]), help=text)
+
+    def handle(self, *, prompt: str, json: bool, **options: Any) -> None:
+        logging.disable(logging.INFO)  # The terminal shows the same, better.
+        folder = str(workspace_check("."))
+        given = {name: options[name] for name in RunRequest.__struct_fields__ if name in options}
+        request = parser_for(RunRequest)(
+            {
+                **given,
+                "prompt": clean(sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt),
+                "workspace": folder,
+                "permissions": {name: options[name] for name in PERMISSIONS if options[name]},
+                "unattended": not terminal.has_person(),
+            }
+        )
+        run = asyncio.run(_run(owner().replace(workspace=folder, workspace_granted=True), request))
+
+        if json:
+            self.stdout.write(json_text(RunDetail.of(run)))
+        elif run.output and not (sys.stdout.isatty() and run.stop_reason == Run.StopReason.FINISHED):
+            self.stdout.write(printable(run.output) if sys.stdout.isatty() else run.output)
+        if run.error:
+            terminal.show_line(run.error)
+        facts = [
+            f"{run.id} {run.status} ({run.stop_reason})",
+            f"{run.steps} steps",
+            "cost unknown" if run.cost_usd is None else f"${run.cost_usd:.4f}",
+            f"{len(run.files_changed)} files changed" + f" on the branch {run.branch}" * bool(run.branch),
+        ]
+        terminal.show_line(", ".join(facts), dim=True)
+        if run.stop_reason != Run.StopReason.FINISHED:
+            sys.exit(1)
+
+
+async def _run(caller: Caller, request: RunRequest) -> Run:
+    async def cancel() -> None:
+        with suppress(Conflict):
+            await db(run_cancel, caller=caller, run_id=run.id)
+
+    async with supervise():
+        run = await db(run_start, caller=caller, request=request)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: spawn(cancel()))
+        if terminal.has_person():
+            spawn(terminal.attend(caller, run.id))
+        await terminal.follow(run.id)
+        return await db(run_get, caller=caller, run_id=run.id)

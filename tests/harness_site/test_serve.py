@@ -1,0 +1,97 @@
+"""Starting and stopping, and what goes wrong there."""
+
+import json
+import socket
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from django.db import connections
+from django.db.transaction import atomic
+
+from harness_site.models import ApiKey
+
+
+def refusal(daemon, *command):
+    done = daemon.harness(*command, check=False)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_daemon):
+    daemon = new_daemon(OPENAI_BASE_URL=None, OPENAI_API_KEY=None, HARNESS_WORKSPACE=None, HARNESS_AUTH_DISABLED=1)
+    daemon.start()
+    keyless = daemon.client()
+
+    error = keyless.post("/v1/runs", json={"prompt": "Hello."}).json()["error"]
+    assert error["code"] == "model_not_configured"
+    assert "OPENAI_API_KEY" in error["message"]
+    assert keyless.post("/v1/approvals/x/approve").status_code == 403
+    # It was started in a folder that holds the home.
+    assert f"Workspace  {daemon.user_home}/harness-workspace" in daemon.log
+    entry = json.loads(daemon.log.partition("host's config: ")[2].splitlines()[0])["mcpServers"]["harness"]
+    assert entry["env"] == {"HARNESS_ADDR": daemon.url}
+    assert f"already running at {daemon.url}" in refusal(daemon, "serve")
+    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
+        assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+    daemon.harness("stop")
+    assert daemon.process.wait(10) == 0
+
+
+def test_the_fake_model_comes_from_an_env_file_that_windows_saved(new_daemon):
+    daemon = new_daemon(OPENAI_BASE_URL=None, OPENAI_API_KEY=None)
+    daemon.home.mkdir()
+    lines = ["\ufeffHARNESS_PROVIDER=fake", "# A comment", """export HARNESS_FAKE_TURNS = '[{"content": "Hi"}]'""", ""]
+    (daemon.home / ".env").write_bytes("\r\n".join(lines).encode())
+    assert daemon.harness("run", "Hello.", cwd=daemon.workspace).stdout == "Hi\n"
+
+    (daemon.home / ".env").write_text("A=1\n\nnot a setting\n")
+    assert f"{daemon.home}/.env, line 3" in refusal(daemon, "login")
+
+
+def test_a_port_in_use_is_named_with_the_fix(new_daemon):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        told = refusal(new_daemon(HARNESS_ADDR=f"127.0.0.1:{taken.getsockname()[1]}"), "serve")
+
+    assert "already in use" in told
+    assert "HARNESS_ADDR" in told
+
+
+@pytest.mark.parametrize(
+    ("variables", "told"),
+    [
+        ({"HARNESS_MAX_STEPS": "many"}, "HARNESS_MAX_STEPS"),
+        ({"HARNESS_ADDR": "8080"}, "host:port"),
+        ({"HARNESS_ADDR": "0.0.0.0:0", "HARNESS_AUTH_DISABLED": "true"}, "HARNESS_AUTH_DISABLED"),
+        ({"HARNESS_WORKSPACE": "~"}, "cannot be a workspace"),
+    ],
+)
+def test_a_wrong_setting_is_named(new_daemon, variables, told):
+    assert told in refusal(new_daemon(**variables), "serve")
+
+
+def test_a_model_that_is_down_fails_the_run_with_its_address(new_daemon):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}/v1"
+        daemon = new_daemon(OPENAI_BASE_URL=url, HARNESS_MODEL_RETRY_SECONDS=0.1)
+        done = daemon.harness("run", "Hello.", cwd=daemon.workspace, check=False)
+
+    assert done.returncode == 1
+    assert url.split("/")[2] in done.stderr
+
+
+@pytest.mark.django_db(transaction=True)
+def test_threads_that_read_and_then_write_wait_for_each_other():
+    def read_then_write(number):
+        # Django's own `atomic`, as another process would use it, without this process's lock.
+        with closing(connections["default"]), atomic():
+            ApiKey.objects.create(name=f"key{ApiKey.objects.count()}", digest=str(number), scopes=frozenset())
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(read_then_write, range(20)))
+
+    assert ApiKey.objects.count() == 20

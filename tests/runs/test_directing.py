@@ -1,0 +1,181 @@
+"""Steering, cancelling, questions, and runs that share a conversation."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.daemon import eventually
+from tests.support.model_server import Hold, call, calls, say
+
+COLOUR = {"question": "Which colour?", "header": "Colour", "options": [{"label": "Red"}, {"label": "Blue"}]}
+
+
+def test_a_steer_during_the_final_reply_still_reaches_the_model(daemon, model):
+    hold = Hold()
+    script = model.script(say("Done.", hold=hold), say("And the docs too."))
+    run_id = daemon.start_run(script)
+    assert hold.reached.wait(20)
+    steered = daemon.http.post(f"/v1/runs/{run_id}/steer", json={"prompt": "Update the docs."})
+    hold.release()
+
+    assert (steered.status_code, steered.json()["status"]) == (202, "accepted")
+    assert daemon.wait(run_id)["output"] == "And the docs too."
+    assert script.requests[-1].prompts[-1].endswith("Update the docs.")
+    assert [event["message"] for event in daemon.events(run_id, "steering.received")] == ["Update the docs."]
+
+
+def test_steers_that_race_with_the_end_are_heard_or_refused(daemon, model):
+    def race(number):
+        script = model.script(say("One."), say("Two."))
+        run_id = daemon.start_run(script)
+        for _ in range(number % 4):
+            daemon.http.get("/healthz")
+        accepted = daemon.http.post(f"/v1/runs/{run_id}/steer", json={"prompt": "Late word."}).status_code == 202
+        daemon.wait(run_id)
+        return accepted, any("Late word." in prompt for prompt in script.requests[-1].prompts)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(race, range(24))) <= {(True, True), (False, False)}
+
+
+def test_a_steer_before_a_cancel_is_kept_for_the_next_run(daemon, model):
+    hold = Hold()
+    script = model.script(say("Never seen.", hold=hold), say("Heard."))
+    run_id = daemon.start_run(script)
+    assert hold.reached.wait(20)
+    daemon.post(f"/v1/runs/{run_id}/steer", prompt="Use tabs.")
+    assert daemon.post(f"/v1/runs/{run_id}/cancel")["status"] == "cancelling"
+    assert daemon.wait(run_id)["status"] == "cancelled"
+
+    daemon.wait(daemon.post(f"/v1/runs/{run_id}/continue", prompt="Again.")["run_id"])
+    assert "Use tabs." in " ".join(script.requests[-1].prompts)
+
+
+def test_a_cancel_stops_the_command_and_leaves_a_history_that_compacts_and_continues(daemon, model):
+    folder = daemon.folder()
+    command = call("bash", command="echo $$ > pid; echo begun; exec sleep 300")
+    script = model.script(call("ls"), calls(command, call("write", path="never", content="x")), say("Picked up."))
+    run_id = daemon.start_run(script, workspace=folder)
+    daemon.wait_for_event(run_id, "tool.output.delta")
+    daemon.post(f"/v1/runs/{run_id}/cancel")
+
+    status = daemon.wait(run_id)
+    assert (status["status"], status["stop_reason"]) == ("cancelled", "cancelled")
+    eventually(lambda: not psutil.pid_exists(int((folder / "pid").read_text())))
+    _, interrupted, skipped = daemon.outputs(run_id)
+    assert "may have had some effect" in interrupted
+    assert "not carried out" in skipped
+    assert not (folder / "never").exists()
+    assert daemon.post(f"/v1/conversations/{run_id}/compact")["compacted"]
+    assert daemon.wait(daemon.post(f"/v1/runs/{run_id}/continue", prompt="On.")["run_id"])["output"] == "Picked up."
+
+
+def test_an_ended_run_takes_no_direction_and_an_active_one_no_follow_up(daemon, model):
+    hold = Hold()
+    run_id = daemon.start_run(model.script(say("Done.", hold=hold)))
+
+    def refusal(action, **body):
+        response = daemon.http.post(f"/v1/runs/{run_id}/{action}", json=body)
+        return response.status_code, response.json()["error"]["code"]
+
+    assert refusal("continue", prompt="More.") == (409, "run_not_completed")
+    assert refusal("input", answers={"a": "b"}) == (409, "no_pending_input")
+    hold.release()
+    daemon.wait(run_id)
+    assert refusal("steer", prompt="More.") == refusal("cancel") == (409, "run_not_active")
+    assert daemon.get(f"/v1/runs/{run_id}")["status"] == "completed"
+
+
+def test_runs_of_one_conversation_take_turns(daemon):
+    conversation = secrets.token_hex(6)
+    with ThreadPoolExecutor(5) as pool:
+        run_ids = list(pool.map(lambda n: daemon.start_run(f"Task {n}", conversation_id=conversation), range(5)))
+    assert {daemon.wait(run_id)["status"] for run_id in run_ids} == {"completed"}
+
+    messages = daemon.get(f"/v1/conversations/{conversation}/messages")["messages"]
+    assert [(m["run_id"], m["role"]) for m in messages] == [
+        (i, r) for i in sorted(run_ids) for r in ("user", "assistant")
+    ]
+
+
+def test_a_queued_run_is_cancelled_at_once_and_the_one_behind_it_goes_on(daemon, model):
+    hold = Hold()
+    first = daemon.start_run(model.script(say("First.", hold=hold)))
+    second = daemon.start_run("Dropped.", conversation_id=first)
+    third = daemon.start_run(model.script(say("Third.")), conversation_id=first)
+    daemon.post(f"/v1/runs/{second}/cancel")
+
+    assert [event["type"] for event in daemon.events(second)] == ["run.queued", "run.cancelled"]
+    assert daemon.get(f"/v1/runs/{third}")["status"] == "queued"
+    hold.release()
+    assert daemon.wait(third)["output"] == "Third."
+    assert "Dropped." not in daemon.http.get(f"/v1/conversations/{first}/export").text
+
+
+def test_an_idempotency_key_starts_one_run(daemon):
+    headers = {"Idempotency-Key": secrets.token_hex(6)}
+
+    def start(prompt):
+        return daemon.http.post("/v1/runs", json={"prompt": prompt}, headers=headers)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len({response.json()["run_id"] for response in pool.map(start, ["Same."] * 4)}) == 1
+    assert start("Other.").json()["error"]["code"] == "idempotency_key_reused"
+
+
+@pytest.mark.parametrize(
+    "answers", [{"Which colour?": "Blue"}, {"Colour": ["Blue"]}, "Blue", '{"Which colour?": "Blue"}']
+)
+def test_a_question_waits_for_its_answer(daemon, model, answers):
+    script = model.script(call("AskUserQuestion", questions=[COLOUR]), say("Blue it is."))
+    status = daemon.run(script)
+    path = f"/v1/runs/{status['run_id']}/input"
+
+    assert status["status"] == "waiting_for_user"
+    assert daemon.get(path) == status["question"]
+    assert status["question"]["questions"][0]["options"][1] == {"label": "Blue", "description": ""}
+    assert daemon.http.post(path, json={"answers": {"Which shape?": "Round"}}).status_code == 400
+    daemon.post(path, answers=answers)
+    assert daemon.wait(status["run_id"])["output"] == "Blue it is."
+    assert script.requests[-1].results == ["Which colour?\nAnswer: Blue"]
+    assert len(daemon.events(status["run_id"], "run.resumed")) == 1
+
+
+def test_an_unattended_run_asks_nobody(daemon, model):
+    script = model.script(call("AskUserQuestion", questions=[COLOUR]), say("Red, I assumed."))
+
+    assert daemon.run(script, unattended=True)["status"] == "completed"
+    assert "Nobody can answer" in script.requests[-1].results[0]
+
+
+def test_a_run_that_waits_for_an_answer_can_be_cancelled(daemon, model):
+    run_id = daemon.run(model.script(call("AskUserQuestion", questions=[COLOUR])))["run_id"]
+    daemon.post(f"/v1/runs/{run_id}/cancel")
+
+    assert daemon.wait(run_id)["status"] == "cancelled"
+    assert daemon.http.get(f"/v1/runs/{run_id}/input").status_code == 409
+
+
+def test_the_plan_is_kept_for_the_conversation(daemon, model):
+    plan = [{"text": "Read", "status": "completed"}, {"text": "Fix", "status": "pending"}]
+    script = model.script(call("todos", todos=plan), say("Later."), call("todos"), say("Done."))
+    run_id = daemon.run(script)["run_id"]
+    daemon.wait(daemon.post(f"/v1/runs/{run_id}/continue", prompt="Go on.")["run_id"])
+
+    assert daemon.get(f"/v1/runs/{run_id}/todos") == {"todos": plan}
+    assert script.requests[-1].results[-1] == "[x] Read\n[ ] Fix"
+
+
+def test_a_long_output_comes_in_parts_that_each_fit_a_host(daemon, model):
+    answer = "".join(f'"{number}" é\n' for number in range(3000))
+    status = daemon.run(model.script(say(answer)))
+    text = ""
+    while "output_offset" in status.get("next", "") or not text:
+        response = daemon.http.get(f"/v1/runs/{status['run_id']}/status", params={"output_offset": len(text)})
+        assert len(response.content) < 8000
+        status = response.json()
+        text += status["output"]
+
+    assert text == answer

@@ -1,0 +1,129 @@
+"""Caps on cost, slots, waiting and context."""
+
+import pytest
+
+from tests.support.daemon import eventually
+from tests.support.model_server import TURN_COST, Hold, call, calls, overflow, say
+
+ASK = call("AskUserQuestion", questions=[{"question": "Go on?"}])
+
+
+def steps(count):
+    return [call("todos", todos=[{"text": f"Step {number}"}]) for number in range(count)]
+
+
+def test_a_run_stops_at_its_cost_cap(daemon, model):
+    script = model.script(*steps(10))
+    status = daemon.run(script, max_cost_usd=2.5 * TURN_COST)
+
+    assert (status["status"], status["stop_reason"], len(script.requests)) == ("completed", "cost_limit", 3)
+    assert status["cost_usd"] == pytest.approx(3 * TURN_COST)
+    assert "max_cost_usd" in status["output"]
+    assert len(daemon.events(status["run_id"], "run.cost_limit_reached")) == 1
+
+
+def test_an_unknown_price_is_not_free_and_cannot_be_capped(daemon):
+    status = daemon.run("Hello.", model="house-model")
+    refused = daemon.http.post("/v1/runs", json={"prompt": "Hello.", "model": "house-model", "max_cost_usd": 0.01})
+
+    assert (status["status"], status["cost_usd"], status["cost_status"]) == ("completed", None, "unpriced_model")
+    assert refused.json()["error"]["code"] == "unpriced_model"
+    assert "/admin/conversations/price/" in refused.json()["error"]["message"]
+
+
+def test_unreported_usage_is_an_unknown_cost_that_still_meets_the_cap(daemon, model):
+    script = model.script(*[calls(step, usage=False) for step in steps(5)], prompt="word " * 4000)
+    status = daemon.run(script, max_cost_usd=0.003)
+
+    assert (status["cost_usd"], status["cost_status"]) == (None, "provider_unreported")
+    assert (status["stop_reason"], len(script.requests)) == ("cost_limit", 2)
+
+
+def test_a_long_run_is_compacted_before_the_window_fills_and_the_summaries_are_paid_for(daemon, model):
+    script = model.script(*steps(3), calls(call("ls"), prompt_tokens=900_000), say("Done."))
+    status = daemon.run(script, workspace=daemon.folder())
+
+    assert (status["output"], len(script.summary_requests)) == ("Done.", 1)
+    assert len(script.requests[-1].messages) < len(script.requests[-2].messages)
+    assert status["cost_usd"] == pytest.approx(script.cost)
+    assert daemon.events(status["run_id"], "auto_compact.completed")[0]["changed"]
+    assert daemon.get(f"/v1/runs/{status['run_id']}/context")["is_compacted"]
+
+
+def test_an_overflow_is_compacted_and_tried_again(daemon, model):
+    script = model.script(*steps(4), overflow(), say("Done."))
+
+    assert daemon.run(script)["output"] == "Done."
+    assert len(script.summary_requests) == 1
+
+
+def test_an_active_run_takes_up_a_compaction(daemon, model):
+    hold = Hold()
+    script = model.script(*steps(3), calls(call("context_status"), hold=hold), say("Done."))
+    run_id = daemon.start_run(script)
+    assert hold.reached.wait(20)
+    assert daemon.post(f"/v1/runs/{run_id}/compact", summary=f"Three steps are done. {script.marker}")["compacted"]
+    hold.release()
+
+    assert daemon.wait(run_id)["output"] == "Done."
+    assert "Three steps are done." in script.requests[-1].prompts[0]
+    assert "Step 4 of 500" in script.requests[-1].results[-1]
+
+
+def test_the_agent_can_compact_its_own_history(daemon, model):
+    script = model.script(*steps(3), call("compact_history"), say("Done."))
+
+    assert daemon.run(script)["output"] == "Done."
+    assert len(script.summary_requests) == 1
+
+
+def test_a_small_daemon_keeps_its_limits(new_daemon, model, tmp_path):
+    notified = tmp_path / "notified"
+    (tmp_path / "notify-send").write_text(f'#!/bin/sh\necho "$3" >> {notified}\n')
+    (tmp_path / "notify-send").chmod(0o755)
+    daemon = new_daemon(
+        HARNESS_MAX_CONCURRENT_RUNS=1,
+        HARNESS_MAX_QUEUED_RUNS=1,
+        HARNESS_MAX_OPEN_STREAMS=2,
+        HARNESS_ASK_USER_TIMEOUT_SECONDS=1,
+        HARNESS_SSE_KEEPALIVE_SECONDS=0.05,
+        HARNESS_MAX_COST_PER_DAY_USD=7.5 * TURN_COST,
+        DISPLAY=":none",
+        PATH=f"{tmp_path}:/usr/bin:/bin",
+    ).start()
+
+    # A run that waits for a person frees the only slot, and goes on unanswered when the time is up.
+    asking = model.script(ASK, call("ls"), say("Gave up."))
+    asker = daemon.run(asking, permissions={"approval": "all"})["run_id"]
+    hold = Hold()
+    holder = daemon.start_run(model.script(say("Held.", hold=hold)))
+    assert hold.reached.wait(20)
+    queued = daemon.start_run("Waits for the slot.")
+    refused = daemon.http.post("/v1/runs", json={"prompt": "One too many."})
+    assert (refused.status_code, "HARNESS_MAX_QUEUED_RUNS" in refused.text) == (429, True)
+    assert daemon.events(asker)[-1]["payload"]["output"] == "Gave up."
+    assert all("unanswered" in result for result in asking.requests[-1].results)
+    assert daemon.get(f"/v1/runs/{queued}")["status"] == "queued"
+
+    # Streams are counted, pinged, and freed as soon as their readers leave.
+    path = f"/v1/runs/{holder}/events"
+    with daemon.http.stream("GET", path) as first, daemon.http.stream("GET", path):
+        pings = (line for line in first.iter_lines() if line == ": ping")
+        assert [next(pings) for _ in range(3)]
+        assert daemon.http.get(path).status_code == 429
+    eventually(lambda: daemon.http.get(f"/v1/runs/{asker}/events").status_code == 200)
+    hold.release()
+    assert daemon.wait(queued)["status"] == "completed"
+
+    unanswered = model.script(ASK, say("Assumed."))
+    assert daemon.events(daemon.start_run(unanswered))[-1]["payload"]["output"] == "Assumed."
+    assert "went unanswered" in unanswered.requests[-1].results[0]
+    expected = {"Harness needs your approval", "Harness has a question", "Harness run completed"}
+    eventually(lambda: set(notified.read_text().splitlines()) == expected)
+
+    # Seven turns are spent, and deleting conversations does not give them back.
+    assert daemon.post("/v1/conversations/cleanup", max_age_days=1e-9) == {"deleted": 4}
+    spender = model.script(*steps(5))
+    status = daemon.run(spender)
+    assert (status["stop_reason"], len(spender.requests)) == ("cost_limit", 1)
+    assert "HARNESS_MAX_COST_PER_DAY_USD" in status["output"]

@@ -1,0 +1,81 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from runs.schedules import next_time
+from tests.support.daemon import eventually
+from tests.support.model_server import Hold, call, say
+
+
+def firings(cron, zone, start, count):
+    times = [datetime.fromisoformat(start)]
+    for _ in range(count):
+        times.append(next_time(cron, zone, times[-1]).astimezone(UTC))
+    return [f"{time:%d %H:%M}" for time in times[1:]]
+
+
+def test_a_daily_time_fires_once_on_the_days_when_the_clocks_change():
+    assert firings("30 2 * * *", "Europe/Paris", "2027-03-27T00:00Z", 3) == ["27 01:30", "28 01:00", "29 00:30"]
+    assert firings("30 2 * * *", "Europe/Paris", "2027-10-30T00:00Z", 3) == ["30 00:30", "31 00:30", "01 01:30"]
+    assert firings("30 2 * * *", "Europe/Paris", "2027-10-31T01:10Z", 1) == ["01 01:30"]
+
+
+@pytest.mark.parametrize(
+    ("body", "told"),
+    [
+        ({"cron": "every day", "prompt": "x"}, "cron expression"),
+        ({"cron": "0 0 31 2 *", "prompt": "x"}, "cron expression"),
+        ({"cron": "0 0 * * *", "prompt": "x", "timezone": "../Mars"}, "time zone"),
+        ({"cron": "0 0 * * *"}, "exactly one"),
+        ({"cron": "0 0 * * *", "run": {"prompt": "x", "permissions": {"sandbox": "local"}}}, "admin scope"),
+    ],
+)
+def test_a_schedule_that_could_not_work_is_refused(daemon, body, told):
+    assert told in daemon.http.post("/v1/schedules", json=body).json()["error"]["message"]
+
+
+def test_an_agent_schedules_a_task_with_consent_and_can_delete_it(daemon, model, approver):
+    script = model.script(
+        call("cron_create", cron="0 9 * * MON", prompt="Update the dependencies.", timezone="Asia/Tokyo"),
+        call("cron_list"),
+        lambda seen: call("cron_delete", schedule_id=seen.results[0].split()[1].rstrip(":")),
+        say("Done."),
+    )
+    run_id = daemon.run(script)["run_id"]
+    approver.post(f"/v1/runs/{run_id}/approve")
+    daemon.wait(run_id)
+
+    created, listed, deleted = script.requests[-1].results
+    assert "00:00 UTC" in created
+    assert created.removeprefix("Created ") in listed
+    assert daemon.http.get(f"/v1/schedules/{deleted.split()[1].rstrip('.')}").status_code == 404
+
+
+def test_each_time_fires_once_across_a_restart_and_never_beside_its_last_run(new_daemon, model):
+    daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
+    soon = datetime.now(UTC) + timedelta(seconds=2)
+    hold = Hold()
+    slow = model.script(say("Slow.", hold=hold))
+    once = daemon.post("/v1/schedules", cron=f"{soon:%S %M %H} * * *", prompt="Once.")
+    often = daemon.post("/v1/schedules", cron="* * * * * *", run={"prompt": slow.prompt, "max_steps": 3})
+    daemon.kill()
+    eventually(lambda: datetime.now(UTC) > soon)
+    daemon.start()
+
+    assert "has not ended" in eventually(lambda: daemon.get(f"/v1/schedules/{often['id']}")["note"])
+    assert not daemon.http.patch(f"/v1/schedules/{often['id']}", json={"enabled": False}).json()["enabled"]
+    assert sorted(run["prompt"] for run in daemon.get("/v1/runs")["runs"]) == [slow.prompt, "Once."]
+    fired = daemon.get(f"/v1/schedules/{once['id']}")
+    assert datetime.fromisoformat(fired["next_at"]) == datetime.fromisoformat(once["next_at"]) + timedelta(days=1)
+    assert daemon.wait(fired["last_id"])["status"] == "completed"
+
+
+def test_a_recipe_can_be_scheduled(daemon):
+    steps = [{"tool": "harness.list_runs", "args": {"limit": "$count"}}]
+    daemon.post("/v1/recipes", name="scheduled", steps=steps)
+    assert daemon.http.post("/v1/schedules", json={"cron": "* * * * *", "recipe": "unheard_of"}).status_code == 404
+    path = f"/v1/schedules/{daemon.post('/v1/schedules', cron='* * * * * *', recipe='scheduled', params={'count': 1})['id']}"
+
+    job_id = eventually(lambda: daemon.get(path)["last_id"])
+    assert daemon.http.delete(path).status_code == 204
+    eventually(lambda: daemon.get(f"/v1/jobs/{job_id}")["status"] == "completed")

@@ -1,0 +1,36 @@
+import base64
+import hmac
+import json
+
+import pytest
+
+from harness_site.caller import HOME_CALLER
+from harness_site.errors import HarnessError
+from runs.webhooks import webhook_check
+from tests.support.daemon import eventually
+from tests.support.model_server import TURN_COST
+from tests.support.web_server import web_server
+
+
+def test_a_runs_end_is_delivered_signed_and_tried_again_after_a_failure(daemon, outsider):
+    with web_server() as site:
+        site.pages["/hook"] = (503, {}, b"")
+        run_id = daemon.run("Hello.", webhook_url=f"{site.url}/hook")["run_id"]
+        eventually(lambda: site.requests)
+        eventually(lambda: len(site.requests) == 2)
+
+    (_, _, first, _), (_, _, headers, body) = site.requests[:2]
+    secret = daemon.get("/v1/webhook-secret")["secret"]
+    signed = f"{headers['webhook-id']}.{headers['webhook-timestamp']}.".encode() + body
+    signature = hmac.digest(base64.b64decode(secret.removeprefix("whsec_")), signed, "sha256")
+    assert headers["webhook-signature"] == f"v1,{base64.b64encode(signature).decode()}"
+    assert headers["webhook-id"] == first["webhook-id"]
+    assert json.loads(body) == daemon.events(run_id)[-1]
+    assert json.loads(body)["payload"]["cost_usd"] == pytest.approx(TURN_COST)
+    assert outsider.get("/v1/webhook-secret").json()["secret"] != secret
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1:1/hook", "http://localhost/hook", "ftp://localhost/", "hook"])
+def test_a_private_or_malformed_url_is_refused_before_any_request(url):
+    with pytest.raises(HarnessError, match=r"HARNESS_ALLOWED_PRIVATE_HOSTS|http://"):
+        webhook_check(HOME_CALLER, url)
