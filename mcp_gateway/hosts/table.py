@@ -49,7 +49,7 @@ class Host:
     def files(self, machine: Machine) -> list[Path]:
         """The config files of the editions that are installed, whether or not they exist yet."""
         places = self.places(machine)
-        found = [path for path in places if path.exists() or (path.parent != machine.home and path.parent.is_dir())]
+        found = [path for path in places if os.path.exists(path if path.parent == machine.home else path.parent)]
         on_path = self.program and shutil.which(self.program, path=machine.environ.get("PATH", ""))
         return found or (places[:1] if on_path else [])
 
@@ -61,16 +61,16 @@ def _claude_code(machine: Machine) -> list[Path]:
 def _claude_desktop(machine: Machine) -> list[Path]:
     file = "Claude/claude_desktop_config.json"
     if machine.platform == "win32":
-        # The MSIX build is shown its package's copy of %APPDATA%, and never sees an edit to the real one.
+        # The MSIX build reads its package's own copy of a file in %APPDATA%.
         packages = machine.folder("LOCALAPPDATA", machine.home / "AppData/Local") / "Packages"
-        packaged = [package / "LocalCache/Roaming" / file for package in sorted(packages.glob("Claude_*"))]
+        packaged = [folder.parent / file for folder in sorted(packages.glob("Claude_*/LocalCache/Roaming/Claude"))]
         candidates = [path for path in packaged if path.exists()] or packaged
         if len(candidates) > 1:
             raise Conflict(
                 f"There are several Claude Desktop packages, so it is unclear which of these is read: "
                 f"{', '.join(map(str, candidates))}. Uninstall those that you do not use."
             )
-        # A package with no config of its own yet falls through to the real file.
+        # Until it has a copy, it reads the real file.
         if candidates and (candidates[0].exists() or not (machine.settings / file).exists()):
             return candidates
     return [machine.settings / file]
@@ -81,10 +81,11 @@ def _cursor(machine: Machine) -> list[Path]:
 
 
 def _vscode(machine: Machine) -> list[Path]:
-    if machine.environ.get("VSCODE_PORTABLE"):
-        return [machine.folder("VSCODE_PORTABLE", machine.home) / "user-data/User/mcp.json"]
     settings = machine.folder("VSCODE_APPDATA", machine.settings)
-    return [settings / edition / "User/mcp.json" for edition in ("Code", "Code - Insiders")]
+    users = [settings / edition / "User" for edition in ("Code", "Code - Insiders")]
+    if machine.environ.get("VSCODE_PORTABLE"):
+        users = [machine.folder("VSCODE_PORTABLE", machine.home) / "user-data/User"]
+    return [file for user in users for file in (user / "mcp.json", *sorted(user.glob("profiles/*/mcp.json")))]
 
 
 def _windsurf(machine: Machine) -> list[Path]:

@@ -1,0 +1,67 @@
+"""The home's `.env`: all that a daemon knows when a host has started it, since it takes nothing from any shell."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+
+from conversations.providers import model_resolve
+from harness_site import home
+from harness_site.config import ENV_FILES, config
+from harness_site.errors import HarnessError
+from mcp_gateway.hosts.files import config_bytes, config_save, newline_of
+from runs.sandbox.environment import CERTIFICATES
+
+ENV_FILE = config.home / ".env"
+PROXIES = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)
+
+
+def settings_saved() -> dict[str, str]:
+    files = [dotenv_values(path, encoding="utf-8-sig", interpolate=False) for path in (*ENV_FILES, ENV_FILE)]
+    return {name: value for file in files for name, value in file.items() if value}
+
+
+def settings_save(*, values: Mapping[str, str]) -> None:
+    """Each takes the place of its line, or goes at the end. The other lines stay as they are."""
+    old = config_bytes(path=home.path(ENV_FILE.name))
+    text, left = old.decode("utf-8-sig"), dict(values)
+    newline, parts = newline_of(text), []
+    for binding in parse_stream(io.StringIO(text, newline="")):
+        part = binding.original.string
+        if binding.key and binding.key in values:
+            part = part.removesuffix(part.lstrip()) + _line(binding.key, values[binding.key]) + newline
+            left.pop(binding.key, None)
+        parts.append(part if part.endswith("\n") else part + newline)
+    parts += [_line(name, value) + newline for name, value in left.items()]
+    config_save(path=ENV_FILE, old=old, text="".join(parts), back_up=False)
+
+
+def _line(name: str, value: str) -> str:
+    escaped = value.replace("\\", "\\\\").replace("'", "\\'")
+    return f"{name}='{escaped}'"
+
+
+def search_path() -> str:
+    """This shell's PATH, in a form that means the same in another folder and after the shell has gone."""
+    # fnm gives each shell a link of its own to the chosen Node.
+    folders = [os.path.realpath(each) if "fnm_multishells" in each else each for each in os.get_exec_path()]
+    return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
+
+
+def model_settings_unsaved() -> dict[str, str]:
+    """What this shell needs to reach its model, and a host's daemon would lack. A key never goes without its URL."""
+    try:
+        endpoint = model_resolve().endpoint
+    except HarnessError:
+        return {}
+    names = [endpoint.key_variable, endpoint.url_variable, "HARNESS_MODEL", "HARNESS_PROVIDER", "HARNESS_FAKE_TURNS"]
+    saved = settings_saved()
+
+    def unsaved(names: list[str]) -> dict[str, str]:
+        return {name: value for name in names if (value := os.environ.get(name)) and value != saved.get(name)}
+
+    network = [name for name in os.environ if PROXIES.fullmatch(name) or CERTIFICATES.fullmatch(name)]
+    return unsaved(names) and unsaved(names + network)

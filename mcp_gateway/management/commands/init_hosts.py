@@ -1,0 +1,141 @@
+import asyncio
+import sys
+import webbrowser
+from argparse import ArgumentParser
+from collections.abc import Callable
+from getpass import getpass
+from typing import Any
+
+import msgspec
+from django.core.management import CommandError
+
+from conversations.providers import model_resolve
+from conversations.providers.endpoints import ANTHROPIC, OPENAI
+from harness_site import home
+from harness_site.commands import HarnessCommand, database_prepare
+from harness_site.config import LOOPBACK_HOSTS, config
+from harness_site.errors import HarnessError
+from harness_site.login import login_link_create
+from mcp_gateway.hosts.entry import NAME, entry_register, entry_unregister, entry_wanted
+from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, search_path, settings_save, settings_saved
+from mcp_gateway.hosts.table import HOSTS, Host, Machine
+from mcp_gateway.server.daemon import Daemon
+
+DONE = {"add": "added to", "update": "updated in", "remove": "removed from"}
+
+
+class Command(HarnessCommand):
+    help = f'Register Harness, as the server "{NAME}", in the MCP hosts that are installed.'
+    needs_database = False
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--dry-run", action="store_true", help="Say what would change, and change nothing.")
+        parser.add_argument("--remove", action="store_true", help="Take the entry out again.")
+        parser.add_argument(
+            "--host",
+            action="append",
+            choices=HOSTS,
+            metavar="NAME",
+            help=f"Only this host, even if it is not found. May be repeated. One of: {', '.join(HOSTS)}.",
+        )
+
+    def handle(self, *, dry_run: bool, remove: bool, host: list[str] | None, **options: Any) -> None:
+        self.dry_run, self.remove = dry_run, remove
+        entry = "" if remove else msgspec.json.format(msgspec.json.encode(entry_wanted()), indent=0).decode()
+        outcomes = {HOSTS[name]: self._edit(HOSTS[name], named=bool(host)) for name in dict.fromkeys(host or HOSTS)}
+        is_failure = any("failed" in kinds for kinds in outcomes.values())
+
+        if missing := [each.title for each, kinds in outcomes.items() if not kinds]:
+            self.stdout.write(f"Not found: {', '.join(missing)}.")
+        if entry and (dry_run or is_failure or not any(outcomes.values())):
+            self.stdout.write(f'\nThe entry, to add to any host by hand: "{NAME}": {entry}')
+        if not dry_run and (changed := [each for each, kinds in outcomes.items() if kinds & DONE.keys()]):
+            self.stdout.write("\nFor this to take effect:")
+            self.stdout.write("\n".join(f"  {each.title}: {each.restart}." for each in changed))
+        if not remove:
+            self._prepare_daemon()
+        if is_failure:
+            raise CommandError("Some files were left as they were. Correct them as above, and run this again.")
+
+    def _edit(self, host: Host, *, named: bool) -> set[str]:
+        """What came of each of the host's files."""
+        edit, kinds = entry_unregister if self.remove else entry_register, set[str]()
+
+        def report(kind: str, text: str) -> None:
+            self.stdout.write(f"{host.title:<15} {text}")
+            kinds.add(kind)
+
+        try:
+            files = host.files(Machine()) or host.places(Machine())[: int(named)]
+        except HarnessError as error:
+            report("failed", f"FAILED: {error.message}")
+            return kinds
+        for path in files:
+            try:
+                kind, backup = edit(host=host, path=path, dry_run=self.dry_run)
+            except HarnessError as error:
+                report("failed", f"FAILED: {error.message}")
+                continue
+            what = DONE.get(kind, "not in" if self.remove else "already in")
+            would = "would be " * (self.dry_run and kind in DONE)
+            report(kind, f"{would}{what} {path}" + (f" (backup: {backup.name})" if backup else ""))
+        return kinds
+
+    def _prepare_daemon(self) -> None:
+        if config.host not in LOOPBACK_HOSTS:
+            self.stdout.write(f"\nHosts start no daemon for {config.url}. They need one that runs, and its key.")
+            return
+        before, path = settings_saved(), search_path()
+        if path != before.get("PATH"):
+            if not self.dry_run:
+                settings_save(values={"PATH": path})
+            verb = "Would save" if self.dry_run else "Saved"
+            self.stdout.write(f"\n{verb} this shell's PATH in {ENV_FILE}, so that runs find your tools.")
+        if self.dry_run:
+            return
+        at_terminal = sys.stdin.isatty() and self.stdout.isatty()
+        self._settle_model(at_terminal=at_terminal)
+        if settings_saved() != before and home.daemon_running():
+            self.stdout.write(f"The running daemon keeps its old settings until you end it: {home.command('stop')}")
+        if at_terminal and _agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there."):
+            self._open_admin()
+        self.stdout.write(f"\nTo check it all: {home.command('doctor')}")
+
+    def _settle_model(self, *, at_terminal: bool) -> None:
+        if values := model_settings_unsaved():
+            self.stdout.write(f"\nA daemon that a host starts will not see this shell's {', '.join(values)}.")
+            if not (at_terminal and _agrees(f"Save in {ENV_FILE}?")):
+                self.stdout.write(f"Put them in {ENV_FILE}, or keep this running: {home.command('serve')}")
+                return
+        else:
+            try:
+                model_resolve()
+            except HarnessError as error:
+                self.stdout.write(f"\n{error.message}")
+                values = _key_typed() if at_terminal else {}
+        if values:
+            settings_save(values=values)
+            self.stdout.write(f"Saved {', '.join(values)}.")
+
+    def _open_admin(self) -> None:
+        database_prepare()
+        asyncio.run(Daemon(start=True).start())
+        link = login_link_create()
+        opened = webbrowser.open(link)
+        self.stdout.write(f"{'If no browser has opened, go to' if opened else 'Go to'} {link}")
+
+
+def _answer(ask: Callable[[str], str], question: str) -> str:
+    try:
+        return ask(question).strip()
+    except (EOFError, KeyboardInterrupt):
+        raise SystemExit("\nThe hosts are set up as above. Nothing more was done.") from None
+
+
+def _agrees(question: str) -> bool:
+    return _answer(input, f"{question} [Y/n] ").lower() in {"", "y", "yes"}
+
+
+def _key_typed() -> dict[str, str]:
+    key = _answer(getpass, "Paste an OpenAI or Anthropic key to save it there, or press Enter to skip: ")
+    return {(ANTHROPIC if key.startswith("sk-ant-") else OPENAI).key_variable: key} if key else {}
