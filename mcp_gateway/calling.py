@@ -67,7 +67,7 @@ async def plan_call(
             await jobs.job_abandon(caller=caller, job_id=job_id)
         raise
     if not job.has_ended:
-        return envelopes.unfinished(job.id, approval and requires(approval, caller=caller))
+        return envelopes.unfinished(job.id, requires(approval, caller=caller) if approval else None)
     return _ended(job, room)
 
 

@@ -22,7 +22,7 @@ from runs import leases
 from runs.approvals import LOOK_SECONDS, approvals_pending, approvals_withdraw
 from runs.lifecycle import run_interrupt
 from runs.models import Approval, Run
-from runs.tool import HARNESS_APP, Call, Tool
+from runs.tool import Call, Tool
 from runs.workspaces import workspace_resolve
 
 MAX_IDEMPOTENCY_KEY_CHARACTERS = 200
@@ -35,7 +35,7 @@ async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = Fa
         # A model may have written the recipe that the owner runs.
         caller = caller.replace(scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)))
     tools, progress = await plan_check(caller=caller, plan=plan), Progress()
-    if any(tool.app == HARNESS_APP for tool in tools):
+    if plan.workspace or any(tool.workspace for tool in tools):
         folder, is_known = await db(workspace_resolve, caller=caller, wanted=plan.workspace)
         caller = caller.replace(workspace=str(folder), workspace_granted=caller.workspace_granted and is_known)
         progress = Progress(needs_folder=not is_known and any(tool.workspace for tool in tools))

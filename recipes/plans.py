@@ -11,7 +11,7 @@ Json = dict[str, Any]
 Consent = Literal["auto", "prompt", "deny"]
 
 
-class Step(Args, omit_defaults=True, frozen=True):
+class Step(Args, omit_defaults=True):
     tool: str
     args: Json = {}
     result_key: str = msgspec.field(default="", name="resultKey")

@@ -87,7 +87,8 @@ def masked(value: Any, secrets: Iterable[str]) -> Any:
 def failure(error: HarnessError, plan: Plan, index: int, tool: Tool | None) -> HarnessError:
     """A step's error with all that its caller needs: which step, which app, and what the tool takes."""
     name = tool.full_name if tool else shorten(plan.steps[index].tool, 200)
-    code, details = error.code, {"bundleId": tool.app} if tool else dict[str, Any]()
+    code = error.code
+    details: Json = {"bundleId": tool.app} if tool else {}
     if code == HarnessError.code:
         code, details = "server_error", details | {"status": 500, "body": error.message}
     elif code == "consent_denied":

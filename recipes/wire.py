@@ -58,7 +58,7 @@ def job_brief(job: Job) -> JobView:
 
 def job_view(job: Job, approval: Approval | None = None, *, caller: Caller, hide_secrets: bool = False) -> JobView:
     view, progress = job_brief(job), job.progress
-    view.requires = approval and requires(approval, caller=caller)
+    view.requires = requires(approval, caller=caller) if approval else None
     if job_is_own(caller=caller, job=job):
         secrets = progress.secrets if hide_secrets else ()
         view.results, view.error = masked(progress.results, secrets), progress.error
