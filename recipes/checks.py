@@ -10,10 +10,10 @@ from harness_site.errors import HarnessError, Invalid, TooLarge
 from harness_site.text import shorten
 from recipes import variables
 from recipes.plans import Definition, Json, Plan, Step
-from recipes.steps import INTENT, failure, step_check, step_tool
-from runs import registry
+from recipes.steps import INTENT, failure, is_built_in, step_tool
+from runs import gate
 from runs.names import tool_resolve
-from runs.tool import Tool
+from runs.tool import Call, Session, Tool
 
 RECIPE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -62,7 +62,7 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
         tool = step_tool(await tool_resolve(caller, step.tool), plan)
         if plan.is_literal:
             return tool  # The gate checks it, with nothing done before.
-        step_check(caller, tool)
+        gate.check(Call(caller, Session()), tool)
         used = variables.used(step.args)
         if unknown := [name for name in used if name not in later and name not in plan.params]:
             raise Invalid(
@@ -83,7 +83,7 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
 def _fields_check(tool: Tool, args: Json) -> None:
     if missing := [name for name in tool.schema.get("required", ()) if name not in args]:
         raise Invalid(f"{tool.name} needs the argument `{missing[0]}`.", code="invalid_arguments")
-    is_closed = tool.schema.get("additionalProperties", (tool.app, tool.name) not in registry.built_in()) is False
+    is_closed = tool.schema.get("additionalProperties", not is_built_in(tool)) is False
     if is_closed and (extra := [name for name in args if name not in tool.schema.get("properties", ())]):
         raise Invalid(f"{tool.name} has no argument `{shorten(extra[0], 80)}`.", code="invalid_arguments")
 

@@ -19,7 +19,7 @@ from recipes import variables
 from recipes.checks import plan_check
 from recipes.models import Job
 from recipes.plans import Plan, Progress
-from recipes.steps import failure, masked, secrets_in, step_arguments, step_judge
+from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target
 from runs import gate, leases, supervisor
 from runs.approvals import ConsentNeeded, approvals_withdraw
 from runs.leases import Lease, LeaseLost
@@ -132,7 +132,6 @@ class Execution(Session):
                 try:
                     await self._step(index, tool)
                 except ConsentNeeded:
-                    self._note(has_begun=False)
                     await self.become_job()
                     await self._step(index, tool)
             except LeaseLost:
@@ -142,17 +141,19 @@ class Execution(Session):
 
     async def _step(self, index: int, tool: Tool) -> None:
         step, is_last = self.plan.steps[index], index == len(self.plan.steps) - 1
-        if self.progress.needs_folder:
-            await workspace_obtain(self._call("workspace"))
-            await self._save(needs_folder=False)
         arguments = step.args
         if not self.plan.is_literal:
             arguments = variables.substitute(arguments, self.plan.params | self.progress.results)
-        if tool.name == "vault.write":
-            self._note(secrets=self.progress.secrets + secrets_in(arguments.get("value")))
+        target, given = await step_target(self.caller, self.plan, tool, arguments)
+        if target.name == "vault.write":
+            self._note(secrets=self.progress.secrets + secrets_in(given.get("value")))
+        secrets_check(self.caller, target, given, self.progress.secrets)
+        if target.workspace and self.progress.needs_folder:
+            await workspace_obtain(self._call("workspace"))
+            await self._save(needs_folder=False)
         call, started = self._call(f"step_{index + 1}"), time.monotonic()
-        result = await gate.call(call, tool, step_arguments(call, tool, arguments, self.progress.secrets))
-        step_judge(tool, result, time.monotonic() - started)
+        result = await gate.call(call, tool, step_arguments(call, tool, arguments))
+        step_judge(target, result, time.monotonic() - started)
 
         before, value = self.progress, msgspec.to_builtins(result.value)
         await self._save(
@@ -161,7 +162,7 @@ class Execution(Session):
             value=value,
             results=before.results | {step.result_key: value} if step.result_key else before.results,
             blocks=before.blocks + result.blocks if step.result_key or is_last else before.blocks,
-            secrets=before.secrets + secrets_in(value) if tool.name == "vault.read" else before.secrets,
+            secrets=before.secrets + secrets_in(value) if target.name == "vault.read" else before.secrets,
         )
 
     def _call(self, id: str) -> Call:
@@ -196,8 +197,7 @@ class Execution(Session):
 
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
-        # A tool that passes its call on, as `mcp.call` does, has done nothing yet.
-        await self._save(Job.Status.CONSENT_PENDING, has_begun=False)
+        await self._save(Job.Status.CONSENT_PENDING)
         async with self.awaiting_work():
             yield
         await self._save()

@@ -18,6 +18,7 @@ from recipes.checks import plan_check
 from recipes.execution import Execution, cancel_topic, ending, job_topic
 from recipes.models import Job
 from recipes.plans import Plan, Progress
+from recipes.steps import RELAY
 from runs import leases
 from runs.approvals import LOOK_SECONDS, approvals_pending, approvals_withdraw
 from runs.lifecycle import run_interrupt
@@ -35,10 +36,10 @@ async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = Fa
         # A model may have written the recipe that the owner runs.
         caller = caller.replace(scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)))
     tools, progress = await plan_check(caller=caller, plan=plan), Progress()
-    if plan.workspace or any(tool.workspace for tool in tools):
+    if plan.workspace or any(tool.workspace or tool.name == RELAY for tool in tools):
         folder, is_known = await db(workspace_resolve, caller=caller, wanted=plan.workspace)
         caller = caller.replace(workspace=str(folder), workspace_granted=caller.workspace_granted and is_known)
-        progress = Progress(needs_folder=not is_known and any(tool.workspace for tool in tools))
+        progress = Progress(needs_folder=not is_known)
     return Execution(new_id("job"), caller, plan, progress, never_asks=never_asks), tools
 
 

@@ -16,7 +16,7 @@ from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import
 from recipes.jobs import job_get, job_is_own
 from recipes.models import Job, Recipe
 from recipes.plans import Definition, Json, Plan
-from recipes.steps import INTENT
+from recipes.steps import INTENT, masked
 
 
 def recipe_problems(*, caller: Caller) -> list[str]:
@@ -129,19 +129,13 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
         raise Conflict(f"Job {job.id} is {job.status}. Only a completed job's plan can be saved.")
     if _own(caller, name):
         raise Conflict(f"There is a recipe {name!r} already. Choose another name.", field="name")
-    params = dict(job.plan.params)
-    secrets = {secret: f"secret_{number}" for number, secret in enumerate(dict.fromkeys(job.progress.secrets), 1)}
-    for param, value in params.items():
-        if any(secret in text for text in variables.strings(value) for secret in secrets):
-            params[param] = None
-
-    def without_secrets(text: str) -> str:
-        for secret, param in secrets.items():
-            for written in (variables.escape(secret), secret):
-                if written in text:
-                    text, params[param] = text.replace(written, f"${{{param}}}"), None
-        return text
-
-    steps = plan_bind(job.plan) if job.plan.is_literal else job.plan.steps
-    steps = [msgspec.structs.replace(step, args=variables.map_strings(step.args, without_secrets)) for step in steps]
+    steps, params = plan_bind(job.plan) if job.plan.is_literal else job.plan.steps, dict(job.plan.params)
+    for number, step in enumerate(steps, 1):
+        if step.tool.endswith("vault.write") and "value" in step.args:
+            if not variables.used(step.args["value"]):
+                step.args["value"] = f"$secret_{number}"
+            params |= dict.fromkeys(set(variables.used(step.args["value"])) & set(params_used(steps)))
+    written = msgspec.to_builtins([params, [step.args for step in steps]])
+    if masked(written, [*job.progress.secrets, *variables.escape(list(job.progress.secrets))]) != written:
+        raise Conflict("This plan spells out a vault value, which a recipe would keep in clear. Write it by hand.")
     return recipe_save(caller=caller, definition=Definition(name=name, params=params, steps=steps))

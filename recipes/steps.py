@@ -9,13 +9,15 @@ from harness_site.errors import Forbidden, HarnessError, Invalid
 from harness_site.text import json_text, shorten
 from recipes import variables
 from recipes.plans import Json, Plan
-from runs import gate, wire
+from runs import registry, wire
 from runs.models import Run
-from runs.tool import HARNESS_APP, Call, Result, Session, Tool
+from runs.names import tool_resolve
+from runs.tool import HARNESS_APP, Call, Result, Tool
 from runs.watch import run_wait
 
 INTENT = "intent"
 """The parameter that every recipe may be given."""
+RELAY = "mcp.call"
 MASK = "[vault value]"
 # A shorter one would be found in any text.
 MIN_SECRET_CHARACTERS = 4
@@ -38,19 +40,29 @@ async def _wait_to_the_end(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
         return await run_wait(caller=call.caller, run_id=args.run_id, seconds=args.timeout_seconds, until=Run.ENDED)
 
 
-def step_check(caller: Caller, tool: Tool) -> None:
-    gate.check(Call(caller, Session()), tool)
+def is_built_in(tool: Tool) -> bool:
+    return (tool.app, tool.name) in registry.built_in()
 
 
-def step_arguments(call: Call, tool: Tool, arguments: Json, secrets: Iterable[str]) -> Json:
-    if tool.app != HARNESS_APP:
-        return arguments
+async def step_target(caller: Caller, plan: Plan, tool: Tool, arguments: Json) -> tuple[Tool, Json]:
+    """The tool that will do the work, and its arguments. Passing a call on escapes none of the rules here."""
+    while tool.name == RELAY and is_built_in(tool):
+        relayed = tool.parse(arguments)
+        tool, arguments = step_tool(await tool_resolve(caller, relayed.tool, app=relayed.server), plan), relayed.args
+    return tool, arguments
+
+
+def secrets_check(caller: Caller, tool: Tool, arguments: Json, secrets: Iterable[str]) -> None:
     # Runs and schedules store their prompts, and the audit log keeps a granted workspace tool's arguments.
-    is_stored = call.caller.workspace_granted or not tool.workspace
+    is_stored = tool.app == HARNESS_APP and (caller.workspace_granted or not tool.workspace)
     if is_stored and masked(arguments, secrets) != arguments:
         raise Forbidden(f"{tool.name} would store a vault value in clear. Leave it out.", code="vault_value_refused")
-    if tool.name == "start_run" and not arguments.get("idempotency_key"):
-        return arguments | {"idempotency_key": f"{call.session.id}:{call.id}"}  # How a job finds its runs.
+
+
+def step_arguments(call: Call, tool: Tool, arguments: Json) -> Json:
+    """A run that a step starts is marked as the job's, which cancels it with itself."""
+    if (tool.app, tool.name) == (HARNESS_APP, "start_run"):
+        return {"idempotency_key": f"{call.session.id}:{call.id}"} | arguments
     return arguments
 
 
@@ -69,7 +81,8 @@ def step_judge(tool: Tool, result: Result, elapsed_seconds: float) -> None:
 
 
 def secrets_in(value: Any) -> tuple[str, ...]:
-    return tuple(text for text in variables.strings(value) if len(text) >= MIN_SECRET_CHARACTERS)
+    texts = [str(value)] if isinstance(value, int) else variables.strings(value)
+    return tuple(text for text in texts if len(text) >= MIN_SECRET_CHARACTERS)
 
 
 def masked(value: Any, secrets: Iterable[str]) -> Any:

@@ -1,0 +1,202 @@
+"""Consent, waiting, cancelling, and what survives a crash."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.support import model_server as turns
+from tests.support.daemon import eventually
+from tests.support.gateway import Gateway, step, unique
+from tests.support.hosts import HANDSHAKE, STATELESS, connect_to
+
+pytestmark = pytest.mark.anyio
+
+
+class Tally:
+    """Steps that count how often they run. The slow one then waits for the gate."""
+
+    def __init__(self, folder):
+        self.file, self.gate = folder / unique(), folder / unique()
+        counting = f"echo ran >> {self.file.name}; echo counted"
+        self.step = step("harness.bash", command=counting)
+        self.slow_step = step("harness.bash", command=f"{counting}; until [ -e {self.gate.name} ]; do sleep 0.02; done")
+
+    def count(self):
+        return len(self.file.read_text().split()) if self.file.exists() else 0
+
+
+@pytest.fixture
+def tally(own):
+    return Tally(own.workspace)
+
+
+async def test_prompt_says_how_to_answer_and_the_job_goes_on_once_a_person_has(own, wh, tally):
+    asked = await wh.call(**tally.step, consent="prompt")
+    requires = asked["requires"]
+    assert (asked["ok"], asked["status"]) == (False, "requires_consent")
+    assert (requires["bundleId"], requires["capability"], requires["tier"]) == ("harness", "bash", "dangerous")
+    assert requires["adminUrl"].startswith(own.url)
+    assert requires["command"].endswith(f"approve {requires['approvalId']}")
+    assert (await wh.cortex("job.wait", id=asked["jobId"], timeoutMs=20))["status"] == "consent_pending"
+    assert (await wh.cortex("health"))["jobs"]["pending"] == 1
+    assert own.http.post(f"/v1/approvals/{asked['jobId']}/approve").status_code == 403
+    assert tally.count() == 0
+    wh.answer(asked["jobId"])
+    ended = await wh.cortex("job.wait", id=asked["jobId"])
+    assert (ended["status"], ended["result"].strip(), tally.count()) == ("completed", "counted", 1)
+
+
+async def test_auto_waits_for_the_answer_and_passes_on_a_no(wh, tally):
+    waiting = asyncio.create_task(wh.call(**tally.step))
+    wh.answer((await wh.asked())["id"], "deny", reason="Not today.")
+    error = (await waiting)["error"]
+    assert (error["code"], "Not today." in error["reason"], tally.count()) == ("consent_denied", True, 0)
+
+
+async def test_no_route_round_the_dispatcher_skips_consent(own, wh, tally):
+    name = await wh.add(tally.step)
+    relayed = step("mcp.call", server="harness", tool="bash", args=tally.step["args"])
+    for route in (tally.step, relayed, {"steps": [tally.step]}, {"recipe": name}):
+        assert (await wh.call(**route, consent="deny"))["error"]["code"] == "consent_denied"
+        assert not wh.pending()
+        job = await wh.call(**route, sync=False)
+        wh.answer((await wh.asked())["id"], "deny")
+        assert (await wh.cortex("job.wait", id=job["jobId"]))["error"]["code"] == "consent_denied"
+    assert tally.count() == 0
+
+
+@pytest.mark.parametrize("era", [HANDSHAKE, STATELESS])
+@pytest.mark.parametrize("action", ["accept", "decline"])
+async def test_a_hosts_dialog_answers_for_a_key_that_may_approve(own, wh, tally, era, action):
+    from mcp.types import ElicitResult
+
+    async def dialog(context, params):
+        assert "echo counted" in params.message
+        return ElicitResult(action=action, content={"allow": True} if action == "accept" else None)
+
+    options = {"official": True, "era": era, "key": own.approver_key, "elicitation_callback": dialog}
+    async with connect_to(own, "/mcp/gateway", **options) as client:
+        gateway = Gateway(client, wh.approver)
+        answer = await gateway.call(steps=[tally.step, tally.step])
+        if action == "decline":
+            assert answer["status"] == "requires_consent"
+            await gateway.cortex("job.cancel", id=answer["jobId"])
+    assert (answer["ok"], tally.count()) == ((True, 2) if action == "accept" else (False, 0))
+
+
+async def test_a_call_that_outlasts_the_hosts_patience_goes_on_as_a_job(own, wh, model):
+    hold = turns.Hold()
+    run_id = own.start_run(model.script(turns.say("At last.", hold=hold)))
+    async with connect_to(own, "gateway bridge", variables={"HARNESS_MAX_WAIT_SECONDS": "0.1"}) as host:
+        impatient = Gateway(host, wh.approver)
+        slow = await impatient.call(**step("wait_for_run", run_id=run_id))
+        assert (slow["ok"], slow["status"]) == (False, "pending")
+        assert (await impatient.cortex("job.wait", id=slow["jobId"]))["status"] == "pending"
+        unanswered = await impatient.call(**step("bash", command="echo yes"))
+        assert unanswered["status"] == "requires_consent"
+    hold.release()
+    wh.answer(unanswered["jobId"])
+    assert (await wh.cortex("job.wait", id=slow["jobId"]))["result"]["output"] == "At last."
+    assert (await wh.cortex("job.wait", id=unanswered["jobId"]))["result"].strip() == "yes"
+
+
+async def test_cancelling_stops_the_step_and_those_after_it(wh, tally):
+    job = await wh.call(steps=[tally.slow_step, tally.step], consent="prompt")
+    wh.answer(job["jobId"], remember="run")
+    eventually(tally.count)
+    cancelled = await wh.cortex("job.cancel", id=job["jobId"])
+    assert (cancelled["status"], cancelled["error"]["code"]) == ("failed", "cancelled")
+    assert "may have had some effect" in cancelled["error"]["message"]
+    assert (await wh.cortex("job.cancel", id=job["jobId"]))["error"]["code"] == "job_not_active"
+    tally.gate.touch()
+    await wh.approving(wh.call(**step("bash", command="sleep 0.1")))
+    assert tally.count() == 1
+
+
+async def test_a_host_that_cancels_its_call_withdraws_the_question(own, wh, tally):
+    request = await wh.host.begin("tools/call", {"name": "wh_call", "arguments": tally.step})
+    job_id = (await wh.asked())["asked_by"]
+    await wh.host.cancel(request)
+    assert (await wh.cortex("job.wait", id=job_id))["error"]["code"] == "cancelled"
+    assert not wh.pending()
+
+
+async def test_an_idempotency_key_does_the_work_once(own, wh, tally):
+    key = unique()
+    first = await wh.approving(wh.call(**tally.step, idempotencyKey=key))
+    assert await wh.call(**tally.step, idempotencyKey=key) == first
+    assert tally.count() == 1
+    assert (await wh.call(**tally.slow_step, idempotencyKey=key))["error"]["code"] == "idempotency_key_reused"
+
+
+async def test_more_jobs_can_wait_for_a_person_than_there_are_slots(wh, tally):
+    waiting = [(await wh.call(**tally.step, consent="prompt"))["jobId"] for _ in range(65)]
+    quick = await wh.call(**step("sql.query", sql="SELECT 1"), sync=False)
+    assert quick == {"ok": True, "jobId": quick["jobId"], "status": "pending"}
+    assert (await wh.cortex("job.wait", id=quick["jobId"], timeoutMs=10_000))["status"] == "completed"
+    for job_id in waiting:
+        await wh.cortex("job.cancel", id=job_id)
+
+
+async def test_a_vault_value_is_in_no_file_and_reaches_no_other_key_or_run(own, wh, model):
+    secret = unique("s3cr3t")
+    reading = step("vault.read", "secret", key="api")
+    await wh.approving(wh.call(**step("vault.write", key="api", value=secret)))
+    job = await wh.call(steps=[reading, step("bash", command="echo ${secret|shell}; exit 1")], sync=False)
+    ended = await wh.approving(wh.cortex("job.wait", id=job["jobId"]))
+    assert (ended["results"], "[vault value]" in ended["error"]["body"]) == ({"secret": secret}, True)
+    assert secret not in json.dumps(ended["error"])
+
+    others = wh.approver.get(f"/v1/jobs/{job['jobId']}")
+    assert (others.json()["status"], secret in others.text) == ("failed", False)
+    prompt = {"prompt": "Use ${secret}."}
+    for telling in (step("start_run", **prompt), step("mcp.call", server="harness", tool="start_run", args=prompt)):
+        assert (await wh.call(steps=[reading, telling]))["error"]["code"] == "vault_value_refused"
+    script = model.script(turns.call("run_recipe", name=await wh.add(reading)), turns.say("Done."))
+    assert "cannot read a vault" in own.outputs(own.run(script)["run_id"])[0]
+    for file in (own.log_file, *own.home.glob("db.sqlite3*")):
+        assert secret.encode() not in file.read_bytes()
+
+
+async def test_a_run_waits_with_its_recipe_and_takes_it_along_when_cancelled(own, wh, model):
+    name = await wh.add(step("canary.shell.run", command="echo ${word|shell}"), description="Says a word.")
+    running = turns.call("run_recipe", name=name, params={"word": "hello"})
+    run_id = own.start_run(model.script(turns.call("run_recipe"), running, running))
+    assert own.wait(run_id)["status"] == "waiting_for_approval"
+    wh.answer(run_id)
+    job_id = own.wait(run_id)["approval"]["asked_by"]
+    own.post(f"/v1/runs/{run_id}/cancel")
+    listed, said, _ = own.outputs(run_id)
+    assert f"{name}(word) Says a word." in listed
+    assert "hello" in said
+    assert (await wh.cortex("job.wait", id=job_id))["error"]["code"] == "cancelled"
+
+
+async def test_after_a_crash_a_job_goes_on_and_repeats_nothing(new_daemon, model):
+    daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
+    key, hold = daemon.key("approve"), turns.Hold()
+    run_id = daemon.start_run(model.script(turns.say("At last.", hold=hold)))
+    log = daemon.workspace / "log"
+
+    def note(word, then="true"):
+        return step("bash", command=f"echo {word} >> log; {then}")
+
+    async with connect_to(daemon, "/mcp/gateway") as host:
+        wh = Gateway(host, daemon.client(key))
+        asking = (await wh.call(steps=[note("first"), note("second")], consent="prompt"))["jobId"]
+        wh.answer(asking)
+        await wh.asked()
+        changing = (await wh.call(**note("begun", "sleep 5"), consent="prompt"))["jobId"]
+        wh.answer(changing)
+        reading = (await wh.call(**step("wait_for_run", run_id=run_id), sync=False))["jobId"]
+        eventually(lambda: "begun" in log.read_text())
+    daemon.kill()
+    hold.release()
+    async with connect_to(daemon.start(), "/mcp/gateway") as host:
+        wh = Gateway(host, daemon.client(key))
+        wh.answer(asking)
+        assert (await wh.cortex("job.wait", id=asking))["status"] == "completed"
+        assert (await wh.cortex("job.wait", id=changing))["error"]["code"] == "outcome_unknown"
+        assert (await wh.cortex("job.wait", id=reading))["result"]["output"] == "At last."
+    assert log.read_text().split() == ["first", "begun", "second"]

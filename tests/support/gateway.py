@@ -1,0 +1,67 @@
+"""The gateway's tools as a host's model calls them, and a person who answers what they ask."""
+
+import asyncio
+import json
+import secrets
+
+from tests.support.daemon import eventually
+
+
+def step(tool, result_key="", /, **args):
+    return {"tool": tool, "args": args} | ({"resultKey": result_key} if result_key else {})
+
+
+def unique(prefix="r"):
+    return f"{prefix}{secrets.token_hex(5)}"
+
+
+class Gateway:
+    """Over one of our own test hosts, or the official client."""
+
+    def __init__(self, host, approver):
+        self.host, self.approver = host, approver
+        self.last = None
+        """The latest result, as MCP carried it."""
+
+    async def tool(self, name, /, **arguments):
+        if hasattr(self.host, "call_tool"):
+            self.last = (await self.host.call_tool(name, arguments)).model_dump(by_alias=True, exclude_none=True)
+        else:
+            self.last = await self.host.result("tools/call", {"name": name, "arguments": arguments})
+        answer = json.loads(self.last["content"][0]["text"])
+        assert self.last.get("structuredContent", answer) == answer
+        assert self.last["isError"] == ("error" in answer)
+        return answer
+
+    async def call(self, **arguments):
+        return await self.tool("wh_call", **arguments)
+
+    async def cortex(self, op, **args):
+        answer = await self.tool("wh_cortex", op=op, args=args)
+        assert answer["op"] == op
+        return answer.get("data", answer)
+
+    async def add(self, *steps, **fields):
+        """A new recipe's name."""
+        recipe = {"name": unique(), "steps": list(steps), **fields}
+        assert (await self.cortex("recipe.add", recipe=recipe))["ok"]
+        return recipe["name"]
+
+    def pending(self):
+        return self.approver.get("/v1/approvals", params={"status": "pending"}).json()["approvals"]
+
+    async def asked(self):
+        """The newest pending approval, once there is one."""
+        return (await asyncio.to_thread(eventually, self.pending))[0]
+
+    def answer(self, id, verb="approve", **body):
+        response = self.approver.post(f"/v1/approvals/{id}/{verb}", json=body)
+        assert response.is_success, response.text
+
+    async def approving(self, work):
+        """Await the work, and say yes to all that it asks."""
+        task = asyncio.ensure_future(work)
+        while not (await asyncio.wait([task], timeout=0.03))[0]:
+            for approval in self.pending():
+                self.answer(approval["id"])
+        return task.result()
