@@ -1,5 +1,6 @@
 """`wh_call`'s three forms, and the `harness` app in a plan."""
 
+import base64
 import json
 
 import pytest
@@ -7,9 +8,12 @@ import pytest
 from tests.support import model_server as turns
 from tests.support.gateway import Gateway, step, unique
 from tests.support.hosts import connect_to
-from tests.support.trees import PNG
 
 pytestmark = pytest.mark.anyio
+
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
 
 
 def echo(value, result_key=""):

@@ -10,7 +10,9 @@ from recipes.variables import escape, substitute, used
 KNOWN = {"n": 5, "word": "hi", "row": {"ids": [7, 8]}, "json": '{"a": [true]}', "intent": 'say "hi", costs $5 $n'}
 
 texts = st.lists(st.sampled_from(["$", "$$", "{", "}", "a", "b", "${a}", "${b}", "$a", "$b", ".", " "])).map("".join)
-values = st.recursive(texts | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=4)
+values = st.recursive(
+    texts | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=4
+)
 quick = settings(derandomize=True, max_examples=100, deadline=None)
 
 

@@ -39,7 +39,11 @@ class Command(HarnessCommand):
 
     def handle(self, *, action: str, **options: Any) -> None:
         if action == "run":
-            return self._run(options["recipe"], options["param"], as_json=options["json"])
+            self._run(options["recipe"], options["param"], as_json=options["json"])
+        else:
+            self._list()
+
+    def _list(self) -> None:
         recipes = [recipe.definition for recipe in services.recipe_list(caller=owner())]
         rows = [(r.name, ", ".join(services.recipe_params(r)), printable(shorten(r.description, 80))) for r in recipes]
         self.write_table(("NAME", "PARAMETERS", "DESCRIPTION"), rows, if_empty="There are no recipes.")
