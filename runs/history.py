@@ -4,7 +4,6 @@ from datetime import timedelta
 from typing import Any
 
 from django.db.models import QuerySet
-from django.dispatch import Signal
 from django.utils import timezone
 
 from conversations.compaction import compact, tokens_used
@@ -24,9 +23,6 @@ from runs.services import run_get, run_get_to_direct, steer_post, text_check
 from runs.watch import CHANGED_TOPIC
 
 DELETE_BATCH = 50
-
-conversations_deleted = Signal()
-"""Sent with `conversation_ids` after their rows have gone, for what is kept outside the database."""
 
 
 def _latest_run(caller: Caller, conversation_id: str) -> Run | None:
@@ -94,5 +90,4 @@ def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
         Conversation.objects.filter(id__in=ids).delete()
         bus.publish(CHANGED_TOPIC)
     storage.conversations_forget(ids)
-    conversations_deleted.send(Conversation, conversation_ids=ids)
     return len(ids)

@@ -11,7 +11,8 @@ from conversations.history import history_load
 from conversations.messages import Turn
 from conversations.prices import Pricing
 from conversations.providers import Model
-from harness_site.db import db
+from harness_site.db import db, transaction
+from harness_site.errors import HarnessError
 from runs import budget
 from runs.approvals import ConsentDenied
 from runs.journal import Journal
@@ -71,7 +72,17 @@ class RunSession(Session):
         return bool(summary)
 
     async def write(self, function: Callable[[], T]) -> T:
-        return await self.journal.commit(function)
+        def attempt() -> T | HarnessError:
+            # A refusal undoes its own part only, not the journal's.
+            try:
+                with transaction():
+                    return function()
+            except HarnessError as refusal:
+                return refusal
+
+        if isinstance(outcome := await self.journal.commit(attempt), HarnessError):
+            raise outcome
+        return outcome
 
     def output(self, call: Call, text: str) -> None:
         if call.id in self.run.progress.logged:

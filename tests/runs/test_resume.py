@@ -116,7 +116,7 @@ def test_whatever_befalls_a_conversation_each_provider_gets_a_valid_history(new_
     """The scripted server refuses what the real ones do, so a broken history shows as a failed run."""
     chance = random.Random(7)
     daemon = new_daemon(**QUICK_LEASE, ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL=model.anthropic_url).start()
-    models = ["gpt-4.1-mini", "anthropic/claude-sonnet-4-5", "openai-responses/gpt-5-mini"]
+    models = ["qwen3", "anthropic/claude-sonnet-4-5", "openai-responses/gpt-5-mini"]
 
     def turn():
         tools = [

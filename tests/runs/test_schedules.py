@@ -74,7 +74,8 @@ def test_a_recipe_can_be_scheduled(daemon):
     steps = [{"tool": "harness.list_runs", "args": {"limit": "$count"}}]
     daemon.post("/v1/recipes", name="scheduled", steps=steps)
     assert daemon.http.post("/v1/schedules", json={"cron": "* * * * *", "recipe": "unheard_of"}).status_code == 404
-    path = f"/v1/schedules/{daemon.post('/v1/schedules', cron='* * * * * *', recipe='scheduled', params={'count': 1})['id']}"
+    schedule = daemon.post("/v1/schedules", cron="* * * * * *", recipe="scheduled", params={"count": 1})
+    path = f"/v1/schedules/{schedule['id']}"
 
     job_id = eventually(lambda: daemon.get(path)["last_id"])
     assert daemon.http.delete(path).status_code == 204
