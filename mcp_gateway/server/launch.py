@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 
 from harness_site.caller import HOME_CALLER
 from mcp_gateway.server import stdio, surfaces
@@ -32,6 +33,7 @@ def run_without_django(arguments: list[str]) -> bool:
     if unknown:
         return False
     stdio.claim()  # Before any more code is loaded, and can print.
+    gc.disable()  # Until `stdio.serve`: loading makes little garbage, and looking for it slows the start.
     if options.mode:
         asyncio.run(relay(options.mode, start=options.start))
     return bool(options.mode)

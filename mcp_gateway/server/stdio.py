@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import os
 import signal
 import sys
@@ -55,6 +56,8 @@ def _write(descriptor: int, data: bytes) -> None:
 async def serve(server: Server, connection: Connection, caller: Caller) -> None:
     """Serve the host until it closes stdin or signals."""
     incoming, outgoing = claim()
+    gc.freeze()
+    gc.enable()
     loop = asyncio.get_running_loop()
     ended = asyncio.Event()
     working: set[asyncio.Task[None]] = set()
