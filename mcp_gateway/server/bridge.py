@@ -20,6 +20,7 @@ from mcp_gateway.server.connection import Channel, Connection, Handler, Request,
 from mcp_gateway.server.daemon import Daemon, Interrupted, Unreachable, body, interrupted
 from mcp_gateway.server.protocol import (
     LIST_CHANGES,
+    RESOURCE_CHANGE,
     VERSION_KEY,
     Server,
     acknowledgement,
@@ -30,6 +31,8 @@ from mcp_gateway.server.rpc import Json, RpcError, Send
 from mcp_gateway.server.surfaces import Surface
 
 RECONNECT_SECONDS = 0.5
+REFUSED_SECONDS = 20
+"""The pause after something has answered and said no, which it would only do again."""
 RELAYED = (
     *("prompts/get", "completion/complete", "resources/read"),
     *("tasks/get", "tasks/result", "tasks/update", "tasks/cancel"),
@@ -56,7 +59,8 @@ class Bridge(Server):
                 self.headers[surfaces.FOLDER_HEADER] = quote(os.getcwdb())
         self.subscriptions: dict[str, Json] = {}
         """The requests that a daemon must hear again after a restart, by what they subscribe to."""
-        self.lists_stale = False
+        self.behind = False
+        """The host has missed something, since the daemon was away."""
 
     async def initialize(self, request: Request) -> Json:
         result = await super().initialize(request)
@@ -132,7 +136,7 @@ class Bridge(Server):
             return await self.relay(request)
         except HarnessError as error:
             print(error.message, file=sys.stderr)
-        self.lists_stale = True
+        self.behind = True
         if request.method in LISTS:
             return {LISTS[request.method]: []}
         # The tools' definitions need Django, which this process never loads.
@@ -142,8 +146,10 @@ class Bridge(Server):
 
     async def relay_subscription(self, request: Request) -> Json:
         uri = request.text("uri")
-        with suppress(Unreachable):
+        try:
             await self.relay(request)
+        except Unreachable:
+            self.behind = True
         if request.method == "resources/subscribe":
             self.subscriptions[uri] = _message(request)
         else:
@@ -164,7 +170,7 @@ class Bridge(Server):
                 for name in LIST_CHANGES.keys() & agreed.keys():
                     request.send(subscribed(request, LIST_CHANGES[name]))
                 for uri in agreed.get("resourceSubscriptions", ()):
-                    request.send(subscribed(request, "notifications/resources/updated", {"uri": uri}))
+                    request.send(subscribed(request, RESOURCE_CHANGE, {"uri": uri}))
             acknowledged = True
 
         while True:
@@ -180,26 +186,33 @@ class Bridge(Server):
     async def _pass_notifications(self, connection: Connection) -> None:
         headers = self.headers | {"accept": "text/event-stream"}
         while True:
-            with suppress(HarnessError):
+            try:
                 async with self.daemon.open("GET", self.surface.path, headers=headers, wake=False) as response:
-                    await self._catch_up(connection)
+                    if self.behind:
+                        await self._catch_up(connection)
                     async for message in _events(response):
                         if message["method"] == "run/completed":
                             self.subscriptions.pop(message["params"]["run_id"], None)
                         connection.notify(message["method"], message.get("params"))
-                self.lists_stale = True
+            except (Unreachable, Interrupted):
+                pass
+            except HarnessError:
+                await asyncio.sleep(REFUSED_SECONDS)
+            self.behind = True
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _catch_up(self, connection: Connection) -> None:
-        if self.lists_stale and connection.client:
-            for method in LIST_CHANGES.values():
-                connection.notify(method)
-        self.lists_stale = False
+        """Subscribe again, and tell the host of all that may have changed meanwhile."""
+        self.behind = False
         for subject, message in list(self.subscriptions.items()):
             with suppress(RpcError):
-                ended = (await self._ask(message, lambda _: None, wake=False)).get("structuredContent", {})
-                if ended.get("already_completed") and self.subscriptions.pop(subject, None):
-                    connection.notify("run/completed", ended)
+                answer = (await self._ask(message, lambda _: None, wake=False)).get("structuredContent", {})
+                if message["method"] == "resources/subscribe":
+                    connection.notify(RESOURCE_CHANGE, {"uri": subject})
+                elif answer.pop("already_completed", False) and self.subscriptions.pop(subject, None):
+                    connection.notify("run/completed", answer)
+        for method in LIST_CHANGES.values() if connection.client else ():
+            connection.notify(method)
 
 
 def _message(request: Request) -> Json:

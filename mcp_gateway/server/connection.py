@@ -164,6 +164,7 @@ class Request:
     cancelled: bool = False
     answered: bool = False
     progress_count: int = 0
+    output_at: float = 0
 
     @property
     def caller(self) -> Caller:

@@ -49,6 +49,7 @@ LIST_CHANGES = {
     "toolsListChanged": "notifications/tools/list_changed",
     "promptsListChanged": "notifications/prompts/list_changed",
 }
+RESOURCE_CHANGE = "notifications/resources/updated"
 CACHE_MILLISECONDS = {
     "server/discover": 3_600_000,
     "resources/templates/list": 3_600_000,
@@ -142,7 +143,8 @@ class Server:
         asked = request.params.get("protocolVersion")
         version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
         client = Client.of(version, request.params.get("clientInfo"), request.params.get("capabilities"))
-        request.connection.client = client
+        if not request.connection.shared:
+            request.connection.client = client
         tasks: Json = {"tasks": {"cancel": {}, "requests": {"tools": {"call": {}}}}} if self.surface.has_runs else {}
         return {
             "protocolVersion": version,

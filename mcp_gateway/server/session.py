@@ -41,7 +41,6 @@ class HostSession(Session):
         super().__init__()
         self._put_off: dict[bytes, str] = {}
         """The ids of calls that returned before their approval was answered, by what they asked."""
-        self._output_at = 0.0
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
     def call_id(self, request: Request) -> str:
@@ -50,8 +49,8 @@ class HostSession(Session):
 
     def output(self, call: Call, text: str) -> None:
         request = current_request.get(None)
-        if request and text.strip() and time.monotonic() - self._output_at > OUTPUT_SECONDS:
-            self._output_at = time.monotonic()
+        if request and text.strip() and time.monotonic() - request.output_at > OUTPUT_SECONDS:
+            request.output_at = time.monotonic()
             request.progress(shorten(text.strip().rpartition("\n")[2], 200))
 
     @asynccontextmanager

@@ -13,12 +13,11 @@ from harness_site.config import config
 from harness_site.errors import Busy, HarnessError
 from mcp_gateway.server import resources, rpc
 from mcp_gateway.server.connection import Connection, Handler, Request
-from mcp_gateway.server.protocol import LIST_CHANGES, acknowledgement, subscribed
+from mcp_gateway.server.protocol import LIST_CHANGES, RESOURCE_CHANGE, acknowledgement, subscribed
 from mcp_gateway.server.rpc import Json, RpcError
 from runs import registry, watch, wire
 from runs.models import Run
 
-UPDATED = "notifications/resources/updated"
 LIST_TOPICS = {"toolsListChanged": registry.CHANGED_TOPIC}
 
 
@@ -47,7 +46,9 @@ async def subscribe(request: Request) -> Json:
     uri, connection = request.text("uri"), request.connection
     _check_room(len(connection.tasks))
     topic = await resources.topic(request, uri)
-    connection.start(f"resource {uri}", partial(_on_each, topic, partial(connection.notify, UPDATED, {"uri": uri})))
+    connection.start(
+        f"resource {uri}", partial(_on_each, topic, partial(connection.notify, RESOURCE_CHANGE, {"uri": uri}))
+    )
     return {}
 
 
@@ -68,7 +69,7 @@ async def listen(request: Request) -> Json:
     news = [(LIST_TOPICS[name], subscribed(request, LIST_CHANGES[name])) for name in agreed]
     for uri in dict.fromkeys(uris):
         with suppress(RpcError, HarnessError):  # The acknowledgement leaves out what cannot be had.
-            news.append((await resources.topic(request, uri), subscribed(request, UPDATED, {"uri": uri})))
+            news.append((await resources.topic(request, uri), subscribed(request, RESOURCE_CHANGE, {"uri": uri})))
             agreed.setdefault("resourceSubscriptions", []).append(uri)
     async with asyncio.TaskGroup() as group:
         for topic, message in news:

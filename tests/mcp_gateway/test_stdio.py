@@ -1,6 +1,5 @@
 """The stdio transport and the catalog."""
 
-import asyncio
 import json
 import subprocess
 import sys
@@ -64,7 +63,6 @@ async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(
             children = psutil.Process(host.process.pid).children
             return id, eventually(lambda: [child for child in children(True) if child.cmdline()[-1:] == [seconds]])[0]
 
-        await asyncio.sleep(0.3)  # Output that follows other output closely is not reported.
         id, sleeper = await begin_sleeping("501")
         await host.next(where=lambda message: message.get("params", {}).get("message") == "begun")
         await host.cancel(id)
