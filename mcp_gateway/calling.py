@@ -63,7 +63,7 @@ async def plan_call(
         raise
     except asyncio.CancelledError:
         # With an idempotency key, the caller means to come back for the result.
-        if not idempotency_key and (request := current_request.get(None)) and request.cancelled:
+        if not idempotency_key and (request := current_request.get(None)) and request.is_unwanted:
             await jobs.job_abandon(caller=caller, job_id=job_id)
         raise
     if not job.has_ended:

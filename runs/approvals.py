@@ -140,9 +140,9 @@ async def approvals_expire() -> None:
         await db(_close, overdue, Status.EXPIRED)
 
 
-def approvals_withdraw(asked_by: str) -> None:
+def approvals_withdraw(asked_by: str, **only: str) -> None:
     """Whoever asked has ended, and no longer wants an answer."""
-    _close(Approval.objects.filter(asked_by=asked_by), Status.WITHDRAWN)
+    _close(Approval.objects.filter(asked_by=asked_by, **only), Status.WITHDRAWN)
 
 
 def approval_get(*, caller: Caller, approval_id: str) -> Approval:

@@ -105,18 +105,26 @@ class Bridge(Server):
         return result
 
     async def relay(self, request: Request) -> Json:
-        """Cancelling this hangs up, which cancels the request at the daemon."""
         if request.connection.client:
             self._listen(request.connection)
         return await self._ask(_message(request), request.send)
 
-    async def replied(self, message: Json, channel: Channel) -> None:
-        if str(message.get("id")) in channel.connection.replies:
-            return await super().replied(message, channel)
-        with suppress(HarnessError):  # A daemon that has gone no longer waits for the answer.
+    async def _tell(self, message: Json) -> None:
+        with suppress(HarnessError):  # A daemon that has gone no longer needs to know.
             async for _ in self._exchange(message, wake=False):
                 pass
-        return None
+
+    async def replied(self, message: Json, channel: Channel) -> None:
+        if str(message.get("id")) in channel.connection.replies:
+            await super().replied(message, channel)
+        else:
+            await self._tell(message)
+
+    async def cancel(self, request: Request) -> None:
+        request.cancelled = True
+        if not request.stateless:  # Before hanging up, which in this era would leave the call's job running.
+            await self._tell(rpc.notification("notifications/cancelled", {"requestId": request.id}))
+        request.cancel()
 
     async def relay_call(self, request: Request) -> Json:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import hashlib
 import logging
 import re
 import secrets
@@ -191,6 +192,17 @@ class Request:
     def wants_task(self) -> bool:
         return self.client.takes_tasks if self.stateless else isinstance(self.params.get("task"), dict)
 
+    @property
+    def is_unwanted(self) -> bool:
+        """Once its task is cancelled: whether the client meant that. In the handshake era, hanging up does not."""
+        return self.cancelled or self.stateless
+
+    @property
+    def fingerprint(self) -> bytes:
+        """The same for each call of one tool with the same arguments."""
+        call = [self.params.get("name"), self.params.get("arguments")]
+        return hashlib.sha256(msgspec.json.encode(call, order="sorted")).digest()
+
     def text(self, name: str) -> str:
         """A parameter that must be a string."""
         if not isinstance(value := self.params.get(name), str):
@@ -198,8 +210,8 @@ class Request:
         return value
 
     def cancel(self) -> None:
-        if self.task and not self.cancelled:
-            self.cancelled = True
+        self.cancelled = True
+        if self.task and not self.answered and not self.task.cancelling():
             self.task.cancel()
 
     def send(self, message: Json) -> None:

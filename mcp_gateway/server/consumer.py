@@ -40,8 +40,8 @@ def _server(path: str) -> LocalServer:
 
 
 async def _close_all() -> None:
-    await asyncio.gather(*(connection.close() for connection in _connections.values()))
-    _connections.clear()
+    """Stopping is not cancelling: a cancelled call would take its job along, which the next daemon should resume."""
+    await asyncio.gather(*(connection.session.exits.aclose() for connection in _connections.values()))
 
 
 def _connection(caller: Caller, session_id: bytes) -> Connection:

@@ -104,26 +104,29 @@ def run_dialog(status: wire.RunStatus, request: Request) -> Dialog | None:
     return question_dialog(status.question, request.client) if status.question else None
 
 
-async def show(request: Request, dialog: Dialog, runs: Runs) -> asyncio.Future[bool]:
-    """Whether the person answered. A dialog is shown once, and its answer counts even after the call has returned."""
+def show(request: Request, dialog: Dialog, runs: Runs) -> asyncio.Task[bool] | None:
+    """A task that says whether the person answered, or None if the dialog cannot be shown or has been.
+
+    An answer counts even if it comes after the call has returned.
+    """
     connection = request.connection
 
     async def ask() -> bool:
-        connection.dialogs_shown.add(dialog.key)
-        related = {RELATED_TASK_KEY: {"taskId": request.params.get("taskId")}}
-        meta = {"_meta": related} if request.method == "tasks/result" else {}
-        return await dialog.apply(runs, await request.ask("elicitation/create", dialog.params | meta))
+        if request.stateless:
+            replies = request.params["inputResponses"]
+        else:
+            connection.dialogs_shown.add(dialog.key)
+            related = {RELATED_TASK_KEY: {"taskId": request.params.get("taskId")}}
+            meta = {"_meta": related} if request.method == "tasks/result" else {}
+            replies = {dialog.key: await request.ask("elicitation/create", dialog.params | meta)}
+        return await dialog.apply(runs, member(replies, dialog.key))
 
-    answered = asyncio.get_running_loop().create_future()
     if request.stateless:
-        if (reply := member(request.params.get("inputResponses"), dialog.key)) is None:
+        if not member(request.params.get("inputResponses"), dialog.key):
             raise InputRequired(dialog)
-        answered.set_result(await dialog.apply(runs, reply))
-    elif request.channel.send and (dialog.key in connection.tasks or dialog.key not in connection.dialogs_shown):
-        return connection.start(dialog.key, ask)
-    else:
-        answered.set_result(False)
-    return answered
+    elif not request.channel.send or (dialog.key in connection.dialogs_shown and dialog.key not in connection.tasks):
+        return None
+    return connection.start(dialog.key, ask)
 
 
 async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen: str = "") -> wire.RunStatus:
@@ -141,8 +144,9 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
             pause = pause or PROGRESS_SECONDS
 
     status = await wait(seen)
-    while not status.timed_out and (dialog := run_dialog(status, request)):
-        answered = await show(request, dialog, runs)
+    while (
+        not status.timed_out and (dialog := run_dialog(status, request)) and (answered := show(request, dialog, runs))
+    ):
         moved_on = asyncio.create_task(wait(dialog.key))
         try:
             either: list[asyncio.Future[Any]] = [answered, moved_on]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from harness_site.caller import Caller
 from harness_site.db import db
 from harness_site.errors import HarnessError
-from mcp_gateway.server import dialogs, resources, subscriptions, surfaces, tasks
+from mcp_gateway.server import dialogs, prompts, resources, subscriptions, surfaces, tasks
 from mcp_gateway.server.connection import Request, current_request
 from mcp_gateway.server.protocol import Server
 from mcp_gateway.server.rpc import Json
@@ -21,7 +21,7 @@ class LocalServer(Server):
     def __init__(self, surface: Surface) -> None:
         tools = {"tools/list": self.list_tools, "tools/call": self.call_tool}
         for_runs = tasks.HANDLERS if surface.has_runs else {}
-        super().__init__(surface, tools | resources.HANDLERS | subscriptions.HANDLERS | for_runs)
+        super().__init__(surface, tools | prompts.HANDLERS | resources.HANDLERS | subscriptions.HANDLERS | for_runs)
         built_in = registry.built_in()
         self.named = {name: built_in[HARNESS_APP, name] for name in surface.tools if (HARNESS_APP, name) in built_in}
         if waiting := self.named.get("wait_for_run"):
@@ -32,7 +32,7 @@ class LocalServer(Server):
 
     async def list_tools(self, request: Request) -> Json:
         subscriptions.tell_of_list_changes(request.connection)
-        return surfaces.tool_page(request, self.surface, list((await self.tools(request.caller)).values()))
+        return surfaces.tool_page(request, self.surface, (await self.tools(request.caller)).values())
 
     async def call_tool(self, request: Request) -> Json:
         name, arguments, caller = request.text("name"), request.params.get("arguments"), request.caller
@@ -42,20 +42,19 @@ class LocalServer(Server):
         session = request.connection.session
         assert isinstance(session, HostSession)
         current_request.set(request)
+        as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:
             if name == "start_run" and request.channel.launch_folder:
                 caller = await db(_launched_in, caller, request.channel.launch_folder)
-            call = Call(caller, session, session.call_id(request), max_wait_seconds=request.max_wait_seconds)
+            call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=request.max_wait_seconds)
             result = await gate.call(call, tool, {} if arguments is None else arguments)
         except dialogs.InputRequired as needed:
             return needed.result
         except HarnessError as error:
-            if not request.stateless and request.wants_task and name in surfaces.TASK_TOOLS:
+            if as_task and not request.stateless:
                 raise  # This client expects a task or an error, not a result.
             return surfaces.failure(error, name)
-        if name in surfaces.TASK_TOOLS and request.wants_task:
-            return await tasks.created(request, result.value.run_id)
-        return surfaces.content(result)
+        return await tasks.created(request, result.value.run_id) if as_task else surfaces.content(result)
 
 
 async def _wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:

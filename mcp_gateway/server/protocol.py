@@ -113,6 +113,10 @@ class Server:
             if request.cancelled and task and not task.uncancel():
                 return None
             raise
+        except (HarnessError, RpcError):
+            if request.cancelled:
+                return None
+            raise
         finally:
             request.answered = True
             in_flight[request.id].remove(request)
@@ -137,7 +141,10 @@ class Server:
             requests = channel.connection.requests.get(id, ())
             meant = [request for request in requests if not (request.stateless and channel.connection.shared)]
             if len(meant) == 1:
-                meant[0].cancel()
+                await self.cancel(meant[0])
+
+    async def cancel(self, request: Request) -> None:
+        request.cancel()
 
     async def initialize(self, request: Request) -> Json:
         asked = request.params.get("protocolVersion")

@@ -36,7 +36,7 @@ class Proxy(Bridge):
         }
 
     async def list_tools(self, request: Request) -> Json:
-        return surfaces.tool_page(request, self.surface, list(self.tools.values()))
+        return surfaces.tool_page(request, self.surface, self.tools.values())
 
     async def call_tool(self, request: Request) -> Json:
         if not (tool := self.tools.get(name := request.text("name"))):

@@ -1,19 +1,24 @@
-"""Runs, diffs and conversations as resources."""
+"""Runs, diffs, conversations and recipes as resources."""
 
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from harness_site.caller import Scope
+from harness_site.caller import Caller, Scope
+from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import NotFound
-from harness_site.text import shorten
+from harness_site.text import json_text, shorten
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Handler, Request, member
+from mcp_gateway.server.prompts import recipes_of
 from mcp_gateway.server.rpc import Json, RpcError
+from recipes.files import RECIPES_TOPIC
+from recipes.services import recipe_get
 from runs import gate, registry, services
 from runs.events import conversation_topic, status_topic
+from runs.models import Run
 from runs.tool import Call
 
 PAGE = 50
@@ -45,6 +50,10 @@ def _by_tool(name: str, argument: str) -> Callable[[Request, str], Awaitable[str
     return read
 
 
+async def _read_recipe(request: Request, name: str) -> str:
+    return json_text((await db(recipe_get, caller=request.caller, name=name)).definition)
+
+
 RUN = Kind(
     "harness://runs/{id}", "run", "A run's status, output and cost.", _by_tool("get_run_status", "run_id"), status_topic
 )
@@ -56,7 +65,8 @@ CONVERSATION = Kind(
     _by_tool("get_conversation", "conversation_id"),
     conversation_topic,
 )
-KINDS = (RUN, DIFF, CONVERSATION)
+RECIPE = Kind("harness://recipes/{name}", "recipe", "A saved plan of calls.", _read_recipe, lambda _: RECIPES_TOPIC)
+KINDS = (RUN, DIFF, CONVERSATION, RECIPE)
 
 
 def _not_found(request: Request, uri: str, message: str) -> RpcError:
@@ -90,14 +100,21 @@ async def read(request: Request) -> Json:
     return {"contents": [{"uri": uri, "mimeType": "application/json", "text": await _text(request, uri)}]}
 
 
+async def _runs(caller: Caller, cursor: str = "") -> tuple[list[Run], str | None]:
+    if not caller.can(Scope.RUNS_READ):
+        return [], None
+    return await db(services.run_list, caller=caller, limit=min(PAGE, config.max_page_size), cursor=cursor)
+
+
 async def list_resources(request: Request) -> Json:
-    if not request.caller.can(Scope.RUNS_READ):
-        return {"resources": []}
+    """The recipes, and then the runs, newest first."""
     cursor = request.text("cursor") if request.params.get("cursor") else ""
     if cursor and not cursor.startswith("run_"):
         raise RpcError(rpc.INVALID_PARAMS, "That cursor is not one of this list's. Start again without it.")
-    runs, following = await db(services.run_list, caller=request.caller, limit=PAGE, cursor=cursor)
-    entries = [RUN.entry(run.id, run.prompt[:200]) for run in runs]
+    recipes = [] if cursor else await recipes_of(request.caller)
+    runs, following = await _runs(request.caller, cursor)
+    entries = [RECIPE.entry(recipe.name, recipe.description or recipe.name) for recipe in recipes]
+    entries += [RUN.entry(run.id, run.prompt[:200]) for run in runs]
     return {"resources": entries} | ({"nextCursor": following} if following else {})
 
 
@@ -107,17 +124,15 @@ async def list_templates(request: Request) -> Json:
 
 
 async def complete(request: Request) -> Json:
-    """Offer the ids of recent runs and their conversations."""
+    """Offer the ids of recent runs and their conversations, and the names of recipes."""
     template, begun = member(request.params.get("ref"), "uri"), member(request.params.get("argument"), "value")
     ids = []
     if template in (RUN.template, DIFF.template, CONVERSATION.template):
-        runs, _ = await db(services.run_list, caller=request.caller, limit=PAGE)
+        runs, _ = await _runs(request.caller)
         ids = [run.conversation_id if template == CONVERSATION.template else run.id for run in runs]
-    return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(begun or ""))]}}
-
-
-async def list_prompts(request: Request) -> Json:
-    return {"prompts": []}
+    elif template == RECIPE.template:
+        ids = [recipe.name for recipe in await recipes_of(request.caller)]
+    return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(begun or ""))][:100]}}
 
 
 HANDLERS: dict[str, Handler] = {
@@ -125,5 +140,4 @@ HANDLERS: dict[str, Handler] = {
     "resources/templates/list": list_templates,
     "resources/read": read,
     "completion/complete": complete,
-    "prompts/list": list_prompts,
 }

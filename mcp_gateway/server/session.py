@@ -3,18 +3,16 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-
-import msgspec
+from contextlib import asynccontextmanager, suppress
 
 from harness_site.db import db
-from harness_site.errors import HarnessError
+from harness_site.errors import Conflict
 from harness_site.text import json_text, new_id, shorten
 from mcp_gateway.server import dialogs
 from mcp_gateway.server.connection import Request, current_request
 from runs import approvals, gate, registry, watch, wire
 from runs.models import Approval
-from runs.tool import Call, Session
+from runs.tool import Call, Session, Tool
 
 OUTPUT_SECONDS = 0.25
 
@@ -43,9 +41,17 @@ class HostSession(Session):
         """The ids of calls that returned before their approval was answered, by what they asked."""
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
-    def call_id(self, request: Request) -> str:
-        """A call that was put off gets its id back, and so finds its approval. Once: an approval has one use."""
-        return (self._put_off and self._put_off.pop(_asked(request), "")) or new_id("call")
+    def call_id(self, request: Request, tool: Tool) -> str:
+        """A call that was put off gets its id back, and so finds its approval or job. Once: an approval has one use."""
+        if self._put_off and (call_id := self._put_off.pop(request.fingerprint, "")):
+            return call_id
+        if request.params.get("inputResponses") and not tool.read_only:
+            raise Conflict(
+                "The call that this reply belongs to is no longer known, perhaps since a restart, and may have done "
+                "part of its work. Its job and approval are in the admin; look there before you repeat it.",
+                code="outcome_unknown",
+            )
+        return new_id("call")
 
     def output(self, call: Call, text: str) -> None:
         request = current_request.get(None)
@@ -55,46 +61,54 @@ class HostSession(Session):
 
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
+        """The approval is the call's own, or that of a job which the call follows and which minds the time itself."""
         request = current_request.get()
-        approval = await db(Approval.objects.get, id=approval_id)
-        if approval.status != Approval.Status.PENDING:
+        view = await db(_view, call, approval_id)
+        if view.status != Approval.Status.PENDING:
             yield
             return
-        view = approvals.approval_view(approval, caller=call.caller)
+        is_own = view.asked_by == self.id
         request.progress(f"Waiting for approval: {view.admin_url}")
+        dialog = dialogs.approval_dialog(view, request.client, stateless=request.stateless)
         try:
-            async with asyncio.timeout(call.max_wait_seconds) as patience:
-                if dialog := dialogs.approval_dialog(view, request.client, stateless=request.stateless):
-                    answered = await dialogs.show(request, dialog, LocalRuns(call))
+            answered = dialog and dialogs.show(request, dialog, LocalRuns(call))
+        except dialogs.InputRequired:
+            self._put_off[request.fingerprint] = call.id
+            raise
+        patience = asyncio.timeout(call.max_wait_seconds if is_own else None)
 
-                    def give_up_if_declined(_: object) -> None:
-                        if not answered.cancelled() and not answered.result():
-                            patience.reschedule(0)
+        def give_up_if_declined(task: asyncio.Task[bool]) -> None:
+            if not task.cancelled() and not task.result():
+                with suppress(RuntimeError):  # The wait is over already.
+                    patience.reschedule(0)
 
+        try:
+            async with patience:
+                if answered:
                     answered.add_done_callback(give_up_if_declined)
-                try:
-                    yield
-                finally:
-                    if dialog:
-                        answered.remove_done_callback(give_up_if_declined)
-        except (TimeoutError, dialogs.InputRequired, asyncio.CancelledError) as stop:
-            self._put_off[_asked(request)] = call.id
-            if isinstance(stop, TimeoutError):
-                raise _still_pending(view) from None
+                yield
+        except TimeoutError:
+            if is_own:
+                self._put_off[request.fingerprint] = call.id
+            raise _still_pending(view, is_own) from None
+        except asyncio.CancelledError:
+            if is_own:
+                await db(approvals.approvals_withdraw, self.id, call_id=call.id)
             raise
         finally:
-            if call.id not in self._put_off.values():
+            if answered and (await db(_view, call, approval_id)).status != Approval.Status.PENDING:
                 request.connection.stop(approval_id)
 
 
-def _asked(request: Request) -> bytes:
-    return msgspec.json.encode([request.params.get("name"), request.params.get("arguments")], order="sorted")
+def _view(call: Call, approval_id: str) -> wire.ApprovalView:
+    return approvals.approval_view(Approval.objects.get(id=approval_id), caller=call.caller)
 
 
-def _still_pending(approval: wire.ApprovalView) -> HarnessError:
-    return HarnessError(
+def _still_pending(approval: wire.ApprovalView, is_own: bool) -> Conflict:
+    then = "repeat this call with the same arguments" if is_own else f"wait for {approval.asked_by}"
+    return Conflict(
         f"Not done yet: it needs a person's consent. {approval.reason} They can answer at {approval.admin_url} "
-        f"or with: {approval.command}\nThen repeat this call with the same arguments.",
+        f"or with: {approval.command}\nThen {then}.",
         code="approval_pending",
         approval_id=approval.id,
     )

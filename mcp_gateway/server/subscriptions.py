@@ -15,10 +15,11 @@ from mcp_gateway.server import resources, rpc
 from mcp_gateway.server.connection import Connection, Handler, Request
 from mcp_gateway.server.protocol import LIST_CHANGES, RESOURCE_CHANGE, acknowledgement, subscribed
 from mcp_gateway.server.rpc import Json, RpcError
+from recipes.files import RECIPES_TOPIC
 from runs import registry, watch, wire
 from runs.models import Run
 
-LIST_TOPICS = {"toolsListChanged": registry.CHANGED_TOPIC}
+LIST_TOPICS = {"toolsListChanged": registry.CHANGED_TOPIC, "promptsListChanged": RECIPES_TOPIC}
 
 
 class Filter(msgspec.Struct):

@@ -1,7 +1,7 @@
 """What each way in offers, and how its tools and their results look to a host."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -135,13 +135,17 @@ def _without_bounds(schema: Json) -> Json:
     }
 
 
-def tool_page(request: Request, surface: Surface, tools: Sequence[Tool]) -> Json:
+def page(request: Request, name: str, entries: list[Json]) -> Json:
+    """The page of a list that the request's cursor names."""
     cursor = request.params.get("cursor") or "0"
     if not (isinstance(cursor, str) and cursor.isdecimal() and len(cursor) < 10):
         raise RpcError(INVALID_PARAMS, "That cursor is not one of this list's. Start again without it.")
     end = int(cursor) + config.max_page_size
-    page: Json = {"tools": [describe(tool, surface) for tool in tools[int(cursor) : end]]}
-    return page | {"nextCursor": str(end)} if end < len(tools) else page
+    return {name: entries[int(cursor) : end]} | ({"nextCursor": str(end)} if end < len(entries) else {})
+
+
+def tool_page(request: Request, surface: Surface, tools: Iterable[Tool]) -> Json:
+    return page(request, "tools", [describe(tool, surface) for tool in tools])
 
 
 def unknown_tool(name: str, names: Iterable[str]) -> RpcError:

@@ -19,7 +19,6 @@ SCENARIOS = {
     HANDSHAKE: ANY_ERA | {"server-initialize", "server-session-lifecycle", "logging-set-level", "ping"},
     STATELESS: ANY_ERA | {"server-stateless", "http-header-validation", "caching", "sep-2164-resource-not-found"},
 }
-WAYS = [way for way in WAYS if "gateway" not in way]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,8 @@
 """Questions and consent by elicitation."""
 
 import json
+import re
+import secrets
 
 import pytest
 from mcp.types import ElicitResult
@@ -116,3 +118,52 @@ async def test_an_answer_counts_after_the_wait_has_timed_out(connect, daemon, mo
         assert (await host.call("wait_for_run", run_id=run_id, timeout_seconds=0.1))["timed_out"]
         await host.reply(await host.next("elicitation/create"), action="accept", content={"answer_1": "Red"})
         assert (await host.call("wait_for_run", run_id=run_id))["output"] == "Painted."
+
+
+def plan_that_asks(note):
+    """A plan whose first step needs no consent and may not be repeated, and whose second needs it each time."""
+    steps = [
+        {"tool": "harness.start_run", "args": {"prompt": note, "conversation_id": note}},
+        {"tool": "canary.vault.delete", "args": {"key": note}},
+    ]
+    return {"steps": steps}
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_gateway_call_goes_on_from_where_it_asked(connect, daemon, admin, era):
+    async def allow(context, params):
+        assert note in params.message
+        return ElicitResult(action="accept", content={"allow": True})
+
+    note = secrets.token_hex(6)
+    async with connect("gateway bridge", official=True, era=era, key=admin, elicitation_callback=allow) as client:
+        result = await client.call_tool("wh_call", plan_that_asks(note))
+    assert result.structured_content["ok"], result
+    assert len(daemon.get("/v1/runs", conversation_id=note)["runs"]) == 1
+
+
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_declined_gateway_call_hands_back_its_job_for_a_person_to_approve(connect, approver, admin, era):
+    async def decline(context, params):
+        return ElicitResult(action="decline")
+
+    async with connect("/mcp/gateway", official=True, era=era, key=admin, elicitation_callback=decline) as client:
+        pending = (await client.call_tool("wh_call", plan_that_asks(secrets.token_hex(6)))).structured_content
+        assert pending["status"] == "requires_consent"
+        assert approver.post(f"/v1/approvals/{pending['requires']['approvalId']}/approve").is_success
+        job = await client.call_tool("wh_cortex", {"op": "job.wait", "args": {"id": pending["jobId"]}})
+    assert job.structured_content["data"]["status"] == "completed"
+
+
+@pytest.mark.parametrize("way", ["/mcp/gateway", "gateway bridge"])
+@pytest.mark.parametrize("era", ERAS)
+async def test_cancelling_a_gateway_call_cancels_its_job(connect, daemon, way, era):
+    params = {"name": "wh_call", "arguments": plan_that_asks(secrets.token_hex(6)), "_meta": {"progressToken": 1}}
+    async with connect(way, era=era) as host:
+        calling = await host.begin("tools/call", params)
+        link = (await host.next("notifications/progress"))["params"]["message"]
+        job_id = daemon.get("/v1/approvals/" + re.search(r"appr_\w+", link)[0])["asked_by"]
+        await host.cancel(calling)
+        job = await host.call("wh_cortex", op="job.wait", args={"id": job_id, "timeoutMs": 10_000})
+    assert job["data"]["error"]["code"] == "cancelled"
+    assert calling not in [message.get("id") for message in host.received]

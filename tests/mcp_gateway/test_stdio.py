@@ -96,11 +96,14 @@ async def test_consent_to_a_call_is_asked_by_dialog_in_both_eras(connect, daemon
         host.check_all()
 
         host.era, host.received = STATELESS, []
-        ((approval_id, asked),) = (await host.result("tools/call", params))["inputRequests"].items()
+        needed = await host.result("tools/call", params)
+        ((approval_id, asked),) = needed["inputRequests"].items()
         assert asked["params"]["url"] == dialog["params"]["url"]
-        calling = await host.begin("tools/call", params | {"inputResponses": {approval_id: {"action": "accept"}}})
+        retry = params | {"inputResponses": {approval_id: {"action": "accept"}}}
+        calling = await host.begin("tools/call", retry)
         assert approver.post(f"/v1/approvals/{approval_id}/approve").is_success
         assert "outside" in value((await host.response(calling))["result"])
+        assert value(await host.result("tools/call", retry))["error"]["code"] == "outcome_unknown"
 
 
 async def test_the_catalog_comes_in_pages(connect):
