@@ -74,6 +74,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
 
         def start_watching() -> None:
             self._watcher = asyncio.create_task(watch())
+            self.is_slow()
 
         timer = task.get_loop().call_later(WATCH_AFTER_SECONDS, start_watching)
         try:
@@ -85,6 +86,9 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
             timer.cancel()
             if self._watcher:
                 self._watcher.cancel()
+
+    def is_slow(self) -> None:
+        """Called if `handle` has not ended at once: the place to set up what only a long request needs."""
 
     async def _fail(self, error: HarnessError) -> None:
         if self.has_answered:

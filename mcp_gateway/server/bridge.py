@@ -13,6 +13,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from mcp_gateway.server import rpc, surfaces
@@ -237,4 +239,4 @@ async def _events(response: Any) -> AsyncIterator[Json]:
 
     async for event in httpx2.EventSource(response, max_event_size=None):
         if event.data:
-            yield rpc.decode(event.data.encode())
+            yield msgspec.json.decode(event.data)

@@ -61,6 +61,8 @@ def _connection(caller: Caller, session_id: bytes) -> Connection:
 class McpConsumer(LeanConsumer):
     _outbox: asyncio.Queue[bytes | None] | None = None
     _streaming: asyncio.Task[None] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _may_stream = False
 
     async def handle(self, body: bytes) -> None:
         caller = await self.authenticate()
@@ -68,7 +70,7 @@ class McpConsumer(LeanConsumer):
         if self.scope["method"] == "POST":
             await self._post(caller, session_id, body)
         elif self.scope["method"] == "GET":
-            await self._get(_connection(caller, session_id))
+            await self._get(caller, _connection(caller, session_id))
         elif self.scope["method"] == "DELETE" and session_id:
             _ended[caller.key, session_id] = True
             if connection := _connections.pop((caller.key, session_id), None):
@@ -77,9 +79,9 @@ class McpConsumer(LeanConsumer):
         else:
             raise MethodNotAllowed("This route takes POST and GET, and DELETE with an Mcp-Session-Id.")
 
-    async def _get(self, connection: Connection) -> None:
+    async def _get(self, caller: Caller, connection: Connection) -> None:
         subscriptions.tell_of_list_changes(connection)
-        self._channel = Channel(connection, await self.authenticate(), None)
+        self._channel = Channel(connection, caller, None)
         self._outbox = asyncio.Queue()
         with self.counted_as_stream():
             name = new_id("stream")
@@ -101,9 +103,7 @@ class McpConsumer(LeanConsumer):
         streams = listens or b"text/event-stream" in accept
         connection = Connection(HostSession()) if method == "initialize" else _connection(caller, session_id)
         self._channel = channel = self._open_channel(connection, caller, streams)
-
-        # An answer that is slow becomes a stream, whose pings keep clients and proxies from giving up on it.
-        timer = streams and asyncio.get_running_loop().call_later(config.sse_keepalive_seconds, self._start_streaming)
+        self._may_stream = streams
         try:
             with self.counted_as_stream() if listens else nullcontext():
                 response = await _server(self.scope["path"].removesuffix("/")).handle(message, channel)
@@ -115,8 +115,9 @@ class McpConsumer(LeanConsumer):
                 await self.send_body(b"")
                 return None
         finally:
-            if timer:
-                timer.cancel()
+            self._may_stream = False
+            if self._timer:
+                self._timer.cancel()
             if self._streaming:
                 self._streaming.cancel()
         greeted = connection.client if method == "initialize" else None
@@ -153,6 +154,11 @@ class McpConsumer(LeanConsumer):
             return 400
         stateless = code and self.headers.get(b"mcp-protocol-version") == STATELESS_VERSION.encode()
         return STATELESS_STATUS.get(code, 200) if code and stateless else 200
+
+    def is_slow(self) -> None:
+        """A long answer becomes a stream, whose pings keep clients and proxies from giving up on it."""
+        if self._may_stream:
+            self._timer = asyncio.get_running_loop().call_later(config.sse_keepalive_seconds, self._start_streaming)
 
     def _start_streaming(self) -> asyncio.Queue[bytes | None]:
         if self._outbox is None:

@@ -157,8 +157,9 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
             status = await moved_on
         finally:
             moved_on.cancel()
-        if not status.timed_out:
-            request.connection.stop(dialog.key)
+        if status.timed_out and status.awaited:  # The dialog may never have appeared, so tell the model what is asked.
+            return await runs.wait(run_id, 0, "")
+        request.connection.stop(dialog.key)
     return status
 
 

@@ -189,17 +189,19 @@ def _request(message: Json, channel: Channel) -> Request:
     meta, headers = params.get("_meta"), channel.headers
     header_version = headers.get("mcp-protocol-version") if headers else None
     # An `initialize` is always answered, with a counter-offer if need be, whatever its header says.
-    if member(meta, VERSION_KEY) is None and (header_version != STATELESS_VERSION or method == "initialize"):
+    if (version := member(meta, VERSION_KEY)) is None and (
+        header_version != STATELESS_VERSION or method == "initialize"
+    ):
         if header_version and header_version not in VERSIONS and method != "initialize":
             raise _unsupported(header_version)
         return Request(id, method, params, channel.connection.client or Client(), channel)
 
-    version, capabilities = member(meta, VERSION_KEY), member(meta, CAPABILITIES_KEY)
+    capabilities = member(meta, CAPABILITIES_KEY)
     if not isinstance(version, str) or not isinstance(capabilities, dict):
         raise RpcError(rpc.INVALID_PARAMS, f"params._meta needs {VERSION_KEY} and {CAPABILITIES_KEY}.")
     if headers is not None:
         for name, value in mirrored_headers(method, params).items():
-            if _header_value(headers.get(name, "")) != value:
+            if (given := headers.get(name, "")) != value and _header_value(given) != value:
                 raise RpcError(rpc.HEADER_MISMATCH, f"The {name} header must be {value[:200]!r}, as in the body.")
     if version not in VERSIONS:
         raise _unsupported(version)

@@ -1,13 +1,14 @@
 """What a host's tool calls belong to: it turns their output into progress, and their need of consent into a dialog."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from harness_site.db import db
 from harness_site.errors import Conflict
-from harness_site.text import json_text, new_id, shorten
+from harness_site.text import json_text, shorten
 from mcp_gateway.server import dialogs
 from mcp_gateway.server.connection import Request, current_request
 from runs import approvals, gate, registry, watch, wire
@@ -37,6 +38,7 @@ class LocalRuns:
 class HostSession(Session):
     def __init__(self) -> None:
         super().__init__()
+        self._call_numbers = itertools.count(1)
         self._put_off: dict[bytes, str] = {}
         """The ids of calls that returned before their approval was answered, by what they asked."""
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
@@ -51,7 +53,7 @@ class HostSession(Session):
                 "part of its work. Its job and approval are in the admin; look there before you repeat it.",
                 code="outcome_unknown",
             )
-        return new_id("call")
+        return f"call_{next(self._call_numbers)}"
 
     def output(self, call: Call, text: str) -> None:
         request = current_request.get(None)

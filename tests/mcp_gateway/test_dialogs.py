@@ -111,11 +111,11 @@ async def test_a_dialog_closes_when_its_question_is_answered_elsewhere(connect, 
         assert (await host.next("notifications/cancelled"))["params"]["requestId"] == dialog["id"]
 
 
-async def test_an_answer_counts_after_the_wait_has_timed_out(connect, daemon, model):
+async def test_an_answer_counts_after_the_wait_has_returned(connect, daemon, model):
     run_id = daemon.start_run(model.script(ASK, say("Painted.")))
     daemon.wait(run_id)
     async with connect("/mcp/all", capabilities=FORMS) as host:
-        assert (await host.call("wait_for_run", run_id=run_id, timeout_seconds=0.1))["timed_out"]
+        assert (await host.call("wait_for_run", run_id=run_id, timeout_seconds=0.1))["question"]
         await host.reply(await host.next("elicitation/create"), action="accept", content={"answer_1": "Red"})
         assert (await host.call("wait_for_run", run_id=run_id))["output"] == "Painted."
 
