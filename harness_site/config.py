@@ -93,6 +93,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Nesting in a JSON message."""
     max_prompt_bytes: Count = MIB
     """A prompt, steering message or answer."""
+    max_intent_bytes: Count = 4096
+    """An intent given to `wh_do`."""
     max_page_size: Count = 200
     """Items in one page of a list."""
     max_queued_runs: Count = 10_000

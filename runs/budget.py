@@ -25,8 +25,7 @@ def spend_add(run: Run, turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> N
     run.completion_tokens += usage.completion_tokens
     run.cache_read_tokens += usage.cache_read_tokens
     run.last_turn_tokens = usage.prompt_tokens + usage.completion_tokens
-    # Unreported use is not free: a guess at it counts toward the caps, and is never shown as the cost.
-    run.last_turn_usd = pricing.cost(turn.usage or Usage(_guess_tokens(sent), _guess_tokens([turn]))) or 0
+    run.last_turn_usd = turn_cost(turn, pricing, sent)
     run.own_usd += run.last_turn_usd
     if not pricing.known:
         run.cost_status = CostStatus.UNPRICED_MODEL
@@ -34,6 +33,11 @@ def spend_add(run: Run, turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> N
         run.cost_status = CostStatus.PROVIDER_UNREPORTED
     elif run.cost_status == CostStatus.PENDING:
         run.cost_status = CostStatus.AVAILABLE
+
+
+def turn_cost(turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> float:
+    """What counts toward the caps. Unreported use is not free: a guess stands in, and is never shown as the cost."""
+    return pricing.cost(turn.usage or Usage(_guess_tokens(sent), _guess_tokens([turn]))) or 0
 
 
 def _guess_tokens(turns: Sequence[Turn]) -> int:

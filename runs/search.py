@@ -17,6 +17,7 @@ MAX_CHARACTERS = 600
 MAX_WORDS = 40
 INDEX_WAIT_SECONDS = 8
 """Thousands of new tools take longer than this to embed. That goes on, and keywords serve meanwhile."""
+LIKE_WORD_COSINE = 0.55
 KEYWORD_WEIGHT = 0.05
 HALF_KEYWORD_SCORE = 3
 """The BM25 score, about that of one rare word, that earns half of the keywords' weight."""
@@ -41,6 +42,19 @@ async def tool_search(query: str, tools: Iterable[Tool], limit: int) -> list[tup
             scores = KEYWORD_WEIGHT * scores + (1 - KEYWORD_WEIGHT) * meaning.result()
     ranked = sorted(zip(tools, scores.tolist(), strict=True), key=lambda found: -found[1])
     return [found for found in ranked[:limit] if found[1] > 0]
+
+
+async def words_unexplained(query: str, tool: Tool) -> list[str]:
+    """The query's words that are like none of the tool's. All of them, while there is no model to judge by."""
+    asked = _words(query)
+    if not (encoder := await encoder_if_ready()):
+        return asked
+
+    def work() -> list[str]:
+        words = _Parts(encoder, [_words(_text(tool))])
+        return [word for word in asked if words.nearest([_vector(encoder, word)])[0] < LIKE_WORD_COSINE]
+
+    return await asyncio.to_thread(work)
 
 
 @functools.lru_cache(maxsize=4_096)
@@ -89,7 +103,7 @@ def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
     asked = _words(query)[:MAX_WORDS]
     as_written, bare = [encoder.embed(query)], [encoder.embed(" ".join(asked))]
     likeness = (wholes.nearest(as_written) + wholes.nearest(bare) + sentences.nearest(as_written)) / 3
-    return (likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2
+    return ((likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2).astype("float32")
 
 
 class _Parts:

@@ -7,9 +7,11 @@ from mcp_gateway.capabilities import desktop, files, reach, sql, vault, vectors 
 from mcp_gateway.capabilities.base import KNOWN
 from runs.tool import Tier, Tool
 
-__all__ = ["CANARY", "KNOWN", "TIERS", "capability_tools"]
+__all__ = ["CANARY", "KNOWN", "TEXT_IS_JSON", "TIERS", "capability_tools"]
 
 CANARY = "io.webharness.canary"
+TEXT_IS_JSON = "io.webharness/textIsJson"
+"""In a result's `_meta`. Until 2026-07-28 only an object can be structured content, and many values here are lists."""
 
 # Our `mcp.call` takes its target through the gate. What another process does under that name cannot be seen.
 TIERS: dict[str, Tier] = {name: tool.tier for name, tool in KNOWN.items()} | {"mcp.call": Tier.DANGEROUS}

@@ -98,7 +98,7 @@ def _unit(connection: sqlite3.Connection, numbers: list[float]) -> embedding.Vec
             raise Invalid(f"This vector has {len(numbers)} numbers, and those that are stored have {stored}.")
     if not 0 < (length := math.hypot(*numbers)) < math.inf:
         raise Invalid("A vector needs a direction: its numbers must be finite, and not all zero.")
-    return (np.array(numbers) / length).astype("<f4")
+    return np.array([number / length for number in numbers], dtype="<f4")
 
 
 def _nearest(app: str, numbers: list[float], count: int) -> list[dict[str, Any]]:

@@ -146,6 +146,10 @@ class Server:
     async def cancel(self, request: Request) -> None:
         request.cancel()
 
+    def offers(self) -> Json:
+        changing = {"listChanged": True}
+        return {"tools": changing, "prompts": changing, "resources": {"subscribe": True}, "completions": {}}
+
     async def initialize(self, request: Request) -> Json:
         asked = request.params.get("protocolVersion")
         version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
@@ -155,7 +159,7 @@ class Server:
         tasks: Json = {"tasks": {"cancel": {}, "requests": {"tools": {"call": {}}}}} if self.surface.has_runs else {}
         return {
             "protocolVersion": version,
-            "capabilities": _capabilities() | {"logging": {}} | (tasks if version == HANDSHAKE_VERSIONS[0] else {}),
+            "capabilities": self.offers() | {"logging": {}} | (tasks if version == HANDSHAKE_VERSIONS[0] else {}),
             "serverInfo": self.info,
             "instructions": self.surface.instructions,
         }
@@ -164,18 +168,13 @@ class Server:
         tasks: Json = {"extensions": {TASKS_EXTENSION: {}}} if self.surface.has_runs else {}
         return {
             "supportedVersions": VERSIONS,
-            "capabilities": _capabilities() | tasks,
+            "capabilities": self.offers() | tasks,
             "instructions": self.surface.instructions,
         }
 
 
 async def _nothing(request: Request) -> Json:
     return {}
-
-
-def _capabilities() -> Json:
-    changing = {"listChanged": True}
-    return {"tools": changing, "prompts": changing, "resources": {"subscribe": True}, "completions": {}}
 
 
 def _request(message: Json, channel: Channel) -> Request:

@@ -1,0 +1,117 @@
+"""Serve a manifest's capabilities from a process of their own, as an app that the gateway finds by its port-file.
+
+Consent is the gateway's business. Here, as with any such app, the port-file's token is all that a call needs.
+"""
+
+import fcntl
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness_site import home
+from harness_site.caller import Caller, Scope
+from harness_site.config import config
+from harness_site.consumers import LeanConsumer, Message, Receive, Send
+from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
+from harness_site.text import json_text
+from mcp_gateway.capabilities import TEXT_IS_JSON, capability_tools
+from mcp_gateway.capabilities.base import data_folder
+from mcp_gateway.capabilities.manifest import Manifest
+from mcp_gateway.server import rpc, surfaces
+from mcp_gateway.server.connection import Channel, Connection, Request
+from mcp_gateway.server.consumer import JSON_TYPE, MIRRORED_HEADERS
+from mcp_gateway.server.protocol import Server
+from runs.tool import Call, Result, Session, Tool
+
+
+class HostedApp(Server):
+    def __init__(self, manifest: Manifest) -> None:
+        surface = surfaces.Surface(name=manifest.bundle_id, version="1.0.0", instructions=manifest.name)
+        super().__init__(surface, {"tools/list": self.list_tools, "tools/call": self.call_tool})
+        del self.info["title"]  # By which the gateway would take it for itself.
+        self.manifest = manifest
+        self.token = secrets.token_urlsafe(32)
+        self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id) if tool.name in manifest.tiers}
+
+    def offers(self) -> rpc.Json:
+        return {"tools": {}}
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            await _Consumer(self)(scope, receive, send)
+
+    async def list_tools(self, request: Request) -> rpc.Json:
+        return surfaces.tool_page(request, self.surface, list(self.tools.values()))
+
+    async def call_tool(self, request: Request) -> rpc.Json:
+        if not (tool := self.tools.get(name := request.text("name"))):
+            raise surfaces.unknown_tool(name, self.tools)
+        try:
+            result = await _call(
+                Call(request.caller, request.connection.session), tool, request.params.get("arguments")
+            )
+        except HarnessError as error:
+            return surfaces.content(Result(error.message, failed=True))
+        return surfaces.content(result) | {"_meta": {TEXT_IS_JSON: not isinstance(result.value, str)}}
+
+    @contextmanager
+    def announced(self, port: int) -> Iterator[Path]:
+        """Be the one process of this app, with its port-file in place."""
+        bundle_id = self.manifest.bundle_id
+        entry = {
+            "bundleId": bundle_id,
+            "name": self.manifest.name,
+            "port": port,
+            "token": self.token,
+            "pid": os.getpid(),
+            "capabilities": [{"name": name, "tier": tier} for name, tier in self.manifest.tiers.items()],
+        }
+        port_file = config.webharness_home / "apps" / f"{bundle_id}.json"
+        with (data_folder(bundle_id) / "running.lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for folder in (config.webharness_home, port_file.parent):
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                home.write_private(port_file, json_text(entry))
+            except BlockingIOError:
+                raise Conflict(f"{bundle_id} is already running. {port_file} names its process.") from None
+            except OSError as error:
+                raise Invalid(f"Cannot write {port_file}: {error.strerror}.") from None
+            try:
+                yield port_file
+            finally:
+                port_file.unlink(missing_ok=True)
+
+
+async def _call(call: Call, tool: Tool, arguments: object) -> Result:
+    if tool.name == "mcp.call":
+        raise Forbidden("Only the gateway can ask for the target's consent. Send mcp.call through wh_call.")
+    args = tool.parse(arguments)
+    if tool.must_ask and (ask := await tool.must_ask(call, args)):
+        raise Forbidden(f"{ask.reason} Use canary.{tool.name}, which asks a person each time.")
+    value = await tool.handler(call, args)
+    return value if isinstance(value, Result) else Result(value)
+
+
+class _Consumer(LeanConsumer):
+    def __init__(self, app: HostedApp) -> None:
+        self.app = app
+
+    async def handle(self, body: bytes) -> None:
+        if not secrets.compare_digest(self.headers.get(b"authorization", b""), f"Bearer {self.app.token}".encode()):
+            raise Unauthorized("Send the token in this app's port-file.")
+        if self.scope["path"].removesuffix("/") != "/mcp":
+            raise NotFound("This app serves only /mcp.")
+        if self.scope["method"] != "POST":
+            raise MethodNotAllowed("This route takes POST.")
+        caller = Caller(key=self.app.manifest.bundle_id, scopes=frozenset({Scope.TOOLS_CALL}))
+        given = self.headers
+        mirrored = {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
+        try:
+            response = await self.app.handle(rpc.decode(body), Channel(Connection(Session()), caller, None, mirrored))
+        except rpc.RpcError as error:
+            await self.send_whole(400, rpc.encode(error.response()), [JSON_TYPE])
+        else:
+            await self.send_whole(200 if response else 202, rpc.encode(response) if response else b"", [JSON_TYPE])

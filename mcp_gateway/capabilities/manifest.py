@@ -1,0 +1,102 @@
+"""`webharness.yml`: an app's name and the capabilities that it declares. Each error names its line."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from harness_site.errors import Invalid
+from harness_site.text import clean, printable, shorten
+from mcp_gateway.apps.app import RESERVED_NAMES
+from mcp_gateway.capabilities import KNOWN
+from runs.tool import Tier
+
+MAX_BYTES = 100_000
+BUNDLE_ID = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    bundle_id: str
+    name: str
+    tiers: dict[str, Tier]
+    """By capability."""
+
+
+class _Wrong(Exception):
+    def __init__(self, node: yaml.Node, problem: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+
+
+def manifest_read(path: Path) -> Manifest:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise Invalid(f"{path} is over {MAX_BYTES:,} bytes, too large for a manifest.")
+        # Nodes and not values: they know their lines, and `name: no` stays a word.
+        if not (root := yaml.compose(text, yaml.BaseLoader)):
+            raise Invalid(f"{path}, line 1: it is empty. A manifest needs bundleId and capabilities.")
+        return _manifest(root)
+    except OSError as error:
+        raise Invalid(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise Invalid(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Invalid(f"{path}, line {line}: this is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Invalid(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except _Wrong as error:
+        raise Invalid(f"{path}, {error}") from None
+
+
+def _fields(node: yaml.Node, *required: str) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise _Wrong(node, f"expected `key: value` lines, with {' and '.join(required)}.")
+    fields: dict[str, yaml.Node] = {}
+    for key, value in node.value:
+        if fields.setdefault(_text(key), value) is not value:
+            raise _Wrong(key, f"{_text(key)} is given twice. Keep one.")
+    if missing := [name for name in required if name not in fields]:
+        raise _Wrong(node, f"{missing[0]} is missing.")
+    return fields
+
+
+def _text(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise _Wrong(node, "expected a single value here.")
+    return shorten(printable(clean(node.value.strip())), 200)
+
+
+def _manifest(root: yaml.Node) -> Manifest:
+    """Other keys, such as `window` and `mcp`, are for runtimes that draw an app."""
+    fields = _fields(root, "bundleId", "capabilities")
+    if not BUNDLE_ID.fullmatch(bundle_id := _text(fields["bundleId"])):
+        raise _Wrong(fields["bundleId"], "a bundleId is letters, digits, _ and - between dots: com.example.notes.")
+    if bundle_id.lower() in RESERVED_NAMES:
+        raise _Wrong(fields["bundleId"], f"{bundle_id} is built in. Choose another bundleId.")
+    if not isinstance(listed := fields["capabilities"], yaml.SequenceNode) or not listed.value:
+        raise _Wrong(listed, "capabilities must be a list, with lines such as `- vault.read`.")
+    tiers: dict[str, Tier] = {}
+    for item in listed.value:
+        name, tier = _capability(item)
+        if tiers.setdefault(name, tier) is not tier:
+            raise _Wrong(item, f"{name} is given twice, with different tiers. Keep one.")
+    return Manifest(bundle_id, (_text(fields["name"]) if "name" in fields else "") or bundle_id, tiers)
+
+
+def _capability(item: yaml.Node) -> tuple[str, Tier]:
+    fields = {"name": item} if isinstance(item, yaml.ScalarNode) else _fields(item, "name")
+    if others := fields.keys() - {"name", "tier"}:
+        raise _Wrong(item, f"a capability has a name and a tier, and no {min(others)}.")
+    if (name := _text(fields["name"]).lower()) not in KNOWN:
+        like = difflib.get_close_matches(name, KNOWN, n=1)
+        advice = f"Did you mean {like[0]}?" if like else f"They are: {', '.join(sorted(KNOWN))}."
+        raise _Wrong(item, f"there is no capability {name!r}. {advice}")
+    allowed = list(Tier)[list(Tier).index(KNOWN[name].tier) :]
+    if (tier := _text(fields["tier"]).lower() if "tier" in fields else allowed[0]) not in allowed:
+        raise _Wrong(fields["tier"], f"the tier of {name} may be {' or '.join(allowed)}.")
+    return name, Tier(tier)

@@ -1,0 +1,50 @@
+"""What each provider of plans is given, and what it answers."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from harness_site.caller import Caller
+from recipes.plans import Plan
+from runs.tool import Tier, Tool
+
+_COURTESY = re.compile(
+    r"(?:(?:please|(?:can|could|would|will) you|i(?: want| need|'d like| would like) to),? +)*", re.I
+)
+_QUOTES = {'"': '"', "'": "'", "`": "`", "\u201c": "\u201d", "\u2018": "\u2019"}
+
+
+@dataclass(frozen=True)
+class Intent:
+    text: str
+    caller: Caller
+    app: str
+    """The bundleId to which it is restricted, if any."""
+    tools: list[Tool]
+    """Those that it may use."""
+    max_seconds: float
+    """How long a model may take."""
+
+    @property
+    def request(self) -> str:
+        """The text without its opening courtesies."""
+        text = self.text.strip()
+        return _COURTESY.sub("", text, count=1)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: Plan
+    provider: Literal["recipe", "heuristic", "cortex", "compiler"]
+    confidence: float
+    cached: bool = False
+
+
+def may_be_guessed(tool: Tool) -> bool:
+    """A wrong guess at it does no harm. `fetch` only reads, but tells a stranger what it was asked."""
+    return tool.read_only and tool.tier is not Tier.DANGEROUS and "agent" not in tool.tags
+
+
+def unquoted(text: str) -> str:
+    closing = _QUOTES.get(text[:1])
+    return text[1:-1] if closing and len(text) > 2 and text.find(closing, 1) == len(text) - 1 else text
