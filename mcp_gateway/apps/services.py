@@ -2,11 +2,11 @@
 
 import functools
 
-from harness_site.caller import Caller, Scope
+from harness_site.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.config import config
 from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
 from runs import names
-from runs.tool import Tool
+from runs.tool import HARNESS_APP, Tool
 
 
 @functools.cache
@@ -17,7 +17,7 @@ def _built_in() -> dict[str, App]:
 
 async def apps_known(caller: Caller) -> dict[str, App]:
     """By bundleId, from memory."""
-    return _built_in()
+    return {name: app for name, app in _built_in().items() if name == HARNESS_APP or caller.tenant == DEFAULT_TENANT}
 
 
 async def app_tools(caller: Caller) -> list[Tool]:
