@@ -41,6 +41,8 @@ def _status(asked: tuple[Caller, str, int]) -> wire.RunStatus:
         branch=run.branch or None,
     )
     notes = [_add_what_it_waits_for(status, run, caller)]
+    if status.status in Run.WAITING and not status.awaited:
+        status.status = Run.Status.RUNNING.value  # The answer came between the two queries.
     if more_files := len(run.files_changed) - len(status.files_changed):
         notes.append(f"{more_files} more files changed; the run's diff lists them.")
 
