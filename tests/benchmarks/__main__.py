@@ -1,0 +1,34 @@
+"""Measure Harness beside its peers, and print one table. `make bench ROWS="runs start"` measures a part. Linux only."""
+
+import platform
+import resource
+import sys
+from importlib import import_module
+
+import uvloop
+
+from tests.benchmarks import rig
+
+PARTS = {
+    "runs": "throughput",
+    "calls": "throughput",
+    "relays": "throughput",
+    "start": "latency",
+    "waking": "latency",
+    "breadth": "latency",
+}
+
+
+async def measure(name):
+    async for row in getattr(import_module(f"tests.benchmarks.{PARTS[name]}"), name)():
+        print("|", " | ".join(row.cells), "|", flush=True)
+
+
+if unknown := set(sys.argv[1:]) - set(PARTS):
+    sys.exit(f"There is no part {unknown.pop()!r}. The parts are: {' '.join(PARTS)}")
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+print(f"{platform.machine()}, {len(rig.CORES)} cores, Python {platform.python_version()}\n")
+print("| Work | Harness | Peer | Figure | Target | Met |\n|---|---|---|---|---|---|")
+with rig.on_cores(rig.LOAD_CORE):
+    for part in sys.argv[1:] or PARTS:
+        uvloop.run(measure(part))

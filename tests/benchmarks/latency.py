@@ -1,0 +1,102 @@
+"""How soon a host gets its tool list, and a waiter its answer."""
+
+import asyncio
+import json
+import statistics
+import subprocess
+import time
+from datetime import datetime
+
+from tests.benchmarks import rig
+from tests.benchmarks.rig import Row
+from tests.benchmarks.throughput import CLIENT, OLD, harness_run
+from tests.support.daemon import BIN
+
+OPENING = [
+    {"id": 1, "method": "initialize", "params": {"protocolVersion": OLD, "capabilities": {}, "clientInfo": CLIENT}},
+    {"method": "notifications/initialized"},
+    {"id": 2, "method": "tools/list"},
+]
+
+
+def start_ms(command, env):
+    started = time.perf_counter()
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+        for message in OPENING:
+            process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+            answer = output.readline() if "id" in message else b""
+        elapsed = time.perf_counter() - started
+    assert json.loads(answer)["result"]["tools"]
+    return elapsed * 1000
+
+
+async def start():
+    commands = [[BIN / "harness-mcp"], [BIN / "harnessd", "--mcp"], [rig.peers_python(), "-P", rig.HERE / "peers/sdk_server.py"]]
+    with rig.harness() as daemon, rig.on_cores(rig.SERVER_CORE):
+        rounds = [[start_ms(command, daemon.env) for command in commands] for _ in range(10)]
+    *ours, theirs = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
+    for name, ms, target in zip(("harness-mcp", "harnessd --mcp"), ours, (5, 2), strict=True):
+        yield Row(f"Start to `tools/list`, `{name}`", f"{ms:.0f} ms", f"MCP SDK: {theirs:.0f} ms", theirs / ms, target)
+
+
+async def tool(connection, name, **arguments):
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
+    answer = await connection.request("POST", "/mcp/all", message)
+    return json.loads(answer.rpartition(b"data: ")[2])["result"]["structuredContent"]
+
+
+def ms_since(timestamp, now):
+    return (now - datetime.fromisoformat(timestamp).timestamp()) * 1000
+
+
+async def waking():
+    with rig.scripted_model() as model, rig.harness(model) as daemon:
+        connection, runs, jobs = await rig.Connection.to(daemon), [], []
+        await harness_run(connection)
+        for _ in range(60):
+            run_id = (await tool(connection, "start_run", prompt="Please wait 0.03"))["run_id"]
+            assert (await tool(connection, "wait_for_run", run_id=run_id))["status"] == "completed"
+            answered = time.time()
+            runs.append(ms_since(daemon.events(run_id)[-1]["timestamp"], answered))
+
+            steps = [
+                {"tool": "harness.start_run", "args": {"prompt": "Please wait 0.03"}, "resultKey": "run"},
+                {"tool": "harness.wait_for_run", "args": {"run_id": "$run.run_id"}},
+            ]
+            job_id = (await tool(connection, "wh_call", steps=steps, sync=False))["jobId"]
+            assert (await tool(connection, "wh_cortex", op="job.wait", args={"id": job_id}))["data"]["status"] == "completed"
+            answered = time.time()
+            jobs.append(ms_since(daemon.get(f"/v1/jobs/{job_id}")["ended_at"], answered))
+    for name, values in (("run", runs), ("job", jobs)):
+        yield Row(f"From a {name}'s end to its waiter's answer, p95", "", "", rig.p95(values), 20, True, " ms")
+
+
+async def breadth():
+    """200 live runs, each followed on five streams."""
+    with rig.scripted_model() as model, rig.harness(model, HARNESS_MAX_CONCURRENT_RUNS=200) as daemon:
+        probe, waits = await rig.Connection.to(daemon), []
+        await harness_run(probe)
+
+        async def follow(run_id):
+            connection = await rig.Connection.to(daemon)
+            return await connection.request("GET", f"/v1/runs/{run_id}/events")
+
+        async def run(number):
+            await asyncio.sleep(number / 100)
+            connection = await rig.Connection.to(daemon)
+            run_id = json.loads(await connection.request("POST", "/v1/runs", {"prompt": "Please wait 4"}))["run_id"]
+            return run_id, await asyncio.gather(*(follow(run_id) for _ in range(5)))
+
+        everything = asyncio.gather(*map(run, range(200)))
+        while not everything.done():
+            started = time.perf_counter()
+            await probe.request("GET", "/healthz")
+            waits.append((time.perf_counter() - started) * 1000)
+            await asyncio.sleep(0.01)
+        for run_id, streams in everything.result():
+            stored = daemon.events(run_id)
+            for stream in streams:
+                assert [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: ")] == stored
+    work = "`/healthz` p95, with 1,000 streams on 200 live runs"
+    yield Row(work, "no event lost", "", rig.p95(waits), 50, True, " ms")

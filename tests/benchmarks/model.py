@@ -1,0 +1,52 @@
+"""A Chat Completions server that costs next to nothing. Argument: port.
+
+Each run is four turns that call `read` and one that answers, each of 50 chunks. A prompt with "wait N" is answered
+after N seconds, in one turn.
+"""
+
+import asyncio
+import json
+import re
+import sys
+
+import uvloop
+
+CHUNKS = 50
+READS = 4
+
+
+def stream(turn):
+    def chunk(delta, finish_reason=None):
+        return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+    read = {"name": "read", "arguments": json.dumps({"path": f"file{turn}.py"})}
+    call = {"index": 0, "id": f"call_{turn}", "type": "function", "function": read}
+    chunks = [chunk({"role": "assistant", "content": f"word{number} "}) for number in range(CHUNKS)]
+    chunks += [chunk({"tool_calls": [call]}), chunk({}, "tool_calls")] if turn < READS else [chunk({}, "stop")]
+    chunks.append({"choices": [], "usage": {"prompt_tokens": 900, "completion_tokens": 50, "total_tokens": 950}})
+    common = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4.1-mini"}
+    events = [f"data: {data}\n\n".encode() for data in (*(json.dumps(common | each) for each in chunks), "[DONE]")]
+    head = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+    return head + b"".join(b"%x\r\n%s\r\n" % (len(event), event) for event in events) + b"0\r\n\r\n"
+
+
+STREAMS = [stream(turn) for turn in range(READS + 1)]
+
+
+async def answer(reader, writer):
+    try:
+        while head := await reader.readuntil(b"\r\n\r\n"):
+            body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+            if wait := re.search(rb"wait ([\d.]+)", body):
+                await asyncio.sleep(float(wait[1]))
+            writer.write(STREAMS[READS if wait else body.count(b'"tool_call_id"') % (READS + 1)])
+    except (asyncio.IncompleteReadError, ConnectionError):
+        writer.close()
+
+
+async def main():
+    await (await asyncio.start_server(answer, "127.0.0.1", int(sys.argv[1]), backlog=2048)).serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
