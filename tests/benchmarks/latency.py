@@ -32,7 +32,11 @@ def start_ms(command, env):
 
 
 async def start():
-    commands = [[BIN / "harness-mcp"], [BIN / "harnessd", "--mcp"], [rig.peers_python(), "-P", rig.HERE / "peers/sdk_server.py"]]
+    commands = [
+        [BIN / "harness-mcp"],
+        [BIN / "harnessd", "--mcp"],
+        [rig.peers_python(), "-P", rig.HERE / "peers/sdk_server.py"],
+    ]
     with rig.harness() as daemon, rig.on_cores(rig.SERVER_CORE):
         rounds = [[start_ms(command, daemon.env) for command in commands] for _ in range(10)]
     *ours, theirs = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
@@ -65,7 +69,9 @@ async def waking():
                 {"tool": "harness.wait_for_run", "args": {"run_id": "$run.run_id"}},
             ]
             job_id = (await tool(connection, "wh_call", steps=steps, sync=False))["jobId"]
-            assert (await tool(connection, "wh_cortex", op="job.wait", args={"id": job_id}))["data"]["status"] == "completed"
+            assert (await tool(connection, "wh_cortex", op="job.wait", args={"id": job_id}))["data"][
+                "status"
+            ] == "completed"
             answered = time.time()
             jobs.append(ms_since(daemon.get(f"/v1/jobs/{job_id}")["ended_at"], answered))
     for name, values in (("run", runs), ("job", jobs)):

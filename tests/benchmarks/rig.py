@@ -49,7 +49,9 @@ def peers_python():
     wanted, installed = (HERE / "peers/requirements.txt").read_text(), PEERS / "installed.txt"
     if not installed.exists() or installed.read_text() != wanted:
         subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        subprocess.run([PEERS / "bin/python", "-m", "pip", "install", "-q", "-r", HERE / "peers/requirements.txt"], check=True)
+        subprocess.run(
+            [PEERS / "bin/python", "-m", "pip", "install", "-q", "-r", HERE / "peers/requirements.txt"], check=True
+        )
         installed.write_text(wanted)
     return PEERS / "bin/python"
 

@@ -48,7 +48,9 @@ def calling(server, path, version, name, arguments, expected):
     """A contestant that calls one tool."""
     meta = {"protocolVersion": version, "clientInfo": CLIENT, "clientCapabilities": {}}
     params = {"name": name, "arguments": arguments}
-    params |= {"_meta": {f"io.modelcontextprotocol/{key}": value for key, value in meta.items()}} if version == NEW else {}
+    params |= (
+        {"_meta": {f"io.modelcontextprotocol/{key}": value for key, value in meta.items()}} if version == NEW else {}
+    )
 
     async def prepare(connection):
         if version == NEW:
@@ -96,7 +98,9 @@ async def relays():
         for server in ("uvicorn", "daphne"):
             daemon = stack.enter_context(rig.harness(None, server, HARNESS_MCP_SERVERS=servers))
             daemon.harness("grant", "up.echo")
-            contestants.append(calling(daemon, "/mcp/gateway", OLD, "wh_call", {"tool": "up.echo", "args": hello}, b"hello"))
+            contestants.append(
+                calling(daemon, "/mcp/gateway", OLD, "wh_call", {"tool": "up.echo", "args": hello}, b"hello")
+            )
         proxy = stack.enter_context(rig.program(upstream[0], "peers/fastmcp_proxy.py", *upstream))
         contestants.append(calling(proxy, "/mcp", OLD, "echo", hello, b"hello"))
         for server, work, prepare in contestants:
