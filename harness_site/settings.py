@@ -38,6 +38,7 @@ INSTALLED_APPS = [
 HARNESS_DUTIES: list[str] = [
     "runs.approvals.approvals_expire",
     "recipes.files.files_watch",
+    "mcp_gateway.apps.configured.servers_keep_up",
     "runs.changes.storage.prune_hourly",
     "runs.schedules.schedules_fire",
 ]

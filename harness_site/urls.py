@@ -3,15 +3,18 @@ from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
 from harness_site import api, login, views
+from mcp_gateway.views import sign_in_callback
 
 admin.autodiscover()
 
 urlpatterns = [
     path("v1/", include("runs.api")),
     path("v1/", include("recipes.api")),
+    path("v1/", include("mcp_gateway.api")),
     path("v1/schema", views.SchemaApi.as_view()),
     re_path(r"^v1/", api.no_such_route),
     path("admin/login/<str:secret>", login.login_by_link, name="login-link"),
+    path("admin/oauth/<str:issuer>/callback", sign_in_callback),
     path("admin/", admin.site.urls),
     path("", RedirectView.as_view(url="/admin/")),
 ]

@@ -57,3 +57,9 @@ def grant_revoke(*, caller: Caller, grant_id: str) -> None:
     if not Grant.objects.filter(id=grant_id, tenant=caller.tenant).delete()[0]:
         raise NotFound(f"There is no grant {grant_id!r}.")
     bus.publish(GRANTS_TOPIC)
+
+
+def grants_forget(*, fingerprint: str) -> None:
+    """What served these tools is gone, so their grants must not come back with a namesake. In a transaction."""
+    Grant.objects.filter(fingerprint=fingerprint).delete()
+    bus.publish(GRANTS_TOPIC)

@@ -85,6 +85,7 @@ async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
 
     having = [each for each in apps.values() if name in each.tools]
     if len(having) > 1:
+        having = [each for each in having if each.tools[name].enabled] or having
         default = _apps_called(apps, config.webharness_default_app)
         having = [each for each in having if [each] == default] or having
     if len(having) == 1:

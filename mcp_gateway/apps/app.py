@@ -1,6 +1,9 @@
 """What every kind of app has in common, and the ways in which a call to one fails."""
 
+import re
+from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from harness_site.errors import Conflict, HarnessError
 from runs.tool import HARNESS_APP, Tool
@@ -8,6 +11,7 @@ from runs.tool import HARNESS_APP, Tool
 CANARY_APP = "io.webharness.canary"
 BUILT_IN_NAMES = {CANARY_APP: "Canary", HARNESS_APP: "Harness"}
 RESERVED_NAMES = {*BUILT_IN_NAMES, "canary"}
+BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
 
 class Kind(StrEnum):
@@ -29,6 +33,20 @@ class AppError(HarnessError):
     """An app failed. The code is `app_unreachable`, `unauthorized`, `timeout`, `invalid_response` or `server_error`."""
 
     status = 502
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """What a connection knows of a failure. Its app words it as an `AppError`."""
+
+    code: str
+    reason: str = ""
+    status: int = 500
+    undelivered: bool = False
+    """The server certainly did not act on the request."""
+    needs_sign_in: bool = False
+    challenge: Any = None
+    """What the server asked for then, such as more scopes."""
 
 
 class App:
@@ -56,6 +74,9 @@ class App:
 
     async def look_for(self, capability: str) -> Tool | None:
         return None
+
+    async def look_over(self) -> None:
+        """Learn what is not yet known of it, if that is quick. Never raises."""
 
     async def restart(self) -> None:
         raise Conflict(

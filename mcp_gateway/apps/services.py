@@ -1,10 +1,16 @@
 """A caller's apps, of every kind."""
 
+import asyncio
 import functools
+from urllib.parse import urlsplit
 
+from harness_site import home
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.config import config
+from mcp_gateway.apps import configured
 from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
+from mcp_gateway.apps.configured import ServerApp, servers_first_listed, servers_known
+from mcp_gateway.apps.port_files import port_file_apps, port_file_problems
 from runs import names
 from runs.tool import HARNESS_APP, Tool
 
@@ -12,33 +18,61 @@ from runs.tool import HARNESS_APP, Tool
 @functools.cache
 def _built_in() -> dict[str, App]:
     capabilities = names.built_in_capabilities()
-    return {app: App(app, name, capabilities.get(app), config.port) for app, name in BUILT_IN_NAMES.items()}
+    port = urlsplit(running.url).port if (running := home.daemon_running()) else config.port
+    return {app: App(app, name, capabilities.get(app), port) for app, name in BUILT_IN_NAMES.items()}
 
 
 async def apps_known(caller: Caller) -> dict[str, App]:
     """By bundleId, from memory."""
-    return {name: app for name, app in _built_in().items() if name == HARNESS_APP or caller.tenant == DEFAULT_TENANT}
+    is_default = caller.tenant == DEFAULT_TENANT
+    apps = {name: app for name, app in _built_in().items() if is_default or name == HARNESS_APP}
+    for name, app in (await port_file_apps()).items():
+        if is_default or app.file.shared:
+            apps[name] = app
+    return apps | {name: app for name, app in (await servers_known()).items() if app.server.serves(caller)}
 
 
 async def app_tools(caller: Caller) -> list[Tool]:
     """The tools of the apps that come and go."""
-    apps = await apps_known(caller)
-    return [tool for app in apps.values() if app.kind is not Kind.BUILT_IN for tool in app.tools.values()]
+    apps = [app for app in (await apps_known(caller)).values() if app.kind is not Kind.BUILT_IN]
+    await servers_first_listed(app for app in apps if isinstance(app, ServerApp))
+    return [tool for app in apps for tool in app.tools.values()]
 
 
 async def app_list(caller: Caller) -> list[App]:
-    """Every app as it is now, those that are down too."""
+    """Every app as it is now, those that are down too. It starts no server whose tools are known."""
     caller.require(Scope.TOOLS_CALL)
-    return list((await apps_known(caller)).values())
+    await port_file_apps(afresh=True)
+    apps = list((await apps_known(caller)).values())
+    await asyncio.gather(*(app.look_over() for app in apps))
+    return apps
+
+
+async def app_problems(caller: Caller) -> list[str]:
+    """What is wrong with the port-files and settings that give no app."""
+    if caller.tenant != DEFAULT_TENANT:
+        return []
+    apps = await apps_known(caller)
+    hidden = [app for name, app in (await port_file_apps()).items() if apps.get(name) is not app]
+    return [
+        *port_file_problems(),
+        *(f"{app.path} is ignored: {app.bundle_id} is the name of a configured server." for app in hidden),
+        *configured.environment_problems,
+        *(clash for app in apps.values() if isinstance(app, ServerApp) for clash in app.clashes),
+    ]
 
 
 async def app_get(caller: Caller, name: str) -> App:
     """By bundleId, or its last label."""
     caller.require(Scope.TOOLS_CALL)
-    return (await apps_known(caller))[await names.app_resolve(caller, name)]
+    bundle_id = await names.app_resolve(caller, name)
+    return (await apps_known(caller))[bundle_id]
 
 
 async def app_restart(caller: Caller, bundle_id: str) -> App:
     """Returns once it is up again. Raises `cannot_restart` for an app that Harness did not launch."""
-    await (await app_get(caller, bundle_id)).restart()
-    return await app_get(caller, bundle_id)
+    app = await app_get(caller, bundle_id)
+    if isinstance(app, ServerApp) and app.server.tenant != caller.tenant:
+        caller.require(Scope.ADMIN)  # It would cut off the calls of every tenant that shares it.
+    await app.restart()
+    return app

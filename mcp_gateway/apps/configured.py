@@ -1,0 +1,302 @@
+"""Configured MCP servers as apps: this process's view of the `Server` rows, and their tools."""
+
+import asyncio
+import base64
+import functools
+import hashlib
+import logging
+import os
+import re
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness_site import bus, home
+from harness_site.db import db, transaction
+from harness_site.errors import Conflict, Forbidden, HarnessError
+from harness_site.memo import Memo
+from harness_site.text import shorten
+from mcp_gateway.apps.app import AppError, Failure, Kind, Status
+from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
+from mcp_gateway.apps.relay import RelayedApp
+from mcp_gateway.apps.server_spec import IS_HARNESS, ServerSpec, spec_apply, specs_of_environment
+from mcp_gateway.models import ListedTool, Server, ToolRule
+from runs.images import image_block
+from runs.registry import CHANGED_TOPIC
+from runs.sandbox import child_environment
+from runs.sandbox.launcher import Launch
+from runs.session import RunSession
+from runs.tool import Call, Result, Tier, Tool
+
+if TYPE_CHECKING:
+    from mcp_gateway.apps.link import Link
+
+logger = logging.getLogger(__name__)
+
+# Hosts put up to 18 characters before a tool's name, and allow 64.
+MAX_CATALOG_NAME_CHARACTERS = 46
+MAX_DESCRIPTION_CHARACTERS = 2000
+FIRST_LIST_SECONDS = 4
+FREE_RESTARTS = 2
+MAX_PAUSE_SECONDS = 60
+
+
+def launch_of(server: Server) -> Launch | None:
+    """None if there is no such program."""
+    variables = child_environment()
+    folders = f"{server.search_path}{os.pathsep}{variables['PATH']}".split(os.pathsep)
+    variables |= {"PATH": os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders))), **server.env}
+    folder, command = server.cwd or str(Path.home()), os.path.expanduser(server.command)
+    if not (
+        program := shutil.which(os.path.join(folder, command) if "/" in command else command, path=variables["PATH"])
+    ):
+        return None
+    return Launch(
+        argv=[program, *server.args],
+        folder=folder,
+        variables=variables,
+        rules=None,
+        network=True,
+        abi=0,
+        stand_ins=[],
+        files={},
+        links={},
+    )
+
+
+class ServerApp(RelayedApp):
+    kind = Kind.SERVER
+
+    def __init__(self, server: Server) -> None:
+        super().__init__(server.name, server.name)
+        self.server, self.timeout_seconds = server, server.timeout_seconds
+        self.challenge: Any = None
+        self.clashes: list[str] = []
+        self._tools_made_of: object = None
+
+    def update(self, server: Server, taken: Counter[str]) -> None:
+        """Take on the row as it is now. `taken` counts the catalog names of all servers' tools."""
+        if server.connection != self.server.connection:
+            self.close()
+            self.failures = 0
+        self.server, self.timeout_seconds = server, server.timeout_seconds
+        if not self.is_connected:
+            down = Status.NEEDS_SIGN_IN if server.needs_sign_in else Status.DOWN
+            self.status = Status.OFF if not server.enabled else down if server.error else Status.IDLE
+            self.error = server.error
+        names = {tool.name: _catalog_name(server.name, tool.name, taken) for tool in _tools_of(server)}
+        made_of = (names, server.tools, server.rules, server.tier, server.enabled, server.fingerprint)
+        if made_of != self._tools_made_of:
+            self._tools_made_of = made_of
+            self.tools = {tool.name: self._tool(tool, names[tool.name]) for tool in _tools_of(server)}
+            self.clashes = [
+                f"{tool.full_name} and another tool would both be {flat}, so runs call this one {tool.catalog_name}."
+                for tool in self.tools.values()
+                if taken[flat := _flat_name(server.name, tool.name)] > 1
+            ]
+
+    def _tool(self, listed: ListedTool, catalog_name: str) -> Tool:
+        server, schema = self.server, plain_schema(listed.schema)
+        rule = server.rules.get(listed.name, ToolRule())
+        own_tier = Tier.SENSITIVE if listed.read_only or not listed.destructive else Tier.DANGEROUS
+        return Tool(
+            app=server.name,
+            name=listed.name,
+            catalog_name=catalog_name,
+            description=shorten(listed.description, MAX_DESCRIPTION_CHARACTERS),
+            schema=schema,
+            parse=foreign_parser(listed.schema, schema),
+            handler=functools.partial(self._call, listed.name, server.fingerprint),
+            tier=Tier(rule.tier or server.tier or own_tier),
+            tags=("mcp", server.name),
+            read_only=listed.read_only,
+            deferred=True,
+            enabled=server.enabled and rule.enabled,
+            fingerprint=server.fingerprint,
+        )
+
+    async def _call(self, name: str, fingerprint: str, call: Call, arguments: dict[str, Any]) -> Result:
+        # A call may have waited a day for consent, which was given for the server as it was.
+        now = self.tools.get(name) if (await servers_known()).get(self.bundle_id) is self else None
+        if not (now and now.enabled and now.fingerprint == fingerprint):
+            raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
+        return await for_session(
+            call, await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds))
+        )
+
+    async def look_for(self, capability: str) -> Tool | None:
+        if self.is_connected:
+            await self.listed(await self.ask(lambda link: link.list_tools()))
+        await self.connect()
+        return self.tools.get(capability)
+
+    async def look_over(self) -> None:
+        if not self.server.is_listed and not self.is_connected:
+            # Only a first try is waited for, so that a silent server delays nobody twice.
+            await self.start_briefly(0 if self.error else FIRST_LIST_SECONDS)
+
+    async def reconnect(self) -> None:
+        await self.closed()
+        self.failures = 0
+        await self.connect()
+
+    async def restart(self) -> None:
+        await self.reconnect()
+        if self.server.url:
+            message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. It has connected afresh."
+            raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
+
+    def check(self, link: "Link | None") -> None:
+        if link:
+            if link.is_harness:
+                raise Failure("is_harness", IS_HARNESS)
+        elif not self.server.enabled:
+            raise Forbidden(f"The owner has switched {self.bundle_id} off.", code="tool_disabled")
+        elif self.server.command and self.failures > FREE_RESTARTS:
+            pause = min(MAX_PAUSE_SECONDS, 2 ** (self.failures - FREE_RESTARTS - 1))
+            if (left := self.failed_at + pause - time.monotonic()) > 0:
+                problem = f"keeps failing, and is not started again for {left + 0.5:.0f} s. Last time: {self.error}"
+                raise self.error_of("app_unreachable", problem, retryAfterMs=round(left * 1000))
+
+    def transport(self) -> AbstractAsyncContextManager[Any]:
+        from mcp_gateway.apps import oauth, transports
+
+        server = self.server
+        if server.url:
+            auth = oauth.auth_for(server) if server.signs_in else None
+            return transports.http(server.url, server.headers, auth=auth, sse=server.sse)
+        if not (launch := launch_of(server)):
+            raise Failure("app_unreachable", f"there is no program {server.command!r} on its PATH")
+        return transports.child(launch, log=self.log, ended=self.ended)
+
+    def secrets(self) -> Iterable[str]:
+        headers = self.server.headers.values()
+        return [*self.server.env.values(), *headers, *(value.rpartition(" ")[2] for value in headers)]
+
+    def advice(self, failure: Failure) -> str:
+        if failure.needs_sign_in:
+            return f"The owner can sign in with: {home.command('server', 'sign-in', self.bundle_id)}"
+        return "Check its headers." if failure.code == "unauthorized" else "Harness tries again at the next call."
+
+    async def listed(self, tools: list[ListedTool]) -> None:
+        await self._note(tools=tools, tools_fingerprint=self.server.fingerprint, error="", needs_sign_in=False)
+
+    async def failed(self, failure: Failure, error: AppError) -> None:
+        self.challenge = failure.challenge
+        await self._note(error=error.message, needs_sign_in=failure.needs_sign_in)
+
+    async def _note(self, **facts: Any) -> None:
+        """Store what was learnt, for other processes and the next start."""
+        if not self.server.pk:  # It is being tried out.
+            vars(self.server).update(facts)
+            return
+        if any(getattr(self.server, name) != value for name, value in facts.items()):
+            await db(_store, self.server.pk, facts)
+        self.update((await servers_known()).get(self.bundle_id, self).server, _taken)
+
+
+async def for_session(call: Call, result: Result) -> Result:
+    """A model gets text, and only images that no provider would refuse. Other callers get the result as it is."""
+    if not (result.blocks and isinstance(call.session, RunSession)):
+        return result
+    texts, images = [result.text], []
+    for block in result.blocks:
+        inner = block.get("resource", block)
+        if inner.get("mimeType", "").startswith("image/") and (data := inner.get("data") or inner.get("blob")):
+            try:
+                images.append((await asyncio.to_thread(lambda text: image_block(base64.b64decode(text)), data))[1])
+            except (HarnessError, ValueError):
+                texts.append("[An image that is damaged or too large was left out.]")
+        else:
+            label = f"[{block['type']} {inner.get('uri') or inner.get('mimeType')}]"
+            texts.append(f"{label}\n{inner.get('text', '')}".strip())
+    return Result("\n".join(texts), tuple(images))
+
+
+def _tools_of(server: Server) -> list[ListedTool]:
+    return server.tools if server.is_listed else []
+
+
+def _flat_name(server: str, tool: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"mcp_{server}_{tool}")
+
+
+def _catalog_name(server: str, tool: str, taken: Counter[str]) -> str:
+    """Neither of two tools that clash keeps the plain name, so a call by that name cannot reach the wrong one."""
+    if len(flat := _flat_name(server, tool)) <= MAX_CATALOG_NAME_CHARACTERS and taken[flat] <= 1:
+        return flat
+    return f"{flat[: MAX_CATALOG_NAME_CHARACTERS - 9]}_{hashlib.sha256(f'{server} {tool}'.encode()).hexdigest()[:8]}"
+
+
+@transaction()
+def _store(id: int, facts: dict[str, Any]) -> None:
+    Server.objects.filter(id=id).update(**facts)
+    bus.publish(CHANGED_TOPIC)
+
+
+@functools.cache
+def _declare() -> dict[str, ServerSpec]:
+    """Give each server of `HARNESS_MCP_SERVERS` a row, which keeps its tool list and the owner's rules."""
+    specs, problems = specs_of_environment()
+    for name, spec in list(specs.items()):
+        with transaction():
+            server = Server.objects.filter(name=name).first() or Server(declared_by=os.getpid())
+            if server.declared_by is None:
+                problems.append(f"HARNESS_MCP_SERVERS: a server named {specs.pop(name).name!r} was added already.")
+            elif not server.pk or _daemon_pid() in (None, os.getpid()):
+                server.declared_by, server.error = os.getpid(), ""
+                spec_apply(spec, server).save()
+                bus.publish(CHANGED_TOPIC)
+    for problem in problems:
+        logger.warning(problem)
+    environment_problems[:] = problems
+    return specs
+
+
+def _daemon_pid() -> int | None:
+    return running.pid if (running := home.daemon_running()) else None
+
+
+def _load(_: None) -> list[Server]:
+    """A server from the environment exists for the processes that name it, and for all while the daemon does."""
+    specs, daemon = _declare(), _daemon_pid()
+    return [
+        spec_apply(specs[server.name], server) if server.declared_by and server.name in specs else server
+        for server in Server.objects.all()
+        if server.declared_by in (None, daemon) or server.name in specs
+    ]
+
+
+environment_problems: list[str] = []
+_rows = Memo(_load, topic=CHANGED_TOPIC)
+_rows_seen: list[Server] | None = None
+_apps: dict[str, ServerApp] = {}
+_taken: Counter[str] = Counter()
+
+
+async def servers_known() -> dict[str, ServerApp]:
+    """Every tenant's, by name. A server that has been changed or removed is stopped."""
+    global _rows_seen, _apps, _taken
+    if (rows := await _rows.aget(None)) is not _rows_seen:
+        _rows_seen, before = rows, dict(_apps)
+        _apps = {row.name: before.pop(row.name) if row.name in before else ServerApp(row) for row in rows}
+        _taken = Counter(_flat_name(row.name, tool.name) for row in rows for tool in _tools_of(row))
+        for row in rows:
+            _apps[row.name].update(row, _taken)
+        for removed in before.values():
+            removed.close()
+    return _apps
+
+
+async def servers_first_listed(apps: Iterable[ServerApp]) -> None:
+    """Ask the servers that have never been tried for their tools."""
+    if new := [app for app in apps if app.status is Status.IDLE and not app.server.is_listed]:
+        await asyncio.gather(*(app.look_over() for app in new))
+
+
+async def servers_keep_up() -> None:
+    await servers_first_listed((await servers_known()).values())

@@ -1,0 +1,250 @@
+"""Apps that announce themselves with a file in `WEBHARNESS_HOME/apps`."""
+
+import asyncio
+import functools
+import os
+import time
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from harness_site.config import MIB, config
+from harness_site.errors import Conflict, Invalid
+from harness_site.text import shorten
+from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES, AppError, Failure, Kind, Status
+from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
+from mcp_gateway.apps.relay import RelayedApp
+from mcp_gateway.capabilities import KNOWN, TIERS
+from mcp_gateway.hosts.files import config_parse
+from mcp_gateway.models import ListedTool
+from runs.tool import Call, Result, Tier, Tool
+
+if TYPE_CHECKING:
+    import psutil
+
+    from mcp_gateway.apps.link import Link
+
+RESCAN_SECONDS = 1
+PROBE_WAIT_SECONDS = 2
+FINGERPRINT = "port-file"
+
+Name = Annotated[str, Meta(pattern=r"^\S+\Z", max_length=128)]
+
+
+class Declared(msgspec.Struct, frozen=True):
+    name: Name
+    tier: Tier | None = None
+
+
+class PortFile(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    bundle_id: Annotated[str, Meta(pattern=rf"^{BUNDLE_ID.pattern}\Z", max_length=128)]
+    name: Annotated[str, Meta(max_length=200)] = ""
+    port: Annotated[int, Meta(ge=1, le=65535)]
+    token: Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
+    pid: Annotated[int, Meta(ge=1, lt=2**31)]
+    capabilities: tuple[Name | Declared, ...] = ()
+    timeout_ms: Annotated[int, Meta(ge=1, le=86_400_000)] = 5000
+    shared: bool = False
+
+
+def _is_alive(process: "psutil.Process | None") -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _writer_of(file: PortFile, written_at: float) -> "psutil.Process | None":
+    """The process that the file names, unless its id has since gone to another, as it does after a reboot."""
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(file.pid)
+        # A step of the clock also makes a process look younger than its file, so the port has the last word.
+        if process.create_time() < written_at + 2 or any(
+            socket.status == psutil.CONN_LISTEN and socket.laddr.port == file.port
+            for socket in process.net_connections("tcp")
+        ):
+            return process if _is_alive(process) else None
+    return None
+
+
+class PortFileApp(RelayedApp):
+    kind = Kind.PORT_FILE
+
+    def __init__(self, path: Path, file: PortFile, process: "psutil.Process | None") -> None:
+        super().__init__(file.bundle_id, file.name or file.bundle_id)
+        self.path, self.file, self.process = path, file, process
+        self.port, self.timeout_seconds = file.port, file.timeout_ms / 1000
+        self._turn = asyncio.Lock()
+        self._listed: dict[str, ListedTool] = {}
+        self._make_tools()
+        if not process:
+            self.status, self.error = Status.DOWN, self._gone().message
+
+    @property
+    def is_gone(self) -> bool:
+        return not self.process
+
+    def _gone(self) -> AppError:
+        problem = f"is not running: process {self.file.pid} has ended and left {self.path} behind. Start it again."
+        return self.error_of("app_unreachable", problem)
+
+    def _make_tools(self) -> None:
+        declared = (Declared(each) if isinstance(each, str) else each for each in self.file.capabilities)
+        self.tools = {each.name: self._tool(each) for each in declared if self.process}
+
+    def _served(self, capability: str) -> ListedTool:
+        """An app may spell `vault.read` as `vault_read`, since many hosts refuse a dot."""
+        listed = self._listed.get(capability) or self._listed.get(capability.replace(".", "_"))
+        return listed or ListedTool(capability, "", ANY_OBJECT)
+
+    def _tool(self, declared: Declared) -> Tool:
+        served, known = self._served(declared.name), KNOWN.get(declared.name)
+        tiers = [tier for tier in (declared.tier, TIERS.get(declared.name)) if tier]
+        plain = plain_schema(served.schema)
+        return Tool(
+            app=self.bundle_id,
+            name=declared.name,
+            description=known.description if known else shorten(served.description, 2000),
+            schema=known.schema if known and not plain["properties"] else plain,
+            parse=foreign_parser(served.schema, plain),
+            handler=functools.partial(_call, self.bundle_id, declared.name),
+            tier=max(tiers, key=list(Tier).index, default=Tier.DANGEROUS),
+            tags=known.tags if known else (),
+            read_only=known.read_only if known else served.read_only,
+            fingerprint=FINGERPRINT,
+        )
+
+    async def call(self, capability: str, arguments: dict[str, Any]) -> Result:
+        if not self.is_connected:
+            await self.connect()
+            arguments = self.tools[capability].parse(arguments)  # Only now is its schema known.
+        name = self._served(capability).name
+        async with self._turn:
+            return await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds))
+
+    async def look_for(self, capability: str) -> Tool | None:
+        self.check(None)
+        return None
+
+    async def look_over(self) -> None:
+        await self.start_briefly(0 if self.error else PROBE_WAIT_SECONDS)
+
+    async def restart(self) -> None:
+        message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. Quit it and start it again."
+        raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
+
+    def check(self, link: "Link | None") -> None:
+        if not link and not _is_alive(self.process):
+            raise self._gone()
+
+    def transport(self) -> AbstractAsyncContextManager[Any]:
+        from mcp_gateway.apps import transports
+
+        # Once the process has ended, anything may own its port, and must not be sent the token.
+        headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: _is_alive(self.process)
+        return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, may_send=may_send)
+
+    async def listed(self, tools: list[ListedTool]) -> None:
+        self._listed = {tool.name: tool for tool in tools}
+        self._make_tools()
+
+    def secrets(self) -> Iterable[str]:
+        return [self.file.token]
+
+    def advice(self, failure: Failure) -> str:
+        stale = f"The token in {self.path} is stale. " if failure.code == "unauthorized" else ""
+        return f"{stale}Restart the app."
+
+
+async def _call(bundle_id: str, capability: str, call: Call, arguments: dict[str, Any]) -> Result:
+    """Finds the app again: it may have restarted, on another port, while the call waited for consent."""
+    app = (await port_file_apps()).get(bundle_id)
+    if not app or capability not in app.tools:
+        message = f"{bundle_id} is no longer running with {capability}. Start it again."
+        raise AppError(message, code="app_unreachable", bundleId=bundle_id)
+    return await app.call(capability, arguments)
+
+
+def _folder() -> Path:
+    return config.webharness_home / "apps"
+
+
+def _stamp(path: str | Path) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def _read(path: Path) -> tuple[PortFile, "psutil.Process | None"]:
+    status = path.stat()
+    if not path.is_file() or status.st_size > MIB:
+        raise Invalid(f"{path} is not a port-file: it must be a plain file of at most 1 MiB.")
+    try:
+        file = msgspec.convert(config_parse(path=path, data=path.read_bytes()), PortFile, strict=False)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"{path} is not a port-file: {str(error).replace('$.', '')}.") from None
+    if file.bundle_id.lower() in RESERVED_NAMES:
+        raise Invalid(f"{path} is ignored: {file.bundle_id} is the name of a built-in app.")
+    return file, _writer_of(file, status.st_mtime)
+
+
+class _Scan:
+    def __init__(self, earlier: dict[str, PortFileApp]) -> None:
+        """Blocks. An app whose file and process are the same keeps its connection."""
+        self.at, self.stamps = time.monotonic(), {str(_folder()): _stamp(_folder())}
+        self.apps: dict[str, PortFileApp] = {}
+        self.problems: list[str] = []
+        found = []
+        for path in sorted(_folder().glob("[!.]*.[jJ][sS][oO][nN]")):
+            self.stamps[str(path)] = _stamp(path)
+            try:
+                found.append((path, *_read(path)))
+            except Invalid as error:
+                self.problems.append(error.message)
+            except OSError as error:
+                self.problems.append(f"{path} cannot be read: {error.strerror}.")
+        for path, file, process in sorted(found, key=lambda each: (not each[2], each[0].stem != each[1].bundle_id)):
+            if first := self.apps.get(file.bundle_id):
+                self.problems.append(f"{path} is ignored: {first.path} is {file.bundle_id} too.")
+            elif (old := earlier.get(file.bundle_id)) and (old.file, old.process) == (file, process):
+                self.apps[file.bundle_id] = old
+            else:
+                self.apps[file.bundle_id] = PortFileApp(path, file, process)
+
+    @property
+    def is_fresh(self) -> bool:
+        """`stat` is quicker than a hop to a thread, and so an app can be called once its file is there."""
+        is_recent = time.monotonic() - self.at < RESCAN_SECONDS
+        return is_recent and all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+
+
+_scan: _Scan | None = None
+
+
+async def port_file_apps(*, afresh: bool = False) -> dict[str, PortFileApp]:
+    """By bundleId, with those whose process has ended."""
+    global _scan
+    if afresh or not (_scan and _scan.is_fresh):
+        base = _scan
+        scan = await asyncio.to_thread(_Scan, base.apps if base else {})
+        if _scan is not base:  # Another scan came first. Two objects for one app would not take turns.
+            return await port_file_apps()
+        _scan = scan
+        for name, app in base.apps.items() if base else ():
+            if scan.apps.get(name) is not app:
+                app.retire()
+    return _scan.apps
+
+
+def port_file_problems() -> list[str]:
+    """Of the latest scan."""
+    return _scan.problems if _scan else []

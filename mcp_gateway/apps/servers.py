@@ -1,0 +1,194 @@
+"""Adding, changing and removing MCP servers. Each change takes effect at once, in every process."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from harness_site import bus, home
+from harness_site.caller import Caller, Scope
+from harness_site.db import db, transaction
+from harness_site.errors import Conflict, HarnessError, Invalid, NotFound
+from harness_site.keys import name_check
+from mcp_gateway.apps.app import AppError
+from mcp_gateway.apps.configured import ServerApp, launch_of, servers_known
+from mcp_gateway.apps.relay import sdk_loaded
+from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, spec_check, spec_of, spec_parse
+from mcp_gateway.models import Server, SignInValue, ToolRule
+from runs.grants import grant_give, grants_forget
+from runs.registry import CHANGED_TOPIC
+from runs.tool import Tier, Tool
+
+CALLBACK_PATH = "/admin/oauth/{issuer_hash}/callback"
+
+
+async def server_list(*, caller: Caller) -> list[ServerApp]:
+    """Those that the caller may use. With `admin`, every tenant's."""
+    caller.require(Scope.TOOLS_CALL)
+    return [app for app in (await servers_known()).values() if caller.can(Scope.ADMIN) or app.server.serves(caller)]
+
+
+async def server_get(*, caller: Caller, name: str) -> ServerApp:
+    apps = {app.bundle_id: app for app in await server_list(caller=caller)}
+    if name not in apps:
+        raise NotFound(f"There is no MCP server {name!r}. The servers are: {', '.join(apps) or 'none'}.")
+    return apps[name]
+
+
+async def _to_change(caller: Caller, name: str, *, is_declaration: bool = False) -> ServerApp:
+    caller.require(Scope.ADMIN)
+    app = await server_get(caller=caller, name=name)
+    if is_declaration and app.server.declared_by:
+        raise Conflict(f"{name} comes from HARNESS_MCP_SERVERS. Change it there, and restart Harness.")
+    return app
+
+
+async def _tried(server: Server) -> Server:
+    """With its tool list, or with why it is down. Raises for a server that could never work."""
+    if server.command and not launch_of(server):
+        raise Invalid(f"There is no program {server.command!r} for {server.name}. Install it, or give its full path.")
+    trial = ServerApp(server)
+    try:
+        if server.enabled:
+            await trial.connect()
+    except AppError as error:
+        if error.code == "is_harness":
+            raise Invalid(error.message, code=error.code) from None
+    finally:
+        await trial.closed()
+    return server
+
+
+@transaction()
+def _save(server: Server) -> None:
+    old = Server.objects.filter(name=server.name).first()
+    if old:
+        server.pk, server.created_at = old.pk, old.created_at
+        if old.fingerprint != server.fingerprint:
+            grants_forget(fingerprint=old.fingerprint)
+    server.save()
+    bus.publish(CHANGED_TOPIC)
+
+
+async def server_add(*, caller: Caller, spec: ServerSpec, search_path: str = "", replace: bool = False) -> ServerApp:
+    """Connect once, and store the tool list. A server that is down is stored too, with its error.
+
+    One that has never worked may be added again without `replace`.
+    """
+    caller.require(Scope.ADMIN)
+    server = spec_apply(spec_check(spec), Server(tenant=name_check(caller.tenant, "tenant"), search_path=search_path))
+    if old := (await servers_known()).get(spec.name):
+        await _to_change(caller, spec.name, is_declaration=True)
+        if old.server.tools_fingerprint and not replace:
+            message = f"There is a server named {spec.name} already. Choose another name, or replace it (--replace)."
+            raise Conflict(message, code="server_exists")
+        server.rules = old.server.rules
+    await db(_save, await _tried(server))
+    return await server_get(caller=caller, name=spec.name)
+
+
+async def server_change(*, caller: Caller, name: str, changes: dict[str, Any]) -> ServerApp:
+    """Set some of `ServerSpec`'s fields, or `tenant`. `env` and `headers` are merged, and None removes an entry."""
+    app = await _to_change(caller, name, is_declaration=True)
+    values = msgspec.structs.asdict(spec_of(app.server)) | changes
+    for field in ("env", "headers"):
+        if isinstance(changes.get(field), dict):
+            merged = getattr(app.server, field) | changes[field]
+            values[field] = {key: value for key, value in merged.items() if value is not None}
+    tenant = name_check(str(values.pop("tenant", app.server.tenant)), "tenant")
+    if (spec := spec_check(spec_parse(values | {"tier": values["tier"] or None}))).name != name:
+        raise Invalid("A server keeps its name. Add it again under the new one, and remove the old.")
+    server = spec_apply(spec, await db(Server.objects.get, name=name))
+    server.tenant = tenant
+    await db(_save, await _tried(server) if server.connection != app.server.connection else server)
+    return await server_get(caller=caller, name=name)
+
+
+async def server_tool_set(*, caller: Caller, name: str, tool: str, tier: Tier | None, enabled: bool) -> ServerApp:
+    """Give one tool a tier of its own, or with None its server's, and switch it on or off."""
+    app = await _to_change(caller, name)
+    if tool not in app.tools:
+        raise NotFound(f"{name} has no tool {tool!r}. Its tools are: {', '.join(app.tools) or 'none'}.")
+
+    @transaction()
+    def store() -> None:
+        server = Server.objects.select_for_update().get(name=name)
+        server.rules[tool] = ToolRule(tier, enabled)
+        server.save(update_fields=["rules"])
+        bus.publish(CHANGED_TOPIC)
+
+    await db(store)
+    return await server_get(caller=caller, name=name)
+
+
+async def server_remove(*, caller: Caller, name: str) -> None:
+    """Stop it, and forget its grants and its sign-in."""
+    app = await _to_change(caller, name, is_declaration=True)
+
+    @transaction()
+    def delete() -> None:
+        Server.objects.filter(name=name).delete()
+        grants_forget(fingerprint=app.server.fingerprint)
+        bus.publish(CHANGED_TOPIC)
+
+    await db(delete)
+    await servers_known()
+    await app.closed()
+    may_have_tokens = await db(SignInValue.objects.exists)
+    if app.server.url and may_have_tokens:
+        await sdk_loaded()
+        from mcp_gateway.apps import oauth
+
+        await oauth.forget(app.server)
+
+
+def server_readers(app: ServerApp) -> list[Tool]:
+    """The tools that say that they only read, and would ask."""
+    return [tool for tool in app.tools.values() if tool.enabled and tool.read_only and tool.tier is Tier.SENSITIVE]
+
+
+@transaction()
+def server_readers_allow(*, caller: Caller, app: ServerApp, key: str) -> None:
+    for tool in server_readers(app):
+        grant_give(caller=caller, key=key, tool=tool.full_name, fingerprint=tool.fingerprint)
+
+
+async def server_reconnect(*, caller: Caller, name: str) -> ServerApp:
+    """Restart it, or for a URL connect afresh, and read its tools again. Its status says how that went."""
+    app = await _to_change(caller, name)
+    with suppress(HarnessError):
+        await app.reconnect()
+    return app
+
+
+async def _to_sign_in(caller: Caller, name: str) -> ServerApp:
+    if not (app := await _to_change(caller, name)).server.signs_in:
+        raise Invalid(f"{name} takes no sign-in: that is for a server with a url and no Authorization header.")
+    await sdk_loaded()
+    return app
+
+
+async def server_sign_in_start(*, caller: Caller, name: str, session_id: str, base_url: str = "") -> str:
+    """The page to send the browser to. It comes back to `CALLBACK_PATH`, where only the same session can finish."""
+    app = await _to_sign_in(caller, name)
+    from mcp_gateway.apps import oauth
+
+    back = (base_url or home.base_url()).rstrip("/") + CALLBACK_PATH
+    return await oauth.start(app.server, app.challenge, session_id=session_id, redirect_uri=back)
+
+
+async def server_sign_in_finish(*, caller: Caller, callback_url: str, session_id: str) -> ServerApp:
+    caller.require(Scope.ADMIN)
+    await sdk_loaded()
+    from mcp_gateway.apps import oauth
+
+    return await server_reconnect(caller=caller, name=await oauth.finish(callback_url, session_id=session_id))
+
+
+async def server_sign_in_here(*, caller: Caller, name: str) -> ServerApp:
+    """The whole sign-in, in this machine's browser. It needs no daemon."""
+    app = await _to_sign_in(caller, name)
+    from mcp_gateway.apps import oauth
+
+    await oauth.in_browser(app.server, app.challenge)
+    return await server_reconnect(caller=caller, name=name)

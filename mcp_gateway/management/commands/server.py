@@ -1,0 +1,199 @@
+import argparse
+import asyncio
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandError
+
+from harness_site import home
+from harness_site.caller import DEFAULT_TENANT, HOME_KEY, owner
+from harness_site.commands import HarnessCommand
+from harness_site.db import db
+from harness_site.errors import HarnessError, Invalid
+from harness_site.text import printable, shorten
+from mcp_gateway.apps import servers
+from mcp_gateway.apps.app import Status
+from mcp_gateway.apps.configured import ServerApp
+from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_of_host_entry, spec_parse
+from mcp_gateway.hosts.files import servers_read
+from mcp_gateway.hosts.table import HOSTS, Machine
+from runs.tool import Tier
+
+TIERS = [tier.value for tier in Tier]
+
+
+class Command(HarnessCommand):
+    help = "Offer other MCP servers through Harness, as apps."
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        add = actions.add_parser("add", usage="%(prog)s NAME [options] (URL | -- COMMAND [ARG]...)", help="Add one.")
+        add.add_argument("name")
+        add.add_argument("target", nargs="*", help="Its URL, or after -- its command line.")
+        add.add_argument("--url", help=argparse.SUPPRESS)
+        add.add_argument("--env", "-e", action="append", default=[], metavar="NAME[=VALUE]", help="A variable for it.")
+        add.add_argument("--header", "-H", action="append", default=[], metavar="'NAME: VALUE'")
+        add.add_argument("--cwd", help="Where it starts. Default: your home folder.")
+        add.add_argument("--sse", action="store_true", help="The URL speaks the older HTTP+SSE transport.")
+        add.add_argument("--timeout", type=float, metavar="SECONDS", help="For each call. Default: 300.")
+        taking = actions.add_parser("import", help="Add the servers of a host's config.")
+        taking.add_argument("source", nargs="?", help=f"A file, or one of: {', '.join(HOSTS)}. Default: all of those.")
+        for action in (add, taking):
+            action.add_argument("--tier", choices=TIERS, help="For all of its tools.")
+            action.add_argument("--allow-read-only", action="store_true", help="Let the read-only tools run unasked.")
+            action.add_argument("--replace", action="store_true", help="Replace a server of the same name.")
+            action.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant whose it is.")
+            action.add_argument("--shared", action="store_true", help="Let every tenant use it.")
+        actions.add_parser("list", help="List the servers.").add_argument(
+            "name", nargs="?", help="Or this one's tools."
+        )
+        tool = actions.add_parser("tool", help="Set one tool's tier and switch.")
+        tool.add_argument("name")
+        tool.add_argument("tool")
+        tool.add_argument("--tier", choices=TIERS, help="Default: what its server's settings give it.")
+        tool.add_argument("--off", action="store_true", help="Let nobody call it.")
+        actions.add_parser("sign-in", help="Sign in to a remote server, in the browser.").add_argument("name")
+        actions.add_parser("remove", help="Stop a server and forget it.").add_argument("name")
+
+    def run_from_argv(self, argv: list[str]) -> None:
+        # argparse cannot be relied on to keep a command line whole when options come between it and the name.
+        cut = argv.index("--") if "--" in argv else len(argv)
+        self.command_line = argv[cut + 1 :]
+        super().run_from_argv(argv[:cut])
+
+    def handle(self, *, action: str, **options: Any) -> None:
+        self.options, self.caller = options, owner(options.get("tenant", DEFAULT_TENANT))
+        asyncio.run(getattr(self, f"_{action.replace('-', '_')}")())
+
+    def _say(self, text: str) -> None:
+        self.stdout.write(printable(text))
+
+    async def _add(self) -> None:
+        options = self.options
+        words = [*options["target"], *getattr(self, "command_line", ())] or [""]
+        is_url = len(words) == 1 and "://" in words[0]
+        place = {"url": words[0]} if is_url else {"command": words[0], "args": words[1:], "url": options["url"]}
+        headers = (header.partition(":") for header in options["header"])
+        values = {
+            **place,
+            **{field: options[field] for field in ("name", "cwd", "sse")},
+            "env": dict(map(_variable, options["env"])),
+            "headers": {name.strip(): value.strip() for name, _, value in headers},
+            "timeout_seconds": options["timeout"],
+        }
+        app = await self._store(anchored(spec_parse(values)))
+        if app.status is Status.NEEDS_SIGN_IN and sys.stdin.isatty():
+            app = await servers.server_sign_in_here(caller=self.caller, name=app.bundle_id)
+        await self._report(app)
+        if app.status is Status.DOWN:
+            raise CommandError(f"{app.bundle_id} is stored, but does not work yet. To correct it, add it again.")
+
+    async def _store(self, spec: ServerSpec) -> ServerApp:
+        spec.tier, spec.shared = self.options["tier"], self.options["shared"]
+        path, replace = os.environ.get("PATH", ""), self.options["replace"]
+        return await servers.server_add(caller=self.caller, spec=spec, search_path=path, replace=replace)
+
+    async def _report(self, app: ServerApp) -> None:
+        name, count = app.bundle_id, len(app.tools)
+        if app.error or app.status is Status.OFF:
+            return self._say(app.error or f"Added {name}, switched off as it was.")
+        self._say(f"{name} has {count} tool{'s' * (count != 1)}: {shorten(', '.join(app.tools), 1000) or 'none'}.")
+        for clash in app.clashes:
+            self._say(clash)
+        if not (readers := servers.server_readers(app)) or self.caller.tenant != DEFAULT_TENANT:
+            return None
+        offer = f"{len(readers)} of them say that they only read"
+        if self.options.get("allow_read_only") or _agrees(f"{offer}. Let those run without asking? [y/N] "):
+            await db(servers.server_readers_allow, caller=self.caller, app=app, key=HOME_KEY)
+            return self._say(f"Allowed: {', '.join(tool.name for tool in readers)}.")
+        return self._say(f"{offer}. To let those run without asking: {home.command('grant', name, '--read-only')}")
+
+    async def _import(self) -> None:
+        entries, failures = self._entries(self.options["source"])
+        self._say(f"Trying {', '.join(entries)}." if entries else "Found no servers to add.")
+        slots = asyncio.Semaphore(4)
+
+        async def add(name: str) -> ServerApp | HarnessError:
+            try:
+                async with slots:
+                    return await self._store(spec_of_host_entry(name, entries[name]))
+            except HarnessError as error:
+                return error
+
+        for name, outcome in zip(entries, await asyncio.gather(*map(add, entries)), strict=True):
+            if isinstance(outcome, HarnessError):
+                self._say(f"Skipped {name}: {outcome.message}")
+                failures += outcome.code not in ("is_harness", "server_exists")
+            else:
+                await self._report(outcome)
+                failures += outcome.status is Status.DOWN
+        if failures:
+            raise CommandError(f"Not everything could be imported: {failures} failed, as said above.")
+
+    def _entries(self, source: str | None) -> tuple[dict[str, Any], int]:
+        """The servers by name, and how many files could not be read."""
+        if source and source not in HOSTS:
+            if not (path := Path(source).expanduser()).exists():
+                raise Invalid(f"{source} is neither a file nor one of: {', '.join(HOSTS)}.")
+            return servers_read(path=path), 0
+        entries: dict[str, Any] = {}
+        failures = 0
+        for host in [HOSTS[source]] if source else HOSTS.values():
+            try:
+                for path in host.files(Machine()):
+                    entries = servers_read(path=path, key=host.key) | entries
+            except HarnessError as error:
+                self._say(error.message)
+                failures += 1
+        return entries, failures
+
+    async def _list(self) -> None:
+        if self.options["name"]:
+            app = await servers.server_get(caller=self.caller, name=self.options["name"])
+            rows = [(printable(t.name), t.tier if t.enabled else "off", t.catalog_name) for t in app.tools.values()]
+            return self.write_table(("TOOL", "TIER", "IN RUNS"), rows, if_empty="It has no known tools.")
+        apps = await servers.server_list(caller=self.caller)
+        self.write_table(
+            ("NAME", "STATUS", "TOOLS", "TENANT", "COMMAND OR URL"),
+            map(_row, apps),
+            if_empty=f"There are no servers. See: {home.command('server', 'add', '--help')}",
+        )
+        for error in filter(None, (app.error for app in apps)):
+            self._say(f"\n{error}")
+        return None
+
+    async def _tool(self) -> None:
+        name, tool, tier = self.options["name"], self.options["tool"], self.options["tier"]
+        setting: dict[str, Any] = {"tier": tier and Tier(tier), "enabled": not self.options["off"]}
+        changed = (await servers.server_tool_set(caller=self.caller, name=name, tool=tool, **setting)).tools[tool]
+        self._say(f"{changed.full_name} is {changed.tier if changed.enabled else 'off'}.")
+
+    async def _sign_in(self) -> None:
+        app = await servers.server_sign_in_here(caller=self.caller, name=self.options["name"])
+        if app.error:
+            raise CommandError(printable(app.error))
+        await self._report(app)
+
+    async def _remove(self) -> None:
+        await servers.server_remove(caller=self.caller, name=self.options["name"])
+        self._say(f"Removed {self.options['name']}.")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    """A bare name takes this shell's value, which keeps a secret out of the command line."""
+    name, has_value, value = text.partition("=")
+    if not has_value and name not in os.environ:
+        raise Invalid("Each --env is NAME=VALUE, or the NAME of a variable that is set here.")
+    return name, value if has_value else os.environ[name]
+
+
+def _row(app: ServerApp) -> tuple[object, ...]:
+    server = app.server
+    status = "ready" if app.status is Status.IDLE else app.status
+    return server.name, status, len(app.tools), "(all)" if server.shared else server.tenant, printable(server.shown)
+
+
+def _agrees(question: str) -> bool:
+    return sys.stdin.isatty() and input(question).strip().lower() in ("y", "yes")

@@ -1,0 +1,85 @@
+"""The resources of configured MCP servers."""
+
+import asyncio
+from typing import Annotated
+
+from msgspec import Meta
+
+from harness_site.errors import HarnessError, NotFound
+from harness_site.text import clean, shorten
+from mcp_gateway.apps.configured import ServerApp, for_session
+from mcp_gateway.apps.services import apps_known
+from runs import registry, truncate
+from runs.tool import Args, Ask, Call, Result, Tier
+
+Offset = Annotated[int, Meta(ge=0, description="Characters to skip, to go on from an earlier result.")]
+
+
+class ListArgs(Args):
+    server: Annotated[str, Meta(description="Default: every server.")] = ""
+    offset: Offset = 0
+
+
+class ReadArgs(Args):
+    server: str
+    uri: str
+    offset: Offset = 0
+
+
+async def _servers(call: Call, name: str | None) -> list[ServerApp]:
+    apps = (await apps_known(call.caller)).values()
+    servers = {app.bundle_id: app for app in apps if isinstance(app, ServerApp) and app.server.enabled}
+    if name is not None and name not in servers:
+        message = f"There is no MCP server {shorten(name, 80)!r}. The servers are: {', '.join(servers) or 'none'}."
+        raise NotFound(message, code="unknown_app", available=list(servers))
+    return list(servers.values()) if name is None else [servers[name]]
+
+
+def _page(text: str, offset: int) -> str:
+    kept = truncate.head(clean(text)[offset:])
+    return (
+        f"{kept.text}\n[There is more. Go on with offset={offset + len(kept.text)}.]"
+        if kept.omitted_bytes
+        else kept.text
+    )
+
+
+async def _listing(app: ServerApp) -> list[str]:
+    return [
+        f"{app.bundle_id} {each.get('uri') or each['uriTemplate']} - "
+        + shorten(each.get("description", each["name"]), 200)
+        for each in await app.ask(lambda link: link.list_resources())
+    ]
+
+
+@registry.tool(tier=Tier.SAFE, read_only=True, deferred=True, tags=("mcp", "resources"))
+async def list_mcp_resources(call: Call, args: ListArgs) -> str:
+    """List the documents and data that the connected MCP servers offer: server, URI or URI template, description."""
+
+    async def listing(app: ServerApp) -> list[str]:
+        try:
+            return await _listing(app)
+        except HarnessError as error:
+            if args.server:
+                raise
+            return [f"[{error.message}]"]
+
+    listings = await asyncio.gather(*map(listing, await _servers(call, args.server or None)))
+    return _page("\n".join(line for lines in listings for line in lines), args.offset) or "There are no resources."
+
+
+async def _must_ask(call: Call, args: ReadArgs) -> Ask | None:
+    (app,) = await _servers(call, args.server)
+    if app.server.tier in (Tier.SENSITIVE, Tier.DANGEROUS):
+        return Ask(f"The owner has marked all of {app.bundle_id} as {app.server.tier}.")
+    return None
+
+
+@registry.tool(tier=Tier.SAFE, read_only=True, deferred=True, must_ask=_must_ask, tags=("mcp", "resources"))
+async def read_mcp_resource(call: Call, args: ReadArgs) -> Result:
+    """Read a resource of an MCP server, by a URI from list_mcp_resources."""
+    (app,) = await _servers(call, args.server)
+    parts = await app.ask(lambda link: link.read_resource(args.uri))
+    text = "\n".join(part["text"] for part in parts if "text" in part)
+    blocks = tuple({"type": "resource", "resource": part} for part in parts if "text" not in part and not args.offset)
+    return await for_session(call, Result(_page(text, args.offset), blocks))

@@ -1,0 +1,103 @@
+import json
+import os
+import secrets
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.web_server import web_server
+
+
+class Gateway:
+    """A daemon's `wh_` tools, and its servers as the owner manages them."""
+
+    def __init__(self, daemon):
+        self.daemon = daemon
+        self.admin = daemon.client(daemon.key("admin"))
+
+    def raw(self, tool, arguments, client=None):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+        return (client or self.daemon.http).post("/mcp/gateway", json=message).json()["result"]
+
+    def tool(self, tool, client=None, /, **arguments):
+        return json.loads(self.raw(tool, arguments, client)["content"][0]["text"])
+
+    def discover(self, client=None, **arguments):
+        return self.tool("wh_discover", client, **arguments)
+
+    def app(self, name):
+        return next(app for app in self.discover(scope="apps")["apps"] if app["bundleId"] == name)
+
+    def call(self, tool, client=None, /, **args):
+        return self.tool("wh_call", client, tool=tool, args=args, consent="deny")
+
+    def value(self, tool, /, **args):
+        answer = self.call(tool, **args)
+        assert answer["ok"], answer
+        return answer["value"]
+
+    def error(self, tool, /, **args):
+        answer = self.call(tool, **args)
+        assert not answer["ok"], answer
+        return answer["error"]
+
+    def add(self, spec, **more):
+        """Its tools need no consent, unless `tier` says otherwise."""
+        response = self.admin.post("/v1/mcp/servers", json={"tier": "caution", **spec, **more})
+        assert response.status_code == 201, response.text
+        return response.json()
+
+    def change(self, name, **changes):
+        response = self.admin.patch(f"/v1/mcp/servers/{name}", json=changes)
+        assert response.is_success, response.text
+        return response.json()
+
+    def server(self, name):
+        return self.admin.get(f"/v1/mcp/servers/{name}").json()
+
+    def announce(self, site, bundle_id="com.example.notes", encode=lambda text: text.encode(), **fields):
+        """Write the port-file of an app that this process serves."""
+        capabilities = [{"name": name, "tier": "safe"} for name in site.upstream.tools]
+        file = {"bundleId": bundle_id, "name": "Notes", "port": site.port, "token": site.token, "pid": os.getpid()}
+        path = self.port_files / f"{bundle_id}.json"
+        path.write_bytes(encode(json.dumps(file | {"capabilities": capabilities} | fields, indent=1)))
+        return path
+
+    @property
+    def port_files(self):
+        (folder := self.daemon.webharness_home / "apps").mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def clear(self):
+        for server in self.admin.get("/v1/mcp/servers").json()["servers"]:
+            assert self.admin.delete(f"/v1/mcp/servers/{server['name']}").status_code == 204
+        for path in self.port_files.iterdir():
+            path.unlink()
+
+
+@pytest.fixture(scope="session")
+def _gateway(model, tmp_path_factory):
+    """Not the shared daemon: apps change what a bare name means, and what every run is offered."""
+    with web_server() as proxy:
+        variables = {"HTTP_PROXY": proxy.url, "http_proxy": proxy.url, "NO_PROXY": None, "no_proxy": None}
+        variables |= {"HF_HUB_OFFLINE": 1, "HARNESS_MAX_BODY_BYTES": 1_000_000, "WEBHARNESS_DEFAULT_APP": "chosen"}
+        daemon = Daemon(tmp_path_factory.mktemp("gateway"), model, **variables).start()
+        yield Gateway(daemon)
+        assert daemon.stop() == 0
+    assert not [path for _, path, _, _ in proxy.requests if "127.0.0.1" in path], "Loopback went through the proxy."
+    assert "Traceback" not in daemon.log, daemon.log
+
+
+@pytest.fixture
+def gateway(_gateway):
+    yield _gateway
+    _gateway.clear()
+
+
+@pytest.fixture(scope="session")
+def stranger(_gateway):
+    """A client of another tenant."""
+    name = secrets.token_hex(4)
+    client = _gateway.daemon.client(_gateway.daemon.harness("key", "create", name, "--tenant", "other").stdout.strip())
+    client.key_name = name
+    return client

@@ -1,0 +1,130 @@
+"""An MCP server that misbehaves on request: over stdio as a script, or by way of `upstream_http`.
+
+It uses only the standard library, so that it starts at once.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg=="
+ECHO = {
+    "type": "object",
+    "properties": {"text": {"type": "string"}, "times": {"type": "integer"}, "extra": {"type": "object"}},
+    "required": ["text"],
+}
+TOOLS = ["echo", "whoami", "picture", "fail", "sleep", "count_and_die", "garbage", "flood", "grow"]
+
+
+class HangUp(Exception):
+    """End the connection without an answer."""
+
+
+class Upstream:
+    def __init__(self, tools=TOOLS, mode="", counter=None):
+        self.tools, self.mode, self.counter = list(tools), mode, counter
+        self.seen = []
+        self.busy = self.most_busy = 0
+        self.notify = lambda message: None
+
+    def describe(self, name):
+        hints = {"echo": {"readOnlyHint": True}, "grow": {"destructiveHint": False}}.get(name, {})
+        schema = ECHO if name == "echo" else {"type": "object"}
+        return {"name": name, "description": f"The tool {name}.", "inputSchema": schema, "annotations": hints}
+
+    def answer(self, message):
+        """The response's bytes, or None."""
+        self.seen.append(message)
+        method, params = message.get("method"), message.get("params", {})
+        if "id" not in message or self.mode == "silent":
+            return None
+        if method == "initialize":
+            info = {"name": "upstream", "version": "1"}
+            result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+        elif method == "tools/list":
+            start = 0 if self.mode == "same_cursor" else int(params.get("cursor", 0))
+            end = start + 2 if self.mode in ("paged", "same_cursor") else len(self.tools)
+            more = {"nextCursor": str(end)} if end < len(self.tools) else {}
+            result = {"tools": [self.describe(name) for name in self.tools[start:end]], **more}
+        elif method == "tools/call" and params["name"] == "garbage":
+            return b'{"jsonrpc": "2.0", "id": %d, "result": {"content": [' % message["id"]
+        elif method == "tools/call":
+            result = self.call(params["name"], params.get("arguments", {}))
+        else:
+            error = {"code": -32601, "message": "No such method"}
+            return json.dumps({"jsonrpc": "2.0", "id": message["id"], "error": error}).encode()
+        return json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}).encode()
+
+    def call(self, name, arguments):
+        def text(words):
+            return {"content": [{"type": "text", "text": words}]}
+
+        if name == "echo":
+            return text(json.dumps(arguments)) | {"structuredContent": arguments}
+        if name == "whoami":
+            return text(json.dumps({"pid": os.getpid(), "env": dict(os.environ), "cwd": os.getcwd()}))
+        if name == "picture":
+            image = {"type": "image", "mimeType": "image/png", "data": arguments.get("data", PNG)}
+            return {"content": [{"type": "text", "text": "A dot."}, image]}
+        if name == "fail":
+            return text("The disk is full.") | {"isError": True}
+        if name == "sleep":
+            self.busy += 1
+            self.most_busy = max(self.most_busy, self.busy)
+            time.sleep(arguments["seconds"])
+            self.busy -= 1
+        elif name == "count_and_die":
+            with open(self.counter, "a") as file:
+                file.write("x")
+            raise HangUp
+        elif name == "flood":
+            return text("x" * arguments["size"])
+        elif name == "grow":
+            self.tools.append("grown")
+            self.notify({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+        return text(f"{name} was called")
+
+
+def stdio(name, **options):
+    """What to post to `/v1/mcp/servers` to have this file as a server."""
+    return {"name": name, "command": sys.executable, "args": ["-S", __file__, json.dumps(options, default=str)]}
+
+
+def main(options):
+    upstream, lock = Upstream(**options), threading.Lock()
+
+    def write(line):
+        with lock:
+            sys.stdout.buffer.write(line + b"\n")
+            sys.stdout.buffer.flush()
+
+    def respond(message):
+        try:
+            if line := upstream.answer(message):
+                write(line)
+        except HangUp:
+            print(f"Dying, with the key {os.environ.get('UPSTREAM_KEY')}", file=sys.stderr, flush=True)
+            os._exit(3)
+
+    upstream.notify = lambda message: write(json.dumps(message).encode())
+    if upstream.mode == "crash":
+        with open(upstream.counter, "a") as file:
+            file.write("x")
+        sys.exit("No licence was found.")
+    if upstream.mode == "noisy":
+        sys.stderr.write("e" * 1_000_000)
+        write(b"Listening on stdio")
+    for line in sys.stdin.buffer:
+        message = json.loads(line)
+        if message.get("method") == "notifications/cancelled":
+            print("A call was cancelled.", file=sys.stderr, flush=True)
+        if message.get("params", {}).get("name") == "sleep":
+            threading.Thread(target=respond, args=(message,), daemon=True).start()
+        else:
+            respond(message)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
