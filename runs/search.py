@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,9 @@ MAX_WORDS = 40
 INDEX_WAIT_SECONDS = 8
 """Thousands of new tools take longer than this to embed. That goes on, and keywords serve meanwhile."""
 LIKE_WORD_COSINE = 0.55
-KEYWORD_WEIGHT = 0.05
+LEADERS = 10
+LEADERS_WEIGHT = 0.2
+KEYWORD_WEIGHT = 0.02
 HALF_KEYWORD_SCORE = 3
 """The BM25 score, about that of one rare word, that earns half of the keywords' weight."""
 
@@ -92,6 +95,7 @@ def _stems(text: str) -> list[str]:
 def _keyword_index(texts: tuple[str, ...]) -> "bm25s.BM25":
     import bm25s
 
+    logging.getLogger("bm25s").setLevel(logging.WARNING)  # It sets itself to DEBUG when it is imported.
     index = bm25s.BM25()
     index.index(list(map(_stems, texts)), show_progress=False)
     return index
@@ -103,7 +107,10 @@ def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
     asked = _words(query)[:MAX_WORDS]
     as_written, bare = [encoder.embed(query)], [encoder.embed(" ".join(asked))]
     likeness = (wholes.nearest(as_written) + wholes.nearest(bare) + sentences.nearest(as_written)) / 3
-    return ((likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2).astype("float32")
+    scores = (likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2
+    # The leaders show the query's topic in the tools' own words, which lifts the others on that topic.
+    topic = wholes.nearest([_vector(encoder, texts[index]) for index in (-scores).argsort()[:LEADERS]])
+    return ((1 - LEADERS_WEIGHT) * scores + LEADERS_WEIGHT * topic).astype("float32")
 
 
 class _Parts:
