@@ -60,6 +60,7 @@ class Listener:
 
 @contextmanager
 def listen(*topics: str) -> Iterator[Listener]:
+    """`kind:*` stands for every topic that starts with `kind:`."""
     listener = Listener()
     for topic in topics:
         _listeners.setdefault(topic, set()).add(listener)
@@ -87,7 +88,7 @@ def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
     for topic in topics:
         for callback in _callbacks.get(topic, ()):
             callback()
-        for listener in tuple(_listeners.get(topic, ())):
+        for listener in (*_listeners.get(topic, ()), *_listeners.get(topic.partition(":")[0] + ":*", ())):
             listener.loop.call_soon_threadsafe(listener.wake, payload)
 
 

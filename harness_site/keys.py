@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 
+from django.contrib.auth.models import User
 from django.utils import timezone
 
 from harness_site import bus, home
@@ -54,7 +55,14 @@ def key_revoke(*, caller: Caller, name: str) -> None:
     bus.publish(KEYS_TOPIC)
 
 
+def user_key(user: User) -> str:
+    """What stands for a key when a staff user starts work in the admin. No real key's name has a `#`."""
+    return f"{user.username[:40]}#{user.pk}"
+
+
 def key_is_live(name: str) -> bool:
+    if "#" in name:
+        return User.objects.filter(pk=name.rpartition("#")[2], is_active=True, is_staff=True).exists()
     return name == HOME_KEY or ApiKey.objects.filter(name=name, revoked_at=None).exists()
 
 

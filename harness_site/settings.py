@@ -26,7 +26,7 @@ HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway
 INSTALLED_APPS = [
     *HARNESS_APPS,
     "unfold.apps.BasicAppConfig",
-    "django.contrib.admin.apps.SimpleAdminConfig",  # `urls.py` loads the admin, so commands do not pay for it.
+    "harness_site.ui.AdminConfig",  # `urls.py` loads the admin, so commands do not pay for it.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -46,6 +46,7 @@ HARNESS_SCHEDULED_RECIPES = "recipes.scheduled"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
+    "harness_site.ui.content_security_policy",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
@@ -71,6 +72,16 @@ TEMPLATES = [
 
 STATIC_URL = "/static/"
 WHITENOISE_USE_FINDERS = True
+LOGIN_REDIRECT_URL = "admin:index"
+UNFOLD = {
+    "SITE_TITLE": "Harness",
+    "SITE_HEADER": "Harness",
+    "SITE_URL": None,
+    "SITE_ICON": f"{STATIC_URL}harness/icon.svg",
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}harness/icon.svg"}],
+    "STYLES": [f"{STATIC_URL}harness/{name}.css" for name in ("theme", "parts", "pages")],
+    "SCRIPTS": [f"{STATIC_URL}harness/admin.js"],
+}
 
 _sqlite: dict[str, Any] = {
     "ENGINE": "django.db.backends.sqlite3",

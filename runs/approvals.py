@@ -105,6 +105,7 @@ def _open(call: Call, need: Need) -> Approval:
         approval.delete()
         return _open(call, need)
     _show_in_runs(approval)
+    bus.publish(approval_topic(approval.id))
     return approval
 
 

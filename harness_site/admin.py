@@ -1,0 +1,90 @@
+"""Keys, users and groups."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.contrib.auth import admin as auth_admin
+from django.contrib.auth.models import Group, User
+from django.http import HttpRequest, HttpResponse
+from unfold import forms as unfold_forms
+from unfold.admin import ModelAdmin
+from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
+
+from harness_site.caller import TOKEN_SCOPES, Scope
+from harness_site.keys import key_create, key_revoke
+from harness_site.models import ApiKey
+from harness_site.ui import markup
+from harness_site.ui.base import OwnerOnly, RecordAdmin, caller_of, verb
+
+SCOPES = {
+    Scope.RUNS_READ: "read runs and conversations",
+    Scope.RUNS_WRITE: "start and direct runs",
+    Scope.TOOLS_CALL: "call tools and recipes",
+    Scope.APPROVE: "answer approvals, so never give it to a model",
+    Scope.ADMIN: "everything, runs outside the sandbox included",
+}
+
+
+class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
+    allowed = forms.TypedMultipleChoiceField(
+        label="Scopes",
+        coerce=Scope,
+        choices=[(scope.value, f"{scope}: {meaning}") for scope, meaning in SCOPES.items()],
+        initial=sorted(TOKEN_SCOPES),
+        widget=UnfoldAdminCheckboxSelectMultipleWidget,
+    )
+
+
+@admin.register(ApiKey)
+class KeyAdmin(OwnerOnly, RecordAdmin):
+    form = KeyForm
+    fields = ("name", "allowed", "tenant")
+    list_display = ("name", "state", "scope_list", "tenant", "created")
+    search_fields = ("name",)
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False  # A revoked key keeps its name.
+
+    @admin.display(description="status")
+    def state(self, key: ApiKey) -> str:
+        return markup.pill("revoked" if key.revoked_at else "live")
+
+    @admin.display(description="scopes")
+    def scope_list(self, key: ApiKey) -> str:
+        return ", ".join(sorted(key.scopes))
+
+    def created(self, key: ApiKey) -> str:
+        return markup.moment(key.created_at)
+
+    def store(self, request: HttpRequest, form: Any) -> ApiKey:
+        name, scopes, tenant = (form.cleaned_data[field] for field in self.fields)
+        request.__dict__["secret"] = key_create(caller=caller_of(request), name=name, scopes=scopes, tenant=tenant)
+        return ApiKey.objects.get(name=name)
+
+    def response_add(self, request: HttpRequest, key: ApiKey, *args: Any) -> HttpResponse:
+        # No redirect: a message would put the secret in a cookie.
+        return self.show(request, key)
+
+    def show(self, request: HttpRequest, key: ApiKey) -> HttpResponse:
+        scopes = {scope: meaning for scope, meaning in SCOPES.items() if scope in key.scopes}
+        return self.page(request, key, "harness/key.html", scopes=scopes, secret=getattr(request, "secret", ""))
+
+    @verb("change", "Revoked.")
+    def revoke(self, request: HttpRequest, key: ApiKey) -> None:
+        key_revoke(caller=caller_of(request), name=key.name)
+
+
+admin.site.unregister([User, Group])
+
+
+@admin.register(User)
+class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[type-arg,misc]
+    form = unfold_forms.UserChangeForm
+    add_form = unfold_forms.UserCreationForm
+    change_password_form = unfold_forms.AdminPasswordChangeForm
+
+
+@admin.register(Group)
+class GroupAdmin(OwnerOnly, auth_admin.GroupAdmin, ModelAdmin):  # type: ignore[misc]
+    pass

@@ -1,0 +1,225 @@
+"""The base of every model's admin: Django checks the permission, and then a service does the work."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from django import forms
+from django.contrib import admin, messages
+from django.contrib.admin.utils import quote, unquote
+from django.core.exceptions import PermissionDenied
+from django.db import models
+from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
+from django.shortcuts import redirect
+from django.urls import URLPattern, path, reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+from django.views.decorators.http import require_POST, require_safe
+from unfold.admin import ModelAdmin
+from unfold.paginator import InfinitePaginator
+from unfold.views import ChangeList
+
+from harness_site.caller import DEFAULT_TENANT, TOKEN_SCOPES, Caller, Scope, owner
+from harness_site.db import transaction
+from harness_site.errors import HarnessError
+from harness_site.keys import user_key
+from harness_site.text import clean
+from harness_site.ui.live import is_scripted, live_page
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
+    """A superuser is the owner. Anyone else works like a key of their own: in the sandbox, with their own grants."""
+    user: Any = request.user
+    if user.is_superuser:
+        return owner(tenant)
+    approves = {Scope.APPROVE} if user.has_perm("runs.change_approval") else set()
+    return Caller(key=user_key(user), scopes=TOKEN_SCOPES | approves, tenant=tenant)
+
+
+def posted(request: HttpRequest, name: str) -> str:
+    """Text as it was typed. A browser sends each line end as CRLF."""
+    return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
+
+
+def url_of(model: models.Model | type[models.Model], view: str = "change", pk: object = None) -> str:
+    """The address of one of an object's admin views. An id is escaped only if Django would misread it."""
+    name = str(model.pk if pk is None else pk)
+    opts = model._meta
+    is_plain = unquote(name) == name
+    return reverse(f"admin:{opts.app_label}_{opts.model_name}_{view}", args=[name if is_plain else quote(name)])
+
+
+def verb(permission: str, history: str = "") -> Callable[[F], F]:
+    """Make `method(request, obj)` a POST to `<id>/<its name>/`. It returns the URL to go to, or None to stay."""
+
+    def mark(method: F) -> F:
+        method.__dict__.update(permission=permission, history=history)
+        return method
+
+    return mark
+
+
+def subpage(method: F) -> F:
+    """Make `method(request, obj)` a GET of `<id>/<its name>/`, for whoever may view the object."""
+    method.__dict__.update(permission="view", history=None)
+    return method
+
+
+class PlainLinks(ChangeList):  # type: ignore[misc]
+    def url_for_result(self, result: models.Model) -> str:
+        return url_of(result)
+
+    def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
+        return super().get_queryset(request, exclude_parameters).defer(*self.model_admin.list_defer)
+
+
+class WithoutTransaction(admin.ModelAdmin):  # type: ignore[type-arg]
+    """Django holds a transaction for a whole form. Services take their own, and some wait for the event loop, which
+    on SQLite would be waiting for that one."""
+
+    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
+        except HarnessError as refusal:
+            # Once more, so that the form comes back as it was typed, with the service's words on it.
+            request.__dict__["refusal"] = refusal
+            return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
+
+    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
+        try:
+            return self._delete_view(request, object_id, extra_context)  # type: ignore[attr-defined]
+        except HarnessError as refusal:
+            messages.error(request, refusal.message)
+            return redirect(url_of(self.model, pk=unquote(object_id)))
+
+
+class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
+    actions = None
+    list_per_page = 50
+    list_defer: Sequence[str] = ()
+    """Large or encrypted fields that the list does not show."""
+    show_facets = admin.ShowFacets.NEVER
+    show_full_result_count = False
+    home_topics: Sequence[str] = ()
+
+    def home(self, request: HttpRequest) -> dict[str, Any]:
+        """What this model adds to the home page's context."""
+        return {}
+
+    def store(self, request: HttpRequest, form: Any) -> models.Model:
+        """Save a valid form, through a service where there is one."""
+        with transaction():
+            stored: models.Model = form.save()
+        return stored
+
+    def save_form(self, request: HttpRequest, form: Any, change: bool) -> models.Model:
+        # Django also calls this for a form with errors.
+        return self.store(request, form) if form.is_valid() else form.instance
+
+    def save_model(self, *args: Any) -> None:
+        """`store` has."""
+
+    def save_related(self, *args: Any) -> None:
+        """`store` has."""
+
+    def get_form(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> Any:
+        form_class = super().get_form(request, obj, **kwargs)
+        if not (refusal := getattr(request, "refusal", None)):
+            return form_class
+
+        def clean(form: forms.Form) -> None:
+            field = refusal.details.get("field") or self.error_fields.get(refusal.code)
+            form.add_error(field if field in form.fields else None, refusal.message)
+
+        return type(form_class.__name__, (form_class,), {"clean": clean})
+
+    error_fields: dict[str, str] = {}
+    """The field beside which each of a service's error codes is shown."""
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[PlainLinks]:
+        return PlainLinks
+
+    def get_urls(self) -> list[URLPattern]:
+        prefix = f"{self.opts.app_label}_{self.opts.model_name}"
+        marked = {name for kind in type(self).__mro__ for name, each in vars(kind).items() if hasattr(each, "history")}
+        own = [
+            path(f"<str:object_id>/{name}/", self._view(getattr(self, name)), name=f"{prefix}_{name}")
+            for name in sorted(marked)
+        ]
+        return [*own, *super().get_urls()]
+
+    def object_for(self, request: HttpRequest, object_id: str, permission: str = "view") -> Any:
+        if not (self.has_view_permission(request) and getattr(self, f"has_{permission}_permission")(request)):
+            raise PermissionDenied
+        if not (found := self.get_object(request, unquote(object_id))):
+            raise Http404
+        return found
+
+    def _view(self, method: Any) -> Any:
+        def view(request: HttpRequest, object_id: str) -> Any:
+            found = self.object_for(request, object_id, method.permission)
+            here = request.POST.get("next", "")
+            here = here if url_has_allowed_host_and_scheme(here, None) else url_of(found)
+            try:
+                outcome = method(request, found)
+            except HarnessError as error:
+                if is_scripted(request):
+                    return JsonResponse({"error": error.message})
+                messages.error(request, error.message)
+                return redirect(here)
+            if method.history:
+                with transaction():
+                    self.log_change(request, found, method.history)
+            if isinstance(outcome, HttpResponse):
+                return outcome
+            return JsonResponse({"url": outcome}) if is_scripted(request) else redirect(outcome or here)
+
+        return self.admin_site.admin_view((require_safe if method.history is None else require_POST)(view))
+
+    def page(
+        self, request: HttpRequest, obj: Any, template: str, topics: Sequence[str] = (), **context: Any
+    ) -> HttpResponse:
+        """One of an object's own pages, which follows `topics`."""
+        may = {name: getattr(self, f"has_{name}_permission")(request) for name in ("add", "change", "delete")}
+        common = {"opts": self.opts, "original": obj, "title": str(obj), "may": may}
+        return live_page(request, template, {**self.admin_site.each_context(request), **common, **context}, topics)
+
+
+class RecordAdmin(HarnessAdmin):
+    """For rows that Harness writes, by the hundred thousand. They are never edited, counted or sorted afresh."""
+
+    paginator = InfinitePaginator
+    ordering = ("-pk",)
+    sortable_by = ()
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def show(self, request: HttpRequest, obj: Any) -> HttpResponse:
+        """The object's page, in place of a form."""
+        raise NotImplementedError
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.method == "POST":
+            raise PermissionDenied
+        try:
+            return self.show(request, self.object_for(request, object_id))
+        except Http404:
+            gone: HttpResponse = self._get_obj_does_not_exist_redirect(request, self.opts, object_id)
+            return gone
+
+
+class OwnerOnly:
+    """For models through which a user could take any other power: only a superuser changes them."""
+
+    def has_add_permission(self, request: Any) -> bool:
+        return bool(request.user.is_superuser)
+
+    def has_change_permission(self, request: Any, obj: Any = None) -> bool:
+        return bool(request.user.is_superuser)
+
+    def has_delete_permission(self, request: Any, obj: Any = None) -> bool:
+        return bool(request.user.is_superuser)

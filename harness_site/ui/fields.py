@@ -1,0 +1,49 @@
+"""Form fields that several admins use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django import forms
+from django.utils.html import format_html, format_html_join
+from unfold import widgets
+
+from harness_site.errors import HarnessError
+from harness_site.text import json_decode
+from harness_site.ui.markup import pretty
+
+
+class TextField(forms.CharField):
+    def __init__(self, *, rows: int, attrs: dict[str, str] | None = None, **options: Any) -> None:
+        super().__init__(widget=widgets.UnfoldAdminTextareaWidget({"rows": rows, **(attrs or {})}), **options)
+
+    def to_python(self, value: Any) -> Any:
+        # A browser sends each line end as CRLF.
+        return (super().to_python(value) or "").replace("\r\n", "\n")
+
+
+class JsonField(TextField):
+    """JSON in an editor. Left empty, it is `empty`."""
+
+    def __init__(self, *, empty: Any, example: str = "", **options: Any) -> None:
+        super().__init__(attrs={"class": "source", "spellcheck": "false", "placeholder": example}, **options)
+        self.empty = empty
+
+    def prepare_value(self, value: Any) -> str:
+        return pretty(value) if value else ""
+
+    def to_python(self, value: Any) -> Any:
+        try:
+            return json_decode(text) if (text := super().to_python(value)) else self.empty
+        except HarnessError as error:
+            raise forms.ValidationError(error.message) from None
+
+
+class Suggesting(widgets.UnfoldAdminTextInputWidget):  # type: ignore[misc]
+    """Free text, with a list to pick from."""
+
+    suggestions: Iterable[str] = ()
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> str:
+        field = super().render(name, value, {**(attrs or {}), "list": f"{name}-list", "autocomplete": "off"}, renderer)
+        options = format_html_join("", '<option value="{}">', [(each,) for each in self.suggestions])
+        return format_html('{}<datalist id="{}-list">{}</datalist>', field, name, options)

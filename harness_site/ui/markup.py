@@ -1,0 +1,85 @@
+"""Values as HTML. Whatever a model, a tool or a user wrote stays text."""
+
+import functools
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from django.utils.html import format_html
+from django.utils.safestring import SafeString, mark_safe
+
+from harness_site.text import json_text
+
+# Parsing takes a thread for about a millisecond a kilobyte, and a prompt may be a megabyte.
+MAX_MARKDOWN_CHARACTERS = 40_000
+
+TONES = {
+    "good": ("completed", "approved", "granted", "delivered", "ready", "live", "added", "safe", "on"),
+    "busy": ("running", "starting", "caution", "modified"),
+    "wait": ("waiting_for_user", "waiting_for_approval", "pending", "consent_pending", "sensitive", "needs_sign_in"),
+    "bad": ("failed", "denied", "refused", "dangerous", "deleted"),
+}
+LABELS = {"waiting_for_user": "has a question", "waiting_for_approval": "needs approval"}
+
+
+@functools.cache
+def _parser() -> Any:
+    from markdown_it import MarkdownIt
+
+    def link_open(renderer: Any, tokens: Any, index: int, *args: Any) -> Any:
+        tokens[index].attrs.update(rel="noopener noreferrer", target="_blank")
+        return renderer.renderToken(tokens, index, *args)
+
+    # This preset escapes HTML and refuses script URLs. An image becomes a link, so reading a page fetches nothing.
+    parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable("image")
+    parser.add_render_rule("link_open", link_open)
+    return parser
+
+
+def markdown(text: str) -> SafeString:
+    if len(text) > MAX_MARKDOWN_CHARACTERS:
+        return format_html('<pre class="code">{}</pre>', text)
+    return mark_safe(_parser().render(text))
+
+
+def pretty(value: Any) -> str:
+    """A string as it is, and anything else as indented JSON."""
+    return value if isinstance(value, str) else msgspec.json.format(json_text(value))
+
+
+def pill(state: str, label: str = "") -> SafeString:
+    tone = next((tone for tone, states in TONES.items() if state in states), "plain")
+    return format_html('<span class="pill {}">{}</span>', tone, label or LABELS.get(state) or state.replace("_", " "))
+
+
+def moment(value: datetime | None) -> str:
+    """`admin.js` shows it relative to now, with the reader's own time on hover."""
+    if not value:
+        return "–"
+    return format_html('<time datetime="{}">{}</time>', value.isoformat(), value.strftime("%Y-%m-%d %H:%M UTC"))
+
+
+def usd(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"${value:,.2f}" if value >= 0.1 or not value else f"${value:.4f}" if value >= 0.0001 else "<$0.0001"
+
+
+def quantity(value: int) -> str:
+    return f"{value / 1e6:.1f}M" if value >= 999_950 else f"{value / 1e3:.1f}k" if value >= 1000 else str(value)
+
+
+def duration(milliseconds: float) -> str:
+    minutes, seconds = divmod(round(milliseconds / 1000), 60)
+    if minutes:
+        return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {seconds} s"
+    return f"{milliseconds / 1000:.1f} s" if milliseconds >= 1000 else f"{milliseconds:.0f} ms"
+
+
+def two_lines(first: object, second: object) -> SafeString:
+    """A list's cell: a name, and something quieter under it."""
+    return format_html('<span class="cell"><span>{}</span><small>{}</small></span>', first, second)
+
+
+def icon(name: str) -> SafeString:
+    return format_html('<span class="material-symbols-outlined" aria-hidden="true">{}</span>', name)

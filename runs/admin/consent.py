@@ -1,0 +1,164 @@
+"""Approvals, grants and the audit log."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.utils.html import format_html
+
+from harness_site.caller import Scope
+from harness_site.text import printable, shorten
+from harness_site.ui import markup
+from harness_site.ui.base import RecordAdmin, caller_of, posted, verb
+from runs.admin.patches import arguments_html
+from runs.approvals import approval_approve, approval_deny, approval_topic, approval_view
+from runs.grants import grant_revoke
+from runs.models import Approval, AuditEntry, Grant, Run
+
+SHOWN_CARDS = 10
+
+
+def asker_link(asked_by: str) -> str:
+    """A run or a job has a page; a connection has none."""
+    if page := {"run": "runs_run", "job": "recipes_job"}.get(asked_by.partition("_")[0]):
+        return format_html(
+            '<a class="link" href="{}">{}</a>', reverse(f"admin:{page}_change", args=[asked_by]), asked_by
+        )
+    return asked_by
+
+
+def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[dict[str, Any]]:
+    """The context of `approval_card.html` for each."""
+    approvals = list(approvals) if request.user.has_perm("runs.view_approval") or _decides(request) else []
+    askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals]).only("prompt")
+    runs = {run.id: run for run in askers} if request.user.has_perm("runs.view_run") else {}
+    cards = []
+    for approval in approvals:
+        arguments = approval_view(approval, caller=caller_of(request, approval.tenant)).arguments
+        cards.append(
+            {
+                "row": approval,
+                "tool": approval.tool.removeprefix("harness."),
+                "arguments": None if arguments is None else arguments_html(approval.tool, arguments),
+                "run": runs.get(approval.asked_by),
+                "asker": asker_link(approval.asked_by),
+                "lasts_for": "run"
+                if approval.lineage
+                else "job"
+                if approval.asked_by.startswith("job_")
+                else "session",
+            }
+        )
+    return cards
+
+
+def _decides(request: HttpRequest) -> bool:
+    return request.user.has_perm("runs.change_approval")
+
+
+@admin.register(Approval)
+class ApprovalAdmin(RecordAdmin):
+    list_display = ("call", "state", "key", "decided_by", "asked")
+    list_defer = ("arguments",)
+    list_filter = ("status",)
+    search_fields = ("tool", "asked_by__exact", "id__exact")
+    search_help_text = "A tool, or an id"
+    home_topics = (approval_topic("*"),)
+
+    def call(self, approval: Approval) -> str:
+        return markup.two_lines(approval.tool.removeprefix("harness."), shorten(approval.reason, 200))
+
+    @admin.display(description="status")
+    def state(self, approval: Approval) -> str:
+        return markup.pill(approval.status)
+
+    def asked(self, approval: Approval) -> str:
+        return markup.moment(approval.created_at)
+
+    def home(self, request: HttpRequest) -> dict[str, Any]:
+        # Oldest first, so that a new one never slides under a finger.
+        pending = list(Approval.objects.filter(status=Approval.Status.PENDING).order_by("id")[: SHOWN_CARDS + 1])
+        return {"approvals": approval_cards(request, pending[:SHOWN_CARDS]), "more_approvals": pending[SHOWN_CARDS:]}
+
+    def show(self, request: HttpRequest, approval: Approval) -> HttpResponse:
+        topics = [approval_topic(approval.id)] if approval.status == Approval.Status.PENDING else []
+        [card] = approval_cards(request, [approval])
+        return self.page(request, approval, "runs/approval.html", topics, approval=card)
+
+    @verb("change", "Approved.")
+    def approve(self, request: HttpRequest, approval: Approval) -> None:
+        remember = request.POST.get("remember")
+        approval_approve(
+            caller=caller_of(request, approval.tenant),
+            approval_id=approval.id,
+            remember=remember if remember in Approval.Remember.values else Approval.Remember.ONCE,
+            by=request.user.get_username(),
+        )
+
+    @verb("change", "Denied.")
+    def deny(self, request: HttpRequest, approval: Approval) -> None:
+        caller, reason = caller_of(request, approval.tenant), posted(request, "reason")
+        approval_deny(caller=caller, approval_id=approval.id, reason=reason, by=request.user.get_username())
+
+
+@admin.register(Grant)
+class GrantAdmin(RecordAdmin):
+    about = "Calls that go on without asking. Answering an approval with “Always” or “For this run” makes one."
+    list_display = ("tool", "key", "lasts", "given_by", "given")
+    search_fields = ("tool", "key__exact")
+    search_help_text = "A tool, or a key"
+
+    def lasts(self, grant: Grant) -> str:
+        return asker_link(grant.only_for) or "always"
+
+    def given(self, grant: Grant) -> str:
+        return markup.moment(grant.created_at)
+
+    def has_revoke_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("runs.delete_grant")
+
+    def show(self, request: HttpRequest, grant: Grant) -> HttpResponse:
+        return self.page(request, grant, "runs/grant.html", lasts=self.lasts(grant))
+
+    @verb("revoke", "Revoked.")
+    def revoke(self, request: HttpRequest, grant: Grant) -> str:
+        caller = caller_of(request, grant.tenant).replace(scopes=frozenset({Scope.APPROVE}))
+        grant_revoke(caller=caller, grant_id=grant.id)
+        self.message_user(request, f"{grant.tool} will ask again.", "success")
+        return reverse("admin:runs_grant_changelist")
+
+
+@admin.register(AuditEntry)
+class AuditAdmin(RecordAdmin):
+    about = "What was decided about each call that could change something."
+    list_display = ("call", "outcome", "key", "asker", "when")
+    list_filter = ("decision",)
+    search_fields = ("tool",)
+    search_help_text = "A tool, or a run's id"
+
+    def get_search_results(self, request: HttpRequest, entries: Any, term: str) -> Any:
+        if (
+            term.strip().startswith(("run_", "job_", "conn_"))
+            and (own := entries.filter(asked_by=term.strip())).exists()
+        ):
+            return own, False
+        return super().get_search_results(request, entries, term)
+
+    def call(self, entry: AuditEntry) -> str:
+        return markup.two_lines(entry.tool.removeprefix("harness."), printable(shorten(entry.detail, 200)))
+
+    @admin.display(description="decision")
+    def outcome(self, entry: AuditEntry) -> str:
+        return markup.pill(entry.decision)
+
+    @admin.display(description="asked by")
+    def asker(self, entry: AuditEntry) -> str:
+        return asker_link(entry.asked_by)
+
+    def when(self, entry: AuditEntry) -> str:
+        return markup.moment(entry.created_at)
+
+    def show(self, request: HttpRequest, entry: AuditEntry) -> HttpResponse:
+        return self.page(request, entry, "runs/audit_entry.html", asker=self.asker(entry))

@@ -1,0 +1,126 @@
+"""Conversations: search them, read them whole, and compact, fork, export or delete them."""
+
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib import admin
+from django.db.models import Count, OuterRef, Subquery
+from django.http import HttpRequest, HttpResponse
+from django.urls import reverse
+from django.utils.html import format_html, format_html_join
+from django.utils.http import content_disposition_header
+
+from conversations.models import Conversation
+from conversations.search import Hit, highlight, message_search
+from conversations.services import conversation_export, conversation_fork
+from harness_site.db import on_loop
+from harness_site.ui import markup
+from harness_site.ui.base import RecordAdmin, caller_of, subpage, url_of, verb
+from runs.admin.runs import SEARCHED_MESSAGES, brief_runs
+from runs.admin.transcript import message_whole, transcript_page
+from runs.history import conversation_compact, conversation_delete
+from runs.models import Run
+
+
+@admin.register(Conversation)
+class ConversationAdmin(RecordAdmin):
+    list_display = ("name", "run_count", "tenant", "used")
+    ordering = ("-updated_at", "-id")
+    search_fields = ("id",)
+    search_help_text = "Words that were said, or an id"
+
+    def get_queryset(self, request: HttpRequest) -> Any:
+        runs = Run.objects.filter(conversation=OuterRef("id")).values("conversation").annotate(count=Count("id"))
+        return super().get_queryset(request).annotate(run_total=Subquery(runs.values("count")))
+
+    @admin.display(description="conversation")
+    def name(self, conversation: Conversation) -> str:
+        return markup.two_lines(conversation, conversation.id + (" · fork" if conversation.forked_from else ""))
+
+    @admin.display(description="runs")
+    def run_count(self, conversation: Any) -> int:
+        return conversation.run_total or 0
+
+    @admin.display(description="last used")
+    def used(self, conversation: Conversation) -> str:
+        return markup.moment(conversation.updated_at)
+
+    def _hits(self, request: HttpRequest) -> dict[str, Hit]:
+        """Each conversation's latest match."""
+        if "hits" not in request.__dict__:
+            hits = message_search(query=request.GET["q"].strip()[:200], limit=SEARCHED_MESSAGES, tenant=None)
+            request.__dict__["hits"] = {hit.conversation_id: hit for hit in reversed(hits)}
+        found: dict[str, Hit] = request.__dict__["hits"]
+        return found
+
+    def get_search_results(self, request: HttpRequest, conversations: Any, term: str) -> Any:
+        return conversations.filter(
+            id__in={term.strip(), *self._hits(request)}
+        ) if term.strip() else conversations, False
+
+    def get_list_display(self, request: HttpRequest) -> Any:
+        if not (term := request.GET.get("q", "").strip()[:200]):
+            return self.list_display
+
+        def match(conversation: Conversation) -> str:
+            if not (hit := self._hits(request).get(conversation.id)):
+                return ""
+            pieces = [
+                format_html("<mark>{}</mark>", text) if is_hit else text
+                for text, is_hit in highlight(hit.snippet, term)
+            ]
+            link = f"{url_of(conversation)}?start={hit.message_id}#message-{hit.message_id}"
+            return format_html('<a class="snippet" href="{}">{}</a>', link, format_html_join("", "{}", zip(pieces)))
+
+        return ("name", match, "used")
+
+    def show(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
+        runs = list(brief_runs().filter(conversation=conversation)[:30])
+        # A fork has no run yet, and goes on where its source worked.
+        last = runs[0] if runs else brief_runs().filter(conversation_id=conversation.forked_from).first()
+        same = {"folder": last.workspace, "model_name": last.model} if last else {}
+        return self.page(
+            request,
+            conversation,
+            "runs/conversation.html",
+            transcript=transcript_page(request, conversation.messages.all()),
+            runs=runs if request.user.has_perm("runs.view_run") else [],
+            continue_url=f"{reverse('admin:runs_run_add')}?{urlencode({'conversation_id': conversation.id, **same})}",
+        )
+
+    def has_fork_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("conversations.add_conversation")
+
+    def has_discard_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perms(["conversations.delete_conversation", "runs.delete_run"])
+
+    @verb("fork", "Forked.")
+    def fork(self, request: HttpRequest, conversation: Conversation) -> str:
+        caller = caller_of(request, conversation.tenant)
+        fork, count = conversation_fork(caller=caller, conversation_id=conversation.id)
+        self.message_user(request, f"This is the fork, with a copy of all {count:,} messages.", "success")
+        return url_of(fork)
+
+    @verb("change", "Compacted.")
+    def compact(self, request: HttpRequest, conversation: Conversation) -> str:
+        caller = caller_of(request, conversation.tenant)
+        done = on_loop(conversation_compact(caller=caller, conversation_id=conversation.id))
+        outcome = f"The model is now sent {done.messages_after} messages in place of {done.messages_before}."
+        self.message_user(request, outcome if done.compacted else "It is too short to compact.", "success")
+        return url_of(conversation)
+
+    @verb("discard", "Deleted.")
+    def discard(self, request: HttpRequest, conversation: Conversation) -> str:
+        conversation_delete(caller=caller_of(request, conversation.tenant), conversation_id=conversation.id)
+        self.message_user(request, f"“{conversation}” and its runs are deleted.", "success")
+        return reverse("admin:conversations_conversation_changelist")
+
+    @subpage
+    def export(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
+        lines = conversation_export(caller=caller_of(request, conversation.tenant), conversation_id=conversation.id)
+        disposition = content_disposition_header(True, f"{conversation.id}.ndjson")
+        return HttpResponse(lines, content_type="application/x-ndjson", headers={"Content-Disposition": disposition})
+
+    @subpage
+    def message(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
+        return message_whole(request, conversation.messages.all())

@@ -1,0 +1,80 @@
+"""The form that starts a run."""
+
+from typing import Any, get_args
+
+from django import forms
+from unfold import widgets
+
+from harness_site.config import config
+from harness_site.schemas import parser_for
+from harness_site.ui.fields import Suggesting, TextField
+from runs.wire import RunRequest
+
+FIELDSETS = (
+    (None, {"fields": ("prompt", "folder", "in_a_clone", "model_name", "approval")}),
+    (
+        "Limits and more",
+        {
+            "classes": ("collapse",),
+            "fields": (
+                *("cost_limit", "step_limit", "sandbox", "network"),
+                *("reasoning_effort", "system_prompt", "conversation_id"),
+            ),
+        },
+    ),
+)
+
+
+def _choice(choices: dict[str, str], **options: Any) -> forms.ChoiceField:
+    return forms.ChoiceField(choices=choices, required=False, widget=widgets.UnfoldAdminSelectWidget, **options)
+
+
+class RunForm(forms.ModelForm):  # type: ignore[type-arg]
+    prompt = TextField(rows=6, help_text="The whole task. The agent sees this and the workspace, and nothing else.")
+    folder = forms.CharField(label="Workspace", required=False, widget=Suggesting, help_text="A name or a path.")
+    in_a_clone = forms.BooleanField(
+        required=False, widget=widgets.UnfoldBooleanSwitchWidget, help_text="The result arrives as a git branch."
+    )
+    model_name = forms.CharField(label="Model", required=False, max_length=128, widget=Suggesting)
+    approval = _choice(
+        {"none": "Only to leave the sandbox", "destructive": "Before each change", "all": "Before every call"},
+        label="Ask me",
+    )
+    cost_limit = forms.FloatField(
+        required=False,
+        min_value=0.0001,
+        help_text="In US dollars.",
+        widget=widgets.UnfoldAdminDecimalFieldWidget({"placeholder": f"{config.max_cost_per_run_usd:g}"}),
+    )
+    step_limit = forms.IntegerField(
+        required=False, min_value=1, widget=widgets.UnfoldAdminIntegerFieldWidget({"placeholder": config.max_steps})
+    )
+    sandbox = _choice(
+        {"workspace": "On", "local": "Off for commands", "unrestricted": "Off for commands and file tools"},
+        help_text="Only a superuser can turn it off.",
+    )
+    network = _choice({"allow": "Allow", "deny": "Deny"})
+    reasoning_effort = _choice(
+        {"": "The model's default"}
+        | {effort: effort for effort in get_args(get_args(RunRequest.__annotations__["reasoning_effort"])[0])}
+    )
+    system_prompt = TextField(rows=3, required=False)
+    conversation_id = forms.CharField(
+        label="Conversation",
+        required=False,
+        widget=widgets.UnfoldAdminTextInputWidget,
+        help_text="The id of one to go on with.",
+    )
+
+    def request(self) -> RunRequest:
+        given = {name: value for name, value in self.cleaned_data.items() if value}
+        renamed = {
+            "folder": "workspace",
+            "model_name": "model",
+            "cost_limit": "max_cost_usd",
+            "step_limit": "max_steps",
+        }
+        permissions = {name: given.pop(name) for name in ("sandbox", "approval", "network") if name in given}
+        kind = "worktree" if given.pop("in_a_clone", False) else None
+        terms = {renamed.get(name, name): value for name, value in given.items()}
+        return parser_for(RunRequest)({**terms, "permissions": permissions, "workspace_type": kind})
