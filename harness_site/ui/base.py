@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 from django import forms
 from django.contrib import admin, messages
-from django.contrib.admin.utils import quote, unquote
+from django.contrib.admin.utils import unquote
 from django.core.exceptions import PermissionDenied
 from django.db import models
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect
-from django.urls import URLPattern, path, reverse
+from django.urls import URLPattern, path
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_POST, require_safe
 from unfold.admin import ModelAdmin
@@ -23,6 +23,7 @@ from harness_site.errors import HarnessError
 from harness_site.keys import user_key
 from harness_site.text import clean
 from harness_site.ui.live import is_scripted, live_page
+from harness_site.ui.markup import url_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,14 +40,6 @@ def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
 def posted(request: HttpRequest, name: str) -> str:
     """Text as it was typed. A browser sends each line end as CRLF."""
     return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
-
-
-def url_of(model: models.Model | type[models.Model], view: str = "change", pk: object = None) -> str:
-    """The address of one of an object's admin views. An id is escaped only if Django would misread it."""
-    name = str(model.pk if pk is None else pk)
-    opts = model._meta
-    is_plain = unquote(name) == name
-    return reverse(f"admin:{opts.app_label}_{opts.model_name}_{view}", args=[name if is_plain else quote(name)])
 
 
 def verb(permission: str, history: str = "") -> Callable[[F], F]:

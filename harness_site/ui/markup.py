@@ -5,6 +5,9 @@ from datetime import datetime
 from typing import Any
 
 import msgspec
+from django.contrib.admin.utils import quote, unquote
+from django.db import models
+from django.urls import reverse
 from django.utils.html import format_html
 from django.utils.safestring import SafeString, mark_safe
 
@@ -55,13 +58,13 @@ def pill(state: str, label: str = "") -> SafeString:
 def moment(value: datetime | None) -> str:
     """`admin.js` shows it relative to now, with the reader's own time on hover."""
     if not value:
-        return "–"
+        return "-"
     return format_html('<time datetime="{}">{}</time>', value.isoformat(), value.strftime("%Y-%m-%d %H:%M UTC"))
 
 
 def usd(value: float | None) -> str:
     if value is None:
-        return "–"
+        return "-"
     return f"${value:,.2f}" if value >= 0.1 or not value else f"${value:.4f}" if value >= 0.0001 else "<$0.0001"
 
 
@@ -74,6 +77,14 @@ def duration(milliseconds: float) -> str:
     if minutes:
         return f"{minutes // 60} h {minutes % 60} min" if minutes >= 60 else f"{minutes} min {seconds} s"
     return f"{milliseconds / 1000:.1f} s" if milliseconds >= 1000 else f"{milliseconds:.0f} ms"
+
+
+def url_of(model: models.Model | type[models.Model], view: str = "change", pk: object = None) -> str:
+    """The address of one of an object's admin views. An id is escaped only if Django would misread it."""
+    name = str(model.pk if pk is None else pk)
+    opts = model._meta
+    is_plain = unquote(name) == name
+    return reverse(f"admin:{opts.app_label}_{opts.model_name}_{view}", args=[name if is_plain else quote(name)])
 
 
 def two_lines(first: object, second: object) -> SafeString:

@@ -15,7 +15,8 @@ from conversations.search import Hit, highlight, message_search
 from conversations.services import conversation_export, conversation_fork
 from harness_site.db import on_loop
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, caller_of, subpage, url_of, verb
+from harness_site.ui.base import RecordAdmin, caller_of, subpage, verb
+from harness_site.ui.markup import url_of
 from runs.admin.runs import SEARCHED_MESSAGES, brief_runs
 from runs.admin.transcript import message_whole, transcript_page
 from runs.history import conversation_compact, conversation_delete

@@ -5,21 +5,28 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
+from django.template.defaultfilters import pluralize
 
 from conversations.models import Conversation, Message, Price
 from conversations.providers import model_resolve, models_configured
 from conversations.search import message_search
 from harness_site.caller import DEFAULT_TENANT
+from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError, Invalid
+from harness_site.schemas import parser_for
 from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, caller_of, posted, subpage, url_of, verb
+from harness_site.ui.base import RecordAdmin, caller_of, posted, subpage, verb
+from harness_site.ui.markup import url_of
 from runs import services
 from runs.admin.consent import SHOWN_CARDS, approval_cards
+from runs.admin.patches import diff_files
 from runs.admin.spend import spend_chart
 from runs.admin.start import FIELDSETS, RunForm
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
 from runs.approvals import approvals_pending
+from runs.changes.diff import DiffQuery, diff_finish, diff_gather
+from runs.changes.undo import run_undo
 from runs.events import events_topic, status_topic
 from runs.models import DailySpend, Question, Run, Workspace
 from runs.questions import question_answer, question_pending
@@ -27,6 +34,7 @@ from runs.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
 SEARCHED_MESSAGES = 200
+DIFF_PAGE_BYTES = 200_000
 
 
 def brief_runs() -> Any:
@@ -138,6 +146,16 @@ class RunAdmin(RecordAdmin):
         )
 
     @subpage
+    def changes(self, request: HttpRequest, run: Run) -> HttpResponse:
+        query = parser_for(DiffQuery)({"cursor": request.GET.get("cursor", "")})
+        caller = caller_of(request, run.tenant)
+        diff = diff_finish(diff_gather(caller=caller, run_id=run.id, query=query, max_bytes=DIFF_PAGE_BYTES))
+        listed = {file.path: file for file in diff.files}
+        files = [(file, listed.get(file.path)) for file in diff_files(diff.diff)]
+        can_undo = run.has_ended and not all(file.undone for file in diff.files)
+        return self.page(request, run, "runs/changes.html", run=run, diff=diff, files=files, can_undo=can_undo)
+
+    @subpage
     def message(self, request: HttpRequest, run: Run) -> HttpResponse:
         return message_whole(request, Message.objects.filter(run_id=run.id))
 
@@ -162,6 +180,16 @@ class RunAdmin(RecordAdmin):
         if not all(answers.values()):
             raise Invalid("Choose or write an answer to each question.")
         question_answer(caller=caller_of(request, run.tenant), run_id=run.id, answers=answers)
+
+    @verb("change", "Undid its changes.")
+    def undo(self, request: HttpRequest, run: Run) -> str:
+        undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id))
+        count = len(undone.restored)
+        self.message_user(request, f"Put back {count} file{pluralize(count)}. {undone.next}", "success")
+        if undone.skipped:
+            reasons = shorten("; ".join(f"{each.path} ({each.reason})" for each in undone.skipped), 2000)
+            self.message_user(request, f"Left {len(undone.skipped)} untouched: {reasons}", "warning")
+        return url_of(run, "changes")
 
     @verb("add", "Continued.")
     def follow_up(self, request: HttpRequest, run: Run) -> str:
