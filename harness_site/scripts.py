@@ -1,5 +1,6 @@
 """The installed scripts. Each is another spelling of a management command."""
 
+import io
 import os
 import sys
 
@@ -10,6 +11,8 @@ def _run(arguments: list[str]) -> None:
 
         if run_without_django(arguments[1:]):
             return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale can spell.
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"
     from django.core.management import execute_from_command_line
 

@@ -63,12 +63,18 @@ async def plan_call(
         raise
     except asyncio.CancelledError:
         # With an idempotency key, the caller means to come back for the result.
-        if not idempotency_key and (request := current_request.get(None)) and request.is_unwanted:
+        if not idempotency_key and _is_unwanted():
             await jobs.job_abandon(caller=caller, job_id=job_id)
         raise
     if not job.has_ended:
         return envelopes.unfinished(job.id, requires(approval, caller=caller) if approval else None)
     return _ended(job, room)
+
+
+def _is_unwanted() -> bool:
+    """A connection that merely drops does not leave a plan half done."""
+    request = current_request.get(None)
+    return not request or request.is_unwanted
 
 
 def _as_launched(caller: Caller) -> Caller:
@@ -87,7 +93,7 @@ async def _at_once(execution: Execution, tools: list[Tool], seconds: float | Non
     except TimeoutError:
         await execution.become_job()
     except asyncio.CancelledError:
-        if not execution.lease:
+        if not execution.lease and _is_unwanted():
             task.cancel()
         raise
     if execution.lease:

@@ -17,8 +17,8 @@ from harness_site.db import db
 from harness_site.errors import HarnessError, internal_error
 from recipes import variables
 from recipes.checks import plan_check
-from recipes.models import Job
-from recipes.plans import Plan, Progress
+from recipes.models import Job, StepResult
+from recipes.plans import Json, Plan, Progress
 from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target
 from runs import gate, leases, supervisor
 from runs.approvals import ConsentNeeded, approvals_withdraw
@@ -55,6 +55,13 @@ def ending(progress: Progress) -> dict[str, Any]:
     }
 
 
+def job_close(job_id: str) -> None:
+    """What follows from a job's end, in the same transaction."""
+    StepResult.objects.filter(job_id=job_id).delete()
+    approvals_withdraw(job_id)
+    bus.publish(job_topic(job_id))
+
+
 class Execution(Session):
     def __init__(self, id: str, caller: Caller, plan: Plan, progress: Progress, *, never_asks: bool) -> None:
         super().__init__(id)
@@ -65,6 +72,7 @@ class Execution(Session):
         """It has ended, or become a job."""
         self._task: asyncio.Task[None]
         self._saving = asyncio.Lock()
+        self._stored: Json = {}
         self._waiting: ExitStack | None = None
 
     def as_job(self, **fields: Any) -> Job:
@@ -120,8 +128,7 @@ class Execution(Session):
     def _end(self) -> None:
         assert self.lease
         self.lease.write(**ending(self.progress))
-        approvals_withdraw(self.id)
-        bus.publish(job_topic(self.id))
+        job_close(self.id)
 
     async def _steps(self, tools: list[Tool] | None) -> None:
         plan, first = self.plan, self.progress.done
@@ -175,10 +182,14 @@ class Execution(Session):
         self._note(**changes)
         async with self._saving:
             if self.lease:
-                await super().write(partial(self._store, self.lease, status=status, progress=self.progress))
+                await super().write(partial(self._store, self.lease, status))
 
-    def _store(self, lease: Lease, **fields: Any) -> None:
-        lease.write(**fields)
+    def _store(self, lease: Lease, status: Job.Status) -> None:
+        results = self.progress.results
+        lease.write(status=status, progress=msgspec.structs.replace(self.progress, results={}))
+        new = (item for item in results.items() if self._stored.get(item[0], ...) is not item[1])
+        StepResult.objects.bulk_create(StepResult(job_id=self.id, key=key, value=value) for key, value in new)
+        self._stored = results
         bus.publish(job_topic(self.id))
 
     async def write(self, function: Callable[[], T]) -> T:
@@ -214,6 +225,8 @@ class Execution(Session):
 
 
 async def execute(job: Job, lease: Lease) -> None:
+    if job.progress.done:
+        await db(job.results_load)
     execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
     execution.lease = lease
     execution.start()

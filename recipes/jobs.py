@@ -1,6 +1,5 @@
 """Start, find, await and cancel jobs. REST, MCP, the admin and the commands all come here."""
 
-import dataclasses
 import time
 from contextlib import suppress
 
@@ -15,12 +14,12 @@ from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid
 from harness_site.paging import newest_first
 from harness_site.text import new_id, shorten
 from recipes.checks import plan_check
-from recipes.execution import Execution, cancel_topic, ending, job_topic
+from recipes.execution import Execution, cancel_topic, ending, job_close, job_topic
 from recipes.models import Job
 from recipes.plans import Plan, Progress
 from recipes.steps import RELAY
 from runs import leases
-from runs.approvals import LOOK_SECONDS, approvals_pending, approvals_withdraw
+from runs.approvals import LOOK_SECONDS, approvals_pending
 from runs.lifecycle import run_interrupt
 from runs.models import Approval, Run
 from runs.tool import Call, Tool
@@ -91,6 +90,7 @@ def job_is_own(*, caller: Caller, job: Job) -> bool:
 def job_get(*, caller: Caller, job_id: str) -> Job:
     if not (job := _visible(caller).filter(id=job_id).first()):
         raise NotFound(f"There is no job {shorten(job_id, 80)!r}.")
+    job.results_load()
     return job
 
 
@@ -123,15 +123,15 @@ def job_cancel(*, caller: Caller, job_id: str) -> Job:
     # From here on its owner can write nothing more.
     if not Job.objects.filter(id=job.id, status__in=Job.UNFINISHED).update(epoch=F("epoch") + 1, owner=""):
         raise Conflict(f"Job {job.id} has already ended. Wait for it to read its result.", code="job_not_active")
-    job.refresh_from_db()
+    job = job_get(caller=caller, job_id=job_id)
     effect = "It may have had some effect." if job.progress.has_begun else "It was not carried out."
     step = min(job.progress.done + 1, len(job.plan.steps))
     error = {"code": "cancelled", "message": f"The job was cancelled at step {step}. {effect}", "step": step}
     Job.objects.filter(id=job.id).update(**ending(msgspec.structs.replace(job.progress, error=error)))
-    approvals_withdraw(job.id)
+    job_close(job.id)
     for run_id in job_runs(job).filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
         run_interrupt(run_id)
-    bus.publish(job_topic(job.id), cancel_topic(job.id))
+    bus.publish(cancel_topic(job.id))
     job.refresh_from_db()
     return job
 
@@ -157,13 +157,20 @@ async def job_wait(
     `until_asked` also returns when it waits for an approval, other than `seen`, or no longer waits for `seen`.
     """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+
+    def if_over() -> tuple[Job, Approval | None] | None:
+        # Each step wakes the waiter, and the plan and results may be large.
+        unfinished = _visible(caller).filter(id=job_id, status__in=Job.UNFINISHED).only("status").first()
+        if unfinished and time.monotonic() < deadline:
+            approval = job_approval(unfinished) if until_asked else None
+            if not until_asked or (approval.id if approval else "") == seen:
+                return None
+        return job_look(caller=caller, job_id=job_id)
+
     with bus.listen(job_topic(job_id)) as listener:
-        while True:
-            job, approval = await db(job_look, caller=caller, job_id=job_id)
-            has_news = until_asked and (approval.id if approval else "") != seen
-            if job.has_ended or has_news or (left := deadline - time.monotonic()) <= 0:
-                return job, approval
-            await listener.wait(min(left, LOOK_SECONDS))
+        while not (outcome := await db(if_over)):
+            await listener.wait(min(deadline - time.monotonic(), LOOK_SECONDS))
+    return outcome
 
 
 async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
@@ -176,10 +183,11 @@ async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
     while True:
         async with call.session.awaiting_work():
             job, approval = await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True)
-        if not approval or left() == 0:
+        if job.has_ended or left() == 0:
             return job, approval
-        async with call.session.awaiting_approval(dataclasses.replace(call, max_wait_seconds=left()), approval.id):
-            await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True, seen=approval.id)
+        if approval:
+            async with call.session.awaiting_approval(call, approval.id):
+                await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True, seen=approval.id)
 
 
 async def job_abandon(*, caller: Caller, job_id: str) -> None:

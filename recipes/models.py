@@ -1,3 +1,5 @@
+from typing import Any
+
 import msgspec
 from django.db import models
 from django.utils import timezone
@@ -94,3 +96,20 @@ class Job(Leased):
     @property
     def admin_url(self) -> str:
         return f"{home.base_url()}/admin/recipes/job/{self.id}/change/"
+
+    def results_load(self) -> None:
+        """Make `progress` whole, which an unfinished job's row alone is not."""
+        if not self.has_ended:
+            results = dict(self.step_results.order_by("id").values_list("key", "value"))
+            self.progress = msgspec.structs.replace(self.progress, results=self.progress.results | results)
+
+
+class StepResult(models.Model):
+    """Kept apart until its job ends, so that no step writes the results of those before it again."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="step_results")
+    key = models.TextField()
+    value: EncryptedField[Any] = EncryptedField()
+
+    def __str__(self) -> str:
+        return f"{self.key} of {self.job_id}"

@@ -1,3 +1,4 @@
+import django.db.models.deletion
 import django.utils.timezone
 from django.db import migrations, models
 
@@ -94,5 +95,19 @@ class Migration(migrations.Migration):
                 "ordering": ["name"],
                 "constraints": [models.UniqueConstraint(fields=("tenant", "name"), name="one_recipe_a_name")],
             },
+        ),
+        migrations.CreateModel(
+            name="StepResult",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("key", models.TextField()),
+                ("value", harness_site.fields.EncryptedField(editable=False)),
+                (
+                    "job",
+                    models.ForeignKey(
+                        on_delete=django.db.models.deletion.CASCADE, related_name="step_results", to="recipes.job"
+                    ),
+                ),
+            ],
         ),
     ]

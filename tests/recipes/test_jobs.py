@@ -184,7 +184,11 @@ async def test_after_a_crash_a_job_goes_on_and_repeats_nothing(new_daemon, model
 
     async with connect_to(daemon, "/mcp/gateway") as host:
         wh = Gateway(host, daemon.client(key))
-        asking = (await wh.call(steps=[note("first"), note("second")], consent="prompt"))["jobId"]
+        steps = [
+            note("first", "echo second") | {"resultKey": "word"},
+            step("bash", command="echo ${word|shell} >> log"),
+        ]
+        asking = (await wh.call(steps=steps, consent="prompt"))["jobId"]
         wh.answer(asking)
         await wh.asked()
         changing = (await wh.call(**note("begun", "sleep 5"), consent="prompt"))["jobId"]
