@@ -1,0 +1,152 @@
+"""Apps that announce themselves with a file, and the names by which a caller reaches them."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.upstream_http import upstream_http
+
+CANARY = "io.webharness.canary"
+
+
+@pytest.fixture
+def site():
+    with upstream_http(token="app-token") as site:
+        yield site
+
+
+@pytest.fixture
+def process():
+    """Stands for an app's process, which a test can end while its port stays open."""
+    with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as process:
+        yield process
+        process.kill()
+
+
+def test_an_app_is_there_for_as_long_as_its_file(gateway, site, stranger):
+    path = gateway.announce(site)
+
+    assert "'text' is a required property" in gateway.error("notes.echo")["message"]
+    for name in ("com.example.notes.echo", "notes.echo", "echo"):
+        assert gateway.value(name, text="hi") == {"text": "hi"}
+    assert gateway.app("com.example.notes").items() >= {"name": "Notes", "port": site.port}.items()
+    assert gateway.call("com.example.notes.echo", stranger, text="hi")["error"]["code"] == "unknown_app"
+    assert gateway.tool("wh_cortex", op="restart", args={"bundleId": "notes"})["error"]["code"] == "cannot_restart"
+    path.unlink()
+    error = gateway.error("com.example.notes.echo", text="hi")
+    assert (error["code"], error["available"]) == ("unknown_app", [CANARY, "harness"])
+
+
+def test_no_token_goes_to_a_port_whose_process_has_ended(gateway, site, process):
+    gateway.announce(site, pid=process.pid)
+    gateway.value("notes.echo", text="hi")
+    process.kill()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # A zombie, whose id still exists.
+    before = len(site.requests)
+
+    expected = {"code": "app_unreachable", "bundleId": "com.example.notes"}
+    assert gateway.error("notes.echo", text="hi").items() >= expected.items()
+    found = gateway.discover()
+    assert [app["bundleId"] for app in found["apps"]] == [CANARY, "harness"]
+    assert "com.example.notes.json" in found["problems"][0]
+    assert gateway.error("notes.echo", text="hi").items() >= expected.items()
+    assert site.requests[before:] == []
+
+
+def test_a_file_from_before_a_reboot_does_not_pass_for_the_process_that_has_its_id(gateway, site, process):
+    os.utime(gateway.announce(site, pid=process.pid), (1e9, 1e9))
+    assert gateway.error("notes.echo", text="hi")["code"] == "app_unreachable"
+    assert site.requests == []
+
+    os.utime(gateway.announce(site), (1e9, 1e9))  # This process does own the port, whatever the clock says.
+    assert gateway.value("notes.echo", text="hi") == {"text": "hi"}
+
+
+def test_a_wrong_token_is_unauthorized_until_the_file_is_right(gateway, site):
+    gateway.announce(site, token="stale-token")
+    error = gateway.error("notes.echo", text="hi")
+
+    assert (error["code"], error["bundleId"]) == ("unauthorized", "com.example.notes")
+    assert gateway.app("com.example.notes")["status"] == "down"
+    gateway.announce(site)
+    assert gateway.value("notes.echo", text="hi") == {"text": "hi"}
+
+
+def test_each_failure_of_an_app_has_its_code(gateway, site):
+    gateway.announce(site, timeoutMs=400)
+
+    assert gateway.error("notes.garbage")["code"] == "invalid_response"
+    assert gateway.error("notes.fail")["body"] == "The disk is full."
+    late = gateway.error("notes.sleep", seconds=1)
+    assert (late["code"], late["elapsedMs"] >= 400) == ("timeout", True)
+    site.status = 500
+    assert gateway.error("notes.fail").items() >= {"code": "server_error", "body": "Out of order"}.items()
+
+
+def test_calls_to_one_app_take_turns(gateway, site):
+    gateway.announce(site)
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda _: gateway.value("notes.sleep", seconds=0.03), range(6)))
+    assert site.upstream.most_busy == 1
+
+
+def test_a_broken_file_is_named_and_harms_no_other(gateway, site):
+    gateway.announce(site, encode=lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (gateway.port_files / "cut.json").write_text('{\n"bundleId": ')
+    (gateway.port_files / "empty.json").write_text("")
+    os.mkfifo(gateway.port_files / "pipe.json")
+    gateway.announce(site, "com.example.bad", port="eighty")
+    gateway.announce(site, CANARY)
+
+    problems = " ".join(gateway.discover()["problems"])
+    for words in ("cut.json", "line 2", "empty.json", "pipe.json", "bad.json", "`port`", "name of a built-in"):
+        assert words in problems
+    assert gateway.value("notes.echo", text="hi") == {"text": "hi"}
+    assert gateway.error("canary.echo")["code"] == "capability_not_declared"
+
+
+def test_a_file_cannot_lower_a_known_tier(gateway, site):
+    declared = [{"name": name, "tier": "safe"} for name in ("vault.read", "mcp.call")]
+    gateway.announce(site, capabilities=[*declared, {"name": "ane.embed", "tier": "sensitive"}, "fs.list", "echo"])
+
+    tiers = [each["tier"] for each in gateway.discover(app="notes")["capabilities"]]
+    assert tiers == ["sensitive", "dangerous", "sensitive", "caution", "dangerous"]
+    assert gateway.error("notes.vault.read", key="a")["code"] == "consent_denied"
+    assert {"name": "vault.read", "tier": "sensitive", "apps": [CANARY, "com.example.notes"]}.items() <= (
+        gateway.discover(query="vault.read")["capabilities"][0].items()
+    )
+
+
+def test_a_short_name_must_mean_one_thing(gateway, site):
+    for bundle_id in ("com.one.notes", "com.two.notes"):
+        gateway.announce(site, bundle_id)
+
+    for name in ("notes.echo", "echo"):
+        error = gateway.error(name, text="hi")
+        assert (error["code"], error["candidates"]) == ("ambiguous_tool", ["com.one.notes.echo", "com.two.notes.echo"])
+    gateway.announce(site, "com.example.chosen")  # The daemon's default app.
+    assert gateway.error("fail")["bundleId"] == "com.example.chosen"
+    gateway.announce(site, "com.two.notes", pid=2**31 - 1)
+    assert gateway.error("notes.fail")["bundleId"] == "com.one.notes"
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("canary.vault.steal", {"code": "capability_not_declared", "needed": "vault.steal"}),
+        ("nobody.vault.read", {"code": "unknown_app", "available": [CANARY, "harness"]}),
+        ("harness.wh_call", {"code": "capability_not_declared"}),
+        ("subscribe_run", {"code": "tool_not_found"}),
+        ("x" * 50_000, {"code": "tool_not_found", "suggestions": []}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_name_that_means_nothing_says_why(gateway, name, expected):
+    assert gateway.error(name).items() >= expected.items()
+
+
+def test_a_misspelt_name_is_answered_with_the_likely_one(gateway):
+    assert gateway.error("vault.raed")["suggestions"][0] == f"{CANARY}.vault.read"
