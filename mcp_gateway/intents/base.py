@@ -41,8 +41,8 @@ class Proposal:
 
 
 def may_be_guessed(tool: Tool) -> bool:
-    """A wrong guess at it does no harm. `fetch` only reads, but tells a stranger what it was asked."""
-    return tool.read_only and tool.tier is not Tier.DANGEROUS and "agent" not in tool.tags
+    """A wrong guess does no harm. `fetch` reads, but tells a stranger what it is asked; some tools serve only a run."""
+    return tool.read_only and tool.tier is not Tier.DANGEROUS and not {"agent", "tools"} & set(tool.tags)
 
 
 def unquoted(text: str) -> str:

@@ -21,33 +21,46 @@ class Row(NamedTuple):
     """For `sql.query`: a statement, into which the groups go instead."""
 
 
-_THE = r"(?:(?:all|the|my|our|this|a|an|current|app's|whole|entire|of) )*"
-_SHOW = rf"(?:(?:show|list|get|read|print|display|give|tell|see|check|fetch)(?: me)? )?(?:what(?:'s| is| are)? )?{_THE}"
+# No unbounded repetition here can match the same text in two ways, so a long intent cannot stall the process.
+_THE = r"(?:(?:all|the|my|our|this|a|an|current|app's|whole|entire|of) ){0,3}"
+_VERB = r"(?:show|list|get|read|print|display|give|tell|see|check|fetch|what)"
+_SHOW = rf"(?:{_VERB}(?: me)? )?(?:what(?:'s| is| are)? )?{_THE}"
 _IN = rf"(?:stored |saved |there )?(?:in|on|from|of) {_THE}"
 _DB = r"(?:db|database|sql|sqlite)(?: database)?"
-_CSV = r"(?: (?:as|to|in|into)(?: a)? csv(?: file| format)?)?"
-_TABLE = rf"(?=table |\w+ table\b)(?:table )?(?P<table>(?!{_DB}\b|the\b|a\b|my\b|this\b)\w+)(?: table)?"
+_TABLE = rf"(?=table |\w+ table\b)(?:table )?(?P<table>(?!(?:{_DB}|the|a|my|this)\b)\w+)(?: table)?"
 _SECRETS = r"(?:keys|secrets|entries)"
-_NAME = r"(?:\"[^\"]+\"|'[^']+'|[\w./-]*\w)"
-_GIVEN = r"(?:: *| (?=\"[^\"]*\"$|'[^']*'$))(?P<input>.+)"
+_QUOTED = r"(?:\"[^\"]+\"|'[^']+')"
+_NAME = rf"(?:{_QUOTED}|[\w./-]*\w)"
+_PHRASE = rf"(?:{_QUOTED}|(?:(?!\b(?:and|then)\b).)+)"  # Either word may begin a second request.
 
 TABLE = (
-    Row("ane.embed", rf"(?:embed|vectori[sz]e)(?: (?:this|the|following|text|string|sentence))*{_GIVEN}"),
     Row(
         "ane.embed",
-        rf"(?:embed|vectori[sz]e|(?:compute |create |make |generate |{_SHOW}){_THE}embedding (?:of|for)) "
-        r"(?P<input>(?:(?!\b(?:and|then|into|in)\b).)+)",
-    ),
-    Row("vector.query", rf"(?:find |{_SHOW})(?:\w+ )?(?:similar|related|closest|nearest) to:? (?P<text>.+)"),
-    Row("vector.query", rf"(?:search|query|find) {_THE}(?:notes|vectors|vector store) (?:for|about):? (?P<text>.+)"),
-    Row(
-        "sql.query",
-        r"(?:(?:run |execute )?(?:the |this )?(?:sql query|sql|query):? |run )?"
-        r"(?P<sql>(?-i:SELECT) .+|select (?:\d+|(?:\S+, ?)*\S+ from \w+(?:;| (?:where|order|group|limit|join) .+)?))",
+        r"(?:embed|vectori[sz]e)(?: (?:this|the|following|text|string|sentence)){0,3}"
+        rf"(?:: *| (?={_QUOTED}$))(?P<input>\S.*)",
     ),
     Row(
+        "ane.embed",
+        rf"(?:embed(?!.*\b(?:in|into|on)\b)|vectori[sz]e|(?:compute |create |make |generate |{_SHOW}){_THE}"
+        rf"embedding (?:of|for)) (?P<input>{_PHRASE})",
+    ),
+    Row(
+        "vector.query",
+        rf"(?:find |{_SHOW})(?:\w+ )?(?:similar|related|closest|nearest)(?: \w+)? to:? (?P<text>{_PHRASE})",
+    ),
+    Row(
+        "vector.query",
+        rf"(?:(?:search|query|find) {_THE}(?:notes|vectors|vector store)|(?:semantic|vector) search) (?:for|about):? "
+        rf"(?P<text>{_PHRASE})",
+    ),
+    Row(
         "sql.query",
-        rf"{_SHOW}(?:{_DB} )?tables(?: (?:are )?{_IN}{_DB})?",
+        r"(?:(?:run |execute )?(?:the |this )?(?:sql query|sql|query):? |run )?(?P<sql>(?-i:SELECT) .+|select \d+"
+        r"|select [^\s,]+(?:, ?[^\s,]+)* from \w+(?:;| (?:where|order|group|limit|join) .+)?)",
+    ),
+    Row(
+        "sql.query",
+        rf"{_SHOW}(?:{_DB} )?tables(?: are there| (?:are )?{_IN}{_DB})?",
         "SELECT name, sql FROM sqlite_schema WHERE type = 'table' ORDER BY name",
     ),
     Row(
@@ -55,19 +68,20 @@ TABLE = (
         rf"(?:count|how many) {_THE}(?:rows|records) (?:are )?{_IN}(?:table )?(?P<table>(?!{_DB}\b)\w+)(?: table)?",
         'SELECT count(*) AS count FROM "{table}"',
     ),
-    Row("sql.export", rf"(?:export|dump) {_THE}(?:{_DB}|data|tables|csv){_CSV}"),
-    Row("sql.export", rf"(?:export|dump) {_THE}{_TABLE}{_CSV}"),
+    Row("sql.query", rf"{_SHOW}(?:rows|records|contents) {_IN}{_TABLE}", 'SELECT * FROM "{table}"'),
     Row(
-        "vault.list",
-        rf"{_SHOW}(?:(?:{_IN})?vault(?: {_SECRETS})?|secrets|{_SECRETS} (?:are )?{_IN}vault)(?: list)?",
+        "sql.export",
+        rf"(?:export|dump) {_THE}(?:{_DB}|data|tables|csv|everything|{_TABLE})"
+        r"(?: (?:as|to|in|into)(?: a)? csv(?: file| format)?)?",
     ),
+    Row("vault.list", rf"{_SHOW}(?:(?:{_IN})?vault(?: {_SECRETS})?|secrets|{_SECRETS} (?:are )?{_IN}vault)(?: list)?"),
     Row(
         "vault.read",
-        rf"(?=(?:read|get|show|fetch|what)\b.*\b(?:vault|secret)\b){_SHOW}(?:vault )?(?:secret |key )?(?:for |named )?"
-        rf"(?P<key>(?!(?:vault|secret|key|value|everything|it|the|a|my)\b){_NAME})(?: api)?(?: key| secret)?"
-        rf"(?: {_IN}vault)?",
+        rf"(?=.*\b(?:vault|secret)\b)(?:vault )?(?:read|get|show|fetch|what(?:'s| is)) {_THE}(?:vault )?"
+        rf"(?:secret |key |value )?(?:for |of |named )?(?!(?:vault|secret|key|value|everything|it|the|a|my)\b)"
+        rf"(?P<key>{_NAME})(?: api)?(?: key| secret)?(?: {_IN}vault)?",
     ),
-    Row("fs.list", rf"{_SHOW}files(?: {_IN}(?:folder |directory )(?P<path>{_NAME}))?"),
+    Row("fs.list", rf"{_SHOW}files(?: in {_THE}(?:folder |directory |(?=\S*/))(?P<path>{_NAME}/?))?"),
     Row("fs.read", rf"(?:read|show|open|print|cat) {_THE}(?:contents of {_THE})?file (?P<path>(?=\S*[./\"']){_NAME})"),
     Row("clipboard.read", rf"{_SHOW}(?:(?:text |contents? )?{_IN})?clipboard(?: text| contents?)?"),
     Row(
