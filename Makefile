@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test check bench pins
+.PHONY: run install test check docs bench pins
 
 run: install
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -25,6 +25,10 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
+
+docs: export HARNESS_HOME = $(CURDIR)/.venv/check-home
+docs: install
+	$(BIN)/python docs/reference.py
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ROWS)

@@ -13,7 +13,7 @@ from harness_site.caller import Caller, Scope
 from harness_site.db import transaction
 from harness_site.errors import Invalid, NotFound
 from harness_site.paging import limit_check
-from harness_site.text import new_id, shorten
+from harness_site.text import new_id, one_line, shorten
 
 TITLE_CHARACTERS = 100
 EXPORT_BATCH = 200
@@ -125,11 +125,7 @@ def conversation_export(*, caller: Caller, conversation_id: str) -> Iterator[byt
         while batch := _messages_after(conversation, after, EXPORT_BATCH):
             for message in batch:
                 origin = {"content": message.content, "run_id": message.run_id, "created_at": message.created_at}
-                line = msgspec.json.encode(msgspec.to_builtins(message.details) | origin)
-                # Some readers take these three for line ends.
-                for character in "\x85\u2028\u2029":
-                    line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-                yield line + b"\n"
+                yield one_line(msgspec.json.encode(msgspec.to_builtins(message.details) | origin)) + b"\n"
             after = batch[-1].id
 
     return lines()

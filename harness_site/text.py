@@ -60,6 +60,14 @@ def json_text(value: Any) -> str:
     return msgspec.json.encode(value).decode()
 
 
+def one_line(json: bytes) -> bytes:
+    """Escape what JSON allows raw, and some readers take for a line's end."""
+    if not json.isascii():
+        for separator in "\x85\u2028\u2029":
+            json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return json
+
+
 def new_id(prefix: str) -> str:
     """Ids sort by age, so a list pages by id and inserts land at the end of the index."""
     return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(5)}"

@@ -13,6 +13,7 @@ from harness_site.consumers import PING, LeanConsumer
 from harness_site.db import db
 from harness_site.errors import Invalid, MethodNotAllowed
 from harness_site.schemas import parser_for
+from harness_site.text import one_line
 from runs.events import events_follow
 from runs.services import run_check
 from runs.tool import Args
@@ -60,13 +61,6 @@ class EventsConsumer(RunConsumer):
             async with aclosing(events_follow(run_id, start, quiet_seconds=config.sse_keepalive_seconds)) as batches:
                 async for batch in batches:
                     frames = (f"id: {run_id}:{e.seq}\nevent: {e.type}\ndata: {e.data}\n\n" for e in batch)
-                    await self.send_body(one_line("".join(frames)).encode() or PING, more_body=True)
+                    await self.send_body(one_line("".join(frames).encode()) or PING, more_body=True)
                     await self.authenticate()  # A revoked key's streams end too.
             await self.send_body(b"")
-
-
-def one_line(text: str) -> str:
-    """Escape what JSON allows raw and some readers take for a line's end."""
-    if text.isascii():
-        return text
-    return text.replace("\u2028", "\\u2028").replace("\u2029", "\\u2029").replace("\x85", "\\u0085")

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode
+from harness_site.text import json_decode, one_line
 
 Json = dict[str, Any]
 Send = Callable[[Json], None]
@@ -54,9 +54,4 @@ def decode(data: bytes) -> Any:
 
 
 def encode(message: Any) -> bytes:
-    """One line of UTF-8, even to a reader that also ends lines at Unicode's separators."""
-    line = msgspec.json.encode(message)
-    if not line.isascii():
-        for separator in "\x85\u2028\u2029":
-            line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return line
+    return one_line(msgspec.json.encode(message))
