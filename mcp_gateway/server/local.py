@@ -13,7 +13,7 @@ from mcp_gateway.server.rpc import Json
 from mcp_gateway.server.session import HostSession, LocalRuns
 from mcp_gateway.server.surfaces import Surface
 from runs import gate, registry, wire
-from runs.tool import HARNESS_APP, Call, Tool
+from runs.tool import Call, Tool
 from runs.workspaces import workspace_resolve
 
 
@@ -22,8 +22,7 @@ class LocalServer(Server):
         tools = {"tools/list": self.list_tools, "tools/call": self.call_tool}
         for_runs = tasks.HANDLERS if surface.has_runs else {}
         super().__init__(surface, tools | prompts.HANDLERS | resources.HANDLERS | subscriptions.HANDLERS | for_runs)
-        built_in = registry.built_in()
-        self.named = {name: built_in[HARNESS_APP, name] for name in surface.tools if (HARNESS_APP, name) in built_in}
+        self.named = {name: registry.get(name) for name in surface.tools}
         if waiting := self.named.get("wait_for_run"):
             self.named["wait_for_run"] = dataclasses.replace(waiting, handler=_wait_for_run)
 

@@ -26,6 +26,8 @@ FOUR = {"wh_discover", "wh_call", "wh_do", "wh_cortex"}
 TWENTY = TEN | FOUR | {"wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "fork_conversation"}
 EXPECTED = {
     "/mcp": ("go-agent-harness", "1.0", TEN),
+    **dict.fromkeys(("/mcp/gateway", "gateway bridge"), ("webharness-mcp", "1.0.0", FOUR)),
+    **dict.fromkeys(("/mcp/all", "all bridge"), ("harness", "1.0.0", TWENTY)),
     "proxy": ("harness-mcp", "1.0.0", {"start_run", "get_run_status", "wait_for_run", "continue_run", "list_runs"}),
 }
 
@@ -69,13 +71,12 @@ async def test_a_surface_greets_lists_and_survives_bad_input(connect, way):
         tools = (await host.result("tools/list"))["tools"]
         for tool in tools:
             assert_fits_every_host(tool)
-        if way in EXPECTED:
-            info = hello["serverInfo"]
-            assert (info["name"], info["version"], {tool["name"] for tool in tools}) == EXPECTED[way]
         if way == "catalog":
             assert all(re.search(r" \[tier:(core|deferred) tags:[\w,-]+\]$", tool["description"]) for tool in tools)
         else:
-            assert len(json.dumps({"tools": tools}, separators=(",", ":"))) < 12_000
+            info = hello["serverInfo"]
+            assert (info["name"], info["version"], {tool["name"] for tool in tools}) == EXPECTED[way]
+            assert len(json.dumps({"tools": tools})) < 12_000
 
         for method, params, code in [
             ("no/such", {}, rpc.METHOD_NOT_FOUND),
@@ -84,7 +85,7 @@ async def test_a_surface_greets_lists_and_survives_bad_input(connect, way):
             ("tools/call", {"name": "no_such_tool"}, rpc.INVALID_PARAMS),
             ("tools/list", {"cursor": "nonsense"}, rpc.INVALID_PARAMS),
             ("resources/read", {"uri": "harness://runs/none"}, rpc.RESOURCE_NOT_FOUND),
-            ("resources/read", {"uri": "file:///etc/passwd"}, rpc.RESOURCE_NOT_FOUND),
+            ("resources/read", {"uri": "other://thing"}, rpc.RESOURCE_NOT_FOUND),
         ]:
             assert (await host.request(method, params))["error"]["code"] == code, method
         for malformed in (

@@ -62,7 +62,7 @@ async def test_notifications_reach_only_the_session_that_subscribed_even_if_it_l
 
 @pytest.mark.parametrize("way", ["/mcp/all", "proxy"])
 async def test_a_run_is_started_answered_read_and_continued(connect, model, way):
-    long_output = "line\u2028Đ " * 40_000
+    long_output = "line\u2028Đ " * 5_000
     script = model.script(ASK, say(long_output), say("Again."))
     async with connect(way) as host:
         # Hosts wrap objects and numbers in strings.

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from harness_site.config import CHECKOUT
+from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.hosts import COMMANDS, script, stdio_host, value
 from tests.support.mcp_schemas import STATELESS
@@ -106,12 +107,19 @@ async def test_consent_to_a_call_is_asked_by_dialog_in_both_eras(connect, daemon
         assert value(await host.result("tools/call", retry))["error"]["code"] == "outcome_unknown"
 
 
-async def test_the_catalog_comes_in_pages(connect):
-    async with connect("catalog", variables={"HARNESS_MAX_PAGE_SIZE": "7"}) as host:
+async def test_the_catalog_comes_in_pages_and_says_when_a_server_adds_to_it(new_daemon):
+    place = new_daemon(HARNESS_MAX_PAGE_SIZE=7)
+
+    async def names():
         pages = [await host.result("tools/list")]
         while "nextCursor" in pages[-1]:
             pages.append(await host.result("tools/list", {"cursor": pages[-1]["nextCursor"]}))
-    names = [tool["name"] for page in pages for tool in page["tools"]]
-    assert len(pages[0]["tools"]) == 7
-    assert len(names) == len(set(names))
-    assert {"read", "write", "edit", "bash", "ls", "glob", "grep"} <= set(names)
+        assert len(pages[0]["tools"]) == 7
+        return [tool["name"] for page in pages for tool in page["tools"]]
+
+    async with stdio_host(COMMANDS["catalog"], place.env) as host:
+        before = await names()
+        assert {"read", "write", "edit", "bash", "ls", "glob", "grep"} <= set(before)
+        place.harness("server", "add", "up", "--", sys.executable, upstream.__file__, json.dumps({"tools": ["echo"]}))
+        await host.next("notifications/tools/list_changed")
+        assert sorted(await names()) == sorted({*before, "mcp_up_echo"})
