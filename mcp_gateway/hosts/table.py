@@ -55,6 +55,9 @@ class Host:
 
 
 def _claude_code(machine: Machine) -> list[Path]:
+    # Where an early version has left this file, it is read in place of the other.
+    if os.path.exists(early := machine.folder("CLAUDE_CONFIG_DIR", machine.home / ".claude") / ".config.json"):
+        return [early]
     return [machine.folder("CLAUDE_CONFIG_DIR", machine.home) / ".claude.json"]
 
 
@@ -110,10 +113,11 @@ def _codex(machine: Machine) -> list[Path]:
     return [machine.folder("CODEX_HOME", machine.home / ".codex") / "config.toml"]
 
 
+IN_TRUSTED_FOLDER = "start a new session, in a folder that you have trusted"
 HOSTS = {
     host.name: host
     for host in (
-        Host("claude-code", "Claude Code", _claude_code, "start a new session", program="claude", typed=True),
+        Host("claude-code", "Claude Code", _claude_code, IN_TRUSTED_FOLDER, program="claude", typed=True),
         Host(
             "claude-desktop",
             "Claude Desktop",
@@ -124,13 +128,7 @@ HOSTS = {
         Host("vscode", "VS Code", _vscode, "reload the window", key="servers", program="code", typed=True),
         Host("windsurf", "Windsurf", _windsurf, "restart it"),
         Host("zed", "Zed", _zed, "restart it", key="context_servers", program="zed"),
-        Host(
-            "gemini-cli",
-            "Gemini CLI",
-            _gemini,
-            "start a new session; it starts servers only in a folder that you have trusted",
-            program="gemini",
-        ),
+        Host("gemini-cli", "Gemini CLI", _gemini, IN_TRUSTED_FOLDER, program="gemini"),
         Host("codex", "Codex CLI", _codex, "start a new session", key="mcp_servers", program="codex"),
     )
 }

@@ -6,18 +6,6 @@ from django.core.management import CommandError, call_command
 
 from mcp_gateway.hosts.saved import ENV_FILE
 
-MOVERS = (
-    *("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME"),
-    *("VSCODE_PORTABLE", "VSCODE_APPDATA", "FLATPAK_XDG_CONFIG_HOME"),
-)
-
-
-@pytest.fixture(autouse=True)
-def _no_real_hosts(monkeypatch):
-    """These would lead the installer out of the temporary home, to a developer's own configs."""
-    for name in MOVERS:
-        monkeypatch.delenv(name, raising=False)
-
 
 @pytest.fixture
 def user(tmp_path, monkeypatch):

@@ -76,6 +76,12 @@ def test_a_config_that_a_variable_has_moved_is_found(tmp_path, name, variable, f
     assert HOSTS[name].files(Machine("linux", {"HOME": str(tmp_path), variable: str(tmp_path / "moved")})) == [path]
 
 
+def test_claude_codes_early_config_wins_as_it_does_in_the_host(tmp_path):
+    write(tmp_path / ".claude.json", "{}")
+    early = write(tmp_path / ".claude/.config.json", "{}")
+    assert HOSTS["claude-code"].files(Machine("linux", {"HOME": str(tmp_path)})) == [early]
+
+
 def test_the_packaged_claude_desktop_is_preferred_and_two_packages_stop_it(tmp_path):
     desktop, machine = HOSTS["claude-desktop"], Machine("win32", {"USERPROFILE": str(tmp_path)})
     packaged = "AppData/Local/Packages/Claude_{}/LocalCache/Roaming/Claude/claude_desktop_config.json".format

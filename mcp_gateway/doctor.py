@@ -1,0 +1,217 @@
+"""Try each thing that Harness depends on, and say how to mend what fails."""
+
+import asyncio
+import io
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from django.apps import apps
+from django.core.management import call_command
+from django.utils import timezone
+
+from conversations.messages import Turn
+from conversations.providers import Request, model_resolve
+from conversations.providers.endpoints import FAKE
+from harness_site import home, server
+from harness_site.caller import owner
+from harness_site.config import LOOPBACK_HOSTS, config
+from harness_site.db import db
+from harness_site.errors import HarnessError
+from mcp_gateway.apps.app import App, Status
+from mcp_gateway.apps.configured import ServerApp
+from mcp_gateway.apps.relay import RelayedApp
+from mcp_gateway.apps.services import app_list, app_problems
+from mcp_gateway.hosts.entry import NAME, Entry, is_foreign
+from mcp_gateway.hosts.files import servers_read
+from mcp_gateway.hosts.probe import entry_probe
+from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, settings_saved
+from mcp_gateway.hosts.table import HOSTS, Host, Machine
+from mcp_gateway.server.daemon import Daemon, Interrupted
+from mcp_gateway.server.rpc import Json
+from runs import sandbox
+from runs.models import Leased, Schedule
+
+MODEL_SECONDS = 60
+DAEMON_SECONDS = 10
+
+
+class Finding(NamedTuple):
+    state: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str
+
+
+async def findings() -> AsyncIterator[Finding]:
+    daemon, its_model = await _daemon()
+    yield await _model(its_model)
+    yield await _sandbox()
+    yield daemon
+    for check in (HostChecks().check, _apps):
+        for finding in await check():
+            yield finding
+
+
+async def _model(of_daemon: str) -> Finding:
+    try:
+        model = model_resolve()
+    except HarnessError as error:
+        if of_daemon:
+            return Finding("warn", "model", f"The daemon uses {of_daemon}. Not tried, as this shell has no key for it.")
+        return Finding("FAIL", "model", error.message)
+    if model.endpoint is FAKE:
+        return Finding("warn", "model", "It is the scripted one. For real work, unset HARNESS_PROVIDER and set a key.")
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(MODEL_SECONDS):
+            await model.complete(Request("Answer in one word.", [Turn(role="user", content="Say OK.")], []), _ignore)
+    except TimeoutError:
+        fix = f"Check {model.endpoint.url_variable} and any proxy."
+        return Finding("FAIL", "model", f"{model.name} did not answer within {MODEL_SECONDS} s. {fix}")
+    except HarnessError as error:
+        text = error.message.replace(", then continue the run", "").replace("Continue the run", "Try again")
+        return Finding("FAIL", "model", text)
+    return Finding("ok", "model", f"{model.name} answered in {time.monotonic() - began:.1f} s.")
+
+
+def _ignore(*delta: object) -> None:
+    pass
+
+
+async def _sandbox() -> Finding:
+    (folder := home.path("doctor")).mkdir(exist_ok=True)
+    try:
+        done = await sandbox.git(owner().replace(workspace=str(folder)), "--version")
+    except HarnessError as error:
+        return Finding("FAIL", "sandbox", error.message)
+    if not done.ok:
+        return Finding("FAIL", "sandbox", f"git does not run in it: {done.error} Check that git runs outside it.")
+    here = sandbox.enforcement()
+    return Finding("warn" if here.gaps else "ok", "sandbox", here.summary)
+
+
+async def _daemons(things: str) -> list[Json]:
+    """One of the running daemon's lists."""
+    client = Daemon(start=False)
+    try:
+        page = await client.json(dict[str, list[Json]], "GET", f"/v1/{things}", timeout=DAEMON_SECONDS)
+    finally:
+        await client.close()
+    return page.get(things.rpartition("/")[2], [])
+
+
+async def _daemon() -> tuple[Finding, str]:
+    """And its default model, if it runs and has one."""
+    running = home.daemon_running()
+    try:
+        if not running and not config.api_key and config.host in LOOPBACK_HOSTS:
+            server.listen()[0].close()
+            return Finding("ok", "daemon", f"Not running. A host starts it, and so does: {home.command('serve')}"), ""
+        models = await _daemons("models")
+    except HarnessError as error:
+        silent = f"It did not answer. End it, and let it start again: {home.command('stop')}"
+        return Finding("FAIL", "daemon", silent if isinstance(error, Interrupted) else error.message), ""
+    where = f"Running at {running.url} (process {running.pid})" if running else f"Running at {config.url}"
+    if not (model := next((each["id"] for each in models if each["default"]), "")):
+        fix = f"With a key in {ENV_FILE}, end it and let it start again: {home.command('stop')}"
+        return Finding("FAIL", "daemon", f"{where}, with no model. {fix}"), ""
+    return Finding("ok", "daemon", f"{where}, with {model}."), model
+
+
+def _work_waits() -> bool:
+    leased = [kind for kind in apps.get_models() if issubclass(kind, Leased)]
+    unfinished = any(kind._default_manager.filter(due_at__isnull=False).exists() for kind in leased)
+    return unfinished or Schedule.objects.filter(next_at__lte=timezone.now()).exists()
+
+
+class HostChecks:
+    def __init__(self) -> None:
+        self.probes: dict[bytes, asyncio.Task[int]] = {}
+        """Most hosts have the same entry, which is launched once."""
+
+    async def check(self) -> list[Finding]:
+        was_running = home.daemon_running()
+        # A daemon would take up that work, and be stopped in the middle of it.
+        self.may_start = bool(was_running) or not await db(_work_waits)
+        try:
+            found = [finding for host in HOSTS.values() for finding in await self._host(host)]
+        finally:
+            if self.probes and not was_running and self.may_start:
+                await asyncio.to_thread(call_command, "stop", stdout=io.StringIO())
+        if not found:
+            return [Finding("warn", "hosts", f"None was found. Once one is installed: {home.command('init_hosts')}")]
+        unsaved = [*model_settings_unsaved(), *{"PATH"} - settings_saved().keys()]
+        if self.probes and unsaved:
+            problem = f"A daemon that a host starts will lack this shell's {', '.join(unsaved)}."
+            found.append(Finding("warn", "settings", f"{problem} At a terminal, run: {home.command('init_hosts')}"))
+        return found
+
+    async def _host(self, host: Host) -> list[Finding]:
+        try:
+            entries = {path: servers_read(path=path, key=host.key).get(NAME) for path in host.files(Machine())}
+        except HarnessError as error:
+            return [Finding("FAIL", host.title, error.message)]
+        return [await self._entry(host, path, written) for path, written in entries.items()]
+
+    async def _entry(self, host: Host, path: Path, written: Any) -> Finding:
+        register = home.command("init_hosts", "--host", host.name)
+        if written is None:
+            return Finding("warn", host.title, f"Harness is not in {path}. To add it: {register}")
+        if is_foreign(written):
+            return Finding("warn", host.title, f'"{NAME}" in {path} is not our bridge. Rename it, then: {register}')
+        try:
+            entry = msgspec.convert(written, Entry)
+        except msgspec.ValidationError as error:
+            return Finding("FAIL", host.title, f"The entry in {path} is wrong: {error}. To rewrite it: {register}")
+        if written.get("enabled") is False or written.get("disabled") is True:
+            return Finding("warn", host.title, f"The entry in {path} is switched off. Switch it on there.")
+        if (its_home := _home_of(entry)) != config.home:
+            return Finding("warn", host.title, f"The entry in {path} is for {its_home}. To use this home: {register}")
+        if not self.may_start:
+            entry = msgspec.structs.replace(entry, args=[word for word in entry.args if word != "--start"])
+        if (key := msgspec.json.encode(entry, order="sorted")) not in self.probes:
+            self.probes[key] = asyncio.create_task(entry_probe(entry, call=self.may_start))
+        try:
+            count = await self.probes[key]
+        except HarnessError as error:
+            fix = "" if error.code == "call_failed" else f" To rewrite it: {register}"
+            return Finding("FAIL", host.title, f"The entry in {path} fails. {error.message}{fix}")
+        held = "" if self.may_start else " No daemon was started, since it would take up unfinished work."
+        return Finding("ok", host.title, f"The entry in {path} launches, with {count} tools.{held}")
+
+
+def _home_of(entry: Entry) -> Path:
+    folder = entry.env.get("HARNESS_HOME") or "~/.harnessd"
+    if folder.startswith("~/"):
+        folder = os.path.join(entry.env.get("HOME") or Path.home(), folder[2:])
+    return Path("/", folder).resolve()
+
+
+async def _apps() -> list[Finding]:
+    # A second copy of a server could trip over the port or the lock of the daemon's.
+    in_use = set()
+    with suppress(HarnessError):
+        if home.daemon_running():
+            in_use = {each["name"] for each in await _daemons("mcp/servers") if each["status"] == Status.RUNNING}
+    found = await asyncio.gather(*(_app(app, app.bundle_id in in_use) for app in await app_list(owner())))
+    return found + [Finding("FAIL", "apps", problem) for problem in await app_problems(owner())]
+
+
+async def _app(app: App, in_use: bool) -> Finding:
+    if app.status is Status.OFF:
+        return Finding("ok", app.bundle_id, "Switched off.")
+    try:
+        if isinstance(app, RelayedApp) and not in_use:
+            await app.connect()
+    except HarnessError as error:
+        fix = ""
+        if isinstance(app, ServerApp) and error.code != "unauthorized":
+            remove = home.command("server", "remove", app.bundle_id)
+            fix = " Correct it in " + ("HARNESS_MCP_SERVERS." if app.server.declared_by else f"the admin, or: {remove}")
+        return Finding("FAIL", app.bundle_id, error.message + fix)
+    kind = "Connected" if isinstance(app, RelayedApp) else "Built in"
+    return Finding("ok", app.bundle_id, f"{kind}, with {len(app.tools)} tool{'s' * (len(app.tools) != 1)}.")

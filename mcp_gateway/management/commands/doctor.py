@@ -1,0 +1,28 @@
+import asyncio
+from typing import Any
+
+from django.core.management import CommandError
+
+from harness_site.commands import HarnessCommand
+from harness_site.config import config
+from mcp_gateway.doctor import findings
+from runs.supervisor import supervise
+
+
+class Command(HarnessCommand):
+    help = "Try the model, the sandbox, the daemon, each host's entry and each app, and name each fix."
+
+    def handle(self, **options: Any) -> None:
+        config.model_retry_seconds = 1  # A run has reason to wait for a model that is down.
+        if failures := asyncio.run(self._report()):
+            raise CommandError(f"These need mending: {', '.join(failures)}.")
+
+    async def _report(self) -> list[str]:
+        styles = {"ok": self.style.SUCCESS, "warn": self.style.WARNING, "FAIL": self.style.ERROR}
+        failures = []
+        async with supervise():
+            async for state, subject, text in findings():
+                self.stdout.write(f"{styles[state](state.ljust(4))}  {subject:<20}  {' '.join(text.splitlines())}")
+                self.stdout.flush()
+                failures += [subject] * (state == "FAIL")
+        return failures
