@@ -1,0 +1,121 @@
+"""A backup of a live home, and what a restore will and will not do."""
+
+import json
+import sqlite3
+import zipfile
+from contextlib import closing
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.gateway import step
+from tests.support.model_server import Hold, call, say
+
+SECRET = "the-vault-s-own-word"
+APP = "io.webharness.canary"
+
+
+def use(daemon, tool, **args):
+    """Call the canary, and say yes if it asks."""
+
+    def gateway(name, **arguments):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
+        return daemon.post("/mcp/gateway", **message)["result"]["structuredContent"]
+
+    daemon.http.headers["Authorization"] = f"Bearer {daemon.owner_key}"
+    job_id = gateway("wh_call", steps=[step(f"{APP}.{tool}", **args)], sync=False)["jobId"]
+    while (job := daemon.get(f"/v1/jobs/{job_id}"))["status"] not in ("completed", "failed"):
+        for approval in daemon.get("/v1/approvals", status="pending")["approvals"]:
+            daemon.post(f"/v1/approvals/{approval['id']}/approve")
+    assert job["status"] == "completed", job
+    return job["result"]
+
+
+@pytest.fixture(scope="module")
+def live(model, tmp_path_factory):
+    """A daemon that was backed up in the middle of a run, and that has since finished it."""
+    daemon = Daemon(tmp_path_factory.mktemp("live"), model).start()
+    daemon.owner_key, daemon.archive = daemon.key("admin"), daemon.root / "backup.zip"
+    use(daemon, "vault.write", key="word", value=SECRET)
+    use(daemon, "sql.execute", sql="CREATE TABLE notes (text); INSERT INTO notes VALUES ('kept')")
+    use(daemon, "fs.write", path="deep/note.txt", content="kept too")
+    (daemon.root / "outside").write_text("not the app's")
+    (daemon.home / "apps" / APP / "files/link").symlink_to(daemon.root / "outside")
+    (daemon.home / ".env").write_text("HARNESS_MAX_STEPS=77\n")
+    daemon.post("/v1/recipes", name="kept", steps=[step(f"{APP}.vault.list")])
+    daemon.ended = daemon.run(model.script(say("Remember zanzibar.")))["run_id"]
+    hold = Hold()
+    daemon.unfinished = daemon.start_run(
+        model.script(
+            call(
+                "write",
+                path="log",
+                content="once",
+                append=True,
+            ),
+            say("Done.", hold=hold),
+        )
+    )
+    assert hold.reached.wait(20)
+    daemon.said = daemon.harness("backup", daemon.archive)
+    hold.release()
+    assert daemon.wait(daemon.unfinished)["status"] == "completed"
+    yield daemon
+    daemon.stop()
+
+
+def test_a_backup_is_private_follows_no_link_and_replaces_no_file(live):
+    with zipfile.ZipFile(live.archive) as archive:
+        everything = b"".join(map(archive.read, archive.namelist()))
+
+    assert live.archive.stat().st_mode & 0o777 == 0o600
+    assert b"not the app's" not in everything
+    assert "files/link" in live.said.stderr
+    assert "exists" in live.harness("backup", live.archive, check=False).stderr
+
+
+def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no_work(live, new_daemon):
+    restored = new_daemon()
+    restored.owner_key = live.owner_key
+    assert live.unfinished in restored.harness("restore", live.archive).stdout
+    restored.start()
+
+    assert restored.token == live.token
+    assert restored.events(live.ended) == live.events(live.ended)
+    assert restored.get("/v1/conversations/search", q="zanzibar")["results"]
+    assert restored.wait(live.unfinished)["status"] == "cancelled"
+    assert (live.workspace / "log").read_text() == "once"
+    assert use(restored, "vault.read", key="word") == SECRET
+    assert use(restored, "sql.query", sql="SELECT text FROM notes") == [{"text": "kept"}]
+    assert (restored.home / "apps" / APP / "files/deep/note.txt").read_text() == "kept too"
+    assert json.loads((restored.webharness_home / "recipes/kept.json").read_text())["name"] == "kept"
+    assert {(restored.home / name).stat().st_mode & 0o777 for name in ("token", "vault_key", ".env")} == {0o600}
+
+
+def test_a_home_is_replaced_only_when_asked_and_unused_and_from_a_whole_backup(live, new_daemon):
+    used = new_daemon()
+    used.home.mkdir()
+    (used.home / "vault_key").write_text("the old key")
+    (used.home / ".env").write_text("HARNESS_MAX_STEPS=5\n")
+    damaged = bytearray(live.archive.read_bytes())
+    damaged[500] ^= 0xFF
+    (used.root / "damaged.zip").write_bytes(damaged)
+
+    def refusal(daemon, *arguments):
+        done = daemon.harness("restore", *arguments, check=False)
+        assert done.returncode == 1
+        return done.stderr
+
+    assert "already running" in refusal(live, live.archive, "--replace")
+    assert "--replace" in refusal(used, live.archive)
+    assert "Nothing was changed" in refusal(used, used.root / "damaged.zip", "--replace")
+    with closing(sqlite3.connect(used.home / "db.sqlite3")) as other_process:
+        other_process.executescript("PRAGMA journal_mode=WAL; CREATE TABLE old (x)")
+        assert "Another process" in refusal(used, live.archive, "--replace")
+    assert (used.home / "vault_key").read_text() == "the old key"
+
+    used.harness("restore", live.archive, "--replace")
+    [aside] = used.home.glob("replaced-*")
+    assert {file.name for file in aside.iterdir()} == {"vault_key", "db.sqlite3"}
+    assert (used.home / "vault_key").read_text() == (live.home / "vault_key").read_text()
+    assert [(used.home / name).read_text()[-3:] for name in (".env", ".env.restored")] == ["=5\n", "77\n"]
