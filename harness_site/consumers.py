@@ -10,9 +10,10 @@ import msgspec
 from channels.generic.http import AsyncHttpConsumer
 
 from harness_site import guard
+from harness_site.admission import ANONYMOUS_BYTES, body_too_large, sender_check
 from harness_site.caller import Caller
 from harness_site.config import config
-from harness_site.errors import Busy, Forbidden, HarnessError, TooLarge, internal_error
+from harness_site.errors import Busy, Forbidden, HarnessError, internal_error
 from harness_site.keys import callers
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,8 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
             if message["type"] == "http.disconnect":
                 return None
             parts.append(message.get("body", b""))
+            if size <= ANONYMOUS_BYTES < size + len(parts[-1]):
+                await sender_check(self.headers)
             size += len(parts[-1])
             if not message.get("more_body") and size <= config.max_body_bytes:
                 return b"".join(parts)
@@ -135,8 +138,8 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         await self.send_body(first, more_body=True)
 
 
-def body_too_large() -> TooLarge:
-    return TooLarge(f"A request's body may be {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES).")
+def open_streams() -> int:
+    return len(_streams)
 
 
 class HealthConsumer(LeanConsumer):

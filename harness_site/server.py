@@ -36,6 +36,10 @@ def listen() -> tuple[socket.socket, str]:
 def serve_with_daphne(application: Application, listener: socket.socket, lifetime: Lifetime) -> None:
     from daphne import server as daphne
 
+    from harness_site import bounded_daphne
+
+    bounded_daphne.install()
+
     def start() -> None:
         daphne.reactor.adoptStreamPort(listener.fileno(), listener.family, server.http_factory)
         task.add_done_callback(lambda _: daphne.reactor.crash())
@@ -55,9 +59,17 @@ def serve_with_uvicorn(application: Application, listener: socket.socket, lifeti
     import uvicorn
     import uvloop
 
+    from harness_site.bounded_uvicorn import Protocol
+
     async def main() -> None:
         options = uvicorn.Config(
-            application, lifespan="off", ws="none", log_config=None, access_log=False, proxy_headers=False
+            application,
+            lifespan="off",
+            http=Protocol,
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
         )
         options.timeout_keep_alive = 75
         options.load()

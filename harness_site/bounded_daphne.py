@@ -1,0 +1,67 @@
+"""Daphne stores a whole body before the application hears of it. This applies `admission` while it arrives."""
+
+import asyncio
+import io
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from daphne import http_protocol
+
+from harness_site.admission import ANONYMOUS_BYTES, body_too_large, sender_check
+from harness_site.config import config
+from harness_site.errors import HarnessError, Unavailable
+
+# Closing on a client that is still sending resets the connection, which can cost it the answer.
+LINGER_SECONDS = 2
+
+
+class Request(http_protocol.WebRequest):  # type: ignore[misc]
+    _checking: asyncio.Task[None] | None = None
+    _is_refused = _is_whole = False
+
+    def gotLength(self, length: int | None) -> None:  # noqa: N802
+        self.content = io.BytesIO()
+        self._parsePOSTFormSubmission = False  # Django does, once the request has been let in.
+        self.requestHeaders.removeHeader(b"daphne-root-path")  # It would let any client change our links.
+        if length and length > config.max_body_bytes:
+            self._refuse(body_too_large())
+
+    def handleContentChunk(self, data: bytes) -> None:  # noqa: N802
+        if self._is_refused:
+            return
+        self.content.write(data)
+        if self.content.tell() > config.max_body_bytes:
+            self._refuse(body_too_large())
+        elif self.content.tell() > ANONYMOUS_BYTES and not self._checking:
+            self.transport.pauseProducing()
+            self._checking = asyncio.get_running_loop().create_task(self._check(self.transport))
+
+    def requestReceived(self, *request_line: bytes) -> None:  # noqa: N802
+        self._is_whole = True
+        if not self._is_refused:
+            super().requestReceived(*request_line)
+
+    async def _check(self, transport: Any) -> None:
+        try:
+            await sender_check({name.lower(): values[-1] for name, values in self.requestHeaders.getAllRawHeaders()})
+        except Exception as error:
+            # A body that has arrived meanwhile is the application's, which makes the same check.
+            if self.channel and not (self._is_whole or self._is_refused):
+                self._refuse(error if isinstance(error, HarnessError) else Unavailable("The key cannot be checked."))
+        transport.resumeProducing()
+
+    def _refuse(self, error: HarnessError) -> None:
+        self._is_refused = True
+        self.content.truncate(0)
+        self.requestHeaders.removeHeader(b"expect")
+        body = msgspec.json.encode(error.as_json())
+        headers = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
+        lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}"]
+        lines += (f"{name}: {value}" for name, value in (headers | error.headers).items())
+        self.transport.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
+        asyncio.get_running_loop().call_later(LINGER_SECONDS, self.transport.abortConnection)
+
+
+def install() -> None:
+    http_protocol.WebRequest = Request
