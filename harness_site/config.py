@@ -84,11 +84,21 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Announce questions, approvals and ended runs on the desktop, where there is one."""
     keep_changes_days: Amount = 30
     """How long an ended run's diff and undo, and an idle conversation's clone, are kept."""
+    keep_events_days: Amount = 30
+    """How long an ended run's events and webhook deliveries are kept. Its result and conversation stay."""
+    keep_jobs_days: Amount = 30
+    """How long an ended job is kept."""
+    keep_audit_days: Amount = 365
+    """How long the audit log and answered approvals are kept."""
+    keep_cache_days: Amount = 30
+    """How long the package caches of an idle workspace are kept."""
     lease_seconds: Amount = 9
     """How long a silent process keeps its work before another takes it over."""
 
     max_body_bytes: Count = 8 * MIB
     """An HTTP body or a stdio line."""
+    max_log_bytes: Count = 8 * MIB
+    """The file of `serve --log-file`, which then replaces the one older file."""
     max_json_depth: Count = 64
     """Nesting in a JSON message."""
     max_prompt_bytes: Count = MIB

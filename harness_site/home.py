@@ -54,7 +54,7 @@ def secret(name: str, prefix: str = "") -> str:
     if not file.exists():
         with locked("secrets"):
             if not file.exists():
-                write_private(file, prefix + secrets.token_urlsafe(32) + "\n")
+                write_private(file, prefix + secrets.token_urlsafe(40) + "\n")
     return file.read_text(encoding="utf-8-sig").strip()
 
 

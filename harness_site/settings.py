@@ -11,7 +11,13 @@ SECRET_KEY = home.secret("secret_key")
 DEBUG = False
 ALLOWED_HOSTS = ["*"]  # `guard.py` checks Host and Origin ahead of every route, Django's or not.
 CSRF_TRUSTED_ORIGINS = [config.public_url] if config.public_url else []
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = config.public_url.startswith("https://")
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = config.public_url.startswith("https://")
+if SECURE_SSL_REDIRECT:
+    # `web.py` then takes a request for HTTPS unless the proxy says otherwise, so plain loopback is not redirected.
+    CSRF_TRUSTED_ORIGINS += [f"http://{host}:{config.port}" for host in ("localhost", "127.0.0.1", "[::1]")]
+    SECURE_HSTS_SECONDS = 365 * 86_400
+# HSTS for subdomains, and preloading, would bind hosts that are not Harness's.
+SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Cookies ignore ports, so the usual names would clash with other Django sites on localhost.
 SESSION_COOKIE_NAME = "harness_session"
 CSRF_COOKIE_NAME = "harness_csrf"
@@ -41,6 +47,8 @@ HARNESS_DUTIES: list[str] = [
     "mcp_gateway.apps.configured.servers_keep_up",
     "runs.changes.storage.prune_hourly",
     "runs.schedules.schedules_fire",
+    "runs.retention.prune_hourly",
+    "recipes.retention.prune_hourly",
 ]
 HARNESS_SCHEDULED_RECIPES = "recipes.scheduled"
 
@@ -118,7 +126,7 @@ SPECTACULAR_SETTINGS = {
 LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "formatters": {"plain": {"()": "harness_site.logs.Formatter"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {

@@ -4,6 +4,7 @@ from django.views.generic import RedirectView
 
 from harness_site import api, login, views
 from mcp_gateway.views import sign_in_callback
+from runs.metrics import MetricsApi
 
 admin.autodiscover()
 
@@ -13,6 +14,7 @@ urlpatterns = [
     path("v1/", include("mcp_gateway.api")),
     path("v1/schema", views.SchemaApi.as_view()),
     re_path(r"^v1/", api.no_such_route),
+    path("metrics", MetricsApi.as_view()),
     path("admin/login/<str:secret>", login.login_by_link, name="login-link"),
     path("admin/oauth/<str:issuer>/callback", sign_in_callback),
     path("admin/", admin.site.urls),

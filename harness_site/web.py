@@ -8,6 +8,7 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+from django.conf import settings
 from django.core import signals
 from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.base import BaseHandler
@@ -24,6 +25,8 @@ class DjangoConsumer(LeanConsumer):
         await self.send_whole(*await asyncio.get_running_loop().run_in_executor(_threads, self._respond, body))
 
     def _respond(self, body: bytes) -> tuple[int, bytes, Headers]:
+        if settings.SECURE_SSL_REDIRECT and self.headers.get(b"x-forwarded-proto") != b"http":
+            self.scope["scheme"] = "https"
         signals.request_started.send(sender=type(self), scope=self.scope)
         with closing(_handler.get_response(ASGIRequest(self.scope, io.BytesIO(body)))) as response:
             del response["Content-Length"]

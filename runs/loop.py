@@ -48,7 +48,7 @@ async def execute(run: Run, lease: Lease) -> None:
                 session.has_mail = True
     finally:
         session.journal.close()
-    logger.info("%s %s (%s) after %d steps", run.id, run.status, run.stop_reason, run.steps)
+    logger.info("%s (%s) after %d steps", run.status, run.stop_reason, run.steps)
     if not run.parent_id and run.status != Run.Status.CANCELLED:
         desktop.notify(f"Harness run {run.status}", run.error or run.output)
 

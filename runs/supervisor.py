@@ -13,7 +13,7 @@ from django.conf import settings
 from django.db import DatabaseError
 from django.utils.module_loading import import_string
 
-from harness_site import bus
+from harness_site import bus, logs
 from harness_site.config import config
 from harness_site.db import db, main_loop
 from runs import leases
@@ -88,6 +88,7 @@ class _Crew:
         return lease
 
     async def _execute(self, executor: Executor, work: Leased, lease: Lease) -> None:
+        logs.work_id.set(work.id)
         try:
             await executor(work, lease)
         finally:

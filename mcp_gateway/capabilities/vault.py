@@ -4,10 +4,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from harness_site import logs
 from harness_site.db import db
 from harness_site.errors import NotFound
 from mcp_gateway.capabilities.base import NoArgs, capability
 from mcp_gateway.models import VaultEntry
+from recipes.steps import secrets_in
 from runs.tool import Args, Call, Tier
 
 
@@ -28,12 +30,14 @@ async def read(call: Call, args: KeyArgs, app: str) -> Any:
     """Get the secret that is stored under a key in the app's encrypted vault."""
     if not (entry := await db(VaultEntry.objects.filter(app=app, key=args.key).first)):
         raise _missing(app, args.key)
+    logs.conceal(*secrets_in(entry.value))
     return entry.value
 
 
 @capability("vault.write", Tier.SENSITIVE, tags=("password", "token", "save"))
 async def write(call: Call, args: WriteArgs, app: str) -> dict[str, Any]:
     """Store a secret under a key in the app's encrypted vault, in place of any that was there."""
+    logs.conceal(*secrets_in(args.value))
     await call.session.write(
         lambda: VaultEntry.objects.update_or_create(app=app, key=args.key, defaults={"value": args.value})
     )

@@ -98,13 +98,16 @@ class Daemon:
             if self._closed or home.daemon_running():
                 return
             log = home.path("daemon.log")
+            serve = ("serve", f"--log-file={log}")
+            if log.exists() and log.stat().st_size > config.max_log_bytes:
+                log.replace(f"{log}.1")  # A daemon that cannot start rotates nothing.
             alive, held = os.pipe()  # The daemon holds one end, so the other says when it has died.
             with open(os.open(log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as file, open(alive) as died:
                 offset = file.tell()
                 with open(held, "w"):
                     # By way of a shell that exits at once: some hosts end a server's whole tree of processes.
                     subprocess.run(
-                        ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", "harness_site", "serve"],
+                        ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", "harness_site", *serve],
                         cwd="/",
                         env=_environment(),
                         stdout=file,

@@ -34,6 +34,7 @@ def cache_folder(workspace: str) -> Path:
 def layout(workspace: str, origin: str) -> Layout:
     given, repository, cache = machine(workspace), repository_of(workspace), str(cache_folder(workspace))
     os.makedirs(cache, exist_ok=True)
+    os.utime(cache)  # Retention deletes the caches that lie idle.
     rules = [*given.rules, (cache, "write"), *carve(workspace, "write", given.hidden)]
     if repository and repository.git_dir != f"{workspace}/.git":
         rules += carve(repository.git_dir, "write", given.hidden)

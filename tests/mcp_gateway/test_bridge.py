@@ -145,7 +145,7 @@ async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs
         assert "OF_THE_HOST" not in daemon.environ()
         assert daemon.environ()["PATH"].startswith("/saved/bin:")
         log = (place.home / "daemon.log").read_text()
-        assert (log.count("is serving at"), "already running" in log) == (1, False)
+        assert (log.count("is serving at"), "already running" in log, "/admin/login/" in log) == (1, False, False)
     finally:
         place.harness("stop")
     assert not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 
 from django.conf import settings
@@ -13,7 +14,7 @@ from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
 from conversations.providers import model_resolve, warm_up
-from harness_site import home, server
+from harness_site import home, logs, server
 from harness_site.commands import HarnessCommand
 from harness_site.config import Config, config
 from harness_site.errors import HarnessError
@@ -28,6 +29,11 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--server", choices=server.SERVERS, default="daphne", help="uvicorn is faster.")
+        parser.add_argument(
+            "--log-file",
+            type=Path,
+            help="Log there instead of to stderr, within a size limit, and print no login link.",
+        )
 
     def handle(self, **options: Any) -> None:
         with home.daemon_lock() as lock:
@@ -39,7 +45,9 @@ class Command(HarnessCommand):
             application = import_string(settings.ASGI_APPLICATION)
             get_resolver().check()
             registry.built_in()
-            greeting = _greeting(url)
+            if options["log_file"]:
+                logs.log_to(options["log_file"])
+            greeting = _greeting(url, with_link=not options["log_file"])
             server.SERVERS[options["server"]](application, listener, lambda: self._live(greeting))
             # All is saved. A thread that is stuck in a download or a view must not keep the process.
             logging.shutdown()
@@ -58,7 +66,7 @@ class Command(HarnessCommand):
             await stopping.wait()
 
 
-def _greeting(url: str) -> str:
+def _greeting(url: str, *, with_link: bool) -> str:
     try:
         model = model_resolve().name
     except HarnessError as error:
@@ -67,9 +75,10 @@ def _greeting(url: str) -> str:
     if config.home != Config().home.expanduser().resolve():
         variables["HARNESS_HOME"] = str(config.home)
     entry = {"mcpServers": {"harness": {"command": str(home.script("harness-mcp")), "env": variables}}}
+    admin = f"{login_link_create()}  (signs you in, once)" if with_link else f"For a link: {home.command('login')}"
     return f"""Harness is serving at {url}
 
-  Admin      {login_link_create()}  (signs you in, once)
+  Admin      {admin}
   REST       {url}/v1/runs
   MCP        {url}/mcp
   Key        {config.home / "token"}

@@ -1,0 +1,26 @@
+"""What ended jobs leave behind."""
+
+import asyncio
+
+from django.db.models import Q
+
+from harness_site.config import config
+from recipes.models import Job
+from runs.models import Grant, Run
+from runs.retention import EVERY_SECONDS, days_ago, rows_delete
+
+
+async def prune() -> None:
+    # Nothing records that a connection has ended, so its grants go by age.
+    spent = Q(only_for__in=Job.objects.filter(status__in=Job.ENDED).values("id"))
+    old = Q(created_at__lt=days_ago(config.keep_jobs_days))
+    grants = Grant.objects.exclude(only_for="").filter(spent | old)
+    for kind in (Run, Job):
+        grants = grants.exclude(only_for__in=kind.objects.filter(status__in=kind.UNFINISHED).values("id"))
+    await rows_delete(grants)
+    await rows_delete(Job.objects.filter(status__in=Job.ENDED, ended_at__lt=days_ago(config.keep_jobs_days)))
+
+
+async def prune_hourly() -> None:
+    await prune()
+    await asyncio.sleep(EVERY_SECONDS)
