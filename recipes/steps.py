@@ -46,7 +46,7 @@ def is_built_in(tool: Tool) -> bool:
 
 async def step_target(caller: Caller, plan: Plan, tool: Tool, arguments: Json) -> tuple[Tool, Json]:
     """The tool that will do the work, and its arguments. Passing a call on escapes none of the rules here."""
-    while tool.name == RELAY and is_built_in(tool):
+    while tool.name == RELAY and not tool.fingerprint:  # With one, another process serves it.
         relayed = tool.parse(arguments)
         tool, arguments = step_tool(await tool_resolve(caller, relayed.tool, app=relayed.server), plan), relayed.args
     return tool, arguments

@@ -11,6 +11,8 @@ from runs.tool import HARNESS_APP, Tool
 CANARY_APP = "io.webharness.canary"
 BUILT_IN_NAMES = {CANARY_APP: "Canary", HARNESS_APP: "Harness"}
 RESERVED_NAMES = {*BUILT_IN_NAMES, "canary"}
+TEXT_IS_JSON = "io.webharness/textIsJson"
+"""In a result's `_meta`. Before 2026-07-28 only an object can be structured content, and a value may be a list."""
 BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
 

@@ -13,8 +13,8 @@ from mcp.client.session import ClientSession
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 from pydantic import ValidationError
 
-from harness_site.text import clean
-from mcp_gateway.apps.app import Failure
+from harness_site.text import clean, json_decode
+from mcp_gateway.apps.app import TEXT_IS_JSON, Failure
 from mcp_gateway.apps.transports import Refused, Streams
 from mcp_gateway.models import ListedTool
 from runs.tool import Result
@@ -79,6 +79,8 @@ class Link:
         if result.is_error:
             raise Failure("server_error", text or str(result.structured_content or "It gave no reason."))
         blocks = tuple(_json(block) for block in result.content if block.type != "text")
+        if (result.meta or {}).get(TEXT_IS_JSON):
+            return Result(json_decode(text), blocks)
         return Result(text if result.structured_content is None else result.structured_content, blocks)
 
     async def list_resources(self) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Apps that announce themselves with a file in `WEBHARNESS_HOME/apps`."""
 
 import asyncio
+import dataclasses
 import functools
 import os
 import time
@@ -18,7 +19,7 @@ from harness_site.text import shorten
 from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES, AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
 from mcp_gateway.apps.relay import RelayedApp
-from mcp_gateway.capabilities import KNOWN, TIERS
+from mcp_gateway.capabilities import KNOWN, TIERS, capability_tools
 from mcp_gateway.hosts.files import config_parse
 from mcp_gateway.models import ListedTool
 from runs.tool import Call, Result, Tier, Tool
@@ -49,6 +50,8 @@ class PortFile(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     capabilities: tuple[Name | Declared, ...] = ()
     timeout_ms: Annotated[int, Meta(ge=1, le=86_400_000)] = 5000
     shared: bool = False
+    hosted: bool = False
+    """`run_app` serves it, and leaves to the gateway whatever has to ask a person."""
 
 
 def _is_alive(process: "psutil.Process | None") -> bool:
@@ -106,6 +109,9 @@ class PortFileApp(RelayedApp):
 
     def _tool(self, declared: Declared) -> Tool:
         served, known = self._served(declared.name), KNOWN.get(declared.name)
+        if self.file.hosted and known and known.name == "mcp.call":
+            relay = capability_tools(self.bundle_id, [known.name])[0]
+            return dataclasses.replace(relay, tier=max(declared.tier or known.tier, known.tier, key=list(Tier).index))
         tiers = [tier for tier in (declared.tier, TIERS.get(declared.name)) if tier]
         plain = plain_schema(served.schema)
         return Tool(
@@ -118,6 +124,7 @@ class PortFileApp(RelayedApp):
             tier=max(tiers, key=list(Tier).index, default=Tier.DANGEROUS),
             tags=known.tags if known else (),
             read_only=known.read_only if known else served.read_only,
+            must_ask=known.must_ask if known and self.file.hosted else None,
             fingerprint=FINGERPRINT,
         )
 

@@ -1,11 +1,12 @@
 """How a capability is defined, and where an app keeps its data."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness_site import home
-from runs.tool import Args, Tier, Tool, define
+from runs.tool import Args, Handler, Tier, Tool, define
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -25,6 +26,10 @@ def capability(name: str, tier: Tier, **options: Any) -> Callable[[F], F]:
         return handler
 
     return register
+
+
+def bound(handler: Callable[..., Awaitable[Any]], app: str) -> Handler:
+    return functools.partial(handler, app=app)
 
 
 def data_folder(app: str) -> Path:

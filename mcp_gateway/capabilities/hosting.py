@@ -16,7 +16,8 @@ from harness_site.config import config
 from harness_site.consumers import LeanConsumer, Message, Receive, Send
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.text import json_text
-from mcp_gateway.capabilities import TEXT_IS_JSON, capability_tools
+from mcp_gateway.apps.app import TEXT_IS_JSON
+from mcp_gateway.capabilities import capability_tools
 from mcp_gateway.capabilities.base import data_folder
 from mcp_gateway.capabilities.manifest import Manifest
 from mcp_gateway.server import rpc, surfaces
@@ -33,7 +34,7 @@ class HostedApp(Server):
         del self.info["title"]  # By which the gateway would take it for itself.
         self.manifest = manifest
         self.token = secrets.token_urlsafe(32)
-        self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id) if tool.name in manifest.tiers}
+        self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id, manifest.tiers)}
 
     def offers(self) -> rpc.Json:
         return {"tools": {}}
@@ -67,6 +68,8 @@ class HostedApp(Server):
             "token": self.token,
             "pid": os.getpid(),
             "capabilities": [{"name": name, "tier": tier} for name, tier in self.manifest.tiers.items()],
+            "timeoutMs": self.manifest.timeout_ms,
+            "hosted": True,
         }
         port_file = config.webharness_home / "apps" / f"{bundle_id}.json"
         with (data_folder(bundle_id) / "running.lock").open("a") as lock:
@@ -88,10 +91,7 @@ class HostedApp(Server):
 async def _call(call: Call, tool: Tool, arguments: object) -> Result:
     if tool.name == "mcp.call":
         raise Forbidden("Only the gateway can ask for the target's consent. Send mcp.call through wh_call.")
-    args = tool.parse(arguments)
-    if tool.must_ask and (ask := await tool.must_ask(call, args)):
-        raise Forbidden(f"{ask.reason} Use canary.{tool.name}, which asks a person each time.")
-    value = await tool.handler(call, args)
+    value = await tool.handler(call, tool.parse(arguments))
     return value if isinstance(value, Result) else Result(value)
 
 

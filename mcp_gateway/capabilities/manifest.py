@@ -9,12 +9,14 @@ import yaml
 
 from harness_site.errors import Invalid
 from harness_site.text import clean, printable, shorten
-from mcp_gateway.apps.app import RESERVED_NAMES
+from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES
 from mcp_gateway.capabilities import KNOWN
 from runs.tool import Tier
 
 MAX_BYTES = 100_000
-BUNDLE_ID = re.compile(r"[A-Za-z0-9][\w-]*(\.[\w-]+)*", re.ASCII)
+TIMEOUT_MS = 5_000
+SLOW_TIMEOUT_MS = 65_000
+"""For an app with a capability that waits for others, and has a limit of its own."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Manifest:
     name: str
     tiers: dict[str, Tier]
     """By capability."""
+    timeout_ms: int
 
 
 class _Wrong(Exception):
@@ -74,7 +77,7 @@ def _text(node: yaml.Node) -> str:
 def _manifest(root: yaml.Node) -> Manifest:
     """Other keys, such as `window` and `mcp`, are for runtimes that draw an app."""
     fields = _fields(root, "bundleId", "capabilities")
-    if not BUNDLE_ID.fullmatch(bundle_id := _text(fields["bundleId"])):
+    if not BUNDLE_ID.fullmatch(bundle_id := _text(fields["bundleId"])) or len(bundle_id) > 128:
         raise _Wrong(fields["bundleId"], "a bundleId is letters, digits, _ and - between dots: com.example.notes.")
     if bundle_id.lower() in RESERVED_NAMES:
         raise _Wrong(fields["bundleId"], f"{bundle_id} is built in. Choose another bundleId.")
@@ -85,7 +88,12 @@ def _manifest(root: yaml.Node) -> Manifest:
         name, tier = _capability(item)
         if tiers.setdefault(name, tier) is not tier:
             raise _Wrong(item, f"{name} is given twice, with different tiers. Keep one.")
-    return Manifest(bundle_id, (_text(fields["name"]) if "name" in fields else "") or bundle_id, tiers)
+    timeout_ms = SLOW_TIMEOUT_MS if tiers.keys() & {"shell.run", "network.connect"} else TIMEOUT_MS
+    if given := fields.get("timeoutMs"):
+        if not re.fullmatch("[1-9][0-9]{0,6}", _text(given)):
+            raise _Wrong(given, "timeoutMs must be a whole number of milliseconds, such as 30000.")
+        timeout_ms = int(_text(given))
+    return Manifest(bundle_id, (_text(fields["name"]) if "name" in fields else "") or bundle_id, tiers, timeout_ms)
 
 
 def _capability(item: yaml.Node) -> tuple[str, Tier]:

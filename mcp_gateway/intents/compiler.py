@@ -14,7 +14,7 @@ from harness_site.config import config
 from harness_site.db import db, transaction
 from harness_site.errors import HarnessError, Invalid, NotFound, Unavailable
 from harness_site.text import json_decode, json_text, shorten
-from mcp_gateway.capabilities import CANARY
+from mcp_gateway.apps.app import CANARY_APP
 from mcp_gateway.intents.base import Intent, Proposal
 from mcp_gateway.models import VaultEntry
 from recipes.checks import plan_check
@@ -106,7 +106,7 @@ async def propose(intent: Intent) -> Proposal | None:
 async def _model(intent: Intent) -> Model | None:
     app = intent.app
     try:
-        app = app or await app_resolve(intent.caller, config.webharness_default_app or CANARY)
+        app = app or await app_resolve(intent.caller, config.webharness_default_app or CANARY_APP)
     except HarnessError:  # It is not running, or not this tenant's.
         entry = None
     else:

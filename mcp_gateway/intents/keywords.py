@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from harness_site.errors import HarnessError
-from mcp_gateway.capabilities import CANARY
+from mcp_gateway.apps.app import CANARY_APP
 from mcp_gateway.intents.base import Intent, Proposal, may_be_guessed, unquoted
 from recipes.plans import Plan
 from runs.names import tool_resolve
@@ -112,7 +112,7 @@ async def propose(intent: Intent) -> Proposal | None:
 
 async def _tool(intent: Intent, name: str) -> Tool | None:
     """None too if several apps have it, since the intent does not say whose data it means."""
-    for app in (intent.app, *([CANARY] if not intent.app and name.startswith(_ANY_APP) else [])):
+    for app in (intent.app, *([CANARY_APP] if not intent.app and name.startswith(_ANY_APP) else [])):
         try:
             tool = await tool_resolve(intent.caller, name, app=app)
         except HarnessError:

@@ -4,7 +4,7 @@ import secrets
 
 import pytest
 
-from mcp_gateway.capabilities import CANARY
+from mcp_gateway.apps.app import CANARY_APP
 from tests.mcp_gateway.canary.conftest import Gateway
 from tests.support.model_server import call, say
 from tests.support.web_server import web_server
@@ -153,7 +153,7 @@ def test_files_and_commands_share_the_apps_folder(gateway):
 
 def test_neither_files_nor_commands_leave_the_apps_folder(gateway):
     gateway.call("canary.fs.list")
-    beside = gateway.daemon.home / "apps" / CANARY / "beside.txt"
+    beside = gateway.daemon.home / "apps" / CANARY_APP / "beside.txt"
     beside.write_text("private")
     (beside.parent / "files" / "link").symlink_to(beside)
 
