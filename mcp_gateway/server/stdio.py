@@ -25,6 +25,8 @@ GRACE_SECONDS = 1.5
 @functools.cache
 def claim() -> tuple[int, int]:
     """Take the protocol's pipes. From here on `print` goes to stderr, and a child's stdin is empty."""
+    if not (sys.stdin and sys.stdout):
+        raise SystemExit(0)  # The host has gone already.
     pipes = os.dup(0), os.dup(1)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)

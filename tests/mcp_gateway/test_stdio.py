@@ -39,6 +39,11 @@ def test_no_spelling_of_the_proxy_or_bridge_loads_django_and_each_answers_a_clos
     assert "django" not in done.stderr
 
 
+def test_a_server_whose_stdin_is_closed_from_the_start_exits_quietly(daemon):
+    done = subprocess.run(["sh", "-c", '"$0" <&-', script("harness-mcp")], env=daemon.env, capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
 async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(new_daemon, tmp_path):
     workspace, noisy = tmp_path / "chosen", tmp_path / "noisy"
     workspace.mkdir()
