@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test check docs bench pins
+.PHONY: run install test test-cluster faults check docs bench pins
 
 run: install
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -16,6 +16,14 @@ install: .venv/installed
 
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadscope
+
+# The same tests, scaled out. Needs PostgreSQL's and Redis's programs, and starts servers of its own.
+test-cluster: install
+	$(BIN)/python -m tests.support.servers $(MAKE) test
+
+faults: install
+	TEST_KILLS=200 $(BIN)/pytest --capture=no tests/faults
+	TEST_KILLS=200 $(BIN)/python -m tests.support.servers $(BIN)/pytest --capture=no tests/faults
 
 # mypy and Django load the settings, which would otherwise make the real home folder.
 check: export HARNESS_HOME = $(CURDIR)/.venv/check-home

@@ -1,12 +1,15 @@
-"""Full-text search over what users and models said. Triggers keep the index; see the migration."""
+"""Full-text search over what users and models said. The database keeps the index; see the migration."""
 
 import re
 
 import msgspec
 from django.db import connection
+from django.db.models import BooleanField
+from django.db.models.expressions import RawSQL
 
 from conversations.models import Message
 from harness_site.caller import Caller, Scope
+from harness_site.db import IS_SQLITE
 from harness_site.errors import Invalid
 from harness_site.paging import limit_check
 from harness_site.text import clean
@@ -50,6 +53,8 @@ def highlight(text: str, query: str) -> list[tuple[str, bool]]:
 
 
 def _matching_ids(terms: list[str], tenant: str | None, limit: int) -> list[int]:
+    if not IS_SQLITE:
+        return _matching_in_postgresql(terms, tenant, limit)
     # Quoted, so that punctuation is never query syntax.
     phrases = " ".join('"{}"'.format(term.replace('"', '""')) for term in terms)
     match = f"content : ({phrases})" + ("" if tenant is None else f' AND tenant : "{tenant.encode().hex()}0"')
@@ -60,6 +65,14 @@ def _matching_ids(terms: list[str], tenant: str | None, limit: int) -> list[int]
             [match, limit],
         )
         return [row[0] for row in cursor.fetchall()]
+
+
+def _matching_in_postgresql(terms: list[str], tenant: str | None, limit: int) -> list[int]:
+    phrases = " && ".join(["phraseto_tsquery('conversations_words', conversations_plain(%s))"] * len(terms))
+    found = Message.objects.filter(RawSQL(f"words @@ ({phrases})", terms, output_field=BooleanField()))
+    if tenant is not None:
+        found = found.filter(conversation__tenant=tenant)
+    return list(found.order_by("-id").values_list("id", flat=True)[:limit])
 
 
 def _pattern(query: str) -> re.Pattern[str]:

@@ -10,15 +10,19 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from django.db import DatabaseError
 from django.db.transaction import on_commit
 
+from harness_site.config import config
 from harness_site.db import db, insert_rows, query, transaction
 from harness_site.models import Wakeup
 from harness_site.text import new_id
+
+if TYPE_CHECKING:
+    from harness_site.redis_relay import RedisRelay
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ class Listener:
         self.loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._payloads: deque[Any] = deque(maxlen=64)
+        self.looks_again = False
 
     def wake(self, payload: Any = None) -> None:
         self._payloads.append(payload)
@@ -43,8 +48,9 @@ class Listener:
     async def wait(self, seconds: float | None = None) -> list[Any]:
         """The latest payloads since the last call, or `[]` once `seconds` have passed.
 
-        A wake-up from another process has the payload `None`.
+        A wake-up from another process has the payload `None`. Whoever gives `seconds` may also be woken for nothing.
         """
+        self.looks_again = seconds is not None
         if not self._woken.is_set():
             timer = self.loop.call_later(seconds, self._woken.set) if seconds is not None else None
             try:
@@ -80,7 +86,10 @@ def on(topic: str, callback: Callable[[], None]) -> None:
 
 def publish(*topics: str, payload: Any = None) -> None:
     """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
-    insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
+    if config.is_scaled_out:
+        on_commit(partial(_redis().send, topics))
+    else:
+        insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
     on_commit(partial(_wake, topics, payload))
 
 
@@ -90,6 +99,20 @@ def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
             callback()
         for listener in (*_listeners.get(topic, ()), *_listeners.get(topic.partition(":")[0] + ":*", ())):
             listener.loop.call_soon_threadsafe(listener.wake, payload)
+
+
+def _wake_in_doubt() -> None:
+    """A wake-up may have been lost."""
+    for listener in set().union(*_listeners.values()):
+        if listener.looks_again:
+            listener.wake()
+
+
+@cache
+def _redis() -> "RedisRelay":
+    from harness_site.redis_relay import RedisRelay
+
+    return RedisRelay(PROCESS_ID, wake=_wake, doubt=_wake_in_doubt)
 
 
 def _relay(after: int) -> int:
@@ -110,6 +133,8 @@ def latest() -> int:
 
 async def watch(after: int) -> None:
     """Pass on other processes' wake-ups. One of these runs in each process that waits for anything."""
+    if config.is_scaled_out:
+        await _redis().watch()
     while True:
         await asyncio.sleep(WATCH_SECONDS)
         try:

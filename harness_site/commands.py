@@ -1,6 +1,8 @@
 """The base of every management command."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from django.core.management import BaseCommand, CommandError, call_command
@@ -8,19 +10,46 @@ from django.db import DatabaseError, connection
 from django.db.migrations.executor import MigrationExecutor
 
 from harness_site import home
+from harness_site.config import config
+from harness_site.db import IS_SQLITE, WRITER_LOCK, query
 from harness_site.errors import HarnessError, Unavailable
+from harness_site.models import HomeMark
 
 
 def database_prepare() -> None:
     """Create or migrate the database, so that every command works on an empty home."""
     try:
         # Under the lock even to look: two first starts would both try to turn on SQLite's WAL.
-        with home.locked("migrate"):
+        with home.locked("migrate"), _across_machines():
             executor = MigrationExecutor(connection)
             if executor.migration_plan(executor.loader.graph.leaf_nodes()):
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        if not IS_SQLITE:
+            _home_check()
     except DatabaseError as error:
         raise Unavailable(f"Cannot open the database {connection.settings_dict['NAME']}: {error}") from None
+
+
+@contextmanager
+def _across_machines() -> Iterator[None]:
+    if IS_SQLITE:
+        yield
+        return
+    query("SELECT pg_advisory_lock(%s)", WRITER_LOCK + 1)
+    try:
+        yield
+    finally:
+        query("SELECT pg_advisory_unlock(%s)", WRITER_LOCK + 1)
+
+
+def _home_check() -> None:
+    """A machine that made its own secrets would store what no other could read."""
+    ours = hashlib.sha256(b"home " + home.secret("vault_key").encode()).hexdigest()
+    if HomeMark.objects.get_or_create(id=1, defaults={"digest": ours})[0].digest != ours:
+        raise Unavailable(
+            f"This database belongs with another home than {config.home}: their vault_key differs. "
+            "Every process that uses one database needs the same HARNESS_HOME."
+        )
 
 
 class HarnessCommand(BaseCommand):

@@ -121,6 +121,10 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Act as on a kernel with this Landlock version, or with 0 as with no sandbox. `bash` then asks where it must."""
 
     @property
+    def is_scaled_out(self) -> bool:
+        return bool(self.database_url and self.redis_url)
+
+    @property
     def url(self) -> str:
         """`HARNESS_ADDR` as a URL. A bare `:port` means loopback."""
         addr = f"127.0.0.1{self.addr}" if self.addr.startswith(":") else self.addr

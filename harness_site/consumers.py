@@ -13,6 +13,7 @@ from harness_site import guard
 from harness_site.admission import ANONYMOUS_BYTES, body_too_large, sender_check
 from harness_site.caller import Caller
 from harness_site.config import config
+from harness_site.db import explained
 from harness_site.errors import Busy, Forbidden, HarnessError, internal_error
 from harness_site.keys import callers
 
@@ -49,9 +50,10 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
                 await self._handle_until_disconnect(body, receive)
         except HarnessError as error:
             await self._fail(error)
-        except Exception:
-            logger.exception("%s %s failed", scope["method"], scope["path"])
-            await self._fail(internal_error())
+        except Exception as error:
+            if not (outage := explained(error)):
+                logger.exception("%s %s failed", scope["method"], scope["path"])
+            await self._fail(outage or internal_error())
 
     async def _read(self, receive: Receive) -> bytes | None:
         parts, size = [], 0

@@ -2,60 +2,131 @@
 
 import asyncio
 import functools
+import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError, connection, models
+from django.db import DatabaseError, InterfaceError, OperationalError, connection, models
 from django.db.transaction import atomic
+from django.utils import timezone
+
+from harness_site.config import config
+from harness_site.errors import HarnessError, Unavailable
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 IS_SQLITE = "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
+OUTAGE = (OperationalError, InterfaceError)
+"""The database is down, full or locked. That is no fault of the work in hand, which can go on later."""
+WRITER_LOCK = 0x4861726E  # Any number serves, as long as every process uses the same.
+RECONNECT_SECONDS = 0.25
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
 # SQLite's own answer to a second writer is to sleep and try again; a lock hands over at once.
 _writer = threading.RLock() if IS_SQLITE else nullcontext()
 _main_loop: asyncio.AbstractEventLoop | None = None
+_thread = threading.local()
+
+
+class _NotBegun(OperationalError):
+    """The connection was lost before any transaction began, so the call can be made again."""
 
 
 async def db(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Call ORM code on a database thread. Keep it short: every run in the process shares these threads."""
-    return await asyncio.get_running_loop().run_in_executor(
-        _threads, _call, functools.partial(function, *args, **kwargs)
-    )
+    """Call ORM code on a database thread. Keep it short: every run in the process shares these threads.
+
+    It waits for a database server that is restarting, for as long as a lease lasts.
+    """
+    loop, call = asyncio.get_running_loop(), functools.partial(function, *args, **kwargs)
+    deadline = loop.time() + config.lease_seconds
+    while True:
+        try:
+            return await loop.run_in_executor(_threads, _call, call)
+        except _NotBegun:
+            if loop.time() > deadline:
+                raise
+        await asyncio.sleep(RECONNECT_SECONDS)
 
 
 def _call(function: Callable[[], T]) -> T:
+    _thread.has_begun = False
     try:
         return function()
-    except (DatabaseError, InterfaceError):
-        connection.close_if_unusable_or_obsolete()
+    except (DatabaseError, InterfaceError) as error:
+        if connection.connection is None or not connection.is_usable():
+            connection.close()
+            if not _thread.has_begun:
+                raise _NotBegun(*error.args) from error
         raise
 
 
+def explained(error: Exception) -> HarnessError | None:
+    """What a caller is told of an outage, or None if the error is something else."""
+    if not isinstance(error, OUTAGE):
+        return None
+    logger.warning("The database failed: %s", error)
+    message = "Harness cannot use its database, which may be down or out of disk space. Try again; its log says more."
+    return Unavailable(message, code="database_unavailable")
+
+
 @contextmanager
-def transaction() -> Iterator[None]:
-    """A write transaction. Also a decorator: `@transaction()`."""
+def transaction(*, shared: bool = False) -> Iterator[None]:
+    """A write transaction. Also a decorator: `@transaction()`.
+
+    No other runs beside it, on either database, so what it has read stays true and it cannot deadlock.
+
+    Scaled out, `shared` ones do run beside each other; that is what lets many runs step at once. Such a one may
+    append rows, and may change rows only in this order: its own work's, its ancestors' from the nearest, the day's
+    spend. It must not contain one that is not shared.
+    """
     with _writer, atomic():
+        if not IS_SQLITE:
+            _lock(shared=shared and config.is_scaled_out)
+        _thread.has_begun = True
         yield
 
 
+def _lock(*, shared: bool) -> None:
+    # The server drops a process that freezes or is cut off with the lock, before the others' leases run out.
+    patience_ms = str(round(max(config.lease_seconds / 2, 2) * 1000))
+    query(
+        "SELECT set_config('idle_in_transaction_session_timeout', %s, true), set_config('tcp_user_timeout', %s, true), "
+        f"pg_advisory_xact_lock{'_shared' if shared else ''}({WRITER_LOCK})",
+        *(patience_ms, patience_ms),
+    )
+
+
+def now() -> datetime:
+    """The database's time, for whatever machines with different clocks must agree on. ORM code."""
+    moment: datetime = timezone.now() if IS_SQLITE else query("SELECT clock_timestamp()")[0][0]
+    return moment
+
+
 @functools.cache
-def _insert_statement(model: type[models.Model], columns: tuple[str, ...]) -> str:
+def _insert_statement(model: type[models.Model], columns: tuple[str, ...]) -> tuple[str, str]:
     names = ", ".join(f'"{column}"' for column in columns)
-    return f"INSERT INTO {model._meta.db_table} ({names}) VALUES ({', '.join(['%s'] * len(columns))})"
+    return f"INSERT INTO {model._meta.db_table} ({names}) VALUES ", f"({', '.join(['%s'] * len(columns))})"
 
 
 def insert_rows(model: type[models.Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]) -> None:
     """`bulk_create` for the append-only logs that every step writes, at a tenth of its cost. Takes column values."""
-    if rows:
-        with connection.cursor() as cursor:
-            cursor.executemany(_insert_statement(model, columns), rows)
+    if not rows:
+        return
+    start, one_row = _insert_statement(model, columns)
+    with connection.cursor() as cursor:
+        if IS_SQLITE:
+            cursor.executemany(start + one_row, rows)
+        else:
+            # `executemany` would open a pipeline, in which the server never sees a frozen process as idle.
+            cursor.execute(start + ", ".join([one_row] * len(rows)), [value for row in rows for value in row])
 
 
 def query(statement: str, *parameters: Any) -> list[tuple[Any, ...]]:

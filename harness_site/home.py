@@ -16,6 +16,9 @@ import msgspec
 from harness_site.config import config
 from harness_site.errors import Conflict
 
+# Scaled out, machines share the home, and a process id or a loopback address holds on one of them only.
+DAEMON_LOCK = f"daemon-{os.uname().nodename}.lock" if config.is_scaled_out else "daemon.lock"
+
 
 class Daemon(msgspec.Struct, frozen=True):
     pid: int
@@ -71,13 +74,19 @@ def _try_lock(file: IO[bytes], mode: int) -> bool:
 
 
 @contextmanager
-def daemon_lock() -> Iterator[IO[bytes]]:
-    """Be this home's one daemon. The kernel frees the lock however the process ends."""
-    with path("daemon.lock").open("ab", buffering=0) as file:
+def daemon_lock() -> Iterator[IO[bytes] | None]:
+    """Be this home's one daemon. The kernel frees the lock however the process ends.
+
+    Scaled out, a machine's further servers go without it.
+    """
+    with path(DAEMON_LOCK).open("ab", buffering=0) as file:
         # `daemon_running` holds the lock for an instant, which must not count as a daemon.
         deadline = time.monotonic() + 0.5
         while not _try_lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
+                if config.is_scaled_out:
+                    yield None
+                    return
                 where = f" at {running.url} (process {running.pid})" if (running := daemon_running()) else ""
                 raise Conflict(f"A daemon for {config.home} is already running{where}. End it with: {command('stop')}")
             time.sleep(0.02)
@@ -92,7 +101,7 @@ def daemon_announce(lock: IO[bytes], url: str) -> None:
 
 def daemon_running() -> Daemon | None:
     try:
-        with (config.home / "daemon.lock").open("rb") as file:
+        with (config.home / DAEMON_LOCK).open("rb") as file:
             return None if _try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
     except (FileNotFoundError, msgspec.DecodeError):
         return None

@@ -42,3 +42,15 @@ class Wakeup(models.Model):
 
     def __str__(self) -> str:
         return self.topics
+
+
+class HomeMark(models.Model):
+    """One row, which ties a database on a server to the home whose secrets go with it."""
+
+    digest = models.CharField(max_length=64)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.digest

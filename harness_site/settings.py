@@ -1,11 +1,8 @@
 """Django's settings. Those that a user sets are in `config.py`."""
 
-from typing import Any
-
-import environ
-
 from harness_site import home
 from harness_site.config import config
+from harness_site.engines import database_settings
 
 SECRET_KEY = home.secret("secret_key")
 DEBUG = False
@@ -91,19 +88,9 @@ UNFOLD = {
     "SCRIPTS": [f"{STATIC_URL}harness/admin.js"],
 }
 
-_sqlite: dict[str, Any] = {
-    "ENGINE": "django.db.backends.sqlite3",
-    "NAME": home.path("db.sqlite3"),
-    "OPTIONS": {
-        # A deferred transaction that reads and then writes fails at once, whatever the timeout.
-        "transaction_mode": "IMMEDIATE",
-        "timeout": 20,
-        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
-    },
-}
-DATABASES = {"default": environ.Env.db_url_config(config.database_url) if config.database_url else _sqlite}
-# The threads that reach the database are few and long-lived (`db.py`, `web.py`), so each keeps its connection.
-DATABASES["default"]["CONN_MAX_AGE"] = None
+DATABASES = {"default": database_settings()}
+if config.is_scaled_out:
+    INSTALLED_APPS.append("procrastinate.contrib.django")
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.api.KeyAuthentication"],
@@ -131,6 +118,8 @@ LOGGING = {
     "root": {"handlers": ["stderr"], "level": "WARNING"},
     "loggers": {
         "django": {"handlers": [], "level": "ERROR"},
+        # Each logs a traceback a second while its server is down. Harness reports that itself, in a line.
+        **{library: {"level": "CRITICAL"} for library in ("channels_redis", "procrastinate", "psycopg")},
         **{app: {"level": config.log_level} for app in HARNESS_APPS},
     },
 }

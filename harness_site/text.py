@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -68,6 +69,7 @@ def one_line(json: bytes) -> bytes:
     return json
 
 
-def new_id(prefix: str) -> str:
+def new_id(prefix: str, at: datetime | None = None) -> str:
     """Ids sort by age, so a list pages by id and inserts land at the end of the index."""
-    return f"{prefix}_{time.time_ns() // 1000:013x}{secrets.token_hex(5)}"
+    microseconds = round(at.timestamp() * 1e6) if at else time.time_ns() // 1000
+    return f"{prefix}_{microseconds:013x}{secrets.token_hex(5)}"

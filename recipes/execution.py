@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from harness_site import bus
 from harness_site.caller import Caller
-from harness_site.db import db
+from harness_site.db import OUTAGE, db
 from harness_site.errors import HarnessError, internal_error
 from recipes import variables
 from recipes.checks import plan_check
@@ -23,6 +23,7 @@ from recipes.steps import failure, masked, secrets_check, secrets_in, step_argum
 from runs import gate, leases, supervisor
 from runs.approvals import ConsentNeeded, approvals_withdraw
 from runs.leases import Lease, LeaseLost
+from runs.sandbox import process
 from runs.tool import Call, Session, Tool
 from runs.workspaces import workspace_obtain
 
@@ -93,8 +94,7 @@ class Execution(Session):
             if self.lease or self._task.done():
                 return
             job = self.as_job()
-            leases.hold(job)
-            await db(job.save, force_insert=True)
+            await db(leases.hold, job)
             self.lease = supervisor.take_on(job, lambda *_: self.attend())
             if self._waiting:
                 self._waiting.enter_context(self.lease.idle())
@@ -111,12 +111,15 @@ class Execution(Session):
                 await asyncio.wait([self._task])
 
     async def _work(self, tools: list[Tool] | None) -> None:
+        process.may_go_on.set(lambda: not self.lease or self.lease.is_sure())
         try:
             async with self.exits:
                 await self._steps(tools)
         except LeaseLost:
             raise
         except Exception as error:
+            if self.lease and isinstance(error, OUTAGE):
+                raise
             if not isinstance(error, HarnessError):
                 logger.exception("%s failed", self.id)
             told = (error if isinstance(error, HarnessError) else internal_error()).as_json()["error"]

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 RECIPES_TOPIC = "recipes"
 """Published when any recipe has changed."""
 FOLDER = config.webharness_home / "recipes"
-IS_MIRRORED = not (config.database_url and config.redis_url)
+IS_MIRRORED = not config.is_scaled_out
 """Scaled out, there is no one machine whose folder would count."""
 
 definition_parse = parser_for(Definition)

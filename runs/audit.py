@@ -33,7 +33,7 @@ class _Batch:
         with self.lock:
             self.is_open = False
         now = connection.ops.adapt_datetimefield_value(timezone.now())
-        with transaction():
+        with transaction(shared=True):
             insert_rows(AuditEntry, COLUMNS, [(now, *row) for row in self.rows])
 
 

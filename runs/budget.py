@@ -46,6 +46,8 @@ def _guess_tokens(turns: Sequence[Turn]) -> int:
 
 def spend_store(*, model: str, cost_usd: float, tokens: int, ancestors: Sequence[str] = ()) -> None:
     """Charge the day, and the runs that started the spender."""
+    for run_id in reversed(ancestors):  # The order that a shared transaction must keep.
+        Run.objects.filter(id=run_id).update(delegated_usd=F("delegated_usd") + cost_usd)
     table = DailySpend._meta.db_table
     query(
         f"INSERT INTO {table} (day, model, cost_usd, tokens) VALUES (%s, %s, %s, %s) ON CONFLICT (day, model) "
@@ -53,8 +55,6 @@ def spend_store(*, model: str, cost_usd: float, tokens: int, ancestors: Sequence
         "RETURNING 1",
         *(_today(), model, cost_usd, tokens),
     )
-    if ancestors:
-        Run.objects.filter(id__in=ancestors).update(delegated_usd=F("delegated_usd") + cost_usd)
 
 
 def _today() -> str:

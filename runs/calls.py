@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from conversations.messages import Image, ToolCall, Turn
+from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, Invalid, NotFound
 from harness_site.text import clean, json_decode
 from runs import gate
@@ -67,6 +68,9 @@ async def _run(session: RunSession, call: ToolCall, tools: Mapping[str, Tool], c
         result = await gate.call(Call(session.run.caller, session, call.id), tool, _arguments(call, cut_off))
     except HarnessError as error:
         result = Result(f"Error: {error.message}", failed=True)
+    except OUTAGE:
+        session.lease.abandon()  # In a task group, the loop would not know the error for what it is.
+        raise
     _finish(session, call, result, round((time.monotonic() - started) * 1000))
     if tool and not tool.read_only:
         await session.journal.commit()

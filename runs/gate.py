@@ -5,6 +5,7 @@ from typing import Any
 
 from harness_site import home
 from harness_site.caller import HOME_KEY
+from harness_site.db import OUTAGE
 from harness_site.errors import Forbidden, HarnessError, internal_error
 from runs import registry
 from runs.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
@@ -20,7 +21,7 @@ Decision = AuditEntry.Decision
 
 
 async def call(call: Call, tool: Tool, arguments: Any) -> Result:
-    """Check, ask, audit, and run. Every failure is a `HarnessError`."""
+    """Check, ask, audit, and run. Every failure is a `HarnessError`, or an outage of the database."""
     try:
         try:
             check(call, tool)
@@ -34,7 +35,7 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             await audit_record(call, tool, decision, arguments, note)
         async with capture.around(call, tool, args), call.session.running(call, tool):
             value = await tool.handler(call, args)
-    except (HarnessError, ConsentNeeded):
+    except (HarnessError, ConsentNeeded, *OUTAGE):
         raise
     except Exception:
         logger.exception("%s failed for %s", tool.full_name, call.session.id)

@@ -65,4 +65,4 @@ async def collect(session: RunSession) -> None:
             session.add(Turn(role="user", content=steer.text, step=run.steps))
             session.journal.emit("steering.received", message=steer.text)
     session.journal.write(Steer.objects.filter(id__in=[steer.id for steer in steers]).delete)
-    session.history = await session.journal.commit(lambda: history_load(run.conversation_id))
+    session.history = await session.journal.commit(lambda: history_load(run.conversation_id), shared=True)

@@ -58,17 +58,20 @@ class Journal:
         self._commit_soon()
 
     def write(self, function: Callable[[], object]) -> None:
-        """ORM code to go with the next commit."""
+        """ORM code to go with the next commit, which may be a shared transaction."""
         self._writes.append(function)
         self._commit_soon()
 
     @overload
     async def commit(self) -> None: ...
     @overload
-    async def commit(self, then: Callable[[], T]) -> T: ...
-    async def commit(self, then: Callable[[], Any] = lambda: None) -> Any:
-        """Commit all that is noted, with `then` in the same transaction. A cancel does not interrupt it."""
-        return await asyncio.shield(self._commit(then))
+    async def commit(self, then: Callable[[], T], *, shared: bool = False) -> T: ...
+    async def commit(self, then: Callable[[], Any] | None = None, *, shared: bool = False) -> Any:
+        """Commit all that is noted, with `then` in the same transaction. A cancel does not interrupt it.
+
+        Say `shared` if `then` only reads.
+        """
+        return await asyncio.shield(self._commit(then or (lambda: None), shared or not then))
 
     def close(self) -> None:
         if self._timer:
@@ -83,7 +86,7 @@ class Journal:
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(FLUSH_SECONDS, lambda: spawn(self.commit()))
 
-    async def _commit(self, then: Callable[[], T]) -> T:
+    async def _commit(self, then: Callable[[], T], shared: bool) -> T:
         async with self._lock:
             self.close()
             self._close_delta()
@@ -95,7 +98,7 @@ class Journal:
             self._events, self._turns, self._writes, self._fields, self._timer = [], [], [], set(), None
 
             def store() -> T:
-                with transaction():
+                with transaction(shared=shared):
                     self._lease.write(**changes)
                     events_store(events)
                     history_append(run.conversation_id, run.id, turns)

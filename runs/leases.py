@@ -2,18 +2,18 @@
 
 import asyncio
 import functools
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import connection
 from django.db.models import F, Q
-from django.utils import timezone
 
 from harness_site import bus
 from harness_site.config import config
-from harness_site.db import query, transaction
+from harness_site.db import now, query, transaction
 from harness_site.errors import Conflict
 from runs.models import Leased
 
@@ -29,24 +29,35 @@ def topic(kind: type[Leased]) -> str:
     return f"due:{kind._meta.label}"
 
 
-def _held_until() -> Any:
-    return timezone.now() + timedelta(seconds=config.lease_seconds)
+def _held_until() -> datetime:
+    return now() + timedelta(seconds=config.lease_seconds)
 
 
 def offer(work: Leased) -> None:
     """Make new work due. Call it before `save`, in the same transaction."""
-    work.owner, work.due_at = (bus.PROCESS_ID, _held_until()) if reserve_new_work else ("", timezone.now())
-    bus.publish(topic(type(work)))
+    work.owner, work.due_at = (bus.PROCESS_ID, _held_until()) if reserve_new_work else ("", now())
+    announce(type(work))
 
 
+def announce(kind: type[Leased], count: int = 1) -> None:
+    """Say that so much has become due, in the transaction that makes it so."""
+    bus.publish(topic(kind))
+    if config.is_scaled_out:
+        from runs.cluster import tickets_issue
+
+        tickets_issue(kind, count)
+
+
+@transaction()
 def hold(work: Leased) -> None:
-    """Make new work this process's own, since it has already begun here. Call it before `save`."""
+    """Save new work as this process's own, since it has already begun here."""
     work.owner, work.epoch, work.due_at = bus.PROCESS_ID, 1, _held_until()
+    work.save(force_insert=True)
 
 
 def claim(kind: type[Leased], *, limit: int, held: Collection[str]) -> list[Leased]:
     """Take up to `limit` of what is due, oldest first."""
-    due = Q(due_at__lte=timezone.now())
+    due = Q(due_at__lte=now())
     if reserve_new_work:
         due = Q(owner=bus.PROCESS_ID, due_at__isnull=False) & (due | Q(epoch=0))
     oldest = kind._default_manager.filter(due).order_by("due_at")[: limit + len(held)]
@@ -81,8 +92,8 @@ def renew(kind: type[Leased], held: Collection[str]) -> set[str]:
 def release(kind: type[Leased]) -> None:
     """Let the next process take this one's work at once."""
     owned = kind._default_manager.filter(owner=bus.PROCESS_ID, due_at__isnull=False)
-    if owned.update(owner="", epoch=F("epoch") + 1, due_at=timezone.now()):
-        bus.publish(topic(kind))
+    if count := owned.update(owner="", epoch=F("epoch") + 1, due_at=now()):
+        announce(kind, count)
 
 
 @functools.cache
@@ -98,6 +109,7 @@ class Lease:
         self.kind, self.id, self.epoch = type(work), work.id, work.epoch
         self.task: asyncio.Task[None]
         self.waits = 0
+        self.renewed_at = time.monotonic()
         self._on_idle = on_idle
 
     def write(self, **changes: Any) -> None:
@@ -111,6 +123,10 @@ class Lease:
         if not query(_update_statement(self.kind, tuple(changes)), *values, self.id, self.epoch):
             self.abandon()
             raise LeaseLost(f"{self.id} has been cancelled, or taken over by another process.")
+
+    def is_sure(self) -> bool:
+        """Whether no other process can take the work within the next half of a lease."""
+        return self.epoch > 0 and time.monotonic() - self.renewed_at < config.lease_seconds / 2
 
     def abandon(self) -> None:
         """Stop working on it. If it is unfinished, it is taken up again from what was committed."""

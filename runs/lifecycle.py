@@ -1,10 +1,9 @@
 """How a run ends, and all that follows from it, in one transaction."""
 
 import msgspec
-from django.utils import timezone
 
 from conversations.models import Conversation
-from harness_site import bus
+from harness_site import bus, db
 from harness_site.db import query
 from runs import leases
 from runs.approvals import approvals_withdraw
@@ -32,7 +31,7 @@ def inbox_topic(run_id: str) -> str:
 
 
 def run_end_unless_steered(run: Run, ending: Ending) -> None:
-    """The run's row is locked by now, so a steer has either arrived or will be refused."""
+    """No other transaction is open, so a steer has either arrived or will be refused."""
     steered = f"SELECT 1 FROM {Steer._meta.db_table} WHERE run_id = %s AND text != '' LIMIT 1"
     if ending.reason != StopReason.FINISHED or not query(steered, run.id):
         _end(run, ending)
@@ -55,7 +54,7 @@ def run_interrupt(run_id: str) -> bool:
 
 
 def _end(run: Run, ending: Ending) -> None:
-    had_the_turn, now = run.due_at is not None, timezone.now()
+    had_the_turn, now = run.due_at is not None, db.now()
     [(run.delegated_usd,)] = query(f"SELECT delegated_usd FROM {Run._meta.db_table} WHERE id = %s", run.id)
     run.status = STATUS_AFTER.get(ending.reason, Run.Status.FAILED)
     run.stop_reason, run.output, run.error = ending.reason, ending.output, ending.error
@@ -83,9 +82,8 @@ def _end(run: Run, ending: Ending) -> None:
             run_interrupt(child_id)
     if run.cost_status != Run.CostStatus.AVAILABLE:
         Run.objects.filter(id__in=run.caller.lineage[:-1]).update(cost_status=run.cost_status)
-    # This also locks the conversation, so that a run which is being added is seen, or sees that this one has ended.
     Conversation.objects.filter(id=run.conversation_id).update(updated_at=now)
     queued = f"SELECT id FROM {Run._meta.db_table} WHERE conversation_id = %s AND ended_at IS NULL ORDER BY id LIMIT 1"
     if had_the_turn and (following := query(queued, run.conversation_id)):
         Run.objects.filter(id=following[0][0]).update(due_at=now)
-        bus.publish(leases.topic(Run))
+        leases.announce(Run)

@@ -15,6 +15,7 @@ from conversations.compaction import is_nearly_full
 from conversations.messages import Turn
 from conversations.prices import pricing_get
 from conversations.providers import ContextOverflow, Reply, Request, ToolSpec, model_resolve
+from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
 from runs import budget, desktop, inbox, lifecycle, registry, repetition
 from runs.calls import calls_close, calls_open, calls_run
@@ -23,6 +24,7 @@ from runs.lifecycle import Ending, StopReason
 from runs.models import Run
 from runs.opening import run_open, workspace_leave, workspace_prepare
 from runs.prompt import system_prompt
+from runs.sandbox import process
 from runs.session import RunSession
 from runs.tool import Tool
 
@@ -35,6 +37,7 @@ MAX_UNFINISHED_REPLIES = 3
 
 async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
+    process.may_go_on.set(lease.is_sure)
     try:
         with inbox.watching(session) as unless_cancelled:
             limit = await run_open(session)
@@ -56,7 +59,7 @@ async def execute(run: Run, lease: Lease) -> None:
 async def _work_or_fail(session: RunSession, limit: str) -> Ending:
     try:
         return await _work(session, limit)
-    except LeaseLost:
+    except (LeaseLost, *OUTAGE):
         raise
     except HarnessError as error:
         return Ending(StopReason.ERROR, error=error.message)
@@ -79,7 +82,7 @@ async def _work(session: RunSession, limit: str) -> Ending:
         if calls := calls_open(session.history):
             await calls_run(session, calls, tools, cut_off)
             journal.emit("run.step.completed")
-            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage))
+            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage), shared=True)
             tools = await registry.catalog(run.caller)
         if session.has_mail:
             await inbox.collect(session)
@@ -103,7 +106,7 @@ async def _work(session: RunSession, limit: str) -> Ending:
                 problem = f"The model's reply was empty or cut off {len(unfinished)} times running."
                 return Ending(StopReason.ERROR, output="".join(unfinished), error=problem)
         if unfinished or session.has_mail:
-            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage))
+            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage), shared=True)
 
 
 def _limit_ending(session: RunSession, cost_limit: str) -> Ending | None:

@@ -38,7 +38,7 @@ async def run_open(session: RunSession) -> str:
         session.has_mail = inbox.has_steers(run)
         return budget.limit_reached(run.caller.lineage)
 
-    return await journal.commit(load)
+    return await journal.commit(load, shared=True)
 
 
 async def workspace_prepare(session: RunSession) -> None:

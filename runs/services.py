@@ -10,7 +10,7 @@ from conversations.services import conversation_ensure
 from harness_site import bus, home
 from harness_site.caller import TOKEN_SCOPES, Caller, Permissions, Scope
 from harness_site.config import config
-from harness_site.db import query, transaction
+from harness_site.db import now, query, transaction
 from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
 from harness_site.paging import newest_first
 from harness_site.text import new_id, shorten
@@ -100,7 +100,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         if request.idempotency_key and (earlier := _started_earlier(caller, request, stored_request)):
             return earlier
         _queue_check()
-        run_id = new_id("run")
+        run_id = new_id("run", now())  # A conversation's runs take turns in the order of their ids.
         conversation_id = request.conversation_id or run_id
         conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
         previous = _latest_in(conversation_id) if request.conversation_id else None

@@ -2,20 +2,25 @@
 
 import asyncio
 import contextvars
+import gc
 import logging
+import os
+import signal
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.db import DatabaseError
 from django.utils.module_loading import import_string
 
+from conversations.providers import warm_up
 from harness_site import bus, logs
 from harness_site.config import config
-from harness_site.db import db, main_loop
+from harness_site.db import OUTAGE, db, main_loop
 from runs import leases
 from runs.leases import Lease, LeaseLost
 from runs.models import Leased
@@ -26,11 +31,12 @@ Executor = Callable[[Any, Lease], Awaitable[None]]
 
 TICK_SECONDS = 1
 STOP_SECONDS = 6
+RELEASE_SECONDS = 3
 
 exits = AsyncExitStack()
 """Closed when the process stops supervising. For what belongs to the process, such as an upstream server."""
 _tasks: set[asyncio.Task[None]] = set()
-_crews: dict[type[Leased], "_Crew"] = {}
+_crews: dict[type[Leased], "Crew"] = {}
 
 
 def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[None]:
@@ -38,7 +44,7 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
 
     def forget(task: asyncio.Task[None]) -> None:
         _tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, LeaseLost):
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, (LeaseLost, *OUTAGE)):
             logger.error("%s failed", task.get_name(), exc_info=error)
 
     task = asyncio.create_task(coroutine, name=name or repr(coroutine), context=contextvars.Context())
@@ -47,43 +53,58 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
     return task
 
 
-class _Crew:
+class Crew:
     """This process's share of one kind of work."""
 
     def __init__(self, kind: type[Leased]) -> None:
         self.kind = kind
         self.held: dict[str, Lease] = {}
-        self._is_full = False
+        self._slot_freed = asyncio.Event()
 
-    async def work(self) -> None:
-        renewed = time.monotonic()
-        with bus.listen(leases.topic(self.kind)) as self._listener:
-            while True:
+    async def keep(self) -> None:
+        """Renew the leases, for ever."""
+        while True:
+            await asyncio.sleep(config.lease_seconds / 4)
+            if (held := dict(self.held)) or leases.reserve_new_work:
+                asked_at = time.monotonic()
                 try:
-                    if time.monotonic() - renewed >= config.lease_seconds / 4:
-                        await self._renew()
-                        renewed = time.monotonic()
-                    await self._claim()
-                except DatabaseError as error:
-                    logger.warning("Cannot take or keep work: %s", error)
-                await self._listener.wait(min(TICK_SECONDS, config.lease_seconds / 4))
+                    kept = await db(leases.renew, self.kind, list(held))
+                except OUTAGE as error:
+                    logger.warning("Cannot keep work: %s", error)
+                    continue
+                for work_id, lease in held.items():
+                    if work_id in kept:
+                        lease.renewed_at = asked_at
+                    else:
+                        lease.abandon()
 
-    async def _renew(self) -> None:
-        if (held := dict(self.held)) or leases.reserve_new_work:
-            for lost in held.keys() - await db(leases.renew, self.kind, list(held)):
-                held[lost].abandon()
+    async def seek(self) -> None:
+        """Take whatever is due, for ever."""
+        with bus.listen(leases.topic(self.kind)) as listener:
+            while True:
+                free = await self.room()
+                try:
+                    if await self.take(partial(leases.claim, limit=free)) == free:
+                        continue
+                except OUTAGE as error:
+                    logger.warning("Cannot take work: %s", error)
+                await listener.wait(min(TICK_SECONDS, config.lease_seconds / 4))
 
-    async def _claim(self) -> None:
-        free = self.kind.slots() - sum(not lease.waits for lease in self.held.values())
-        claimed = await db(leases.claim, self.kind, limit=free, held=set(self.held)) if free > 0 else []
+    async def room(self) -> int:
+        """The number of free slots, once there is one."""
+        while (free := self.kind.slots() - sum(not lease.waits for lease in self.held.values())) <= 0:
+            self._slot_freed.clear()
+            await self._slot_freed.wait()
+        return free
+
+    async def take(self, claim: Callable[..., list[Leased]]) -> int:
+        claimed = await db(claim, self.kind, held=set(self.held))
         for work in claimed:
             self.start(work, import_string(self.kind.EXECUTOR))
-        self._is_full = len(claimed) >= free
-        if self._is_full and claimed:
-            self._listener.wake()  # A slot may have come free meanwhile.
+        return len(claimed)
 
     def start(self, work: Leased, executor: Executor) -> Lease:
-        self.held[work.id] = lease = Lease(work, self._slot_freed)
+        self.held[work.id] = lease = Lease(work, self._slot_freed.set)
         lease.task = spawn(self._execute(executor, work, lease), work.id)
         return lease
 
@@ -91,13 +112,11 @@ class _Crew:
         logs.work_id.set(work.id)
         try:
             await executor(work, lease)
+        except OUTAGE as error:
+            logger.warning("%s will be taken up again. The database failed: %s", work.id, error)
         finally:
             del self.held[work.id]
-            self._slot_freed()
-
-    def _slot_freed(self) -> None:
-        if self._is_full:
-            self._listener.wake()
+            self._slot_freed.set()
 
 
 def take_on(work: Leased, executor: Executor) -> Lease:
@@ -109,24 +128,39 @@ async def _keep_up(duty: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await duty()
-        except Exception:
-            logger.exception("%s failed, and will be tried again", duty.__name__)
+        except Exception as error:
+            is_a_bug = not isinstance(error, OUTAGE)
+            logger.error("%s failed, and will be tried again: %s", duty.__name__, error, exc_info=is_a_bug)
             await asyncio.sleep(5 * TICK_SECONDS)
         await asyncio.sleep(TICK_SECONDS)
 
 
+async def duties_keep_up() -> None:
+    """For ever. Each duty is safe to do twice, since a process that was given up for dead may still be at it."""
+    await asyncio.gather(*(_keep_up(import_string(duty)) for duty in settings.HARNESS_DUTIES))
+
+
 @asynccontextmanager
-async def supervise(*, adopt: bool = False) -> AsyncIterator[None]:
-    """Execute what this process starts. With `adopt`, also all other work, and `settings.HARNESS_DUTIES`."""
+async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIterator[None]:
+    """Execute what this process starts. With `adopt`, also all other work, and `settings.HARNESS_DUTIES`.
+
+    Scaled out, the processes that adopt share all that, except those that are `web_only`.
+    """
     leases.reserve_new_work = not adopt
-    kinds = [model for model in apps.get_models() if issubclass(model, Leased)]
+    _crews.update({model: Crew(model) for model in apps.get_models() if issubclass(model, Leased)})
     with main_loop():
         spawn(bus.watch(after=await db(bus.latest)))
-        for kind in kinds:
-            _crews[kind] = _Crew(kind)
-            spawn(_crews[kind].work())
-        for duty in settings.HARNESS_DUTIES if adopt else ():
-            spawn(_keep_up(import_string(duty)))
+        for crew in _crews.values():
+            spawn(crew.keep())
+        if not (adopt and config.is_scaled_out):
+            for crew in _crews.values():
+                spawn(crew.seek())
+            if adopt:
+                spawn(duties_keep_up())
+        elif not web_only:
+            from runs import cluster
+
+            spawn(cluster.work(list(_crews.values()), duties_keep_up))
         try:
             yield
         finally:
@@ -134,6 +168,26 @@ async def supervise(*, adopt: bool = False) -> AsyncIterator[None]:
             for task in _tasks:
                 task.cancel()
             await asyncio.wait([*_tasks, asyncio.create_task(exits.aclose())], timeout=STOP_SECONDS)
-            for kind in kinds:
-                await db(leases.release, kind)
+            try:
+                async with asyncio.timeout(RELEASE_SECONDS):
+                    for kind in _crews:
+                        await db(leases.release, kind)
+            except (TimeoutError, *OUTAGE):
+                logger.warning("The database does not answer, so this process's work waits until its leases run out.")
             leases.reserve_new_work = False
+
+
+async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> None:
+    """The life of a server or a worker."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    async with supervise(adopt=True, web_only=web_only):
+        print(greeting, flush=True)
+        await warm_up()
+        gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
+        await stopping.wait()
+    # All is saved. A thread that is stuck in a download or a view must not keep the process.
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(0)

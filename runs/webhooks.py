@@ -7,12 +7,10 @@ import time
 from contextlib import suppress
 from datetime import timedelta
 
-from django.utils import timezone
-
 from harness_site import home, outbound
 from harness_site.caller import Caller
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import db, now, transaction
 from harness_site.errors import Forbidden, HarnessError
 from harness_site.text import new_id
 from runs import leases
@@ -54,12 +52,12 @@ def delivery_queue(run: Run, body: str) -> None:
 
 async def execute(delivery: Delivery, lease: Lease) -> None:
     run = await db(lambda: delivery.run)
-    now = str(int(time.time()))
-    signature = hmac.digest(_key(run.tenant), f"{delivery.id}.{now}.{delivery.body}".encode(), "sha256")
+    sent_at = str(int(time.time()))
+    signature = hmac.digest(_key(run.tenant), f"{delivery.id}.{sent_at}.{delivery.body}".encode(), "sha256")
     headers = {
         "content-type": "application/json",
         "webhook-id": delivery.id,
-        "webhook-timestamp": now,
+        "webhook-timestamp": sent_at,
         "webhook-signature": "v1," + base64.b64encode(signature).decode(),
     }
     try:
@@ -71,7 +69,7 @@ async def execute(delivery: Delivery, lease: Lease) -> None:
         error, is_final = failure.message, isinstance(failure, Forbidden)
 
     if error and not is_final and delivery.attempts < len(RETRY_SECONDS):
-        outcome = {"due_at": timezone.now() + timedelta(seconds=RETRY_SECONDS[delivery.attempts]), "owner": ""}
+        outcome = {"due_at": await db(now) + timedelta(seconds=RETRY_SECONDS[delivery.attempts]), "owner": ""}
     else:
         outcome = {"due_at": None, "status": Delivery.Status.FAILED if error else Delivery.Status.DELIVERED}
     await db(transaction()(lease.write), attempts=delivery.attempts + 1, error=error, **outcome)

@@ -52,4 +52,4 @@ def new_daemon(model, tmp_path):
 
     yield make
     for daemon in made:
-        daemon.stop()
+        daemon.stop_all()

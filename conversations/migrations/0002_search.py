@@ -1,6 +1,6 @@
 """The full-text index of what users and models said.
 
-It holds no copy of the text. The tenant is one more word in it, so that a search never walks through other tenants'
+On SQLite it holds no copy of the text. The tenant is one more word in it, so that a search never walks through other tenants'
 matches; the final 0 keeps the stemmer off that word. SQLite drops a table's triggers when a migration rebuilds the
 table, so such a migration must create them again.
 """
@@ -24,11 +24,24 @@ SQLITE = [
     END""".format(row="old"),
 ]
 
+# Made to find what FTS5 finds: no stop words, no accents, and a path or an address is the words in it.
+POSTGRESQL = [
+    "CREATE TEXT SEARCH DICTIONARY conversations_stems (TEMPLATE = snowball, LANGUAGE = english)",
+    "CREATE TEXT SEARCH CONFIGURATION conversations_words (COPY = english)",
+    "ALTER TEXT SEARCH CONFIGURATION conversations_words ALTER MAPPING REPLACE english_stem WITH conversations_stems",
+    # A tsvector may take 1 MB, so only the start of a longer text is indexed.
+    r"""CREATE FUNCTION conversations_plain(text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE RETURN
+    regexp_replace(regexp_replace(left(normalize($1, NFD), 150000), '[\u0300-\u036f]', '', 'g'), '[!-/:-@[-`{-~]', ' ', 'g')""",
+    """ALTER TABLE conversations_message ADD COLUMN words tsvector GENERATED ALWAYS AS (
+    CASE WHEN role IN ('user', 'assistant') THEN to_tsvector('conversations_words', conversations_plain(content)) END
+    ) STORED""",
+    "CREATE INDEX conversations_search ON conversations_message USING gin (words) WHERE words IS NOT NULL",
+]
+
 
 def create_index(apps: Any, schema_editor: Any) -> None:
-    if schema_editor.connection.vendor == "sqlite":
-        for statement in SQLITE:
-            schema_editor.execute(statement)
+    for statement in SQLITE if schema_editor.connection.vendor == "sqlite" else POSTGRESQL:
+        schema_editor.execute(statement, params=None)
 
 
 class Migration(migrations.Migration):

@@ -2,6 +2,7 @@
 
 For each program it forks a keeper, which stays outside the sandbox, reports the exit code on a control socket, and
 ends all that the program started when the other end of that socket closes. The kernel closes it if Harness is killed.
+While no heartbeat comes on it the program is paused, since another process may be taking its work over.
 """
 
 import marshal
@@ -12,7 +13,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Literal, NoReturn, TypedDict
 
 if TYPE_CHECKING or __package__:
     from runs.sandbox import linux, seatbelt, seccomp
@@ -62,7 +63,7 @@ class Keeper:
     def __init__(self, control: socket.socket, streams: list[int]) -> None:
         self.control = control
         with control.makefile("rb") as file:
-            launch = marshal.loads(file.read(int(file.readline())))
+            launch, self.patience_seconds = marshal.loads(file.read(int(file.readline())))
         self.signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake)
@@ -81,18 +82,34 @@ class Keeper:
             self.listeners = socket.recv_fds(ours, 1, 1)[1] if "signals" in launch["stand_ins"] else []
 
     def keep(self) -> None:
+        heard_at, is_paused = time.monotonic(), False
         while self.reap():
-            # Without a subreaper, the end of an orphan sends no signal.
-            if self.wait(None if IS_LINUX else 1, self.control.fileno()):
+            # A second at most: without a subreaper, the end of an orphan sends no signal.
+            left = heard_at + self.patience_seconds - time.monotonic()
+            news = self.wait(min(left, 1) if left > 0 else 0.2, self.control.fileno())
+            if news == "stop":
                 self.end_all()
+            elif news == "beat":
+                if is_paused:
+                    self.send(signal.SIGCONT)
+                heard_at, is_paused = time.monotonic(), False
+            elif time.monotonic() - heard_at >= self.patience_seconds:
+                is_paused = True
+                self.send(signal.SIGSTOP)  # Each time round, for a child that was just being forked.
 
-    def wait(self, seconds: float | None, *control: int) -> bool:
-        """Sleep until something happens, and say whether it was the order to stop."""
+    def wait(self, seconds: float, *control: int) -> Literal["stop", "beat", ""]:
+        """Sleep until something happens."""
         ready = select.select([self.signals, *self.listeners, *control], [], [], seconds)[0]
         for listener in set(ready) & set(self.listeners):
             seccomp.judge_signal(listener)
-        terminated = self.signals in ready and signal.SIGTERM in os.read(self.signals, 4096)
-        return terminated or self.control.fileno() in ready
+        if self.signals in ready and signal.SIGTERM in os.read(self.signals, 4096):
+            return "stop"
+        if self.control.fileno() not in ready:
+            return ""
+        with suppress(ConnectionError):
+            if self.control.recv(4096):
+                return "beat"
+        return "stop"
 
     def reap(self) -> bool:
         """Collect what has ended, and say whether anything still runs."""

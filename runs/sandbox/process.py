@@ -9,13 +9,18 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Self
 
+from harness_site.config import config
 from runs.sandbox import launcher
 
 Sink = Callable[[bytes], None]
 
 _CHUNK_BYTES = 1024 * 1024
+
+may_go_on: ContextVar[Callable[[], bool]] = ContextVar("may_go_on", default=lambda: True)
+"""Leased work sets this. While it is false, or this process is frozen, the programs that the work started pause."""
 
 
 @functools.cache
@@ -69,7 +74,7 @@ class Process:
                 for sink in filter(None, (stdout, stderr)):
                     outputs.append(process._pipe(sink))
                 _request([theirs.fileno(), stdin, outputs[0], outputs[-1]])
-            data = marshal.dumps(dict[str, Any](launch))
+            data = marshal.dumps((dict[str, Any](launch), config.lease_seconds / 2))
             await process._loop.sock_sendall(control, b"%d\n%b" % (len(data), data))
         except BaseException:
             process._close()
@@ -79,6 +84,7 @@ class Process:
                 os.close(output)
         process._listen()
         process._loop.add_reader(control.fileno(), process._hear)
+        process._beat()
         return process
 
     def interrupt(self) -> None:
@@ -98,6 +104,13 @@ class Process:
         for pipe in self._sinks:
             self._loop.remove_reader(pipe)
         self._loop.call_later(seconds, self._listen)
+
+    def _beat(self) -> None:
+        if not self.gone.is_set():
+            if may_go_on.get()():
+                with suppress(OSError):
+                    self._control.send(b".")
+            self._loop.call_later(min(config.lease_seconds / 8, 1), self._beat)
 
     def _pipe(self, sink: Sink) -> int:
         ours, theirs = os.pipe()

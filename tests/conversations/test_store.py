@@ -138,5 +138,6 @@ def test_search_covers_what_was_said_in_ones_own_tenant_until_it_is_deleted():
     assert [text for text, matches in highlight(hit.snippet, "needle") if matches] == ["Needles"]
     Conversation.objects.filter(id="new").delete()
     assert found("needle") == ["old"]
-    with connection.cursor() as cursor:
-        assert cursor.execute("SELECT rowid FROM conversations_search('hay')").fetchall() == []
+    if connection.vendor == "sqlite":
+        with connection.cursor() as cursor:
+            assert cursor.execute("SELECT rowid FROM conversations_search('hay')").fetchall() == []

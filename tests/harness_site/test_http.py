@@ -41,7 +41,7 @@ def test_secrets_are_private_and_a_key_is_stored_hashed_and_can_be_revoked(daemo
     assert (daemon.home.stat().st_mode & 0o777, (daemon.home / "token").stat().st_mode & 0o777) == (0o700, 0o600)
     assert reader.get("/v1/runs").status_code == 200
     assert reader.post("/v1/runs", json={"prompt": "Hello."}).status_code == 403
-    assert not any(key.encode() in file.read_bytes() for file in daemon.home.glob("db.sqlite3*"))
+    assert key.encode() not in daemon.stored()
     daemon.harness("key", "revoke", "reader")
     eventually(lambda: reader.get("/v1/runs").status_code == 401, 5)
 

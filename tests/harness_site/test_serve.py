@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,6 +10,7 @@ from django.db import connections
 from django.db.transaction import atomic
 
 from harness_site.models import ApiKey
+from tests.support.needs import only_embedded
 
 
 def refusal(daemon, *command):
@@ -20,6 +20,7 @@ def refusal(daemon, *command):
     return done.stderr
 
 
+@only_embedded
 def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_daemon):
     daemon = new_daemon(OPENAI_BASE_URL=None, OPENAI_API_KEY=None, HARNESS_WORKSPACE=None, HARNESS_AUTH_DISABLED=1)
     daemon.start()
@@ -34,8 +35,7 @@ def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_da
     entry = json.loads(daemon.log.partition("host's config: ")[2].splitlines()[0])["mcpServers"]["harness"]
     assert entry["env"] == {"HARNESS_ADDR": daemon.url}
     assert f"already running at {daemon.url}" in refusal(daemon, "serve")
-    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
-        assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+    assert daemon.sql("PRAGMA journal_mode") == [("wal",)]
 
     daemon.harness("stop")
     assert daemon.process.wait(10) == 0
@@ -84,6 +84,7 @@ def test_a_model_that_is_down_fails_the_run_with_its_address(new_daemon):
     assert url.split("/")[2] in done.stderr
 
 
+@only_embedded
 @pytest.mark.django_db(transaction=True)
 def test_threads_that_read_and_then_write_wait_for_each_other():
     def read_then_write(number):

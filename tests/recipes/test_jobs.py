@@ -155,8 +155,7 @@ async def test_a_vault_value_is_in_no_file_and_reaches_no_other_key_or_run(own, 
         assert (await wh.call(steps=[reading, telling]))["error"]["code"] == "vault_value_refused"
     script = model.script(turns.call("run_recipe", name=await wh.add(reading)), turns.say("Done."))
     assert "cannot read a vault" in own.outputs(own.run(script)["run_id"])[0]
-    for file in (own.log_file, *own.home.glob("db.sqlite3*")):
-        assert secret.encode() not in file.read_bytes()
+    assert secret.encode() not in own.log_file.read_bytes() + own.stored()
 
 
 async def test_a_run_waits_with_its_recipe_and_takes_it_along_when_cancelled(own, wh, model):

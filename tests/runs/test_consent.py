@@ -1,8 +1,5 @@
 """Approvals, grants and workspaces."""
 
-import sqlite3
-from contextlib import closing
-
 import pytest
 
 from tests.support.model_server import call, calls, say
@@ -15,9 +12,7 @@ def write(name):
 
 
 def audit_of(daemon, run_id):
-    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
-        rows = database.execute("SELECT tool, decision FROM runs_auditentry WHERE asked_by = ? ORDER BY id", [run_id])
-        return rows.fetchall()
+    return daemon.sql("SELECT tool, decision FROM runs_auditentry WHERE asked_by = %s ORDER BY id", run_id)
 
 
 def test_a_change_waits_for_a_person_and_the_token_cannot_stand_in(daemon, model, approver):

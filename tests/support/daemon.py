@@ -1,15 +1,20 @@
 """A real daemon in a home of its own, driven over HTTP and by its commands."""
 
+import copy
 import json
 import os
 import secrets
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import httpx2
+
+from tests.support import servers
 
 BIN = Path(sys.executable).parent
 SECONDS = 30
@@ -52,22 +57,38 @@ class Daemon:
             "OPENAI_BASE_URL": model and model.url,
             "OPENAI_API_KEY": model and MODEL_KEY,
         }
+        if servers.IS_SCALED_OUT and "DATABASE_URL" not in variables:
+            env |= servers.scale_out()
         self.env = {name: str(value) for name, value in (env | variables).items() if value is not None}
         self.process = self.http = None
-        self._clients = []
+        self._clients, self._twins = [], []
 
-    def start(self, server=None):
-        """Also after `stop` or `kill`, on the same port."""
-        command = [BIN / "harnessd", "--server", server or os.environ.get("TEST_SERVER", "daphne")]
+    def twin(self, **variables):
+        """Another process of the same home and database, to start as a server or a worker."""
+        twin = copy.copy(self)
+        twin.env = self.env | {"HARNESS_ADDR": "127.0.0.1:0"} | {name: str(value) for name, value in variables.items()}
+        twin.log_file = self.root / f"twin-{secrets.token_hex(3)}.log"
+        twin.process, twin.http, twin._clients, twin._twins = None, None, [], []
+        self._twins.append(twin)
+        return twin
+
+    def launch(self, command, greeting):
         with self.log_file.open("ab") as log:
             start = log.tell()
             self.process = subprocess.Popen(
                 command, env=self.env, cwd=self.root, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
-        eventually(
-            lambda: self.process.poll() is not None or b"is serving at" in self.log_file.read_bytes()[start:], 60
-        )
+        eventually(lambda: self.process.poll() is not None or greeting in self.log_file.read_bytes()[start:], 60)
         assert self.process.poll() is None, self.log
+        return self
+
+    def work(self):
+        return self.launch([BIN / "harness", "worker"], b"is working")
+
+    def start(self, server=None, *options):
+        """Also after `stop` or `kill`, on the same port."""
+        server = server or os.environ.get("TEST_SERVER", "daphne")
+        self.launch([BIN / "harnessd", "--server", server, *options], b"is serving at")
         self.url = self.log.rpartition("is serving at ")[2].split()[0]
         self.env["HARNESS_ADDR"] = self.url
         self.token = (self.home / "token").read_text().strip()
@@ -85,6 +106,25 @@ class Daemon:
         while self._clients:
             self._clients.pop().close()
         return self.process and self.process.wait()
+
+    def stop_all(self):
+        """With its twins."""
+        for each in (*self._twins, self):
+            each.stop()
+
+    def sql(self, statement, *parameters):
+        """Rows straight from its database, of either kind. Write parameters as %s."""
+        if url := self.env.get("DATABASE_URL"):
+            return servers.sql(url, statement, parameters or None)
+        with closing(sqlite3.connect(self.home / "db.sqlite3", timeout=SECONDS, isolation_level=None)) as database:
+            return database.execute(statement.replace("%s", "?"), parameters).fetchall()
+
+    def stored(self):
+        """All that its database holds, as bytes."""
+        if not self.env.get("DATABASE_URL"):
+            return b"".join(file.read_bytes() for file in self.home.glob("db.sqlite3*"))
+        tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        return repr([self.sql(f"SELECT * FROM {table}") for (table,) in tables]).encode()
 
     def kill(self):
         self.stop(signal.SIGKILL)

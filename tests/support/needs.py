@@ -4,6 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.servers import IS_SCALED_OUT
+
+only_embedded = pytest.mark.skipif(IS_SCALED_OUT, reason="is about embedded mode")
+only_scaled_out = pytest.mark.skipif(not IS_SCALED_OUT, reason="needs PostgreSQL and Redis: make test-cluster")
+
 
 def need(condition, what):
     """Skip on a laptop that lacks something; CI must have it."""

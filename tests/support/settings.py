@@ -26,8 +26,15 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 (ROOT / "user").mkdir()
 os.environ.update(HOME=str(ROOT / "user"), HARNESS_HOME=str(ROOT / "harness"), WEBHARNESS_HOME=str(ROOT / "webharness"))
 
+from tests.support import servers  # noqa: E402
+
+if servers.IS_SCALED_OUT:
+    os.environ.update(DATABASE_URL=f"{servers.POSTGRES_URL}/harness", REDIS_URL=servers.REDIS_URL)
+
 from harness_site.settings import *  # noqa: E402, F403
 from harness_site.settings import DATABASES  # noqa: E402
 
 # A file, as in production: threads and child processes must see the same database.
-DATABASES["default"]["TEST"] = {"NAME": str(ROOT / "test.sqlite3")}
+DATABASES["default"]["TEST"] = {"NAME": ROOT.name if servers.IS_SCALED_OUT else str(ROOT / "test.sqlite3")}
+for name in ("DATABASE_URL", "REDIS_URL"):
+    os.environ.pop(name, None)  # They have been read, and each `Daemon` gets a database of its own.

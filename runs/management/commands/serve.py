@@ -1,11 +1,6 @@
-import asyncio
-import gc
 import json
-import logging
-import os
-import signal
-import sys
 from argparse import ArgumentParser
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +8,15 @@ from django.conf import settings
 from django.urls import get_resolver
 from django.utils.module_loading import import_string
 
-from conversations.providers import model_resolve, warm_up
+from conversations.providers import model_resolve
 from harness_site import home, logs, server
 from harness_site.commands import HarnessCommand
 from harness_site.config import Config, config
+from harness_site.engines import scale_out_require
 from harness_site.errors import HarnessError
 from harness_site.login import login_link_create
 from runs import registry
-from runs.supervisor import supervise
+from runs.supervisor import supervise_until_stopped
 from runs.workspaces import workspace_default
 
 
@@ -34,36 +30,28 @@ class Command(HarnessCommand):
             type=Path,
             help="Log there instead of to stderr, within a size limit, and print no login link.",
         )
+        parser.add_argument("--web-only", action="store_true", help="Scaled out: leave the runs to other processes.")
 
     def handle(self, **options: Any) -> None:
+        if options["web_only"]:
+            scale_out_require("--web-only")
+        elif config.redis_url and not config.is_scaled_out:
+            self.stderr.write("REDIS_URL is not used, since DATABASE_URL is not set. Scaling out takes both.")
         with home.daemon_lock() as lock:
             workspace_default()
             listener, url = server.listen()
             home.token()
             home.secret("vault_key")
-            home.daemon_announce(lock, url)
+            if lock:
+                home.daemon_announce(lock, url)
             application = import_string(settings.ASGI_APPLICATION)
             get_resolver().check()
             registry.built_in()
             if options["log_file"]:
                 logs.log_to(options["log_file"])
             greeting = _greeting(url, with_link=not options["log_file"])
-            server.SERVERS[options["server"]](application, listener, lambda: self._live(greeting))
-            # All is saved. A thread that is stuck in a download or a view must not keep the process.
-            logging.shutdown()
-            sys.stdout.flush()
-            os._exit(0)
-
-    async def _live(self, greeting: str) -> None:
-        stopping = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        async with supervise(adopt=True):
-            self.stdout.write(greeting)
-            self.stdout.flush()
-            await warm_up()
-            gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
-            await stopping.wait()
+            life = partial(supervise_until_stopped, greeting, web_only=options["web_only"])
+            server.SERVERS[options["server"]](application, listener, life)
 
 
 def _greeting(url: str, *, with_link: bool) -> str:

@@ -1,0 +1,121 @@
+"""Carry the bus between machines, through channels-redis.
+
+Redis stores nothing and may drop anything. So each process numbers what it sends, and sends at least once a second:
+a gap or a silence tells the others that they may have missed a wake-up.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from asgiref.sync import async_to_sync
+from channels_redis.pubsub import RedisPubSubChannelLayer
+from django.db import connection
+from redis import RedisError
+
+from harness_site.config import config
+
+logger = logging.getLogger(__name__)
+
+GROUP = "wakeups"
+BEAT_SECONDS = 1
+SILENCE_SECONDS = 2
+
+
+@asynccontextmanager
+async def _connected() -> AsyncIterator[RedisPubSubChannelLayer]:
+    # Redis's channels ignore its database number.
+    layer = RedisPubSubChannelLayer(hosts=[config.redis_url], prefix=f"harness:{connection.settings_dict['NAME']}:")
+    try:
+        yield layer
+    finally:
+        with suppress(RedisError, OSError):
+            await layer.flush()
+
+
+class RedisRelay:
+    def __init__(self, origin: str, *, wake: Callable[[tuple[str, ...]], None], doubt: Callable[[], None]) -> None:
+        self._origin, self._wake, self._doubt = origin, wake, doubt
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._numbers = itertools.count()
+        self._outbox: set[str] = set()
+        self._heard: dict[str, tuple[int, float]] = {}
+        """Each process's latest number, and when it came."""
+        self._is_down = False
+
+    def send(self, topics: Iterable[str]) -> None:
+        """From any thread but the event loop's. It never fails: what it tells of is already committed."""
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._post, topics)
+        else:
+            async_to_sync(self._send_alone)(topics)
+
+    async def watch(self) -> None:
+        self._posted, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        try:
+            while True:
+                try:
+                    async with _connected() as layer, asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._receive(layer))
+                        tasks.create_task(self._send_on(layer))
+                except* (RedisError, OSError) as errors:
+                    self._report(errors.exceptions[0])
+                self._outbox.clear()
+                next(self._numbers)
+                self._doubt()
+                await asyncio.sleep(BEAT_SECONDS)
+        finally:
+            self._loop = None
+            if self._outbox:
+                await self._send_alone(self._outbox)
+
+    def _post(self, topics: Iterable[str]) -> None:
+        self._outbox.update(topics)
+        self._posted.set()
+
+    async def _send(self, layer: RedisPubSubChannelLayer, topics: Iterable[str]) -> None:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            await layer.group_send(GROUP, {"from": self._origin, "number": next(self._numbers), "topics": list(topics)})
+
+    async def _send_alone(self, topics: Iterable[str]) -> None:
+        try:
+            async with _connected() as layer:
+                await self._send(layer, topics)
+        except (RedisError, OSError) as error:
+            self._report(error)
+
+    async def _send_on(self, layer: RedisPubSubChannelLayer) -> None:
+        while True:
+            self._posted.clear()
+            topics, self._outbox = self._outbox, set()
+            await self._send(layer, topics)
+            for origin in [
+                origin for origin, (_, at) in self._heard.items() if time.monotonic() - at > SILENCE_SECONDS
+            ]:
+                del self._heard[origin]  # It may have died between a commit and telling of it.
+                self._doubt()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(BEAT_SECONDS):
+                    await self._posted.wait()
+
+    async def _receive(self, layer: RedisPubSubChannelLayer) -> None:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            await layer.group_add(GROUP, channel := await layer.new_channel())
+        while True:
+            # This process's own messages come back, so silence means that the subscription is gone.
+            async with asyncio.timeout(2 * SILENCE_SECONDS):
+                message = await layer.receive(channel)
+            origin, number = message["from"], message["number"]
+            if origin not in self._heard or self._heard[origin][0] != number - 1:
+                self._doubt()
+            self._heard[origin], self._is_down = (number, time.monotonic()), False
+            if origin != self._origin:
+                self._wake(tuple(message["topics"]))
+
+    def _report(self, error: BaseException) -> None:
+        if not self._is_down:
+            logger.warning("Cannot reach Redis (REDIS_URL), so news travels slowly until it is back: %r", error)
+        self._is_down = True
