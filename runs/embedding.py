@@ -58,15 +58,19 @@ def _encoder(*files: str) -> Encoder:
     return Encoder(*files)
 
 
+def _load(files: list[str]) -> Encoder:
+    with _loading:
+        return _encoder(*files)
+
+
 def _from_cache() -> Encoder | None:
     from huggingface_hub import try_to_load_from_cache
 
     found = [try_to_load_from_cache(MODEL, name, revision=REVISION) for name in FILES]
-    with _loading:
-        return _encoder(*found) if all(isinstance(path, str) for path in found) else None
+    return _load(files) if len(files := [path for path in found if isinstance(path, str)]) == len(FILES) else None
 
 
-class _Download(Future[None]):
+class _Download(Future[list[str]]):
     latest: "_Download | None" = None
 
     def __init__(self) -> None:
@@ -89,8 +93,7 @@ class _Download(Future[None]):
 
             disable_progress_bars()
             logger.info("Downloading %s (24 MB), for search by meaning", MODEL)
-            for name in FILES:
-                hf_hub_download(MODEL, name, revision=REVISION, token=False)
+            files = [hf_hub_download(MODEL, name, revision=REVISION, token=False) for name in FILES]
         except Exception as error:
             problem = (
                 f"The embedding model {MODEL} could not be downloaded: {shorten(str(error.__cause__ or error), 300)} "
@@ -99,7 +102,7 @@ class _Download(Future[None]):
             logger.warning("%s", problem)
             self.set_exception(Unavailable(problem, code="embedding_unavailable"))
         else:
-            self.set_result(None)
+            self.set_result(files)
 
 
 async def encoder_if_ready() -> Encoder | None:
@@ -111,6 +114,7 @@ async def encoder_if_ready() -> Encoder | None:
 
 async def embed(text: str) -> Vector:
     """Waits for the model's first download, or raises `Unavailable` with the reason that it failed."""
-    while not (encoder := await asyncio.to_thread(_from_cache)):
-        await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
+    if not (encoder := await asyncio.to_thread(_from_cache)):
+        files = await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
+        encoder = await asyncio.to_thread(_load, files)
     return await asyncio.to_thread(encoder.embed, text)

@@ -16,4 +16,9 @@ TIERS: dict[str, Tier] = {name: tool.tier for name, tool in KNOWN.items()} | {"m
 
 def capability_tools(bundle_id: str, names: Iterable[str] = KNOWN) -> list[Tool]:
     """The capabilities, working on that app's own vault, database, vectors and folder."""
-    return [replace(KNOWN[name], app=bundle_id, handler=bound(KNOWN[name].handler, bundle_id)) for name in names]
+    tools = {name: replace(KNOWN[name], app=bundle_id) for name in names}
+    # `mcp.call` has no data, and its failures are its target's.
+    return [
+        tool if name == "mcp.call" else replace(tool, handler=bound(tool.handler, bundle_id))
+        for name, tool in tools.items()
+    ]

@@ -1,12 +1,13 @@
 """How a capability is defined, and where an app keeps its data."""
 
-import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from harness_site import home
-from runs.tool import Args, Handler, Tier, Tool, define
+from harness_site.errors import HarnessError
+from mcp_gateway.apps.app import AppError
+from runs.tool import Args, Call, Handler, Tier, Tool, define
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -29,7 +30,18 @@ def capability(name: str, tier: Tier, **options: Any) -> Callable[[F], F]:
 
 
 def bound(handler: Callable[..., Awaitable[Any]], app: str) -> Handler:
-    return functools.partial(handler, app=app)
+    """The handler for one app. It fails as that of any other app does."""
+
+    async def handle(call: Call, args: Any) -> Any:
+        try:
+            return await handler(call, args, app)
+        except HarnessError as error:
+            if error.code == "invalid_arguments":
+                raise
+            details = {"bundleId": app, "status": error.status, "body": error.message, "reason": error.code}
+            raise AppError(error.message, code="server_error", **details) from None
+
+    return handle
 
 
 def data_folder(app: str) -> Path:

@@ -50,6 +50,6 @@ async def connect(call: Call, args: ConnectArgs, app: str) -> dict[str, Any]:
 
 # Resumable: it has no effect of its own, and the gate marks the call as begun when it lets the target run.
 @capability("mcp.call", Tier.CAUTION, resumable=True, tags=("forward", "relay"))
-async def mcp_call(call: Call, args: McpArgs, app: str) -> Result:
+async def mcp_call(call: Call, args: McpArgs) -> Result:
     """Call a tool of an MCP server or another app. It needs whatever consent that tool needs."""
     return await gate.call(call, await tool_resolve(call.caller, args.tool, app=args.server), args.args)

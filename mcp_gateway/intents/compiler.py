@@ -71,17 +71,12 @@ async def propose(intent: Intent) -> Proposal | None:
     """None if there is no model to ask."""
     if not (model := await _model(intent)):
         return None
-    shown = await _relevant(intent)
-    lines = (
-        json_text({"name": t.full_name, "description": shorten(t.description, 1000), "schema": t.schema}) for t in shown
-    )
-    system = SYSTEM + "\n".join(sorted(lines))
-    key = (intent.caller.tenant, intent.caller.key, model.id, intent.text, hash(system))
+    key = (intent.caller.tenant, intent.caller.key, model.id, intent.text, hash(tuple(map(_line, intent.tools))))
 
-    async def work() -> None:
+    async def work(compiled: asyncio.Future[Proposal | HarnessError]) -> None:
         outcome: Proposal | HarnessError = Unavailable("The model's work was cut short.", code="llm_unavailable")
         try:
-            outcome = await _compile(intent, model, system, shown)
+            outcome = await _compile(intent, model)
         except HarnessError as error:
             outcome = error
         finally:
@@ -89,10 +84,11 @@ async def propose(intent: Intent) -> Proposal | None:
             if isinstance(outcome, HarnessError):
                 _compiled.pop(key, None)
 
-    if not (cached := key in _compiled):
-        _compiled[key] = asyncio.get_running_loop().create_future()
-        supervisor.spawn(work(), "the compiler")  # Past the caller's patience too, so that it is counted and kept.
-    await asyncio.wait([compiled := _compiled[key]], timeout=intent.max_seconds)
+    cached = key in _compiled
+    compiled = _compiled.setdefault(key, asyncio.get_running_loop().create_future())
+    if not cached:
+        supervisor.spawn(work(compiled), "the compiler")  # It outlasts the caller's patience, to be counted and kept.
+    await asyncio.wait([compiled], timeout=intent.max_seconds)
     if not compiled.done():
         raise Unavailable(
             f"{model.name} gave no plan within {intent.max_seconds * 1000:.0f} ms. It goes on: send the intent again.",
@@ -132,7 +128,13 @@ async def _relevant(intent: Intent) -> list[Tool]:
     return list(dict.fromkeys([*ranked, *intent.tools]))[:MAX_TOOLS]
 
 
-async def _compile(intent: Intent, model: Model, system: str, shown: list[Tool]) -> Proposal:
+def _line(tool: Tool) -> str:
+    return json_text({"name": tool.full_name, "description": shorten(tool.description, 1000), "schema": tool.schema})
+
+
+async def _compile(intent: Intent, model: Model) -> Proposal:
+    shown = await _relevant(intent)
+    system = SYSTEM + "\n".join(map(_line, shown))
     turns = [Turn(role="user", content=intent.text)]
     for _ in range(MAX_ATTEMPTS):
         turns.append(await _ask(intent, model, Request(system, turns, ())))
@@ -142,8 +144,9 @@ async def _compile(intent: Intent, model: Model, system: str, shown: list[Tool])
                 problem = shorten(answer.reason, 300) or "These tools cannot do it."
                 break
             plan = Plan(steps=answer.steps)
-            if others := [t for t in await plan_check(caller=intent.caller, plan=plan) if t not in shown]:
-                raise Invalid(f"{others[0].full_name} is not among the tools.")
+            used = {tool.full_name for tool in await plan_check(caller=intent.caller, plan=plan)}
+            if others := used - {tool.full_name for tool in shown}:
+                raise Invalid(f"{min(others)} is not among the tools.")
             return Proposal(plan, "compiler", answer.confidence)
         except HarnessError as error:
             problem = error.message

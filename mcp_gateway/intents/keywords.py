@@ -117,5 +117,5 @@ async def _tool(intent: Intent, name: str) -> Tool | None:
             tool = await tool_resolve(intent.caller, name, app=app)
         except HarnessError:
             continue
-        return tool if may_be_guessed(tool) and tool in intent.tools else None
+        return tool if may_be_guessed(tool) and tool.enabled else None
     return None

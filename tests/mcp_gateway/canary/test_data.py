@@ -25,7 +25,8 @@ def test_a_secret_round_trips_and_is_nowhere_on_disk_in_clear(gateway):
     files = [path for path in gateway.daemon.root.rglob("*") if path.is_file()]
     assert [path for path in files if secret.encode() in path.read_bytes()] == []
     assert gateway.call("canary.vault.delete", key="openai")["deleted"]
-    assert "vault.list" in gateway.error("canary.vault.read", key="openai")["message"]
+    missing = gateway.error("canary.vault.read", key="openai")
+    assert (missing["code"], missing["status"], missing["reason"]) == ("server_error", 404, "key_not_found")
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,12 @@ def test_what_would_change_things_or_is_unclear_is_not_guessed_at(gateway, embed
     assert len(answer["error"]["candidates"]) == 5
 
 
+@pytest.mark.parametrize("repeated", ["a,", "a, ", "the ", "vault ", "a.", " "])
+def test_a_long_intent_does_not_stall_the_keyword_table(gateway, repeated):
+    for start in ("select", "get", "read file"):
+        assert not gateway.tool("wh_do", intent=f"{start} {repeated * 600} and (so on", dry=True)["ok"]
+
+
 def test_an_intent_is_carried_out(gateway, embeddings):
     answer = gateway.tool("wh_do", intent="embed this string")
 
