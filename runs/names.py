@@ -1,5 +1,6 @@
 """From a name as callers write it (`canary.vault.read`, `vault.read`) to the one tool that it means."""
 
+import asyncio
 import difflib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
@@ -94,9 +95,7 @@ async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
         raise _ambiguous(name, candidates)
     if name.count(".") >= 2:
         raise _unknown_app(f"No app's name begins {name!r}.", apps)
-    suggestions = _like(name, *apps.values())
-    advice = f"Did you mean {suggestions[0]}?" if suggestions else "Write app.capability; wh_discover lists them."
-    raise NotFound(f"No app has {name!r}. {advice}", code="tool_not_found", suggestions=suggestions)
+    raise await _not_found(f"No app has {name!r}.", name, list(apps.values()), code="tool_not_found")
 
 
 def _label(bundle_id: str) -> str:
@@ -121,16 +120,17 @@ def _the_app(apps: Apps, name: str) -> Named:
 async def _declared(app: Named, capability: str) -> Tool:
     if tool := app.tools.get(capability) or await app.look_for(capability):
         return tool
-    raise NotFound(
-        f"{app.bundle_id} has no capability {capability!r}. wh_discover lists those that it has.",
-        code="capability_not_declared",
-        needed=capability,
-        bundleId=app.bundle_id,
-        suggestions=_like(capability, app),
-    )
+    problem, details = f"{app.bundle_id} has no capability {capability!r}.", {"bundleId": app.bundle_id}
+    raise await _not_found(problem, capability, [app], code="capability_not_declared", needed=capability, **details)
 
 
-def _like(name: str, *apps: Named) -> list[str]:
+async def _not_found(problem: str, name: str, apps: list[Named], **details: str) -> NotFound:
+    suggestions = await asyncio.to_thread(_like, name, apps)
+    advice = f"Did you mean {suggestions[0]}?" if suggestions else "Write app.capability, as wh_discover lists them."
+    return NotFound(f"{problem} {advice}", suggestions=suggestions, **details)
+
+
+def _like(name: str, apps: list[Named]) -> list[str]:
     """The full names that are spelled most like `name`, with or without their app's."""
     tools = [tool for app in apps for tool in app.tools.values() if tool.enabled]
     spellings = {f"{_label(tool.app)}.{tool.name}": tool for tool in tools} | {tool.name: tool for tool in tools}

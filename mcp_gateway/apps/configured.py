@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness_site import bus, home
 from harness_site.db import db, transaction
@@ -23,7 +23,7 @@ from harness_site.text import shorten
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
 from mcp_gateway.apps.relay import RelayedApp
-from mcp_gateway.apps.server_spec import IS_HARNESS, ServerSpec, spec_apply, specs_of_environment
+from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, specs_of_environment
 from mcp_gateway.models import ListedTool, Server, ToolRule
 from runs.images import image_block
 from runs.registry import CHANGED_TOPIC
@@ -31,9 +31,6 @@ from runs.sandbox import child_environment
 from runs.sandbox.launcher import Launch
 from runs.session import RunSession
 from runs.tool import Call, Result, Tier, Tool
-
-if TYPE_CHECKING:
-    from mcp_gateway.apps.link import Link
 
 logger = logging.getLogger(__name__)
 
@@ -150,13 +147,10 @@ class ServerApp(RelayedApp):
             message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. It has connected afresh."
             raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
 
-    def check(self, link: "Link | None") -> None:
-        if link:
-            if link.is_harness:
-                raise Failure("is_harness", IS_HARNESS)
-        elif not self.server.enabled:
+    def check(self) -> None:
+        if not self.server.enabled:
             raise Forbidden(f"The owner has switched {self.bundle_id} off.", code="tool_disabled")
-        elif self.server.command and self.failures > FREE_RESTARTS:
+        if self.server.command and self.failures > FREE_RESTARTS:
             pause = min(MAX_PAUSE_SECONDS, 2 ** (self.failures - FREE_RESTARTS - 1))
             if (left := self.failed_at + pause - time.monotonic()) > 0:
                 problem = f"keeps failing, and is not started again for {left + 0.5:.0f} s. Last time: {self.error}"

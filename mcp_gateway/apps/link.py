@@ -11,6 +11,7 @@ import mcp_types as types
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.session import ClientSession
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from pydantic import ValidationError
 
 from harness_site.text import clean, json_decode
@@ -35,6 +36,10 @@ class Link:
         """It takes no more calls, and is closed once those under way have ended."""
         self.tools_changed = False
         self.woken = asyncio.Event()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self.woken.set()
 
     @property
     def is_harness(self) -> bool:
@@ -109,8 +114,14 @@ async def linked(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterat
             link.tools_changed = True
             link.woken.set()
 
+    class Dispatcher(JSONRPCDispatcher[Any]):
+        async def run(self, *arguments: Any, **options: Any) -> None:
+            await super().run(*arguments, **options)
+            link.retire()  # Its stream has ended. A session would say so only to the next call, as if it were lost.
+
     async with transport as streams:
-        link = Link(ClientSession(*streams, client_info=CLIENT, message_handler=hear, validate_tool_results=False))
+        options: dict[str, Any] = {"client_info": CLIENT, "message_handler": hear, "validate_tool_results": False}
+        link = Link(ClientSession(dispatcher=Dispatcher(*streams), **options))
         async with link.session:
             await link.greet()
             yield link

@@ -27,8 +27,6 @@ from runs.tool import Call, Result, Tier, Tool
 if TYPE_CHECKING:
     import psutil
 
-    from mcp_gateway.apps.link import Link
-
 RESCAN_SECONDS = 1
 PROBE_WAIT_SECONDS = 2
 FINGERPRINT = "port-file"
@@ -137,7 +135,7 @@ class PortFileApp(RelayedApp):
             return await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds))
 
     async def look_for(self, capability: str) -> Tool | None:
-        self.check(None)
+        self.check()
         return None
 
     async def look_over(self) -> None:
@@ -147,8 +145,8 @@ class PortFileApp(RelayedApp):
         message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. Quit it and start it again."
         raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
 
-    def check(self, link: "Link | None") -> None:
-        if not link and not _is_alive(self.process):
+    def check(self) -> None:
+        if not _is_alive(self.process):
             raise self._gone()
 
     def transport(self) -> AbstractAsyncContextManager[Any]:
@@ -188,7 +186,7 @@ def _stamp(path: str | Path) -> object:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    return status.st_ino, status.st_ctime_ns, status.st_size
 
 
 def _read(path: Path) -> tuple[PortFile, "psutil.Process | None"]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness_site.errors import HarnessError
 from harness_site.text import shorten
-from mcp_gateway.apps.app import App, AppError, Failure, Status
+from mcp_gateway.apps.app import IS_HARNESS, App, AppError, Failure, Status
 from mcp_gateway.models import ListedTool
 from runs import supervisor
 from runs.truncate import decode
@@ -67,8 +67,9 @@ class RelayedApp(App):
     def secrets(self) -> Iterable[str]:
         raise NotImplementedError
 
-    def check(self, link: "Link | None") -> None:
-        """Raise to refuse a connection: before it is made, and again with it."""
+    def check(self) -> None:
+        """Raise if no connection may be begun now."""
+        raise NotImplementedError
 
     async def failed(self, failure: Failure, error: AppError) -> None:
         self.status, self.error = Status.DOWN, error.message
@@ -93,8 +94,10 @@ class RelayedApp(App):
 
     def start(self) -> "asyncio.Future[Link | HarnessError]":
         """Begin to connect, unless that is done or under way."""
+        if self._link and self._link.is_retired:
+            self._retire(self._link)
         if not self._ready:
-            self.check(None)
+            self.check()
             self._ready, self.started_at = asyncio.get_running_loop().create_future(), time.monotonic()
             self._keepers.add(keeper := supervisor.spawn(self._keep(self._ready), f"the link to {self.bundle_id}"))
             keeper.add_done_callback(functools.partial(self._kept, self._ready))
@@ -163,8 +166,7 @@ class RelayedApp(App):
     def _retire(self, link: "Link") -> None:
         if link is self._link:
             self._link = self._ready = None
-        link.is_retired = True
-        link.woken.set()
+        link.retire()
 
     async def _keep(self, ready: "asyncio.Future[Link | HarnessError]") -> None:
         """The one task that owns a connection, from its start to its end."""
@@ -178,7 +180,8 @@ class RelayedApp(App):
                 asyncio.timeout(min(self.timeout_seconds, MAX_START_SECONDS)) as deadline,
                 linked(self.transport()) as link,
             ):
-                self.check(link)
+                if link.is_harness:
+                    raise Failure("is_harness", IS_HARNESS)
                 tools = await link.list_tools()
                 deadline.reschedule(None)
                 await self.listed(tools)

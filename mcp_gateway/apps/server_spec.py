@@ -14,14 +14,13 @@ from harness_site.config import LOOPBACK_HOSTS, config
 from harness_site.errors import HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import json_decode
-from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES
+from mcp_gateway.apps.app import BUNDLE_ID, IS_HARNESS, RESERVED_NAMES
 from mcp_gateway.models import Server
 from mcp_gateway.models.server import DEFAULT_TIMEOUT_SECONDS
 from runs.tool import Args, Tier
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
-IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end."
 _HARNESS_PROGRAMS = {"harness-mcp", "harnessd", "webharness-mcp"}
 _PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 

@@ -47,6 +47,7 @@ async def _tried(server: Server) -> Server:
     """With its tool list, or with why it is down. Raises for a server that could never work."""
     if server.command and not launch_of(server):
         raise Invalid(f"There is no program {server.command!r} for {server.name}. Install it, or give its full path.")
+    server.pk = None  # So that nothing is stored while it is tried.
     trial = ServerApp(server)
     try:
         if server.enabled:

@@ -37,11 +37,19 @@ class _Stdin:
 
     def __init__(self, pipe: asyncio.WriteTransport) -> None:
         self._pipe = pipe
+        self._lines: list[bytes] = []
 
     async def send(self, item: SessionMessage) -> None:
         if self._pipe.is_closing():
             raise anyio.BrokenResourceError
-        self._pipe.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+        if not self._lines:  # Calls that arrive together share one write, and one waking of the server.
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._lines.append(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
+
+    def _flush(self) -> None:
+        lines, self._lines = self._lines, []
+        if not self._pipe.is_closing():
+            self._pipe.write(b"".join(lines))
 
     async def __aenter__(self) -> Self:
         return self

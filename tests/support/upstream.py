@@ -25,7 +25,6 @@ class HangUp(Exception):
 class Upstream:
     def __init__(self, tools=TOOLS, mode="", counter=None):
         self.tools, self.mode, self.counter = list(tools), mode, counter
-        self.seen = []
         self.busy = self.most_busy = 0
         self.notify = lambda message: None
 
@@ -36,11 +35,12 @@ class Upstream:
 
     def answer(self, message):
         """The response's bytes, or None."""
-        self.seen.append(message)
         method, params = message.get("method"), message.get("params", {})
         if "id" not in message or self.mode == "silent":
             return None
-        if method == "initialize":
+        if method == "server/discover" and self.mode == "stateless":
+            result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
+        elif method == "initialize" and self.mode != "stateless":
             info = {"name": "upstream", "version": "1"}
             result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
         elif method == "tools/list":
@@ -55,6 +55,8 @@ class Upstream:
         else:
             error = {"code": -32601, "message": "No such method"}
             return json.dumps({"jsonrpc": "2.0", "id": message["id"], "error": error}).encode()
+        if self.mode == "stateless":
+            result |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
         return json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}).encode()
 
     def call(self, name, arguments):

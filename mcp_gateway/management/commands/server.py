@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_of_host_entry, spec_parse
-from mcp_gateway.hosts.files import servers_read
+from mcp_gateway.hosts.files import config_bytes, config_parse, servers_in, servers_read
 from mcp_gateway.hosts.table import HOSTS, Machine
 from runs.tool import Tier
 
@@ -58,10 +59,11 @@ class Command(HarnessCommand):
         actions.add_parser("remove", help="Stop a server and forget it.").add_argument("name")
 
     def run_from_argv(self, argv: list[str]) -> None:
-        # argparse cannot be relied on to keep a command line whole when options come between it and the name.
+        # argparse loses a command line or a URL when options come between it and the name.
         cut = argv.index("--") if "--" in argv else len(argv)
         self.command_line = argv[cut + 1 :]
-        super().run_from_argv(argv[:cut])
+        words = (word for word in argv[:cut] if word != "--url")
+        super().run_from_argv([f"--url={word}" if re.match(r"\w+://", word) else word for word in words])
 
     def handle(self, *, action: str, **options: Any) -> None:
         self.options, self.caller = options, owner(options.get("tenant", DEFAULT_TENANT))
@@ -73,17 +75,16 @@ class Command(HarnessCommand):
     async def _add(self) -> None:
         options = self.options
         words = [*options["target"], *getattr(self, "command_line", ())] or [""]
-        is_url = len(words) == 1 and "://" in words[0]
-        place = {"url": words[0]} if is_url else {"command": words[0], "args": words[1:], "url": options["url"]}
         headers = (header.partition(":") for header in options["header"])
         values = {
-            **place,
-            **{field: options[field] for field in ("name", "cwd", "sse")},
+            **{field: options[field] for field in ("name", "url", "cwd", "sse")},
+            "command": words[0],
+            "args": words[1:],
             "env": dict(map(_variable, options["env"])),
             "headers": {name.strip(): value.strip() for name, _, value in headers},
             "timeout_seconds": options["timeout"],
         }
-        app = await self._store(anchored(spec_parse(values)))
+        app = await self._store(spec_parse(values))
         if app.status is Status.NEEDS_SIGN_IN and sys.stdin.isatty():
             app = await servers.server_sign_in_here(caller=self.caller, name=app.bundle_id)
         await self._report(app)
@@ -91,9 +92,9 @@ class Command(HarnessCommand):
             raise CommandError(f"{app.bundle_id} is stored, but does not work yet. To correct it, add it again.")
 
     async def _store(self, spec: ServerSpec) -> ServerApp:
-        spec.tier, spec.shared = self.options["tier"], self.options["shared"]
+        spec.tier, spec.shared = self.options["tier"] and Tier(self.options["tier"]), self.options["shared"]
         path, replace = os.environ.get("PATH", ""), self.options["replace"]
-        return await servers.server_add(caller=self.caller, spec=spec, search_path=path, replace=replace)
+        return await servers.server_add(caller=self.caller, spec=anchored(spec), search_path=path, replace=replace)
 
     async def _report(self, app: ServerApp) -> None:
         name, count = app.bundle_id, len(app.tools)
@@ -137,13 +138,13 @@ class Command(HarnessCommand):
         if source and source not in HOSTS:
             if not (path := Path(source).expanduser()).exists():
                 raise Invalid(f"{source} is neither a file nor one of: {', '.join(HOSTS)}.")
-            return servers_read(path=path), 0
+            return _servers_of(path), 0
         entries: dict[str, Any] = {}
         failures = 0
         for host in [HOSTS[source]] if source else HOSTS.values():
             try:
                 for path in host.files(Machine()):
-                    entries = servers_read(path=path, key=host.key) | entries
+                    entries = _servers_of(path) | entries
             except HarnessError as error:
                 self._say(error.message)
                 failures += 1
@@ -179,6 +180,14 @@ class Command(HarnessCommand):
     async def _remove(self) -> None:
         await servers.server_remove(caller=self.caller, name=self.options["name"])
         self._say(f"Removed {self.options['name']}.")
+
+
+def _servers_of(path: Path) -> dict[str, Any]:
+    """Claude Code keeps a server under its project unless told otherwise, so the current folder's count too."""
+    projects = config_parse(path=path, data=config_bytes(path=path)).get("projects")
+    here = projects.get(os.getcwd()) if isinstance(projects, dict) else None
+    own = servers_in(path=path, document=here, key="mcpServers") if isinstance(here, dict) else {}
+    return servers_read(path=path) | own
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -1,6 +1,5 @@
 import json
 import os
-import secrets
 
 import pytest
 
@@ -97,7 +96,4 @@ def gateway(_gateway):
 @pytest.fixture(scope="session")
 def stranger(_gateway):
     """A client of another tenant."""
-    name = secrets.token_hex(4)
-    client = _gateway.daemon.client(_gateway.daemon.harness("key", "create", name, "--tenant", "other").stdout.strip())
-    client.key_name = name
-    return client
+    return _gateway.daemon.client(_gateway.daemon.key(tenant="other"))

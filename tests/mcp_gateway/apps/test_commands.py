@@ -90,10 +90,11 @@ def test_import_takes_what_it_can_from_every_host_and_names_the_rest(gateway):
         ".config/zed/settings.json": f'// Mine\r\n{{"context_servers": {{"zed": {json.dumps(entry)},}}}}',
         ".codex/config.toml": "[mcp_servers.codex]\r\n"
         + "".join(f"{k} = {json.dumps(v)}\r\n" for k, v in entry.items()),
+        ".claude.json": json.dumps({"projects": {str(daemon.root): {"mcpServers": {"local": entry}}}}),
         ".gemini/settings.json": '{\n"mcpServers": oops}',
     }
     for name, text in files.items():
-        (path := daemon.root / "importer" / name).parent.mkdir(parents=True)
+        (path := daemon.root / "importer" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8-sig")
     done = daemon.harness("server", "import", check=False, env=daemon.env | {"HOME": str(daemon.root / "importer")})
 
@@ -103,7 +104,7 @@ def test_import_takes_what_it_can_from_every_host_and_names_the_rest(gateway):
     assert shlex.join(["grant", "zed", "--read-only"]) in done.stdout
     listed = daemon.harness("server", "list").stdout
     assert [line.split()[:3] for line in listed.splitlines()[1:]] == [
-        [name, "ready", "9"] for name in ("My-Notes", "codex", "zed")
+        [name, "ready", "9"] for name in ("My-Notes", "codex", "local", "zed")
     ]
 
 

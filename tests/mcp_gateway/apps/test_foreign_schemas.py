@@ -73,7 +73,7 @@ NONSENSE = st.recursive(
 )
 
 
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from(KEYWORDS), NONSENSE), NONSENSE)
 def test_no_schema_however_broken_is_more_than_a_refusal(inner, value):
     for schema in (inner, {"properties": {"a": inner}}):

@@ -103,6 +103,11 @@ def test_every_page_of_tools_is_read_once(gateway, mode, expected):
     assert [tool["name"] for tool in added["tools"]] == list(expected)
 
 
+def test_a_server_that_has_no_handshake_is_spoken_to_without_one(gateway):
+    gateway.add(stdio("up", mode="stateless"))
+    assert gateway.value("up.echo", text="hi") == {"text": "hi"}
+
+
 def test_a_changed_tool_list_is_taken_up(gateway):
     gateway.add(stdio("up"))
     gateway.value("up.grow")
@@ -204,7 +209,7 @@ def test_a_grant_lapses_with_the_command_but_not_with_a_new_key(gateway):
 
     gateway.change("up", env={"KEY": "another"})
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
-    gateway.change("up", args=stdio("up", mode="paged")["args"])
+    assert gateway.change("up", args=stdio("up", tools=["echo"])["args"])["tools"][0]["name"] == "echo"
     assert gateway.error("up.echo", text="hi")["code"] == "consent_denied"
     gateway.admin.post(f"/v1/approvals/{waiting['jobId']}/approve").raise_for_status()
     job = gateway.tool("wh_cortex", op="job.wait", args={"id": waiting["jobId"]})["data"]
