@@ -93,7 +93,9 @@ async def _at_once(execution: Execution, tools: list[Tool], seconds: float | Non
     except TimeoutError:
         await execution.become_job()
     except asyncio.CancelledError:
-        if not execution.lease and _is_unwanted():
+        if _is_unwanted() and len(execution.plan.steps) > 1:
+            await execution.become_job()  # Cancelled as a job, it stops its runs too, and shows how far it came.
+        elif _is_unwanted() and not execution.lease:
             task.cancel()
         raise
     if execution.lease:

@@ -16,6 +16,7 @@ from runs.names import tool_resolve
 from runs.tool import Call, Session, Tool
 
 RECIPE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+NAME_RULE = "up to 64 letters, digits, _ and -, a letter first"
 
 
 def _shape_check(steps: list[Step]) -> None:
@@ -26,7 +27,7 @@ def _shape_check(steps: list[Step]) -> None:
     for step in steps:
         if step.result_key and not variables.NAME.fullmatch(step.result_key):
             raise Invalid(
-                f"The resultKey {shorten(step.result_key, 80)!r} must be letters, digits, _ and -, a letter first.",
+                f"The resultKey {shorten(step.result_key, 80)!r} must be {NAME_RULE}.",
                 field="steps",
             )
 
@@ -39,9 +40,7 @@ def definition_check(definition: Definition) -> None:
         raise Invalid("A trigger is empty. Give it a word, or remove it.", field="triggers")
     for name in definition.params:
         if not variables.NAME.fullmatch(name):
-            raise Invalid(
-                f"The parameter {shorten(name, 80)!r} must be letters, digits, _ and -, a letter first.", field="params"
-            )
+            raise Invalid(f"The parameter {shorten(name, 80)!r} must be {NAME_RULE}.", field="params")
     _shape_check(definition.steps)
 
 

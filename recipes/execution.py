@@ -19,10 +19,11 @@ from recipes import variables
 from recipes.checks import plan_check
 from recipes.models import Job, StepResult
 from recipes.plans import Json, Plan, Progress
-from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target
+from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target, step_tool
 from runs import gate, leases, supervisor
 from runs.approvals import ConsentNeeded, approvals_withdraw
 from runs.leases import Lease, LeaseLost
+from runs.names import tool_resolve
 from runs.sandbox import process
 from runs.tool import Call, Session, Tool
 from runs.workspaces import workspace_obtain
@@ -74,7 +75,9 @@ class Execution(Session):
         self._task: asyncio.Task[None]
         self._saving = asyncio.Lock()
         self._stored: Json = {}
+        """The results that have their rows."""
         self._waiting: ExitStack | None = None
+        """Open while a step waits, so that a lease taken meanwhile holds no slot."""
 
     def as_job(self, **fields: Any) -> Job:
         plan, caller = self.plan, self.caller
@@ -126,11 +129,10 @@ class Execution(Session):
             self._note(error=masked(msgspec.to_builtins(told), self.progress.secrets) | {"code": told["code"]})
         async with self._saving:
             if self.lease:
-                await self.write(self._end)
+                await super().write(partial(self._end, self.lease))
 
-    def _end(self) -> None:
-        assert self.lease
-        self.lease.write(**ending(self.progress))
+    def _end(self, lease: Lease) -> None:
+        lease.write(**ending(self.progress))
         job_close(self.id)
 
     async def _steps(self, tools: list[Tool] | None) -> None:
@@ -151,6 +153,8 @@ class Execution(Session):
 
     async def _step(self, index: int, tool: Tool) -> None:
         step, is_last = self.plan.steps[index], index == len(self.plan.steps) - 1
+        if self.lease:  # Hours may have passed, in which the owner has changed the app or switched the tool off.
+            tool = step_tool(await tool_resolve(self.caller, tool.name, app=tool.app), self.plan)
         arguments = step.args
         if not self.plan.is_literal:
             arguments = variables.substitute(arguments, self.plan.params | self.progress.results)

@@ -5,7 +5,10 @@ import json
 import logging
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+from django.db.transaction import on_commit
 
 from harness_site import bus, home
 from harness_site.caller import DEFAULT_TENANT
@@ -28,7 +31,10 @@ IS_MIRRORED = not config.is_scaled_out
 
 definition_parse = parser_for(Definition)
 
-_seen: dict[str, tuple[int, ...]] | None = None
+Listing = dict[str, tuple[int, ...]]
+"""By name, what changes when a file does."""
+
+_seen: Listing | None = None
 _problems: dict[str, str] = {}
 
 
@@ -79,8 +85,8 @@ def file_remove(recipe: Recipe) -> None:
         raise Unavailable(f"The recipe stays, since its file cannot be removed: {error}") from None
 
 
-def _listing() -> dict[str, tuple[int, ...]]:
-    found: dict[str, tuple[int, ...]] = {}
+def _listing() -> Listing:
+    found: Listing = {}
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(FOLDER) as entries:
         for entry in entries:
             with suppress(OSError):
@@ -92,7 +98,6 @@ def _listing() -> dict[str, tuple[int, ...]]:
 
 def files_import() -> dict[str, str]:
     """Bring the rows up to date with the folder. Returns what is wrong with each bad file, by its lower-case stem."""
-    global _seen, _problems
     if not IS_MIRRORED or (listing := _listing()) == _seen:
         return _problems
     with transaction():
@@ -109,8 +114,13 @@ def files_import() -> dict[str, str]:
                 problems[path.stem.lower()] = error.message
         for problem in set(problems.values()) - set(_problems.values()):
             logger.warning("%s", problem)
-        _seen, _problems = listing, problems
+        on_commit(partial(_remember, listing, problems))
     return problems
+
+
+def _remember(listing: Listing, problems: dict[str, str]) -> None:
+    global _seen, _problems
+    _seen, _problems = listing, problems
 
 
 def _import(path: Path, recipe: Recipe) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 from django.db.models import Count, F, QuerySet
@@ -19,7 +20,7 @@ from recipes.models import Job
 from recipes.plans import Plan, Progress
 from recipes.steps import RELAY
 from runs import leases
-from runs.approvals import LOOK_SECONDS, approvals_pending
+from runs.approvals import LOOK_SECONDS, ConsentDenied, approvals_pending
 from runs.lifecycle import run_interrupt
 from runs.models import Approval, Run
 from runs.tool import Call, Tool
@@ -180,14 +181,19 @@ async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
     def left() -> float | None:
         return None if call.max_wait_seconds is None else max(call.max_wait_seconds - (time.monotonic() - started), 0)
 
+    wait = partial(job_wait, caller=call.caller, job_id=job_id, until_asked=True)
     while True:
         async with call.session.awaiting_work():
-            job, approval = await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True)
+            job, approval = await wait(seconds=left())
         if job.has_ended or left() == 0:
             return job, approval
         if approval:
-            async with call.session.awaiting_approval(call, approval.id):
-                await job_wait(caller=call.caller, job_id=job_id, seconds=left(), until_asked=True, seen=approval.id)
+            with suppress(ConsentDenied):  # The session hears of a no that way. The job says what follows from it.
+                async with call.session.awaiting_approval(call, approval.id):
+                    await wait(seconds=left(), seen=approval.id)
+                    await db(approval.refresh_from_db, fields=["status"])
+                    if approval.status not in (Approval.Status.PENDING, Approval.Status.APPROVED):
+                        raise ConsentDenied(f"The request was {approval.status}.")
 
 
 async def job_abandon(*, caller: Caller, job_id: str) -> None:

@@ -9,7 +9,7 @@ from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, TooLarge
 from harness_site.text import json_decode, json_text, shorten
 
-NAME = re.compile(r"[^\W\d][\w-]*")
+NAME = re.compile(r"[^\W\d][\w-]{0,63}")
 _PATH = rf"{NAME.pattern}(?:\.[\w-]+)*"
 _WHOLE = re.compile(rf"\$({_PATH})")
 _INSIDE = re.compile(rf"\$\{{({_PATH})(\|shell)?\}}|\$\$?")

@@ -4,9 +4,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site.db import db
+from harness_site.errors import Forbidden
 from harness_site.text import shorten
 from recipes import variables
-from recipes.jobs import job_abandon, job_follow, job_start
+from recipes.jobs import job_abandon, job_follow, job_get, job_start
+from recipes.models import Job
 from recipes.plans import Json
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
 from runs import registry, truncate
@@ -17,6 +19,7 @@ from runs.tool import Args, Call, Result, Tier
 class RunRecipeArgs(Args):
     name: Annotated[str, Meta(description="Leave out to list the recipes and their parameters.")] = ""
     params: Json = {}
+    job_id: Annotated[str, Meta(description="Instead of name: wait again for a recipe that had not ended.")] = ""
 
 
 @registry.tool(tier=Tier.CAUTION, tags=("recipe", "automation", "workflow"), resumable=True, deferred=True)
@@ -24,25 +27,36 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
     """Run one of the user's recipes, a saved sequence of calls to their apps and tools, and get its last step's
     result. A step may wait for the user's consent."""
     caller, session = call.caller, call.session
-    if not args.name:
+    if not (args.name or args.job_id):
         recipes = [recipe.definition for recipe in await db(recipe_list, caller=caller)]
         lines = [f"{r.name}({', '.join(recipe_params(r))}) {shorten(r.description, 200)}" for r in recipes]
         return Result("\n".join(lines) or "There are no recipes.")
-    recipe = await db(recipe_get, caller=caller, name=args.name)
-    plan = recipe_plan(definition=recipe.definition, params=args.params)
-    # After a crash, the repeated call finds the job that it started.
-    job = await job_start(caller=caller, plan=plan, idempotency_key=f"{session.id}:{call.id}")
+    job = await _job(call, args)
     try:
-        job, _ = await job_follow(call, job.id)
+        job, approval = await job_follow(call, job.id)
     except asyncio.CancelledError:
         # A run is also interrupted when its process stops, and then comes back for the result.
         if not isinstance(session, RunSession) or session.run.cancel_requested:
             await job_abandon(caller=caller, job_id=job.id)
         raise
     if not job.has_ended:
-        return Result(f"The recipe is still running, as {job.id}. Its result will be at {job.admin_url}")
+        state = f"waits for a person's consent, at {approval.admin_url}" if approval else "is still running"
+        return Result(f"The recipe {state}\nDo not start it again: call run_recipe with job_id {job.id}.")
     error = job.progress.error
     text = f"{error['message']}\n{error.get('body', '')}" if error else variables.as_text(job.progress.value)
     kept = truncate.head(text)
     note = f"\n[{kept.omitted_bytes} more bytes are at {job.admin_url}]" if kept.omitted_bytes else ""
     return Result(kept.text + note, job.progress.blocks, failed=bool(error))
+
+
+async def _job(call: Call, args: RunRecipeArgs) -> Job:
+    mark = f"{call.session.id}:"
+    if args.job_id:
+        # A run has its starter's key, whose other jobs may have read the vault.
+        if not (job := await db(job_get, caller=call.caller, job_id=args.job_id)).idempotency_key.startswith(mark):
+            raise Forbidden(f"{job.id} was not started by run_recipe in this session.")
+        return job
+    recipe = await db(recipe_get, caller=call.caller, name=args.name)
+    plan = recipe_plan(definition=recipe.definition, params=args.params)
+    # After a crash, the repeated call finds the job that it started.
+    return await job_start(caller=call.caller, plan=plan, idempotency_key=mark + call.id)

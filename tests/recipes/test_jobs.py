@@ -153,8 +153,10 @@ async def test_a_vault_value_is_in_no_file_and_reaches_no_other_key_or_run(own, 
     prompt = {"prompt": "Use ${secret}."}
     for telling in (step("start_run", **prompt), step("mcp.call", server="harness", tool="start_run", args=prompt)):
         assert (await wh.call(steps=[reading, telling]))["error"]["code"] == "vault_value_refused"
-    script = model.script(turns.call("run_recipe", name=await wh.add(reading)), turns.say("Done."))
-    assert "cannot read a vault" in own.outputs(own.run(script)["run_id"])[0]
+    tries = [turns.call("run_recipe", name=await wh.add(reading)), turns.call("run_recipe", job_id=job["jobId"])]
+    by_recipe, by_job = own.outputs(own.run(model.script(*tries, turns.say("Done.")))["run_id"])
+    assert "cannot read a vault" in by_recipe
+    assert "was not started by run_recipe" in by_job
     assert secret.encode() not in own.log_file.read_bytes() + own.stored()
 
 
@@ -170,6 +172,25 @@ async def test_a_run_waits_with_its_recipe_and_takes_it_along_when_cancelled(own
     assert f"{name}(word) Says a word." in listed
     assert "hello" in said
     assert (await wh.cortex("job.wait", id=job_id))["error"]["code"] == "cancelled"
+
+
+async def test_a_run_is_told_that_its_recipe_was_denied(own, wh, model):
+    script = model.script(turns.call("run_recipe", name=await wh.add(step("vault.delete", key="a"))), turns.say("Oh."))
+    run_id = own.run(script)["run_id"]
+    own.wait_for_event(run_id, "tool.approval_required")
+    wh.answer(run_id, "deny", reason="Keep it.")
+    assert "Keep it." in own.outputs(run_id)[0]
+    assert (len(own.events(run_id, "tool.approval_denied")), own.events(run_id, "tool.approval_granted")) == (1, [])
+
+
+async def test_the_catalog_comes_back_for_a_recipe_that_waits(own, wh):
+    name = await wh.add(step("canary.shell.run", command="echo hello"))
+    async with connect_to(own, "catalog", variables={"HARNESS_MAX_WAIT_SECONDS": "0.3"}) as host:
+        said = await host.call("run_recipe", name=name)
+        job_id = said.split()[-1].rstrip(".")
+        wh.answer((await wh.asked())["id"])
+        await wh.cortex("job.wait", id=job_id)
+        assert "hello" in await host.call("run_recipe", job_id=job_id)
 
 
 async def test_after_a_crash_a_job_goes_on_and_repeats_nothing(new_daemon, model):

@@ -4,7 +4,12 @@ import base64
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from harness_site.text import new_id
+from mcp_gateway.envelopes import fit
+from runs.wire import MAX_RESULT_BYTES, size
 from tests.support import model_server as turns
 from tests.support.gateway import Gateway, step, unique
 from tests.support.hosts import connect_to
@@ -138,6 +143,32 @@ async def test_cancelling_a_job_cancels_the_run_that_it_waits_for(own, wh, model
     run_id = (await wh.asked())["asked_by"]
     await wh.cortex("job.cancel", id=job["jobId"])
     assert own.wait(run_id)["status"] == "cancelled"
+
+
+async def test_a_host_that_cancels_a_plan_cancels_the_run_that_it_waits_for(own, wh, model):
+    steps = run_and_wait(model.script(turns.call("bash", command="true", unsandboxed=True)).prompt)
+    request = await wh.host.begin("tools/call", {"name": "wh_call", "arguments": {"steps": steps}})
+    run_id = (await wh.asked())["asked_by"]
+    await wh.host.cancel(request)
+    assert own.events(run_id)[-1]["type"] == "run.cancelled"
+
+
+sized = st.builds(
+    lambda piece, times: piece * times, st.sampled_from(["x", "é", '"', "\x01", [1]]), st.integers(0, 9000)
+)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(sized, st.dictionaries(st.text("abc", min_size=1, max_size=9), sized, max_size=5), st.booleans())
+def test_an_answer_always_fits_and_names_all_that_it_leaves_out(value, results, failed):
+    whole = {"error": {"code": "server_error", "body": value}} if failed else {"value": value}
+    answer = fit(whole | {"results": results}, value_name="value", job_id=new_id("job"))
+    assert size(answer) <= MAX_RESULT_BYTES
+    omitted = answer.get("omitted", [])
+    assert answer.get("results", {}) == {
+        name: item for name, item in results.items() if f"results.{name}" not in omitted
+    }
+    assert answer.items() >= whole.items() or "error" in omitted or 0 < answer["nextOffset"] == len(answer["value"])
 
 
 @pytest.mark.parametrize("listing", [step("harness.ls"), step("mcp.call", server="harness", tool="ls")])
