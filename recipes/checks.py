@@ -65,8 +65,8 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
         used = variables.used(step.args)
         if unknown := [name for name in used if name not in later and name not in plan.params]:
             raise Invalid(
-                f"${unknown[0]} is neither a parameter nor an earlier step's resultKey. Give it in params, or write "
-                "$$ for a dollar sign.",
+                f"${unknown[0]} has no value. Give it as a parameter, or make it an earlier step's resultKey. "
+                "For a dollar sign, write $$.",
                 code="unknown_variable",
                 variable=unknown[0],
             )

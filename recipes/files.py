@@ -36,6 +36,7 @@ Listing = dict[str, tuple[int, ...]]
 
 _seen: Listing | None = None
 _problems: dict[str, str] = {}
+_logged: set[str] = set()
 
 
 def _digest(data: bytes) -> str:
@@ -112,8 +113,6 @@ def files_import() -> dict[str, str]:
                 _import(path, rows.setdefault(path.stem.lower(), Recipe()))
             except HarnessError as error:
                 problems[path.stem.lower()] = error.message
-        for problem in set(problems.values()) - set(_problems.values()):
-            logger.warning("%s", problem)
         on_commit(partial(_remember, listing, problems))
     return problems
 
@@ -142,4 +141,9 @@ def _store(recipe: Recipe) -> None:
 
 
 async def files_watch() -> None:
-    await db(files_import)
+    """The daemon's duty. It logs each problem once."""
+    problems = set((await db(files_import)).values())
+    for problem in problems - _logged:
+        logger.warning("%s", problem)
+    _logged.clear()
+    _logged.update(problems)
