@@ -22,7 +22,7 @@ SCOPES = {
     Scope.RUNS_WRITE: "start and direct runs",
     Scope.TOOLS_CALL: "call tools and recipes",
     Scope.APPROVE: "answer approvals, so never give it to a model",
-    Scope.ADMIN: "everything, runs outside the sandbox included",
+    Scope.ADMIN: "do everything, runs outside the sandbox included",
 }
 
 
@@ -30,7 +30,8 @@ class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
     allowed = forms.TypedMultipleChoiceField(
         label="Scopes",
         coerce=Scope,
-        choices=[(scope.value, f"{scope}: {meaning}") for scope, meaning in SCOPES.items()],
+        choices=[(scope.value, scope.value) for scope in SCOPES],
+        help_text=" ".join(f"{scope} lets it {SCOPES[scope]}." for scope in (Scope.APPROVE, Scope.ADMIN)),
         initial=sorted(TOKEN_SCOPES),
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )

@@ -24,4 +24,4 @@ def sign_in_callback(request: HttpRequest, issuer: str) -> HttpResponse:
         messages.warning(request, f"Signed in, but {app.error}")
     else:
         messages.success(request, f"Signed in to {app.bundle_id}.")
-    return HttpResponseRedirect(f"/admin/mcp_gateway/server/{app.server.pk}/change/")
+    return HttpResponseRedirect(f"/admin/mcp_gateway/server/{app.server.pk}/status/")

@@ -6,7 +6,7 @@ from harness_site.ui import markup
 
 register = template.Library()
 
-for name in ("markdown", "pretty", "pill", "moment", "usd", "quantity", "duration"):
+for name in ("markdown", "pretty", "pill", "app_pill", "path", "moment", "usd", "quantity", "duration"):
     register.filter(name, getattr(markup, name))
 register.filter("printable", printable)
 register.filter("url", markup.url_of)

@@ -60,7 +60,7 @@ def subpage(method: F) -> F:
 
 class PlainLinks(ChangeList):  # type: ignore[misc]
     def url_for_result(self, result: models.Model) -> str:
-        return url_of(result)
+        return url_of(result, self.model_admin.list_view)
 
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
         return super().get_queryset(request, exclude_parameters).defer(*self.model_admin.list_defer)
@@ -73,7 +73,7 @@ class WithoutTransaction(admin.ModelAdmin):  # type: ignore[type-arg]
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
-        except HarnessError as refusal:
+        except (HarnessError, forms.ValidationError) as refusal:
             # Once more, so that the form comes back as it was typed, with the service's words on it.
             request.__dict__["refusal"] = refusal
             return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
@@ -91,6 +91,12 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
     list_per_page = 50
     list_defer: Sequence[str] = ()
     """Large or encrypted fields that the list does not show."""
+    list_view = "change"
+    """The page that a row of the list, and a saved form, lead to."""
+    error_fields: dict[str, str] = {}
+    """The field beside which each of a service's error codes is shown."""
+    about = ""
+    """A line above the list."""
     show_facets = admin.ShowFacets.NEVER
     show_full_result_count = False
     home_topics: Sequence[str] = ()
@@ -121,13 +127,20 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
             return form_class
 
         def clean(form: forms.Form) -> None:
+            if isinstance(refusal, forms.ValidationError):
+                raise refusal
             field = refusal.details.get("field") or self.error_fields.get(refusal.code)
             form.add_error(field if field in form.fields else None, refusal.message)
 
         return type(form_class.__name__, (form_class,), {"clean": clean})
 
-    error_fields: dict[str, str] = {}
-    """The field beside which each of a service's error codes is shown."""
+    def response_post_save_add(self, request: HttpRequest, obj: Any) -> Any:
+        return self.response_post_save_change(request, obj)
+
+    def response_post_save_change(self, request: HttpRequest, obj: Any) -> Any:
+        if self.list_view == "change":
+            return super().response_post_save_change(request, obj)
+        return redirect(url_of(obj, self.list_view))
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[PlainLinks]:
         return PlainLinks

@@ -12,6 +12,11 @@ from harness_site.text import json_decode
 from harness_site.ui.markup import pretty
 
 
+def line_field(*, required: bool = False, example: str = "", **options: Any) -> forms.CharField:
+    widget = widgets.UnfoldAdminTextInputWidget({"placeholder": example})
+    return forms.CharField(required=required, widget=widget, **options)
+
+
 class TextField(forms.CharField):
     def __init__(self, *, rows: int, attrs: dict[str, str] | None = None, **options: Any) -> None:
         super().__init__(widget=widgets.UnfoldAdminTextareaWidget({"rows": rows, **(attrs or {})}), **options)

@@ -8,7 +8,7 @@ import msgspec
 from django.contrib.admin.utils import quote, unquote
 from django.db import models
 from django.urls import reverse
-from django.utils.html import format_html
+from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from harness_site.text import json_text
@@ -17,12 +17,17 @@ from harness_site.text import json_text
 MAX_MARKDOWN_CHARACTERS = 40_000
 
 TONES = {
-    "good": ("completed", "approved", "granted", "delivered", "ready", "live", "added", "safe", "on"),
-    "busy": ("running", "starting", "caution", "modified"),
+    "good": ("completed", "approved", "granted", "delivered", "live", "added", "safe", "on"),
+    "busy": ("running", "caution"),
     "wait": ("waiting_for_user", "waiting_for_approval", "pending", "consent_pending", "sensitive", "needs_sign_in"),
-    "bad": ("failed", "denied", "refused", "dangerous", "deleted"),
+    "bad": ("failed", "denied", "refused", "dangerous", "deleted", "down"),
 }
-LABELS = {"waiting_for_user": "has a question", "waiting_for_approval": "needs approval"}
+LABELS = {
+    "waiting_for_user": "has a question",
+    "waiting_for_approval": "needs approval",
+    "consent_pending": "needs approval",
+    "needs_sign_in": "needs sign-in",
+}
 
 
 @functools.cache
@@ -53,6 +58,16 @@ def pretty(value: Any) -> str:
 def pill(state: str, label: str = "") -> SafeString:
     tone = next((tone for tone, states in TONES.items() if state in states), "plain")
     return format_html('<span class="pill {}">{}</span>', tone, label or LABELS.get(state) or state.replace("_", " "))
+
+
+def app_pill(status: str) -> SafeString:
+    """For an app, unlike a run, to be running is to be well."""
+    return pill("on", status) if status == "running" else pill(status)
+
+
+def path(value: str) -> SafeString:
+    """A long one breaks after a slash."""
+    return mark_safe(escape(value).replace("/", "/<wbr>"))
 
 
 def moment(value: datetime | None) -> str:

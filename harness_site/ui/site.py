@@ -20,7 +20,7 @@ MENU = {
         "runs.Schedule": "schedule",
         "runs.Delivery": "webhook",
     },
-    "Setup": {"mcp_gateway.App": "apps", "runs.Workspace": "folder", "conversations.Price": "sell"},
+    "Setup": {"mcp_gateway.Server": "apps", "runs.Workspace": "folder", "conversations.Price": "sell"},
     "Access": {
         "harness_site.ApiKey": "key",
         "runs.Grant": "verified_user",
@@ -73,7 +73,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
 def _item(request: HttpRequest, admin: Any, icon: str) -> dict[str, Any]:
     link = reverse(f"admin:{admin.opts.app_label}_{admin.opts.model_name}_changelist")
     return {
-        "title": capfirst(admin.opts.verbose_name_plural),
+        "title": getattr(admin, "menu_title", capfirst(admin.opts.verbose_name_plural)),
         "icon": icon,
         "link": link,
         "active": request.path.startswith(link),

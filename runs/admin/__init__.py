@@ -1,5 +1,5 @@
 """The admin of runs, and of all that is theirs. Importing a module registers its models."""
 
-from runs.admin import consent, conversations, runs, workspaces
+from runs.admin import consent, conversations, runs, schedules, workspaces
 
-__all__ = ["consent", "conversations", "runs", "workspaces"]
+__all__ = ["consent", "conversations", "runs", "schedules", "workspaces"]

@@ -20,13 +20,12 @@ from runs.models import Approval, AuditEntry, Grant, Run
 SHOWN_CARDS = 10
 
 
-def asker_link(asked_by: str) -> str:
+def asker_link(asked_by: str, label: str = "") -> str:
     """A run or a job has a page; a connection has none."""
-    if page := {"run": "runs_run", "job": "recipes_job"}.get(asked_by.partition("_")[0]):
-        return format_html(
-            '<a class="link" href="{}">{}</a>', reverse(f"admin:{page}_change", args=[asked_by]), asked_by
-        )
-    return asked_by
+    if not (model := {"run": "runs_run", "job": "recipes_job"}.get(asked_by.partition("_")[0])):
+        return label or asked_by
+    link = reverse(f"admin:{model}_change", args=[asked_by])
+    return format_html('<a class="link" href="{}">{}</a>', link, label or asked_by)
 
 
 def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[dict[str, Any]]:

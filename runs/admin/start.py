@@ -7,7 +7,7 @@ from unfold import widgets
 
 from harness_site.config import config
 from harness_site.schemas import parser_for
-from harness_site.ui.fields import Suggesting, TextField
+from harness_site.ui.fields import Suggesting, TextField, line_field
 from runs.wire import RunRequest
 
 FIELDSETS = (
@@ -59,12 +59,7 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         | {effort: effort for effort in get_args(get_args(RunRequest.__annotations__["reasoning_effort"])[0])}
     )
     system_prompt = TextField(rows=3, required=False)
-    conversation_id = forms.CharField(
-        label="Conversation",
-        required=False,
-        widget=widgets.UnfoldAdminTextInputWidget,
-        help_text="The id of one to go on with.",
-    )
+    conversation_id = line_field(label="Conversation", help_text="The id of one to go on with.")
 
     def request(self) -> RunRequest:
         given = {name: value for name, value in self.cleaned_data.items() if value}

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
-from unfold.widgets import UnfoldAdminTextInputWidget
 
 from harness_site.db import transaction
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, OwnerOnly, caller_of
-from harness_site.ui.fields import TextField
+from harness_site.ui.fields import TextField, line_field
 from runs.models import Workspace
 from runs.workspaces import workspace_add, workspace_remove
 
@@ -40,7 +38,7 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
             return TextField(rows=3, required=False, help_text=field.help_text, attrs={"class": "source"})
         if field.name in ("path", "name"):
             hint = "On the machine where Harness runs." if field.name == "path" else "Default: the folder's name."
-            return forms.CharField(required=field.name == "path", help_text=hint, widget=UnfoldAdminTextInputWidget)
+            return line_field(required=field.name == "path", help_text=hint)
         return super().formfield_for_dbfield(field, request, **options)
 
     @transaction()

@@ -37,6 +37,10 @@
     if (focused) document.getElementById(focused.id)?.focus({ preventScroll: true });
   }
 
+  // A transcript's end is not the page's: on a phone, the run's facts come after it.
+  const belowSight = () => document.querySelector(".chat").getBoundingClientRect().bottom + 16 - innerHeight;
+  const showEnd = () => scrollBy(0, Math.max(0, belowSight()));
+
   async function load() {
     const url = new URL(location);
     const tail = document.querySelector("[data-tail]")?.dataset.tail;
@@ -45,8 +49,7 @@
     if (response.redirected || response.status === 403) return location.reload();
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
     if (!fresh) return;
-    const page = document.documentElement;
-    const follows = tail !== undefined && page.scrollHeight - scrollY - innerHeight < 120;
+    const follows = tail && belowSight() < 120;
     for (const part of all("[data-part]", fresh)) {
       const old = document.getElementById(part.id);
       const source = sourceOf(part);
@@ -55,7 +58,7 @@
       sources.set(part, source);
     }
     showTimes();
-    if (follows) scrollTo(0, page.scrollHeight);
+    if (follows) showEnd();
     isStale ||= Boolean(tail && fresh.querySelector("[data-later]"));
     live.dataset.stream = fresh.dataset.stream;
     listen();
@@ -102,13 +105,14 @@
       form.append(Object.assign(document.createElement("p"), { role: "alert", textContent: answer.error }));
     } else {
       // The form may have been swapped meanwhile, with its fields carried over.
-      for (const each of all("form[data-verb]")) if (each === form || (form.id && each.id === form.id)) each.reset();
+      document.getElementById(form.id)?.reset();
       refresh();
     }
   }
 
   addEventListener("submit", submit);
   addEventListener("input", ({ target }) => (target.dataset.touched = ""));
+  addEventListener("change", ({ target }) => target.closest("[data-on-change]")?.requestSubmit());
   addEventListener("keydown", (event) => {
     if (event.key === "Enter" && (event.metaKey || event.ctrlKey)) event.target.closest("[data-verb]")?.requestSubmit();
   });
@@ -127,6 +131,6 @@
   // Unfold shows the page only once Alpine has started, which is too late for the browser's own scrolling.
   addEventListener("load", () => {
     if (location.hash) document.getElementById(location.hash.slice(1))?.scrollIntoView({ block: "center" });
-    else if (document.querySelector("[data-tail]")) scrollTo(0, document.documentElement.scrollHeight);
+    else if (document.querySelector("[data-tail]")) showEnd();
   });
 })();

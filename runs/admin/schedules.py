@@ -1,0 +1,114 @@
+"""Schedules, and webhooks' deliveries."""
+
+from typing import Any
+
+from django import forms
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse
+from unfold import widgets
+
+from harness_site.db import on_loop
+from harness_site.schemas import parser_for
+from harness_site.text import shorten
+from harness_site.ui import markup
+from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of
+from harness_site.ui.fields import JsonField, TextField, line_field
+from runs.admin.consent import asker_link
+from runs.models import Delivery, Schedule
+from runs.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
+
+WHEN = ("name", "cron", "timezone")
+
+
+class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
+    name = line_field(max_length=200)
+    cron = line_field(required=True, example="0 9 * * MON-FRI", help_text="Minute, hour, day, month and weekday.")
+    active = forms.BooleanField(required=False, widget=widgets.UnfoldBooleanSwitchWidget)
+    prompt = TextField(rows=4, required=False)
+    folder = line_field(label="Workspace", help_text="A name or a path. Default: the daemon's.")
+    parameters = JsonField(rows=3, required=False, empty={}, example='{"branch": "main"}')
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial["active"] = self.instance.next_at is not None
+
+
+@admin.register(Schedule)
+class ScheduleAdmin(HarnessAdmin):
+    about = "Each starts a run or a recipe at set times, as whoever made it."
+    form = ScheduleForm
+    list_display = ("schedule", "state", "next_time", "last_time")
+    list_defer = ("params",)
+    search_fields = ("name",)
+    ordering = ("-id",)
+    readonly_fields = ("starts", "made_by", "next_time", "last_time", "note")
+
+    def get_fieldsets(self, request: HttpRequest, schedule: Any = None) -> Any:
+        if not schedule:
+            run, recipe = {"fields": ("prompt", "folder")}, {"fields": ("recipe", "parameters")}
+            return ((None, {"fields": WHEN}), ("Start a run", run), ("Or a recipe", recipe))
+        switch = "active" if self.has_change_permission(request) else "state"
+        return ((None, {"fields": (*WHEN, switch, *self.readonly_fields)}),)
+
+    def schedule(self, schedule: Schedule) -> str:
+        return markup.two_lines(schedule.name, schedule.note or f"{schedule.cron} ({schedule.timezone})")
+
+    @admin.display(description="status")
+    def state(self, schedule: Schedule) -> str:
+        return markup.pill("on" if schedule.next_at else "paused")
+
+    def starts(self, schedule: Schedule) -> str:
+        run = schedule.request
+        return f"In {run.workspace}:\n{run.prompt}" if run else f"The recipe {schedule.recipe}"
+
+    def made_by(self, schedule: Schedule) -> str:
+        return schedule.caller.key
+
+    def next_time(self, schedule: Schedule) -> str:
+        return markup.moment(schedule.next_at)
+
+    def last_time(self, schedule: Schedule) -> str:
+        return asker_link(schedule.last_id, markup.moment(schedule.last_at))
+
+    def store(self, request: HttpRequest, form: ScheduleForm) -> Schedule:
+        typed, schedule = form.cleaned_data, form.instance
+        if schedule.id:
+            changed = {name: typed[name] for name in form.changed_data}
+            return schedule_update(
+                caller=caller_of(request, schedule.tenant),
+                schedule_id=schedule.id,
+                enabled=changed.get("active"),
+                cron=changed.get("cron", ""),
+                zone=changed.get("timezone", ""),
+                name=typed["name"],
+            )
+        if not request.user.has_perm("recipes.add_job" if typed["recipe"] else "runs.add_run"):
+            raise PermissionDenied
+        run = {"prompt": typed["prompt"], "workspace": typed["folder"]} if typed["prompt"] else None
+        terms = {name: typed[name] for name in (*WHEN, "recipe")} | {"run": run, "params": typed["parameters"]}
+        return on_loop(schedule_create(caller=caller_of(request), request=parser_for(ScheduleRequest)(terms)))
+
+    def delete_model(self, request: HttpRequest, schedule: Schedule) -> None:
+        schedule_delete(caller=caller_of(request, schedule.tenant), schedule_id=schedule.id)
+
+
+@admin.register(Delivery)
+class DeliveryAdmin(RecordAdmin):
+    about = "A run that has a webhook_url announces its end there."
+    list_display = ("delivery", "state", "attempts", "created")
+    list_defer = ("body",)
+    list_filter = ("status",)
+
+    def delivery(self, delivery: Delivery) -> str:
+        return markup.two_lines(delivery.run_id, shorten(delivery.error, 200) or delivery.id)
+
+    @admin.display(description="status")
+    def state(self, delivery: Delivery) -> str:
+        return markup.pill(delivery.status)
+
+    def created(self, delivery: Delivery) -> str:
+        return markup.moment(delivery.created_at)
+
+    def show(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
+        return self.page(request, delivery, "runs/delivery.html", asker=asker_link(delivery.run_id))
