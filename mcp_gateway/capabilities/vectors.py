@@ -111,7 +111,7 @@ def _nearest(app: str, numbers: list[float], count: int) -> list[dict[str, Any]]
         cursor = connection.execute("SELECT rowid, vector FROM vectors")
         while rows := cursor.fetchmany(_BATCH_ROWS):
             rowids, vectors = zip(*rows, strict=True)
-            scores = np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), -1) @ target
+            scores = np.einsum("rd,d->r", np.frombuffer(b"".join(vectors), "<f4").reshape(len(rows), -1), target)
             best = heapq.nlargest(count, [*best, *zip(scores.tolist(), rowids, strict=True)])
         return [
             {"id": id, "score": round(score, 5), "metadata": msgspec.json.decode(metadata)}
