@@ -103,13 +103,15 @@ class Command(HarnessCommand):
         self._say(f"{name} has {count} tool{'s' * (count != 1)}: {shorten(', '.join(app.tools), 1000) or 'none'}.")
         for clash in app.clashes:
             self._say(clash)
-        if not (readers := servers.server_readers(app)) or self.caller.tenant != DEFAULT_TENANT:
+        if not (readers := servers.server_readers(app)):
             return None
-        offer = f"{len(readers)} of them say that they only read"
-        if self.options.get("allow_read_only") or _agrees(f"{offer}. Let those run without asking? [y/N] "):
+        offer, grant = f"{len(readers)} of them say that they only read", ["grant", name, "--read-only"]
+        if app.server.tenant != DEFAULT_TENANT:  # The home's token is not of that tenant.
+            grant += ["--key", "NAME"]
+        elif self.options.get("allow_read_only") or _agrees(f"{offer}. Let those run without asking? [y/N] "):
             await db(servers.server_readers_allow, caller=self.caller, app=app, key=HOME_KEY)
             return self._say(f"Allowed: {', '.join(tool.name for tool in readers)}.")
-        return self._say(f"{offer}. To let those run without asking: {home.command('grant', name, '--read-only')}")
+        return self._say(f"{offer}. To let those run without asking: {home.command(*grant)}")
 
     async def _import(self) -> None:
         entries, failures = self._entries(self.options["source"])
