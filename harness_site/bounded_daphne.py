@@ -42,6 +42,13 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
         if not self._is_refused:
             super().requestReceived(*request_line)
 
+    def finish(self) -> None:
+        application = self.server.connections[self].get("application_instance")
+        super().finish()
+        if application:
+            # Daphne would keep each request, with its body, until its next sweep.
+            application.add_done_callback(lambda _: self.server.connections.pop(self, None))
+
     async def _check(self, transport: Any) -> None:
         try:
             await sender_check({name.lower(): values[-1] for name, values in self.requestHeaders.getAllRawHeaders()})

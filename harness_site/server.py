@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from importlib.util import find_spec
 from typing import Any
 
+import uvloop
+
 from harness_site.config import LOOPBACK_HOSTS, config
 from harness_site.errors import Invalid, Unavailable
 
@@ -36,6 +38,11 @@ def listen() -> tuple[socket.socket, str]:
 
 
 def serve_with_daphne(application: Application, listener: socket.socket, lifetime: Lifetime) -> None:
+    from twisted.internet import asyncioreactor
+
+    # Before Daphne is imported, which would otherwise give Twisted a plain loop.
+    loop = uvloop.new_event_loop()
+    asyncioreactor.install(loop)
     from daphne import server as daphne
 
     from harness_site import bounded_daphne
@@ -43,6 +50,7 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
     bounded_daphne.install()
 
     def start() -> None:
+        server.http_factory.log = lambda request: None  # Twisted would format an access log that Daphne discards.
         daphne.reactor.adoptStreamPort(listener.fileno(), listener.family, server.http_factory)
         task.add_done_callback(lambda _: daphne.reactor.crash())
 
@@ -58,7 +66,7 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
 
         await application(scope, receive, send_when_read)
 
-    task = daphne.twisted_loop.create_task(lifetime())
+    task = loop.create_task(lifetime())
     server = daphne.Server(
         paced, endpoints=["adopted"], signal_handlers=False, ready_callable=start, request_buffer_size=1 << 18
     )
@@ -68,10 +76,9 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
 
 
 def serve_with_uvicorn(application: Application, listener: socket.socket, lifetime: Lifetime) -> None:
-    if not find_spec("uvloop"):
+    if not find_spec("httptools"):
         raise Invalid("--server uvicorn needs the uvicorn extra: install Harness as '.[uvicorn]'.")
     import uvicorn
-    import uvloop
 
     from harness_site.bounded_uvicorn import Protocol
 
