@@ -50,9 +50,19 @@ class ScheduleView(msgspec.Struct):
 
     @classmethod
     def of(cls, row: Schedule) -> Self:
-        what = (row.request, row.recipe or None, row.next_at is not None)
-        when = (row.next_at, row.last_at, row.last_id or None, row.note or None)
-        return cls(row.id, row.name, row.cron, row.timezone, *what, *when)
+        return cls(
+            id=row.id,
+            name=row.name,
+            cron=row.cron,
+            timezone=row.timezone,
+            run=row.request,
+            recipe=row.recipe or None,
+            enabled=row.next_at is not None,
+            next_at=row.next_at,
+            last_at=row.last_at,
+            last_id=row.last_id or None,
+            note=row.note or None,
+        )
 
 
 def next_time(cron: str, zone: str, after: datetime) -> datetime:

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from harness_site.caller import HOME_CALLER
+from runs import gate, registry
+from runs.tool import Call, Session
 from tests.support.daemon import BIN
 from tests.support.needs import need_program
 
@@ -40,3 +43,15 @@ def test_a_pages_json_parses_and_its_links_resolve(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.anyio
+async def test_the_example_tool_works(monkeypatch, tmp_path):
+    tools = dict(registry.built_in())
+    monkeypatch.setattr(registry, "_built_in", tools)
+    [source] = blocks(ROOT / "docs/contributing.md", "python example")
+    exec(source, {"__name__": __name__})
+    (tmp_path / "a").write_text("one\ntwo\n")
+    call = Call(HOME_CALLER.replace(workspace=str(tmp_path), workspace_granted=True), Session())
+
+    assert (await gate.call(call, tools["harness", "count_lines"], {"path": "a"})).text == "2 lines"
