@@ -1,5 +1,7 @@
 """What is done to a conversation as a whole, and must take its runs into account."""
 
+import asyncio
+import logging
 from datetime import timedelta
 from typing import Any
 
@@ -15,14 +17,19 @@ from conversations.services import conversation_get
 from harness_site import bus
 from harness_site.caller import Caller, Scope
 from harness_site.db import db, transaction
-from harness_site.errors import Conflict, Invalid
+from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
 from runs import budget, wire
 from runs.changes import storage
 from runs.models import Run
 from runs.services import run_get, run_get_to_direct, steer_post, text_check
+from runs.supervisor import spawn
 from runs.watch import CHANGED_TOPIC
 
+logger = logging.getLogger(__name__)
+
 DELETE_BATCH = 50
+
+_compacting: dict[tuple[Caller, str], asyncio.Future[wire.Compacted | HarnessError]] = {}
 
 
 def _latest_run(caller: Caller, conversation_id: str) -> Run | None:
@@ -51,6 +58,32 @@ async def conversation_compact(
         return len(history_load(conversation_id))
 
     return wire.Compacted(conversation_id, bool(turn), len(before), await db(settle), turn.cost_usd if turn else 0)
+
+
+async def conversation_compact_within(*, caller: Caller, conversation_id: str, seconds: float | None) -> wire.Compacted:
+    """For a caller that may not wait. The summary is paid for either way, so it goes on, and a second call joins it."""
+
+    async def work(outcome: asyncio.Future[wire.Compacted | HarnessError]) -> None:
+        try:
+            outcome.set_result(await conversation_compact(caller=caller, conversation_id=conversation_id))
+        except HarnessError as error:
+            logger.info("A conversation was not compacted: %s", error.message)
+            outcome.set_result(error)
+        finally:
+            del _compacting[caller, conversation_id]
+            if not outcome.done():
+                outcome.set_result(internal_error())
+
+    if not (outcome := _compacting.get((caller, conversation_id))):
+        outcome = _compacting[caller, conversation_id] = asyncio.get_running_loop().create_future()
+        spawn(work(outcome), "a compaction")
+    await asyncio.wait([outcome], timeout=seconds)
+    if not outcome.done():
+        note = "The model is still writing the summary. It takes effect by itself, so there is no need to call again."
+        return wire.Compacted(conversation_id, False, None, None, None, timed_out=True, next=note)
+    if isinstance(result := outcome.result(), HarnessError):
+        raise result
+    return result
 
 
 async def run_context(*, caller: Caller, run_id: str) -> wire.Context:

@@ -186,13 +186,15 @@ class RunPage(Struct):
     next_cursor: str | None
 
 
-class Compacted(Struct):
+class Compacted(Struct, omit_defaults=True):
     conversation_id: str
     compacted: bool
-    """False when the conversation was too short for it."""
-    messages_before: int
-    messages_after: int
+    """False when the conversation was too short for it, or with `timed_out`."""
+    messages_before: int | None
+    messages_after: int | None
     cost_usd: float | None
+    timed_out: bool = False
+    next: str = ""
 
 
 class Context(Struct):

@@ -85,7 +85,9 @@ async def search_conversations(call: Call, args: SearchArgs) -> Found:
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)
 async def compact_conversation(call: Call, args: ConversationRef) -> wire.Compacted:
     """Summarise a conversation's older messages to free the model's context. They stay readable."""
-    return await history.conversation_compact(caller=call.caller, conversation_id=args.conversation_id)
+    return await history.conversation_compact_within(
+        caller=call.caller, conversation_id=args.conversation_id, seconds=call.max_wait_seconds
+    )
 
 
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)

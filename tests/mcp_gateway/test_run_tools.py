@@ -6,6 +6,7 @@ import json
 import pytest
 
 from mcp_gateway.server.connection import IMPATIENT_HOSTS
+from tests.support.daemon import eventually
 from tests.support.hosts import value
 from tests.support.mcp_schemas import ERAS, STATELESS
 from tests.support.model_server import TURN_COST, Hold, call, calls, say
@@ -40,6 +41,19 @@ async def test_all_ten_tools_work_with_no_handshake(connect, daemon, model):
         found = (await host.call("search_conversations", query="marmalade"))["results"]
         assert found[0]["conversation_id"] == conversation["conversation_id"]
         assert "compacted" in await host.call("compact_conversation", **conversation)
+
+
+async def test_a_slow_compaction_goes_on_when_the_host_cannot_wait_and_is_paid_for_once(connect, daemon, model):
+    hold = Hold()
+    script = model.script(call("ls"), call("todos"), say("Done."), summary=say("In short.", hold=hold))
+    run = daemon.run(script)
+    async with connect("/mcp") as host:
+        host.http.headers["harness-max-wait-seconds"] = "0.05"
+        for _ in range(2):
+            assert (await host.call("compact_conversation", conversation_id=run["conversation_id"]))["timed_out"]
+    hold.release()
+    eventually(lambda: daemon.get(f"/v1/runs/{run['run_id']}/context")["is_compacted"])
+    assert len(script.summary_requests) == 1
 
 
 async def test_notifications_reach_only_the_session_that_subscribed_even_if_it_listens_late(connect, daemon, model):
