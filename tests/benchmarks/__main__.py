@@ -5,6 +5,7 @@ import resource
 import sys
 from importlib import import_module
 
+import pytest
 import uvloop
 
 from tests.benchmarks import rig
@@ -16,12 +17,21 @@ PARTS = {
     "start": "latency",
     "waking": "latency",
     "breadth": "latency",
+    "finding": "tool_search",
+    "files": "files",
 }
 
 
+def show(row):
+    print("|", " | ".join(row.cells), "|", flush=True)
+
+
 async def measure(name):
-    async for row in getattr(import_module(f"tests.benchmarks.{PARTS[name]}"), name)():
-        print("|", " | ".join(row.cells), "|", flush=True)
+    try:
+        async for row in getattr(import_module(f"tests.benchmarks.{PARTS[name]}"), name)():
+            show(row)
+    except pytest.skip.Exception as reason:
+        show(rig.Row(f"`{name}`", f"skipped: {reason}"))
 
 
 if unknown := set(sys.argv[1:]) - set(PARTS):

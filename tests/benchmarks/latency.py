@@ -3,32 +3,20 @@
 import asyncio
 import json
 import statistics
-import subprocess
 import time
 from datetime import datetime
 
 from tests.benchmarks import rig
 from tests.benchmarks.rig import Row
-from tests.benchmarks.throughput import CLIENT, OLD, harness_run
+from tests.benchmarks.throughput import harness_run
 from tests.support.daemon import BIN
-
-OPENING = [
-    {"id": 1, "method": "initialize", "params": {"protocolVersion": OLD, "capabilities": {}, "clientInfo": CLIENT}},
-    {"method": "notifications/initialized"},
-    {"id": 2, "method": "tools/list"},
-]
 
 
 def start_ms(command, env):
     started = time.perf_counter()
-    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
-        output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
-        for message in OPENING:
-            process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-            answer = output.readline() if "id" in message else b""
-        elapsed = time.perf_counter() - started
-    assert json.loads(answer)["result"]["tools"]
-    return elapsed * 1000
+    with rig.Stdio(command, env) as server:
+        assert server.request("tools/list")["tools"]
+        return (time.perf_counter() - started) * 1000
 
 
 async def start():
@@ -37,7 +25,7 @@ async def start():
         [BIN / "harnessd", "--mcp"],
         [rig.peers_python(), "-P", rig.HERE / "peers/sdk_server.py"],
     ]
-    with rig.harness() as daemon, rig.on_cores(rig.SERVER_CORE):
+    with rig.harness() as daemon:
         rounds = [[start_ms(command, daemon.env) for command in commands] for _ in range(10)]
     *ours, theirs = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
     for name, ms, target in zip(("harness-mcp", "harnessd --mcp"), ours, (5, 2), strict=True):

@@ -31,14 +31,16 @@ SECONDS = float(os.environ.get("BENCH_SECONDS", 3))
 class Row:
     work: str
     ours: str
-    peer: str
-    figure: float
-    target: float
+    peer: str = ""
+    figure: float = 0
+    target: float | None = None
     is_ceiling: bool = False
     unit: str = "x"
 
     @property
     def cells(self):
+        if self.target is None:
+            return self.work, self.ours, self.peer, "", "", ""
         is_met = self.figure <= self.target if self.is_ceiling else self.figure >= self.target
         target = f"{'≤' if self.is_ceiling else '≥'} {self.target:g}{self.unit}"
         return self.work, self.ours, self.peer, f"{self.figure:.3g}{self.unit}", target, "yes" if is_met else "**no**"
@@ -123,6 +125,32 @@ def megabytes(server):
 
 def p95(values):
     return statistics.quantiles(values, n=20)[-1]
+
+
+class Stdio(subprocess.Popen):
+    """An MCP server on the server's core, with its handshake done."""
+
+    def __init__(self, command, env):
+        with on_cores(SERVER_CORE):
+            super().__init__(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+        self.request("initialize", **hello)
+        self.send(method="notifications/initialized")
+
+    def send(self, **message):
+        self.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        self.stdin.flush()
+
+    def request(self, method, **params):
+        self.send(id=1, method=method, params=params)
+        while "id" not in (answer := json.loads(self.stdout.readline())):
+            pass
+        return answer["result"]
+
+    def call(self, name, /, **arguments):
+        result = self.request("tools/call", name=name, arguments=arguments)
+        assert not result.get("isError"), result
+        return result
 
 
 class Connection(asyncio.Protocol):

@@ -1,21 +1,21 @@
-"""How often tool search finds the right tool among 199, and how fast. Run: python -m tests.benchmarks.tool_search
+"""How often tool search finds the right tool among 199, and how fast.
 
 The data is a sample of MetaTool (Huang et al., 2023). The ranking was tuned on the even queries, so the odd ones are
-what is reported. `measure_built_in` checks it on other queries, among Harness's own tools.
+what is reported. It is checked on other queries, among Harness's own tools.
 """
 
-import asyncio
 import json
 import os
-import statistics
 import time
 
 import django
 
+from runs import registry
 from runs.embedding import embed
 from runs.search import tool_search
-from runs.tool import Tier, Tool
+from tests.benchmarks.rig import Row, p95
 from tests.support.needs import shared
+from tests.support.tools import tools_of
 
 BUILT_IN_QUERIES = {
     "where is my API token kept": "vault.read",
@@ -57,18 +57,10 @@ BUILT_IN_QUERIES = {
 }
 
 
-def tools_of(descriptions):
-    return [
-        Tool(name=name, description=text, schema={}, parse=dict, handler=None, tier=Tier.SAFE)
-        for name, text in descriptions.items()
-    ]
-
-
 async def score(tools, cases):
+    """The share of queries whose tool comes first, the share among five, and the p95 in milliseconds."""
     await embed("")  # Waits for the model's download.
-    started = time.perf_counter()
     await tool_search("first", tools, 5)
-    index_seconds = time.perf_counter() - started
     first = among_five = 0
     milliseconds = []
     for query, right in cases:
@@ -77,32 +69,21 @@ async def score(tools, cases):
         milliseconds.append((time.perf_counter() - started) * 1000)
         first += found[:1] == [right]
         among_five += right in found
-    return {
-        "queries": len(cases),
-        "first": round(first / len(cases), 3),
-        "among_five": round(among_five / len(cases), 3),
-        "median_ms": round(statistics.median(milliseconds), 1),
-        "p95_ms": round(statistics.quantiles(milliseconds, n=20)[-1], 1),
-        "index_seconds": round(index_seconds, 2),
-    }
+    return first / len(cases), among_five / len(cases), p95(milliseconds)
 
 
-def measure(*, tuning=False):
-    folder = shared("data/tool-search")
-    tools = tools_of(json.loads((folder / "tools.json").read_text()))
-    rows = [json.loads(line) for line in (folder / "queries.jsonl").read_bytes().splitlines()]
-    return asyncio.run(score(tools, [(row["query"], row["tool"]) for row in rows[0 if tuning else 1 :: 2]]))
-
-
-def measure_built_in():
-    from runs import registry
-
-    return asyncio.run(score(list(registry.built_in().values()), list(BUILT_IN_QUERIES.items())))
-
-
-if __name__ == "__main__":
+async def finding():
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.support.settings"
     django.setup()
-    print(
-        json.dumps({"held_out": measure(), "tuned_on": measure(tuning=True), "built_in": measure_built_in()}, indent=2)
-    )
+    own = list(registry.built_in().values())
+    first, among_five, _ = await score(own, BUILT_IN_QUERIES.items())
+    work = f"The right tool among Harness's own {len(own)}, {len(BUILT_IN_QUERIES)} queries: first / among five"
+    yield Row(work, f"{first:.2f} / {among_five:.2f}")
+
+    folder = shared("data/tool-search")
+    tools = tools_of(json.loads((folder / "tools.json").read_text()))
+    held_out = map(json.loads, (folder / "queries.jsonl").read_bytes().splitlines()[1::2])
+    first, among_five, ms = await score(tools, [(row["query"], row["tool"]) for row in held_out])
+    yield Row("The right tool among 199 comes first", "", "", first, 0.6, unit="")
+    yield Row("The right tool among 199 is among five", "", "", among_five, 0.82, unit="")
+    yield Row("That search, p95", "", "", ms, 40, True, " ms")

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from runs.search import tool_search
-from tests.benchmarks.tool_search import tools_of
 from tests.mcp_gateway.canary.conftest import Gateway
 from tests.support.model_server import call, say
+from tests.support.tools import tools_of
 from tests.support.web_server import web_server
 
 
