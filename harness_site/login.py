@@ -33,8 +33,12 @@ def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     with transaction():
         used, _ = LoginLink.objects.filter(digest=digest(secret), expires_at__gt=timezone.now()).delete()
         if used:
-            defaults = {"is_staff": True, "is_superuser": True, "password": make_password(None)}
-            auth.login(request, User.objects.get_or_create(username=OWNER_USERNAME, defaults=defaults)[0])
+            # Whoever has the shell is the owner, so a link also undoes a slip that locked the owner out.
+            powers = {"is_active": True, "is_staff": True, "is_superuser": True}
+            user, _ = User.objects.update_or_create(
+                username=OWNER_USERNAME, defaults=powers, create_defaults={**powers, "password": make_password(None)}
+            )
+            auth.login(request, user)
     if not request.user.is_authenticated:
         messages.error(request, "That link has been used or has expired.")
     return redirect("admin:index")

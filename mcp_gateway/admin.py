@@ -7,7 +7,6 @@ from django import forms
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse
-from django.template.defaultfilters import pluralize
 from django.urls import URLPattern, path, reverse
 
 from harness_site.caller import HOME_KEY
@@ -149,10 +148,11 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
         def status(row: Server) -> str:
             return markup.app_pill(apps[row.name].status if row.name in apps else "off")
 
-        def tool_count(row: Server) -> str:
-            return f"{len(row.tools)} tool{pluralize(len(row.tools))}"
+        return (server, status, "tool_count", "tenant")
 
-        return (server, status, admin.display(description="tools")(tool_count), "tenant")
+    @admin.display(description="tools")
+    def tool_count(self, server: Server) -> int:
+        return len(server.tools)
 
     def store(self, request: HttpRequest, form: ServerForm) -> Server:
         row, caller = form.instance, caller_of(request, form.instance.tenant)

@@ -14,7 +14,7 @@ from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import json_decode, json_text, shorten
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of, posted, subpage, verb
+from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of, delegate_of, posted, subpage, verb
 from harness_site.ui.fields import JsonField, TextField
 from harness_site.ui.markup import url_of
 from recipes import jobs, services
@@ -149,7 +149,7 @@ class RecipeAdmin(HarnessAdmin):
     @verb("run")
     def start(self, request: HttpRequest, recipe: Recipe) -> HttpResponse:
         """A dry run too. Either way, what is wrong is shown with the form as it was filled in."""
-        caller = caller_of(request, recipe.tenant)
+        caller = delegate_of(request, recipe.tenant)
         try:
             plan = _plan(request, caller, recipe.name)
             if "dry" not in request.POST:

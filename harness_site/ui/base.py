@@ -37,6 +37,12 @@ def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
     return Caller(key=user_key(user), scopes=TOKEN_SCOPES | approves, tenant=tenant)
 
 
+def delegate_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
+    """The caller of a recipe, whose steps must not read or start runs for a user who may not."""
+    caller, needs = caller_of(request, tenant), {Scope.RUNS_READ: "runs.view_run", Scope.RUNS_WRITE: "runs.add_run"}
+    return caller.replace(scopes=caller.scopes - {scope for scope in needs if not request.user.has_perm(needs[scope])})
+
+
 def posted(request: HttpRequest, name: str) -> str:
     """Text as it was typed. A browser sends each line end as CRLF."""
     return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
@@ -98,7 +104,6 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
     about = ""
     """A line above the list."""
     show_facets = admin.ShowFacets.NEVER
-    show_full_result_count = False
     home_topics: Sequence[str] = ()
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
@@ -141,6 +146,12 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         if self.list_view == "change":
             return super().response_post_save_change(request, obj)
         return redirect(url_of(obj, self.list_view))
+
+    def lookup_allowed(self, lookup: str, value: str, request: Any) -> bool:
+        # Django lets a URL filter by any column, which would spell out a hidden one letter by letter.
+        offered = {getattr(each, "parameter_name", each) for each in self.list_filter}
+        is_open = request.user.is_superuser or lookup.partition("__")[0] in offered
+        return is_open and bool(super().lookup_allowed(lookup, value, request))
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[PlainLinks]:
         return PlainLinks
@@ -195,6 +206,7 @@ class RecordAdmin(HarnessAdmin):
     """For rows that Harness writes, by the hundred thousand. They are never edited, counted or sorted afresh."""
 
     paginator = InfinitePaginator
+    show_full_result_count = False
     ordering = ("-pk",)
     sortable_by = ()
 

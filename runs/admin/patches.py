@@ -1,6 +1,7 @@
 """Diffs, and a call's arguments, as a reviewer reads them."""
 
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -92,7 +93,9 @@ def arguments_html(tool: str, arguments: Any) -> SafeString:
 
 
 def _argument(name: str, value: Any) -> SafeString:
-    name, text = printable(name), pretty(value)
+    name, text = printable(name), value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) > 100:
+        text = pretty(value)
     if "\n" in text:
         return format_html('<div class="argument">{}</div>{}', name, _code(text))
     return format_html('<div class="argument">{} <code>{}</code></div>', name, printable(text) or '""')

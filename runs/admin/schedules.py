@@ -4,15 +4,15 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from unfold import widgets
 
 from harness_site.db import on_loop
+from harness_site.errors import Forbidden
 from harness_site.schemas import parser_for
 from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of
+from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of, delegate_of
 from harness_site.ui.fields import JsonField, TextField, line_field
 from runs.admin.consent import asker_link
 from runs.models import Delivery, Schedule
@@ -42,14 +42,16 @@ class ScheduleAdmin(HarnessAdmin):
     list_defer = ("params",)
     search_fields = ("name",)
     ordering = ("-id",)
-    readonly_fields = ("starts", "made_by", "next_time", "last_time", "note")
 
     def get_fieldsets(self, request: HttpRequest, schedule: Any = None) -> Any:
         if not schedule:
             run, recipe = {"fields": ("prompt", "folder")}, {"fields": ("recipe", "parameters")}
             return ((None, {"fields": WHEN}), ("Start a run", run), ("Or a recipe", recipe))
         switch = "active" if self.has_change_permission(request) else "state"
-        return ((None, {"fields": (*WHEN, switch, *self.readonly_fields)}),)
+        return ((None, {"fields": (*WHEN, switch, *self.get_readonly_fields(request, schedule))}),)
+
+    def get_readonly_fields(self, request: HttpRequest, schedule: Any = None) -> tuple[str, ...]:
+        return ("starts", "made_by", "next_time", "last_time", *(["note"] if schedule and schedule.note else []))
 
     def schedule(self, schedule: Schedule) -> str:
         return markup.two_lines(schedule.name, schedule.note or f"{schedule.cron} ({schedule.timezone})")
@@ -83,11 +85,13 @@ class ScheduleAdmin(HarnessAdmin):
                 zone=changed.get("timezone", ""),
                 name=typed["name"],
             )
-        if not request.user.has_perm("recipes.add_job" if typed["recipe"] else "runs.add_run"):
-            raise PermissionDenied
+        if not request.user.has_perms(["runs.add_run", *(["recipes.add_job"] if typed["recipe"] else [])]):
+            raise Forbidden(
+                "A schedule starts work as you, so it takes the permission to add runs, and for a recipe jobs."
+            )
         run = {"prompt": typed["prompt"], "workspace": typed["folder"]} if typed["prompt"] else None
         terms = {name: typed[name] for name in (*WHEN, "recipe")} | {"run": run, "params": typed["parameters"]}
-        return on_loop(schedule_create(caller=caller_of(request), request=parser_for(ScheduleRequest)(terms)))
+        return on_loop(schedule_create(caller=delegate_of(request), request=parser_for(ScheduleRequest)(terms)))
 
     def delete_model(self, request: HttpRequest, schedule: Schedule) -> None:
         schedule_delete(caller=caller_of(request, schedule.tenant), schedule_id=schedule.id)

@@ -1,5 +1,6 @@
 """A page of messages as a chat, with each call beside its result, and what a run is streaming now."""
 
+import base64
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,7 @@ PAGE_MESSAGES = 120
 SHOWN_CHARACTERS = 6000
 SHOWN_REPLY_CHARACTERS = 30_000
 MAX_DELTAS = 3000
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 GIST_ARGUMENTS = ("command", "pattern", "path", "url", "query", "prompt", "name")
 
 
@@ -100,8 +102,11 @@ class Transcript:
 
     @property
     def tail(self) -> int:
-        """Where a refresh starts. Only the last entry can still change, as its calls end."""
-        return self.entries[-1].message.id if self.entries else 0
+        """Where a refresh starts. An entry changes only as its calls end."""
+        changing = [entry for entry in self.entries if not all(call.result for call in entry.calls)] or self.entries[
+            -1:
+        ]
+        return changing[0].message.id if changing else 0
 
 
 def _position(request: HttpRequest, name: str) -> int | None:
@@ -158,7 +163,10 @@ def transcript_add_streamed(transcript: Transcript, run: Run) -> None:
 
 
 def message_whole(request: HttpRequest, messages: QuerySet[Message]) -> HttpResponse:
-    """The message that the request names by `id`, with its calls, as plain text."""
+    """The message that the request names by `id`, with its calls, as plain text; or one `image` of it."""
     message = get_object_or_404(messages, id=_position(request, "id"))
+    for number, image in enumerate(message.details.images):
+        if number == _position(request, "image") and image.media_type in IMAGE_TYPES:
+            return HttpResponse(base64.b64decode(image.data), content_type=image.media_type)
     parts = [message.content, *(f"{call.name} {call.arguments}" for call in message.details.tool_calls)]
     return HttpResponse("\n\n".join(filter(None, parts)), content_type="text/plain; charset=utf-8")

@@ -49,6 +49,7 @@
     if (response.redirected || response.status === 403) return location.reload();
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
     if (!fresh) return;
+    if (fresh.querySelector("[data-later]")) return location.replace(location.pathname); // Over a page behind.
     const follows = tail && belowSight() < 120;
     for (const part of all("[data-part]", fresh)) {
       const old = document.getElementById(part.id);
@@ -59,7 +60,6 @@
     }
     showTimes();
     if (follows) showEnd();
-    isStale ||= Boolean(tail && fresh.querySelector("[data-later]"));
     live.dataset.stream = fresh.dataset.stream;
     listen();
   }
