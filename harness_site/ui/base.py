@@ -150,8 +150,9 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
     def lookup_allowed(self, lookup: str, value: str, request: Any) -> bool:
         # Django lets a URL filter by any column, which would spell out a hidden one letter by letter.
         offered = {getattr(each, "parameter_name", each) for each in self.list_filter}
-        is_open = request.user.is_superuser or lookup.partition("__")[0] in offered
-        return is_open and bool(super().lookup_allowed(lookup, value, request))
+        if not (request.user.is_superuser or lookup.partition("__")[0] in offered):
+            raise PermissionDenied
+        return bool(super().lookup_allowed(lookup, value, request))
 
     def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[PlainLinks]:
         return PlainLinks

@@ -1,0 +1,81 @@
+import html
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from tests.support.daemon import Daemon
+
+PASSWORD = "a long enough phrase"
+
+
+class Visitor:
+    """A browser without scripts."""
+
+    def __init__(self, daemon):
+        self.http = daemon.client()
+
+    def get(self, path, **query):
+        return self.http.get(f"/admin/{path}", params=query or None, follow_redirects=True)
+
+    def text(self, path, **query):
+        response = self.get(path, **query)
+        assert response.status_code == 200, response.text
+        return response.text
+
+    def post(self, path, /, **fields):
+        headers = {"X-CSRFToken": self.http.cookies["harness_csrf"]}
+        return self.http.post(f"/admin/{path}", data=fields, headers=headers, follow_redirects=True)
+
+    def submit(self, path, /, **fields):
+        """The path of the page that an accepted form leads to."""
+        response = self.post(path, **fields)
+        assert (response.status_code, problems(response)) == (200, "")
+        return response.url.path.removeprefix("/admin/")
+
+
+def problems(response):
+    """The page's error messages and its fields' errors, as text."""
+    found = re.findall(r'<div class="(?:errornote|mt-2 text-red-600)[^>]*>(.*?)</div>', response.text, re.DOTALL)
+    return html.unescape(" ".join(re.sub("<[^>]+>", " ", " ".join(found)).split()))
+
+
+def rows(daemon, statement):
+    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
+        return database.execute(statement).fetchall()
+
+
+@pytest.fixture(scope="session")
+def site(model, tmp_path_factory):
+    """Not the shared daemon: these tests add apps and grants, and read a home page that shows everyone's runs."""
+    daemon = Daemon(tmp_path_factory.mktemp("admin"), model).start()
+    yield daemon
+    assert daemon.stop() == 0
+    assert "Traceback" not in daemon.log, daemon.log
+
+
+@pytest.fixture(scope="session")
+def owner(site):
+    visitor = Visitor(site)
+    assert visitor.http.get(site.harness("login").stdout.strip(), follow_redirects=True).url.path == "/admin/"
+    return visitor
+
+
+@pytest.fixture(scope="session")
+def staff_with(site, owner):
+    """Signs a colleague in by password. `staff_with("view_*", "add_run")` sets what they may do, and gives them."""
+    owner.submit("auth/user/add/", username="colleague", password1=PASSWORD, password2=PASSWORD, usable_password="true")
+    [(user_id,)] = rows(site, "SELECT id FROM auth_user WHERE username = 'colleague'")
+    visitor = Visitor(site)
+
+    def permit(*patterns):
+        wanted = " OR ".join(f"codename GLOB '{pattern}'" for pattern in patterns) or "0"
+        ids = [id for (id,) in rows(site, f"SELECT id FROM auth_permission WHERE {wanted}")]
+        fields = {"username": "colleague", "is_active": "on", "is_staff": "on", "user_permissions": ids}
+        owner.submit(f"auth/user/{user_id}/change/", date_joined_0="2026-01-01", date_joined_1="09:00", **fields)
+        return visitor
+
+    permit().get("login/")
+    assert visitor.submit("login/", username="colleague", password=PASSWORD) == ""
+    return permit

@@ -1,0 +1,160 @@
+"""The admin in Chromium. Any console error, and any request to another host, fails the test."""
+
+import json
+import shlex
+import shutil
+import sys
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support import upstream
+from tests.support.model_server import Hold, call, calls, say
+from tests.support.needs import need
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture(scope="module")
+def tab(site):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    need(program, "chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
+        page = browser.new_page(base_url=site.url, reduced_motion="reduce")
+        page.faults = []
+        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+        page.on("pageerror", lambda error: page.faults.append(error))
+        page.on("request", lambda request: request.url.startswith(site.url) or page.faults.append(request.url))
+        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else page.faults.append(dialog))
+        page.goto(site.harness("login").stdout.strip())
+        yield page
+
+
+@pytest.fixture
+def page(tab):
+    tab.faults.clear()
+    tab.set_viewport_size({"width": 1280, "height": 800})
+    yield tab
+    assert tab.faults == []
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, model):
+    folder, hold = site.folder(), Hold()
+    (folder / "greeting.txt").write_text("hello\n")
+    options = [{"label": "French"}, {"label": "Welsh"}]
+    ask = call("AskUserQuestion", questions=[{"question": "Which language?", "options": options}])
+    script = model.script(
+        calls(ask, text="Looking at the greeting before I change anything.", hold=hold, hold_after=3),
+        call("edit", path="greeting.txt", old_text="hello", new_text="bonjour"),
+        say("It is **French** now."),
+    )
+
+    page.get_by_role("link", name="Add run").click()
+    page.get_by_label("Prompt*").fill(script.prompt)
+    page.get_by_label("Workspace").fill(str(folder))
+    page.get_by_label("Ask me").select_option("destructive")
+    press(page, "Start run")
+    expect(page.locator("#draft")).to_contain_text("Looking")
+    expect(page.locator("#live")).not_to_contain_text("anything.")
+    page.get_by_label("Message").fill("Keep it short.")
+    hold.release()
+
+    page.get_by_label("French").check()
+    expect(page.get_by_text("before I change anything.")).to_have_count(1)
+    expect(page.get_by_label("Message")).to_have_value("Keep it short.")
+    press(page, "Steer")
+    expect(page.get_by_text("Not read yet")).to_be_visible()
+    expect(page.get_by_label("Message")).to_have_value("")
+    page.locator("summary", has_text="AskUserQuestion").click()
+    press(page, "Answer")
+
+    expect(page.locator("#needs .diff .good")).to_have_text("+bonjour")
+    expect(page.locator("pre", has_text="Answer: French")).to_be_visible()
+    assert (folder / "greeting.txt").read_text() == "hello\n"
+    press(page, "Allow once")
+    expect(page.locator("#messages strong")).to_have_text("French")
+    expect(page.locator("#heading .pill")).to_have_text("completed")
+    assert "Keep it short." in json.dumps(script.requests[-1].messages)
+
+    page.get_by_role("link", name="Changes").click()
+    expect(page.locator(".file .diff .bad")).to_have_text("-hello")
+    assert (folder / "greeting.txt").read_text() == "bonjour\n"
+    press(page, "Undo")
+    expect(page.get_by_text("Put back 1 file.")).to_be_visible()
+    assert (folder / "greeting.txt").read_text() == "hello\n"
+
+
+def test_on_a_phone_home_shows_a_new_approval_and_a_denials_reason_reaches_the_model(page, site, model):
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto("/admin/")
+    command = f"echo {'x' * 300}"
+    script = model.script(call("bash", command=command, unsandboxed=True), say("Understood."))
+    run_id = site.start_run(script)
+
+    card = page.locator("#needs section", has_text=command)
+    card.get_by_label("Why not").fill("Use the sandbox.")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    card.get_by_role("button", name="Deny").click()
+
+    expect(card).to_have_count(0)
+    assert "Use the sandbox." in site.outputs(run_id)[0]
+
+
+def test_what_a_model_or_a_tool_wrote_stays_text(page, site, model):
+    folder = site.folder()
+    markup = '<img src=x onerror="alert(1)"><div x-init="alert(2)">tag</div></pre><script>alert(3)</script>'
+    reply = f"{markup}\n\n![picture]({model.url}/picture.png) [link](javascript:alert(4))"
+    script = model.script(
+        call("write", path="<b>.txt", content=markup), call("read", path="<b>.txt"), say(reply), prompt=markup
+    )
+    run_id = site.run(script, workspace=folder)["run_id"]
+
+    for path in (f"runs/run/{run_id}/change/", f"runs/run/{run_id}/changes/", "conversations/conversation/?q=onerror"):
+        page.goto(f"/admin/{path}")
+        expect(page.locator("#content")).to_contain_text('<div x-init="alert(2)">')
+        expect(page.locator("#content").locator("img, script, [x-init*=alert], [href^=javascript]")).to_have_count(0)
+    expect(page.locator("mark").first).to_have_text("onerror")
+
+
+def test_a_recipe_is_written_mended_tried_run_and_saved_again(page):
+    steps = [{"tool": "sql.query", "args": {"sql": "SELECT ? * 2 AS doubled", "params": ["$numbr"]}}]
+    page.goto("/admin/recipes/recipe/add/")
+    page.get_by_label("Name").fill("double")
+    page.get_by_label("Parameters").fill('{"number": 1}')
+    page.locator("#id_steps").fill(json.dumps(steps))
+    press(page, "Save")
+    expect(page.locator(".form-row", has=page.locator("#id_steps"))).to_contain_text("$numbr has no value")
+
+    page.locator("#id_steps").fill(json.dumps(steps).replace("numbr", "number"))
+    press(page, "Save")
+    page.get_by_label("number").fill("21")
+    press(page, "Dry run")
+    expect(page.locator(".steps")).to_contain_text("[21]")
+    expect(page.get_by_text("Past jobs")).to_have_count(0)
+    press(page, "Run")
+    expect(page.locator(".output")).to_contain_text('"doubled": 42')
+
+    page.get_by_label("Name").fill("double")
+    press(page, "Save")
+    expect(page.get_by_role("alert")).to_contain_text("already")
+    page.get_by_label("Name").fill("double-21")
+    press(page, "Save")
+    expect(page.get_by_label("number")).to_have_value("21")
+
+
+def test_a_servers_tool_is_given_a_tier_and_switched_off_in_place(page, owner):
+    address = shlex.join([sys.executable, upstream.__file__, '{"tools": ["echo"]}'])
+    added = {"name": "notes", "address": address, "enabled": "on", "timeout_seconds": 30, "tenant": "default"}
+    page.goto("/admin/" + owner.submit("mcp_gateway/server/add/", **added))
+
+    page.get_by_label("Tier of echo").select_option("safe")
+    expect(page.locator("#tools .pill")).to_have_text("safe")
+    page.get_by_label("echo is on").uncheck()
+    expect(page.locator("#tools .pill")).to_have_text("off")
+    expect(page.get_by_label("Tier of echo")).to_have_value("safe")

@@ -1,0 +1,143 @@
+"""Who may sign in, and what each permission does and does not give."""
+
+import html
+import json
+import re
+
+import pytest
+
+from tests.admin.conftest import Visitor, problems, rows
+from tests.support.model_server import call, say
+
+ASKING = {"permissions": {"approval": "all"}}
+
+
+def stream_url(page):
+    return html.unescape(re.search('data-stream="([^"]+)"', page)[1])
+
+
+@pytest.fixture
+def waiting(site, model):
+    """The status of a run that waits for an approval."""
+    status = site.run(model.script(call("ls"), call("ls", path="."), say("Done.")), **ASKING)
+    yield status
+    site.http.post(f"/v1/runs/{status['run_id']}/cancel")
+
+
+def test_a_login_link_works_once_and_the_login_page_says_how_to_get_another(site):
+    link = site.log.partition("Admin")[2].split()[0]
+    assert Visitor(site).http.get(link, follow_redirects=True).url.path == "/admin/"
+
+    again = Visitor(site).http.get(link, follow_redirects=True)
+    assert again.url.path == "/admin/login/"
+    assert "used or has expired" in problems(again)
+    assert re.search(r"harness login</pre>", again.text)
+    assert "script-src 'self' 'unsafe-eval';" in again.headers["Content-Security-Policy"]
+
+
+def test_an_api_key_opens_nothing_in_the_admin(site, owner, waiting):
+    assert site.http.get(waiting["admin_url"]).status_code == 302
+    assert site.http.post(f"/admin/runs/approval/{waiting['approval']['id']}/approve/").status_code == 403
+    assert site.http.get(stream_url(owner.text(""))).status_code == 403
+
+
+def test_an_action_takes_a_post_with_the_pages_token(site, owner, waiting):
+    path = f"/admin/runs/approval/{waiting['approval']['id']}/approve/"
+    assert (owner.http.get(path).status_code, owner.http.post(path).status_code) == (405, 403)
+    assert site.wait(waiting["run_id"])["status"] == "waiting_for_approval"
+
+
+def test_a_viewer_reads_every_page_and_changes_nothing(site, owner, staff_with, waiting):
+    steps = json.dumps([{"tool": "vault.delete", "args": {"key": "not-for-viewers"}}])
+    recipe = owner.submit("recipes/recipe/add/", name="viewed", steps=steps, enabled="on", tenant="default")[:-4]
+    job = owner.submit(f"{recipe}start/")[:-7]
+    fields = {"name": "viewed", "address": "true --key=not-for-viewers", "timeout_seconds": 5, "tenant": "default"}
+    server = owner.submit("mcp_gateway/server/add/", **fields)[:-7]
+    owner.submit("runs/workspace/add/", path=site.folder(), tenant="default", variables="KEY=not-for-viewers")
+    owner.submit("runs/schedule/add/", cron="0 0 1 1 *", timezone="UTC", prompt="Say hello.")
+    owner.submit("harness_site/apikey/add/", name="viewed", allowed="runs:read", tenant="default")
+    viewer = staff_with("view_*")
+
+    lists = set(re.findall(r'href="/admin/(\w+/\w+/)"', viewer.text("")))
+    assert len(lists) == 15
+    for path in lists:
+        page = viewer.text(path)
+        for link in re.findall(rf'href="/admin/({path}[^/"]+/(?:change|run|status)/)', page)[:1]:
+            page += viewer.text(link) + viewer.text(link.rsplit("/", 2)[0] + "/change/")
+            for view in ("change", "delete"):
+                assert viewer.post(f"{link.rsplit('/', 2)[0]}/{view}/", post="yes").status_code == 403, link
+        assert viewer.post(f"{path}add/").status_code == 403, path
+        assert "data-verb" not in page, path
+        assert path == "recipes/recipe/" or "not-for-viewers" not in page, path
+    assert viewer.get("runs/workspace/", variables__contains="KEY=n").status_code == 403
+
+    run_id = waiting["run_id"]
+    verbs = {
+        f"runs/run/{run_id}/": "steer cancel answer undo follow_up",
+        f"runs/approval/{waiting['approval']['id']}/": "approve deny",
+        f"conversations/conversation/{run_id}/": "fork compact discard",
+        "runs/grant/any/": "revoke",
+        "harness_site/apikey/1/": "revoke",
+        recipe: "start",
+        job: "cancel keep",
+        server: "restart set_tool allow_readers sign_in",
+    }
+    for path, names in verbs.items():
+        assert {viewer.post(f"{path}{name}/", text="Go.").status_code for name in names.split()} == {403}, path
+    assert site.wait(run_id)["approval"]["id"] == waiting["approval"]["id"]
+    assert "cancelled at step 1" in owner.post(f"{job}cancel/").text
+
+
+def test_staff_without_permissions_see_nothing(staff_with, waiting):
+    nobody = staff_with()
+    assert waiting["run_id"] not in nobody.text("")
+    for view in ("change", "changes", "message"):
+        assert nobody.get(f"runs/run/{waiting['run_id']}/{view}/").status_code == 403
+    for path in (f"conversations/conversation/{waiting['run_id']}/export/", "mcp_gateway/server/app/harness/"):
+        assert nobody.get(path).status_code == 403
+
+
+def test_an_approver_is_named_and_can_allow_for_good_until_that_is_revoked(site, owner, staff_with, waiting):
+    path = f"runs/approval/{waiting['approval']['id']}/"
+    approver = staff_with("change_approval")
+    approver.submit(f"{path}approve/", remember="always")
+
+    assert site.wait(waiting["run_id"])["status"] == "completed"
+    assert "by colleague" in approver.text(f"{path}change/")
+    assert "Approved." in owner.text(f"{path}history/")
+    assert "already approved" in problems(approver.post(f"{path}deny/"))
+    [(grant_id,)] = rows(site, "SELECT id FROM runs_grant WHERE tool = 'harness.ls' AND only_for = ''")
+    assert "by colleague" in owner.text(f"runs/grant/{grant_id}/change/")
+    assert grant_id not in owner.post(f"runs/grant/{grant_id}/revoke/").text
+
+
+def test_every_permission_together_gives_no_unsandboxed_run_key_server_workspace_or_user(site, owner, staff_with):
+    colleague = staff_with("*")
+    for path in ("harness_site/apikey", "mcp_gateway/server", "runs/workspace", "auth/user", "auth/group"):
+        assert colleague.post(f"{path}/add/").status_code == 403
+    assert colleague.post("auth/user/1/password/").status_code == 403
+    assert "admin scope" in problems(colleague.post("runs/run/add/", prompt="Go.", sandbox="local"))
+
+    free = owner.submit("runs/run/add/", prompt="Go.", sandbox="local").split("/")[2]
+    site.wait(free)
+    assert "admin scope" in problems(colleague.post(f"runs/run/{free}/follow_up/", text="More."))
+    assert "admin scope" in problems(colleague.post("runs/run/add/", prompt="More.", conversation_id=free))
+
+
+def test_a_recipe_runs_with_its_users_own_grants_and_starts_no_run_for_them(site, owner, staff_with):
+    def recipe(name, tool, **args):
+        steps = json.dumps([{"tool": tool, "args": args}])
+        return owner.submit("recipes/recipe/add/", name=name, steps=steps, enabled="on", tenant="default")[:-4]
+
+    colleague = staff_with("view_recipe", "*_job")
+    assert "runs:write" in colleague.post(f"{recipe('agent', 'harness.start_run', prompt='Go.')}start/").text
+    job_id = colleague.submit(f"{recipe('query', 'sql.query', sql='SELECT 1')}start/").split("/")[2]
+    assert site.get(f"/v1/jobs/{job_id}")["key"].startswith("colleague#")
+
+
+def test_a_stream_is_for_the_user_whose_page_it_was(owner, staff_with):
+    url = stream_url(owner.text(""))
+    assert staff_with().http.get(url).status_code == 403
+    assert owner.http.get("/admin/live?ticket=none").status_code == 403
+    with owner.http.stream("GET", url) as response:
+        assert "data: changed" in next(response.iter_text())
