@@ -78,6 +78,7 @@ class Job(Leased):
             *Leased.Meta.indexes,
             models.Index(fields=["tenant", "id"]),
             models.Index(fields=["tenant", "status", "id"]),
+            models.Index(fields=["status", "id"]),
             models.Index(fields=["recipe", "id"]),
         ]
         constraints = [

@@ -56,6 +56,7 @@ class Migration(migrations.Migration):
                     models.Index(condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="job_due"),
                     models.Index(fields=["tenant", "id"], name="recipes_job_tenant_b371dd_idx"),
                     models.Index(fields=["tenant", "status", "id"], name="recipes_job_tenant_8f60ac_idx"),
+                    models.Index(fields=["status", "id"], name="recipes_job_status_aa49af_idx"),
                     models.Index(fields=["recipe", "id"], name="recipes_job_recipe_c94407_idx"),
                 ],
                 "constraints": [

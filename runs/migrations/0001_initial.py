@@ -15,35 +15,6 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
-            name="AuditEntry",
-            fields=[
-                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
-                ("created_at", models.DateTimeField()),
-                ("tenant", models.CharField(max_length=64)),
-                ("key", models.CharField(max_length=64)),
-                ("asked_by", models.CharField(db_index=True, max_length=40)),
-                ("tool", models.TextField()),
-                ("tier", models.CharField(max_length=16)),
-                (
-                    "decision",
-                    models.CharField(
-                        choices=[
-                            ("allowed", "Allowed"),
-                            ("granted", "Granted"),
-                            ("approved", "Approved"),
-                            ("denied", "Denied"),
-                            ("refused", "Refused"),
-                        ],
-                        max_length=16,
-                    ),
-                ),
-                ("detail", models.TextField(blank=True)),
-            ],
-            options={
-                "verbose_name_plural": "audit log",
-            },
-        ),
-        migrations.CreateModel(
             name="Schedule",
             fields=[
                 ("id", models.CharField(editable=False, max_length=40, primary_key=True, serialize=False)),
@@ -147,6 +118,37 @@ class Migration(migrations.Migration):
             options={
                 "indexes": [models.Index(fields=["status", "id"], name="runs_approv_status_f26d11_idx")],
                 "constraints": [models.UniqueConstraint(fields=("asked_by", "call_id"), name="one_approval_a_call")],
+            },
+        ),
+        migrations.CreateModel(
+            name="AuditEntry",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("created_at", models.DateTimeField()),
+                ("tenant", models.CharField(max_length=64)),
+                ("key", models.CharField(max_length=64)),
+                ("asked_by", models.CharField(db_index=True, max_length=40)),
+                ("tool", models.TextField()),
+                ("tier", models.CharField(max_length=16)),
+                (
+                    "decision",
+                    models.CharField(
+                        choices=[
+                            ("allowed", "Allowed"),
+                            ("granted", "Granted"),
+                            ("approved", "Approved"),
+                            ("denied", "Denied"),
+                            ("refused", "Refused"),
+                        ],
+                        max_length=16,
+                    ),
+                ),
+                ("detail", models.TextField(blank=True)),
+            ],
+            options={
+                "verbose_name": "audit entry",
+                "verbose_name_plural": "audit log",
+                "indexes": [models.Index(fields=["decision", "id"], name="runs_audite_decisio_aa95a4_idx")],
             },
         ),
         migrations.CreateModel(
@@ -460,6 +462,10 @@ class Migration(migrations.Migration):
             model_name="run",
             index=models.Index(fields=["status", "id"], name="runs_run_status_f1c5f5_idx"),
         ),
+        migrations.AddIndex(
+            model_name="run",
+            index=models.Index(fields=["model", "id"], name="runs_run_model_d83040_idx"),
+        ),
         migrations.AddConstraint(
             model_name="run",
             constraint=models.UniqueConstraint(
@@ -481,6 +487,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="delivery",
             index=models.Index(condition=models.Q(("due_at__isnull", False)), fields=["due_at"], name="delivery_due"),
+        ),
+        migrations.AddIndex(
+            model_name="delivery",
+            index=models.Index(fields=["status", "id"], name="runs_delive_status_ebf538_idx"),
         ),
         migrations.AddConstraint(
             model_name="changenote",

@@ -94,6 +94,8 @@ class AuditEntry(models.Model):
     detail = models.TextField(blank=True)
 
     class Meta:
+        indexes = [models.Index(fields=["decision", "id"])]
+        verbose_name = "audit entry"
         verbose_name_plural = "audit log"
 
     def __str__(self) -> str:

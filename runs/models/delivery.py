@@ -22,6 +22,7 @@ class Delivery(Leased):
     created_at = models.DateTimeField(auto_now_add=True)
 
     class Meta(Leased.Meta):
+        indexes = [*Leased.Meta.indexes, models.Index(fields=["status", "id"])]
         verbose_name = "webhook delivery"
         verbose_name_plural = "webhook deliveries"
 

@@ -102,6 +102,7 @@ class Run(Leased):
             models.Index(fields=["conversation", "id"]),
             models.Index(fields=["tenant", "id"]),
             models.Index(fields=["status", "id"]),
+            models.Index(fields=["model", "id"]),
         ]
         constraints = [
             # A conversation's later runs are not due until this one has ended.
