@@ -22,7 +22,6 @@ test-cluster: install
 	$(BIN)/python -m tests.support.servers $(MAKE) test
 
 faults: install
-	TEST_KILLS=200 $(BIN)/pytest --capture=no tests/faults
 	TEST_KILLS=200 $(BIN)/python -m tests.support.servers $(BIN)/pytest --capture=no tests/faults
 
 # mypy and Django load the settings, which would otherwise make the real home folder.

@@ -1,4 +1,8 @@
-"""Daphne stores a whole body before the application hears of it. This applies `admission` while it arrives."""
+"""Bound Daphne's buffers.
+
+It stores a whole body before the application hears of it, so this applies `admission` while the body arrives.
+And it stores all that is sent to a client that does not read, so this holds the sender back.
+"""
 
 import asyncio
 import io
@@ -11,9 +15,11 @@ from daphne import http_protocol
 from harness_site.admission import ANONYMOUS_BYTES, body_too_large, sender_check
 from harness_site.config import config
 from harness_site.errors import HarnessError, Unavailable
+from harness_site.server import Application
 
 # Closing on a client that is still sending resets the connection, which can cost it the answer.
 LINGER_SECONDS = 2
+PACE_SECONDS = 0.02
 
 
 class Request(http_protocol.WebRequest):  # type: ignore[misc]
@@ -68,6 +74,21 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
         lines += (f"{name}: {value}" for name, value in (headers | error.headers).items())
         self.transport.write("\r\n".join(lines).encode() + b"\r\n\r\n" + body)
         asyncio.get_running_loop().call_later(LINGER_SECONDS, self.transport.abortConnection)
+
+
+def paced(application: Application) -> Application:
+    async def serve(scope: Any, receive: Any, send: Any) -> None:
+        channel = getattr(send.args[0], "channel", None)  # Daphne binds `send` to the request. A WebSocket has none.
+
+        async def send_when_read(message: Any) -> None:
+            await send(message)
+            # Twisted sets this while the connection's buffer is full.
+            while message.get("more_body") and channel and channel._waitingForTransport:  # noqa: ASYNC110
+                await asyncio.sleep(PACE_SECONDS)
+
+        await application(scope, receive, send_when_read)
+
+    return serve
 
 
 def install() -> None:

@@ -74,17 +74,14 @@ def _try_lock(file: IO[bytes], mode: int) -> bool:
 
 
 @contextmanager
-def daemon_lock() -> Iterator[IO[bytes] | None]:
-    """Be this home's one daemon. The kernel frees the lock however the process ends.
-
-    Scaled out, a machine's further servers go without it.
-    """
+def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
+    """Be this home's one daemon. The kernel frees the lock however the process ends."""
     with path(DAEMON_LOCK).open("ab", buffering=0) as file:
         # `daemon_running` holds the lock for an instant, which must not count as a daemon.
         deadline = time.monotonic() + 0.5
         while not _try_lock(file, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
-                if config.is_scaled_out:
+                if not required:
                     yield None
                     return
                 where = f" at {running.url} (process {running.pid})" if (running := daemon_running()) else ""

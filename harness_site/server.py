@@ -15,8 +15,6 @@ from harness_site.errors import Invalid, Unavailable
 Application = Callable[..., Awaitable[None]]
 Lifetime = Callable[[], Coroutine[Any, Any, None]]
 
-PACE_SECONDS = 0.05
-
 
 def listen() -> tuple[socket.socket, str]:
     """The bound socket, and the URL at which this machine reaches it."""
@@ -54,21 +52,13 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
         daphne.reactor.adoptStreamPort(listener.fileno(), listener.family, server.http_factory)
         task.add_done_callback(lambda _: daphne.reactor.crash())
 
-    async def paced(scope: Any, receive: Any, send: Any) -> None:
-        """Daphne would buffer without limit for a client that does not read."""
-        channel = getattr(send.args[0], "channel", None)
-
-        async def send_when_read(message: Any) -> None:
-            await send(message)
-            # Twisted pauses a connection's producer once its buffer is full.
-            while message.get("more_body") and channel and channel._waitingForTransport:  # noqa: ASYNC110
-                await asyncio.sleep(PACE_SECONDS)
-
-        await application(scope, receive, send_when_read)
-
     task = loop.create_task(lifetime())
     server = daphne.Server(
-        paced, endpoints=["adopted"], signal_handlers=False, ready_callable=start, request_buffer_size=1 << 18
+        bounded_daphne.paced(application),
+        endpoints=["adopted"],
+        signal_handlers=False,
+        ready_callable=start,
+        request_buffer_size=1 << 18,
     )
     server.endpoints = []  # Daphne insists on one, and `start` gives it the socket instead.
     server.run()

@@ -10,7 +10,7 @@ from harness_site.text import json_text
 from runs.models import Event, Run
 
 TERMINAL = frozenset({"run.completed", "run.failed", "run.cancelled"})
-PAGE = 500
+PAGE = 32  # Small, since a reader that does not read holds one page in memory, and an event may take 100 KB.
 
 
 class Entry(NamedTuple):

@@ -13,7 +13,7 @@ from harness_site.db import db, transaction
 from runs.events import Entry, event_next, events_store
 from runs.leases import Lease
 from runs.models import Run
-from runs.supervisor import spawn
+from runs.supervisor import failure_log, spawn
 
 T = TypeVar("T")
 
@@ -71,7 +71,10 @@ class Journal:
 
         Say `shared` if `then` only reads.
         """
-        return await asyncio.shield(self._commit(then or (lambda: None), shared or not then))
+        task = asyncio.create_task(self._commit(then or (lambda: None), shared or not then))
+        # A failure cancels whoever waits here, and asyncio would then log it as one that nobody saw.
+        task.add_done_callback(failure_log)
+        return await asyncio.shield(task)
 
     def close(self) -> None:
         if self._timer:

@@ -39,17 +39,20 @@ _tasks: set[asyncio.Task[None]] = set()
 _crews: dict[type[Leased], "Crew"] = {}
 
 
+def failure_log(task: asyncio.Task[Any]) -> None:
+    error = None if task.cancelled() else task.exception()
+    if isinstance(error, OUTAGE):
+        logger.warning("The database failed, so this work will be taken up again: %s", error)
+    elif error and not isinstance(error, LeaseLost):
+        logger.error("%s failed", task.get_name(), exc_info=error)
+
+
 def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[None]:
     """Start a task that outlives the request that asked for it, and ends with the process."""
-
-    def forget(task: asyncio.Task[None]) -> None:
-        _tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, (LeaseLost, *OUTAGE)):
-            logger.error("%s failed", task.get_name(), exc_info=error)
-
     task = asyncio.create_task(coroutine, name=name or repr(coroutine), context=contextvars.Context())
     _tasks.add(task)
-    task.add_done_callback(forget)
+    task.add_done_callback(_tasks.discard)
+    task.add_done_callback(failure_log)
     return task
 
 
@@ -112,8 +115,6 @@ class Crew:
         logs.work_id.set(work.id)
         try:
             await executor(work, lease)
-        except OUTAGE as error:
-            logger.warning("%s will be taken up again. The database failed: %s", work.id, error)
         finally:
             del self.held[work.id]
             self._slot_freed.set()

@@ -72,11 +72,15 @@ class Daemon:
         self._twins.append(twin)
         return twin
 
-    def launch(self, command, greeting):
+    def script(self, name):
+        return BIN / name
+
+    def launch(self, command, greeting, cwd=None):
+        """Start its process, and wait until that has printed the greeting."""
         with self.log_file.open("ab") as log:
             start = log.tell()
             self.process = subprocess.Popen(
-                command, env=self.env, cwd=self.root, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, env=self.env, cwd=cwd or self.root, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         eventually(lambda: self.process.poll() is not None or greeting in self.log_file.read_bytes()[start:], 60)
         assert self.process.poll() is None, self.log
@@ -116,8 +120,11 @@ class Daemon:
         """Rows straight from its database, of either kind. Write parameters as %s."""
         if url := self.env.get("DATABASE_URL"):
             return servers.sql(url, statement, parameters or None)
-        with closing(sqlite3.connect(self.home / "db.sqlite3", timeout=SECONDS, isolation_level=None)) as database:
+        with self.sqlite() as database:
             return database.execute(statement.replace("%s", "?"), parameters).fetchall()
+
+    def sqlite(self):
+        return closing(sqlite3.connect(self.home / "db.sqlite3", timeout=SECONDS, isolation_level=None))
 
     def stored(self):
         """All that its database holds, as bytes."""

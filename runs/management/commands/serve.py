@@ -37,7 +37,7 @@ class Command(HarnessCommand):
             scale_out_require("--web-only")
         elif config.redis_url and not config.is_scaled_out:
             self.stderr.write("REDIS_URL is not used, since DATABASE_URL is not set. Scaling out takes both.")
-        with home.daemon_lock() as lock:
+        with home.daemon_lock(required=not config.is_scaled_out) as lock:
             workspace_default()
             listener, url = server.listen()
             home.token()

@@ -1,0 +1,161 @@
+"""What Harness stands on fails for a while: its process, its servers, its disk, its model's provider."""
+
+import resource
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.faults.team import SETTINGS, busy_team
+from tests.runs.test_resume import assert_log_is_whole
+from tests.support import servers
+from tests.support.daemon import eventually, read_events
+from tests.support.model_server import Hold, call, fail, say
+from tests.support.needs import only_scaled_out
+
+pytestmark = only_scaled_out  # Embedded mode too: these are too slow for the default suite.
+
+
+def test_a_process_that_freezes_past_its_lease_writes_nothing_more_and_nor_does_its_shell(new_daemon, model, mode):
+    first = new_daemon(HARNESS_LEASE_SECONDS=3, **mode)
+    folder = first.folder()
+    script = model.script(
+        call("bash", command="echo $$ > pid; while :; do echo >> log; sleep 0.02; done"), say("Done.")
+    )
+    if mode["REDIS_URL"]:
+        frozen = first.twin().work()
+        run_id = first.start(None, "--web-only").start_run(script, workspace=folder)
+        eventually((folder / "log").exists)
+        first.twin().work()
+    else:
+        frozen = first.start().twin()
+        frozen.launch([first.script("harness"), "run", script.prompt], b"", cwd=folder)
+        eventually((folder / "log").exists)
+        run_id = first.get("/v1/runs")["runs"][0]["id"]
+    shell = psutil.Process(int((folder / "pid").read_text()))
+
+    freeze(frozen, first)
+    try:
+        first.wait_for_event(run_id, "run.resumed")
+        written = (folder / "log").read_text()
+        events = first.events(run_id)
+    finally:
+        frozen.process.send_signal(signal.SIGCONT)
+    eventually(lambda: not shell.is_running())
+
+    assert (folder / "log").read_text() == written
+    assert first.events(run_id) == events
+    assert_log_is_whole(events)
+    assert events[-1]["payload"]["output"] == "Done."
+    assert len(script.requests) == 2
+    assert "outcome is unknown" in script.requests[-1].results[-1]
+
+
+def freeze(process, daemon):
+    """SQLite cannot take its lock from a frozen writer, so there it freezes between transactions."""
+    if "DATABASE_URL" in daemon.env:
+        return process.process.send_signal(signal.SIGSTOP)
+    with daemon.sqlite() as database:
+        database.execute("BEGIN IMMEDIATE")
+        process.process.send_signal(signal.SIGSTOP)
+        return eventually(lambda: psutil.Process(process.process.pid).status() == psutil.STATUS_STOPPED)
+
+
+def test_workers_that_freeze_at_any_moment_stop_nobody_and_work_again_afterwards(new_daemon, model):
+    server = new_daemon(**SETTINGS).start(None, "--web-only")
+    workers = [server.twin().work(), server.twin().work()]
+    with busy_team([server], model) as team:
+        for worker in workers * 2:
+            worker.process.send_signal(signal.SIGSTOP)
+            try:
+                begun = len(team.runs)
+                time.sleep(6)  # Long enough for Procrastinate to give it up too.
+                eventually(lambda: len(team.runs) > begun)  # noqa: B023
+            finally:
+                worker.process.send_signal(signal.SIGCONT)
+
+
+def test_the_database_drops_a_process_that_freezes_in_a_transaction(new_daemon):
+    daemon = new_daemon(**SETTINGS).start()
+    stuck = "import time, harness_site.db as d\nwith d.transaction(): print('in', flush=True); time.sleep(99)"
+    frozen = daemon.twin().launch([daemon.script("harness"), "shell", "-v0", "-c", stuck], b"in\n")
+
+    assert daemon.run("Hello.")["output"] == "Done."
+    assert frozen.process.poll() is None
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["postgresql", "redis"])
+def test_a_server_restarts_and_nothing_is_lost(new_daemon, model, which):
+    with servers.both() as both:
+        first = new_daemon(**SETTINGS, **servers.scale_out(both[0].url, both[1].url)).start()
+        second = first.twin().start()
+        with busy_team([first, second], model):
+            for seconds in (0, 1, 4):
+                both[which].stop()
+                time.sleep(seconds)
+                both[which].start()
+                time.sleep(2)
+        both[which].stop()
+        if which == 0:
+            assert first.http.get("/v1/runs").json()["error"]["code"] == "database_unavailable"
+        for server in (first, second):
+            started = time.monotonic()
+            assert server.stop() == 0
+            assert time.monotonic() - started < 10
+            assert "Traceback" not in server.log, server.log.partition("Traceback")[2][:5000]
+
+
+def test_without_redis_news_is_late_but_arrives(new_daemon, model):
+    with servers.Redis() as redis:
+        variables = servers.scale_out(redis_url=redis.url) | {"HARNESS_SSE_KEEPALIVE_SECONDS": 600}
+        server = new_daemon(**variables).start(None, "--web-only")
+        server.twin().work()
+        run_id = server.start_run(model.script(say("Done.", hold=(hold := Hold()))))
+        with server.http.stream("GET", f"/v1/runs/{run_id}/events") as stream:
+            assert hold.reached.wait(20)
+            redis.stop()
+            hold.release()
+            assert list(read_events(stream))[-1]["type"] == "run.completed"
+        assert server.log.count("Cannot reach Redis") == 1
+
+
+def test_a_full_disk_refuses_new_work_clearly_and_loses_none(new_daemon, model):
+    daemon = new_daemon(**SETTINGS, DATABASE_URL=None).start()
+    folder, hold = daemon.folder(), Hold()
+    script = model.script(call("bash", command="echo once >> log"), say("Done.", hold=hold))
+    run_id = daemon.start_run(script, workspace=folder)
+    assert hold.reached.wait(20)
+
+    room = resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (4096, room[1]))
+    hold.release()
+    refused = daemon.http.post("/v1/runs", json={"prompt": "More."})
+    assert (refused.status_code, "disk space" in refused.text) == (503, True)
+    time.sleep(3)  # Past the lease.
+    assert daemon.get(f"/v1/runs/{run_id}")["status"] == "running"
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, room)
+
+    assert daemon.wait(run_id)["output"] == "Done."
+    assert_log_is_whole(daemon.events(run_id))
+    assert (folder / "log").read_text() == "once\n"
+    assert len(daemon.get("/v1/runs")["runs"]) == 1
+    assert daemon.sql("PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_provider_that_stalls_limits_and_resets_costs_only_time(new_daemon, model, mode):
+    daemon = new_daemon(HARNESS_MODEL_IDLE_SECONDS=1, **mode).start()
+    folder = daemon.folder()
+    script = model.script(
+        fail(429, retry_after=0.1),
+        call("write", path="log", content="once", append=True),
+        say("never whole", hold=Hold(), hold_after=2),
+        say("nor is this", drop_after=2),
+        say("Done."),
+    )
+    status = daemon.run(script, workspace=folder)
+
+    assert (status["output"], (folder / "log").read_text()) == ("Done.", "once")
+    assert_log_is_whole(daemon.events(status["run_id"]))
+    deltas = daemon.events(status["run_id"], "assistant.message.delta")
+    assert "".join(delta["content"] for delta in deltas if delta["attempt"] == deltas[-1]["attempt"]) == "Done."
