@@ -16,13 +16,12 @@ import msgspec
 from harness_site.config import config
 from harness_site.errors import Conflict
 
-# Scaled out, machines share the home, and a process id or a loopback address holds on one of them only.
-DAEMON_LOCK = f"daemon-{os.uname().nodename}.lock" if config.is_scaled_out else "daemon.lock"
-
 
 class Daemon(msgspec.Struct, frozen=True):
     pid: int
     url: str
+    machine: str = ""
+    """Set when scaled out. Machines then share the home, and its process id and address hold on one of them only."""
 
 
 def path(name: str) -> Path:
@@ -76,7 +75,7 @@ def _try_lock(file: IO[bytes], mode: int) -> bool:
 @contextmanager
 def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
     """Be this home's one daemon. The kernel frees the lock however the process ends."""
-    with path(DAEMON_LOCK).open("ab", buffering=0) as file:
+    with path("daemon.lock").open("ab", buffering=0) as file:
         # `daemon_running` holds the lock for an instant, which must not count as a daemon.
         deadline = time.monotonic() + 0.5
         while not _try_lock(file, fcntl.LOCK_EX):
@@ -93,15 +92,16 @@ def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
 
 def daemon_announce(lock: IO[bytes], url: str) -> None:
     """Say where the daemon listens. Only once it owns the port, since clients then send the token there."""
-    lock.write(msgspec.json.encode(Daemon(os.getpid(), url)))
+    lock.write(msgspec.json.encode(Daemon(os.getpid(), url, os.uname().nodename if config.is_scaled_out else "")))
 
 
 def daemon_running() -> Daemon | None:
     try:
-        with (config.home / DAEMON_LOCK).open("rb") as file:
-            return None if _try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
+        with (config.home / "daemon.lock").open("rb") as file:
+            daemon = None if _try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
+    return daemon if daemon and daemon.machine in ("", os.uname().nodename) else None
 
 
 def base_url() -> str:

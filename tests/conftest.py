@@ -1,12 +1,26 @@
 import pytest
 
+from harness_site.db import query
 from tests.support.daemon import Daemon
 from tests.support.model_server import ModelServer
+from tests.support.servers import IS_SCALED_OUT
 
 
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_db_setup, django_db_blocker):
+    yield
+    if IS_SCALED_OUT:
+        # The database threads keep their connections, and PostgreSQL drops no database that has one.
+        with django_db_blocker.unblock():
+            query(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                "WHERE datname = current_database() AND pid != pg_backend_pid()"
+            )
 
 
 @pytest.fixture(scope="session")

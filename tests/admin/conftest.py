@@ -1,7 +1,5 @@
 import html
 import re
-import sqlite3
-from contextlib import closing
 
 import pytest
 
@@ -41,11 +39,6 @@ def problems(response):
     return html.unescape(" ".join(re.sub("<[^>]+>", " ", " ".join(found)).split()))
 
 
-def rows(daemon, statement):
-    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
-        return database.execute(statement).fetchall()
-
-
 @pytest.fixture(scope="session")
 def site(model, tmp_path_factory):
     """Not the shared daemon: these tests add apps and grants, and read a home page that shows everyone's runs."""
@@ -66,12 +59,12 @@ def owner(site):
 def staff_with(site, owner):
     """Signs a colleague in by password. `staff_with("view_*", "add_run")` sets what they may do, and gives them."""
     owner.submit("auth/user/add/", username="colleague", password1=PASSWORD, password2=PASSWORD, usable_password="true")
-    [(user_id,)] = rows(site, "SELECT id FROM auth_user WHERE username = 'colleague'")
+    [(user_id,)] = site.sql("SELECT id FROM auth_user WHERE username = 'colleague'")
     visitor = Visitor(site)
 
     def permit(*patterns):
         wanted = " OR ".join(f"codename GLOB '{pattern}'" for pattern in patterns) or "0"
-        ids = [id for (id,) in rows(site, f"SELECT id FROM auth_permission WHERE {wanted}")]
+        ids = [id for (id,) in site.sql(f"SELECT id FROM auth_permission WHERE {wanted}")]
         fields = {"username": "colleague", "is_active": "on", "is_staff": "on", "user_permissions": ids}
         owner.submit(f"auth/user/{user_id}/change/", date_joined_0="2026-01-01", date_joined_1="09:00", **fields)
         return visitor

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 
-from tests.admin.conftest import problems, rows
+from tests.admin.conftest import problems
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -107,7 +107,7 @@ def test_a_key_is_shown_once_and_stops_working_when_revoked(site, owner):
 def test_a_workspace_is_checked_and_takes_effect_at_once(site, owner, model, tmp_path):
     assert "cannot be a workspace" in problems(owner.post("runs/workspace/add/", path=site.home, tenant="default"))
     owner.submit("runs/workspace/add/", path=tmp_path, name="shop", tenant="default", variables="MODE=first")
-    [(id,)] = rows(site, "SELECT id FROM runs_workspace WHERE name = 'shop'")
+    [(id,)] = site.sql("SELECT id FROM runs_workspace WHERE name = 'shop'")
 
     def mode():
         script = model.script(call("bash", command="echo $MODE"), say("Done."))

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.admin.conftest import Visitor, problems, rows
+from tests.admin.conftest import Visitor, problems
 from tests.support.model_server import call, say
 
 ASKING = {"permissions": {"approval": "all"}}
@@ -106,7 +106,7 @@ def test_an_approver_is_named_and_can_allow_for_good_until_that_is_revoked(site,
     assert "by colleague" in approver.text(f"{path}change/")
     assert "Approved." in owner.text(f"{path}history/")
     assert "already approved" in problems(approver.post(f"{path}deny/"))
-    [(grant_id,)] = rows(site, "SELECT id FROM runs_grant WHERE tool = 'harness.ls' AND only_for = ''")
+    [(grant_id,)] = site.sql("SELECT id FROM runs_grant WHERE tool = 'harness.ls' AND only_for = ''")
     assert "by colleague" in owner.text(f"runs/grant/{grant_id}/change/")
     assert grant_id not in owner.post(f"runs/grant/{grant_id}/revoke/").text
 

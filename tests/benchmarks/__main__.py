@@ -19,6 +19,7 @@ PARTS = {
     "breadth": "latency",
     "finding": "tool_search",
     "files": "files",
+    "workers": "workers",
 }
 
 

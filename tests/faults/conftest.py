@@ -3,10 +3,8 @@ import pytest
 from tests.support import servers
 from tests.support.needs import only_scaled_out
 
-EMBEDDED = {"DATABASE_URL": None, "REDIS_URL": None}
-
 
 @pytest.fixture(params=["embedded", pytest.param("scaled-out", marks=only_scaled_out)])
 def mode(request):
     """The settings of each mode. The pass that has PostgreSQL and Redis tries both."""
-    return EMBEDDED if request.param == "embedded" else servers.scale_out()
+    return servers.EMBEDDED if request.param == "embedded" else servers.scale_out()

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from tests.faults.conftest import EMBEDDED
 from tests.support import servers
 from tests.support.model_server import call, say
 from tests.support.needs import only_scaled_out
+from tests.support.servers import EMBEDDED
 
 MIB = 1024 * 1024
 
@@ -67,8 +67,7 @@ def test_sigterm_with_streams_and_shells_exits_cleanly_and_the_runs_go_on(new_da
 @only_scaled_out
 @pytest.mark.parametrize("is_scaled_out", [False, True])
 def test_first_starts_at_once_make_one_database_and_one_set_of_secrets(new_daemon, is_scaled_out):
-    cluster = {"DATABASE_URL": servers.database_create(servers.POSTGRES_URL), "REDIS_URL": servers.REDIS_URL}
-    first = new_daemon(**cluster if is_scaled_out else EMBEDDED)
+    first = new_daemon(**servers.scale_out(is_empty=True) if is_scaled_out else EMBEDDED)
     second = first.twin()
     with ThreadPoolExecutor(3) as threads:
         key = threads.submit(first.key, "admin")

@@ -7,9 +7,11 @@ from contextlib import closing
 
 import pytest
 
+from tests.support import servers
 from tests.support.daemon import Daemon
 from tests.support.gateway import step
 from tests.support.model_server import Hold, call, say
+from tests.support.needs import only_embedded
 
 SECRET = "the-vault-s-own-word"
 APP = "io.webharness.canary"
@@ -75,7 +77,7 @@ def test_a_backup_is_private_follows_no_link_and_replaces_no_file(live):
 
 
 def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no_work(live, new_daemon):
-    restored = new_daemon()
+    restored = new_daemon(**servers.scale_out(is_empty=True) if servers.IS_SCALED_OUT else {})
     restored.owner_key = live.owner_key
     assert live.unfinished in restored.harness("restore", live.archive).stdout
     restored.start()
@@ -88,10 +90,12 @@ def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no
     assert use(restored, "vault.read", key="word") == SECRET
     assert use(restored, "sql.query", sql="SELECT text FROM notes") == [{"text": "kept"}]
     assert (restored.home / "apps" / APP / "files/deep/note.txt").read_text() == "kept too"
-    assert json.loads((restored.webharness_home / "recipes/kept.json").read_text())["name"] == "kept"
+    assert restored.get("/v1/recipes/kept")["name"] == "kept"
+    assert servers.IS_SCALED_OUT or json.loads((restored.webharness_home / "recipes/kept.json").read_text())["steps"]
     assert {(restored.home / name).stat().st_mode & 0o777 for name in ("token", "vault_key", ".env")} == {0o600}
 
 
+@only_embedded
 def test_a_home_is_replaced_only_when_asked_and_unused_and_from_a_whole_backup(live, new_daemon):
     used = new_daemon()
     used.home.mkdir()

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, say
+from tests.support.servers import IS_SCALED_OUT
 
 ROUTES = ["/healthz", "/v1/runs", "/v1/runs/x/events", "/mcp", "/admin/login/", "/static/admin/css/base.css", "/none"]
 
@@ -122,4 +123,7 @@ def test_requests_and_idle_streams_do_not_gather_database_connections(daemon, mo
         files = psutil.Process(daemon.process.pid).open_files()
     hold.release()
 
-    assert sum(file.path == str(daemon.home / "db.sqlite3") for file in files) <= 10
+    if IS_SCALED_OUT:
+        assert len(daemon.sql("SELECT 1 FROM pg_stat_activity WHERE datname = current_database()")) <= 25
+    else:
+        assert sum(file.path == str(daemon.home / "db.sqlite3") for file in files) <= 10

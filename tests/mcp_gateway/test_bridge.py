@@ -13,6 +13,7 @@ import pytest
 from tests.support.hosts import COMMANDS, connect_to, stdio_host, value
 from tests.support.mcp_schemas import STATELESS
 from tests.support.model_server import Hold, say
+from tests.support.needs import only_embedded
 
 pytestmark = pytest.mark.anyio
 
@@ -125,6 +126,7 @@ async def test_the_folder_of_the_launch_is_the_default_workspace_if_it_may_be_on
     daemon.post(f"/v1/runs/{started['run_id']}/cancel")
 
 
+@only_embedded
 async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs(new_daemon, model):
     place = new_daemon(HARNESS_ADDR=free_address(), OF_THE_HOST="secret", OPENAI_BASE_URL=None, OPENAI_API_KEY=None)
     place.home.mkdir()

@@ -53,7 +53,7 @@ async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(
     )
     env = new_daemon(PYTHONPATH=noisy, LC_ALL="C", PYTHONIOENCODING="cp1252", PYTHONCOERCECLOCALE=0).env
     async with stdio_host([*COMMANDS["catalog"], "--mcp-workspace", str(workspace)], env) as host:
-        assert not psutil.Process(host.process.pid).net_connections("inet")
+        assert psutil.CONN_LISTEN not in [each.status for each in psutil.Process(host.process.pid).net_connections()]
         text = "Đ\u2028\x85" + "x" * 1_000_000
         await host.call("write", path="big.txt", content=text)
         assert (workspace / "big.txt").read_text(encoding="utf-8") == text

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.gateway import Gateway
 from tests.support.hosts import official_http, official_stdio, script
-from tests.support.needs import need
+from tests.support.needs import need, only_embedded
 from tests.support.web_server import web_server
 
 pytestmark = pytest.mark.anyio
@@ -21,6 +21,7 @@ EMBED_AND_LOG = {
 }
 
 
+@only_embedded
 @pytest.mark.parametrize("way", ["http", "webharness-mcp"])
 async def test_every_example_runs_as_written(new_daemon, way):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -11,6 +11,7 @@ from harness_site.errors import HarnessError
 from recipes.files import file_read
 from tests.support.daemon import BIN, eventually
 from tests.support.gateway import step, unique
+from tests.support.needs import only_embedded
 
 ECHO = {"params": {"word": "café"}, "steps": [step("sql.query", sql="SELECT ? AS said", params=["$word"])]}
 TEXT = json.dumps(ECHO, indent=2, ensure_ascii=False)
@@ -62,6 +63,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, data, problem):
     assert problem in refusal.value.message
 
 
+@only_embedded
 def test_a_recipe_follows_its_file(own, file):
     name, url = file.stem, f"/v1/recipes/{file.stem}"
     file.write_text(TEXT)
@@ -83,6 +85,7 @@ def test_a_recipe_follows_its_file(own, file):
     assert said(own, name, word="back") == "back"
 
 
+@only_embedded
 def test_a_copied_file_does_not_take_the_originals_name(own, file):
     original = own.post("/v1/recipes", name=unique(), **ECHO)["name"]
     file.write_text(json.dumps(ECHO | {"name": original, "params": {"word": "copy"}}))
@@ -90,6 +93,7 @@ def test_a_copied_file_does_not_take_the_originals_name(own, file):
     assert said(own, original) == "café"
 
 
+@only_embedded
 def test_a_save_writes_the_file_and_a_delete_removes_it(own, file):
     url = f"/v1/recipes/{file.stem}"
     assert own.http.put(url, json=ECHO).json()["name"] == file.stem

@@ -1,8 +1,6 @@
 """A daemon that starts on a home whose past is older than it keeps."""
 
 import os
-import sqlite3
-from contextlib import closing
 
 from tests.support.daemon import eventually, read_events
 from tests.support.gateway import step
@@ -15,8 +13,7 @@ def test_only_what_is_old_and_done_with_goes(new_daemon, model):
     daemon = new_daemon().start()
 
     def sql(statement, *parameters):
-        with closing(sqlite3.connect(daemon.home / "db.sqlite3", timeout=20)) as opened, opened:
-            return [row[0] for row in opened.execute(statement, parameters)]
+        return [row[0] for row in daemon.sql(statement, *parameters)]
 
     def job(tool, status, **args):
         name = daemon.post("/v1/recipes", name=status, steps=[step(f"io.webharness.canary.{tool}", **args)])["name"]
@@ -33,13 +30,13 @@ def test_only_what_is_old_and_done_with_goes(new_daemon, model):
     ended, waiting = job("vault.list", "completed"), job("vault.read", "consent_pending", key="k")
     whole = daemon.events(old)
     daemon.stop()
-    sql("UPDATE runs_run SET ended_at = ? WHERE id = ?", LONG_AGO, old)
-    sql("UPDATE runs_auditentry SET created_at = ? WHERE asked_by != ?", LONG_AGO, new)
-    sql("UPDATE recipes_job SET ended_at = ? WHERE id = ?", LONG_AGO, ended)
-    sql("INSERT INTO django_session VALUES ('old', '', ?), ('new', '', '2999-01-01 00:00:00')", LONG_AGO)
+    sql("UPDATE runs_run SET ended_at = %s WHERE id = %s", LONG_AGO, old)
+    sql("UPDATE runs_auditentry SET created_at = %s WHERE asked_by != %s", LONG_AGO, new)
+    sql("UPDATE recipes_job SET ended_at = %s WHERE id = %s", LONG_AGO, ended)
+    sql("INSERT INTO django_session VALUES ('old', '', %s), ('new', '', '2999-01-01 00:00:00')", LONG_AGO)
     columns = "id, only_for, created_at, tenant, key, tool, fingerprint, given_by"
     for only_for in ("", "conn_gone", ended, waiting):
-        sql(f"INSERT INTO runs_grant ({columns}) VALUES (?, ?, ?, '', '', '', '', '')", only_for, only_for, LONG_AGO)
+        sql(f"INSERT INTO runs_grant ({columns}) VALUES (%s, %s, %s, '', '', '', '', '')", only_for, only_for, LONG_AGO)
     os.makedirs(f"{idle}/go/module")
     os.symlink(folders[0], f"{idle}/go/link")
     os.chmod(f"{idle}/go", 0o500)

@@ -19,6 +19,8 @@ from pathlib import Path
 POSTGRES_URL = os.environ.get("TEST_POSTGRES_URL")
 REDIS_URL = os.environ.get("TEST_REDIS_URL")
 IS_SCALED_OUT = bool(POSTGRES_URL)
+EMBEDDED = {"DATABASE_URL": None, "REDIS_URL": None}
+"""For a `Daemon` that uses SQLite in either pass."""
 
 
 def free_port():
@@ -123,9 +125,10 @@ def _migrated(server_url, redis_url):
     return url.rpartition("/")[2]
 
 
-def scale_out(server_url=POSTGRES_URL, redis_url=REDIS_URL):
+def scale_out(server_url=POSTGRES_URL, redis_url=REDIS_URL, *, is_empty=False):
     """The settings of a new cluster. Its database is a copy, which is quicker than migrating."""
-    return {"DATABASE_URL": database_create(server_url, _migrated(server_url, redis_url)), "REDIS_URL": redis_url}
+    template = "template0" if is_empty else _migrated(server_url, redis_url)
+    return {"DATABASE_URL": database_create(server_url, template), "REDIS_URL": redis_url}
 
 
 @contextmanager

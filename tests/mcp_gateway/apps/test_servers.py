@@ -177,7 +177,7 @@ def test_a_server_gets_its_own_secrets_and_nobody_is_shown_them(gateway):
     assert child["cwd"] == str(gateway.daemon.user_home)
     assert MODEL_KEY not in str(child)
     assert not [name for name in child["env"] if name.startswith("HARNESS")]
-    stored = b"".join(path.read_bytes() for path in gateway.daemon.home.glob("db.sqlite3*")).decode("latin-1")
+    stored = gateway.daemon.stored().decode("latin-1")
     shown = gateway.admin.get("/v1/mcp/servers").text + json.dumps(gateway.discover(mode="full"))
     for secret in ("web-secret-1", "web-secret-2", "stdio-secret"):
         assert secret not in stored + shown + gateway.daemon.log

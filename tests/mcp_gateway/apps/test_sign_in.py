@@ -27,7 +27,7 @@ def test_the_owner_signs_in_once_and_tokens_are_renewed_and_revoked(gateway):
 
         first, site.token = site.token, "expired"
         assert gateway.value("web.echo", text="hi") == {"text": "hi"}
-        stored = b"".join(path.read_bytes() for path in daemon.home.glob("db.sqlite3*"))
+        stored = daemon.stored()
         assert not [token for token in (first, site.token, site.refresh_token) if token.encode() in stored]
 
         gateway.clear()

@@ -1,6 +1,4 @@
 import json
-import sqlite3
-from contextlib import closing
 
 import pytest
 
@@ -59,8 +57,7 @@ def query(sql):
 
 
 def spent(daemon):
-    with closing(sqlite3.connect(daemon.home / "db.sqlite3")) as database:
-        return database.execute("SELECT total(cost_usd) FROM runs_dailyspend").fetchone()[0]
+    return daemon.sql("SELECT COALESCE(SUM(cost_usd), 0) FROM runs_dailyspend")[0][0]
 
 
 def routed(gateway, intent):

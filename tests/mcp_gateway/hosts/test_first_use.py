@@ -23,6 +23,7 @@ from tests.support.daemon import BIN, MODEL_KEY, Daemon
 from tests.support.hosts import stdio_host
 from tests.support.model_server import call, say
 from tests.support.node import node, node_modules
+from tests.support.servers import EMBEDDED
 from tests.support.terminal import Terminal
 from tests.support.upstream import stdio
 
@@ -40,6 +41,7 @@ class Laptop(Daemon):
     """A user with Cursor and Codex, a folder of their own on PATH, and no daemon until something starts one."""
 
     def __init__(self, root, **variables):
+        variables |= EMBEDDED
         super().__init__(root, HARNESS_HOME=None, WEBHARNESS_HOME=None, HARNESS_WORKSPACE=None, **variables)
         self.tools = self.user_home / "tools/bin"
         self.env["PATH"] = f"{self.tools}{os.pathsep}{Path(shutil.which('git')).parent}{os.pathsep}{os.defpath}"
