@@ -40,5 +40,6 @@ docs: install
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ROWS)
 
+# No one release of these three has wheels for every Python that Harness runs on.
 pins:
-	$(BIN)/pip freeze --exclude-editable > constraints.txt
+	$(BIN)/pip freeze --exclude-editable --exclude autobahn --exclude numpy --exclude soupsieve > constraints.txt

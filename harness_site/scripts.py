@@ -20,7 +20,15 @@ def _run(arguments: list[str]) -> None:
 
 
 def harness() -> None:
-    _run(sys.argv[1:])
+    match sys.argv[1:]:
+        case [] | ["help" | "--help" | "-h"]:
+            _run(["commands"])
+        case ["version" | "--version"]:
+            from importlib.metadata import version
+
+            print(version("django-agent-harness"))
+        case arguments:
+            _run(arguments)
 
 
 def harnessd() -> None:

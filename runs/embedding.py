@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import importlib.util
 import logging
 import os
 import threading
@@ -26,6 +27,7 @@ REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 MAX_TOKENS = 256
 RETRY_SECONDS = 300
+HAS_RUNTIME = importlib.util.find_spec("onnxruntime") is not None
 
 _loading = threading.Lock()
 
@@ -107,6 +109,8 @@ class _Download(Future[list[str]]):
 
 async def encoder_if_ready() -> Encoder | None:
     """None while the model is not on this machine. Its download then goes on in the background."""
+    if not HAS_RUNTIME:
+        return None
     if not (encoder := await asyncio.to_thread(_from_cache)):
         _Download.ensure(retry_seconds=RETRY_SECONDS)
     return encoder
@@ -114,6 +118,12 @@ async def encoder_if_ready() -> Encoder | None:
 
 async def embed(text: str) -> Vector:
     """Waits for the model's first download, or raises `Unavailable` with the reason that it failed."""
+    if not HAS_RUNTIME:
+        raise Unavailable(
+            "Embeddings need the onnxruntime package, which is left out on Python 3.15 and newer. "
+            "Install Harness with Python 3.14 or older.",
+            code="embedding_unavailable",
+        )
     if not (encoder := await asyncio.to_thread(_from_cache)):
         files = await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
         encoder = await asyncio.to_thread(_load, files)

@@ -86,9 +86,14 @@ def _by_keywords(query: str, texts: tuple[str, ...]) -> Vector:
 
 
 def _stems(text: str) -> list[str]:
-    from Stemmer import Stemmer
+    return list(map(_stem, _words(text)))
 
-    return list(Stemmer("english").stemWords(_words(text)))
+
+@functools.lru_cache(maxsize=16_384)
+def _stem(word: str) -> str:
+    from snowballstemmer.english_stemmer import EnglishStemmer
+
+    return str(EnglishStemmer().stemWord(word))
 
 
 @functools.lru_cache(maxsize=4)

@@ -12,7 +12,7 @@ STRING = r'"[^"\\]*(?:\\.[^"\\]*)*"'
 COMMENT = r"//[^\r\n]*|/\*(?s:.*?)\*/"
 TRAILING_COMMA = r",(?=\s*[\]}])"
 PUNCTUATION = re.compile(r"[\s,:]*")
-REST_OF_LINE = re.compile(rf"(?:[ \t]|{COMMENT})*+(?=\r?\n)")
+REST_OF_LINE = re.compile(rf"(?>(?:[ \t]|{COMMENT})*)(?=\r?\n)")
 
 
 class _Member(NamedTuple):
@@ -28,7 +28,8 @@ def _blanked(pattern: str, text: str) -> str:
     def blank(found: re.Match[str]) -> str:
         return found[1] + re.sub(r"[^\r\n]", " ", found[2])
 
-    return re.sub(rf'((?:{STRING}|[^"/,]++|(?!{pattern})(?s:.))*+)({pattern}|\Z)', blank, text)
+    # A thousand parts at a time, to bound the memory. Not `*+`, which Python gets wrong before 3.11.5.
+    return re.sub(rf'((?:{STRING}|[^"/,]+|(?!{pattern})(?s:.)){{0,1000}})({pattern}|)', blank, text)
 
 
 def _plain(text: str) -> str:

@@ -96,3 +96,11 @@ def test_threads_that_read_and_then_write_wait_for_each_other():
         list(pool.map(read_then_write, range(20)))
 
     assert ApiKey.objects.count() == 20
+
+
+def test_help_and_version_are_those_of_harness_and_not_of_django(new_daemon):
+    daemon = new_daemon()
+    listed = daemon.harness("--help").stdout
+    assert "Print a one-time link" in listed
+    assert "squashmigrations" not in listed
+    assert daemon.harness("--version").stdout.startswith("1.")
