@@ -8,10 +8,18 @@ import pytest
 
 from tests.faults.team import SETTINGS, busy_team
 from tests.support import servers
+from tests.support.daemon import eventually
 from tests.support.needs import only_scaled_out
 
 KILLS = int(os.environ.get("TEST_KILLS", 4 if servers.IS_SCALED_OUT else 2))
 ROUNDS = [(seed, min(KILLS - done, 25)) for seed, done in enumerate(range(0, KILLS, 25))]
+
+
+def wait_for_work(daemon, events):
+    """A lone daemon would mostly be killed before it had taken its work up again."""
+    count = "SELECT COUNT(*) FROM runs_event"
+    [(before,)] = daemon.sql(count)
+    eventually(lambda: daemon.sql(count)[0][0] >= before + events, 90)
 
 
 def survive(first, model, seed, kills):
@@ -23,7 +31,9 @@ def survive(first, model, seed, kills):
     chance = random.Random(seed)
     with busy_team(fronts, model, seed) as team:
         for _ in range(kills):
-            time.sleep(chance.uniform(0, 1.5))
+            if len(starts) == 1:
+                wait_for_work(first, chance.randint(5, 80))
+            time.sleep(chance.uniform(0, 1.5 if len(starts) > 1 else 0.2))
             victim = chance.choice(list(starts))
             victim.kill()
             starts[victim]()
