@@ -81,6 +81,7 @@ admin.site.unregister([User, Group])
 
 @admin.register(User)
 class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[type-arg,misc]
+    compressed_fields = False  # Beside a label, the choosers of permissions do not fit.
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
@@ -88,4 +89,4 @@ class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[ty
 
 @admin.register(Group)
 class GroupAdmin(OwnerOnly, auth_admin.GroupAdmin, ModelAdmin):  # type: ignore[misc]
-    pass
+    compressed_fields = False

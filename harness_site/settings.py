@@ -28,7 +28,7 @@ TIME_ZONE = "UTC"
 HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway"]
 INSTALLED_APPS = [
     *HARNESS_APPS,
-    "unfold.apps.BasicAppConfig",
+    "harness_site.ui.UnfoldConfig",
     "harness_site.ui.AdminConfig",  # `urls.py` loads the admin, so commands do not pay for it.
     "django.contrib.auth",
     "django.contrib.contenttypes",

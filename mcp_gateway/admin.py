@@ -122,9 +122,9 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
         more = {"classes": ("collapse",), "fields": ("cwd", "sse", "timeout_seconds", "tenant", "shared")}
         return ((None, {"fields": ("name", "address", "variables", "http_headers", "tier", "enabled")}), ("More", more))
 
-    def formfield_for_choice_field(self, field: Any, request: HttpRequest, **options: Any) -> Any:
-        choices = [("", "As each tool describes itself"), *field.choices]
-        return super().formfield_for_choice_field(field, request, choices=choices, **options)
+    def formfield_for_choice_field(self, db_field: Any, request: HttpRequest, **options: Any) -> Any:
+        choices = [("", "As each tool describes itself"), *db_field.choices]
+        return super().formfield_for_choice_field(db_field, request, choices=choices, **options)
 
     def get_readonly_fields(self, request: HttpRequest, server: Any = None) -> tuple[str, ...]:
         return ("name",) if server else ()

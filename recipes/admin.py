@@ -139,7 +139,7 @@ class RecipeAdmin(HarnessAdmin):
             for name, default in services.recipe_params(recipe.definition).items()
         ]
         past = Job.objects.filter(recipe=recipe.name, tenant=recipe.tenant).defer("plan", "progress").order_by("-id")
-        context = {
+        context: Json = {
             "steps": _steps(recipe.definition.steps),
             "params": [(name, request.POST.get(f"param-{name}", text), default) for name, text, default in params],
             "jobs": past[:15] if request.user.has_perm("recipes.view_job") else [],

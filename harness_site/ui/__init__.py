@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from django.apps import AppConfig
 from django.contrib.admin.apps import SimpleAdminConfig
 from django.http import HttpRequest, HttpResponse
 
@@ -13,6 +14,12 @@ POLICY = (
     "img-src 'self' data:; font-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
     "frame-ancestors 'none'"
 )
+
+
+class UnfoldConfig(AppConfig):
+    """Unfold's own configs import its site, forms and widgets."""
+
+    name = "unfold"
 
 
 class AdminConfig(SimpleAdminConfig):

@@ -126,8 +126,8 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
     def save_related(self, *args: Any) -> None:
         """`store` has."""
 
-    def get_form(self, request: HttpRequest, obj: Any = None, **kwargs: Any) -> Any:
-        form_class = super().get_form(request, obj, **kwargs)
+    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        form_class = super().get_form(request, *args, **kwargs)
         if not (refusal := getattr(request, "refusal", None)):
             return form_class
 
@@ -208,7 +208,7 @@ class RecordAdmin(HarnessAdmin):
 
     paginator = InfinitePaginator
     show_full_result_count = False
-    ordering = ("-pk",)
+    ordering: tuple[str, ...] = ("-pk",)
     sortable_by = ()
 
     def has_add_permission(self, request: HttpRequest) -> bool:

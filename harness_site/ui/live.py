@@ -33,7 +33,7 @@ def is_scripted(request: HttpRequest) -> bool:
 
 
 def live_page(
-    request: HttpRequest, template: str, context: dict[str, Any], topics: Sequence[str], pause_seconds: float = 0.15
+    request: HttpRequest, template: str, context: dict[str, Any], topics: Sequence[str], pause_seconds: float = 0.25
 ) -> HttpResponse:
     """Render a template that extends `layout`. It is refreshed at most once in `pause_seconds`."""
     ticket = signing.Signer(salt=SALT).sign_object([request.user.pk, topics, pause_seconds])

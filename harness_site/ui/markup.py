@@ -39,7 +39,8 @@ def _parser() -> Any:
         return renderer.renderToken(tokens, index, *args)
 
     # This preset escapes HTML and refuses script URLs. An image becomes a link, so reading a page fetches nothing.
-    parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable("image")
+    # Links by reference are off too, since each use repeats the URL and a short text can become megabytes.
+    parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable(["image", "reference"])
     parser.add_render_rule("link_open", link_open)
     return parser
 
@@ -47,7 +48,7 @@ def _parser() -> Any:
 def markdown(text: str) -> SafeString:
     if len(text) > MAX_MARKDOWN_CHARACTERS:
         return format_html('<pre class="code">{}</pre>', text)
-    return mark_safe(_parser().render(text))
+    return SafeString(_parser().render(text))
 
 
 def pretty(value: Any) -> str:

@@ -18,6 +18,7 @@ from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, caller_of, subpage, verb
 from harness_site.ui.markup import url_of
 from runs.admin.runs import SEARCHED_MESSAGES, brief_runs
+from runs.admin.start import form_like
 from runs.admin.transcript import message_whole, transcript_page
 from runs.history import conversation_compact, conversation_delete
 from runs.models import Run
@@ -77,9 +78,9 @@ class ConversationAdmin(RecordAdmin):
 
     def show(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
         runs = list(brief_runs().filter(conversation=conversation)[:30])
-        # A fork has no run yet, and goes on where its source worked.
-        last = runs[0] if runs else brief_runs().filter(conversation_id=conversation.forked_from).first()
-        same = {"folder": last.workspace, "model_name": last.model} if last else {}
+        # A fork has no run yet, and goes on as its source did.
+        last = Run.objects.filter(conversation_id=conversation.id if runs else conversation.forked_from).last()
+        same = form_like(last) if last else {}
         return self.page(
             request,
             conversation,

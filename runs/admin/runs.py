@@ -105,14 +105,14 @@ class RunAdmin(RecordAdmin):
             "spend": spend_chart(),
         }
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **options: Any) -> Any:
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         fields, defaults = context["adminform"].form.fields, _defaults()
         priced = Price.objects.values_list("model", flat=True)
         fields["model_name"].widget.suggestions = [model.name for model, _ in models_configured(priced)]
         fields["model_name"].widget.attrs["placeholder"] = defaults["model"]
         fields["folder"].widget.suggestions = Workspace.objects.values_list("name", flat=True)
         fields["folder"].widget.attrs["placeholder"] = defaults["workspace"]
-        return super().render_change_form(request, context, **options)
+        return super().render_change_form(request, context, *args, **kwargs)
 
     def store(self, request: HttpRequest, form: RunForm) -> Run:
         wanted = form.request()

@@ -8,9 +8,10 @@ from unfold import widgets
 from harness_site.config import config
 from harness_site.schemas import parser_for
 from harness_site.ui.fields import Suggesting, TextField, line_field
+from runs.models import Run
 from runs.wire import RunRequest
 
-FIELDSETS = (
+FIELDSETS: Any = (
     (None, {"fields": ("prompt", "folder", "in_a_clone", "model_name", "approval")}),
     (
         "Limits and more",
@@ -73,3 +74,14 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         kind = "worktree" if given.pop("in_a_clone", False) else None
         terms = {renamed.get(name, name): value for name, value in given.items()}
         return parser_for(RunRequest)({**terms, "permissions": permissions, "workspace_type": kind})
+
+
+def form_like(run: Run) -> dict[str, str]:
+    """The form's values for another run in the same place, with no fewer safeguards."""
+    return {
+        "folder": run.workspace,
+        "in_a_clone": "on" if run.request.workspace_type else "",
+        "model_name": run.model,
+        "approval": run.caller.permissions.approval,
+        "network": run.caller.permissions.network,
+    }

@@ -33,13 +33,13 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
     def get_readonly_fields(self, request: HttpRequest, workspace: Any = None) -> tuple[str, ...]:
         return ("path",) if workspace else ()
 
-    def formfield_for_dbfield(self, field: Any, request: HttpRequest, **options: Any) -> Any:
-        if field.name in EXTRAS:
-            return TextField(rows=3, required=False, help_text=field.help_text, attrs={"class": "source"})
-        if field.name in ("path", "name"):
-            hint = "On the machine where Harness runs." if field.name == "path" else "Default: the folder's name."
-            return line_field(required=field.name == "path", help_text=hint)
-        return super().formfield_for_dbfield(field, request, **options)
+    def formfield_for_dbfield(self, db_field: Any, request: HttpRequest, **options: Any) -> Any:
+        if db_field.name in EXTRAS:
+            return TextField(rows=3, required=False, help_text=db_field.help_text, attrs={"class": "source"})
+        if db_field.name in ("path", "name"):
+            hint = "On the machine where Harness runs." if db_field.name == "path" else "Default: the folder's name."
+            return line_field(required=db_field.name == "path", help_text=hint)
+        return super().formfield_for_dbfield(db_field, request, **options)
 
     @transaction()
     def store(self, request: HttpRequest, form: Any) -> Workspace:

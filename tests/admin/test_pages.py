@@ -44,6 +44,27 @@ def test_a_retried_turn_shows_only_its_latest_attempt_and_is_cancelled(site, own
     hold.release()
 
 
+def test_a_commands_output_shows_while_it_runs(site, owner, model):
+    run_id = site.start_run(model.script(call("bash", command="echo $((6 * 7))nd; sleep 60")))
+    eventually(lambda: "42nd" in owner.text(f"runs/run/{run_id}/change/"))
+    owner.submit(f"runs/run/{run_id}/cancel/")
+
+
+def test_a_fork_is_compacted_and_offers_its_sources_safeguards(site, owner, model):
+    folder = site.folder()
+    (folder / "notes.txt").write_text("A line of notes.\n" * 200)
+    reads = [call("read", path="notes.txt", offset=line) for line in range(1, 13)]
+    script = model.script(*reads, say("Done."), summary="It read the *notes*.")
+    run_id = site.run(script, workspace=folder, permissions={"approval": "destructive"})["run_id"]
+
+    fork = owner.submit(f"conversations/conversation/{run_id}/fork/")
+    page = owner.post(fork.replace("change", "compact")).text
+    assert "It read the <em>notes</em>." in page
+    form = owner.text(re.search(r'href="/admin/(runs/run/add/[^"]+)', page)[1].replace("&amp;", "&"))
+    assert f'value="{folder}"' in form
+    assert 'value="destructive" selected' in form
+
+
 def test_an_answer_goes_only_to_the_question_that_was_shown(site, owner, model):
     options = [{"label": "Red"}, {"label": "Blue"}]
     questions = [{"question": "Colours?", "options": options, "multiSelect": True}, {"question": "Name?"}]
