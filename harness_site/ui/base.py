@@ -1,7 +1,7 @@
 """The base of every model's admin: Django checks the permission, and then a service does the work."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from django import forms
 from django.contrib import admin, messages
@@ -208,7 +208,7 @@ class RecordAdmin(HarnessAdmin):
 
     paginator = InfinitePaginator
     show_full_result_count = False
-    ordering: tuple[str, ...] = ("-pk",)
+    ordering: ClassVar[tuple[str, ...]] = ("-pk",)
     sortable_by = ()
 
     def has_add_permission(self, request: HttpRequest) -> bool:

@@ -54,7 +54,7 @@ def test_a_fork_is_compacted_and_offers_its_sources_safeguards(site, owner, mode
     folder = site.folder()
     (folder / "notes.txt").write_text("A line of notes.\n" * 200)
     reads = [call("read", path="notes.txt", offset=line) for line in range(1, 13)]
-    script = model.script(*reads, say("Done."), summary="It read the *notes*.")
+    script = model.script(*reads, say("Done."), summary=say("It read the *notes*."))
     run_id = site.run(script, workspace=folder, permissions={"approval": "destructive"})["run_id"]
 
     fork = owner.submit(f"conversations/conversation/{run_id}/fork/")
