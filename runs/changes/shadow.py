@@ -21,6 +21,7 @@ from harness_site.caller import HOME_CALLER, Caller
 from harness_site.config import MIB
 from harness_site.errors import TooLarge, Unavailable
 from runs import sandbox
+from runs.changes.stillness import is_still
 from runs.changes.versions import MAX_FILE_BYTES, Version, is_private, pack
 from runs.sandbox.layout import layout
 
@@ -32,6 +33,7 @@ MAX_FILES = 200_000
 MAX_TOTAL_BYTES = 2048 * MIB
 MAX_GROWTH_BYTES = 512 * MIB
 MAX_IGNORED_LOOKS = 3_000
+QUICKLY_SCANNED_FILES = 1_000
 
 IGNORED = "ignored, or a dependency folder"
 TOO_LARGE = f"over {MAX_FILE_BYTES // MIB} MiB"
@@ -61,6 +63,8 @@ class State(msgspec.Struct):
     """Of all that was ever stored, old versions too."""
     first_bytes: int = 0
     """Of what the first scan stored."""
+    was_still: bool = False
+    """The kernel had seen no change, so the files were not looked at."""
 
 
 @dataclass
@@ -131,14 +135,17 @@ class Shadow:
         at_ns = self._scanning.stat().st_mtime_ns
         self._new = msgspec.structs.replace(self._old, at_ns=at_ns, left_out={}, private=set(self._old.private))
         self._place = layout(self._caller.workspace, self._caller.origin)
+        ignored = frozenset(path for path in self._old.left_out if path.endswith(b"/"))
+        is_large = self._old.files > QUICKLY_SCANNED_FILES
+        self._new.was_still = is_large and is_still(self._root, ignored) and not was_cut_short
         return was_cut_short
 
     async def scan(self, *, may_reset: bool) -> None:
         was_cut_short = await asyncio.to_thread(self._begin, may_reset)
-        found, self._new.head = await asyncio.gather(
-            self._unstaged(), self._ask_repository("rev-parse", "--revs-only", "HEAD")
-        )
-        self._new.head = self._new.head.strip()
+        if self._new.was_still:
+            self._new.left_out, self._new.head = self._old.left_out, await self._users_head()
+            return
+        found, self._new.head = await asyncio.gather(self._unstaged(), self._users_head())
         if not self._old.tree:
             # A file that the user's repository tracks counts, even where a pattern would ignore it.
             patterns = (f"--exclude={name}/" for name in DEPENDENCY_FOLDERS)
@@ -160,6 +167,9 @@ class Shadow:
     def _set_head(self, commit: bytes) -> None:
         (draft := self._git_dir / "HEAD.new").write_bytes(commit)
         draft.replace(self._git_dir / "HEAD")
+
+    async def _users_head(self) -> str:
+        return (await self._ask_repository("rev-parse", "--revs-only", "HEAD")).strip()
 
     async def _ask_repository(self, *arguments: str) -> str:
         if not (self._place.repository or os.path.lexists(self._root + b"/.git")):
@@ -250,10 +260,17 @@ class Shadow:
                 missed |= dict.fromkeys(self._touched([path], old.at_ns), reason)
             elif not after and path in new.left_out:
                 missed[path] = new.left_out[path]
-            else:
+            elif not (old.was_still and before and after and self._is_older(path, old.at_ns)):
                 delta.changed.append((os.fsdecode(path), before, after))
         delta.missed = {os.fsdecode(path): reason for path, reason in missed.items()}
         return delta
+
+    def _is_older(self, path: bytes, since_ns: int) -> bool:
+        """The kernel reports no write through a mapping or another hard link, so a scan may find one late."""
+        with suppress(OSError):
+            # A file that came with its folder keeps its own time.
+            return all(os.lstat(self._root + b"/" + name).st_ctime_ns < since_ns for name in _with_folders(path))
+        return False
 
     def _touched(self, entries: Iterable[bytes], since_ns: int) -> set[bytes]:
         """Those that changed since then. Folders are searched breadth first, and only so far."""
@@ -298,6 +315,9 @@ class Shadow:
             self._state_file.unlink()
 
 
+def _with_folders(path: bytes) -> list[bytes]:
+    return [path, *(path[: slash.end()] for slash in re.finditer(b"/", path))]
+
+
 def _reason(left_out: dict[bytes, str], path: bytes) -> str:
-    names = [path, *(path[: slash.end()] for slash in re.finditer(b"/", path))]
-    return next((left_out[name] for name in names if name in left_out), "")
+    return next((left_out[name] for name in _with_folders(path) if name in left_out), "")

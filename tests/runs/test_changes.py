@@ -10,9 +10,11 @@ import msgspec
 import pytest
 
 from harness_site.config import config
-from runs.changes import versions, watches
+from runs.changes import stillness, versions, watches
+from runs.changes.shadow import QUICKLY_SCANNED_FILES
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls, say
+from tests.support.needs import need
 from tests.support.trees import sh, tree
 
 DONE = say("Done.")
@@ -338,3 +340,48 @@ def test_a_worktree_needs_a_commit(daemon, folder, setup):
     assert (
         "needs a git repository with a commit" in daemon.run("Go", workspace=folder, workspace_type="worktree")["error"]
     )
+
+
+def test_a_large_tree_that_is_not_scanned_while_still_loses_no_change_and_takes_none_of_the_users(
+    daemon, folder, run, tmp_path
+):
+    def meanwhile(script, then):
+        return lambda _: (sh(folder, script), then)[1]
+
+    sh(folder, f"mkdir many lib other out; (cd many; seq {QUICKLY_SCANNED_FILES + 1} | xargs touch)")
+    sh(folder, "echo out/ > .gitignore; for name in mine linked lib/a other/a out/a; do echo $name > $name; done")
+    sh(folder, f"{REPOSITORY}; ln linked {tmp_path}/link")
+    pauses = iter(range(100))
+
+    def pause():
+        return bash(f"true {next(pauses)}")
+
+    run_id = run(
+        *(pause(), pause(), bash("mkdir -p new/deep"), pause(), bash("echo 1 > new/deep/file"), pause()),
+        meanwhile("echo user >> mine", bash("echo 1 > many/1")),
+        pause(),
+        meanwhile(f"echo user >> {tmp_path}/link", bash("echo 2 > many/2")),
+        *(pause(), bash("mv lib swap; mv other lib; mv swap other")),
+        *(pause(), bash("echo 1 > out/b"), bash("git -c user.name=a -c user.email=a@b commit -qm Empty --allow-empty")),
+        *(bash(": > .gitignore"), pause(), bash("echo 1 > out/c")),
+    )
+    shown = diff(daemon, run_id)
+    assert names(shown["files"]) == [".gitignore", "lib/a", "many/1", "many/2", "new/deep/file", "other/a", "out/c"]
+    assert "out/" in names(shown["not_captured"])
+    assert [commit["subject"] for commit in shown["commits"]] == ["Empty"]
+
+
+def test_a_tree_is_still_until_anything_in_it_changes(tmp_path):
+    def is_still():
+        return stillness.is_still(os.fsencode(tmp_path / "above/top"), frozenset({b"ignored/"}))
+
+    sh(tmp_path, "mkdir -p above/top/a/b above/top/ignored above/top/.git")
+    assert not is_still()
+    need(is_still(), "Linux, and a local disk")
+    sh(tmp_path, "cd above/top; touch ignored/x .git/x; ls -R")
+    assert is_still()
+    for change in ("echo > a/b/x", "chmod +x a/b/x", "mkdir c", "echo > c/x", "mv c/x ..", "mv a d", "rm d/b/x"):
+        sh(tmp_path / "above/top", change)
+        assert (is_still(), is_still()) == (False, True), change
+    sh(tmp_path, "mv above old; mkdir -p above/top")
+    assert not is_still()
