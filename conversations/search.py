@@ -4,10 +4,10 @@ import re
 
 import msgspec
 from django.db import connection
-from django.db.models import BooleanField
+from django.db.models import BooleanField, Q
 from django.db.models.expressions import RawSQL
 
-from conversations.models import Message
+from conversations.models import Conversation, Message
 from harness_site.caller import Caller, Scope
 from harness_site.db import IS_SQLITE
 from harness_site.errors import Invalid
@@ -57,7 +57,10 @@ def _matching_ids(terms: list[str], tenant: str | None, limit: int) -> list[int]
         return _matching_in_postgresql(terms, tenant, limit)
     # Quoted, so that punctuation is never query syntax.
     phrases = " ".join('"{}"'.format(term.replace('"', '""')) for term in terms)
-    match = f"content : ({phrases})" + ("" if tenant is None else f' AND tenant : "{tenant.encode().hex()}0"')
+    match = f"content : ({phrases})"
+    # Every message has its tenant's word, so asking for it doubles the work of a search that finds little.
+    if tenant is not None and Conversation.objects.filter(Q(tenant__lt=tenant) | Q(tenant__gt=tenant)).exists():
+        match += f' AND tenant : "{tenant.encode().hex()}0"'
     with connection.cursor() as cursor:
         # In the index's own order it stops at the limit. Ranking would score every match of a common word.
         cursor.execute(

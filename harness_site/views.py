@@ -1,3 +1,4 @@
+from functools import cache
 from typing import Any
 
 from rest_framework.views import APIView
@@ -10,7 +11,12 @@ class SchemaApi(APIView):
     @endpoint()
     def get(self, caller: Caller) -> dict[str, Any]:
         """This API, as OpenAPI 3.1."""
-        from drf_spectacular.generators import SchemaGenerator
+        return _schema()
 
-        schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)
-        return schema
+
+@cache
+def _schema() -> dict[str, Any]:
+    from drf_spectacular.generators import SchemaGenerator
+
+    schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)
+    return schema

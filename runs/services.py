@@ -63,8 +63,12 @@ def run_list(
     *, caller: Caller, conversation_id: str = "", status: str | None = None, limit: int = 20, cursor: str = ""
 ) -> tuple[list[Run], str | None]:
     caller.require(Scope.RUNS_READ)
-    wanted = {name: value for name, value in {"conversation_id": conversation_id, "status": status}.items() if value}
-    runs = Run.objects.filter(tenant=caller.tenant, **wanted).defer("caller", "request", "progress", "output")
+    runs = Run.objects.filter(tenant=caller.tenant).defer("caller", "request", "progress", "output")
+    if conversation_id:
+        # As a subquery, or SQLite would take the tenant's index and read every run.
+        runs = runs.filter(id__in=Run.objects.filter(conversation_id=conversation_id).values("id"))
+    if status:
+        runs = runs.filter(status=status)
     return newest_first(runs, limit=limit, cursor=cursor)
 
 
