@@ -20,7 +20,12 @@ PARTS = {
     "finding": "tool_search",
     "files": "files",
     "workers": "workers",
+    "growth": "growth",
+    "history": "growth",
+    "memory": "growth",
+    "survey": "survey",
 }
+BY_NAME_ONLY = {"survey"}
 
 
 def show(row):
@@ -41,5 +46,5 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_N
 print(f"{platform.machine()}, {len(rig.CORES)} cores, Python {platform.python_version()}\n")
 print("| Work | Harness | Peer | Figure | Target | Met |\n|---|---|---|---|---|---|")
 with rig.on_cores(rig.LOAD_CORE):
-    for part in sys.argv[1:] or PARTS:
+    for part in sys.argv[1:] or [part for part in PARTS if part not in BY_NAME_ONLY]:
         uvloop.run(measure(part))

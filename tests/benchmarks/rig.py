@@ -40,7 +40,7 @@ class Row:
     @property
     def cells(self):
         if self.target is None:
-            return self.work, self.ours, self.peer, "", "", ""
+            return self.work, self.ours, self.peer, f"{self.figure:.3g}{self.unit}" * bool(self.figure), "", ""
         is_met = self.figure <= self.target if self.is_ceiling else self.figure >= self.target
         target = f"{'≤' if self.is_ceiling else '≥'} {self.target:g}{self.unit}"
         return self.work, self.ours, self.peer, f"{self.figure:.3g}{self.unit}", target, "yes" if is_met else "**no**"
