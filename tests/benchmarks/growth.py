@@ -9,13 +9,11 @@ from functools import partial
 from itertools import pairwise
 
 from tests.benchmarks import rig
-from tests.benchmarks.admin_pages import PAGES as ADMIN_PAGES
 from tests.benchmarks.rig import Row
-from tests.benchmarks.seed import COMMON_WORD, row_id, seed_home
+from tests.benchmarks.seed import ADMIN_PAGES, COMMON_WORD, RUN, seed_home
 from tests.benchmarks.throughput import PROMPT, harness_run
 
 ROUNDS = 7
-RUN = row_id("run", 1)
 LISTS = ("runs", "runs?status=failed", f"runs?conversation_id={RUN}", "conversations", "jobs", "approvals")
 SEARCHES = (COMMON_WORD, "ticket4321", "absent", f"{COMMON_WORD} ticket4321", "last-row", "row-last")
 GROUPS = {

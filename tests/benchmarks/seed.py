@@ -23,6 +23,22 @@ def row_id(prefix, number):
     return f"{prefix}_{number:023x}"
 
 
+RUN = row_id("run", 1)
+ADMIN_PAGES = [
+    "",
+    *(f"runs/run/{query}" for query in ("", "?status__exact=failed", "?model=gpt-4.1", "?p=2", "add/")),
+    *(f"runs/run/?q={word}" for word in (COMMON_WORD, "ticket2", RUN)),
+    *(f"runs/run/{run}/{view}/" for run in (RUN, LONG_RUN) for view in ("change", "changes", "history")),
+    *(f"conversations/conversation/{query}" for query in ("", f"?q={COMMON_WORD}", f"{LONG_RUN}/change/")),
+    *(f"runs/approval/{query}" for query in ("", "?status__exact=denied", "?q=fetch", f"{row_id('appr', 1)}/change/")),
+    *(f"runs/auditentry/{query}" for query in ("", "?decision__exact=denied", f"?q={RUN}", "?q=fetch")),
+    *(f"recipes/job/{query}" for query in ("", "?status__exact=failed", "?q=nightly", f"{row_id('job', 1)}/change/")),
+    *(f"runs/delivery/{query}" for query in ("", "?status__exact=failed")),
+    *("runs/grant/", "runs/schedule/", "runs/workspace/", "recipes/recipe/", "mcp_gateway/server/"),
+    *("conversations/price/", "harness_site/apikey/"),
+]
+
+
 def _id_sql(prefix):
     return f"printf('{prefix}_%023x', n)"
 

@@ -5,8 +5,7 @@ import sys
 from functools import partial
 
 from tests.benchmarks import rig
-from tests.benchmarks.admin_pages import PAGES
-from tests.benchmarks.seed import COMMON_WORD, LONG_RUN
+from tests.benchmarks.seed import ADMIN_PAGES, COMMON_WORD, LONG_RUN
 from tests.support import upstream
 from tests.support.gateway import step, unique
 from tests.support.model_server import call, say
@@ -297,7 +296,7 @@ def commands(survey):
         survey.daemon.harness(*words, name := unique())
         return [name]
 
-    for name in ("help", "key list", "login", "approve", "grant", "workspace list", "server list", "mcp_stdio"):
+    for name in ("commands", "key list", "login", "approve", "grant", "workspace list", "server list", "mcp_stdio"):
         survey.command(name)
     survey.command("mcp_stdio", "--proxy", words=["--proxy"])
     survey.command("mcp_tools", words=["/mcp/all"])
@@ -312,5 +311,5 @@ def commands(survey):
 
 
 def admin(survey):
-    for path in PAGES:
+    for path in ADMIN_PAGES:
         survey.page(path)
