@@ -1,6 +1,7 @@
 """JSON Schemas in the plain form that every host and provider takes, and arguments read as models really send them."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -64,6 +65,8 @@ def unwrap(value: Any, schema: Any) -> Any:
             value = json_decode(value)
         except HarnessError:
             return value
+    if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer":
+        return int(value)  # To JSON Schema 5.0 is an integer, and some hosts have no other way to write one.
     if isinstance(value, list):
         return [unwrap(item, schema.get("items")) for item in value]
     if isinstance(value, dict):
@@ -72,21 +75,41 @@ def unwrap(value: Any, schema: Any) -> Any:
     return value
 
 
+def _given(value: Any, schema: Schema) -> Any:
+    """Models and clients write "not given" as null, or as "" where that could be no value. Free-form values stay."""
+    if isinstance(value, list) and "properties" in schema.get("items", ()):
+        return [_given(item, schema["items"]) for item in value]
+    if not (isinstance(value, dict) and "properties" in schema):
+        return value
+    kept = {}
+    for name, item in value.items():
+        field = schema["properties"].get(name, {})
+        is_blank = item == "" and ("enum" in field or "minLength" in field or "string" not in _types(field))
+        if item is not None and not (is_blank and name not in schema.get("required", ())):
+            kept[name] = _given(item, field)
+    return kept
+
+
+def _fields_at(path: str, schema: Schema) -> str:
+    """The fields of the innermost object on a path such as `$.steps[0].tool`."""
+    for name in re.findall(r"\.(\w+)", path):
+        inner = schema["properties"].get(name, {})
+        if "properties" not in (inner := inner.get("items", inner)):
+            break
+        schema = inner
+    return ", ".join(name + "?" * (name not in schema.get("required", ())) for name in schema["properties"]) or "none"
+
+
 def parser_for(kind: type[T]) -> Callable[[Any], T]:
     """A function that reads a JSON object as the struct `kind`, or raises `Invalid` naming the field."""
-
     schema = schema_of(cast(Hashable, kind))
 
     def parse(arguments: Any) -> T:
-        arguments = unwrap(arguments, schema)
-        if isinstance(arguments, dict):
-            # Models and clients write null for "not given".
-            arguments = {name: value for name, value in arguments.items() if value is not None}
+        arguments = _given(unwrap(arguments, schema), schema)
         try:
             return msgspec.convert({} if arguments is None else arguments, kind)
         except msgspec.ValidationError as error:
-            required = schema.get("required", ())
-            fields = ", ".join(name + "?" * (name not in required) for name in schema["properties"]) or "none"
+            fields = _fields_at(str(error).partition(" - at `$")[2], schema)
             raise Invalid(
                 f"{str(error).replace('$.', '')}. The fields are: {fields}.", code="invalid_arguments"
             ) from None

@@ -192,7 +192,7 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
     if not caller.can(Scope.APPROVE):
         raise Forbidden(
             f"The key {caller.key!r} lacks the approve scope. A person can answer in the admin, "
-            f"or with: {home.command('approve', approval_id)}",
+            f"or with: {home.command('deny' if status == Status.DENIED else 'approve', approval_id)}",
             code="insufficient_scope",
         )
     approval = approval_get(caller=caller, approval_id=approval_id)

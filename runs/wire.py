@@ -78,7 +78,14 @@ class SteerArgs(RunRef):
 
 
 class InputArgs(RunRef):
-    input: Annotated[str, Meta(description="Free text, or a JSON object from each question to its answer.")]
+    # The object may come as it is, too. A schema with a union would not suit every host.
+    input: Annotated[
+        str | dict[str, str | list[str]],
+        Meta(
+            description="Free text, or a JSON object from each question to its answer.",
+            extra_json_schema={"anyOf": [{"type": "string"}]},
+        ),
+    ]
 
 
 class ListRunsArgs(Args):

@@ -49,7 +49,7 @@ async def intent_plan(*, caller: Caller, text: str, app: str, max_seconds: float
         {"tool": tool.full_name, "description": shorten(tool.description, 200), "score": round(score, 2)}
         for tool, score in await tool_search(text, tools, MAX_CANDIDATES)
     ]
-    raise NotFound(f"{problem} If a candidate fits, use wh_call.", code="no_match", candidates=candidates)
+    raise NotFound(f"{problem.rstrip('.')}. If a candidate fits, use wh_call.", code="no_match", candidates=candidates)
 
 
 async def _by_recipe(intent: Intent) -> Proposal | None:

@@ -26,8 +26,8 @@ from runs.tool import Args, Call, Result, Tier
 _STARTED = time.monotonic()
 
 
-class NoArgs(Args):
-    pass
+class NoArgs(msgspec.Struct):
+    """What is sent all the same, such as a `bundleId`, could change nothing and is passed over."""
 
 
 class PageArgs(Args):

@@ -28,7 +28,7 @@ async def test_all_ten_tools_work_with_no_handshake(connect, daemon, model):
         await host.listen()
         assert (await host.call("subscribe_run", **run))["sse_endpoint"] == "/mcp"
         await host.call("steer_run", message="Be brief.", **run)
-        await host.call("submit_user_input", input="The second.", **run)
+        await host.call("submit_user_input", input={"Which one?": "The second."}, **run)
 
         ended = (await host.next("run/completed"))["params"]
         assert (ended["status"], ended["cost_usd"], ended["error"]) == ("completed", pytest.approx(2 * TURN_COST), None)
