@@ -34,6 +34,8 @@ class _Delta(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     delta: _Delta | None = None
+    message: _Delta | None = None
+    """The whole reply, from a server that does not stream."""
     finish_reason: str | None = None
 
 
@@ -141,6 +143,9 @@ class ChatWire(Wire):
         for choice in chunk.choices or ():
             if choice.delta:
                 self._read(choice.delta)
+            elif choice.message and not (self.text or self.calls):
+                self._read(choice.message)
+                self.ended = True
             if choice.finish_reason in ("error", "insufficient_system_resource"):
                 raise Failure("refused", f"it stopped with {choice.finish_reason}", status=503)
             if choice.finish_reason == "content_filter":

@@ -86,6 +86,9 @@ async def _read_events(response: Any, feed: Callable[[bytes], bool]) -> None:
         body = _error_body(await response.aread())
         if isinstance(body, dict) and body.get("error"):
             raise Failure.of(body)
+        if isinstance(body, dict) and body.get("choices"):  # Some compatible servers never stream.
+            feed(response.content)
+            return
         raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status_code)
     unfinished: list[bytes] = []
     last_event = time.monotonic()

@@ -13,6 +13,7 @@ from harness_site.config import config
 from harness_site.errors import Invalid, Unavailable
 from tests.conversations.test_wires import answered, ask, user
 from tests.support.model_server import Hold, ModelServer, chunk, fail, raw, say
+from tests.support.web_server import web_server
 
 pytestmark = pytest.mark.anyio
 
@@ -173,6 +174,18 @@ async def test_events_are_read_however_the_bytes_are_divided(served):
     stream = f": ping\r\n\r\ndata:{event}\r\n\r\ndata: [DONE]".encode()
     script = served.script(raw(*(stream[index : index + 1] for index in range(len(stream)))))
     assert (await ask("", user(script.prompt))).turn.content == "é\u2028😀"
+
+
+async def test_a_server_that_never_streams_is_understood(served, monkeypatch):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("ls", "git_status")]
+    choice = {"message": {"role": "assistant", "content": "Looking.", "tool_calls": calls}, "finish_reason": "stop"}
+    body = json.dumps({"choices": [choice], "usage": {"prompt_tokens": 10, "completion_tokens": 5}}, indent=1)
+    with web_server() as site:
+        site.pages["/chat/completions"] = (200, {"content-type": "application/json"}, body.encode())
+        monkeypatch.setenv("OPENAI_BASE_URL", site.url)
+        turn = (await ask("", user("Hello."))).turn
+    assert (turn.content, turn.usage) == ("Looking.", Usage(10, 5))
+    assert [call.name for call in turn.tool_calls] == ["ls", "git_status"]
 
 
 async def test_reasoning_counted_only_in_the_total_is_output_and_a_routers_bill_is_kept(served):
