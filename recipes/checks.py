@@ -11,7 +11,7 @@ from harness_site.text import shorten
 from recipes import variables
 from recipes.plans import Definition, Json, Plan, Step
 from recipes.steps import INTENT, failure, is_built_in, step_tool
-from runs import gate
+from runs import gate, registry
 from runs.names import tool_resolve
 from runs.tool import Call, Session, Tool
 
@@ -59,6 +59,8 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
     step, tool = plan.steps[index], None
     try:
         tool = step_tool(await tool_resolve(caller, step.tool), plan)
+        if index == len(plan.steps) - 1:
+            _last_step_check(tool, step.args)
         if plan.is_literal:
             return tool  # The gate checks it, with nothing done before.
         gate.check(Call(caller, Session()), tool)
@@ -77,6 +79,15 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
         return tool
     except HarnessError as error:
         raise failure(error, plan, index, tool) from None
+
+
+def _last_step_check(tool: Tool, args: Json) -> None:
+    if tool is registry.get("bash") and args.get("run_in_background") in (True, "true"):
+        raise Invalid(
+            "A shell ends with its call or plan, so this one would be stopped at once. "
+            "Leave run_in_background out, and give wh_call sync: false.",
+            code="invalid_arguments",
+        )
 
 
 def _fields_check(tool: Tool, args: Json) -> None:

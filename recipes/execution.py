@@ -65,6 +65,8 @@ def job_close(job_id: str) -> None:
 
 
 class Execution(Session):
+    is_plan = True
+
     def __init__(self, id: str, caller: Caller, plan: Plan, progress: Progress, *, never_asks: bool) -> None:
         super().__init__(id)
         self.caller, self.plan, self.progress, self.never_asks = caller, plan, progress, never_asks

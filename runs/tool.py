@@ -59,6 +59,9 @@ class Ask(msgspec.Struct, frozen=True):
 class Session:
     """What calls belong to: a run, a job or an MCP connection. Subclasses follow their calls' progress."""
 
+    is_plan = False
+    """No model reads its results and calls again for more: a tool gives all that it has."""
+
     def __init__(self, id: str = "") -> None:
         self.id = id or new_id("conn")
         self.exits = AsyncExitStack()

@@ -69,7 +69,7 @@ async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
 async def bash(call: Call, args: BashArgs) -> Result:
     if len(args.command.encode()) > MAX_COMMAND_BYTES:
         raise TooLarge(f"A command may have {MAX_COMMAND_BYTES:,} bytes. Write it to a file, and run the file.")
-    shells = call.session.state(Shells)
+    shells, is_plan = call.session.state(Shells), call.session.is_plan
     timeout_seconds = args.timeout_seconds or (None if args.run_in_background else DEFAULT_TIMEOUT_SECONDS)
     shell = await shells.start(call, args.command, timeout_seconds=timeout_seconds, unsandboxed=args.unsandboxed)
     try:
@@ -86,10 +86,10 @@ async def bash(call: Call, args: BashArgs) -> Result:
         shell.stream.close()
     await shells.settle(shell)
 
-    text, notes, cut = _unread(shell)
+    text, notes, cut = _whole(shell) if is_plan else _unread(shell)
     failed = bool(shell.process.exit_code or shell.stopped_because)
     if failed or not shell.process.gone.is_set():
-        notes.append(_state(shell))
+        notes.append(_state(shell, is_plan=is_plan))
     if shell.stopped_because.startswith("timed out"):
         notes.append("If it needs longer, raise timeout_seconds or use run_in_background.")
     if failed and _REFUSED.search(text):
@@ -142,6 +142,12 @@ async def job_kill(call: Call, args: ShellRef) -> str:
     return _answer(shells, text, [*notes, _state(shell)])
 
 
+def _whole(shell: Shell) -> tuple[str, list[str], bool]:
+    shell.read_bytes = shell.total_bytes
+    lost = f"The first {shell.dropped_bytes:,} bytes are lost. Send so long an output to a file."
+    return truncate.decode(bytes(shell.output)), [lost] if shell.dropped_bytes else [], False
+
+
 def _unread(shell: Shell) -> tuple[str, list[str], bool]:
     """The end of the output that the model has not seen, a note on the rest, and whether there is a rest."""
     start, shell.read_bytes = shell.read_bytes, shell.total_bytes
@@ -181,7 +187,7 @@ async def _page(shell: Shell, offset: int, containing: str) -> tuple[str, list[s
     return truncate.decode(chosen), notes
 
 
-def _state(shell: Shell) -> str:
+def _state(shell: Shell, *, is_plan: bool = False) -> str:
     code = shell.process.exit_code
     if code is None:
         return f"Still running as shell_id {shell.id}. Wait for it with job_output."
@@ -190,7 +196,8 @@ def _state(shell: Shell) -> str:
     ended = f"Exit code {code}." if code >= 0 else f"Ended by signal {-code} ({signal.strsignal(-code)})."
     if shell.process.gone.is_set():
         return ended
-    return f"{ended} What it started still runs as shell_id {shell.id}: see job_output and job_kill."
+    until = ", until this call or plan ends" if is_plan else ": see job_output and job_kill"
+    return f"{ended} What it started still runs as shell_id {shell.id}{until}."
 
 
 def _sandbox_hints(call: Call, args: BashArgs) -> list[str]:

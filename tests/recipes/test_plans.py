@@ -106,6 +106,15 @@ async def test_a_large_failure_keeps_its_end(wh):
     assert "100700\n" in (await wh.cortex("job.wait", id=answer["jobId"], part="error.body"))["result"]
 
 
+async def test_a_commands_whole_output_is_the_value_and_no_shell_is_promised_to_last(wh):
+    answer = await wh.approving(wh.call(**step("harness.bash", command="seq 30000")))
+    whole = await wh.cortex("job.wait", id=answer["jobId"], maxBytes=1_000_000)
+    assert whole["result"].split("\n") == [str(number) for number in range(1, 30001)]
+
+    refused = await wh.call(**step("harness.bash", command="sleep 60", run_in_background=True))
+    assert "sync: false" in refused["error"]["message"]
+
+
 async def test_an_image_follows_as_its_own_block_from_a_job_too(own, wh):
     (own.workspace / "dot.png").write_bytes(PNG)
     await wh.call(**step("harness.read", path="dot.png"))
