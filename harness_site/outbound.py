@@ -103,6 +103,37 @@ async def addresses_of(url: "httpx2.URL") -> list[Address]:
     )
 
 
+async def _route(url: "httpx2.URL") -> tuple[str | None, list[str]]:
+    """The proxy to go through, if any, and the hosts to ask for: addresses that were checked, where that can be."""
+    from urllib.request import getproxies, proxy_bypass
+
+    proxies, name = getproxies(), url.raw_host.decode()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if proxy and proxy_bypass(f"{name}:{port_of(url)}"):
+        proxy = None
+    # Proxies filter by name, and often only they can look one up. Whatever one finds must show that name's certificate.
+    by_name = bool(proxy) and url.scheme == "https"
+    try:
+        addresses = await addresses_of(url)
+    except Unavailable as error:
+        if by_name:
+            return proxy, [name]
+        advice = " Only an https:// URL is left to the proxy to look up." if proxy else ""
+        raise Unavailable(error.message + advice, code=error.code) from None
+    if not all(map(is_public, addresses)):  # The owner has allowed it, and a proxy's network is not ours.
+        return None, list(map(str, addresses))
+    return proxy, [name] if by_name else list(map(str, addresses))
+
+
+def _transport(tls: ssl.SSLContext, proxy: str | None) -> "httpx2.AsyncHTTPTransport":
+    import httpx2
+
+    try:
+        return httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}")
+    except (ValueError, ImportError, httpx2.InvalidURL):  # The library's own message would quote the proxy's password.
+        raise Unavailable("HTTPS_PROXY and the like must name an HTTP proxy.", code="unreachable") from None
+
+
 @functools.cache
 def _tls() -> ssl.SSLContext:
     import httpx2
@@ -129,10 +160,11 @@ async def request(
     try:
         async with asyncio.timeout(timeout_seconds):
             for _ in range(MAX_REDIRECTS + 1):
+                proxy, addresses = await _route(target)
                 # A transport for each hop: a pooled connection would be reused for any name at the same address.
                 async with (
-                    httpx2.AsyncHTTPTransport(verify=tls) as transport,
-                    aclosing(await _send(transport, method, target, sent, content)) as response,
+                    _transport(tls, proxy) as transport,
+                    aclosing(await _send(transport, method, target, addresses, sent, content)) as response,
                 ):
                     if not (response.has_redirect_location and method.upper() in ("GET", "HEAD")):
                         return await _read(response, target, max_bytes)
@@ -151,23 +183,24 @@ async def _send(
     transport: "httpx2.AsyncHTTPTransport",
     method: str,
     url: "httpx2.URL",
+    addresses: list[str],
     headers: "httpx2.Headers",
     content: bytes | None,
 ) -> "httpx2.Response":
-    """Connect to an address that was checked, and never to the name, whose next answer could be another."""
+    """Connect to what `_route` chose. Looked up again, the name could give another answer."""
     import httpx2
 
-    async def send_to(address: Address) -> httpx2.Response:
+    async def send_to(address: str) -> httpx2.Response:
         extensions = {"sni_hostname": url.raw_host.decode(), "timeout": {"connect": CONNECT_SECONDS}}
         pinned = httpx2.Request(
-            method, url.copy_with(host=str(address)), headers=headers, content=content, extensions=extensions
+            method, url.copy_with(host=address), headers=headers, content=content, extensions=extensions
         )
         pinned.headers["host"] = url.netloc.decode()
         if url.userinfo:
             pinned = next(httpx2.BasicAuth(url.username, url.password).auth_flow(pinned))
         return await transport.handle_async_request(pinned)
 
-    *others, last = await addresses_of(url)
+    *others, last = addresses
     for address in others:
         with suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
             return await send_to(address)

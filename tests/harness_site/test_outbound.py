@@ -3,6 +3,7 @@ import gzip
 import socket
 import ssl
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from ipaddress import ip_address
 
 import pytest
@@ -134,3 +135,45 @@ async def test_a_silent_server_times_out(monkeypatch):
         monkeypatch.setattr(config, "allowed_private_hosts", address := f"127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(Unavailable, match="did not finish"):
             await outbound.request("GET", f"http://{address}", timeout_seconds=0.1)
+
+
+@pytest.fixture
+async def proxy(monkeypatch):
+    """The environment's proxy, which forwards nothing. Only the names in `known` can be looked up."""
+    known = {"public.test": "93.184.216.34", "inside.test": "127.0.0.1", "127.0.0.1": "127.0.0.1"}
+
+    async def getaddrinfo(host, port, **_):
+        if host not in known:
+            raise socket.gaierror("Not known")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (known[host], port))]
+
+    async def connect(loop_connect, factory, host=None, *arguments, **options):
+        assert host in (None, "127.0.0.1"), "It went round the proxy."
+        return await loop_connect(factory, host, *arguments, **options)
+
+    loop = asyncio.get_running_loop()
+    monkeypatch.setattr(loop, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(loop, "create_connection", partial(connect, loop.create_connection))
+    with web_server() as server:
+        for name, value in {"http_proxy": server.url, "https_proxy": server.address, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+        yield server
+
+
+async def test_a_proxy_is_asked_by_name_only_where_a_certificate_vouches_for_the_name(proxy):
+    for host in ("public.test", "unknown.test"):
+        with pytest.raises(Unavailable, match="404"):
+            await outbound.request("GET", f"https://{host}/")
+    await outbound.request("GET", "http://public.test/a")
+    with pytest.raises(Unavailable, match="https://"):
+        await outbound.request("GET", "http://unknown.test/")
+
+    assert [each[1] for each in proxy.requests] == ["public.test:443", "unknown.test:443", "http://93.184.216.34/a"]
+    assert proxy.requests[-1][2]["host"] == "public.test"
+
+
+async def test_a_proxy_opens_no_private_host_and_is_not_asked_for_an_allowed_one(proxy, site):
+    with pytest.raises(Forbidden):
+        await outbound.request("GET", f"https://inside.test:{proxy.server_port}/")
+    await outbound.request("GET", site.url)
+    assert (len(site.requests), proxy.requests) == (1, [])

@@ -16,7 +16,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = answer  # noqa: N815
+    do_GET = do_POST = do_CONNECT = answer  # noqa: N815
 
     def log_message(self, *_):
         pass
