@@ -140,6 +140,13 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
         return parts.port if parts.port is not None else 443 if parts.scheme == "https" else 80
 
 
+def desktop_address() -> dict[str, str]:
+    """The variables by which programs find the user's desktop session. Empty outside one."""
+    places = ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS")
+    found = {name: value for name in (*places, "XAUTHORITY", "XDG_RUNTIME_DIR") if (value := os.environ.get(name))}
+    return found if found.keys() & places else {}
+
+
 def _read_env_file(path: Path) -> dict[str, str]:
     if not path.is_file():
         return {}

@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 
-from harness_site.config import config
+from harness_site.config import config, desktop_address
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
 from runs.supervisor import spawn
@@ -16,20 +16,18 @@ from runs.supervisor import spawn
 logger = logging.getLogger(__name__)
 
 _APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
-_DESKTOP_VARIABLES = ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS")
 
 
 def environment() -> dict[str, str]:
     """What a program needs to find the desktop, and no secret."""
-    names = (*_DESKTOP_VARIABLES, "PATH", "HOME", "LANG", "XAUTHORITY", "XDG_RUNTIME_DIR")
-    return {name: os.environ[name] for name in names if name in os.environ}
+    return desktop_address() | {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
 
 
 def _command(title: str, body: str) -> list[str] | None:
     """The text is passed as arguments, so that it is never read as a script, an option or markup."""
     if sys.platform == "darwin":
         return ["osascript", "-e", _APPLESCRIPT, "--", title, body]
-    if any(map(os.environ.get, _DESKTOP_VARIABLES)) and shutil.which("notify-send"):
+    if desktop_address() and shutil.which("notify-send"):
         return ["notify-send", "--app-name=Harness", "--", title, html.escape(body, quote=False).replace("\\", "\\\\")]
     return None
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from harness_site import home
-from harness_site.config import LOOPBACK_HOSTS, config
+from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError, Unauthorized, Unavailable
 from mcp_gateway.server.connection import member
 from mcp_gateway.server.rpc import Json
@@ -59,6 +59,7 @@ def _environment() -> dict[str, str]:
     from dotenv import dotenv_values
 
     kept = {name: os.environ[name] for name in ("HOME", "USER", "LOGNAME", "LANG") if name in os.environ}
+    kept |= desktop_address()  # The desktop is the user's, whichever host has passed it on.
     saved = dotenv_values(home.path(".env"), encoding="utf-8-sig", interpolate=False)
     return kept | {
         "PATH": saved.get("PATH") or SYSTEM_PATH,

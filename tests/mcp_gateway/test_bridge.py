@@ -129,8 +129,10 @@ async def test_the_folder_of_the_launch_is_the_default_workspace_if_it_may_be_on
 @only_embedded
 async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs(new_daemon, model):
     place = new_daemon(HARNESS_ADDR=free_address(), OF_THE_HOST="secret", OPENAI_BASE_URL=None, OPENAI_API_KEY=None)
+    place.env["WAYLAND_DISPLAY"] = str(place.root / "screen")
     place.home.mkdir()
-    (place.home / ".env").write_text(f"OPENAI_BASE_URL={model.url}\nPATH=/saved/bin:/usr/bin:/bin\n")
+    saved = f"OPENAI_BASE_URL={model.url}\nPATH=/saved/bin:/usr/bin:/bin\nHARNESS_DESKTOP_NOTIFICATIONS=false\n"
+    (place.home / ".env").write_text(saved)
 
     async def use(way):
         async with stdio_host([*COMMANDS[way], "--start"], place.env, cwd=place.workspace) as host:
@@ -145,6 +147,7 @@ async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs
         daemon = psutil.Process(json.loads((place.home / "daemon.lock").read_text())["pid"])
         assert daemon.cwd() == "/"
         assert "OF_THE_HOST" not in daemon.environ()
+        assert daemon.environ()["WAYLAND_DISPLAY"] == place.env["WAYLAND_DISPLAY"]
         assert daemon.environ()["PATH"].startswith("/saved/bin:")
         log = (place.home / "daemon.log").read_text()
         assert (log.count("is serving at"), "already running" in log, "/admin/login/" in log) == (1, False, False)

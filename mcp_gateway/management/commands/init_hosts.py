@@ -13,7 +13,7 @@ from conversations.providers import model_resolve
 from conversations.providers.endpoints import ANTHROPIC, OPENAI
 from harness_site import home
 from harness_site.commands import HarnessCommand, database_prepare
-from harness_site.config import LOOPBACK_HOSTS, config
+from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError
 from harness_site.login import login_link_create
 from mcp_gateway.hosts.entry import NAME, entry_register, entry_unregister, entry_wanted
@@ -93,6 +93,11 @@ class Command(HarnessCommand):
             self.stdout.write(f"\n{verb} this shell's PATH in {ENV_FILE}, so that runs find your tools.")
         if self.dry_run:
             return
+        # Many hosts pass none of it on. XAUTHORITY is left out, since it often names a new file at each login.
+        desktop = {name: value for name, value in desktop_address().items() if name != "XAUTHORITY"}
+        if desktop.items() - before.items():
+            settings_save(values=desktop)
+            self.stdout.write(f"Saved this desktop's address in {ENV_FILE}, for notifications and the clipboard.")
         at_terminal = sys.stdin.isatty() and self.stdout.isatty()
         self._settle_model(at_terminal=at_terminal)
         if settings_saved() != before and home.daemon_running():

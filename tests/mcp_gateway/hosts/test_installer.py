@@ -298,3 +298,12 @@ def test_the_path_is_saved_among_the_other_settings_and_a_key_is_not_saved_unask
     assert ENV_FILE.read_bytes().endswith(b"\r\nB=3\r\n")
     assert "will not see this shell's OPENAI_API_KEY" in printed
     assert "sk-private" not in printed + ENV_FILE.read_text()
+
+
+def test_the_desktops_address_is_saved_without_what_lasts_one_login(user, monkeypatch):
+    monkeypatch.setenv("DISPLAY", ":71")
+    monkeypatch.setenv("XAUTHORITY", "/of/this/login")
+
+    assert "desktop's address" in init_hosts()
+    assert (settings_saved()["DISPLAY"], "XAUTHORITY" in settings_saved()) == (":71", False)
+    assert "desktop's address" not in init_hosts()
