@@ -61,12 +61,15 @@ def test_the_typescript_clients_work(daemon, calls_for):
         for way, era in visits
     ]
     command = [node(), Path(__file__).with_name("typescript_client.js"), json.dumps(servers)]
-    for (way, _), seen in zip(visits, json.loads(subprocess.check_output(command, env=daemon.env)), strict=True):
+    for (way, era), seen in zip(visits, json.loads(subprocess.check_output(command, env=daemon.env)), strict=True):
         good, text, _ = calls_for(way)
         assert good["name"] in seen["tools"]
         assert seen["templates"]
         assert text in seen["results"][0]["content"][0]["text"]
         assert seen["results"][1]["isError"]
+        assert {"tools/list", "tools/call"} <= {method for _, method in seen["messages"]}
+        for message, method in seen["messages"]:
+            check(message, era, method)
 
 
 def test_the_conformance_scenarios_for_any_server_pass(new_daemon, tmp_path):
