@@ -1,6 +1,8 @@
 """The files in `HARNESS_HOME`: secrets, locks, and the running daemon's address. Free of Django."""
 
 import fcntl
+import functools
+import hashlib
 import os
 import secrets
 import shlex
@@ -15,6 +17,8 @@ import msgspec
 
 from harness_site.config import config
 from harness_site.errors import Conflict
+
+STARTING_LOCK = "starting.lock"
 
 
 class Daemon(msgspec.Struct, frozen=True):
@@ -64,6 +68,12 @@ def token() -> str:
     return secret("token", prefix="hk_")
 
 
+@functools.cache
+def identity() -> str:
+    """Tells this Harness from any other, at whatever address it is reached. It is no secret."""
+    return hashlib.sha256(b"identity " + secret("secret_key").encode()).hexdigest()[:32]
+
+
 def _try_lock(file: IO[bytes], mode: int) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -93,6 +103,19 @@ def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
 def daemon_announce(lock: IO[bytes], url: str) -> None:
     """Say where the daemon listens. Only once it owns the port, since clients then send the token there."""
     lock.write(msgspec.json.encode(Daemon(os.getpid(), url, os.uname().nodename if config.is_scaled_out else "")))
+
+
+@functools.cache
+def daemon_starting() -> IO[bytes]:
+    """Close this once the daemon has announced itself. Until then `stop` waits for it."""
+    file = path(STARTING_LOCK).open("ab")
+    fcntl.flock(file, fcntl.LOCK_SH)
+    return file
+
+
+def daemon_is_starting() -> bool:
+    with path(STARTING_LOCK).open("ab") as file:
+        return not _try_lock(file, fcntl.LOCK_EX)
 
 
 def daemon_running() -> Daemon | None:

@@ -11,6 +11,10 @@ def _run(arguments: list[str]) -> None:
 
         if run_without_django(arguments[1:]):
             return
+    if arguments[:1] == ["serve"]:
+        from harness_site import home
+
+        home.daemon_starting()  # Before Django, whose loading is most of a start.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale can spell.
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"

@@ -10,6 +10,7 @@ from django.db import connections
 from django.db.transaction import atomic
 
 from harness_site.models import ApiKey
+from tests.support.daemon import BIN, eventually
 from tests.support.needs import only_embedded
 
 
@@ -39,6 +40,15 @@ def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_da
 
     daemon.harness("stop")
     assert daemon.process.wait(10) == 0
+
+
+def test_stop_ends_a_daemon_that_is_still_starting(new_daemon):
+    daemon = new_daemon()
+    daemon.launch([BIN / "harnessd"], b"")
+    eventually(daemon.home.exists)
+
+    assert "Stopped" in daemon.harness("stop").stdout
+    daemon.process.wait(10)
 
 
 def test_the_fake_model_comes_from_an_env_file_that_windows_saved(new_daemon):

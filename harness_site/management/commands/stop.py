@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,14 +18,20 @@ class Command(HarnessCommand):
     needs_database = False
 
     def handle(self, **options: Any) -> None:
+        _wait_while(home.daemon_is_starting, "A daemon is still starting. Try again in a moment.")
         if not (daemon := home.daemon_running()):
             self.stdout.write(f"No daemon is running for {config.home}.")
             return
         with suppress(ProcessLookupError):
             os.kill(daemon.pid, signal.SIGTERM)
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while home.daemon_running() == daemon:
-            if time.monotonic() > deadline:
-                raise Unavailable(f"The daemon has not ended. To force it: kill -9 {daemon.pid}")
-            time.sleep(0.05)
+        stuck = f"The daemon has not ended. To force it: kill -9 {daemon.pid}"
+        _wait_while(lambda: home.daemon_running() == daemon, stuck)
         self.stdout.write(f"Stopped the daemon at {daemon.url}.")
+
+
+def _wait_while(holds: Callable[[], bool], problem: str) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while holds():
+        if time.monotonic() > deadline:
+            raise Unavailable(problem)
+        time.sleep(0.05)

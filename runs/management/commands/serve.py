@@ -44,6 +44,7 @@ class Command(HarnessCommand):
             home.secret("vault_key")
             if lock:
                 home.daemon_announce(lock, url)
+            home.daemon_starting().close()
             application = import_string(settings.ASGI_APPLICATION)
             get_resolver().check()
             registry.built_in()
