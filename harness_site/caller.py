@@ -54,13 +54,16 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     lineage: tuple[str, ...] = ()
     """The runs that this caller acts for, from the root down. It spends the budget of each."""
 
+    depth_before: int = 0
+    """How deep the call already was when another Harness passed it on."""
+
     @property
     def run_id(self) -> str:
         return self.lineage[-1] if self.lineage else ""
 
     @property
     def depth(self) -> int:
-        return len(self.lineage)
+        return self.depth_before + len(self.lineage)
 
     def can(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes

@@ -208,7 +208,7 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str) -> Run:
     if not run.has_ended:
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
     same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
-    if run.caller.depth > 1:
+    if len(run.caller.lineage) > 1:
         # A subagent's limits came from its parent, not from its request.
         allowed = run.caller.allowed_tools
         limits = {"permissions": run.caller.permissions, "allowed_tools": None if allowed is None else sorted(allowed)}

@@ -13,7 +13,11 @@ BUILT_IN_NAMES = {CANARY_APP: "Canary", HARNESS_APP: "Harness"}
 RESERVED_NAMES = {*BUILT_IN_NAMES, "canary"}
 TEXT_IS_JSON = "io.webharness/textIsJson"
 """In a result's `_meta`. Before 2026-07-28 only an object can be structured content, and a value may be a list."""
-IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end."
+IDENTITY_KEY = "io.webharness/identity"
+"""In the `_meta` of a daemon's answer to `initialize`."""
+DEPTH_KEY = "io.webharness/depth"
+"""In the `_meta` of a call from one Harness to another, so that a circle of them comes to an end."""
+IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end. Add another by its URL."
 BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
 

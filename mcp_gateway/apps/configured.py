@@ -122,7 +122,7 @@ class ServerApp(RelayedApp):
         if not (now and now.enabled and now.fingerprint == fingerprint):
             raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
         return await for_session(
-            call, await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds))
+            call, await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds, call.caller.depth))
         )
 
     async def look_for(self, capability: str) -> Tool | None:

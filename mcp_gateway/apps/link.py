@@ -12,11 +12,14 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.session import ClientSession
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
+from harness_site import home
 from harness_site.text import clean, json_decode
-from mcp_gateway.apps.app import TEXT_IS_JSON, Failure
-from mcp_gateway.apps.transports import Refused, Streams
+from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, TEXT_IS_JSON, Failure
+from mcp_gateway.apps.foreign_schemas import ANY_OBJECT
+from mcp_gateway.apps.transports import Refused, Streams, TooLong
 from mcp_gateway.models import ListedTool
 from runs.tool import Result
 
@@ -44,6 +47,13 @@ class Link:
     @property
     def is_harness(self) -> bool:
         return bool(self.session.server_info and self.session.server_info.title == "Harness")
+
+    @property
+    def may_be_ourselves(self) -> bool:
+        """Only a daemon says which Harness it is. A bridge cannot, since it shakes hands without one."""
+        greeting = self.session.initialize_result
+        identity = (greeting.meta or {}).get(IDENTITY_KEY) if greeting else None
+        return self.is_harness and identity in (None, home.identity())
 
     async def greet(self) -> None:
         """The handshake first: some servers ignore or quit on anything else, and none does so on `initialize`."""
@@ -78,8 +88,9 @@ class Link:
             return []
         return list({tool.name: _listed(tool) for page in pages for tool in page.tools}.values())
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], seconds: float) -> Result:
-        result = await self.session.call_tool(name, arguments, seconds)
+    async def call_tool(self, name: str, arguments: dict[str, Any], seconds: float, depth: int = 0) -> Result:
+        meta: Any = {DEPTH_KEY: depth + 1} if self.is_harness else None
+        result = await self.session.call_tool(name, arguments, seconds, meta=meta)
         text = clean("\n".join(block.text for block in result.content if block.type == "text"))
         if result.is_error:
             raise Failure("server_error", text or str(result.structured_content or "It gave no reason."))
@@ -119,12 +130,41 @@ async def linked(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterat
             await super().run(*arguments, **options)
             link.retire()  # Its stream has ended. A session would say so only to the next call, as if it were lost.
 
+        async def send_raw_request(self, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
+            result = await super().send_raw_request(method, *arguments, **options)
+            if method == "tools/list" and isinstance(result.get("tools"), list):
+                return _usable(result, link.session.protocol_version or "")
+            return result
+
     async with transport as streams:
         options: dict[str, Any] = {"client_info": CLIENT, "message_handler": hear, "validate_tool_results": False}
         link = Link(ClientSession(dispatcher=Dispatcher(*streams), **options))
         async with link.session:
             await link.greet()
             yield link
+
+
+def _usable(page: dict[str, Any], version: str) -> dict[str, Any]:
+    """The SDK refuses a whole list for one malformed tool. Such a tool is cut down to what can be used, or left out."""
+
+    def is_valid(tool: Any) -> bool:
+        try:
+            validate_server_result("tools/list", version, page | {"tools": [tool]})
+        except ValidationError:
+            return False
+        return True
+
+    def mended(tool: Any) -> Any:
+        if is_valid(tool):
+            return tool
+        if not (isinstance(tool, dict) and isinstance(tool.get("name"), str)):
+            return None
+        about = {"name": tool["name"], "description": str(tool.get("description") or "")}
+        schema = tool.get("inputSchema")
+        typed = about | {"inputSchema": schema | {"type": "object"}} if isinstance(schema, dict) else None
+        return typed if is_valid(typed) else about | {"inputSchema": ANY_OBJECT}
+
+    return page | {"tools": list(filter(None, map(mended, page["tools"])))}
 
 
 def _json(model: Any) -> dict[str, Any]:
@@ -162,6 +202,8 @@ def failure_of(error: BaseException) -> Failure:
             # The protocol's answer to a session that a restart has lost is 404. Many servers say 400.
             is_lost = error.status in (400, 404) and "mcp-session-id" in error.request.headers
             return Failure("server_error", error.body or str(error), status=error.status, undelivered=is_lost)
+        case TooLong():
+            return Failure("invalid_response", str(error))
         case httpx2.ConnectError() | httpx2.ConnectTimeout() | httpx2.ProxyError():
             return Failure("app_unreachable", f"cannot connect ({error or 'timed out'})", undelivered=True)
         case ConnectionClosedError() | httpx2.HTTPError() | OSError():

@@ -18,7 +18,7 @@ from harness_site.errors import Conflict, Invalid
 from harness_site.text import shorten
 from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES, AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
-from mcp_gateway.apps.relay import RelayedApp
+from mcp_gateway.apps.relay import MAX_START_SECONDS, RelayedApp, sdk_loaded
 from mcp_gateway.capabilities import KNOWN, TIERS, capability_tools
 from mcp_gateway.hosts.files import config_parse
 from mcp_gateway.models import ListedTool
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 RESCAN_SECONDS = 1
 PROBE_WAIT_SECONDS = 2
+RESTART_LOOK_SECONDS = 0.1
 FINGERPRINT = "port-file"
 
 Name = Annotated[str, Meta(pattern=r"^\S+\Z", max_length=128)]
@@ -142,8 +143,31 @@ class PortFileApp(RelayedApp):
         await self.start_briefly(0 if self.error else PROBE_WAIT_SECONDS)
 
     async def restart(self) -> None:
-        message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. Quit it and start it again."
-        raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
+        problem = "Harness did not launch it. Quit it and start it again."
+        if self.file.hosted and not (problem := await self._ask_to_restart()):
+            deadline = time.monotonic() + MAX_START_SECONDS
+            while time.monotonic() < deadline:
+                if (app := (await port_file_apps()).get(self.bundle_id)) and app.file.token != self.file.token:
+                    return
+                await asyncio.sleep(RESTART_LOOK_SECONDS)
+            raise self.error_of("app_unreachable", "has stopped, and not come back. Its terminal says why.")
+        raise Conflict(f"Cannot restart {self.bundle_id}: {problem}", code="cannot_restart", bundleId=self.bundle_id)
+
+    async def _ask_to_restart(self) -> str:
+        """Why it will not, if so."""
+        await sdk_loaded()
+        import httpx2
+
+        from mcp_gateway.apps.transports import http_client
+
+        self.check()
+        headers = {"Authorization": f"Bearer {self.file.token}"}
+        try:
+            async with http_client(headers=headers, timeout=self.timeout_seconds) as client:
+                answer = await client.post(f"http://127.0.0.1:{self.port}/restart")
+            return "" if answer.is_success else str(answer.json()["error"]["message"])
+        except (httpx2.HTTPError, ValueError, LookupError, TypeError):
+            return "it does not answer. Quit it and start it again."
 
     def check(self) -> None:
         if not _is_alive(self.process):

@@ -180,7 +180,7 @@ class RelayedApp(App):
                 asyncio.timeout(min(self.timeout_seconds, MAX_START_SECONDS)) as deadline,
                 linked(self.transport()) as link,
             ):
-                if link.is_harness:
+                if link.may_be_ourselves:
                     raise Failure("is_harness", IS_HARNESS)
                 tools = await link.list_tools()
                 deadline.reschedule(None)

@@ -15,13 +15,13 @@ from harness_site.errors import HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import json_decode
 from mcp_gateway.apps.app import BUNDLE_ID, IS_HARNESS, RESERVED_NAMES
+from mcp_gateway.hosts.entry import SCRIPTS
 from mcp_gateway.models import Server
 from mcp_gateway.models.server import DEFAULT_TIMEOUT_SECONDS
 from runs.tool import Args, Tier
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 
-_HARNESS_PROGRAMS = {"harness-mcp", "harnessd", "webharness-mcp"}
 _PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
@@ -58,7 +58,7 @@ def spec_check(spec: ServerSpec) -> ServerSpec:
     """No message here repeats a value, which may be a secret."""
     if not BUNDLE_ID.fullmatch(spec.name) or len(spec.name) > 64:
         raise Invalid(f"{spec.name!r} cannot be a server's name: use 1 to 64 letters, digits, _, - or dots.")
-    if Path(spec.command).name in _HARNESS_PROGRAMS or _is_own_address(spec.url):
+    if Path(spec.command).name in SCRIPTS or _is_own_address(spec.url):
         raise Invalid(f"{spec.name} {IS_HARNESS}", code="is_harness")
     if spec.name.lower() in RESERVED_NAMES:
         raise Invalid(f"{spec.name!r} is the name of a built-in app. Choose another.")

@@ -72,7 +72,8 @@ async def app_get(caller: Caller, name: str) -> App:
 async def app_restart(caller: Caller, bundle_id: str) -> App:
     """Returns once it is up again. Raises `cannot_restart` for an app that Harness did not launch."""
     app = await app_get(caller, bundle_id)
-    if isinstance(app, ServerApp) and app.server.tenant != caller.tenant:
+    tenant = app.server.tenant if isinstance(app, ServerApp) else DEFAULT_TENANT
+    if tenant != caller.tenant and app.kind is not Kind.BUILT_IN:
         caller.require(Scope.ADMIN)  # It would cut off the calls of every tenant that shares it.
     await app.restart()
     return app

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Self
 
 import anyio
@@ -133,6 +133,24 @@ class Refused(httpx2.RequestError):
         self.status, self.body = response.status_code, body
 
 
+class TooLong(httpx2.RequestError):
+    pass
+
+
+async def _read_within_limit(response: httpx2.Response) -> httpx2.Response:
+    """The SDK bounds the events of a stream, and would read a plain reply of any length."""
+    body = bytearray()
+    async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
+        async for chunk in chunks:
+            body += chunk
+            if len(body) > config.max_body_bytes:
+                raise TooLong(f"it is over {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES)")
+    response.headers.pop("content-encoding", None)
+    return httpx2.Response(
+        response.status_code, headers=response.headers, content=bytes(body), request=response.request
+    )
+
+
 def http_client(kind: type[httpx2.AsyncClient] = httpx2.AsyncClient, **options: Any) -> Any:
     # A proxy's loopback is not ours.
     direct = dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]"))
@@ -148,6 +166,8 @@ class _Client(httpx2.AsyncClient):
             raise httpx2.ConnectError("its process has ended", request=request)
         async with asyncio.timeout(EXIT_SECONDS if request.method == "DELETE" else None):
             response = await super().send(request, **options)
+        if response.is_success and "json" in response.headers.get("content-type", "").lower():
+            return await _read_within_limit(response)
         if not response.is_error or (request.method == "GET" and "mcp-session-id" in request.headers):
             return response
         try:

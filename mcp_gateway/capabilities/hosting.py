@@ -3,6 +3,7 @@
 Consent is the gateway's business. Here, as with any such app, the port-file's token is all that a call needs.
 """
 
+import asyncio
 import fcntl
 import os
 import secrets
@@ -19,20 +20,25 @@ from harness_site.text import json_text
 from mcp_gateway.apps.app import TEXT_IS_JSON
 from mcp_gateway.capabilities import capability_tools
 from mcp_gateway.capabilities.base import data_folder
-from mcp_gateway.capabilities.manifest import Manifest
+from mcp_gateway.capabilities.manifest import manifest_read
 from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Connection, Request
 from mcp_gateway.server.consumer import JSON_TYPE, MIRRORED_HEADERS
 from mcp_gateway.server.protocol import Server
 from runs.tool import Call, Result, Session, Tool
 
+FLUSH_SECONDS = 0.05
+
 
 class HostedApp(Server):
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, path: Path) -> None:
+        manifest = manifest_read(path)
         surface = surfaces.Surface(name=manifest.bundle_id, version="1.0.0", instructions=manifest.name)
         super().__init__(surface, {"tools/list": self.list_tools, "tools/call": self.call_tool})
         del self.info["title"]  # By which the gateway would take it for itself.
-        self.manifest = manifest
+        self.path, self.manifest = path, manifest
+        self.stopping = asyncio.Event()
+        self.starts_again = False
         self.token = secrets.token_urlsafe(32)
         self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id, manifest.tiers)}
 
@@ -102,6 +108,12 @@ class _Consumer(LeanConsumer):
     async def handle(self, body: bytes) -> None:
         if not secrets.compare_digest(self.headers.get(b"authorization", b""), f"Bearer {self.app.token}".encode()):
             raise Unauthorized("Send the token in this app's port-file.")
+        if (self.scope["method"], self.scope["path"]) == ("POST", "/restart"):
+            await asyncio.to_thread(manifest_read, self.app.path)  # With a broken one, it would not come back.
+            await self.send_whole(202, b"")
+            self.app.starts_again = True
+            asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.app.stopping.set)
+            return
         if self.scope["path"].removesuffix("/") != "/mcp":
             raise NotFound("This app serves only /mcp.")
         if self.scope["method"] != "POST":

@@ -3,11 +3,14 @@
 import dataclasses
 from contextlib import suppress
 
+from harness_site import home
 from harness_site.caller import Caller
+from harness_site.config import config
 from harness_site.db import db
-from harness_site.errors import HarnessError
+from harness_site.errors import Forbidden, HarnessError
+from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY
 from mcp_gateway.server import dialogs, prompts, resources, subscriptions, surfaces, tasks
-from mcp_gateway.server.connection import Request, current_request
+from mcp_gateway.server.connection import Request, current_request, member
 from mcp_gateway.server.protocol import Server
 from mcp_gateway.server.rpc import Json
 from mcp_gateway.server.session import HostSession, LocalRuns
@@ -26,6 +29,10 @@ class LocalServer(Server):
         if waiting := self.named.get("wait_for_run"):
             self.named["wait_for_run"] = dataclasses.replace(waiting, handler=_wait_for_run)
 
+    async def initialize(self, request: Request) -> Json:
+        result = await super().initialize(request)
+        return result | {"_meta": {IDENTITY_KEY: home.identity()}} if self.surface.path else result
+
     async def tools(self, caller: Caller) -> dict[str, Tool]:
         return await registry.catalog(caller) if self.surface is surfaces.CATALOG else self.named
 
@@ -43,6 +50,8 @@ class LocalServer(Server):
         current_request.set(request)
         as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:
+            if (depth := member(request.params.get("_meta"), DEPTH_KEY)) is not None:
+                caller = _passed_on(caller, depth)
             if name == "start_run" and request.channel.launch_folder:
                 caller = await db(_launched_in, caller, request.channel.launch_folder)
             call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=request.max_wait_seconds)
@@ -61,6 +70,14 @@ async def _wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
     if request.wants_task:
         return await LocalRuns(call).wait(args.run_id, 0, "")
     return await dialogs.follow(request, LocalRuns(call), args.run_id, args.seconds(call.max_wait_seconds))
+
+
+def _passed_on(caller: Caller, depth: object) -> Caller:
+    if not (isinstance(depth, int) and 0 <= depth <= config.max_subagent_depth):
+        raise Forbidden(
+            f"A call may be handed on {config.max_subagent_depth} deep (HARNESS_MAX_SUBAGENT_DEPTH).", code="too_deep"
+        )
+    return caller.replace(depth_before=depth)
 
 
 def _launched_in(caller: Caller, folder: str) -> Caller:

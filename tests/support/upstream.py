@@ -16,6 +16,12 @@ ECHO = {
     "required": ["text"],
 }
 TOOLS = ["echo", "whoami", "picture", "fail", "sleep", "count_and_die", "garbage", "flood", "grow"]
+MALFORMED = [
+    None,
+    {"description": "It has no name."},
+    {"name": "bare", "description": 5},
+    {"name": "untyped", "inputSchema": {"properties": {"a": {"type": "integer"}}}, "outputSchema": "none"},
+]
 
 
 class HangUp(Exception):
@@ -48,6 +54,7 @@ class Upstream:
             end = start + 2 if self.mode in ("paged", "same_cursor") else len(self.tools)
             more = {"nextCursor": str(end)} if end < len(self.tools) else {}
             result = {"tools": [self.describe(name) for name in self.tools[start:end]], **more}
+            result["tools"] += MALFORMED if self.mode == "malformed" else []
         elif method == "tools/call" and params["name"] == "garbage":
             return b'{"jsonrpc": "2.0", "id": %d, "result": {"content": [' % message["id"]
         elif method == "tools/call":

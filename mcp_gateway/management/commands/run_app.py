@@ -2,6 +2,7 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from harness_site import server
 from harness_site.commands import HarnessCommand
 from mcp_gateway.capabilities.hosting import HostedApp
-from mcp_gateway.capabilities.manifest import manifest_read
 
 
 class Command(HarnessCommand):
@@ -19,18 +19,19 @@ class Command(HarnessCommand):
         parser.add_argument("manifest", type=Path, nargs="?", default="webharness.yml", help="Default: %(default)s.")
 
     def handle(self, manifest: Path, **options: Any) -> None:
-        app = HostedApp(manifest_read(manifest))
+        app = HostedApp(manifest)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.setblocking(False)
             server.serve_with_daphne(app, listener, lambda: self._live(app, listener.getsockname()[1]))
+        if app.starts_again:
+            os.execv(sys.executable, sys.orig_argv)
         os._exit(0)  # A thread that is stuck in a call must not keep the process.
 
     async def _live(self, app: HostedApp, port: int) -> None:
-        stopping = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, app.stopping.set)
         with app.announced(port) as port_file:
             self.stdout.write(f"{app.manifest.bundle_id} is running, with {', '.join(app.tools)}.")
             self.stdout.write(f"The gateway finds it by {port_file}. End it with Ctrl-C.")
             self.stdout.flush()
-            await stopping.wait()
+            await app.stopping.wait()

@@ -78,12 +78,15 @@ def test_a_wrong_token_is_unauthorized_until_the_file_is_right(gateway, site):
 def test_each_failure_of_an_app_has_its_code(gateway, site):
     gateway.announce(site, timeoutMs=400)
 
-    assert gateway.error("notes.garbage")["code"] == "invalid_response"
+    garbled = gateway.error("notes.garbage")
+    assert (garbled["code"], garbled["bundleId"]) == ("invalid_response", "com.example.notes")
+    assert "JSON-RPC" in garbled["reason"]
     assert gateway.error("notes.fail")["body"] == "The disk is full."
     late = gateway.error("notes.sleep", seconds=1)
     assert (late["code"], late["elapsedMs"] >= 400) == ("timeout", True)
     site.status = 500
-    assert gateway.error("notes.fail").items() >= {"code": "server_error", "body": "Out of order"}.items()
+    expected = {"code": "server_error", "bundleId": "com.example.notes", "status": 500, "body": "Out of order"}
+    assert gateway.error("notes.fail").items() >= expected.items()
 
 
 def test_calls_to_one_app_take_turns(gateway, site):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.mcp_gateway.apps.conftest import Gateway
 from tests.support.daemon import MODEL_KEY, eventually
 from tests.support.model_server import call, say
 from tests.support.upstream import PNG, stdio
@@ -103,6 +104,14 @@ def test_every_page_of_tools_is_read_once(gateway, mode, expected):
     assert [tool["name"] for tool in added["tools"]] == list(expected)
 
 
+def test_a_malformed_tool_harms_no_other_and_works_if_it_has_a_name(gateway):
+    added = gateway.add(stdio("up", mode="malformed", tools=["echo"]))
+
+    assert [tool["name"] for tool in added["tools"]] == ["echo", "bare", "untyped"]
+    assert gateway.value("up.bare", any="thing") == "bare was called"
+    assert gateway.error("up.untyped", a="word")["code"] == "invalid_arguments"
+
+
 def test_a_server_that_has_no_handshake_is_spoken_to_without_one(gateway):
     gateway.add(stdio("up", mode="stateless"))
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
@@ -137,12 +146,14 @@ def test_a_slow_call_times_out_is_cancelled_upstream_and_holds_up_no_other(gatew
     eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
 
 
-def test_a_message_past_the_limit_is_refused_by_name(gateway):
-    gateway.add(stdio("up"))
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_message_past_the_limit_is_refused_by_name(gateway, is_remote):
+    with upstream_http() as site:
+        gateway.add({"name": "up", "url": site.url} if is_remote else stdio("up"))
 
-    assert gateway.call("up.flood", size=900_000)["ok"]
-    assert "HARNESS_MAX_BODY_BYTES" in gateway.error("up.flood", size=1_100_000)["message"]
-    assert gateway.value("up.echo", text="hi") == {"text": "hi"}
+        assert gateway.call("up.flood", size=900_000)["ok"]
+        assert "HARNESS_MAX_BODY_BYTES" in gateway.error("up.flood", size=1_100_000)["message"]
+        assert gateway.value("up.echo", text="hi") == {"text": "hi"}
 
 
 def test_a_remote_server_is_usable_again_as_soon_as_it_is_back(gateway):
@@ -288,3 +299,17 @@ def test_harness_is_refused_as_its_own_upstream(gateway):
     ):
         assert gateway.admin.post("/v1/mcp/servers", json={"name": "me", **way}).json()["error"]["code"] == "is_harness"
     assert gateway.admin.get("/v1/mcp/servers").json() == {"servers": []}
+
+
+def test_another_harness_is_an_upstream_and_a_circle_of_two_comes_to_an_end(gateway, new_daemon):
+    other = Gateway(new_daemon(HARNESS_MAX_SUBAGENT_DEPTH=1).start())
+    for near, far in ((gateway, other), (other, gateway)):
+        headers = {"Authorization": f"Bearer {far.daemon.token}"}
+        near.add({"name": "far", "url": f"{far.daemon.url}/mcp/all", "headers": headers})
+    assert gateway.value("far.list_runs")["runs"] == []
+
+    def there(tool, args):
+        return {"tool": "far.wh_call", "args": {"tool": tool, "args": args}}
+
+    assert gateway.tool("wh_call", **there("far.list_runs", {}))["ok"]
+    assert "too_deep" in gateway.tool("wh_call", **there(**there("far.list_runs", {})))["error"]["body"]

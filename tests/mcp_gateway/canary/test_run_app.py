@@ -47,6 +47,13 @@ def test_a_hosted_app_has_its_own_data_and_leaves_no_port_file(gateway, tmp_path
             assert gateway.tool("wh_do", intent="list vault keys", app="notes")["value"] == ["only here"]
             assert "already running" in gateway.daemon.harness("run_app", cwd=tmp_path, check=False).stderr
             assert port_file.exists()
+
+            restart = {"op": "restart", "args": {"bundleId": "notes"}}
+            (tmp_path / "webharness.yml").write_text(f"{MANIFEST}  - nonsense\n")
+            assert "line 11" in gateway.tool("wh_cortex", **restart)["error"]["message"]
+            (tmp_path / "webharness.yml").write_text(f"{MANIFEST}  - fs.list\n")
+            assert gateway.tool("wh_cortex", **restart)["data"]["restarted"]
+            assert gateway.call("notes.fs.list") == []
         finally:
             app.send_signal(signal.SIGTERM)
     assert (app.returncode, port_file.exists()) == (0, False)
