@@ -19,7 +19,7 @@ class Repetition:
 
     def note(self, call: ToolCall, output: str) -> str:
         """The warning to add to this call's result, if any."""
-        if _is_polling(call):
+        if _is_polling(call, output):
             self._calls.clear()
         self._calls.appendleft(hash((call.name, call.arguments, output)))
         self.rounds = max(map(self._rounds_of, range(1, LONGEST_CYCLE + 1)))
@@ -37,5 +37,7 @@ class Repetition:
         return matched // length
 
 
-def _is_polling(call: ToolCall) -> bool:
-    return call.name == "job_output" or (call.name == "bash" and bool(re.search(r"\bsleep \d", call.arguments)))
+def _is_polling(call: ToolCall, output: str) -> bool:
+    if call.name == "job_output":
+        return "still run" in output[-2000:].lower()  # A shell that has ended, or never was, will not change.
+    return call.name == "bash" and bool(re.search(r"\bsleep \d", call.arguments))

@@ -152,6 +152,15 @@ def test_a_model_that_goes_in_circles_is_warned_and_then_stopped(daemon, model):
     assert ["repeated" in output for output in outputs] == [False] * 9 + [True] * 11
 
 
+@pytest.mark.parametrize(
+    ("repeated", "stop_reason"),
+    [(call("bash", command="sleep 0"), "finished"), (call("job_output", shell_id="none"), "loop_detected")],
+)
+def test_polling_is_no_circle_unless_there_is_nothing_to_wait_for(daemon, model, repeated, stop_reason):
+    script = model.script(*[repeated] * 11, say("Over."))
+    assert daemon.run(script, workspace=daemon.folder())["stop_reason"] == stop_reason
+
+
 def test_a_rate_limit_is_waited_out(daemon, model):
     assert daemon.run(model.script(fail(429, retry_after=0), say("Through.")))["output"] == "Through."
 
