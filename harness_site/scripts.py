@@ -6,6 +6,11 @@ import sys
 
 
 def _run(arguments: list[str]) -> None:
+    if sys.argv[1:] in (["version"], ["--version"]):
+        from importlib.metadata import version
+
+        print(version("django-agent-harness"))
+        return
     if arguments[:1] == ["mcp_stdio"]:
         from mcp_gateway.server.launch import run_without_django
 
@@ -27,10 +32,6 @@ def harness() -> None:
     match sys.argv[1:]:
         case [] | ["help" | "--help" | "-h"]:
             _run(["commands"])
-        case ["version" | "--version"]:
-            from importlib.metadata import version
-
-            print(version("django-agent-harness"))
         case arguments:
             _run(arguments)
 
