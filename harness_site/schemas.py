@@ -26,6 +26,8 @@ def schema_of(kind: Any, *, output: bool = False) -> Schema:
             schema = {key: value for key, value in target.items() if key != "description"} | schema
         choices = [choice for choice in schema.get("anyOf", ()) if output or choice != {"type": "null"}]
         result = {key: value for key, value in schema.items() if key not in {"$ref", "$defs", "title", "anyOf"}}
+        if "type" in schema:  # A union may be published as one of its types, and take the others too.
+            choices = []
         if len(choices) == 1:
             result = plain(choices[0]) | result
         elif choices:

@@ -83,7 +83,7 @@ class InputArgs(RunRef):
         str | dict[str, str | list[str]],
         Meta(
             description="Free text, or a JSON object from each question to its answer.",
-            extra_json_schema={"anyOf": [{"type": "string"}]},
+            extra_json_schema={"type": "string"},
         ),
     ]
 
