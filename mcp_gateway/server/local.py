@@ -16,7 +16,7 @@ from mcp_gateway.server.rpc import Json
 from mcp_gateway.server.session import HostSession, LocalRuns
 from mcp_gateway.server.surfaces import Surface
 from runs import gate, registry, wire
-from runs.tool import Call, Tool
+from runs.tool import HARNESS_APP, Call, Tool
 from runs.workspaces import workspace_resolve
 
 
@@ -48,6 +48,8 @@ class LocalServer(Server):
         session = request.connection.session
         assert isinstance(session, HostSession)
         current_request.set(request)
+        if request.max_wait_seconds and tool.app != HARNESS_APP:
+            tool = session.within(request.max_wait_seconds, tool)
         as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:
             if (depth := member(request.params.get("_meta"), DEPTH_KEY)) is not None:

@@ -1,10 +1,12 @@
 """What a host's tool calls belong to: it turns their output into progress, and their need of consent into a dialog."""
 
 import asyncio
+import dataclasses
 import itertools
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from harness_site.db import db
 from harness_site.errors import Conflict
@@ -41,6 +43,9 @@ class HostSession(Session):
         self._call_numbers = itertools.count(1)
         self._put_off: dict[bytes, str] = {}
         """The ids of calls that returned before their approval was answered, by what they asked."""
+        self._unfinished: dict[str, asyncio.Future[Any]] = {}
+        """The work of calls that outlasted the host's patience, by the call's id."""
+        self.exits.callback(lambda: [work.cancel() for work in self._unfinished.values()])
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
     def call_id(self, request: Request, tool: Tool) -> str:
@@ -54,6 +59,28 @@ class HostSession(Session):
                 code="outcome_unknown",
             )
         return f"call_{next(self._call_numbers)}"
+
+    def within(self, seconds: float, tool: Tool) -> Tool:
+        """Another app's tool, which knows nothing of the host's patience. Repeating the call collects its result."""
+        deadline = time.monotonic() + seconds
+
+        async def handle(call: Call, args: Any) -> Any:
+            work = self._unfinished.pop(call.id, None) or asyncio.ensure_future(tool.handler(call, args))
+            try:
+                await asyncio.wait([work], timeout=max(deadline - time.monotonic(), 0))
+            except asyncio.CancelledError:
+                work.cancel()
+                raise
+            if work.done():
+                return work.result()
+            self._unfinished[call.id], self._put_off[current_request.get().fingerprint] = work, call.id
+            raise Conflict(
+                "Not done yet: the work goes on. Repeat this call with the same arguments to get its result; "
+                "that will not start it again.",
+                code="still_running",
+            )
+
+        return dataclasses.replace(tool, handler=handle)
 
     def output(self, call: Call, text: str) -> None:
         request = current_request.get(None)

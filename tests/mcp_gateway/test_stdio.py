@@ -128,3 +128,16 @@ async def test_the_catalog_comes_in_pages_and_says_when_a_server_adds_to_it(new_
         place.harness("server", "add", "up", "--", sys.executable, upstream.__file__, json.dumps({"tools": ["echo"]}))
         await host.next("notifications/tools/list_changed")
         assert sorted(await names()) == sorted({*before, "mcp_up_echo"})
+
+
+async def test_a_servers_slow_call_returns_in_time_and_is_collected_by_repeating_it(new_daemon):
+    servers = json.dumps([upstream.stdio("up", tools=["sleep"]) | {"tier": "caution"}])
+    place = new_daemon(HARNESS_MCP_SERVERS=servers, HARNESS_MAX_WAIT_SECONDS=0.2)
+    call = {"name": "mcp_up_sleep", "arguments": {"seconds": 0.5}}
+    async with stdio_host(COMMANDS["catalog"], place.env) as host:
+        answers = [await host.result("tools/call", call)]
+        while answers[-1]["isError"] and len(answers) < 50:
+            assert value(answers[-1])["error"]["code"] == "still_running"
+            answers.append(await host.result("tools/call", call))
+    # Started anew each time, it would never end within one wait.
+    assert (len(answers) > 1, value(answers[-1])) == (True, "sleep was called")
