@@ -112,7 +112,7 @@ def _enveloped(lines: list[str]) -> list[FilePatch]:
                 index -= 1
             end = _read_hunk(lines, index, hunk := Hunk(anchors=anchors))
             if not hunk.lines:
-                raise _bad_line(lines, end, "each line of a hunk starts with a space, - or +")
+                raise _bad_line(lines, min(end, len(lines) - 1), "each line of a hunk starts with a space, - or +")
             for each in hunk.lines:
                 if files[-1].action == "add" and (each.sign, each.text) == (" ", ""):
                     each.sign = "+"
