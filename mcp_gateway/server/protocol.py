@@ -10,6 +10,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from harness_site.config import config
 from harness_site.errors import HarnessError, internal_error
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import (
@@ -73,6 +74,9 @@ class Server:
     async def handle(self, message: Any, channel: Channel) -> Json | list[Json] | None:
         """The response. There is none to a notification, a response or a request that was cancelled."""
         if message and isinstance(message, list) and (channel.connection.client or Client()).version in BATCH_VERSIONS:
+            if len(message) > config.max_page_size:
+                limit = f"A batch may have {config.max_page_size} messages (HARNESS_MAX_PAGE_SIZE)."
+                return RpcError(rpc.INVALID_REQUEST, limit).response()
             responses = await asyncio.gather(*(self._handle_one(item, channel) for item in message))
             return [response for response in responses if response] or None
         return await self._handle_one(message, channel)
