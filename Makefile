@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-cluster faults check docs bench pins
+.PHONY: run install test test-cluster faults check docs bench fuzz pins
 
 run: install
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -39,6 +39,10 @@ docs: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ROWS)
+
+fuzz: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
+	$(BIN)/python -m tests.fuzz $(FUZZ)
 
 # No one release of these three has wheels for every Python that Harness runs on.
 pins:
