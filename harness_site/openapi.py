@@ -54,8 +54,8 @@ class StructSchema(AutoSchema):
 
     def get_response_serializers(self) -> Any:
         signature = self._signature
-        is_json = signature.media_type == "application/json"
-        success = self._schema(signature.returns) if is_json else {"type": "string"}
+        is_typed = signature.media_type in ("application/json", "text/event-stream")
+        success = self._schema(signature.returns) if is_typed else {"type": "string"}
         return {
             (signature.status, signature.media_type): None if signature.status == 204 else success,
             "default": OpenApiResponse(self._schema(Error), "The request was refused; the message says why."),

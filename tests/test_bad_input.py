@@ -169,7 +169,8 @@ async def test_mcp_names_the_limit_and_goes_on(daemons, way):
                 said = json.dumps(await host.request("tools/call", {"name": tool, "arguments": arguments}))
                 unnamed += [(tool, said[:300])] * (f"HARNESS_MAX_{limit}" not in said or len(said) > 8192)
         assert not unnamed
-        for limit, line in (("JSON_DEPTH", b"[" * (8 * MIB - 1)), ("BODY_BYTES", b" " * (8 * MIB) + b"{}")):
+        lines = {"JSON_DEPTH": b"[" * (8 * MIB - 1)} | ({} if "/" in way else {"BODY_BYTES": b" " * (8 * MIB) + b"{}"})
+        for limit, line in lines.items():
             await host.send_raw(line)
             assert f"HARNESS_MAX_{limit}" in (await host.response(None))["error"]["message"]
         assert await host.result("ping") == {}

@@ -49,9 +49,16 @@ class RunApi(APIView):
         return RunDetail.of(services.run_get(caller=caller, run_id=run_id))
 
 
+class ServerSentEvent(Struct):
+    id: str
+    event: str
+    data: str
+
+
 class EventsApi(APIView):
     get = described_only(
         "The run's events, from the start or after `Last-Event-ID`, to the terminal one.",
+        returns=ServerSentEvent,
         media_type="text/event-stream",
     )
 

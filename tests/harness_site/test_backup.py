@@ -1,6 +1,5 @@
 """A backup of a live home, and what a restore will and will not do."""
 
-import json
 import sqlite3
 import zipfile
 from contextlib import closing
@@ -11,7 +10,7 @@ from tests.support import servers
 from tests.support.daemon import Daemon
 from tests.support.gateway import step
 from tests.support.model_server import Hold, call, say
-from tests.support.needs import only_embedded
+from tests.support.needs import only_embedded, only_scaled_out
 
 SECRET = "the-vault-s-own-word"
 APP = "io.webharness.canary"
@@ -90,9 +89,15 @@ def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no
     assert use(restored, "vault.read", key="word") == SECRET
     assert use(restored, "sql.query", sql="SELECT text FROM notes") == [{"text": "kept"}]
     assert (restored.home / "apps" / APP / "files/deep/note.txt").read_text() == "kept too"
-    assert restored.get("/v1/recipes/kept")["name"] == "kept"
-    assert servers.IS_SCALED_OUT or json.loads((restored.webharness_home / "recipes/kept.json").read_text())["steps"]
+    assert restored.get("/v1/recipes")["recipes"] == live.get("/v1/recipes")["recipes"] != []
+    assert (restored.webharness_home / "recipes/kept.json").exists() != servers.IS_SCALED_OUT
     assert {(restored.home / name).stat().st_mode & 0o777 for name in ("token", "vault_key", ".env")} == {0o600}
+
+
+@only_scaled_out
+def test_a_live_home_and_a_database_with_tables_are_never_replaced(live, new_daemon):
+    for daemon, told in ((live, "already running"), (new_daemon(), "has tables")):
+        assert told in daemon.harness("restore", live.archive, "--replace", check=False).stderr
 
 
 @only_embedded

@@ -8,6 +8,7 @@ from harness_site.caller import owner
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from harness_site.db import transaction
+from harness_site.errors import Conflict
 from recipes import files
 from recipes.jobs import job_cancel
 from recipes.models import Job, Recipe
@@ -24,7 +25,9 @@ class Command(HarnessCommand):
         parser.add_argument("--replace", action="store_true", help="Move what the home holds into a folder in it.")
 
     def handle(self, **options: Any) -> None:
-        with home.daemon_lock():
+        with home.daemon_lock() as lock:
+            if not lock:
+                raise Conflict(f"A server of {config.home} is already running. End it and each worker first.")
             aside = backup_restore(options["file"].absolute(), replace=options["replace"])
             database_prepare()
             cancelled = _settle()
