@@ -6,8 +6,7 @@ import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from tests.benchmarks.admin_pages import PAGES
-from tests.benchmarks.seed import LONG_RUN, seed
+from tests.benchmarks.seed import ADMIN_PAGES, LONG_RUN, seed
 
 
 @pytest.fixture
@@ -24,9 +23,9 @@ def test_each_page_takes_a_fixed_number_of_queries(visitor):
 
     seed(3)
     visitor.get(f"/admin/runs/run/{LONG_RUN}/history/")  # Django remembers a content type.
-    few = {page: count(page) for page in PAGES}
+    few = {page: count(page) for page in ADMIN_PAGES}
     seed(12)
-    assert {page: count(page) for page in PAGES} == few
+    assert {page: count(page) for page in ADMIN_PAGES} == few
     assert max(few.values()) <= 14, few
 
 
