@@ -59,6 +59,8 @@ async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(
         assert (workspace / "big.txt").read_text(encoding="utf-8") == text
         assert "Đ\u2028" in await host.call("bash", command="cat; head -c 5 big.txt")
         assert (await host.failure("read", path="../noisy/sitecustomize.py"))["message"]
+        assert "[ ] Plan" in await host.call("todos", todos=[{"text": "Plan"}])
+        assert (await host.failure("AskUserQuestion", questions=[{"question": "Why?"}]))["code"] == "needs_a_run"
 
         await host.send_raw(b'"' + b"x" * 9 * 2**20 + b'"')
         assert "HARNESS_MAX_BODY_BYTES" in (await host.response(None))["error"]["message"]

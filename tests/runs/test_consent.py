@@ -56,7 +56,7 @@ def test_a_yes_covers_one_call_and_for_the_run_covers_that_run_alone(daemon, mod
     run_id = daemon.run(script, workspace=daemon.folder(), permissions=CAREFUL)["run_id"]
     approver.post(f"/v1/runs/{run_id}/approve")
     assert daemon.wait(run_id)["approval"]["arguments"]["path"] == "b"
-    approver.post(f"/v1/runs/{run_id}/approve", json={"remember": "run"})
+    daemon.harness("approve", run_id, "--for-run")
 
     assert daemon.wait(run_id)["status"] == "completed"
     assert [decision for _, decision in audit_of(daemon, run_id)] == ["approved", "approved", "granted"]

@@ -140,7 +140,8 @@ def test_a_question_waits_for_its_answer(daemon, model, answers):
     daemon.post(path, answers=answers)
     assert daemon.wait(status["run_id"])["output"] == "Blue it is."
     assert script.requests[-1].results == ["Which colour?\nAnswer: Blue"]
-    assert len(daemon.events(status["run_id"], "run.resumed")) == 1
+    for event in ("run.waiting_for_user", "run.resumed"):
+        assert len(daemon.events(status["run_id"], event)) == 1
 
 
 def test_an_unattended_run_asks_nobody(daemon, model):

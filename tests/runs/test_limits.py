@@ -46,6 +46,7 @@ def test_a_long_run_is_compacted_before_the_window_fills_and_the_summaries_are_p
     assert (status["output"], len(script.summary_requests)) == ("Done.", 1)
     assert len(script.requests[-1].messages) < len(script.requests[-2].messages)
     assert status["cost_usd"] == pytest.approx(script.cost)
+    assert daemon.events(status["run_id"], "auto_compact.started")
     assert daemon.events(status["run_id"], "auto_compact.completed")[0]["changed"]
     assert daemon.get(f"/v1/runs/{status['run_id']}/context")["is_compacted"]
 

@@ -27,10 +27,21 @@ def test_a_run_calls_tools_and_reports_its_answer_and_cost(daemon, model):
         "last_turn_tokens": 120,
     }
     assert [message["role"] for message in run["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
+    assert (run["model"], run["provider_name"], run["tenant_id"]) == ("gpt-4.1-mini", "openai", "default")
+    assert run["cost_totals"]["last_turn_cost_usd"] == pytest.approx(TURN_COST)
+    assert [each["id"] for each in daemon.get("/v1/models")["models"] if each["default"]] == [run["model"]]
     summary = daemon.get(f"/v1/runs/{run_id}/summary")
     assert summary["steps_taken"] == 3
     assert summary["tool_calls"] == [{"tool_name": "write", "step": 1}, {"tool_name": "read", "step": 2}]
     assert (folder / "a.txt").read_text() == "one\n"
+
+
+def test_thinking_is_streamed_apart_from_the_answer_and_cache_hits_are_counted(daemon, model):
+    status = daemon.run(model.script(say("Yes.", thinking="Hm.", cached_tokens=60)))
+
+    assert status["output"] == "Yes."
+    assert [each["content"] for each in daemon.events(status["run_id"], "assistant.thinking.delta")] == ["Hm."]
+    assert daemon.get(f"/v1/runs/{status['run_id']}/summary")["cache_hit_rate"] == 0.6
 
 
 def test_events_are_numbered_in_order_and_hold_what_the_model_got(daemon, model):
