@@ -135,7 +135,7 @@ class ChatWire(Wire):
         if data == b"[DONE]":
             self.ended = True
             return True
-        chunk = msgspec.convert(json_decode(data), _Chunk)
+        chunk = msgspec.convert(json_decode(data), _Chunk, strict=False)
         if chunk.error:
             raise Failure.of(chunk.error)
         if chunk.usage:
@@ -169,7 +169,8 @@ class ChatWire(Wire):
         for fragment in delta.tool_calls or ():
             function = fragment.function or _Function()
             call = self._call_of(fragment, function)
-            call.name = call.name or function.name or ""
+            if not call.name or not (fragment.id or any(call.arguments) or function.name == call.name):
+                call.name += function.name or ""  # Some servers send a name in pieces, and others repeat it.
             if function.arguments is not None:
                 arguments = function.arguments
                 call.arguments.append(arguments if isinstance(arguments, str) else json_text(arguments))

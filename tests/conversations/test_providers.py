@@ -176,6 +176,14 @@ async def test_events_are_read_however_the_bytes_are_divided(served):
     assert (await ask("", user(script.prompt))).turn.content == "é\u2028😀"
 
 
+async def test_a_name_in_pieces_and_counts_written_as_floats_are_read(served):
+    pieces = [{"id": "a", "function": {"name": "git_"}}, {"function": {"name": "status", "arguments": "{}"}}]
+    usage = {"usage": {"prompt_tokens": 10.0, "completion_tokens": 5.0}}
+    script = served.script(raw(*(chunk(tool_calls=[piece]) for piece in pieces), chunk("stop"), usage))
+    turn = (await ask("", user(script.prompt))).turn
+    assert ([call.name for call in turn.tool_calls], turn.usage) == (["git_status"], Usage(10, 5))
+
+
 async def test_a_server_that_never_streams_is_understood(served, monkeypatch):
     calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("ls", "git_status")]
     choice = {"message": {"role": "assistant", "content": "Looking.", "tool_calls": calls}, "finish_reason": "stop"}
