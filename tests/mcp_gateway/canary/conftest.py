@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -70,10 +71,10 @@ def gateway(model, display, tmp_path_factory):
         root,
         model,
         DISPLAY=display,
+        HARNESS_DESKTOP_NOTIFICATIONS=sys.platform == "linux",  # There the notifier is the script above.
         PATH=f"{notifier.parent}:{os.environ['PATH']}",
         ANTHROPIC_BASE_URL=model.anthropic_url,
         HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1",
-        HARNESS_DESKTOP_NOTIFICATIONS="false",
     ).start()
     yield Gateway(daemon, daemon.http, daemon.client(daemon.key("approve")))
     assert daemon.stop() == 0

@@ -7,6 +7,8 @@ import pytest
 from PIL import Image
 
 from tests.mcp_gateway.canary.conftest import Gateway
+from tests.support.daemon import eventually
+from tests.support.model_server import call, say
 from tests.support.needs import need, need_program
 
 pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="would use the real desktop")
@@ -57,7 +59,20 @@ def test_a_notification_reaches_the_desktops_notifier(gateway, display):
     need(display, "Xvfb")
     gateway.call("canary.notify.send", title="--help", body="Built")
 
-    assert (gateway.daemon.root / "notified").read_text().endswith("--\n--help\nBuilt\n")
+    assert "--\n--help\nBuilt\n" in (gateway.daemon.root / "notified").read_text()
+
+
+def test_a_runs_approval_question_and_end_are_announced(gateway, display, model):
+    need(display, "Xvfb")
+    daemon, turns = gateway.daemon, [call("AskUserQuestion", questions=[{"question": "Tea?"}]), say("Poured.")]
+    run_id = daemon.run(model.script(*turns), permissions={"approval": "all"})["run_id"]
+    daemon.harness("approve", run_id, "--always")
+    daemon.wait(run_id)
+    daemon.post(f"/v1/runs/{run_id}/input", answers="Yes.")
+
+    words = ("would call AskUserQuestion", "has a question\nTea?", "run completed\nPoured.")
+    eventually(lambda: all(each in (daemon.root / "notified").read_text() for each in words))
+    assert "harness.AskUserQuestion" in repr(daemon.sql("SELECT tool FROM runs_grant WHERE only_for = ''"))
 
 
 def test_without_a_display_each_says_so(daemon, approver):
