@@ -9,6 +9,8 @@ class HarnessError(Exception):
     status = 500
     code = "internal_error"
     headers: dict[str, str] = {}
+    blocks: tuple[dict[str, Any], ...] = ()
+    """Images and resources that came with an app's failure."""
 
     def __init__(self, message: str, *, code: str | None = None, **details: Any) -> None:
         super().__init__(message)

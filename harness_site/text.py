@@ -31,13 +31,18 @@ def shorten(text: str, characters: int) -> str:
     return text if len(text) <= characters else text[: characters - 1] + "…"
 
 
+def json_clean(raw: bytes) -> bytes:
+    """JSON with no escape that stands for an unstorable character."""
+    if not _MAYBE_UNSTORABLE_ESCAPE.search(raw):
+        return raw
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
+
+
 def json_decode(data: bytes | str) -> Any:
     """Parse JSON from outside. Its strings come back clean, and its depth is within the limit."""
     raw = (clean(data).encode() if isinstance(data, str) else data).removeprefix(b"\xef\xbb\xbf")
-    if _MAYBE_UNSTORABLE_ESCAPE.search(raw):
-        raw = _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
     try:
-        value = msgspec.json.decode(raw)
+        value = msgspec.json.decode(json_clean(raw))
         too_deep = raw.count(b"{") + raw.count(b"[") > config.max_json_depth and _too_deep(value)
     except RecursionError:
         too_deep = True

@@ -151,6 +151,7 @@ class Execution(Session):
             except LeaseLost:
                 raise
             except HarnessError as error:
+                self._note(blocks=self.progress.blocks + error.blocks)
                 raise failure(error, plan, index, tool) from None
 
     async def _step(self, index: int, tool: Tool) -> None:

@@ -54,6 +54,7 @@ class Failure(Exception):
     needs_sign_in: bool = False
     challenge: Any = None
     """What the server asked for then, such as more scopes."""
+    blocks: tuple[dict[str, Any], ...] = ()
 
 
 class App:

@@ -83,7 +83,9 @@ class Link:
         try:
             pages = await self._pages(self.session.list_tools)
         except MCPError as error:
-            if self._offers("tools") or failure_of(error).code != "server_error":
+            if (self._offers("tools") and error.code != types.METHOD_NOT_FOUND) or failure_of(
+                error
+            ).code != "server_error":
                 raise
             return []
         return list({tool.name: _listed(tool) for page in pages for tool in page.tools}.values())
@@ -92,9 +94,9 @@ class Link:
         meta: Any = {DEPTH_KEY: depth + 1} if self.is_harness else None
         result = await self.session.call_tool(name, arguments, seconds, meta=meta)
         text = clean("\n".join(block.text for block in result.content if block.type == "text"))
-        if result.is_error:
-            raise Failure("server_error", text or str(result.structured_content or "It gave no reason."))
         blocks = tuple(_json(block) for block in result.content if block.type != "text")
+        if result.is_error:
+            raise Failure("server_error", text or str(result.structured_content or "It gave no reason."), blocks=blocks)
         if (result.meta or {}).get(TEXT_IS_JSON):
             return Result(json_decode(text), blocks)
         return Result(text if result.structured_content is None else result.structured_content, blocks)
@@ -134,7 +136,7 @@ async def linked(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterat
             result = await super().send_raw_request(method, *arguments, **options)
             if method == "tools/list" and isinstance(result.get("tools"), list):
                 return _usable(result, link.session.protocol_version or "")
-            return result
+            return {"content": []} | result if result.get("structuredContent") is not None else result
 
     async with transport as streams:
         options: dict[str, Any] = {"client_info": CLIENT, "message_handler": hear, "validate_tool_results": False}

@@ -154,6 +154,7 @@ class RelayedApp(App):
             self._retire(link)
             return await self.use(request, may_repeat=False)
         worded = self._worded(failure, began, may_have_acted=not failure.undelivered)
+        worded.blocks = failure.blocks
         if failure.code in ("app_unreachable", "unauthorized") and link is self._link:
             self._retire(link)
             await self.failed(failure, worded)

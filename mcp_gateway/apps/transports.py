@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode
+from harness_site.text import json_clean, json_decode
 from runs.sandbox import Process
 from runs.sandbox.launcher import Launch
 from runs.truncate import decode
@@ -137,7 +137,12 @@ class TooLong(httpx2.RequestError):
     pass
 
 
-async def _read_within_limit(response: httpx2.Response) -> httpx2.Response:
+def _with_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
+    headers = [item for item in response.headers.multi_items() if item[0] != "content-encoding"]
+    return httpx2.Response(response.status_code, headers=headers, request=response.request, **body)
+
+
+async def _read_within_limit(response: httpx2.Response) -> bytes:
     """The SDK bounds the events of a stream, and would read a plain reply of any length."""
     body = bytearray()
     async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
@@ -145,10 +150,28 @@ async def _read_within_limit(response: httpx2.Response) -> httpx2.Response:
             body += chunk
             if len(body) > config.max_body_bytes:
                 raise TooLong(f"it is over {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES)")
-    response.headers.pop("content-encoding", None)
-    return httpx2.Response(
-        response.status_code, headers=response.headers, content=bytes(body), request=response.request
-    )
+    return bytes(body)
+
+
+class _CleanEvents(httpx2.AsyncByteStream):
+    """JavaScript leaves half a character where it cuts a string, and the SDK would refuse the whole message."""
+
+    def __init__(self, response: httpx2.Response) -> None:
+        self._response = response
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        line = bytearray()
+        async with aclosing(self._response.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+                if end or len(line) > config.max_body_bytes:
+                    yield json_clean(bytes(line) + chunk[:end])
+                    line.clear()
+                line += chunk[end:]
+        yield json_clean(bytes(line))
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
 
 
 def http_client(kind: type[httpx2.AsyncClient] = httpx2.AsyncClient, **options: Any) -> Any:
@@ -166,8 +189,11 @@ class _Client(httpx2.AsyncClient):
             raise httpx2.ConnectError("its process has ended", request=request)
         async with asyncio.timeout(EXIT_SECONDS if request.method == "DELETE" else None):
             response = await super().send(request, **options)
-        if response.is_success and "json" in response.headers.get("content-type", "").lower():
-            return await _read_within_limit(response)
+        kind = response.headers.get("content-type", "").lower() if response.is_success else ""
+        if "json" in kind:
+            return _with_body(response, content=json_clean(await _read_within_limit(response)))
+        if "event-stream" in kind:
+            return _with_body(response, stream=_CleanEvents(response))
         if not response.is_error or (request.method == "GET" and "mcp-session-id" in request.headers):
             return response
         try:

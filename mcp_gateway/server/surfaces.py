@@ -165,4 +165,4 @@ def content(result: Result) -> Json:
 
 def failure(error: HarnessError, tool_name: str) -> Json:
     envelope = {"ok": False} if tool_name in GATEWAY.tools else {}
-    return content(Result(envelope | error.as_json(), failed=True))
+    return content(Result(envelope | error.as_json(), error.blocks, failed=True))

@@ -49,7 +49,7 @@ class Upstream:
         elif method == "initialize" and self.mode != "stateless":
             info = {"name": "upstream", "version": "1"}
             result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
-        elif method == "tools/list":
+        elif method == "tools/list" and self.mode != "unlisted":
             start = 0 if self.mode == "same_cursor" else int(params.get("cursor", 0))
             end = start + 2 if self.mode in ("paged", "same_cursor") else len(self.tools)
             more = {"nextCursor": str(end)} if end < len(self.tools) else {}
@@ -77,6 +77,8 @@ class Upstream:
         if name == "picture":
             image = {"type": "image", "mimeType": "image/png", "data": arguments.get("data", PNG)}
             return {"content": [{"type": "text", "text": "A dot."}, image]}
+        if name == "say":
+            return json.loads(arguments["json"])
         if name == "fail":
             return text("The disk is full.") | {"isError": True}
         if name == "sleep":

@@ -49,6 +49,12 @@ class _Handler(BaseHTTPRequestHandler):
             answer = site.upstream.answer(message)
         except HangUp:
             return None
+        if answer and site.upstream.mode == "events":
+            self.send_response(200)
+            self.send_header("content-type", "text/event-stream")
+            self.send_header("mcp-session-id", site.session)
+            self.end_headers()
+            return self.wfile.write(b"data: %b\r\n\r\n" % answer)
         return self.reply(200, answer, mcp_session_id=site.session) if answer else self.reply(202)
 
     def oauth(self, site, path, query, body):

@@ -24,7 +24,7 @@ class Command(HarnessCommand):
             listener.setblocking(False)
             server.serve_with_daphne(app, listener, lambda: self._live(app, listener.getsockname()[1]))
         if app.starts_again:
-            os.execv(sys.executable, sys.orig_argv)
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         os._exit(0)  # A thread that is stuck in a call must not keep the process.
 
     async def _live(self, app: HostedApp, port: int) -> None:

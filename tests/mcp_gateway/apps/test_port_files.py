@@ -1,5 +1,6 @@
 """Apps that announce themselves with a file, and the names by which a caller reaches them."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.upstream import PNG
 from tests.support.upstream_http import upstream_http
 
 CANARY = "io.webharness.canary"
@@ -87,6 +89,22 @@ def test_each_failure_of_an_app_has_its_code(gateway, site):
     site.status = 500
     expected = {"code": "server_error", "bundleId": "com.example.notes", "status": 500, "body": "Out of order"}
     assert gateway.error("notes.fail").items() >= expected.items()
+
+
+@pytest.mark.parametrize("mode", ["unlisted", "events"])
+def test_what_an_app_says_a_little_wrongly_still_arrives(gateway, mode):
+    def saying(result):
+        return gateway.raw("wh_call", {"tool": "notes.say", "args": {"json": json.dumps(result)}})
+
+    image = {"type": "image", "mimeType": "image/png", "data": PNG}
+    with upstream_http(token="app-token", tools=["say"], mode=mode) as site:
+        gateway.announce(site)
+        cut = saying({"content": [{"type": "text", "text": "😀\ud83d"}]})
+        bare = saying({"structuredContent": {"a": 1}})
+        failed = saying({"content": [image], "isError": True})
+
+    assert (cut["structuredContent"]["value"], bare["structuredContent"]["value"]) == ("😀\ufffd", {"a": 1})
+    assert (failed["isError"], failed["content"][1:]) == (True, [image])
 
 
 def test_calls_to_one_app_take_turns(gateway, site):
