@@ -175,7 +175,8 @@ def _load() -> tuple[Config, list[Path]]:
         values = {name: value.strip() for name, value in os.environ.items() if value.strip()}
         loaded = msgspec.convert(values, Config, strict=False, dec_hook=lambda kind, value: kind(value))
     except msgspec.ValidationError as error:
-        raise SystemExit(f"A setting is wrong: {str(error).replace('$.', '')}") from None
+        problem = str(error).replace("$.", "")
+        raise SystemExit(f"A setting is wrong: {problem}. Correct it in the environment or in {home}/.env.") from None
     loaded.home = home.resolve()
     loaded.webharness_home = loaded.webharness_home.expanduser().resolve()
     loaded.public_url = loaded.public_url.rstrip("/")

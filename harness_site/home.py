@@ -143,3 +143,11 @@ def command(*arguments: str) -> str:
     default_home = Path("~/.harnessd").expanduser().resolve()
     setting = "" if config.home == default_home else f"HARNESS_HOME={shlex.quote(str(config.home))} "
     return setting + shlex.join([*launcher, *arguments])
+
+
+def how_to_set() -> str:
+    """For a message about a setting. Restarting a host is not enough, since the daemon outlives it."""
+    return (
+        f"Set it in the environment or in {config.home / '.env'}. "
+        f"A running daemon sees that only once it has been ended and started again: {command('stop')}"
+    )

@@ -16,9 +16,13 @@ def _run(arguments: list[str]) -> None:
 
         if run_without_django(arguments[1:]):
             return
-    if arguments[:1] == ["serve"]:
-        from harness_site import home
+    from harness_site import home
 
+    try:
+        home.secret("secret_key")
+    except OSError as error:
+        raise SystemExit(f"Cannot use Harness's home: {error}. Make it yours, or set HARNESS_HOME.") from None
+    if arguments[:1] == ["serve"]:
         home.daemon_starting()  # Before Django, whose loading is most of a start.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale can spell.

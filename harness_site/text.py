@@ -47,7 +47,7 @@ def json_decode(data: bytes | str) -> Any:
     except RecursionError:
         too_deep = True
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Invalid(f"That is not valid JSON: {error}", code="invalid_json") from None
+        raise Invalid(f"That is not valid JSON: {error}.", code="invalid_json") from None
     if too_deep:
         raise TooLarge(f"JSON may nest {config.max_json_depth} levels deep (HARNESS_MAX_JSON_DEPTH).")
     return value

@@ -1,15 +1,17 @@
 """Try each thing that Harness depends on, and say how to mend what fails."""
 
 import asyncio
+import difflib
 import io
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import psutil
 from django.apps import apps
 from django.core.management import call_command
 from django.utils import timezone
@@ -19,7 +21,7 @@ from conversations.providers import Request, model_resolve
 from conversations.providers.endpoints import FAKE
 from harness_site import home, server
 from harness_site.caller import owner
-from harness_site.config import LOOPBACK_HOSTS, config
+from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
 from harness_site.db import db
 from harness_site.errors import HarnessError
 from mcp_gateway.apps.app import App, Status
@@ -51,6 +53,8 @@ async def findings() -> AsyncIterator[Finding]:
     yield await _model(its_model)
     yield await _sandbox()
     yield daemon
+    for finding in _misspelt():
+        yield finding
     for check in (HostChecks().check, _apps):
         for finding in await check():
             yield finding
@@ -119,7 +123,24 @@ async def _daemon() -> tuple[Finding, str]:
     if not (model := next((each["id"] for each in models if each["default"]), "")):
         fix = f"With a key in {ENV_FILE}, end it and let it start again: {home.command('stop')}"
         return Finding("FAIL", "daemon", f"{where}, with no model. {fix}"), ""
+    if running and (changed := _changed_since_start(running.pid)):
+        fix = f"End it, and let it start again: {home.command('stop')}"
+        return Finding("warn", "daemon", f"{where}, with {model}, but {changed} has changed since. {fix}"), model
     return Finding("ok", "daemon", f"{where}, with {model}."), model
+
+
+def _changed_since_start(pid: int) -> Path | None:
+    with suppress(psutil.Error):
+        started = psutil.Process(pid).create_time() + 1  # The kernel gives the time of its boot in whole seconds.
+        return next((path for path in ENV_FILES if path.stat().st_mtime > started), None)
+    return None
+
+
+def _misspelt() -> Iterator[Finding]:
+    known = Config.__struct_encode_fields__
+    for name in sorted(os.environ.keys() - known):
+        if name.startswith("HARNESS_") and (close := difflib.get_close_matches(name, known, 1, cutoff=0.85)):
+            yield Finding("warn", "settings", f"{name} is no setting. Did you mean {close[0]}?")
 
 
 def _work_waits() -> bool:

@@ -24,6 +24,8 @@ from runs.tool import Args
 from runs.wire import RunRequest
 from runs.workspaces import workspace_resolve
 
+NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * SUN", "@monthly": "0 0 1 * *"}
+
 
 class ScheduleRequest(Args):
     cron: Annotated[str, Meta(max_length=200, description="Five fields: minute, hour, day, month, weekday.")]
@@ -33,6 +35,7 @@ class ScheduleRequest(Args):
     run: RunRequest | None = None
     recipe: Annotated[str, Meta(max_length=64)] = ""
     params: dict[str, Any] = {}
+    workspace: Annotated[str, Meta(max_length=4096, description="Where the run or the recipe works.")] = ""
 
 
 class ScheduleView(msgspec.Struct):
@@ -73,7 +76,7 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
     except (KeyError, ValueError, OSError):
         raise Invalid(f"{zone!r} is no time zone. Use a name such as UTC or Europe/Paris.") from None
     try:
-        times = (time.astimezone(UTC) for time in CronSim(cron, local))
+        times = (time.astimezone(UTC) for time in CronSim(NICKNAMES.get(cron, cron), local))
         # In the hour that repeats when the clocks go back, the next local time may already be past.
         return next(time for time in times if time > after)
     except (CronSimError, StopIteration) as error:
@@ -104,11 +107,15 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         next_at=next_time(request.cron, request.timezone, timezone.now()),
     )
     if request.recipe:
+        if request.workspace:
+            folder, is_known = await db(workspace_resolve, caller=caller, wanted=request.workspace)
+            granted = caller.workspace_granted and is_known
+            schedule.caller = caller.replace(workspace=str(folder), workspace_granted=granted)
         await _recipes().check(schedule)
     else:
         run = request.run or RunRequest(prompt=request.prompt)
         await db(request_check, caller, run)
-        folder, _ = await db(workspace_resolve, caller=caller, wanted=run.workspace)
+        folder, _ = await db(workspace_resolve, caller=caller, wanted=run.workspace or request.workspace)
         schedule.request = msgspec.structs.replace(run, workspace=str(folder))
         schedule.name = request.name or shorten(" ".join(run.prompt[:400].split()), 60)
     await db(_store, schedule)

@@ -31,6 +31,7 @@ from conversations.providers.messages import MessagesWire
 from conversations.providers.quirks import Quirks, quirks_of
 from conversations.providers.responses import ResponsesWire
 from conversations.providers.transport import Client, client_for
+from harness_site import home
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import clean, shorten
@@ -149,7 +150,7 @@ class Model(msgspec.Struct, frozen=True):
 
     def _fix(self, failure: Failure) -> str:
         if failure.status in (401, 403):
-            return f"Check {self.endpoint.key_variable}, restart Harness, then continue the run."
+            return f"Check {self.endpoint.key_variable}. {home.how_to_set()}"
         if failure.status == 402 or "insufficient_quota" in failure.code:
             return "Add credit to the account, then continue the run."
         if "content_filter" in failure.code:
@@ -158,6 +159,8 @@ class Model(msgspec.Struct, frozen=True):
             return f"Check that it is running and that {self.endpoint.url_variable} is right, then continue the run."
         if _is_passing(failure):
             return "Continue the run once it is back."
+        if failure.status == 404 and "model" not in failure.message.lower() and self.endpoint.is_moved:
+            return f"Check the path in {self.endpoint.url_variable}: it ends as {self.endpoint.default_url} does."
         return f"Check the model's name (HARNESS_MODEL), the run's settings and {self.endpoint.url_variable}."
 
 

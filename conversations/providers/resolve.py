@@ -10,6 +10,7 @@ from conversations.providers.endpoints import ANTHROPIC, COMPATIBLE, ENDPOINTS, 
 from conversations.providers.fake import FakeModel
 from conversations.providers.model import Model
 from conversations.providers.transport import client_for
+from harness_site import home
 from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, Unavailable
 
@@ -37,7 +38,7 @@ def model_resolve(name: str = "") -> Model:
 
 def _not_configured(problem: str) -> Unavailable:
     return Unavailable(
-        f"{problem}. Set it in the environment or in {config.home / '.env'}, then restart Harness.",
+        f"{problem}. {home.how_to_set()}",
         code="model_not_configured",
     )
 

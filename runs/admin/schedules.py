@@ -45,8 +45,8 @@ class ScheduleAdmin(HarnessAdmin):
 
     def get_fieldsets(self, request: HttpRequest, schedule: Any = None) -> Any:
         if not schedule:
-            run, recipe = {"fields": ("prompt", "folder")}, {"fields": ("recipe", "parameters")}
-            return ((None, {"fields": WHEN}), ("Start a run", run), ("Or a recipe", recipe))
+            run, recipe = {"fields": ("prompt",)}, {"fields": ("recipe", "parameters")}
+            return ((None, {"fields": (*WHEN, "folder")}), ("Start a run", run), ("Or a recipe", recipe))
         switch = "active" if self.has_change_permission(request) else "state"
         return ((None, {"fields": (*WHEN, switch, *self.get_readonly_fields(request, schedule))}),)
 
@@ -89,8 +89,8 @@ class ScheduleAdmin(HarnessAdmin):
             raise Forbidden(
                 "A schedule starts work as you, so it takes the permission to add runs, and for a recipe jobs."
             )
-        run = {"prompt": typed["prompt"], "workspace": typed["folder"]} if typed["prompt"] else None
-        terms = {name: typed[name] for name in (*WHEN, "recipe")} | {"run": run, "params": typed["parameters"]}
+        terms = {name: typed[name] for name in (*WHEN, "prompt", "recipe")}
+        terms |= {"workspace": typed["folder"], "params": typed["parameters"]}
         return on_loop(schedule_create(caller=delegate_of(request), request=parser_for(ScheduleRequest)(terms)))
 
     def delete_model(self, request: HttpRequest, schedule: Schedule) -> None:

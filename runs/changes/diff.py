@@ -113,7 +113,8 @@ def diff_gather(*, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int
 
 def not_captured(run: Run, run_ids: list[str]) -> list[LeftOut]:
     notes = ChangeNote.objects.filter(run_id__in=run_ids, kind=ChangeNote.Kind.NOT_CAPTURED)
-    reasons = dict(notes.values_list("subject", "text"))
+    # Every Python package has one, and together they would crowd the changes off the page.
+    reasons = dict(notes.exclude(subject__endswith="/__pycache__/").values_list("subject", "text"))
     names = {path: f"{path}/".removeprefix(records.prefix(run)).removesuffix("/") or "." for path in reasons}
     return [LeftOut(names[path], reasons[path]) for path in sorted(reasons)]
 

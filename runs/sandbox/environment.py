@@ -33,6 +33,8 @@ _UNATTENDED = {
     "GIT_EDITOR": "true",
     "GIT_TERMINAL_PROMPT": "0",
     "PIP_NO_INPUT": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "NPM_CONFIG_UPDATE_NOTIFIER": "false",
     "PYTHONUNBUFFERED": "1",
     "DEBIAN_FRONTEND": "noninteractive",
 }

@@ -17,6 +17,7 @@ MAX_BLAME_COMMITS = 20
 Revision = Annotated[str, Meta(max_length=200, pattern=r"^([^-\s]\S*)?$")]
 Offset = Annotated[int, Meta(ge=1, description="The first line of the answer to show.")]
 
+_FOLDERS_WHOLE = ("--directory", "--no-empty-directory")
 _PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color")
 _reads_git = {"tier": Tier.SAFE, "workspace": True, "read_only": True}
 
@@ -73,7 +74,7 @@ class DiffArgs(Args):
 )
 async def git_diff(call: Call, args: DiffArgs) -> str:
     path = await _path(call, args.path)
-    untracked = await _git(call, "ls-files", "--others", "--exclude-standard", "--", path)
+    untracked = await _git(call, "ls-files", "--others", "--exclude-standard", *_FOLDERS_WHOLE, "--", path)
     # Before the first commit there is no HEAD, and everything is new.
     base = args.target or (await _git(call, "rev-parse", "--revs-only", "HEAD")).strip()
     base = base or (await _git(call, "hash-object", "-t", "tree", "--stdin")).strip()

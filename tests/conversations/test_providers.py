@@ -77,6 +77,7 @@ async def test_a_busy_provider_is_tried_again_after_the_wait_it_asks_for(served)
     [
         (fail(401, "Incorrect key: sk-secret-value"), r"401: Incorrect key: \[key\]\. Check OPENAI_API_KEY"),
         (fail(404, "No such model."), "No such model. Check the model's name"),
+        (fail(404, "404 page not found"), "Check the path in OPENAI_BASE_URL"),
         (fail(429, code="insufficient_quota"), "Add credit"),
         (fail(429, retry_after=86400), "answered 429"),
         (raw(chunk("content_filter")), "content filter"),

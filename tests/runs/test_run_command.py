@@ -56,3 +56,14 @@ def test_at_a_terminal_it_asks_and_takes_answers_from_elsewhere_too(daemon, mode
     assert sorted(path.name for path in folder.iterdir()) == ["a", "c"]
     assert script.requests[-1].results[0].endswith("Answer: Blue")
     assert "Not that name." in script.requests[-1].results[2]
+
+
+def test_a_run_s_changes_are_shown_and_taken_back_in_the_terminal(daemon, model):
+    (file := daemon.folder() / "notes.txt").write_text("old\n")
+    command = "echo new > notes.txt; mkdir -p shop/__pycache__; touch shop/__pycache__/cart.pyc"
+    run_id = daemon.run(model.script(call("bash", command=command), say("Done.")), workspace=str(file.parent))["run_id"]
+
+    shown = daemon.harness("diff", run_id)
+    assert (shown.stdout.endswith("-old\n+new\n"), shown.stderr) == (True, "")
+    assert "Restored notes.txt" in daemon.harness("undo", run_id).stdout
+    assert file.read_text() == "old\n"

@@ -20,6 +20,10 @@ def test_a_daily_time_fires_once_on_the_days_when_the_clocks_change():
     assert firings("30 2 * * *", "Europe/Paris", "2027-10-31T01:10Z", 1) == ["01 01:30"]
 
 
+def test_a_nickname_stands_for_its_five_fields():
+    assert firings("@daily", "Asia/Tokyo", "2027-03-27T00:00Z", 2) == ["27 15:00", "28 15:00"]
+
+
 @pytest.mark.parametrize(
     ("body", "told"),
     [
@@ -80,3 +84,17 @@ def test_a_recipe_can_be_scheduled(daemon):
     job_id = eventually(lambda: daemon.get(path)["last_id"])
     assert daemon.http.delete(path).status_code == 204
     eventually(lambda: daemon.get(f"/v1/jobs/{job_id}")["status"] == "completed")
+
+
+def test_from_a_terminal_a_recipe_is_scheduled_in_the_current_folder(daemon, tmp_path):
+    (tmp_path / "here.txt").touch()
+    daemon.post("/v1/recipes", name="look", steps=[{"tool": "harness.ls"}])
+
+    said = daemon.harness("schedule", "add", "* * * * * *", "--recipe", "look", cwd=tmp_path).stdout
+    path = f"/v1/schedules/{said.split()[0]}"
+    job_id = eventually(lambda: daemon.get(path)["last_id"])
+    daemon.harness("schedule", "remove", said.split()[0])
+
+    assert "now a workspace" in said
+    assert "here.txt" in eventually(lambda: daemon.get(f"/v1/jobs/{job_id}").get("result"))
+    assert daemon.http.get(path).status_code == 404

@@ -57,6 +57,10 @@ class Command(HarnessCommand):
         tool.add_argument("--off", action="store_true", help="Let nobody call it.")
         actions.add_parser("sign-in", help="Sign in to a remote server, in the browser.").add_argument("name")
         actions.add_parser("remove", help="Stop a server and forget it.").add_argument("name")
+        # A command line that lacks its -- is refused by this parser, not by that of add.
+        parser.usage = (
+            f"%(prog)s {{{','.join(actions.choices)}}} ...\n       {add.format_usage().removeprefix('usage: ')}"
+        )
 
     def run_from_argv(self, argv: list[str]) -> None:
         # argparse loses a command line or a URL when options come between it and the name.

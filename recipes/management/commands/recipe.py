@@ -59,7 +59,7 @@ class Command(HarnessCommand):
             definition = services.recipe_get(caller=caller, name=name).definition
         else:
             definition, _ = file_read(Path(name))
-        plan = services.recipe_plan(definition=definition, params=_params(assignments, definition.params))
+        plan = services.recipe_plan(definition=definition, params=params_parse(assignments, definition.params))
         job = asyncio.run(_carry_out(caller, plan))
 
         if as_json:
@@ -77,7 +77,7 @@ class Command(HarnessCommand):
             sys.exit(1)
 
 
-def _params(assignments: list[str], defaults: Json) -> Json:
+def params_parse(assignments: list[str], defaults: Json) -> Json:
     params = {}
     for assignment in assignments:
         name, is_set, text = clean(assignment).partition("=")

@@ -6,6 +6,7 @@ from argparse import ArgumentParser
 from contextlib import suppress
 from typing import Any, get_args
 
+from harness_site import home
 from harness_site.caller import Caller, Permissions, owner
 from harness_site.commands import HarnessCommand
 from harness_site.db import db
@@ -68,12 +69,15 @@ class Command(HarnessCommand):
             self.stdout.write(printable(run.output) if sys.stdout.isatty() else run.output)
         if run.error:
             terminal.show_line(run.error)
+        files = len(run.files_changed)
         facts = [
             f"{run.id} {run.status} ({run.stop_reason})",
-            f"{run.steps} steps",
+            f"{run.steps} step{'s' * (run.steps != 1)}",
             "cost unknown" if run.cost_usd is None else f"${run.cost_usd:.4f}",
-            f"{len(run.files_changed)} files changed" + f" on the branch {run.branch}" * bool(run.branch),
+            f"{files} file{'s' * (files != 1)} changed" + f" on the branch {run.branch}" * bool(run.branch),
         ]
+        if files:
+            terminal.show_line(f"To see the changes: {home.command('diff', run.id)}", dim=True)
         terminal.show_line(", ".join(facts), dim=True)
         if run.stop_reason != Run.StopReason.FINISHED:
             sys.exit(1)

@@ -63,7 +63,7 @@ def _greeting(url: str, *, with_link: bool) -> str:
     variables = {"HARNESS_ADDR": url}
     if config.home != Config().home.expanduser().resolve():
         variables["HARNESS_HOME"] = str(config.home)
-    entry = {"mcpServers": {"harness": {"command": str(home.script("harness-mcp")), "env": variables}}}
+    bridge = {"command": str(home.script("harness-mcp")), "args": ["--all", "--start"], "env": variables}
     admin = f"{login_link_create()}  (signs you in, once)" if with_link else f"For a link: {home.command('login')}"
     return f"""Harness is serving at {url}
 
@@ -76,5 +76,5 @@ def _greeting(url: str, *, with_link: bool) -> str:
              To let runs work elsewhere too: {home.command("workspace", "add", "FOLDER")}
 
 To connect Claude Desktop, Cursor and other hosts: {home.command("init_hosts")}
-Or put this in a host's config: {json.dumps(entry)}
+Or put this in a host's config: {json.dumps({"mcpServers": {"harness": bridge}})}
 """

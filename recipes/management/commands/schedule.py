@@ -1,0 +1,66 @@
+import asyncio
+import os
+from argparse import ArgumentParser
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from harness_site import home
+from harness_site.caller import TOKEN_SCOPES, owner
+from harness_site.commands import HarnessCommand
+from harness_site.schemas import parser_for
+from harness_site.text import clean, printable
+from recipes.management.commands.recipe import params_parse
+from recipes.services import recipe_get
+from runs import schedules
+from runs.models import Schedule
+from runs.workspaces import workspace_add, workspace_resolve
+
+
+class Command(HarnessCommand):
+    help = "Start a run or a recipe at set times."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        actions = parser.add_subparsers(dest="action", required=True)
+        add = actions.add_parser("add", help="Schedule work in the current folder, and make that a workspace.")
+        add.add_argument("cron", help="Such as '0 9 * * MON-FRI', or @daily.")
+        work = add.add_mutually_exclusive_group(required=True)
+        work.add_argument("--prompt", help="The task of the run to start.")
+        work.add_argument("--recipe", metavar="NAME", help="Or the recipe to run.")
+        add.add_argument("--param", action="append", default=[], metavar="K=V", help="Text; K:=V gives JSON.")
+        add.add_argument("--timezone", help="Such as Europe/Paris. Default: this machine's.")
+        actions.add_parser("list", help="List the schedules.")
+        actions.add_parser("remove", help="Delete a schedule.").add_argument("id")
+
+    def handle(self, *, action: str, **options: Any) -> None:
+        if action == "add":
+            self._add(**options)
+        elif action == "remove":
+            schedules.schedule_delete(caller=owner(), schedule_id=options["id"])
+            self.stdout.write(f"Removed {options['id']}.")
+        else:
+            found = Schedule.objects.order_by("id").filter(tenant=owner().tenant)
+            rows = [(s.id, printable(s.name), s.cron, _next(s), s.note or s.last_id) for s in found]
+            self.write_table(("ID", "NAME", "CRON", "NEXT", "LAST"), rows, if_empty="There are no schedules.")
+
+    def _add(self, *, cron: str, prompt: str | None, recipe: str | None, param: list[str], **options: Any) -> None:
+        caller = owner().replace(scopes=TOKEN_SCOPES)
+        folder, is_known = workspace_resolve(caller=caller, wanted=os.getcwd())
+        defaults = recipe_get(caller=caller, name=recipe).definition.params if recipe else {}
+        work = {"prompt": clean(prompt or ""), "recipe": recipe, "params": params_parse(param, defaults)}
+        zone = options["timezone"] or os.path.realpath("/etc/localtime").partition("zoneinfo/")[2] or "UTC"
+        request = parser_for(schedules.ScheduleRequest)(
+            {"cron": cron, "timezone": zone, "workspace": str(folder), **work}
+        )
+        schedule = asyncio.run(schedules.schedule_create(caller=caller, request=request))
+        self.stdout.write(f"{schedule.id} next starts at {_next(schedule)}, in {folder}.")
+        if not is_known:
+            workspace_add(caller=owner(), path=str(folder))
+            self.stdout.write("That folder is now a workspace.")
+        if not home.daemon_running():
+            self.stdout.write(f"It needs the daemon, and none is running: {home.command('serve')}")
+
+
+def _next(schedule: Schedule) -> str:
+    if not schedule.next_at:
+        return "paused"
+    return f"{schedule.next_at.astimezone(ZoneInfo(schedule.timezone)):%a %Y-%m-%d %H:%M %Z}"
