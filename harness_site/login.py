@@ -1,6 +1,8 @@
-"""One-time links that sign the owner in to the admin."""
+"""Signing in to the admin: the owner's one-time links, and the limit on attempts at a password."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 from django.contrib import auth, messages
@@ -13,11 +15,14 @@ from django.views.decorators.http import require_GET
 
 from harness_site import home
 from harness_site.db import transaction
+from harness_site.errors import Busy
 from harness_site.keys import digest
-from harness_site.models import LoginLink
+from harness_site.models import LoginAttempt, LoginLink
 
 OWNER_USERNAME = "owner"
 LINK_LIFETIME = timedelta(minutes=30)
+MAX_PASSWORD_ATTEMPTS = 10
+ATTEMPT_MINUTES = 15
 
 
 @transaction()
@@ -42,3 +47,22 @@ def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     if not request.user.is_authenticated:
         messages.error(request, "That link has been used or has expired.")
     return redirect("admin:index")
+
+
+@contextmanager
+def password_attempt(username: str) -> Iterator[None]:
+    """Surrounds the check of a password, which raises if it is wrong.
+
+    Attempts count by name, whether or not a user has it: behind a proxy, all come from one address. They count
+    before the check, so that many at once get no more. A link never comes here, so nobody can lock that.
+    """
+    name_digest, now = digest(username), timezone.now()
+    attempts = LoginAttempt.objects.filter(name_digest=name_digest)
+    with transaction():
+        LoginAttempt.objects.filter(expires_at__lt=now).delete()
+        if attempts.count() >= MAX_PASSWORD_ATTEMPTS:
+            raise Busy(f"Too many wrong passwords for this name. Wait {ATTEMPT_MINUTES} minutes, or use a login link.")
+        LoginAttempt.objects.create(name_digest=name_digest, expires_at=now + timedelta(minutes=ATTEMPT_MINUTES))
+    yield
+    with transaction():
+        attempts.delete()

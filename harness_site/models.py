@@ -31,6 +31,20 @@ class LoginLink(models.Model):
         return f"login link until {self.expires_at}"
 
 
+class LoginAttempt(models.Model):
+    """A password that was tried, and not found right."""
+
+    # A digest, since people type their password into the wrong field.
+    name_digest = models.CharField(max_length=64, db_index=True)
+    expires_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"login attempt until {self.expires_at}"
+
+
 class Wakeup(models.Model):
     """Carries the bus between processes that share a database."""
 

@@ -35,6 +35,17 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name="LoginAttempt",
+            fields=[
+                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name="ID")),
+                ("name_digest", models.CharField(db_index=True, max_length=64)),
+                ("expires_at", models.DateTimeField()),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+        migrations.CreateModel(
             name="LoginLink",
             fields=[
                 ("digest", models.CharField(max_length=64, primary_key=True, serialize=False)),

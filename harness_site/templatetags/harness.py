@@ -3,11 +3,13 @@ from django import template
 from harness_site import home
 from harness_site.text import printable
 from harness_site.ui import markup
+from harness_site.ui.markdown import markdown
 
 register = template.Library()
 
-for name in ("markdown", "pretty", "pill", "app_pill", "path", "moment", "usd", "quantity", "duration"):
+for name in ("pretty", "pill", "app_pill", "path", "moment", "usd", "quantity", "duration"):
     register.filter(name, getattr(markup, name))
+register.filter("markdown", markdown)
 register.filter("printable", printable)
 register.filter("url", markup.url_of)
 register.simple_tag(markup.icon)

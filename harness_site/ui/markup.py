@@ -1,6 +1,5 @@
 """Values as HTML. Whatever a model, a tool or a user wrote stays text."""
 
-import functools
 from datetime import datetime
 from typing import Any
 
@@ -12,9 +11,6 @@ from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
 from harness_site.text import json_text
-
-# Parsing takes a thread for about a millisecond a kilobyte, and a prompt may be a megabyte.
-MAX_MARKDOWN_CHARACTERS = 40_000
 
 TONES = {
     "good": ("completed", "approved", "granted", "delivered", "live", "added", "safe", "on"),
@@ -28,27 +24,6 @@ LABELS = {
     "consent_pending": "needs approval",
     "needs_sign_in": "needs sign-in",
 }
-
-
-@functools.cache
-def _parser() -> Any:
-    from markdown_it import MarkdownIt
-
-    def link_open(renderer: Any, tokens: Any, index: int, *args: Any) -> Any:
-        tokens[index].attrs.update(rel="noopener noreferrer", target="_blank")
-        return renderer.renderToken(tokens, index, *args)
-
-    # This preset escapes HTML and refuses script URLs. An image becomes a link, so reading a page fetches nothing.
-    # Links by reference are off too, since each use repeats the URL and a short text can become megabytes.
-    parser = MarkdownIt("js-default", {"breaks": True, "maxNesting": 20}).disable(["image", "reference"])
-    parser.add_render_rule("link_open", link_open)
-    return parser
-
-
-def markdown(text: str) -> SafeString:
-    if len(text) > MAX_MARKDOWN_CHARACTERS:
-        return format_html('<pre class="code">{}</pre>', text)
-    return SafeString(_parser().render(text))
 
 
 def pretty(value: Any) -> str:

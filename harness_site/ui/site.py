@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from django.core.exceptions import ValidationError
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils.text import capfirst
+from unfold.forms import AuthenticationForm
 from unfold.sites import UnfoldAdminSite
 
 from harness_site import home
 from harness_site.config import config
+from harness_site.errors import Busy
+from harness_site.login import password_attempt
 from harness_site.ui.base import HarnessAdmin
 from harness_site.ui.live import live_page
 
@@ -31,8 +35,20 @@ MENU = {
 }
 
 
+class LoginForm(AuthenticationForm):  # type: ignore[misc]
+    def clean(self) -> Any:
+        if self.errors:  # A field is empty, so no password is checked, and Django's check would pass.
+            return self.cleaned_data
+        try:
+            with password_attempt(self.cleaned_data["username"]):
+                return super().clean()
+        except Busy as error:
+            raise ValidationError(error.message) from None
+
+
 class Site(UnfoldAdminSite):  # type: ignore[misc]
     index_title = "Home"
+    login_form = LoginForm
 
     def each_context(self, request: HttpRequest) -> dict[str, Any]:
         # The colours are in theme.css, since Unfold would put them in an inline style sheet.

@@ -3,10 +3,11 @@
 import html
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.admin.conftest import Visitor, problems
+from tests.admin.conftest import PASSWORD, Visitor, problems
 from tests.support.model_server import call, say
 
 ASKING = {"permissions": {"approval": "all"}}
@@ -33,6 +34,29 @@ def test_a_login_link_works_once_and_the_login_page_says_how_to_get_another(site
     assert "used or has expired" in problems(again)
     assert re.search(r"harness login</pre>", again.text)
     assert "script-src 'self' 'unsafe-eval';" in again.headers["Content-Security-Policy"]
+
+
+def test_guessing_closes_a_names_password_for_a_while_and_never_the_link(new_daemon):
+    site = new_daemon().start()
+    owner, stranger = Visitor(site), Visitor(site)
+    owner.http.get(site.harness("login").stdout.strip(), follow_redirects=True)
+    owner.submit("auth/user/1/password/", password1=PASSWORD, password2=PASSWORD, usable_password="true")
+    stranger.get("login/")
+
+    def attempt(password, username="owner"):
+        return problems(stranger.post("login/", username=username, password=password))
+
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(attempt, ["wrong"] * 12))
+    assert sum("Too many" in answer for answer in answers) == 2
+    attempt("")
+    assert "Too many" in attempt(PASSWORD)
+    assert "correct username and password" in attempt("wrong", username="other")
+    assert Visitor(site).http.get(site.harness("login").stdout.strip(), follow_redirects=True).url.path == "/admin/"
+
+    site.sql("UPDATE harness_site_loginattempt SET expires_at = '2020-01-01 00:00:00'")
+    assert stranger.submit("login/", username="owner", password=PASSWORD) == ""
+    assert site.sql("SELECT count(*) FROM harness_site_loginattempt") == [(0,)]
 
 
 def test_an_api_key_opens_nothing_in_the_admin(site, owner, waiting):
