@@ -3,16 +3,20 @@ BIN := .venv/bin
 
 .PHONY: run install test test-cluster faults check docs bench fuzz pins
 
-run: install
+run: .venv/runnable
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# To run it takes none of the test tools, which are a third of the install.
+.venv/runnable: EXTRAS = uvicorn
+.venv/installed: EXTRAS = dev,uvicorn
+.venv/runnable .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Harness needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,uvicorn]'
-	touch $@
+	@echo "Installing into .venv. The first time, this takes a minute or so."
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@touch .venv/runnable $@
 
 test: install
 	$(BIN)/pytest --numprocesses 3 --dist loadscope

@@ -99,7 +99,7 @@ class Model(msgspec.Struct, frozen=True):
                         stripped.append(self._fingerprint(turns[index]))
                         turns[index] = _plain(turns[index])
                 elif (delay := patience.delay(failure, client)) is not None:
-                    logger.info("%s Trying again in %.1f s.", self._describe(failure), delay)
+                    logger.warning("%s Trying again in %.1f s.", self._describe(failure), delay)
                     await asyncio.sleep(delay)
                 else:
                     error = RequestRefused if failure.status in (200, 400, 422) else ProviderError
@@ -156,7 +156,7 @@ class Model(msgspec.Struct, frozen=True):
         if "content_filter" in failure.code:
             return "Reword the task, or continue the run with another model."
         if failure.kind == "unreachable":
-            return f"Check that it is running and that {self.endpoint.url_variable} is right, then continue the run."
+            return f"Check that it is running, {self.endpoint.url_variable}, and any proxy, then continue the run."
         if _is_passing(failure):
             return "Continue the run once it is back."
         if failure.status == 404 and "model" not in failure.message.lower() and self.endpoint.is_moved:
