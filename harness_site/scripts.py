@@ -1,5 +1,7 @@
 """The installed scripts. Each is another spelling of a management command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -11,6 +13,10 @@ def _run(arguments: list[str]) -> None:
 
         print(version("django-agent-harness"))
         return
+    # Looking for garbage among what has just been loaded, and again on the way out, is a third of a short command.
+    # A busy daemon gains from the rarer looks too.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     if arguments[:1] == ["mcp_stdio"]:
         from mcp_gateway.server.launch import run_without_django
 

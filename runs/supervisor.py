@@ -187,7 +187,6 @@ async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> N
         print(greeting, flush=True)
         await warm_up()
         gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
-        gc.set_threshold(10_000)
         await stopping.wait()
     # All is saved. A thread that is stuck in a download or a view must not keep the process.
     logging.shutdown()
