@@ -2,7 +2,9 @@
 
 with bus.listen(topic) as listener:      # Listen first, then look, so that no change falls between.
     while not await db(is_done):
-        await listener.wait()
+        await listener.wait(seconds_left)
+
+No waiter polls. Each process looks out for the wake-ups that it may have lost, and then wakes its waiters to be sure.
 """
 
 import asyncio
@@ -10,14 +12,16 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from django.db import DatabaseError
 from django.db.transaction import on_commit
+from django.utils import timezone
 
 from harness_site.config import config
-from harness_site.db import db, insert_rows, query, transaction
+from harness_site.db import OUTAGE, db, insert_rows, query, transaction
 from harness_site.models import Wakeup
 from harness_site.text import new_id
 
@@ -28,7 +32,9 @@ logger = logging.getLogger(__name__)
 
 PROCESS_ID = new_id("proc")
 WATCH_SECONDS = 0.05
+WATCH_BESIDE_REDIS_SECONDS = 1
 KEPT_WAKEUPS = 10_000
+DOUBT_TOPIC = "doubt"
 
 _listeners: dict[str, set["Listener"]] = {}
 _callbacks: dict[str, list[Callable[[], None]]] = {}
@@ -39,18 +45,26 @@ class Listener:
         self.loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._payloads: deque[Any] = deque(maxlen=64)
-        self.looks_again = False
+        self._looks_again = self._is_in_doubt = False
 
     def wake(self, payload: Any = None) -> None:
         self._payloads.append(payload)
         self._woken.set()
 
+    def doubt(self) -> None:
+        self._is_in_doubt = True  # It may be between its look and its first wait.
+        if self._looks_again:
+            self.wake()
+
     async def wait(self, seconds: float | None = None) -> list[Any]:
         """The latest payloads since the last call, or `[]` once `seconds` have passed.
 
-        A wake-up from another process has the payload `None`. Whoever gives `seconds` may also be woken for nothing.
+        A wake-up from another process has the payload `None`. Whoever gives `seconds`, which may be infinite, is also
+        woken when one may have been lost.
         """
-        self.looks_again = seconds is not None
+        if seconds is not None and not self._looks_again and self._is_in_doubt:
+            self.wake()
+        self._looks_again = seconds is not None
         if not self._woken.is_set():
             timer = self.loop.call_later(seconds, self._woken.set) if seconds is not None else None
             try:
@@ -62,6 +76,11 @@ class Listener:
         payloads = list(self._payloads)
         self._payloads.clear()
         return payloads
+
+    async def wait_until(self, moment: datetime) -> None:
+        """For a wake-up, or for that time. A minute at a time, since the loop's clock stops while a laptop sleeps."""
+        while (left := (moment - timezone.now()).total_seconds()) > 0 and not await self.wait(min(left, 60)):
+            pass
 
 
 @contextmanager
@@ -88,9 +107,13 @@ def publish(*topics: str, payload: Any = None) -> None:
     """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
     if config.is_scaled_out:
         on_commit(partial(_redis().send, topics))
-    else:
-        insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
+    if not (config.is_scaled_out and _redis().is_watching):  # A short command is gone before others could miss it.
+        _store(*topics)
     on_commit(partial(_wake, topics, payload))
+
+
+def _store(*topics: str) -> None:
+    insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
 
 
 def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
@@ -104,8 +127,10 @@ def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
 def _wake_in_doubt() -> None:
     """A wake-up may have been lost."""
     for listener in set().union(*_listeners.values()):
-        if listener.looks_again:
-            listener.wake()
+        listener.loop.call_soon_threadsafe(listener.doubt)
+
+
+on(DOUBT_TOPIC, _wake_in_doubt)
 
 
 @cache
@@ -121,6 +146,8 @@ def _relay(after: int) -> int:
         if origin != PROCESS_ID:
             _wake(tuple(topics.split("\n")))
     last: int = rows[-1][0] if rows else after
+    if last - after > len(rows):  # This process stood still for so long that some have been deleted.
+        _wake_in_doubt()
     if last // KEPT_WAKEUPS > after // KEPT_WAKEUPS:
         with transaction():
             Wakeup.objects.filter(id__lt=last - KEPT_WAKEUPS).delete()
@@ -133,12 +160,19 @@ def latest() -> int:
 
 async def watch(after: int) -> None:
     """Pass on other processes' wake-ups. One of these runs in each process that waits for anything."""
-    if config.is_scaled_out:
-        await _redis().watch()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_watch_rows(after))
+        if config.is_scaled_out:
+            tasks.create_task(_redis().watch())
+
+
+async def _watch_rows(after: int) -> None:
     while True:
-        await asyncio.sleep(WATCH_SECONDS)
+        await asyncio.sleep(WATCH_BESIDE_REDIS_SECONDS if config.is_scaled_out else WATCH_SECONDS)
         try:
+            if config.is_scaled_out and _redis().is_down:  # Perhaps only from here, which the others cannot know.
+                await db(transaction()(_store), DOUBT_TOPIC)
             after = await db(_relay, after)
-        except DatabaseError as error:
+        except (DatabaseError, *OUTAGE) as error:
             logger.warning("Cannot read wake-ups: %s", error)
             await asyncio.sleep(1)

@@ -44,7 +44,11 @@ class RedisRelay:
         self._outbox: set[str] = set()
         self._heard: dict[str, tuple[int, float]] = {}
         """Each process's latest number, and when it came."""
-        self._is_down = False
+        self.is_down = False
+
+    @property
+    def is_watching(self) -> bool:
+        return self._loop is not None
 
     def send(self, topics: Iterable[str]) -> None:
         """From any thread but the event loop's. It never fails: what it tells of is already committed."""
@@ -111,11 +115,11 @@ class RedisRelay:
             origin, number = message["from"], message["number"]
             if origin not in self._heard or self._heard[origin][0] != number - 1:
                 self._doubt()
-            self._heard[origin], self._is_down = (number, time.monotonic()), False
+            self._heard[origin], self.is_down = (number, time.monotonic()), False
             if origin != self._origin:
                 self._wake(tuple(message["topics"]))
 
     def _report(self, error: BaseException) -> None:
-        if not self._is_down:
+        if not self.is_down:
             logger.warning("Cannot reach Redis (REDIS_URL), so news travels slowly until it is back: %r", error)
-        self._is_down = True
+        self.is_down = True

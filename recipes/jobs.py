@@ -20,7 +20,7 @@ from recipes.models import Job
 from recipes.plans import Plan, Progress
 from recipes.steps import RELAY
 from runs import leases
-from runs.approvals import LOOK_SECONDS, ConsentDenied, approvals_pending
+from runs.approvals import ConsentDenied, approvals_pending
 from runs.lifecycle import run_interrupt
 from runs.models import Approval, Run
 from runs.tool import Call, Tool
@@ -170,7 +170,7 @@ async def job_wait(
 
     with bus.listen(job_topic(job_id)) as listener:
         while not (outcome := await db(if_over)):
-            await listener.wait(min(deadline - time.monotonic(), LOOK_SECONDS))
+            await listener.wait(deadline - time.monotonic())
     return outcome
 
 

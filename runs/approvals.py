@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 Status = Approval.Status
 Remember = Approval.Remember
 # A lost wake-up costs this long.
-LOOK_SECONDS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +75,7 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
                 logger.info("%s waits for approval of %s: %s", approval.asked_by, need.tool, approval.admin_url)
                 desktop.notify("Harness needs your approval", need.reason)
             while approval.status == Status.PENDING:
-                await listener.wait(min(LOOK_SECONDS, (approval.expires_at - timezone.now()).total_seconds()))
+                await listener.wait_until(approval.expires_at)
                 if timezone.now() >= approval.expires_at:
                     await approvals_expire()
                 await db(approval.refresh_from_db)

@@ -1,5 +1,6 @@
 """A run's event log: numbered, stored, and only then sent."""
 
+import math
 from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -58,7 +59,9 @@ def events_read(run_id: str, start: int) -> tuple[list[Entry], bool]:
     return page, ended and len(page) < PAGE
 
 
-async def events_follow(run_id: str, start: int = 0, *, quiet_seconds: float) -> AsyncGenerator[list[Entry], None]:
+async def events_follow(
+    run_id: str, start: int = 0, *, quiet_seconds: float = math.inf
+) -> AsyncGenerator[list[Entry], None]:
     """Batches of events, from `start` to the terminal one. An empty batch says that `quiet_seconds` have passed."""
     with bus.listen(events_topic(run_id)) as listener:
         batch, is_over = await db(events_read, run_id, start)
@@ -68,8 +71,7 @@ async def events_follow(run_id: str, start: int = 0, *, quiet_seconds: float) ->
                 start = batch[-1].seq + 1
             if is_over or (batch and batch[-1].type in TERMINAL):
                 return
-            payloads = [None] if len(batch) >= PAGE else await listener.wait(quiet_seconds)
-            if not payloads:
+            while not (payloads := [None] if len(batch) >= PAGE else await listener.wait(quiet_seconds)):
                 yield []
             # This process's own commits carry their events, which saves a query if none is missing.
             batch = [entry for payload in payloads if payload for entry in payload if entry.seq >= start]

@@ -1,6 +1,7 @@
 """How steers and cancels, which are rows, reach the process that works on a run."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,8 +16,8 @@ from runs.lifecycle import Ending, StopReason, inbox_topic
 from runs.models import Run, Steer
 from runs.session import RunSession
 
-# A lost wake-up costs this long.
-LOOK_SECONDS = 1
+# One look finds what came before anyone listened. Most short runs have ended by then, and need none.
+FIRST_LOOK_SECONDS = 1.0
 
 Work = Coroutine[Any, Any, Ending]
 
@@ -38,9 +39,11 @@ def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]
     async def unless_cancelled(work: Work) -> Ending:
         task = asyncio.create_task(work)
         task.add_done_callback(listener.wake)
+        seconds = FIRST_LOOK_SECONDS
         try:
             while not run.cancel_requested:
-                await listener.wait(LOOK_SECONDS)
+                await listener.wait(seconds)
+                seconds = math.inf
                 if task.done():
                     return task.result()
                 run.cancel_requested, has_mail = await db(_look, run)

@@ -12,7 +12,6 @@ from harness_site.db import db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_decode
 from runs import desktop, wire
-from runs.approvals import LOOK_SECONDS
 from runs.events import status_topic
 from runs.models import Question, Run
 from runs.services import run_get_to_direct, text_check
@@ -41,7 +40,7 @@ async def question_ask(session: RunSession, call_id: str, questions: list[wire.Q
             if question.answers is None:
                 desktop.notify("Harness has a question", questions[0].question)
             while question.answers is None:
-                await listener.wait(min(LOOK_SECONDS, (question.deadline_at - timezone.now()).total_seconds()))
+                await listener.wait_until(question.deadline_at)
                 if timezone.now() >= question.deadline_at:
                     await session.write(lambda: _close(question, {}))
                 await db(question.refresh_from_db)

@@ -107,7 +107,7 @@ async def attend(caller: Caller, run_id: str) -> None:
 async def follow(run_id: str) -> None:
     """Show a run's events as they come, to its end."""
     attempts: dict[int, int] = {}
-    async for batch in events_follow(run_id, quiet_seconds=approvals.LOOK_SECONDS):
+    async for batch in events_follow(run_id):
         for event in batch:
             payload = msgspec.json.decode(event.data)["payload"]
             match event.type:

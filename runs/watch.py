@@ -10,7 +10,7 @@ from harness_site.caller import Caller
 from harness_site.memo import Memo
 from harness_site.text import json_text, shorten
 from runs import wire
-from runs.approvals import LOOK_SECONDS, approval_view, approvals_pending
+from runs.approvals import approval_view, approvals_pending
 from runs.events import status_topic
 from runs.models import Run
 from runs.questions import question_view
@@ -99,7 +99,7 @@ async def run_wait(
         ):
             if (left := deadline - time.monotonic()) <= 0:
                 return msgspec.structs.replace(status, timed_out=True, next="The run goes on. Wait for it again.")
-            await listener.wait(min(left, 2 * LOOK_SECONDS))
+            await listener.wait(left)
     return msgspec.structs.replace(status, timed_out=False)
 
 

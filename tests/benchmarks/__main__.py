@@ -17,6 +17,7 @@ PARTS = {
     "start": "latency",
     "waking": "latency",
     "breadth": "latency",
+    "idling": "latency",
     "finding": "tool_search",
     "files": "files",
     "workers": "workers",

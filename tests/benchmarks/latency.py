@@ -6,6 +6,8 @@ import statistics
 import time
 from datetime import datetime
 
+import psutil
+
 from tests.benchmarks import rig
 from tests.benchmarks.rig import Row
 from tests.benchmarks.throughput import harness_run
@@ -94,3 +96,25 @@ async def breadth():
                 assert [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: ")] == stored
     work = "`/healthz` p95, with 1,000 streams on 200 live runs"
     yield Row(work, "no event lost", "", rig.p95(waits), 50, True, " ms")
+
+
+async def idling():
+    """200 runs whose model is silent, each with three waiters and two streams."""
+    with rig.scripted_model() as model, rig.harness(model, HARNESS_MAX_CONCURRENT_RUNS=200) as daemon:
+
+        async def get(path):
+            await (await rig.Connection.to(daemon)).request("GET", path)
+
+        daemon.run("Please wait 0")
+        runs, waiters = [daemon.start_run("Please wait 600") for _ in range(200)], []
+        for run_id in runs:
+            views = ["status?wait_seconds=600"] * 3 + ["events"] * 2
+            waiters += [asyncio.create_task(get(f"/v1/runs/{run_id}/{view}")) for view in views]
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(5)
+        process = psutil.Process(daemon.process.pid)
+        process.cpu_percent()
+        await asyncio.sleep(15)
+        percent = process.cpu_percent()
+        assert all(waiter.cancel() for waiter in waiters)
+    yield Row("An idle daemon with 1,000 waiters on 200 live runs", f"{percent:.1f}% of a core")

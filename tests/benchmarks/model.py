@@ -39,7 +39,7 @@ async def answer(reader, writer):
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
             if wait := re.search(rb"wait ([\d.]+)", body):
                 await asyncio.sleep(float(wait[1]))
-            writer.write(STREAMS[READS if wait else body.count(b'"tool_call_id"') % (READS + 1)])
+            writer.write(STREAMS[READS if wait else body.count(b'"tool_call_id"', body.rindex(b'"user"'))])
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 

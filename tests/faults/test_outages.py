@@ -117,7 +117,27 @@ def test_without_redis_news_is_late_but_arrives(new_daemon, model):
             redis.stop()
             hold.release()
             assert list(read_events(stream))[-1]["type"] == "run.completed"
-        assert server.log.count("Cannot reach Redis") == 1
+        assert eventually(lambda: server.log.count("Cannot reach Redis")) == 1
+
+
+def test_news_arrives_from_a_worker_and_a_command_that_alone_cannot_reach_redis(new_daemon, model):
+    server = new_daemon().start(None, "--web-only")
+    cut_off = server.twin(REDIS_URL=f"redis://127.0.0.1:{servers.free_port()}").work()
+    script = model.script(call("ls"), say("Done.", hold=(hold := Hold())))
+    run_id = server.start_run(script, permissions={"approval": "all"})
+    with server.http.stream("GET", f"/v1/runs/{run_id}/events") as stream:
+        server.wait(run_id)
+        server.harness("approve", run_id)
+        assert hold.reached.wait(20)
+        hold.release()
+        assert list(read_events(stream))[-1]["type"] == "run.completed"
+    cut_off.stop()
+
+    server.twin().work()
+    run_id = server.run(model.script(call("ls"), say("Done.")), permissions={"approval": "all"})["run_id"]
+    time.sleep(3)  # Until the doubts that follow one worker's end and another's start are over.
+    cut_off.harness("approve", run_id)
+    assert server.events(run_id)[-1]["type"] == "run.completed"
 
 
 def test_a_full_disk_refuses_new_work_clearly_and_loses_none(new_daemon, model):

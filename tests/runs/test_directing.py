@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls, say
+from tests.support.needs import only_embedded
 
 COLOUR = {"question": "Which colour?", "header": "Colour", "options": [{"label": "Red"}, {"label": "Blue"}]}
 
@@ -180,3 +181,14 @@ def test_a_long_output_comes_in_parts_that_each_fit_a_host(daemon, model):
         text += status["output"]
 
     assert text == answer
+
+
+@only_embedded
+def test_a_waiter_whose_wake_up_was_deleted_unread_still_learns_of_its_answer(daemon, model):
+    run_id = daemon.run(model.script(call("ls"), say("Done.")), permissions={"approval": "all"})["run_id"]
+    daemon.wait_for_event(run_id, "tool.approval_required")
+    daemon.sql("UPDATE runs_approval SET status = 'approved' WHERE asked_by = %s", run_id)
+    daemon.sql(
+        "INSERT INTO harness_site_wakeup (id, origin, topics) SELECT max(id) + 2, '', '' FROM harness_site_wakeup"
+    )
+    assert daemon.events(run_id)[-1]["type"] == "run.completed"

@@ -22,7 +22,6 @@ from recipes.models import Job
 from recipes.plans import Json, Plan
 from recipes.wire import job_view
 from runs import terminal
-from runs.approvals import LOOK_SECONDS
 from runs.models import Run
 from runs.supervisor import spawn, supervise
 
@@ -113,4 +112,4 @@ async def _carry_out(caller: Caller, plan: Plan) -> Job:
                 if approval:
                     await terminal.approval_ask(caller, approval.id)
                 else:
-                    await listener.wait(LOOK_SECONDS)
+                    await listener.wait(2)  # Nothing announces the runs that a step starts.
