@@ -15,7 +15,9 @@ from harness_site.caller import TOKEN_SCOPES, Scope
 from harness_site.keys import key_create, key_revoke
 from harness_site.models import ApiKey
 from harness_site.ui import markup
-from harness_site.ui.base import OwnerOnly, RecordAdmin, caller_of, verb
+from harness_site.ui.base import OwnerOnly, RecordAdmin, verb
+from harness_site.ui.callers import caller_of
+from harness_site.ui.columns import moment_column
 
 SCOPES = {
     Scope.RUNS_READ: "read runs and conversations",
@@ -42,6 +44,7 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
     form = KeyForm
     fields = ("name", "allowed", "tenant")
     list_display = ("name", "state", "scope_list", "tenant", "created")
+    created = moment_column("created_at", "created")
     search_fields = ("name",)
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -54,9 +57,6 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
     @admin.display(description="scopes")
     def scope_list(self, key: ApiKey) -> str:
         return ", ".join(sorted(key.scopes))
-
-    def created(self, key: ApiKey) -> str:
-        return markup.moment(key.created_at)
 
     def store(self, request: HttpRequest, form: Any) -> ApiKey:
         name, scopes, tenant = (form.cleaned_data[field] for field in self.fields)

@@ -3,7 +3,7 @@ from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
 from harness_site import api, login, views
-from mcp_gateway.views import sign_in_callback
+from mcp_gateway.admin import sign_in_callback
 from runs.metrics import MetricsApi
 
 admin.autodiscover()

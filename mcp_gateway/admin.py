@@ -1,101 +1,33 @@
 """Apps. Those that are configured MCP servers have a row, which can be changed; the others are only shown."""
 
-import shlex
 from typing import Any
 
-from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.contrib.admin.views.decorators import staff_member_required
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.urls import URLPattern, path, reverse
 
 from harness_site.caller import HOME_KEY
 from harness_site.config import config
 from harness_site.db import on_loop
+from harness_site.errors import HarnessError
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, OwnerOnly, caller_of, subpage, verb
-from harness_site.ui.fields import TextField, line_field
+from harness_site.ui.base import HarnessAdmin, OwnerOnly, subpage, verb
+from harness_site.ui.callers import caller_of
 from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import App, Kind
 from mcp_gateway.apps.configured import ServerApp, servers_known
 from mcp_gateway.apps.server_spec import spec_parse
 from mcp_gateway.apps.services import app_problems, apps_known
+from mcp_gateway.forms import ServerForm
 from mcp_gateway.models import Server, ToolRule
 from runs.registry import CHANGED_TOPIC
 from runs.tool import Tier
 
-HIDDEN = "••••••"
 KINDS = {Kind.BUILT_IN: "built in", Kind.PORT_FILE: "local app", Kind.SERVER: "MCP server"}
 PLAIN_FIELDS = ("name", "tier", "timeout_seconds", "enabled", "tenant", "shared")
-
-
-class SecretsField(TextField):
-    """Names and values, one pair a line. Stored values are never sent to the browser."""
-
-    def __init__(self, separator: str, example: str, **options: Any) -> None:
-        attrs = {"class": "source", "placeholder": example, "spellcheck": "false"}
-        super().__init__(rows=2, required=False, attrs=attrs, **options)
-        self.separator = separator
-
-    def prepare_value(self, value: Any) -> Any:
-        return "\n".join(f"{name}{self.separator}{HIDDEN}" for name in value) if isinstance(value, list) else value
-
-    def clean(self, value: Any) -> dict[str, str]:
-        pairs = [line.partition(self.separator.strip()) for line in super().clean(value).split("\n") if line.strip()]
-        if not all(separator for _, separator, _ in pairs):
-            raise forms.ValidationError(f"Write each line like {self.widget.attrs['placeholder']}")
-        return {name.strip(): text.strip() for name, _, text in pairs}
-
-    def has_changed(self, initial: Any, data: Any) -> bool:
-        return super().has_changed(self.prepare_value(initial), data)
-
-
-class ServerForm(forms.ModelForm):  # type: ignore[type-arg]
-    address = line_field(
-        required=True,
-        label="Command or URL",
-        example="npx -y @playwright/mcp, or https://example.com/mcp",
-        help_text="A command runs outside the sandbox, as the daemon's user.",
-    )
-    cwd = line_field(label="Folder", help_text="Where a command starts. Default: the user's home.")
-    variables = SecretsField("=", "NAME=value", help_text="For a command.")
-    http_headers = SecretsField(": ", "Authorization: Bearer TOKEN", label="Headers", help_text="For a URL.")
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if (server := self.instance).pk:
-            self.initial = {
-                **self.initial,
-                "address": server.url or server.shown,
-                "variables": list(server.env),
-                "http_headers": list(server.headers),
-            }
-
-    def clean_address(self) -> dict[str, Any]:
-        if (address := self.cleaned_data["address"]).lower().startswith(("http://", "https://")):
-            return {"url": address, "command": "", "args": []}
-        try:
-            command, *args = shlex.split(address)
-        except ValueError as error:
-            raise forms.ValidationError(f"{error}.") from None
-        return {"url": "", "command": command, "args": args}
-
-    def spec(self) -> dict[str, Any]:
-        """In which None removes a variable or a header."""
-        typed = self.cleaned_data
-
-        def merged(stored: dict[str, str], lines: dict[str, str]) -> dict[str, str | None]:
-            return dict.fromkeys(stored) | {
-                name: stored.get(name) if text == HIDDEN else text for name, text in lines.items()
-            }
-
-        return {
-            **{name: typed[name] for name in ("cwd", "sse", "timeout_seconds", "enabled", "shared")},
-            **typed["address"],
-            "tier": typed["tier"] or None,
-            "env": merged(self.instance.env, typed["variables"]),
-            "headers": merged(self.instance.headers, typed["http_headers"]),
-        }
 
 
 def _row(app: App) -> dict[str, Any]:
@@ -200,8 +132,10 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
     @verb("change", "Changed a tool.")
     def set_tool(self, request: HttpRequest, server: Server) -> None:
         tier = next((tier for tier in Tier if tier == request.POST.get("tier")), None)
-        rule = {"tool": request.POST.get("tool", ""), "tier": tier, "enabled": "enabled" in request.POST}
-        on_loop(servers.server_tool_set(caller=caller_of(request), name=server.name, **rule))  # type: ignore[arg-type]
+        tool, enabled = request.POST.get("tool", ""), "enabled" in request.POST
+        on_loop(
+            servers.server_tool_set(caller=caller_of(request), name=server.name, tool=tool, tier=tier, enabled=enabled)
+        )
 
     @verb("change", "Allowed its read-only tools.")
     def allow_readers(self, request: HttpRequest, server: Server) -> str:
@@ -218,3 +152,19 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
             "base_url": config.public_url or request.build_absolute_uri("/"),
         }
         return on_loop(servers.server_sign_in_start(caller=caller_of(request), name=server.name, **where))
+
+
+@staff_member_required
+def sign_in_callback(request: HttpRequest, issuer: str) -> HttpResponse:
+    """Where a remote server's sign-in page sends the browser back to."""
+    url, session_id = request.build_absolute_uri(), request.session.session_key or ""
+    try:
+        app = on_loop(servers.server_sign_in_finish(caller=caller_of(request), callback_url=url, session_id=session_id))
+    except HarnessError as error:
+        messages.error(request, error.message)
+        return redirect("admin:mcp_gateway_server_changelist")
+    if app.error:
+        messages.warning(request, f"Signed in, but {app.error}")
+    else:
+        messages.success(request, f"Signed in to {app.bundle_id}.")
+    return redirect(markup.url_of(app.server, "status"))

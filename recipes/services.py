@@ -1,6 +1,7 @@
 """Find, save and plan recipes. REST, MCP, the admin and the commands all come here."""
 
 import re
+from typing import Any
 
 import msgspec
 from django.db.models import Q
@@ -9,7 +10,7 @@ from harness_site import bus
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.db import transaction
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from harness_site.text import shorten
+from harness_site.text import json_decode, json_text, shorten
 from recipes import variables
 from recipes.checks import definition_check, params_used, plan_bind
 from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import
@@ -106,6 +107,16 @@ def recipe_delete(*, caller: Caller, name: str) -> None:
 def recipe_params(definition: Definition) -> Json:
     """Every parameter that it takes, declared or only used, with its default. One that is None must be given."""
     return definition.params | {name: definition.params.get(name) for name in params_used(definition.steps)}
+
+
+def recipe_param_parse(name: str, text: str, *, default: Any) -> Any:
+    """What a person has typed has its default's type, so that 5 is a number where 10 was."""
+    if isinstance(default, str | None):
+        return text
+    try:
+        return json_decode(text)
+    except Invalid:
+        raise Invalid(f"The parameter {name} takes JSON, such as {shorten(json_text(default), 80)}.") from None
 
 
 def recipe_plan(*, definition: Definition, params: Json, workspace: str = "") -> Plan:

@@ -18,6 +18,7 @@ MAX_RESULT_BYTES = 7_600
 MAX_WAIT_SECONDS = 86_400
 
 Status = Literal["queued", "running", "waiting_for_user", "waiting_for_approval", "completed", "failed", "cancelled"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -46,7 +47,7 @@ class RunRequest(Args, omit_defaults=True):
     system_prompt: str = ""
     max_steps: Annotated[int, Meta(gt=0, le=2**31 - 1)] | None = None
     max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     allowed_tools: list[str] | None = None
     permissions: Permissions | None = None
     unattended: Annotated[bool, Meta(description="Deny instead of asking.")] = False

@@ -1,7 +1,8 @@
 """The base of every model's admin: Django checks the permission, and then a service does the work."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from django import forms
 from django.contrib import admin, messages
@@ -17,42 +18,27 @@ from unfold.admin import ModelAdmin
 from unfold.paginator import InfinitePaginator
 from unfold.views import ChangeList
 
-from harness_site.caller import DEFAULT_TENANT, TOKEN_SCOPES, Caller, Scope, owner
 from harness_site.db import transaction
 from harness_site.errors import HarnessError
-from harness_site.keys import user_key
-from harness_site.text import clean
 from harness_site.ui.live import is_scripted, live_page
 from harness_site.ui.markup import url_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
-    """A superuser is the owner. Anyone else works like a key of their own: in the sandbox, with their own grants."""
-    user: Any = request.user
-    if user.is_superuser:
-        return owner(tenant)
-    approves = {Scope.APPROVE} if user.has_perm("runs.change_approval") else set()
-    return Caller(key=user_key(user), scopes=TOKEN_SCOPES | approves, tenant=tenant)
+class _Route(NamedTuple):
+    """What `verb` and `subpage` leave on a method."""
 
-
-def delegate_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
-    """The caller of a recipe, whose steps must not read or start runs for a user who may not."""
-    caller, needs = caller_of(request, tenant), {Scope.RUNS_READ: "runs.view_run", Scope.RUNS_WRITE: "runs.add_run"}
-    return caller.replace(scopes=caller.scopes - {scope for scope in needs if not request.user.has_perm(needs[scope])})
-
-
-def posted(request: HttpRequest, name: str) -> str:
-    """Text as it was typed. A browser sends each line end as CRLF."""
-    return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
+    only: Callable[[Any], Any]
+    permission: str
+    history: str = ""
 
 
 def verb(permission: str, history: str = "") -> Callable[[F], F]:
     """Make `method(request, obj)` a POST to `<id>/<its name>/`. It returns the URL to go to, or None to stay."""
 
     def mark(method: F) -> F:
-        method.__dict__.update(permission=permission, history=history)
+        vars(method)["route"] = _Route(require_POST, permission, history)
         return method
 
     return mark
@@ -60,7 +46,7 @@ def verb(permission: str, history: str = "") -> Callable[[F], F]:
 
 def subpage(method: F) -> F:
     """Make `method(request, obj)` a GET of `<id>/<its name>/`, for whoever may view the object."""
-    method.__dict__.update(permission="view", history=None)
+    vars(method)["route"] = _Route(require_safe, "view")
     return method
 
 
@@ -159,10 +145,10 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
 
     def get_urls(self) -> list[URLPattern]:
         prefix = f"{self.opts.app_label}_{self.opts.model_name}"
-        marked = {name for kind in type(self).__mro__ for name, each in vars(kind).items() if hasattr(each, "history")}
+        routed = inspect.getmembers_static(type(self), lambda member: hasattr(member, "route"))
         own = [
             path(f"<str:object_id>/{name}/", self._view(getattr(self, name)), name=f"{prefix}_{name}")
-            for name in sorted(marked)
+            for name, _ in routed
         ]
         return [*own, *super().get_urls()]
 
@@ -174,10 +160,13 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         return found
 
     def _view(self, method: Any) -> Any:
+        route: _Route = method.route
+
         def view(request: HttpRequest, object_id: str) -> Any:
-            found = self.object_for(request, object_id, method.permission)
+            found = self.object_for(request, object_id, route.permission)
             here = request.POST.get("next", "")
-            here = here if url_has_allowed_host_and_scheme(here, None) else url_of(found)
+            if not url_has_allowed_host_and_scheme(here, None):
+                here = url_of(found)
             try:
                 outcome = method(request, found)
             except HarnessError as error:
@@ -185,14 +174,14 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
                     return JsonResponse({"error": error.message})
                 messages.error(request, error.message)
                 return redirect(here)
-            if method.history:
+            if route.history:
                 with transaction():
-                    self.log_change(request, found, method.history)
+                    self.log_change(request, found, route.history)
             if isinstance(outcome, HttpResponse):
                 return outcome
             return JsonResponse({"url": outcome}) if is_scripted(request) else redirect(outcome or here)
 
-        return self.admin_site.admin_view((require_safe if method.history is None else require_POST)(view))
+        return self.admin_site.admin_view(route.only(view))
 
     def page(
         self, request: HttpRequest, obj: Any, template: str, topics: Sequence[str] = (), **context: Any

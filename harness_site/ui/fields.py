@@ -4,12 +4,18 @@ from collections.abc import Iterable
 from typing import Any
 
 from django import forms
+from django.http import HttpRequest
 from django.utils.html import format_html, format_html_join
 from unfold import widgets
 
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode
+from harness_site.text import clean, json_decode
 from harness_site.ui.markup import pretty
+
+
+def posted(request: HttpRequest, name: str) -> str:
+    """Text as it was typed. A browser sends each line end as CRLF."""
+    return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
 
 
 def line_field(*, required: bool = False, example: str = "", **options: Any) -> forms.CharField:

@@ -56,11 +56,15 @@ def moment(value: datetime | None) -> str:
 def usd(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"${value:,.2f}" if value >= 0.1 or not value else f"${value:.4f}" if value >= 0.0001 else "<$0.0001"
+    if value >= 0.1 or not value:
+        return f"${value:,.2f}"
+    return f"${value:.4f}" if value >= 0.0001 else "<$0.0001"
 
 
 def quantity(value: int) -> str:
-    return f"{value / 1e6:.1f}M" if value >= 999_950 else f"{value / 1e3:.1f}k" if value >= 1000 else str(value)
+    if value >= 999_950:
+        return f"{value / 1e6:.1f}M"
+    return f"{value / 1e3:.1f}k" if value >= 1000 else str(value)
 
 
 def duration(milliseconds: float) -> str:

@@ -2,14 +2,14 @@
 
 from harness_site.caller import Caller, Scope
 from harness_site.db import db
-from harness_site.schemas import unwrap
 from harness_site.text import json_text
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Handler, Request
 from mcp_gateway.server.rpc import Json, RpcError
 from mcp_gateway.server.surfaces import page
 from recipes.plans import Definition
-from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
+from recipes.services import recipe_get, recipe_list, recipe_param_parse, recipe_params, recipe_plan
+from recipes.variables import as_text
 
 
 async def recipes_of(caller: Caller) -> list[Definition]:
@@ -38,7 +38,7 @@ async def get_prompt(request: Request) -> Json:
         raise RpcError(rpc.INVALID_PARAMS, '"arguments" must be an object.')
     # A prompt's arguments are all text, and blank where the person typed nothing.
     params = {
-        name: value if isinstance(takes.get(name), str | None) else unwrap(value, {"type": "object"})
+        name: recipe_param_parse(name, as_text(value), default=takes.get(name))
         for name, value in given.items()
         if value != ""
     }

@@ -11,7 +11,10 @@ from django.utils.html import format_html
 from harness_site.caller import Scope
 from harness_site.text import printable, shorten
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, caller_of, posted, verb
+from harness_site.ui.base import RecordAdmin, verb
+from harness_site.ui.callers import caller_of
+from harness_site.ui.columns import moment_column, pill_column
+from harness_site.ui.fields import posted
 from runs.admin.patches import arguments_html
 from runs.approvals import approval_approve, approval_deny, approval_topic, approval_view
 from runs.grants import grant_revoke
@@ -30,7 +33,9 @@ def asker_link(asked_by: str, label: str = "") -> str:
 
 def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[dict[str, Any]]:
     """The context of `approval_card.html` for each."""
-    approvals = list(approvals) if request.user.has_perm("runs.view_approval") or _decides(request) else []
+    if not (request.user.has_perm("runs.view_approval") or request.user.has_perm("runs.change_approval")):
+        return []
+    approvals = list(approvals)
     askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals]).only("prompt")
     runs = {run.id: run for run in askers} if request.user.has_perm("runs.view_run") else {}
     cards = []
@@ -43,23 +48,23 @@ def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[
                 "arguments": None if arguments is None else arguments_html(approval.tool, arguments),
                 "run": runs.get(approval.asked_by),
                 "asker": asker_link(approval.asked_by),
-                "lasts_for": "run"
-                if approval.lineage
-                else "job"
-                if approval.asked_by.startswith("job_")
-                else "session",
+                "lasts_for": _session_kind(approval),
             }
         )
     return cards
 
 
-def _decides(request: HttpRequest) -> bool:
-    return request.user.has_perm("runs.change_approval")
+def _session_kind(approval: Approval) -> str:
+    if approval.lineage:
+        return "run"
+    return "job" if approval.asked_by.startswith("job_") else "session"
 
 
 @admin.register(Approval)
 class ApprovalAdmin(RecordAdmin):
     list_display = ("call", "state", "key", "decided_by", "asked")
+    state = pill_column("status")
+    asked = moment_column("created_at", "asked")
     list_defer = ("arguments",)
     list_filter = ("status",)
     search_fields = ("tool", "asked_by__exact", "id__exact")
@@ -68,13 +73,6 @@ class ApprovalAdmin(RecordAdmin):
 
     def call(self, approval: Approval) -> str:
         return markup.two_lines(approval.tool.removeprefix("harness."), shorten(approval.reason, 200))
-
-    @admin.display(description="status")
-    def state(self, approval: Approval) -> str:
-        return markup.pill(approval.status)
-
-    def asked(self, approval: Approval) -> str:
-        return markup.moment(approval.created_at)
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
         # Oldest first, so that a new one never slides under a finger.
@@ -106,14 +104,12 @@ class ApprovalAdmin(RecordAdmin):
 class GrantAdmin(RecordAdmin):
     about = "Calls that go on without asking. Answering an approval with “Always” or “For this run” makes one."
     list_display = ("tool", "key", "lasts", "given_by", "given")
+    given = moment_column("created_at", "given")
     search_fields = ("tool", "key__exact")
     search_help_text = "A tool, or a key"
 
     def lasts(self, grant: Grant) -> str:
         return asker_link(grant.only_for) or "always"
-
-    def given(self, grant: Grant) -> str:
-        return markup.moment(grant.created_at)
 
     def has_revoke_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("runs.delete_grant")
@@ -133,31 +129,24 @@ class GrantAdmin(RecordAdmin):
 class AuditAdmin(RecordAdmin):
     about = "What was decided about each call that could change something."
     list_display = ("call", "outcome", "key", "asker", "when")
+    outcome = pill_column("decision")
+    when = moment_column("created_at", "when")
     list_filter = ("decision",)
     search_fields = ("tool",)
     search_help_text = "A tool, or a run's id"
 
     def get_search_results(self, request: HttpRequest, entries: Any, term: str) -> Any:
-        if (
-            term.strip().startswith(("run_", "job_", "conn_"))
-            and (own := entries.filter(asked_by=term.strip())).exists()
-        ):
+        own = entries.filter(asked_by=term.strip())
+        if term.strip().startswith(("run_", "job_", "conn_")) and own.exists():
             return own, False
         return super().get_search_results(request, entries, term)
 
     def call(self, entry: AuditEntry) -> str:
         return markup.two_lines(entry.tool.removeprefix("harness."), printable(shorten(entry.detail, 200)))
 
-    @admin.display(description="decision")
-    def outcome(self, entry: AuditEntry) -> str:
-        return markup.pill(entry.decision)
-
     @admin.display(description="asked by")
     def asker(self, entry: AuditEntry) -> str:
         return asker_link(entry.asked_by)
-
-    def when(self, entry: AuditEntry) -> str:
-        return markup.moment(entry.created_at)
 
     def show(self, request: HttpRequest, entry: AuditEntry) -> HttpResponse:
         return self.page(request, entry, "runs/audit_entry.html", asker=self.asker(entry))

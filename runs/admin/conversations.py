@@ -11,13 +11,15 @@ from django.utils.html import format_html, format_html_join
 from django.utils.http import content_disposition_header
 
 from conversations.models import Conversation
-from conversations.search import Hit, highlight, message_search
+from conversations.search import Hit, highlight
 from conversations.services import conversation_export, conversation_fork
 from harness_site.db import on_loop
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, caller_of, subpage, verb
+from harness_site.ui.base import RecordAdmin, subpage, verb
+from harness_site.ui.callers import caller_of
+from harness_site.ui.columns import moment_column
 from harness_site.ui.markup import url_of
-from runs.admin.runs import SEARCHED_MESSAGES, brief_runs
+from runs.admin.runs import MAX_SEARCH_CHARACTERS, brief_runs, messages_matching
 from runs.admin.start import form_like
 from runs.admin.transcript import message_whole, transcript_page
 from runs.history import conversation_compact, conversation_delete
@@ -27,6 +29,7 @@ from runs.models import Run
 @admin.register(Conversation)
 class ConversationAdmin(RecordAdmin):
     list_display = ("name", "run_count", "tenant", "used")
+    used = moment_column("updated_at", "last used")
     ordering = ("-updated_at", "-id")
     search_fields = ("id",)
     search_help_text = "Words that were said, or an id"
@@ -43,25 +46,21 @@ class ConversationAdmin(RecordAdmin):
     def run_count(self, conversation: Any) -> int:
         return conversation.run_total or 0
 
-    @admin.display(description="last used")
-    def used(self, conversation: Conversation) -> str:
-        return markup.moment(conversation.updated_at)
-
     def _hits(self, request: HttpRequest) -> dict[str, Hit]:
         """Each conversation's latest match."""
         if "hits" not in request.__dict__:
-            hits = message_search(query=request.GET["q"].strip()[:200], limit=SEARCHED_MESSAGES, tenant=None)
+            hits = messages_matching(request.GET["q"])
             request.__dict__["hits"] = {hit.conversation_id: hit for hit in reversed(hits)}
         found: dict[str, Hit] = request.__dict__["hits"]
         return found
 
     def get_search_results(self, request: HttpRequest, conversations: Any, term: str) -> Any:
-        return conversations.filter(
-            id__in={term.strip(), *self._hits(request)}
-        ) if term.strip() else conversations, False
+        if term := term.strip():
+            conversations = conversations.filter(id__in={term, *self._hits(request)})
+        return conversations, False
 
     def get_list_display(self, request: HttpRequest) -> Any:
-        if not (term := request.GET.get("q", "").strip()[:200]):
+        if not (term := request.GET.get("q", "").strip()[:MAX_SEARCH_CHARACTERS]):
             return self.list_display
 
         def match(conversation: Conversation) -> str:

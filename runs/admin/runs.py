@@ -9,14 +9,17 @@ from django.template.defaultfilters import pluralize
 
 from conversations.models import Conversation, Message, Price
 from conversations.providers import model_resolve, models_configured
-from conversations.search import message_search
+from conversations.search import Hit, message_search
 from harness_site.caller import DEFAULT_TENANT
 from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, caller_of, posted, subpage, verb
+from harness_site.ui.base import RecordAdmin, subpage, verb
+from harness_site.ui.callers import caller_of
+from harness_site.ui.columns import moment_column, pill_column
+from harness_site.ui.fields import posted
 from harness_site.ui.markup import url_of
 from runs import services
 from runs.admin.consent import SHOWN_CARDS, approval_cards
@@ -33,12 +36,18 @@ from runs.questions import question_answer, question_pending
 from runs.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
+MAX_SEARCH_CHARACTERS = 200
 SEARCHED_MESSAGES = 200
 DIFF_PAGE_BYTES = 200_000
 
 
 def brief_runs() -> Any:
     return Run.objects.defer(*LARGE_FIELDS).order_by("-id")
+
+
+def messages_matching(term: str) -> list[Hit]:
+    """The latest, of every tenant."""
+    return message_search(query=term.strip()[:MAX_SEARCH_CHARACTERS], limit=SEARCHED_MESSAGES, tenant=None)
 
 
 class ModelFilter(admin.SimpleListFilter):
@@ -63,6 +72,8 @@ class RunAdmin(RecordAdmin):
     }
     add_form_template = "runs/start.html"
     list_display = ("task", "state", "model", "steps", "cost", "started")
+    state = pill_column("status")
+    started = moment_column("created_at", "started")
     list_defer = LARGE_FIELDS
     list_filter = ("status", ModelFilter)
     search_fields = ("id",)
@@ -75,20 +86,13 @@ class RunAdmin(RecordAdmin):
     def task(self, run: Run) -> str:
         return markup.two_lines(shorten(run.prompt, 140), f"{run.id}{' · subagent' if run.parent_id else ''}")
 
-    @admin.display(description="status")
-    def state(self, run: Run) -> str:
-        return markup.pill(run.status)
-
     def cost(self, run: Run) -> str:
         return markup.usd(run.cost_usd)
-
-    def started(self, run: Run) -> str:
-        return markup.moment(run.created_at)
 
     def get_search_results(self, request: HttpRequest, runs: Any, term: str) -> Any:
         if not (term := term.strip()):
             return runs, False
-        hits = message_search(query=term[:200], limit=SEARCHED_MESSAGES, tenant=None)
+        hits = messages_matching(term)
         return runs.filter(id__in={term, *(hit.run_id for hit in hits)}), False
 
     def home(self, request: HttpRequest) -> dict[str, Any]:

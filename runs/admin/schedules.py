@@ -12,7 +12,9 @@ from harness_site.errors import Forbidden
 from harness_site.schemas import parser_for
 from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, RecordAdmin, caller_of, delegate_of
+from harness_site.ui.base import HarnessAdmin, RecordAdmin
+from harness_site.ui.callers import caller_of, delegate_of
+from harness_site.ui.columns import moment_column, pill_column
 from harness_site.ui.fields import JsonField, TextField, line_field
 from runs.admin.consent import asker_link
 from runs.models import Delivery, Schedule
@@ -39,6 +41,7 @@ class ScheduleAdmin(HarnessAdmin):
     about = "Each starts a run or a recipe at set times, as whoever made it."
     form = ScheduleForm
     list_display = ("schedule", "state", "next_time", "last_time")
+    next_time = moment_column("next_at", "next time")
     list_defer = ("params",)
     search_fields = ("name",)
     ordering = ("-id",)
@@ -66,9 +69,6 @@ class ScheduleAdmin(HarnessAdmin):
 
     def made_by(self, schedule: Schedule) -> str:
         return schedule.caller.key
-
-    def next_time(self, schedule: Schedule) -> str:
-        return markup.moment(schedule.next_at)
 
     def last_time(self, schedule: Schedule) -> str:
         return asker_link(schedule.last_id, markup.moment(schedule.last_at))
@@ -101,18 +101,13 @@ class ScheduleAdmin(HarnessAdmin):
 class DeliveryAdmin(RecordAdmin):
     about = "A run that has a webhook_url announces its end there."
     list_display = ("delivery", "state", "attempts", "created")
+    state = pill_column("status")
+    created = moment_column("created_at", "created")
     list_defer = ("body",)
     list_filter = ("status",)
 
     def delivery(self, delivery: Delivery) -> str:
         return markup.two_lines(delivery.run_id, shorten(delivery.error, 200) or delivery.id)
-
-    @admin.display(description="status")
-    def state(self, delivery: Delivery) -> str:
-        return markup.pill(delivery.status)
-
-    def created(self, delivery: Delivery) -> str:
-        return markup.moment(delivery.created_at)
 
     def show(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
         return self.page(request, delivery, "runs/delivery.html", asker=asker_link(delivery.run_id))

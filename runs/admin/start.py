@@ -9,7 +9,7 @@ from harness_site.config import config
 from harness_site.schemas import parser_for
 from harness_site.ui.fields import Suggesting, TextField, line_field
 from runs.models import Run
-from runs.wire import RunRequest
+from runs.wire import Effort, RunRequest
 
 FIELDSETS: Any = (
     (None, {"fields": ("prompt", "folder", "in_a_clone", "model_name", "approval")}),
@@ -24,6 +24,10 @@ FIELDSETS: Any = (
         },
     ),
 )
+
+
+REQUEST_NAMES = {"folder": "workspace", "model_name": "model", "cost_limit": "max_cost_usd", "step_limit": "max_steps"}
+EFFORTS = get_args(Effort)
 
 
 def _choice(choices: dict[str, str], **options: Any) -> forms.ChoiceField:
@@ -55,24 +59,15 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         help_text="Only a superuser can turn it off.",
     )
     network = _choice({"allow": "Allow", "deny": "Deny"})
-    reasoning_effort = _choice(
-        {"": "The model's default"}
-        | {effort: effort for effort in get_args(get_args(RunRequest.__annotations__["reasoning_effort"])[0])}
-    )
+    reasoning_effort = _choice({"": "The model's default"} | {effort: effort for effort in EFFORTS})
     system_prompt = TextField(rows=3, required=False)
     conversation_id = line_field(label="Conversation", help_text="The id of one to go on with.")
 
     def request(self) -> RunRequest:
         given = {name: value for name, value in self.cleaned_data.items() if value}
-        renamed = {
-            "folder": "workspace",
-            "model_name": "model",
-            "cost_limit": "max_cost_usd",
-            "step_limit": "max_steps",
-        }
         permissions = {name: given.pop(name) for name in ("sandbox", "approval", "network") if name in given}
         kind = "worktree" if given.pop("in_a_clone", False) else None
-        terms = {renamed.get(name, name): value for name, value in given.items()}
+        terms = {REQUEST_NAMES.get(name, name): value for name, value in given.items()}
         return parser_for(RunRequest)({**terms, "permissions": permissions, "workspace_type": kind})
 
 

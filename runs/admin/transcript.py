@@ -103,10 +103,10 @@ class Transcript:
     @property
     def tail(self) -> int:
         """Where a refresh starts. An entry changes only as its calls end."""
-        changing = [entry for entry in self.entries if not all(call.result for call in entry.calls)] or self.entries[
-            -1:
-        ]
-        return changing[0].message.id if changing else 0
+        for entry in self.entries:
+            if not all(call.result for call in entry.calls):
+                return entry.message.id
+        return self.entries[-1].message.id if self.entries else 0
 
 
 def _position(request: HttpRequest, name: str) -> int | None:
@@ -118,10 +118,9 @@ def transcript_page(request: HttpRequest, messages: QuerySet[Message]) -> Transc
     """The latest messages, or those `before` or from the `start` that the request names. Pages end between steps."""
     start, before = _position(request, "start"), _position(request, "before")
     if start is None:
-        rows = list(messages.filter(**{"id__lt": before} if before else {}).order_by("-id")[: PAGE_MESSAGES + 1])
-        rows.reverse()
-        has_earlier, later = len(rows) > PAGE_MESSAGES, before
-        rows = rows[has_earlier:]
+        older = messages.filter(id__lt=before) if before else messages
+        latest = list(older.order_by("-id")[: PAGE_MESSAGES + 1])
+        rows, has_earlier, later = latest[:PAGE_MESSAGES][::-1], len(latest) > PAGE_MESSAGES, before
     else:
         rows = list(messages.filter(id__gte=start).order_by("id")[: PAGE_MESSAGES + 1])
         has_earlier, later = messages.filter(id__lt=start).exists(), None
@@ -129,7 +128,8 @@ def transcript_page(request: HttpRequest, messages: QuerySet[Message]) -> Transc
             cut = max((index for index, row in enumerate(rows) if row.role != "tool"), default=0) or PAGE_MESSAGES
             rows, later = rows[:cut], rows[cut].id
     entries = _entries(rows)
-    return Transcript(entries, (entries[0].message if entries else rows[0]).id if has_earlier and rows else None, later)
+    shown = [entry.message for entry in entries] or rows
+    return Transcript(entries, shown[0].id if has_earlier and shown else None, later)
 
 
 def _entries(rows: list[Message]) -> list[Entry]:

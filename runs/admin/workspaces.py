@@ -7,7 +7,8 @@ from django.http import HttpRequest
 
 from harness_site.db import transaction
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, OwnerOnly, caller_of
+from harness_site.ui.base import HarnessAdmin, OwnerOnly
+from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import TextField, line_field
 from runs.models import Workspace
 from runs.workspaces import workspace_add, workspace_remove

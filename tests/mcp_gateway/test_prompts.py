@@ -34,6 +34,8 @@ async def test_a_new_recipe_is_announced_and_is_a_prompt_and_a_resource(connect,
         assert (await host.call("wh_call", **told))["value"] == [{"word": 'say "7"', "n": 7}]
         for params in ({"name": name}, {"name": name, "arguments": {"word": "a", "typo": "b"}}, {"name": "none"}):
             assert (await host.request("prompts/get", params))["error"]["code"] == -32602
+        mistyped = await host.request("prompts/get", {"name": name, "arguments": {"word": "a", "n": "seven"}})
+        assert mistyped["error"]["message"] == "The parameter n takes JSON, such as 1."
 
         uri = f"harness://recipes/{name}"
         assert uri in [entry["uri"] for entry in (await host.result("resources/list"))["resources"]]

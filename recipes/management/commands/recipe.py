@@ -82,9 +82,10 @@ def params_parse(assignments: list[str], defaults: Json) -> Json:
         name, is_set, text = clean(assignment).partition("=")
         if not is_set:
             raise Invalid(f"--param takes NAME=VALUE, and {assignment!r} has no =.")
-        # A value has its default's type, so that `--param limit=5` is a number where 10 was.
-        is_json = name.endswith(":") or not isinstance(defaults.get(name), str | None)
-        params[name.removesuffix(":")] = json_decode(text) if is_json else text
+        if name.endswith(":"):
+            params[name.removesuffix(":")] = json_decode(text)
+        else:
+            params[name] = services.recipe_param_parse(name, text, default=defaults.get(name))
     return params
 
 
