@@ -35,7 +35,11 @@ def _run(arguments: list[str]) -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"
     from django.core.management import execute_from_command_line
 
-    execute_from_command_line(["harness", *arguments])
+    try:
+        execute_from_command_line(["harness", *arguments])
+    except BrokenPipeError:  # The reader, such as head or less, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
 
 
 def harness() -> None:

@@ -1,7 +1,9 @@
 """Starting and stopping, and what goes wrong there."""
 
 import json
+import os
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -114,3 +116,12 @@ def test_help_and_version_are_those_of_harness_and_not_of_django(new_daemon):
     assert "Print a one-time link" in listed
     assert "squashmigrations" not in listed
     assert daemon.harness("--version").stdout.startswith("1.")
+
+
+def test_a_reader_that_has_seen_enough_causes_no_traceback(new_daemon):
+    read, write = os.pipe()
+    os.close(read)
+    env = new_daemon(PYTHONUNBUFFERED=1).env
+    done = subprocess.run([BIN / "harness", "stop"], env=env, stdout=write, stderr=subprocess.PIPE, timeout=60)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (1, b"")
