@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
 from django.conf import settings
-from django.db import DatabaseError, InterfaceError, OperationalError, connection, models
+from django.db import DatabaseError, InterfaceError, InternalError, OperationalError, connection, models
 from django.db.transaction import atomic
 from django.utils import timezone
 
@@ -26,6 +26,8 @@ T = TypeVar("T")
 IS_SQLITE = "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
 OUTAGE = (OperationalError, InterfaceError)
 """The database is down, full or locked. That is no fault of the work in hand, which can go on later."""
+DROPPED_OR_READ_ONLY = ("25P03", "25006")
+"""PostgreSQL's codes for two outages that psycopg does not class as such."""
 WRITER_LOCK = 0x4861726E  # Any number serves, as long as every process uses the same.
 RECONNECT_SECONDS = 0.25
 
@@ -87,11 +89,16 @@ def transaction(*, shared: bool = False) -> Iterator[None]:
     append rows, and may change rows only in this order: its own work's, its ancestors' from the nearest, the day's
     spend. It must not contain one that is not shared.
     """
-    with _writer, atomic():
-        if not IS_SQLITE:
-            _lock(shared=shared and config.is_scaled_out)
-        _thread.has_begun = True
-        yield
+    try:
+        with _writer, atomic():
+            if not IS_SQLITE:
+                _lock(shared=shared and config.is_scaled_out)
+            _thread.has_begun = True
+            yield
+    except InternalError as error:
+        if getattr(error.__cause__, "sqlstate", "") in DROPPED_OR_READ_ONLY:
+            raise OperationalError(*error.args) from error
+        raise
 
 
 def _lock(*, shared: bool) -> None:

@@ -214,6 +214,8 @@ class Execution(Session):
     async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:
         if not tool.repeatable:
             await self._save(has_begun=True)
+            if self.lease and not self.lease.is_sure():  # This process may have been frozen since that commit.
+                await self._save()
         yield
 
     @asynccontextmanager

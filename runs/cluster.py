@@ -8,7 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psycopg
 from django.db import OperationalError
@@ -18,12 +18,10 @@ from procrastinate.contrib.django.utils import connector_params
 from procrastinate.exceptions import ConnectorException
 
 from harness_site.config import config
-from harness_site.db import OUTAGE, db, now, query, transaction
+from harness_site.db import db, now, query, transaction
 from runs import leases
 from runs.models import Leased
-
-if TYPE_CHECKING:
-    from runs.supervisor import Crew
+from runs.supervisor import Crew, duties_keep_up, setback_log
 
 logger = logging.getLogger(__name__)
 
@@ -65,20 +63,28 @@ def _tidy(kinds: Sequence[type[Leased]]) -> None:
         tickets_issue(kind, due - issued.get(_queue(kind), 0))
 
 
-async def _redeem(crew: "Crew") -> None:
+async def _redeem(crew: Crew) -> None:
+    await crew.room()
     # Chosen inside the transaction, or two processes would both choose the oldest.
     await crew.take(partial(transaction()(leases.claim), limit=1))
     await crew.room()  # Until then this process fetches no other ticket.
 
 
-async def work(crews: Sequence["Crew"], duties: Callable[[], Awaitable[None]]) -> None:
+async def _autocommit(connection: psycopg.AsyncConnection) -> None:
+    """Else a process could freeze with its rows locked, and `_tidy` would wait for it with everyone behind."""
+    await connection.set_autocommit(True)
+
+
+async def work(crews: Sequence[Crew]) -> None:
     """Take a share of the work, for ever."""
     while True:
-        connector = PsycopgConnector(kwargs=connector_params("default"), min_size=1, max_size=4, timeout=5)
+        connector = PsycopgConnector(
+            kwargs=connector_params("default"), configure=_autocommit, min_size=1, max_size=4, timeout=5
+        )
         tickets, clock = App(connector=connector), App(connector=connector)
         for crew in crews:
             _register(tickets, _queue(crew.kind), _queue(crew.kind), partial(_redeem, crew))
-        _register(clock, DUTIES, CLOCK, duties)
+        _register(clock, DUTIES, CLOCK, duties_keep_up)
         tick = _register(clock, "tick", CLOCK, partial(db, _tidy, [crew.kind for crew in crews]), queueing_lock="tick")
         clock.periodic(cron="* * * * * *")(tick)
         workers = []
@@ -105,7 +111,7 @@ def _register(app: App, name: str, queue: str, function: Callable[[], Awaitable[
         try:
             await function()
         except Exception as error:
-            logger.warning("%s failed: %s", name, error, exc_info=not isinstance(error, OUTAGE))
+            setback_log(name, error)
 
     return task
 

@@ -121,4 +121,6 @@ class RunSession(Session):
             self.run.progress.begun.add(call.id)
             self.journal.changed("progress")
             await self.journal.commit()
+            if not self.lease.is_sure():  # This process may have been frozen since that commit.
+                await self.journal.commit()
         yield

@@ -39,10 +39,14 @@ _tasks: set[asyncio.Task[None]] = set()
 _crews: dict[type[Leased], "Crew"] = {}
 
 
+def setback_log(what: str, error: BaseException) -> None:
+    logger.error("%s failed, and will be tried again: %s", what, error, exc_info=not isinstance(error, OUTAGE))
+
+
 def failure_log(task: asyncio.Task[Any]) -> None:
     error = None if task.cancelled() else task.exception()
     if isinstance(error, OUTAGE):
-        logger.warning("The database failed, so this work will be taken up again: %s", error)
+        setback_log(task.get_name(), error)
     elif error and not isinstance(error, LeaseLost):
         logger.error("%s failed", task.get_name(), exc_info=error)
 
@@ -72,8 +76,8 @@ class Crew:
                 asked_at = time.monotonic()
                 try:
                     kept = await db(leases.renew, self.kind, list(held))
-                except OUTAGE as error:
-                    logger.warning("Cannot keep work: %s", error)
+                except Exception as error:
+                    setback_log("Keeping leases", error)
                     continue
                 for work_id, lease in held.items():
                     if work_id in kept:
@@ -89,8 +93,8 @@ class Crew:
                 try:
                     if await self.take(partial(leases.claim, limit=free)) == free:
                         continue
-                except OUTAGE as error:
-                    logger.warning("Cannot take work: %s", error)
+                except Exception as error:
+                    setback_log("Taking work", error)
                 await listener.wait(min(TICK_SECONDS, config.lease_seconds / 4))
 
     async def room(self) -> int:
@@ -130,8 +134,7 @@ async def _keep_up(duty: Callable[[], Awaitable[None]]) -> None:
         try:
             await duty()
         except Exception as error:
-            is_a_bug = not isinstance(error, OUTAGE)
-            logger.error("%s failed, and will be tried again: %s", duty.__name__, error, exc_info=is_a_bug)
+            setback_log(duty.__name__, error)
             await asyncio.sleep(5 * TICK_SECONDS)
         await asyncio.sleep(TICK_SECONDS)
 
@@ -161,7 +164,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
         elif not web_only:
             from runs import cluster
 
-            spawn(cluster.work(list(_crews.values()), duties_keep_up))
+            spawn(cluster.work(list(_crews.values())))
         try:
             yield
         finally:

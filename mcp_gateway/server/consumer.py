@@ -24,6 +24,7 @@ SESSION_HEADER = surfaces.SESSION_HEADER.encode()
 MAX_WAIT_HEADER = surfaces.MAX_WAIT_HEADER.encode()
 FOLDER_HEADER = surfaces.FOLDER_HEADER.encode()
 MIRRORED_HEADERS = {name: name.encode() for name in ("mcp-protocol-version", "mcp-method", "mcp-name")}
+MAX_UNREAD_NOTIFICATIONS = 10_000  # A client that does not read loses further ones, and never an answer.
 JSON_TYPE = (b"content-type", b"application/json")
 MALFORMED = {rpc.PARSE_ERROR, rpc.INVALID_REQUEST, rpc.HEADER_MISMATCH, rpc.MISSING_CAPABILITY, rpc.UNSUPPORTED_VERSION}
 STATELESS_STATUS = {rpc.METHOD_NOT_FOUND: 404, rpc.INVALID_PARAMS: 400}
@@ -167,7 +168,9 @@ class McpConsumer(LeanConsumer):
         return self._outbox
 
     def _send(self, message: Any) -> None:
-        self._start_streaming().put_nowait(_event(message))
+        outbox = self._start_streaming()
+        if outbox.qsize() < MAX_UNREAD_NOTIFICATIONS or isinstance(message, list) or "id" in message:
+            outbox.put_nowait(_event(message))
 
     async def _stream(self) -> None:
         assert self._outbox

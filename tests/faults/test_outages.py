@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from harness_site.db import OUTAGE, query, transaction
 from tests.faults.team import SETTINGS, busy_team
 from tests.runs.test_resume import assert_log_is_whole
 from tests.support import servers
@@ -83,6 +84,18 @@ def test_the_database_drops_a_process_that_freezes_in_a_transaction(new_daemon):
 
     assert daemon.run("Hello.")["output"] == "Done."
     assert frozen.process.poll() is None
+
+
+@pytest.mark.django_db(transaction=True)
+def test_to_that_process_it_is_an_outage_and_no_bug():
+    def dawdle():
+        with transaction():
+            query("SELECT set_config('idle_in_transaction_session_timeout', '1', true)")
+            time.sleep(0.5)
+            query("SELECT 1")
+
+    with pytest.raises(OUTAGE):
+        dawdle()
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["postgresql", "redis"])
