@@ -125,3 +125,8 @@ def test_a_reader_that_has_seen_enough_causes_no_traceback(new_daemon):
     done = subprocess.run([BIN / "harness", "stop"], env=env, stdout=write, stderr=subprocess.PIPE, timeout=60)
     os.close(write)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_a_home_that_cannot_be_made_is_named_with_the_fix(new_daemon, tmp_path):
+    (tmp_path / "file").touch()
+    assert "set HARNESS_HOME" in refusal(new_daemon(HARNESS_HOME=tmp_path / "file" / "home"), "serve")

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.mcp_gateway.apps.conftest import Gateway
 from tests.support.daemon import MODEL_KEY, eventually
 from tests.support.model_server import call, say
 from tests.support.upstream import PNG, stdio
@@ -301,15 +300,13 @@ def test_harness_is_refused_as_its_own_upstream(gateway):
     assert gateway.admin.get("/v1/mcp/servers").json() == {"servers": []}
 
 
-def test_another_harness_is_an_upstream_and_a_circle_of_two_comes_to_an_end(gateway, new_daemon):
-    other = Gateway(new_daemon(HARNESS_MAX_SUBAGENT_DEPTH=1).start())
-    for near, far in ((gateway, other), (other, gateway)):
-        headers = {"Authorization": f"Bearer {far.daemon.token}"}
-        near.add({"name": "far", "url": f"{far.daemon.url}/mcp/all", "headers": headers})
-    assert gateway.value("far.list_runs")["runs"] == []
+def test_another_harness_is_an_upstream_and_is_told_how_deep_a_call_is(gateway, daemon):
+    def list_runs(depth):
+        params = {"name": "wh_call", "arguments": {"tool": "far.list_runs"}, "_meta": {"io.webharness/depth": depth}}
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        return gateway.daemon.http.post("/mcp/gateway", json=message).json()["result"]["structuredContent"]
 
-    def there(tool, args):
-        return {"tool": "far.wh_call", "args": {"tool": tool, "args": args}}
+    gateway.add({"name": "far", "url": f"{daemon.url}/mcp", "headers": {"Authorization": f"Bearer {daemon.token}"}})
 
-    assert gateway.tool("wh_call", **there("far.list_runs", {}))["ok"]
-    assert "too_deep" in gateway.tool("wh_call", **there(**there("far.list_runs", {})))["error"]["body"]
+    assert "runs" in list_runs(2)["value"]
+    assert "too_deep" in list_runs(3)["error"]["body"]
