@@ -105,6 +105,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """A prompt, steering message or answer."""
     max_intent_bytes: Count = 4096
     """An intent given to `wh_do`."""
+    max_tool_output_bytes: Annotated[int, Meta(ge=1000, le=90_000)] | None = None
+    """What a catalog tool shows at a time. Default: 50,000, and 7,000 over `mcp_stdio`, since some hosts cut more."""
     max_page_size: Count = 200
     """Items in one page of a list."""
     max_queued_runs: Count = 10_000

@@ -202,10 +202,10 @@ def _narrowed(caller: Caller, request: RunRequest) -> Caller:
     )
 
 
-def run_continue(*, caller: Caller, run_id: str, prompt: str) -> Run:
-    """Start the conversation's next run, with this one's settings."""
+def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False) -> Run:
+    """Start the conversation's next run, with this one's settings. With `queue`, even before this one has ended."""
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
-    if not run.has_ended:
+    if not (run.has_ended or queue):
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
     same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
     if len(run.caller.lineage) > 1:

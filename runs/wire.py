@@ -27,7 +27,7 @@ DESCRIPTIONS = {
     "prompt, so give the whole task. Returns a run_id at once; then wait for the run.",
     "get_run_status": "A run's status, output, cost, changed files, and any question or approval that it waits for.",
     "wait_for_run": "Wait until a run ends or needs a person, and return its status. If timed_out, call again.",
-    "continue_run": "Follow up on an ended run in the same conversation, or answer a run's question. "
+    "continue_run": "Follow up on a run in the same conversation, or answer a run's question. "
     "Wait on the run_id returned.",
     "list_runs": "List runs, newest first.",
     "steer_run": "Give an active run more guidance. The agent reads it before its next step.",

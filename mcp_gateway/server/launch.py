@@ -5,12 +5,15 @@ import asyncio
 import gc
 
 from harness_site.caller import HOME_CALLER
+from harness_site.config import config
 from mcp_gateway.server import stdio, surfaces
 from mcp_gateway.server.bridge import Bridge
 from mcp_gateway.server.connection import Connection
 from mcp_gateway.server.daemon import Daemon
 from mcp_gateway.server.proxy import Proxy
 from runs.tool import Session
+
+HOST_OUTPUT_BYTES = 7_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +37,8 @@ def run_without_django(arguments: list[str]) -> bool:
         return False
     stdio.claim()  # Before any more code is loaded, and can print.
     gc.disable()  # Until `stdio.serve`: loading makes little garbage, and looking for it slows the start.
+    # Before the tools are loaded, whose descriptions state it.
+    config.max_tool_output_bytes = config.max_tool_output_bytes or HOST_OUTPUT_BYTES
     if options.mode:
         asyncio.run(relay(options.mode, start=options.start))
     return bool(options.mode)

@@ -18,6 +18,10 @@ class PromptBody(Args):
     prompt: str
 
 
+class ContinueBody(PromptBody):
+    queue: bool = False
+
+
 class AnswersBody(Args):
     answers: dict[str, str | list[str]] | str
 
@@ -109,9 +113,11 @@ class CancelApi(APIView):
 
 class ContinueApi(APIView):
     @endpoint(202)
-    def post(self, caller: Caller, run_id: str, body: PromptBody) -> wire.Started:
-        """Start the conversation's next run, with this one's settings."""
-        return watch.run_started(services.run_continue(caller=caller, run_id=run_id, prompt=body.prompt))
+    def post(self, caller: Caller, run_id: str, body: ContinueBody) -> wire.Started:
+        """Start the conversation's next run, with this one's settings. Until this one has ended, only with `queue`."""
+        return watch.run_started(
+            services.run_continue(caller=caller, run_id=run_id, prompt=body.prompt, queue=body.queue)
+        )
 
 
 class RunCompactApi(APIView):

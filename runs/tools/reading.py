@@ -20,7 +20,7 @@ MAX_ENTRIES = 500
 class ReadArgs(Args):
     path: Annotated[str, Meta(description="Relative to the workspace, or absolute.")]
     offset: Annotated[int, Meta(ge=0, le=2**31, description="The first line to show, counted from 1.")] = 1
-    limit: Annotated[int, Meta(ge=0, description="How many lines to show.")] = truncate.MAX_LINES
+    limit: Annotated[int, Meta(ge=0, description="How many lines to show.")] | None = None
 
 
 @registry.tool(
@@ -51,13 +51,14 @@ def _read(root: paths.Root, args: ReadArgs) -> str | Result:
                 code="binary",
             )
         file.seek(0)
-        return _page(file, max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES))
+        # Whoever asks for a number of lines is ready for more than the default.
+        room = max(truncate.MAX_BYTES, truncate.ROOMY_BYTES if args.limit else 0)
+        return _page(file, max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES), room)
 
 
-def _page(file: BinaryIO, first: int, limit: int) -> str:
+def _page(file: BinaryIO, first: int, limit: int, room: int) -> str:
     """Reads no further than it shows, and never holds a whole line, so a file of any size is safe."""
     shown: list[str] = []
-    room = truncate.MAX_BYTES
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="\n") as text:
         for number in itertools.count(1):
             if not (line := text.readline(MAX_LINE_CHARACTERS + 2)):
@@ -71,7 +72,7 @@ def _page(file: BinaryIO, first: int, limit: int) -> str:
                 line = line[:MAX_LINE_CHARACTERS] + "… [line cut; a shell command can show the rest]"
             line = f"{number}\t{line}"
             room -= len(line.encode()) + 1
-            if room < 0 or len(shown) == limit:
+            if (room < 0 and shown) or len(shown) == limit:
                 shown.append(f"[Lines {first}-{number - 1} shown, and there are more. Go on with offset={number}.]")
                 break
             shown.append(line)

@@ -51,7 +51,7 @@ async def continue_run(call: Call, args: wire.ContinueArgs) -> wire.Started:
         await db(question_answer, caller=call.caller, run_id=run.id, answers=args.prompt)
         run.status = Run.Status.RUNNING
     else:
-        run = await db(services.run_continue, caller=call.caller, run_id=run.id, prompt=args.prompt)
+        run = await db(services.run_continue, caller=call.caller, run_id=run.id, prompt=args.prompt, queue=True)
     return watch.run_started(run)
 
 

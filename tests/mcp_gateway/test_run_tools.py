@@ -216,3 +216,14 @@ async def test_a_run_is_a_task_for_a_stateless_client_with_the_extension(connect
         assert (ended["status"], value(ended["result"])["output"]) == ("completed", "Tasked.")
     async with connect("/mcp", era=STATELESS) as host:
         assert (await host.request("tasks/get", task))["error"]["code"] == -32021
+
+
+@pytest.mark.parametrize("way", ["/mcp/all", "proxy"])
+async def test_a_follow_up_to_a_working_run_waits_its_turn(connect, model, way):
+    hold = Hold()
+    async with connect(way) as host:
+        first = await host.call("start_run", prompt=model.script(say("One.", hold=hold), say("Two.")).prompt)
+        second = await host.call("continue_run", run_id=first["run_id"], prompt="And then this.")
+        assert (second["status"], second["conversation_id"]) == ("queued", first["conversation_id"])
+        hold.release()
+        assert (await host.call("wait_for_run", run_id=second["run_id"]))["output"] == "Two."

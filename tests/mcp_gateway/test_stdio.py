@@ -58,6 +58,14 @@ async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(
         await host.call("write", path="big.txt", content=text)
         assert (workspace / "big.txt").read_text(encoding="utf-8") == text
         assert "Đ\u2028" in await host.call("bash", command="cat; head -c 5 big.txt")
+        assert (await host.call("bash", command="seq 20000 | tee numbers")).count("\n") > 1000
+        for tool, arguments in {
+            "read": {"path": "numbers"},
+            "bash": {"command": "cat big.txt"},
+            "grep": {"pattern": ".", "limit": 2000},
+        }.items():
+            assert 6000 < len((await host.call(tool, **arguments)).encode()) < 8000
+        assert "2000\t2000" in await host.call("read", path="numbers", limit=2000)
         assert (await host.failure("read", path="../noisy/sitecustomize.py"))["message"]
         assert "[ ] Plan" in await host.call("todos", todos=[{"text": "Plan"}])
         assert (await host.failure("AskUserQuestion", questions=[{"question": "Why?"}]))["code"] == "needs_a_run"
