@@ -50,7 +50,7 @@ def tokens_used(turns: Sequence[Turn]) -> int:
     total = 0
     for turn in reversed(turns):
         if turn.role == "assistant" and turn.usage:
-            return total + turn.usage.prompt_tokens + turn.usage.completion_tokens
+            return total + turn.usage.total_tokens
         total += tokens_estimate(turn)
     return total
 
@@ -128,7 +128,7 @@ def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
     results = {turn.call_id: index for index, turn in enumerate(turns) if turn.role == "tool"}
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     last_reply = replies[-1] if replies else -1
-    if unread := [index for index in range(last_reply + 1, len(turns)) if turns[index].role == "user"]:
+    if unread := [index for index in range(last_reply + 1, len(turns)) if turns[index].role in ("user", "note")]:
         cut = min(cut, unread[-1])
     for index in reversed(replies):
         # A run may yet append the results of the last reply's calls.

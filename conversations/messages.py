@@ -32,11 +32,16 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     billed_usd: float | None = None
     """What the provider says that it charged, where it says."""
 
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
 
 class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One message."""
 
-    role: Literal["user", "assistant", "tool", "summary"]
+    role: Literal["user", "assistant", "tool", "summary", "note"]
+    """A note is Harness's own word to the model. It is sent as the user's, as a summary is."""
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""

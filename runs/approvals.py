@@ -176,10 +176,16 @@ def approval_approve(*, caller: Caller, approval_id: str, remember: str = Rememb
     terms = {"key": approval.key, "tool": approval.grant, "fingerprint": approval.fingerprint, "given_by": by}
     if remember != Remember.ONCE:
         # For "always" too: a run's own approval policy overrides the key's grants, and only this quiets it.
-        grant_give(caller=caller, only_for=(approval.lineage.split() or [approval.asked_by])[0], **terms)
+        grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)
     if remember == Remember.ALWAYS or (remember == Remember.ONCE and approval.is_remembered):
         grant_give(caller=caller, only_for="", **terms)
     return approval
+
+
+def _outermost_asker(approval: Approval) -> str:
+    """A run that has ended, as a schedule's maker has, would never end a grant that is given for it."""
+    active = Run.objects.filter(id__in=approval.lineage.split(), status__in=Run.UNFINISHED)
+    return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
 
 
 @transaction()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from django.db.models import F
 
@@ -13,47 +14,62 @@ from runs.models import DailySpend, Run
 
 CostStatus = Run.CostStatus
 SPEND_FIELDS = (
-    *("prompt_tokens", "completion_tokens", "cache_read_tokens"),
-    *("last_turn_tokens", "last_turn_usd", "own_usd", "cost_status"),
+    "prompt_tokens",
+    "completion_tokens",
+    "cache_read_tokens",
+    "last_turn_tokens",
+    "last_turn_usd",
+    "own_usd",
 )
 
 
-def spend_add(run: Run, turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> None:
-    """Add a model's turn to the run's totals, in memory."""
-    usage = turn.usage or Usage()
-    run.prompt_tokens += usage.prompt_tokens
-    run.completion_tokens += usage.completion_tokens
-    run.cache_read_tokens += usage.cache_read_tokens
-    run.last_turn_tokens = usage.prompt_tokens + usage.completion_tokens
-    run.last_turn_usd = turn_cost(turn, pricing, sent)
-    run.own_usd += run.last_turn_usd
-    if not pricing.known:
-        run.cost_status = CostStatus.UNPRICED_MODEL
-    elif not turn.usage:
-        run.cost_status = CostStatus.PROVIDER_UNREPORTED
-    elif run.cost_status == CostStatus.PENDING:
-        run.cost_status = CostStatus.AVAILABLE
+class Spend(NamedTuple):
+    """What one reply of a model's took."""
 
-
-def turn_cost(turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> float:
+    usage: Usage
+    usd: float
     """What counts toward the caps. Unreported use is not free: a guess stands in, and is never shown as the cost."""
-    return pricing.cost(turn.usage or Usage(_guess_tokens(sent), _guess_tokens([turn]))) or 0
+    status: CostStatus
+
+
+def spend_of(turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> Spend:
+    usd = pricing.cost(turn.usage or Usage(_guess_tokens(sent), _guess_tokens([turn]))) or 0
+    status = CostStatus.AVAILABLE if turn.usage else CostStatus.PROVIDER_UNREPORTED
+    return Spend(turn.usage or Usage(), usd, status if pricing.known else CostStatus.UNPRICED_MODEL)
 
 
 def _guess_tokens(turns: Sequence[Turn]) -> int:
     return sum(len(turn.content) + sum(len(call.arguments) for call in turn.tool_calls) for turn in turns) // 4
 
 
-def spend_store(*, model: str, cost_usd: float, tokens: int, ancestors: Sequence[str] = ()) -> None:
+def spend_add(run: Run, spend: Spend) -> None:
+    """Add to the run's totals, in memory."""
+    run.prompt_tokens += spend.usage.prompt_tokens
+    run.completion_tokens += spend.usage.completion_tokens
+    run.cache_read_tokens += spend.usage.cache_read_tokens
+    run.last_turn_tokens, run.last_turn_usd = spend.usage.total_tokens, spend.usd
+    run.own_usd += spend.usd
+    if spend.status != CostStatus.AVAILABLE or run.cost_status == CostStatus.PENDING:
+        run.cost_status = spend.status
+
+
+def delegated_load(run: Run) -> None:
+    """Read what `spend_store` has charged to the run for others. Its own changes must be stored first."""
+    statement = f"SELECT delegated_usd, cost_status FROM {Run._meta.db_table} WHERE id = %s"
+    [(run.delegated_usd, run.cost_status)] = query(statement, run.id)
+
+
+def spend_store(spend: Spend, *, model: str, ancestors: Sequence[str] = ()) -> None:
     """Charge the day, and the runs that started the spender."""
+    unknown = {} if spend.status == CostStatus.AVAILABLE else {"cost_status": spend.status}
     for run_id in reversed(ancestors):  # The order that a shared transaction must keep.
-        Run.objects.filter(id=run_id).update(delegated_usd=F("delegated_usd") + cost_usd)
+        Run.objects.filter(id=run_id).update(delegated_usd=F("delegated_usd") + spend.usd, **unknown)
     table = DailySpend._meta.db_table
     query(
         f"INSERT INTO {table} (day, model, cost_usd, tokens) VALUES (%s, %s, %s, %s) ON CONFLICT (day, model) "
         f"DO UPDATE SET cost_usd = {table}.cost_usd + excluded.cost_usd, tokens = {table}.tokens + excluded.tokens "
         "RETURNING 1",
-        *(_today(), model, cost_usd, tokens),
+        *(_today(), model, spend.usd, spend.usage.total_tokens),
     )
 
 

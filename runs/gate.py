@@ -67,7 +67,7 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
 
     grant = tool.full_name if not ask else f"{tool.app}.{ask.grant}" if ask.grant else ""
     # A run's policy takes the key's grants away; only an answer given for this very run stands against it.
-    sessions = (call.session.id, *caller.lineage[:1], *(() if by_policy else ("",)))
+    sessions = (call.session.id, *caller.lineage, *(() if by_policy else ("",)))
     if grant and await grant_holds(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
         return Decision.GRANTED, ""
 

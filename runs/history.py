@@ -45,14 +45,15 @@ async def conversation_compact(
     text_check(summary.strip() or "none", "summary")
     run = await db(_latest_run, caller, conversation_id)
     model = model_resolve(run.model if run else "")
-    before = await db(history_load, conversation_id)
+    if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
+        raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
+    before, pricing = await db(history_load, conversation_id), await pricing_get(model)
     turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary)
 
     @transaction()
     def settle() -> int:
-        if turn and turn.usage:
-            tokens = turn.usage.prompt_tokens + turn.usage.completion_tokens
-            budget.spend_store(model=model.name, cost_usd=turn.cost_usd or 0, tokens=tokens)
+        if turn and turn.model:
+            budget.spend_store(budget.spend_of(turn, pricing, before), model=model.name, ancestors=caller.lineage)
         if turn and (active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first()):
             steer_post(active, "")
         return len(history_load(conversation_id))

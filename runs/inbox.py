@@ -65,7 +65,11 @@ async def collect(session: RunSession) -> None:
         return
     for steer in steers:
         if steer.text:
+            if session.history[-1].role == "assistant":  # That answer is whole, and the next is a new one.
+                run.progress.unfinished.clear()
+                session.journal.changed("progress")
             session.add(Turn(role="user", content=steer.text, step=run.steps))
             session.journal.emit("steering.received", message=steer.text)
     session.journal.write(Steer.objects.filter(id__in=[steer.id for steer in steers]).delete)
-    session.history = await session.journal.commit(lambda: history_load(run.conversation_id), shared=True)
+    await session.commit_step()
+    session.history = await db(history_load, run.conversation_id)

@@ -9,9 +9,10 @@ from django.utils import timezone
 
 from conversations.history import history_append
 from conversations.messages import Turn
-from harness_site.db import db, transaction
+from harness_site.db import OUTAGE, db, transaction
 from runs.events import Entry, event_next, events_store
-from runs.leases import Lease
+from runs.leases import Lease, LeaseLost
+from runs.lifecycle import run_give_up
 from runs.models import Run
 from runs.supervisor import failure_log, spawn
 
@@ -76,6 +77,12 @@ class Journal:
         task.add_done_callback(failure_log)
         return await asyncio.shield(task)
 
+    async def give_up(self) -> None:
+        try:
+            await db(run_give_up, self._run.id, self._lease.epoch)
+        finally:
+            self._lease.abandon()
+
     def close(self) -> None:
         if self._timer:
             self._timer.cancel()
@@ -111,7 +118,9 @@ class Journal:
 
             try:
                 return await db(store)
+            except (LeaseLost, *OUTAGE):
+                self._lease.abandon()  # A later commit would leave a gap in the log.
+                raise
             except Exception:
-                # A later commit would leave a gap in the log.
-                self._lease.abandon()
+                await self.give_up()
                 raise

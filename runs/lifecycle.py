@@ -5,7 +5,8 @@ import msgspec
 from conversations.models import Conversation
 from harness_site import bus, db
 from harness_site.db import query
-from runs import leases
+from harness_site.errors import internal_error
+from runs import budget, leases
 from runs.approvals import approvals_withdraw
 from runs.events import conversation_topic, event_next, events_store, status_topic
 from runs.grants import grants_end
@@ -53,9 +54,22 @@ def run_interrupt(run_id: str) -> bool:
     return True
 
 
+@db.transaction()
+def run_give_up(run_id: str, epoch: int) -> None:
+    """The owner met a fault that the next would meet again, after paying for the same step.
+
+    So the next owner only closes the run's calls and hands over its work. If even that fails, the run just ends.
+    """
+    unfinished = Run.objects.filter(id=run_id, epoch=epoch, status__in=Run.UNFINISHED)
+    if (run := unfinished.first()) and run.error:
+        _end(run, Ending(StopReason.ERROR, error=run.error))
+    else:
+        unfinished.update(error=internal_error().message)
+
+
 def _end(run: Run, ending: Ending) -> None:
     had_the_turn, now = run.due_at is not None, db.now()
-    [(run.delegated_usd,)] = query(f"SELECT delegated_usd FROM {Run._meta.db_table} WHERE id = %s", run.id)
+    budget.delegated_load(run)
     run.status = STATUS_AFTER.get(ending.reason, Run.Status.FAILED)
     run.stop_reason, run.output, run.error = ending.reason, ending.output, ending.error
     run.due_at, run.ended_at, run.updated_at = None, now, now
@@ -80,8 +94,6 @@ def _end(run: Run, ending: Ending) -> None:
         Question.objects.filter(run=run, answers__isnull=True).update(answers={})
         for child_id in run.subagents.filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
             run_interrupt(child_id)
-    if run.cost_status != Run.CostStatus.AVAILABLE:
-        Run.objects.filter(id__in=run.caller.lineage[:-1]).update(cost_status=run.cost_status)
     Conversation.objects.filter(id=run.conversation_id).update(updated_at=now)
     queued = f"SELECT id FROM {Run._meta.db_table} WHERE conversation_id = %s AND ended_at IS NULL ORDER BY id LIMIT 1"
     if had_the_turn and (following := query(queued, run.conversation_id)):

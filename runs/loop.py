@@ -17,7 +17,7 @@ from conversations.prices import pricing_get
 from conversations.providers import ContextOverflow, Reply, Request, ToolSpec, model_resolve
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
-from runs import budget, desktop, inbox, lifecycle, registry, repetition
+from runs import desktop, inbox, lifecycle, registry, repetition
 from runs.calls import calls_close, calls_open, calls_run
 from runs.leases import Lease, LeaseLost
 from runs.lifecycle import Ending, StopReason
@@ -39,16 +39,12 @@ async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
     process.may_go_on.set(lease.is_sure)
     try:
-        with inbox.watching(session) as unless_cancelled:
-            limit = await run_open(session)
-            while not run.has_ended:
-                async with session.exits:
-                    ending = await unless_cancelled(_work_or_fail(session, limit))
-                ending = await workspace_leave(session, ending)
-                calls_close(session, f"The run ended ({ending.reason}) before this call did.")
-                # A steer that slips in before this commit sends the run round again.
-                await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))
-                session.has_mail = True
+        await _see_through(session)
+    except (LeaseLost, *OUTAGE):
+        raise
+    except Exception:
+        await session.journal.give_up()
+        raise
     finally:
         session.journal.close()
     logger.info("%s (%s) after %d steps", run.status, run.stop_reason, run.steps)
@@ -56,9 +52,26 @@ async def execute(run: Run, lease: Lease) -> None:
         desktop.notify(f"Harness run {run.status}", run.error or run.output)
 
 
-async def _work_or_fail(session: RunSession, limit: str) -> Ending:
+async def _see_through(session: RunSession) -> None:
+    run = session.run
+    with inbox.watching(session) as unless_cancelled:
+        await run_open(session)
+        while True:
+            async with session.exits:
+                ending = await unless_cancelled(_work_or_fail(session))
+            ending = await workspace_leave(session, ending)
+            calls_close(session, f"The run ended ({ending.reason}) before this call did.")
+            await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))
+            if run.has_ended:
+                return
+            session.has_mail = True  # A steer slipped in before that commit.
+
+
+async def _work_or_fail(session: RunSession) -> Ending:
+    if session.run.error:  # An earlier owner gave up.
+        return Ending(StopReason.ERROR, error=session.run.error)
     try:
-        return await _work(session, limit)
+        return await _work(session)
     except (LeaseLost, *OUTAGE):
         raise
     except HarnessError as error:
@@ -68,32 +81,31 @@ async def _work_or_fail(session: RunSession, limit: str) -> Ending:
         return Ending(StopReason.ERROR, error=internal_error().message)
 
 
-async def _work(session: RunSession, limit: str) -> Ending:
-    run, journal = session.run, session.journal
+async def _work(session: RunSession) -> Ending:
+    run, journal, unfinished = session.run, session.journal, session.run.progress.unfinished
     session.model = model_resolve(run.model)
     session.pricing = await pricing_get(session.model)
+    if run.request.allowed_tools and not run.steps:
+        await registry.server_names_check(run.caller, run.request.allowed_tools)
     await workspace_prepare(session)
     system = await asyncio.to_thread(system_prompt, run)
-    unfinished: list[str] = []
     cut_off = False
 
     while True:
-        tools = await registry.catalog(run.caller)
         if calls := calls_open(session.history):
-            await calls_run(session, calls, tools, cut_off)
+            await calls_run(session, calls, await registry.catalog(run.caller), cut_off)
             journal.emit("run.step.completed")
-            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage), shared=True)
-            tools = await registry.catalog(run.caller)
+            await session.commit_step()
         if session.has_mail:
             await inbox.collect(session)
         if session.history[-1].role == "assistant":
             return Ending(StopReason.FINISHED, output="".join([*unfinished, session.history[-1].content]))
-        if ending := _limit_ending(session, limit):
+        if ending := _limit_ending(session):
             return ending
         if session.wants_compaction or is_nearly_full(session.history, session.pricing.context_window):
             await session.compact()
 
-        reply = await _ask_model(session, system, tools)
+        reply = await _ask_model(session, system, await registry.catalog(run.caller))
         cut_off = reply.cut_off
         if reply.turn.tool_calls:
             unfinished.clear()
@@ -101,19 +113,18 @@ async def _work(session: RunSession, limit: str) -> Ending:
         journal.emit("run.step.completed")
         if cut_off or not reply.turn.content.strip():
             unfinished.append(reply.turn.content)
-            session.add(Turn(role="user", content=GO_ON, step=run.steps))
-            if len(unfinished) >= MAX_UNFINISHED_REPLIES:
-                problem = f"The model's reply was empty or cut off {len(unfinished)} times running."
-                return Ending(StopReason.ERROR, output="".join(unfinished), error=problem)
-        if unfinished or session.has_mail:
-            limit = await journal.commit(partial(budget.limit_reached, run.caller.lineage), shared=True)
+            session.add(Turn(role="note", content=GO_ON, step=run.steps))
+            await session.commit_step()
 
 
-def _limit_ending(session: RunSession, cost_limit: str) -> Ending | None:
+def _limit_ending(session: RunSession) -> Ending | None:
     run = session.run
-    if cost_limit:
-        session.journal.emit("run.cost_limit_reached", max_cost_usd=run.max_cost_usd, message=cost_limit)
-        return Ending(StopReason.COST_LIMIT, output=f"Stopped before the task was done. {cost_limit}")
+    if len(unfinished := run.progress.unfinished) >= MAX_UNFINISHED_REPLIES:
+        problem = f"The model's reply was empty or cut off {len(unfinished)} times running."
+        return Ending(StopReason.ERROR, output="".join(unfinished), error=problem)
+    if cap := session.cap_reached:
+        session.journal.emit("run.cost_limit_reached", max_cost_usd=run.max_cost_usd, message=cap)
+        return Ending(StopReason.COST_LIMIT, output=f"Stopped before the task was done. {cap}")
     if session.repetition.rounds >= repetition.STOP_AT:
         problem = f"The model repeated the same calls {session.repetition.rounds} times, with the same results."
         return Ending(StopReason.LOOP_DETECTED, error=problem)

@@ -18,8 +18,8 @@ from runs.tool import Call
 from runs.workspaces import workspace_obtain
 
 
-async def run_open(session: RunSession) -> str:
-    """Start or resume the run. Returns the cost cap that it has already reached, if any."""
+async def run_open(session: RunSession) -> None:
+    """Start or resume the run."""
     run, journal = session.run, session.journal
     if is_new := run.status == Run.Status.QUEUED:
         run.status, run.started_at = Run.Status.RUNNING, timezone.now()
@@ -31,14 +31,14 @@ async def run_open(session: RunSession) -> str:
     else:
         journal.emit("run.resumed", reason="restart")
 
-    def load() -> str:
+    def load() -> None:
         if is_new:
             bus.publish(status_topic(run.id))
         session.history = history_load(run.conversation_id)
         session.has_mail = inbox.has_steers(run)
-        return budget.limit_reached(run.caller.lineage)
+        session.cap_reached = budget.limit_reached(run.caller.lineage)
 
-    return await journal.commit(load, shared=True)
+    await journal.commit(load, shared=True)
 
 
 async def workspace_prepare(session: RunSession) -> None:

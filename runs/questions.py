@@ -12,6 +12,7 @@ from harness_site.db import db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_decode
 from runs import desktop, wire
+from runs.approvals import approvals_pending
 from runs.events import status_topic
 from runs.models import Question, Run
 from runs.services import run_get_to_direct, text_check
@@ -50,7 +51,8 @@ async def question_ask(session: RunSession, call_id: str, questions: list[wire.Q
 
 def _close(question: Question, answers: dict[str, str]) -> bool:
     # With the answer, so that whoever gave it never reads the old status.
-    Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=Run.Status.RUNNING)
+    status = Run.Status.WAITING_FOR_APPROVAL if approvals_pending(question.run_id).exists() else Run.Status.RUNNING
+    Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=status)
     bus.publish(status_topic(question.run_id))
     return bool(Question.objects.filter(id=question.id, answers__isnull=True).update(answers=answers))
 

@@ -1,5 +1,6 @@
 """Every tool, keyed by (app, name). A surface is a selection from here."""
 
+import difflib
 import functools
 import importlib
 import importlib.util
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 from django.conf import settings
 
 from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.errors import Invalid
+from harness_site.text import shorten
 from runs.tool import HARNESS_APP, Handler, Tool, define
 
 H = TypeVar("H", bound=Handler)
@@ -17,6 +20,8 @@ Source = Callable[[Caller], Awaitable[Iterable[Tool]]]
 
 CHANGED_TOPIC = "tools"
 """Published when a source's tools have changed."""
+SERVER_PREFIX = "mcp_"
+"""Begins the catalog name of each tool of an MCP server."""
 
 _built_in: dict[tuple[str, str], Tool] = {}
 _sources: list[Source] = []
@@ -72,6 +77,28 @@ async def tools(caller: Caller) -> list[Tool]:
 def is_allowed(caller: Caller, tool: Tool) -> bool:
     allowed = caller.allowed_tools
     return allowed is None or tool.catalog_name in allowed or tool.full_name in allowed
+
+
+def names_check(allowed_tools: Iterable[str]) -> None:
+    """Refuse what can name no tool. Apps come and go, so their tools' names pass."""
+    ours = [name for name in allowed_tools if name.startswith(f"{HARNESS_APP}.") or "." not in name]
+    _require([name for name in ours if not name.startswith(SERVER_PREFIX)], built_in().values())
+
+
+async def server_names_check(caller: Caller, allowed_tools: Iterable[str]) -> None:
+    """The same for the tools of MCP servers, which may first have to be listed."""
+    _require(
+        [name for name in allowed_tools if name.startswith(SERVER_PREFIX) and "." not in name], await tools(caller)
+    )
+
+
+def _require(names: Iterable[str], among: Iterable[Tool]) -> None:
+    known = {name for tool in among for name in (tool.catalog_name, tool.full_name) if name}
+    for name in names:
+        if name not in known:
+            like = difflib.get_close_matches(name := shorten(name, 100), known, n=1)
+            advice = f"Did you mean {like[0]}?" if like else "Use the names in the catalog."
+            raise Invalid(f"allowed_tools has {name!r}, and there is no such tool. {advice}", code="tool_not_found")
 
 
 async def catalog(caller: Caller) -> dict[str, Tool]:

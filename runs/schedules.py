@@ -95,6 +95,8 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
     caller.require(Scope.RUNS_WRITE)
     if sum(map(bool, (request.prompt, request.run, request.recipe))) != 1:
         raise Invalid("Give exactly one of prompt, run (a whole run request) and recipe.")
+    if caller.origin:
+        caller, request = _out_of_clone(caller, request)
     schedule = Schedule(
         id=new_id("sched"),
         tenant=caller.tenant,
@@ -120,6 +122,14 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         schedule.name = request.name or shorten(" ".join(run.prompt[:400].split()), 60)
     await db(_store, schedule)
     return schedule
+
+
+def _out_of_clone(caller: Caller, request: ScheduleRequest) -> tuple[Caller, ScheduleRequest]:
+    """Only a conversation's own runs hand over its clone's work, and the clone is deleted in time."""
+    if request.recipe:
+        raise Invalid("A run in a worktree cannot schedule a recipe, which would work in its clone. Ask the user to.")
+    run = msgspec.structs.replace(request.run or RunRequest(prompt=request.prompt), workspace_type="worktree")
+    return caller.replace(workspace=caller.origin, origin=""), msgspec.structs.replace(request, run=run)
 
 
 @transaction()

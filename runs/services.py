@@ -1,5 +1,7 @@
 """Start, find and direct runs. REST, MCP, the admin and the commands all come here."""
 
+from pathlib import Path
+
 import msgspec
 from django.utils import timezone
 
@@ -14,7 +16,8 @@ from harness_site.db import now, query, transaction
 from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
 from harness_site.paging import newest_first
 from harness_site.text import new_id, shorten
-from runs import leases, lifecycle
+from runs import leases, lifecycle, registry
+from runs.changes.worktrees import clone_keeper, has_clone
 from runs.events import event_next, events_store
 from runs.models import Run, Steer
 from runs.models.run import Progress
@@ -80,16 +83,19 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
         webhook_check(caller, request.webhook_url)
     text_check(request.prompt, "prompt")
     text_check(request.system_prompt or "none", "system_prompt")
+    if request.allowed_tools:
+        registry.names_check(request.allowed_tools)
     if caller.depth > config.max_subagent_depth:
         raise Forbidden(
             f"Runs may start runs {config.max_subagent_depth} deep (HARNESS_MAX_SUBAGENT_DEPTH). Do it yourself.",
             code="too_deep",
         )
     model = model_resolve(request.model or "")
-    if request.max_cost_usd and not is_priced(model):
+    above = Run.objects.filter(id__in=caller.lineage).values_list("request", flat=True) if caller.lineage else ()
+    if any(each.max_cost_usd for each in (request, *above)) and not is_priced(model):
         raise Invalid(
-            f"{model.name} has no known price, so max_cost_usd cannot be enforced. Leave it out, or set the price at "
-            f"{home.base_url()}/admin/conversations/price/add/",
+            f"{model.name} has no known price, so max_cost_usd cannot be enforced. Use another model, "
+            f"leave the cap out, or set the price at {home.base_url()}/admin/conversations/price/add/",
             code="unpriced_model",
         )
     return model
@@ -110,11 +116,9 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         previous = _latest_in(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
-        if previous and not request.workspace:
+        folder, is_known = _folder_for(caller, request, previous)
+        if previous and previous.workspace == str(folder):
             stored_request.workspace_type = request.workspace_type or previous.request.workspace_type
-        folder, is_known = workspace_resolve(
-            caller=caller, wanted=request.workspace or (previous.workspace if previous else "")
-        )
         run = Run(
             id=run_id,
             conversation_id=conversation_id,
@@ -139,6 +143,15 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         run.save(force_insert=True)
         events_store([queued])
     return run
+
+
+def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tuple[Path, bool]:
+    if not previous or request.workspace not in ("", previous.workspace):
+        return workspace_resolve(caller=caller, wanted=request.workspace)
+    if previous.caller.origin and not has_clone(previous) and not caller.lineage:
+        keeper = clone_keeper(previous) or "a run that has been deleted"
+        raise Conflict(f"{previous.id} worked in the clone of {keeper}, and only that run can be continued there.")
+    return workspace_resolve(caller=caller, wanted=previous.workspace)
 
 
 def _latest_in(conversation_id: str) -> Run | None:

@@ -38,6 +38,8 @@ class RunSession(Session):
         self.has_mail = False
         """A steer may be waiting."""
         self.wants_compaction = False
+        self.cap_reached = ""
+        """The cost cap that forbids another model call, as of the last step's commit."""
         self.asking = asyncio.Lock()
         """A person is put one question at a time."""
 
@@ -46,11 +48,13 @@ class RunSession(Session):
         self.journal.add(turn)
 
     def charge(self, turn: Turn) -> None:
-        run = self.run
-        budget.spend_add(run, turn, self.pricing, self.history)
+        run, status_before = self.run, self.run.cost_status
+        spend = budget.spend_of(turn, self.pricing, self.history)
+        budget.spend_add(run, spend)
         self.journal.changed(*budget.SPEND_FIELDS)
-        spend = partial(budget.spend_store, model=run.model, cost_usd=run.last_turn_usd, tokens=run.last_turn_tokens)
-        self.journal.write(partial(spend, ancestors=run.caller.lineage[:-1]))
+        if run.cost_status != status_before:  # Or it would overwrite what a subagent has stored there.
+            self.journal.changed("cost_status")
+        self.journal.write(partial(budget.spend_store, spend, model=run.model, ancestors=run.caller.lineage[:-1]))
         self.journal.emit(
             "usage.delta",
             usage=turn.usage,
@@ -59,13 +63,18 @@ class RunSession(Session):
             cost_status=run.cost_status,
         )
 
+    async def commit_step(self) -> None:
+        """Commit, and in the same transaction look at the caps."""
+        caps = partial(budget.limit_reached, self.run.caller.lineage)
+        self.cap_reached = await self.journal.commit(caps, shared=True)
+
     async def compact(self, *, force: bool = False) -> bool:
         """Summarise the older history. Says whether that changed anything."""
         self.wants_compaction = False
         self.journal.emit("auto_compact.started", messages=len(self.history))
         await self.journal.commit()
         if summary := await compact(self.run.conversation_id, self.model, force=force):
-            if summary.usage or not summary.is_error:
+            if summary.model:
                 self.charge(summary)
             self.history = await db(history_load, self.run.conversation_id)
         self.journal.emit("auto_compact.completed", messages=len(self.history), changed=bool(summary))
@@ -114,6 +123,7 @@ class RunSession(Session):
     async def awaiting_work(self) -> AsyncIterator[None]:
         with self.lease.idle():
             yield
+        await self.journal.commit(partial(budget.delegated_load, self.run), shared=True)
 
     @asynccontextmanager
     async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:

@@ -26,7 +26,7 @@ from mcp_gateway.apps.relay import RelayedApp
 from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, specs_of_environment
 from mcp_gateway.models import ListedTool, Server, ToolRule
 from runs.images import image_block
-from runs.registry import CHANGED_TOPIC
+from runs.registry import CHANGED_TOPIC, SERVER_PREFIX
 from runs.sandbox import child_environment
 from runs.sandbox.launcher import Launch
 from runs.session import RunSession
@@ -216,7 +216,7 @@ def _tools_of(server: Server) -> list[ListedTool]:
 
 
 def _flat_name(server: str, tool: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", f"mcp_{server}_{tool}")
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{SERVER_PREFIX}{server}_{tool}")
 
 
 def _catalog_name(server: str, tool: str, taken: Counter[str]) -> str:

@@ -161,12 +161,9 @@ async def _ask(intent: Intent, model: Model, request: Request) -> Turn:
         turn = (await model.complete(request, lambda *_: None)).turn
     except HarnessError as error:
         raise Unavailable(error.message.replace("continue the run", "try again"), code="llm_unavailable") from None
-    cost_usd = budget.turn_cost(
-        turn, await pricing_get(model), [Turn(role="user", content=request.system), *request.turns]
-    )
-    tokens = turn.usage.prompt_tokens + turn.usage.completion_tokens if turn.usage else 0
-    store = transaction()(budget.spend_store)
-    await db(store, model=model.name, cost_usd=cost_usd, tokens=tokens, ancestors=intent.caller.lineage)
+    sent = [Turn(role="user", content=request.system), *request.turns]
+    spend = budget.spend_of(turn, await pricing_get(model), sent)
+    await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=intent.caller.lineage)
     return turn
 
 

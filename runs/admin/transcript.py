@@ -137,7 +137,7 @@ def _entries(rows: list[Message]) -> list[Entry]:
     return [
         Entry(row, [CallEntry(call, results.get(call.id)) for call in row.details.tool_calls])
         for row in rows
-        if row.role != "tool"
+        if row.role not in ("tool", "note")
     ]
 
 

@@ -35,7 +35,7 @@ class Undone(Struct, omit_defaults=True):
 
 
 async def run_undo(*, caller: Caller, run_id: str) -> Undone:
-    run, run_ids = await db(_undoable, caller, run_id)
+    run, run_ids, keeper = await db(_undoable, caller, run_id)
     root, result = paths.Root(Path(run.caller.workspace)), Undone([], [])
     if not root.path.is_dir():
         raise Conflict(f"The run's workspace {root.path} no longer exists.", code="workspace_gone")
@@ -62,24 +62,22 @@ async def run_undo(*, caller: Caller, run_id: str) -> Undone:
     result.restored.sort()
     result.not_captured = await db(not_captured, run, run_ids)
     result.kept_in = str(kept) if kept.exists() else ""
-    if result.restored and worktrees.has_clone(run):
-        result.next = await worktrees.deliver(run, f"Undo {run.id}")
-        await db(_save_branch, run)
+    if result.restored and keeper:
+        result.next = await worktrees.deliver(keeper, f"Undo {run.id}")
+        await db(_save_branch, keeper)
     return result
 
 
-def _undoable(caller: Caller, run_id: str) -> tuple[Run, list[str]]:
+def _undoable(caller: Caller, run_id: str) -> tuple[Run, list[str], Run | None]:
     run = run_get_to_direct(caller=caller, run_id=run_id)
-    run_ids = records.family([run.id])
+    run_ids, keeper = records.family([run.id]), worktrees.clone_keeper(run)
     # Delivering a clone's undo would also commit the half-done work of the conversation's next run.
-    sharing = (
-        Run.objects.filter(conversation_id=run.conversation_id) if worktrees.has_clone(run) else Run.objects.none()
-    )
+    sharing = Run.objects.filter(conversation_id=keeper.conversation_id) if keeper else Run.objects.none()
     if active := (Run.objects.filter(id__in=run_ids) | sharing).filter(status__in=Run.UNFINISHED).first():
         raise Conflict(
             f"Run {active.id} is {active.status}. Wait for it to end, or cancel it.", code="run_not_completed"
         )
-    return run, run_ids
+    return run, run_ids, keeper
 
 
 def _restore(root: paths.Root, path: Path, stretches: list[Stretch], packed: bytes, kept: Path) -> None:

@@ -29,7 +29,17 @@ def _clone_of(run: Run) -> Path:
 
 def has_clone(run: Run) -> bool:
     """A subagent works in its parent's, and does not count."""
-    return bool(run.caller.origin) and Path(run.caller.workspace).is_relative_to(_clone_of(run))
+    return _works_in_clone_of(run, run)
+
+
+def clone_keeper(run: Run) -> Run | None:
+    """The run whose conversation's clone this one works in: itself, or one that started it. ORM code."""
+    lineage = Run.objects.filter(id__in=run.caller.lineage)
+    return next((each for each in lineage if _works_in_clone_of(run, each)), None)
+
+
+def _works_in_clone_of(run: Run, keeper: Run) -> bool:
+    return bool(run.caller.origin) and Path(run.caller.workspace).is_relative_to(_clone_of(keeper))
 
 
 async def _git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> str:

@@ -22,6 +22,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """Unfinished calls that may have had their effect."""
     attempts: int = 0
     """Tries at the current step's model turn that have streamed something."""
+    unfinished: list[str] = []
+    """The latest replies, while each was empty or cut off. They are the start of the answer."""
     activated: list[str] = []
     """Deferred tools that the model has found."""
     todos: list[wire.Todo] = []

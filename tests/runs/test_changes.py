@@ -334,6 +334,42 @@ def test_a_branch_that_the_user_has_taken_over_is_not_overwritten(daemon, folder
     assert sh(folder, f"git ls-tree -r --name-only {other}").split() == ["app/a", "app/b", "app/c"]
 
 
+def test_a_worktree_conversation_stays_in_its_clone_when_a_request_names_its_folder(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    first = run(workspace_type="worktree")
+    second = daemon.wait(run(call("write", path="b", content=""), conversation_id=first))
+    assert not (folder / "b").exists()
+    assert sh(folder, f"git ls-tree --name-only {second['branch']}").split() == ["a", "b"]
+
+
+def test_undoing_a_worktree_runs_subagent_reaches_the_branch(daemon, model, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    child = model.script(call("write", path="by-child", content=""), DONE)
+    parent = run(call("spawn_agent", prompt=child.prompt), workspace_type="worktree")
+    child_id = daemon.outputs(parent)[0].split("[Subagent ")[1].split()[0]
+
+    assert undo(daemon, child_id)["restored"] == ["by-child"]
+    assert sh(folder, f"git ls-tree --name-only {daemon.wait(parent)['branch']}") == "a"
+    assert parent in daemon.http.post(f"/v1/runs/{child_id}/continue", json={"prompt": "More."}).text
+
+
+def test_what_a_worktree_run_schedules_arrives_as_a_branch_of_its_own(daemon, model, folder, approver):
+    sh(folder, f"touch a; {REPOSITORY}")
+    task = model.script(call("write", path="b", content=""), DONE)
+    maker = model.script(call("cron_create", cron="0 0 1 1 *", prompt=task.prompt), DONE)
+    run_id = daemon.run(maker, workspace=folder, workspace_type="worktree")["run_id"]
+    approver.post(f"/v1/runs/{run_id}/approve")
+    schedule_id = daemon.outputs(run_id)[0].split()[1].rstrip(":")
+    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00' WHERE id = %s RETURNING 1", schedule_id)
+
+    fired = daemon.wait(eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["last_id"]))
+    daemon.http.delete(f"/v1/schedules/{schedule_id}")
+    assert (fired["workspace"], (folder / "b").exists()) == (str(folder), False)
+    assert sh(folder, f"git ls-tree --name-only {fired['branch']}").split() == ["a", "b"]
+    undo(daemon, fired["run_id"])
+    assert sh(folder, f"git ls-tree --name-only {fired['branch']}") == "a"
+
+
 @pytest.mark.parametrize("setup", ["true", "git init -q"])
 def test_a_worktree_needs_a_commit(daemon, folder, setup):
     sh(folder, setup)

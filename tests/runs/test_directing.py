@@ -145,6 +145,24 @@ def test_a_question_waits_for_its_answer(daemon, model, answers):
         assert len(daemon.events(status["run_id"], event)) == 1
 
 
+def test_an_approval_that_waited_behind_a_question_is_shown_after_the_answer(daemon, model, approver):
+    asking = calls(call("AskUserQuestion", questions=[{"question": "On?"}]), call("ls"))
+    run_id = daemon.start_run(model.script(asking, say("Done.")), permissions={"approval": "all"})
+
+    def pending():
+        approvals = daemon.get("/v1/approvals", status="pending")["approvals"]
+        return {each["tool"]: each["id"] for each in approvals if each["asked_by"] == run_id}
+
+    eventually(lambda: len(pending()) == 2)
+    approver.post(f"/v1/approvals/{pending()['harness.AskUserQuestion']}/approve")
+    daemon.wait_for_event(run_id, "run.waiting_for_user")
+    daemon.post(f"/v1/runs/{run_id}/input", answers="Yes.")
+
+    assert daemon.get(f"/v1/runs/{run_id}/status")["approval"]["tool"] == "harness.ls"
+    approver.post(f"/v1/runs/{run_id}/approve")
+    assert daemon.wait(run_id)["output"] == "Done."
+
+
 def test_an_unattended_run_asks_nobody(daemon, model):
     script = model.script(call("AskUserQuestion", questions=[COLOUR]), say("Red, I assumed."))
 

@@ -128,3 +128,5 @@ def test_a_small_daemon_keeps_its_limits(new_daemon, model, tmp_path):
     status = daemon.run(spender)
     assert (status["stop_reason"], len(spender.requests)) == ("cost_limit", 1)
     assert "HARNESS_MAX_COST_PER_DAY_USD" in status["output"]
+    summarized = daemon.http.post(f"/v1/runs/{status['run_id']}/compact", json={"keep_from_step": 3})
+    assert ("HARNESS_MAX_COST_PER_DAY_USD" in summarized.text, spender.summary_requests) == (True, [])

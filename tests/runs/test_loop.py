@@ -142,6 +142,33 @@ def test_a_reply_that_was_cut_off_or_empty_is_not_the_answer(daemon, model):
     assert "cut off" in status["error"]
 
 
+def test_a_note_to_go_on_is_not_the_users_and_a_steer_begins_a_new_answer(daemon, model):
+    hold = Hold()
+    script = model.script(say("One, ", cut_off=True), say("two.", hold=hold), say("Three."))
+    run_id = daemon.start_run(script)
+    assert hold.reached.wait(20)
+    daemon.post(f"/v1/runs/{run_id}/steer", prompt="Say only the next.")
+    hold.release()
+
+    status = daemon.wait(run_id)
+    assert "Go on from where you stopped" in script.requests[1].prompts[-1]
+    assert [said["content"] for said in status["messages"] if said["role"] == "user"] == [
+        script.prompt,
+        "Say only the next.",
+    ]
+    assert daemon.get("/v1/conversations/search", q="reply was empty or reached the token limit")["results"] == []
+    assert status["output"] == "Three."
+
+
+def test_a_misspelt_allowed_tool_is_refused(daemon):
+    refused = daemon.http.post("/v1/runs", json={"prompt": "Hello.", "allowed_tools": ["read", "Bash"]})
+    assert (refused.status_code, "Did you mean bash?" in refused.text) == (400, True)
+
+    status = daemon.run("Hello.", allowed_tools=["harness.read", "mcp_nowhere_search"])
+    assert (status["status"], status["cost_usd"]) == ("failed", 0)
+    assert "'mcp_nowhere_search'" in status["error"]
+
+
 def test_the_step_limit_fails_the_run_and_it_can_be_continued(daemon, model):
     script = model.script(call("ls"), call("todos"), say("Finished after all."))
     status = daemon.run(script, max_steps=2)

@@ -34,9 +34,11 @@ def test_after_a_kill_every_kind_of_run_goes_on_and_nothing_is_done_twice(new_da
         say("Shell done."),
     )
     child = model.script(say("Child done.", hold=child_hold))
+    halves = model.script(say("Cut, ", cut_off=True), say("and whole.", hold=child_hold))
     runs = {
         "Shell done.": daemon.start_run(shell, workspace=folder),
         "one two three": daemon.start_run(model.script(say("one two", hold=hold, hold_after=2), say("one two three"))),
+        "Cut, and whole.": daemon.start_run(halves),
         "Asked.": daemon.start_run(
             model.script(call("AskUserQuestion", questions=[{"question": "On?"}]), say("Asked."))
         ),
@@ -51,7 +53,7 @@ def test_after_a_kill_every_kind_of_run_goes_on_and_nothing_is_done_twice(new_da
     daemon.wait_for_event(runs["Shell done."], "tool.output.delta")
     daemon.wait_for_event(runs["one two three"], "assistant.message.delta")
     question, approval = daemon.wait(runs["Asked."])["question"], daemon.wait(runs["Approved."])["approval"]
-    assert child_hold.reached.wait(20)
+    eventually(lambda: child.requests and len(halves.requests) == 2)
 
     daemon.kill()
     eventually(lambda: not psutil.pid_exists(int((folder / "pid").read_text())), 10)
@@ -88,6 +90,16 @@ def test_a_clean_stop_hands_its_runs_to_the_next_start(new_daemon, model, server
 
     assert daemon.start(server).wait(run_id)["output"] == "Done."
     assert "Traceback" not in daemon.log
+
+
+def test_a_run_whose_step_can_never_be_stored_fails_and_is_not_paid_for_again(new_daemon, model):
+    daemon = new_daemon(**QUICK_LEASE).start()
+    script = model.script(say("Done.", prompt_tokens=2**63 - 1))
+    run_id = daemon.start_run(script)
+
+    assert (daemon.wait(run_id)["stop_reason"], len(script.requests)) == ("error", 1)
+    assert_log_is_whole(daemon.events(run_id))
+    assert daemon.run(model.script(say("Done.")), conversation_id=run_id)["status"] == "completed"
 
 
 def test_a_long_run_with_two_compactions_and_a_kill_ends_with_the_right_cost(new_daemon, model):

@@ -17,6 +17,7 @@ def test_subagents_run_side_by_side_and_count_toward_the_parents_cost(daemon, mo
         hold.release()
 
     assert daemon.wait(run_id)["cost_usd"] == pytest.approx(4 * TURN_COST)
+    assert daemon.events(run_id, "usage.delta")[-1]["cumulative_cost_usd"] == pytest.approx(4 * TURN_COST)
     assert [result[:7] for result in parent.requests[-1].results] == ["Part 0.", "Part 1."]
 
 
@@ -67,3 +68,19 @@ def test_cancelling_a_run_cancels_its_subagents(daemon, model):
 
     assert daemon.wait(run_id)["status"] == daemon.wait(child_id)["status"] == "cancelled"
     assert daemon.get(f"/v1/runs/{child_id}")["parent_run_id"] == run_id
+
+
+def test_a_subagents_unknown_cost_stays_unknown_in_its_parent(daemon, model):
+    child = model.script(say("Done."))
+    run_id = daemon.start_run(model.script(spawn(child, model="house-model"), say("Done.")))
+
+    assert (daemon.wait(run_id)["cost_usd"], daemon.wait(run_id)["cost_status"]) == (None, "unpriced_model")
+    assert daemon.events(run_id, "usage.delta")[-1]["cumulative_cost_usd"] is None
+
+
+def test_a_cap_cannot_be_passed_by_delegating_to_a_model_without_a_price(daemon, model):
+    child = model.script(say("Never."))
+    parent = model.script(spawn(child, model="house-model"), say("Done."))
+    daemon.run(parent, max_cost_usd=1)
+
+    assert ("no known price" in parent.requests[-1].results[0], child.requests) == (True, [])
