@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from django.db.models import Q
-
 from conversations.history import history_load
 from conversations.messages import Turn
 from harness_site import bus
@@ -58,9 +56,9 @@ def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]
 
 
 async def collect(session: RunSession) -> None:
-    """Move the waiting steers into the history: this run's, and any that the conversation's ended runs left."""
+    """Move the waiting steers into the history: this run's, and any that the conversation's earlier runs left."""
     run, session.has_mail = session.run, False
-    waiting = Steer.objects.filter(Q(run=run) | Q(run__status__in=Run.ENDED), conversation_id=run.conversation_id)
+    waiting = Steer.objects.filter(conversation_id=run.conversation_id, run__lte=run.id)
     if not (steers := await db(lambda: list(waiting.order_by("id")))):
         return
     for steer in steers:

@@ -39,6 +39,11 @@ def offer(work: Leased) -> None:
     announce(type(work))
 
 
+def hold_back(work: Leased) -> None:
+    """The same for work that something else will make due, which must not cost this process its reservation."""
+    work.owner, work.due_at = bus.PROCESS_ID if reserve_new_work else "", None
+
+
 def announce(kind: type[Leased], count: int = 1) -> None:
     """Say that so much has become due, in the transaction that makes it so."""
     bus.publish(topic(kind))

@@ -182,6 +182,8 @@ async def _fire(schedule: Schedule) -> dict[str, Any]:
     """Start the work, and give the schedule's new fields."""
     if not await db(key_is_live, schedule.caller.key):
         return {"next_at": None, "note": f"Paused: its key, {schedule.caller.key!r}, has been revoked."}
+    if await db(Run.objects.filter(id__in=schedule.caller.lineage).count) < len(schedule.caller.lineage):
+        return {"next_at": None, "note": "Paused: the run that made it, whose budget it spends, has been deleted."}
     now = timezone.now()
     # If a crash or a rival comes before the time is moved on, this key finds the same work again.
     key = f"{schedule.id}:{schedule.next_at:%Y%m%d%H%M%S}"

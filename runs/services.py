@@ -137,7 +137,9 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             ),
             progress=_carried_over(previous),
         )
-        if not (previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists()):
+        if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
+            leases.hold_back(run)
+        else:
             leases.offer(run)
         queued = event_next(run, "run.queued", prompt=shorten(run.prompt, 200))
         run.save(force_insert=True)

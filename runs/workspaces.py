@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from harness_site import bus, home
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope, owner
-from harness_site.config import ENV_FILES, config
+from harness_site.config import CHECKOUT, ENV_FILES, config
 from harness_site.db import db, transaction
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.keys import digest, name_check
@@ -66,7 +66,9 @@ def workspace_check(path: str | Path) -> Path:
 def workspace_default() -> Path:
     """This process's own workspace. A choice that may not be one is refused; a default is replaced."""
     folder = Path(config.workspace or config.default_workspace or ".").expanduser().resolve()
-    if not config.workspace and _objection(folder):
+    # A run there could rewrite Harness, which runs outside the sandbox.
+    holds_harness = CHECKOUT.is_relative_to(folder) and (CHECKOUT / "manage.py").exists()
+    if not config.workspace and (holds_harness or _objection(folder)):
         folder = Path.home() / "harness-workspace"
     if not config.workspace:
         folder.mkdir(parents=True, exist_ok=True)

@@ -88,7 +88,8 @@ def user_settings(folder: str) -> dict[str, str]:
     settings = {"user.name": "Harness", "user.email": "harness@localhost"}
     for scope, entry in zip(fields[::2], fields[1::2], strict=False):
         key, _, value = entry.partition("\n")
-        if scope in ("system", "global") and _CARRIED_SETTINGS.fullmatch(key):
+        # A clone lacks the repository's own settings, which may say who the user is there.
+        if (scope in ("system", "global") or key.startswith("user.")) and _CARRIED_SETTINGS.fullmatch(key):
             settings[key] = without_secrets(value) if key == "http.proxy" else value
     return settings
 

@@ -11,7 +11,9 @@ import pytest
 from django.db import connections
 from django.db.transaction import atomic
 
+from harness_site.config import CHECKOUT, config
 from harness_site.models import ApiKey
+from runs.workspaces import workspace_default
 from tests.support.daemon import BIN, eventually
 from tests.support.needs import only_embedded
 
@@ -130,3 +132,10 @@ def test_a_reader_that_has_seen_enough_causes_no_traceback(new_daemon):
 def test_a_home_that_cannot_be_made_is_named_with_the_fix(new_daemon, tmp_path):
     (tmp_path / "file").touch()
     assert "set HARNESS_HOME" in refusal(new_daemon(HARNESS_HOME=tmp_path / "file" / "home"), "serve")
+
+
+def test_harness_is_never_its_own_workspace_by_default(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(config, "workspace", "")
+    monkeypatch.chdir(CHECKOUT)
+    assert workspace_default.__wrapped__() == tmp_path / "harness-workspace"

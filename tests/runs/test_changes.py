@@ -335,11 +335,12 @@ def test_a_branch_that_the_user_has_taken_over_is_not_overwritten(daemon, folder
 
 
 def test_a_worktree_conversation_stays_in_its_clone_when_a_request_names_its_folder(daemon, folder, run):
-    sh(folder, f"touch a; {REPOSITORY}")
+    sh(folder, f"touch a; {REPOSITORY}; git config user.email only@this.repository")
     first = run(workspace_type="worktree")
     second = daemon.wait(run(call("write", path="b", content=""), conversation_id=first))
     assert not (folder / "b").exists()
     assert sh(folder, f"git ls-tree --name-only {second['branch']}").split() == ["a", "b"]
+    assert sh(folder, f"git log -1 --format=%ae {second['branch']}") == "only@this.repository"
 
 
 def test_undoing_a_worktree_runs_subagent_reaches_the_branch(daemon, model, folder, run):

@@ -115,6 +115,19 @@ def test_a_queued_run_is_cancelled_at_once_and_the_one_behind_it_goes_on(daemon,
     assert "Dropped." not in daemon.http.get(f"/v1/conversations/{first}/export").text
 
 
+def test_a_steer_for_a_later_run_does_not_reach_an_earlier_one(daemon, model):
+    hold = Hold()
+    script = model.script(calls(call("todos"), hold=hold), say("Done."), say("Done."))
+    first = daemon.start_run(script)
+    later = daemon.start_run("Later.", conversation_id=first)
+    daemon.post(f"/v1/runs/{later}/steer", prompt="Only for the later one.")
+    daemon.post(f"/v1/runs/{later}/cancel")
+    daemon.post(f"/v1/runs/{first}/steer", prompt="For the first.")
+    hold.release()
+
+    assert [event["message"] for event in daemon.events(first, "steering.received")] == ["For the first."]
+
+
 def test_an_idempotency_key_starts_one_run(daemon):
     headers = {"Idempotency-Key": secrets.token_hex(6)}
 

@@ -2,10 +2,11 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.daemon import BIN
+from tests.support.daemon import BIN, eventually
 from tests.support.model_server import TURN_COST, Hold, call, say
 from tests.support.terminal import Terminal
 
@@ -34,6 +35,27 @@ def test_it_exits_0_only_if_the_run_finished(daemon, model):
 
     assert done.returncode == 1
     assert "cost_limit" in done.stderr
+
+
+def test_a_shell_without_a_model_leaves_the_run_to_the_daemon(daemon):
+    bare = {name: value for name, value in daemon.env.items() if not name.startswith("OPENAI_")}
+    assert daemon.harness("run", "Hello.", env=bare, cwd=daemon.folder()).stdout == "Done.\n"
+
+
+def test_with_no_daemon_a_run_goes_on_once_its_conversation_is_free(new_daemon, model):
+    home, hold = new_daemon(), Hold()
+    with ThreadPoolExecutor() as threads:
+
+        def start(script):
+            return threads.submit(home.harness, "run", script.prompt, "--conversation", "talk", cwd=home.workspace)
+
+        first = start(model.script(say("First.", hold=hold)))
+        assert hold.reached.wait(30)
+        second = start(model.script(say("Second.")))
+        eventually(lambda: len(home.sql("SELECT id FROM runs_run")) == 2)
+        hold.release()
+
+    assert (first.result().stdout, second.result().stdout) == ("First.\n", "Second.\n")
 
 
 def test_at_a_terminal_it_asks_and_takes_answers_from_elsewhere_too(daemon, model, approver):

@@ -55,7 +55,7 @@ def test_an_agent_schedules_a_task_with_consent_and_can_delete_it(daemon, model,
     assert daemon.http.get(f"/v1/schedules/{deleted.split()[1].rstrip('.')}").status_code == 404
 
 
-def test_a_yes_for_a_scheduled_run_ends_with_that_run(daemon, model, approver):
+def test_a_yes_for_a_scheduled_run_ends_with_it_and_no_schedule_outlives_its_budget(daemon, model, approver):
     task = model.script(call("cron_create", cron="0 0 1 1 *", prompt="Again."), say("Done."))
     run_id = daemon.run(model.script(call("cron_create", cron="0 0 1 1 *", prompt=task.prompt), say("Done.")))["run_id"]
     approver.post(f"/v1/runs/{run_id}/approve")
@@ -66,6 +66,10 @@ def test_a_yes_for_a_scheduled_run_ends_with_that_run(daemon, model, approver):
 
     assert daemon.wait(fired)["status"] == "completed"
     assert daemon.sql("SELECT tool FROM runs_grant WHERE only_for IN (%s, %s)", run_id, fired) == []
+
+    daemon.http.delete(f"/v1/conversations/{run_id}").raise_for_status()
+    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-02 00:00:00' WHERE id = %s RETURNING 1", schedule_id)
+    assert "has been deleted" in eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["note"])
 
 
 def test_each_time_fires_once_across_a_restart_and_never_beside_its_last_run(new_daemon, model):

@@ -10,7 +10,7 @@ from harness_site import home
 from harness_site.caller import Caller, Permissions, owner
 from harness_site.commands import HarnessCommand
 from harness_site.db import db
-from harness_site.errors import Conflict
+from harness_site.errors import Conflict, HarnessError, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_text, printable
 from runs import terminal
@@ -86,13 +86,42 @@ class Command(HarnessCommand):
 async def _run(caller: Caller, request: RunRequest) -> Run:
     async def cancel() -> None:
         with suppress(Conflict):
-            await db(run_cancel, caller=caller, run_id=run.id)
+            await db(run_cancel, caller=caller, run_id=run_id)
 
     async with supervise():
-        run = await db(run_start, caller=caller, request=request)
+        run_id = await _start(caller, request)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, lambda: spawn(cancel()))
         if terminal.has_person():
-            spawn(terminal.attend(caller, run.id))
-        await terminal.follow(run.id)
-        return await db(run_get, caller=caller, run_id=run.id)
+            spawn(terminal.attend(caller, run_id))
+        await terminal.follow(run_id)
+        return await db(run_get, caller=caller, run_id=run_id)
+
+
+async def _start(caller: Caller, request: RunRequest) -> str:
+    try:
+        run = await db(run_start, caller=caller, request=request)
+    except HarnessError as error:
+        if error.code == "model_not_configured" and (daemon := home.daemon_running()):
+            return await _start_at(daemon, request)
+        raise
+    if not run.due_at:
+        note = f"It waits for the conversation's earlier run. If nothing works on that: {home.command('serve')}"
+        terminal.show_line(note, dim=True)
+    return run.id
+
+
+async def _start_at(daemon: home.Daemon, request: RunRequest) -> str:
+    """The daemon's environment may have a model that this shell's lacks."""
+    import httpx2
+
+    try:
+        async with httpx2.AsyncClient(trust_env=False, timeout=30) as client:
+            headers = {"authorization": f"Bearer {home.token()}"}
+            reply = await client.post(f"{daemon.url}/v1/runs", content=json_text(request), headers=headers)
+    except httpx2.HTTPError:
+        raise Unavailable(f"This shell has no model, and the daemon at {daemon.url} does not answer.") from None
+    if reply.is_error:
+        raise HarnessError(reply.json()["error"]["message"])
+    terminal.show_line("This shell has no model, so the daemon carries out the run.", dim=True)
+    return str(reply.json()["run_id"])
