@@ -156,7 +156,8 @@ def _patches(files: list[list[tuple[Side, Side]]]) -> Iterator[str]:
                 break
             old, new = f"refs/old/{turn}", f"refs/new/{turn}"
             commits = _commit(old, [pair[0] for pair in pairs]) + _commit(new, [pair[1] for pair in pairs])
-            git("fast-import", "--quiet", stdin=commits)
+            # Or a small pack would be spread into files, by one more process.
+            git("-c", "fastimport.unpackLimit=0", "fast-import", "--quiet", stdin=commits)
             yield truncate.decode(git("diff-tree", "--patch", "--no-renames", old, new))
 
 

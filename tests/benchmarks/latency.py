@@ -11,7 +11,7 @@ import psutil
 from tests.benchmarks import rig
 from tests.benchmarks.rig import Row
 from tests.benchmarks.throughput import harness_run
-from tests.support.daemon import BIN
+from tests.support.daemon import BIN, Daemon
 
 
 def start_ms(command, env):
@@ -32,6 +32,8 @@ async def start():
     *ours, theirs = (statistics.median(column) for column in zip(*rounds[1:], strict=True))
     for name, ms, target in zip(("harness-mcp", "harnessd --mcp"), ours, (5, 2), strict=True):
         yield Row(f"Start to `tools/list`, `{name}`", f"{ms:.0f} ms", f"MCP SDK: {theirs:.0f} ms", theirs / ms, target)
+    on_empty = statistics.median(start_ms(commands[1], Daemon(rig.new_folder()).env) for _ in range(5))
+    yield Row("The same on an empty home, which it sets up", f"{on_empty:.0f} ms")
 
 
 async def tool(connection, name, **arguments):

@@ -154,12 +154,12 @@ def automation(survey):
     asks = made("POST /v1/recipes", "name", name=unique, steps=[step("canary.vault.delete", key="a")])()
     survey.rest("POST /v1/jobs/{job_id}/cancel", job_id=made("POST /v1/recipes/{name}/run", "id", name=asks))
     for _ in range(200):
-        made("POST /v1/recipes", "name", name=unique, triggers=[unique()], steps=steps[:3])()
+        made("POST /v1/recipes", "name", name=unique, triggers=[trigger := unique()], steps=steps[:3])()
     survey.rest("GET /v1/recipes", "200 of them")
     survey.command("recipe list", "200 of them")
     survey.mcp("wh_cortex", "recipe.list, 200 of them", op="recipe.list")
     survey.mcp("wh_discover", "200 recipes")
-    survey.mcp("wh_do", "200 recipes", intent="list the secrets in the vault", dry=True)
+    survey.mcp("wh_do", "200 recipes, 4 KB", intent=f"{TEXTS['1 MB'][:3500]} {trigger}", dry=True)
 
     yearly = {"cron": "0 0 29 2 *", "prompt": "Tidy up."}
     schedule = made("POST /v1/schedules", "id", **yearly)
@@ -229,11 +229,7 @@ def gateway(survey):
     for mode in ("code", "method", "raw", "evidence", "full"):
         survey.mcp("wh_discover", mode, mode=mode)
     survey.mcp("wh_discover", "a query", query="keep a password")
-    for note, intent in {
-        "keywords": "list the secrets in the vault",
-        "4 KB": f"notify {TEXTS['1 MB'][:3500]!r}",
-    }.items():
-        survey.mcp("wh_do", note, intent=intent, dry=True)
+    survey.mcp("wh_do", "keywords", intent="list the secrets in the vault", dry=True)
     for op in ("health", "graph"):
         survey.mcp("wh_cortex", op, op=op)
 

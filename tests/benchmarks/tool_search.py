@@ -1,7 +1,7 @@
 """How often tool search finds the right tool among 199, and how fast.
 
 The data is a sample of MetaTool (Huang et al., 2023). The ranking was tuned on the even queries, so the odd ones are
-what is reported. It is checked on other queries, among Harness's own tools.
+what counts. It is checked on other queries, among Harness's own tools.
 """
 
 import json
@@ -82,8 +82,13 @@ async def finding():
 
     folder = shared("data/tool-search")
     tools = tools_of(json.loads((folder / "tools.json").read_text()))
-    held_out = map(json.loads, (folder / "queries.jsonl").read_bytes().splitlines()[1::2])
-    first, among_five, ms = await score(tools, [(row["query"], row["tool"]) for row in held_out])
-    yield Row("The right tool among 199 comes first", "", "", first, 0.6, unit="")
-    yield Row("The right tool among 199 is among five", "", "", among_five, 0.82, unit="")
+    rows = map(json.loads, (folder / "queries.jsonl").read_bytes().splitlines())
+    cases = [(row["query"], row["tool"]) for row in rows]
+    first, among_five, _ = await score(tools, cases[::2])
+    yield Row(
+        "The right tool among 199, on the queries tuned on: first / among five", f"{first:.3f} / {among_five:.3f}"
+    )
+    first, among_five, ms = await score(tools, cases[1::2])
+    yield Row("On the held-out queries, it comes first", "", "", first, 0.6, unit="")
+    yield Row("On the held-out queries, it is among five", "", "", among_five, 0.82, unit="")
     yield Row("That search, p95", "", "", ms, 40, True, " ms")
