@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from django.apps import apps
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import DatabaseError, connection
-from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.recorder import MigrationRecorder
 
 from harness_site import home
 from harness_site.config import config
@@ -21,13 +23,20 @@ def database_prepare() -> None:
     try:
         # Under the lock even to look: two first starts would both try to turn on SQLite's WAL.
         with home.locked("migrate"), _across_machines():
-            executor = MigrationExecutor(connection)
-            if executor.migration_plan(executor.loader.graph.leaf_nodes()):
+            if not _is_migrated():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         if not IS_SQLITE:
             _home_check()
     except DatabaseError as error:
         raise Unavailable(f"Cannot open the database {connection.settings_dict['NAME']}: {error}") from None
+
+
+def _is_migrated() -> bool:
+    """By the files' names, which spares every command the loading of them."""
+    files = {
+        (app.label, file.stem) for app in apps.get_app_configs() for file in Path(app.path).glob("migrations/0*.py")
+    }
+    return files <= MigrationRecorder(connection).applied_migrations().keys()
 
 
 @contextmanager

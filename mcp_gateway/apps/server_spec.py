@@ -15,7 +15,7 @@ from harness_site.errors import HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import json_decode
 from mcp_gateway.apps.app import BUNDLE_ID, IS_HARNESS, RESERVED_NAMES
-from mcp_gateway.hosts.entry import SCRIPTS
+from mcp_gateway.hosts.table import SCRIPTS
 from mcp_gateway.models import Server
 from mcp_gateway.models.server import DEFAULT_TIMEOUT_SECONDS
 from runs.tool import Args, Tier

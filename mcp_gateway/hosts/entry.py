@@ -18,12 +18,11 @@ from harness_site.config import Config, config
 from harness_site.errors import Conflict, Invalid
 from mcp_gateway.hosts import jsonc, toml
 from mcp_gateway.hosts.files import config_bytes, config_parse, config_save, is_toml, newline_of, servers_in
-from mcp_gateway.hosts.table import Host
+from mcp_gateway.hosts.table import SCRIPTS, Host
 
 Json = dict[str, Any]
 
 NAME = "harness"
-SCRIPTS = frozenset({"harness-mcp", "webharness-mcp", "harnessd"})
 OUR_VARIABLES = frozenset({"HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_ADDR"})
 
 

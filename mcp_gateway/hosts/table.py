@@ -9,6 +9,9 @@ from pathlib import Path
 
 from harness_site.errors import Conflict
 
+SCRIPTS = frozenset({"harness-mcp", "webharness-mcp", "harnessd"})
+"""Those of ours that an entry may name."""
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -39,6 +39,16 @@ def test_no_spelling_of_the_proxy_or_bridge_loads_django_and_each_answers_a_clos
     assert "django" not in done.stderr
 
 
+def test_the_catalog_is_listed_without_loading_a_slow_library(daemon):
+    command = [sys.executable, "-X", "importtime", script("harnessd"), "--mcp"]
+    done = subprocess.run(command, input=LIST, env=daemon.env, cwd=daemon.workspace, capture_output=True, text=True)
+    assert "tools" in json.loads(done.stdout)["result"]
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "django.db.models" in loaded
+    slow = "openai anthropic mcp httpx2 jsonschema numpy rich rest_framework.views daphne tomlkit yaml PIL unfold.sites"
+    assert not loaded & set(slow.split())
+
+
 def test_a_server_whose_stdin_is_closed_from_the_start_exits_quietly(daemon):
     done = subprocess.run(["sh", "-c", '"$0" <&-', script("harness-mcp")], env=daemon.env, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
