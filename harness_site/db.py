@@ -33,7 +33,8 @@ RECONNECT_SECONDS = 0.25
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
 # SQLite's own answer to a second writer is to sleep and try again; a lock hands over at once.
-_writer = threading.RLock() if IS_SQLITE else nullcontext()
+# On PostgreSQL it keeps a process that freezes from having a whole queue of turns, each to be timed out.
+_writer = threading.RLock()
 _main_loop: asyncio.AbstractEventLoop | None = None
 _thread = threading.local()
 
@@ -89,10 +90,11 @@ def transaction(*, shared: bool = False) -> Iterator[None]:
     append rows, and may change rows only in this order: its own work's, its ancestors' from the nearest, the day's
     spend. It must not contain one that is not shared.
     """
+    shared = shared and config.is_scaled_out
     try:
-        with _writer, atomic():
+        with nullcontext() if shared else _writer, atomic():
             if not IS_SQLITE:
-                _lock(shared=shared and config.is_scaled_out)
+                _lock(shared=shared)
             _thread.has_begun = True
             yield
     except InternalError as error:

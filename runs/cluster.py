@@ -77,6 +77,8 @@ async def _autocommit(connection: psycopg.AsyncConnection) -> None:
 
 async def work(crews: Sequence[Crew]) -> None:
     """Take a share of the work, for ever."""
+    # Procrastinate leaves it to asyncio to log that it could not finish a job. `_tidy` sees to such a job.
+    logging.getLogger("asyncio").addFilter(lambda line: not line.exc_info or line.exc_info[0] is not ConnectorException)
     while True:
         connector = PsycopgConnector(
             kwargs=connector_params("default"), configure=_autocommit, min_size=1, max_size=4, timeout=5

@@ -72,7 +72,7 @@ class Journal:
 
         Say `shared` if `then` only reads.
         """
-        task = asyncio.create_task(self._commit(then or (lambda: None), shared or not then))
+        task = asyncio.create_task(self._commit(then or (lambda: None), shared or not then), name="A commit")
         # A failure cancels whoever waits here, and asyncio would then log it as one that nobody saw.
         task.add_done_callback(failure_log)
         return await asyncio.shield(task)

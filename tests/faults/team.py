@@ -130,7 +130,8 @@ class Team:
             else:
                 assert job["error"]["code"] == "outcome_unknown", job
         assert server.sql("SELECT COUNT(*) FROM recipes_job") == [(len(self.jobs),)]
-        assert server.sql("SELECT COUNT(*) FROM runs_run WHERE parent_id IS NULL") == [(len(self.runs),)]
+        started = "SELECT COUNT(*) FROM runs_run WHERE parent_id IS NULL AND workspace = %s"
+        assert server.sql(started, str(self.folder)) == [(len(self.runs),)]
         assert not server.sql("SELECT parent_id FROM runs_run GROUP BY 1 HAVING COUNT(parent_id) > 1")
         assert not server.sql("SELECT id FROM runs_approval WHERE status = 'pending'")
         eventually(lambda: not server.sql("SELECT id FROM runs_run WHERE ended_at IS NULL"))

@@ -15,7 +15,8 @@ from tests.support.daemon import eventually, read_events
 from tests.support.model_server import Hold, call, fail, say
 from tests.support.needs import only_scaled_out
 
-pytestmark = only_scaled_out  # Embedded mode too: these are too slow for the default suite.
+# Embedded mode too: these are too slow for the default suite.
+pytestmark = [only_scaled_out, pytest.mark.timeout(300)]
 
 
 def test_a_process_that_freezes_past_its_lease_writes_nothing_more_and_nor_does_its_shell(new_daemon, model, mode):
@@ -66,13 +67,13 @@ def freeze(process, daemon):
 def test_workers_that_freeze_at_any_moment_stop_nobody_and_work_again_afterwards(new_daemon, model):
     server = new_daemon(**SETTINGS).start(None, "--web-only")
     workers = [server.twin().work(), server.twin().work()]
-    with busy_team([server], model) as team:
+    with busy_team([server], model):
         for worker in workers * 2:
             worker.process.send_signal(signal.SIGSTOP)
             try:
-                begun = len(team.runs)
                 time.sleep(6)  # Long enough for Procrastinate to give it up too.
-                eventually(lambda: len(team.runs) > begun)  # noqa: B023
+                # Elsewhere, since it may hold the file lock of the team's workspace.
+                assert server.run("Hello.", workspace=server.folder())["output"] == "Done."
             finally:
                 worker.process.send_signal(signal.SIGCONT)
 
