@@ -80,7 +80,8 @@ async def compact(
     # After a refusal the window is known to be smaller than the history, whatever the price list says.
     window = max(SMALLEST_WINDOW, min(pricing.context_window, size)) if force else pricing.context_window
     start = previous.covers if previous else 0
-    while True:
+    turn = None
+    while not turn:
         wanted = _tail_start(turns, KEPT * min(window, size)) if keep_from_step is None else keep_from_step - start
         cut = _whole_pairs(turns, wanted)
         covered = with_summary(previous, turns[:cut])
@@ -88,22 +89,12 @@ async def compact(
             # The earlier summary stays if this one replaces no message.
             opening = f"{previous.content}\n\n" if previous and len(covered) == 1 else OPENING
             turn = Turn(role="summary", content=opening + summary, cost_usd=0)
-            break
-        if not covered or (covered == [previous] and not force):
+        elif not covered or (covered == [previous] and not force):
             return None
-        try:
-            turn = await _summarize(model, covered, window, pricing)
-            break
-        except ProviderError as error:
-            if isinstance(error, ContextOverflow) and window > SMALLEST_WINDOW:
+        else:
+            turn = await _summarize_or_trim(model, covered, window, pricing, force=force, must_shrink=must_shrink)
+            if not turn:
                 window = max(SMALLEST_WINDOW, min(window, size) // 2)
-                continue
-            # Trimming loses more than a summary does, so an outage is no reason for it while there is room.
-            if not (force or (must_shrink and isinstance(error, RequestRefused))):
-                raise
-            logger.warning("Trimming conversation %s, for want of a summary. %s", conversation_id, error)
-            turn = _trimmed(covered, window)
-            break
     if task := await db(_covered_task, conversation_id, start + cut):
         turn = replace(turn, content=turn.content + TASK_OPENING + _clip(task, _characters(TASK, window)))
     replies = sum(each.covered_replies + (each.role == "assistant") for each in covered)
@@ -136,6 +127,22 @@ def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
         if index < cut and any(results.get(call.id, missing) >= cut for call in turns[index].tool_calls):
             cut = index
     return cut
+
+
+async def _summarize_or_trim(
+    model: Model, turns: Sequence[Turn], window: int, pricing: Pricing, *, force: bool, must_shrink: bool
+) -> Turn | None:
+    """None if the request was too long for the model, and a smaller window is left to try."""
+    try:
+        return await _summarize(model, turns, window, pricing)
+    except ProviderError as error:
+        if isinstance(error, ContextOverflow) and window > SMALLEST_WINDOW:
+            return None
+        # Trimming loses more than a summary does, so an outage is no reason for it while there is room.
+        if not (force or (must_shrink and isinstance(error, RequestRefused))):
+            raise
+        logger.warning("Trimming a conversation, for want of a summary. %s", error)
+        return _trimmed(turns, window)
 
 
 async def _summarize(model: Model, turns: Sequence[Turn], window: int, pricing: Pricing) -> Turn:

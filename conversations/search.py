@@ -12,7 +12,7 @@ from harness_site.caller import Caller, Scope
 from harness_site.db import IS_SQLITE
 from harness_site.errors import Invalid
 from harness_site.paging import limit_check
-from harness_site.text import clean
+from harness_site.text import clean, excerpt
 
 MAX_QUERY_CHARACTERS = 1000
 SNIPPET_CHARACTERS = 240
@@ -88,5 +88,4 @@ def _pattern(query: str) -> re.Pattern[str]:
 def _snippet(text: str, pattern: re.Pattern[str]) -> str:
     match = pattern.search(text)
     start = max(0, min(match.start() - SNIPPET_CHARACTERS // 4, len(text) - SNIPPET_CHARACTERS)) if match else 0
-    end = start + SNIPPET_CHARACTERS
-    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+    return " ".join(excerpt(text, start, SNIPPET_CHARACTERS).split())

@@ -13,7 +13,7 @@ from harness_site.caller import Caller, Scope
 from harness_site.db import transaction
 from harness_site.errors import Invalid, NotFound
 from harness_site.paging import limit_check
-from harness_site.text import new_id, one_line, shorten
+from harness_site.text import gist, new_id, one_line, shorten
 
 TITLE_CHARACTERS = 100
 EXPORT_BATCH = 200
@@ -34,10 +34,10 @@ def _bad_cursor() -> Invalid:
 
 def conversation_get(*, caller: Caller, conversation_id: str) -> Conversation:
     caller.require(Scope.RUNS_READ)
-    if _ID.fullmatch(conversation_id):
-        for conversation in Conversation.objects.filter(id=conversation_id, tenant=caller.tenant):
-            return conversation
-    raise _not_found(conversation_id)
+    found = Conversation.objects.filter(id=conversation_id, tenant=caller.tenant)
+    if not (_ID.fullmatch(conversation_id) and (conversation := found.first())):
+        raise _not_found(conversation_id)
+    return conversation
 
 
 def conversation_ensure(*, caller: Caller, conversation_id: str, title: str) -> None:
@@ -48,7 +48,6 @@ def conversation_ensure(*, caller: Caller, conversation_id: str, title: str) -> 
             "A conversation_id is up to 128 letters, digits and _ . : @ -, starts with a letter, a digit or _, "
             "and is not 'search' or 'cleanup'."
         )
-    title = shorten(" ".join(title[: 10 * TITLE_CHARACTERS].split()), TITLE_CHARACTERS)
     now = connection.ops.adapt_datetimefield_value(timezone.now())
     with connection.cursor() as cursor:
         # One statement, so that two tenants who pick the same id at once cannot both have it.
@@ -56,7 +55,7 @@ def conversation_ensure(*, caller: Caller, conversation_id: str, title: str) -> 
             "INSERT INTO conversations_conversation AS c (id, tenant, title, forked_from, created_at, updated_at) "
             "VALUES (%s, %s, %s, '', %s, %s) "
             "ON CONFLICT (id) DO UPDATE SET updated_at = excluded.updated_at WHERE c.tenant = excluded.tenant",
-            [conversation_id, caller.tenant, title, now, now],
+            [conversation_id, caller.tenant, gist(title, TITLE_CHARACTERS), now, now],
         )
         if not cursor.rowcount:
             raise _not_found(conversation_id)

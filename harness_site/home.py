@@ -74,7 +74,7 @@ def identity() -> str:
     return hashlib.sha256(b"identity " + secret("secret_key").encode()).hexdigest()[:32]
 
 
-def _try_lock(file: IO[bytes], mode: int) -> bool:
+def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -88,7 +88,7 @@ def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
     with path("daemon.lock").open("ab", buffering=0) as file:
         # `daemon_running` holds the lock for an instant, which must not count as a daemon.
         deadline = time.monotonic() + 0.5
-        while not _try_lock(file, fcntl.LOCK_EX):
+        while not try_lock(file):
             if time.monotonic() > deadline:
                 if not required:
                     yield None
@@ -115,13 +115,13 @@ def daemon_starting() -> IO[bytes]:
 
 def daemon_is_starting() -> bool:
     with path(STARTING_LOCK).open("ab") as file:
-        return not _try_lock(file, fcntl.LOCK_EX)
+        return not try_lock(file)
 
 
 def daemon_running() -> Daemon | None:
     try:
         with (config.home / "daemon.lock").open("rb") as file:
-            daemon = None if _try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
+            daemon = None if try_lock(file, fcntl.LOCK_SH) else msgspec.json.decode(file.read(), type=Daemon)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
     return daemon if daemon and daemon.machine in ("", os.uname().nodename) else None

@@ -42,7 +42,6 @@ HARNESS_DUTIES: list[str] = [
     "runs.approvals.approvals_expire",
     "recipes.files.files_watch",
     "mcp_gateway.apps.configured.servers_keep_up",
-    "runs.changes.storage.prune_hourly",
     "runs.schedules.schedules_fire",
     "runs.retention.prune_hourly",
     "recipes.retention.prune_hourly",

@@ -38,6 +38,17 @@ def json_clean(raw: bytes) -> bytes:
     return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
 
 
+def gist(text: str, characters: int) -> str:
+    """The start of a text of any size, as one short line."""
+    return shorten(" ".join(text[: 10 * characters].split()), characters)
+
+
+def excerpt(text: str, start: int, characters: int) -> str:
+    """A part of a text, with a mark on each side where more follows."""
+    end = start + characters
+    return ("…" if start > 0 else "") + text[start:end] + ("…" if end < len(text) else "")
+
+
 def json_decode(data: bytes | str) -> Any:
     """Parse JSON from outside. Its strings come back clean, and its depth is within the limit."""
     raw = (clean(data).encode() if isinstance(data, str) else data).removeprefix(b"\xef\xbb\xbf")

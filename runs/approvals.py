@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 Status = Approval.Status
 Remember = Approval.Remember
-# A lost wake-up costs this long.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,9 +116,10 @@ def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
 def _show_in_runs(approval: Approval) -> None:
     """Runs' statuses change with the approval, so that whoever has just answered never reads the old one."""
     for run_id in approval.lineage.split():
-        waits = approvals_pending(run_id).exists()
-        before, after = (Run.Status.RUNNING, Run.Status.WAITING_FOR_APPROVAL)[:: 1 if waits else -1]
-        Run.objects.filter(id=run_id, status=before).update(status=after)
+        if approvals_pending(run_id).exists():
+            Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
+        else:
+            Run.objects.filter(id=run_id, status=Run.Status.WAITING_FOR_APPROVAL).update(status=Run.Status.RUNNING)
         bus.publish(status_topic(run_id))
 
 
@@ -145,10 +145,14 @@ def approvals_withdraw(asked_by: str, **only: str) -> None:
     _close(Approval.objects.filter(asked_by=asked_by, **only), Status.WITHDRAWN)
 
 
-def approval_get(*, caller: Caller, approval_id: str) -> Approval:
-    """By its own id, or by that of a run or job with exactly one pending."""
+def _reader_check(caller: Caller) -> None:
     if not caller.can(Scope.APPROVE):
         caller.require(Scope.RUNS_READ)
+
+
+def approval_get(*, caller: Caller, approval_id: str) -> Approval:
+    """By its own id, or by that of a run or job with exactly one pending."""
+    _reader_check(caller)
     if approval := Approval.objects.filter(id=approval_id, tenant=caller.tenant).first():
         return approval
     is_whole_id = len(approval_id) >= len(new_id("job"))
@@ -161,8 +165,7 @@ def approval_get(*, caller: Caller, approval_id: str) -> Approval:
 
 
 def approval_list(*, caller: Caller, status: str, limit: int, cursor: str = "") -> tuple[list[Approval], str | None]:
-    if not caller.can(Scope.APPROVE):
-        caller.require(Scope.RUNS_READ)
+    _reader_check(caller)
     approvals = Approval.objects.filter(tenant=caller.tenant)
     return newest_first(approvals.filter(status=status) if status else approvals, limit=limit, cursor=cursor)
 

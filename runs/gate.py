@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from harness_site import home
-from harness_site.caller import HOME_KEY
+from harness_site.caller import HOME_KEY, Caller
 from harness_site.db import OUTAGE
 from harness_site.errors import Forbidden, HarnessError, internal_error
 from runs import registry
@@ -13,7 +13,7 @@ from runs.audit import audit_record
 from runs.changes import capture
 from runs.grants import grant_holds
 from runs.models import AuditEntry
-from runs.tool import Call, Result, Tier, Tool
+from runs.tool import Ask, Call, Result, Tier, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -65,22 +65,34 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
     if not (ask or by_policy or by_tier):
         return Decision.ALLOWED, ""
 
-    grant = tool.full_name if not ask else f"{tool.app}.{ask.grant}" if ask.grant else ""
+    grant = _grant_name(tool, ask)
     # A run's policy takes the key's grants away; only an answer given for this very run stands against it.
-    sessions = (call.session.id, *caller.lineage, *(() if by_policy else ("",)))
+    sessions = (call.session.id, *caller.lineage) if by_policy else (call.session.id, *caller.lineage, "")
     if grant and await grant_holds(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
         return Decision.GRANTED, ""
+    approval = await approval_obtain(call, _need(caller, tool, arguments, ask, by_policy=by_policy))
+    return Decision.APPROVED, f"{approval.id} by {approval.decided_by}"
 
-    is_remembered = not ask and not by_policy and tool.tier is Tier.SENSITIVE
+
+def _grant_name(tool: Tool, ask: Ask | None) -> str:
+    """Under which a yes may be remembered. Empty for a call that is asked about every time."""
+    if not ask:
+        return tool.full_name
+    return f"{tool.app}.{ask.grant}" if ask.grant else ""
+
+
+def _need(caller: Caller, tool: Tool, arguments: Any, ask: Ask | None, *, by_policy: bool) -> Need:
+    grant, is_remembered = _grant_name(tool, ask), not ask and not by_policy and tool.tier is Tier.SENSITIVE
     if ask:
         reason = ask.reason
     elif by_policy:
-        reason = f"This run asks before {'each call' if policy == 'all' else 'changes'}, and would call {tool.name}."
+        what = "each call" if caller.permissions.approval == "all" else "changes"
+        reason = f"This run asks before {what}, and would call {tool.name}."
     else:
         reach = f"is remembered for the key {caller.key!r}" if is_remembered else "covers only these arguments"
         reason = f"{tool.full_name} is {tool.tier}. A yes {reach}."
     for_key = () if caller.key == HOME_KEY else ("--key", caller.key)
-    need = Need(
+    return Need(
         tool=tool.full_name,
         app=tool.app,
         tier=tool.tier,
@@ -91,5 +103,3 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
         is_remembered=is_remembered,
         fix=home.command("grant", grant, *for_key) if grant and not by_policy else "",
     )
-    approval = await approval_obtain(call, need)
-    return Decision.APPROVED, f"{approval.id} by {approval.decided_by}"

@@ -21,7 +21,7 @@ from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
 from runs import budget, wire
 from runs.changes import storage
 from runs.models import Run
-from runs.services import run_get, run_get_to_direct, steer_post, text_check
+from runs.services import run_get, run_get_to_direct, size_check, steer_post
 from runs.supervisor import spawn
 from runs.watch import CHANGED_TOPIC
 
@@ -42,7 +42,7 @@ async def conversation_compact(
     *, caller: Caller, conversation_id: str, keep_from_step: int | None = None, summary: str = ""
 ) -> wire.Compacted:
     """Summarise the older messages for the model. An active run picks that up before its next step."""
-    text_check(summary.strip() or "none", "summary")
+    size_check(summary, "summary")
     run = await db(_latest_run, caller, conversation_id)
     model = model_resolve(run.model if run else "")
     if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):

@@ -15,6 +15,7 @@ from django.utils import timezone
 from harness_site.config import config
 from harness_site.db import db, transaction
 from harness_site.models import LoginLink
+from runs.changes.storage import changes_prune
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
 
 EVERY_SECONDS = 3600
@@ -68,6 +69,7 @@ def _tree_remove(top: Path) -> None:
 
 
 async def prune() -> None:
+    await changes_prune()
     await _events_prune()
     audited = days_ago(config.keep_audit_days)
     answered = Approval.objects.exclude(status=Approval.Status.PENDING)

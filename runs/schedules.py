@@ -16,7 +16,7 @@ from harness_site.db import db, transaction
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.keys import key_is_live
 from harness_site.paging import newest_first
-from harness_site.text import new_id, shorten
+from harness_site.text import gist, new_id, shorten
 from runs import budget
 from runs.models import Run, Schedule
 from runs.services import request_check, run_start
@@ -119,7 +119,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         await db(request_check, caller, run)
         folder, _ = await db(workspace_resolve, caller=caller, wanted=run.workspace or request.workspace)
         schedule.request = msgspec.structs.replace(run, workspace=str(folder))
-        schedule.name = request.name or shorten(" ".join(run.prompt[:400].split()), 60)
+        schedule.name = request.name or gist(run.prompt, 60)
     await db(_store, schedule)
     return schedule
 
@@ -162,7 +162,9 @@ def schedule_update(
     schedule.name, schedule.cron = name or schedule.name, cron or schedule.cron
     schedule.timezone = zone or schedule.timezone
     next_at = next_time(schedule.cron, schedule.timezone, timezone.now())
-    schedule.next_at = next_at if (schedule.next_at is not None if enabled is None else enabled) else None
+    if enabled is None:
+        enabled = schedule.next_at is not None
+    schedule.next_at = next_at if enabled else None
     schedule.save()
     return schedule
 

@@ -26,9 +26,13 @@ from runs.wire import RunRequest
 from runs.workspaces import workspace_resolve
 
 
-def text_check(text: str, name: str) -> str:
+def size_check(text: str, name: str) -> None:
     if len(text.encode()) > config.max_prompt_bytes:
         raise TooLarge(f"{name} may be {config.max_prompt_bytes} bytes (HARNESS_MAX_PROMPT_BYTES).")
+
+
+def text_check(text: str, name: str) -> str:
+    size_check(text, name)
     if not text.strip():
         raise Invalid(f"{name} is empty. Say what the agent should do.")
     return text
@@ -82,7 +86,7 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     if request.webhook_url:
         webhook_check(caller, request.webhook_url)
     text_check(request.prompt, "prompt")
-    text_check(request.system_prompt or "none", "system_prompt")
+    size_check(request.system_prompt, "system_prompt")
     if request.allowed_tools:
         registry.names_check(request.allowed_tools)
     if caller.depth > config.max_subagent_depth:
@@ -107,7 +111,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
     stored_request = msgspec.structs.replace(request, prompt="")
 
     with transaction():
-        if request.idempotency_key and (earlier := _started_earlier(caller, request, stored_request)):
+        if request.idempotency_key and (earlier := _started_earlier(caller, request)):
             return earlier
         _queue_check()
         run_id = new_id("run", now())  # A conversation's runs take turns in the order of their ids.
@@ -160,23 +164,20 @@ def _latest_in(conversation_id: str) -> Run | None:
     """A fork goes on from its original's latest run."""
     if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
         return run
-    fork = Conversation.objects.filter(id=conversation_id).first()
-    originals = (
-        Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
-        if fork
-        else ()
-    )
-    return next((_latest_in(original.id) for original in originals), None)
+    if not (fork := Conversation.objects.filter(id=conversation_id).first()):
+        return None
+    # The original may have been deleted, and its id taken again.
+    original = Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
+    return _latest_in(fork.forked_from) if original.exists() else None
 
 
-def _started_earlier(caller: Caller, request: RunRequest, stored_request: RunRequest) -> Run | None:
+def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
     keyed = Run.objects.exclude(idempotency_key="")
-    run = keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()
+    if not (run := keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()):
+        return None
     # The type may have been inherited from the conversation.
-    if run and (run.prompt, run.request) != (
-        request.prompt,
-        msgspec.structs.replace(stored_request, workspace_type=request.workspace_type or run.request.workspace_type),
-    ):
+    asked = msgspec.structs.replace(request, workspace_type=request.workspace_type or run.request.workspace_type)
+    if asked != msgspec.structs.replace(run.request, prompt=run.prompt):
         raise Conflict(
             f"That idempotency key started {run.id}, with a different request. Use a new key.",
             code="idempotency_key_reused",

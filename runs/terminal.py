@@ -12,7 +12,7 @@ from harness_site import bus
 from harness_site.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError
-from harness_site.text import clean, json_decode, printable, shorten
+from harness_site.text import clean, gist, json_decode, printable, shorten
 from runs import approvals, wire
 from runs.events import events_follow, status_topic
 from runs.models import Run
@@ -84,7 +84,7 @@ async def _question_ask(caller: Caller, pending: wire.PendingInput) -> None:
         show_line(asked.question)
         labels = {str(number): option.label for number, option in enumerate(asked.options, 1)}
         for number, option in enumerate(asked.options, 1):
-            show_line(f"  {number}. {option.label}" + f": {option.description}" * bool(option.description))
+            show_line(f"  {number}. {option.label}" + (f": {option.description}" if option.description else ""))
         if (line := await _read_line("> ", unless=status_topic(pending.run_id))) is None:
             return
         picked = line.replace(",", " ").split()
@@ -117,7 +117,7 @@ async def follow(run_id: str) -> None:
                         show_line("(The reply broke off. Trying again.)", dim=True)
                     show(payload["content"])
                 case "tool.call.started":
-                    show_line(f"> {payload['tool']} {_gist(payload['arguments'])}")
+                    show_line(f"> {payload['tool']} {_first_argument(payload['arguments'])}")
                 case "tool.output.delta":
                     show(payload["content"], dim=True)
                 case "tool.call.completed" if payload["output"].startswith("Error:"):
@@ -126,8 +126,8 @@ async def follow(run_id: str) -> None:
                     show_line("(The history was compacted.)", dim=True)
 
 
-def _gist(arguments: str) -> str:
+def _first_argument(arguments: str) -> str:
     """A call's first argument says most of what it does."""
     with suppress(HarnessError, AttributeError):
         arguments = next((value for value in json_decode(arguments).values() if isinstance(value, str)), "")
-    return shorten(" ".join(arguments[:1000].split()), 160)
+    return gist(arguments, 160)

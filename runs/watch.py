@@ -94,13 +94,13 @@ async def run_wait(
     """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     with bus.listen(status_topic(run_id)) as listener:
-        while (status := await run_status(caller=caller, run_id=run_id)).status not in until or (
-            seen and status.awaited == seen
-        ):
+        while True:
+            status = await run_status(caller=caller, run_id=run_id)
+            if status.status in until and not (seen and status.awaited == seen):
+                return msgspec.structs.replace(status, timed_out=False)
             if (left := deadline - time.monotonic()) <= 0:
                 return msgspec.structs.replace(status, timed_out=True, next="The run goes on. Wait for it again.")
             await listener.wait(left)
-    return msgspec.structs.replace(status, timed_out=False)
 
 
 def run_started(run: Run) -> wire.Started:

@@ -100,27 +100,30 @@ def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
     if caller.workspace_granted:
         roots.append(Path(caller.workspace))
     start = Path(caller.workspace) if caller.workspace and not _objection(Path(caller.workspace)) else own
-    if not wanted:
-        path = start
-    elif named := [workspace.path for workspace in registered if workspace.name == wanted]:
-        path = Path(named[0])
-    elif wanted.startswith(("/", "~", ".")):
-        path = start / os.path.expanduser(wanted)
-    elif len(inside := {root / wanted for root in roots if os.path.isdir(root / wanted)}) == 1:
-        path = inside.pop()
-    else:
-        choices = sorted(map(str, inside)) or [f"{w.name} ({w.path})" for w in registered] + [str(own)]
-        raise Invalid(
-            f"{wanted!r} names {'several folders' if inside else 'no workspace'}. "
-            f"Give a folder's absolute path, or one of: {', '.join(choices)}.",
-            code="unknown_workspace",
-        )
+    folder = Path(os.path.realpath(_path_meant(wanted, start, registered, roots)))
 
-    folder = Path(os.path.realpath(path))
     is_known = any(folder.is_relative_to(root) for root in roots)
     if not is_known and caller.tenant != DEFAULT_TENANT:
         raise NotFound(f"The owner has not shared {wanted} with this tenant.", code="unknown_workspace")
-    return folder if folder.is_relative_to(own) and os.path.isdir(folder) else workspace_check(folder), is_known
+    if not (folder.is_relative_to(own) and os.path.isdir(folder)):  # A tenant's own lies in Harness's home.
+        workspace_check(folder)
+    return folder, is_known
+
+
+def _path_meant(wanted: str, start: Path, registered: list[Workspace], roots: list[Path]) -> Path:
+    """A registered name, a path from `start`, or the name of a folder directly inside one of the roots."""
+    if named := [workspace.path for workspace in registered if wanted and workspace.name == wanted]:
+        return Path(named[0])
+    if not wanted or wanted.startswith(("/", "~", ".")):
+        return start / os.path.expanduser(wanted)
+    if len(inside := {root / wanted for root in roots if os.path.isdir(root / wanted)}) == 1:
+        return inside.pop()
+    choices = sorted(map(str, inside)) or [*(f"{each.name} ({each.path})" for each in registered), str(roots[0])]
+    raise Invalid(
+        f"{wanted!r} names {'several folders' if inside else 'no workspace'}. "
+        f"Give a folder's absolute path, or one of: {', '.join(choices)}.",
+        code="unknown_workspace",
+    )
 
 
 @transaction()

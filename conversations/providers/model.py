@@ -34,7 +34,7 @@ from conversations.providers.transport import Client, client_for
 from harness_site import home
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from harness_site.text import clean, shorten
+from harness_site.text import clean, gist
 
 logger = logging.getLogger(__name__)
 
@@ -127,9 +127,8 @@ class Model(msgspec.Struct, frozen=True):
         """Whether the turn can go as it is. Reasoning goes back only to the model that wrote it."""
         if not turn.images and not turn.replay:
             return True
-        return (turn.model == self.id if turn.replay else self.quirks.images) and self._fingerprint(
-            turn
-        ) not in _refused
+        is_suited = turn.model == self.id if turn.replay else self.quirks.images
+        return is_suited and self._fingerprint(turn) not in _refused
 
     def _fingerprint(self, turn: Turn) -> int:
         return hash((self.id, turn.images or (turn.content, turn.tool_calls)))
@@ -140,7 +139,7 @@ class Model(msgspec.Struct, frozen=True):
             # A placeholder such as "x" is no secret, and hiding it would garble the message.
             if secret and len(secret) > 4:
                 message = message.replace(secret, "[key]")
-        message = shorten(" ".join(clean(message).split()), 1000).rstrip(".") or "no reason given"
+        message = gist(clean(message), 1000).rstrip(".") or "no reason given"
         what = {
             "refused": f"answered {failure.status}",
             "unreachable": "cannot be reached",
@@ -214,4 +213,4 @@ def _suspects(failure: Failure, turns: Sequence[Turn], *, first_time: bool) -> l
 
 
 def _plain(turn: Turn) -> Turn:
-    return replace(turn, content=turn.content + IMAGE_NOTE * bool(turn.images), images=(), replay=None)
+    return replace(turn, content=turn.content + IMAGE_NOTE if turn.images else turn.content, images=(), replay=None)

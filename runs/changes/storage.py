@@ -17,7 +17,6 @@ from harness_site.keys import digest
 from runs.changes import watches
 from runs.models import ChangeNote, FileChange, Run
 
-PRUNE_EVERY_SECONDS = 3600
 SHADOW_IDLE_DAYS = 7
 
 
@@ -52,11 +51,6 @@ async def changes_prune() -> None:
             if not watches.files_in(folder) and time.time() - state.stat().st_mtime > SHADOW_IDLE_DAYS * 86_400:
                 await asyncio.to_thread(shutil.rmtree, folder / "git", ignore_errors=True)
                 state.unlink()
-
-
-async def prune_hourly() -> None:
-    await changes_prune()
-    await asyncio.sleep(PRUNE_EVERY_SECONDS)
 
 
 @transaction()

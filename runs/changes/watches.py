@@ -10,12 +10,12 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import IO
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from harness_site.config import config
+from harness_site.home import try_lock
 from runs.changes.versions import Content
 
 BEAT_SECONDS = 1
@@ -44,13 +44,6 @@ def folder_for(workspace: str) -> Path:
     return config.home / "changes" / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
 
 
-def _try_lock(file: IO[bytes]) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
-
-
 @asynccontextmanager
 async def locked(folder: Path) -> AsyncIterator[None]:
     """Held to scan a workspace, and to open or close a watch on it. Never while a command runs."""
@@ -58,7 +51,7 @@ async def locked(folder: Path) -> AsyncIterator[None]:
         (folder / "watches").mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("ab") as file:
             # Waiting in a thread could take the last one, which the holder of another such lock needs.
-            while not _try_lock(file):  # noqa: ASYNC110
+            while not try_lock(file):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             yield
 
@@ -102,7 +95,7 @@ def watches_in(folder: Path) -> dict[Path, Watch]:
             except msgspec.DecodeError:  # Half written, so its call never began.
                 path.unlink()
                 continue
-            if _try_lock(file):
+            if try_lock(file):
                 watch.ended_ns = os.fstat(file.fileno()).st_mtime_ns + LAST_WORDS_NS
     return found
 

@@ -24,8 +24,10 @@ _reads_git = {"tier": Tier.SAFE, "workspace": True, "read_only": True}
 
 async def _git(call: Call, *arguments: str) -> str:
     done = await git(call.caller, "--literal-pathspecs", *arguments)
-    if done.ok or done.truncated:
-        return done.text + "\n[Git's output was too long, and ends here. Ask for less.]" * done.truncated
+    if done.truncated:
+        return f"{done.text}\n[Git's output was too long, and ends here. Ask for less.]"
+    if done.ok:
+        return done.text
     if "not a git repository" in done.error.lower():
         raise Invalid("The workspace is not in a git repository. Use ls, glob and grep.", code="not_a_repository")
     raise Invalid(f"git failed: {done.error}", code="git_failed")
@@ -142,12 +144,12 @@ async def git_blame_context(call: Call, args: BlameArgs) -> str:
         return _cut(blame)
     show = ("show", "--no-patch", "--no-show-signature", "--format=%h %as %an%n%w(0,4,4)%B")
     messages = await _git(call, *show, *commits[:MAX_BLAME_COMMITS], "--")
-    others = f"[{len(commits) - MAX_BLAME_COMMITS} more commits. Ask for fewer lines.]" * (
-        len(commits) > MAX_BLAME_COMMITS
-    )
-    return _cut(f"{blame}\n{messages}{others}")
+    if others := commits[MAX_BLAME_COMMITS:]:
+        messages += f"[{len(others)} more commits. Ask for fewer lines.]"
+    return _cut(f"{blame}\n{messages}")
 
 
 def _cut(text: str) -> str:
     kept = truncate.head(text)
-    return kept.text.rstrip("\n") + f"\n[Cut at {truncate.LIMITS}. Ask for less.]" * bool(kept.omitted_bytes)
+    note = f"\n[Cut at {truncate.LIMITS}. Ask for less.]" if kept.omitted_bytes else ""
+    return kept.text.rstrip("\n") + note

@@ -15,6 +15,7 @@ from harness_site import home
 from harness_site.caller import Caller
 from harness_site.config import MIB, config
 from harness_site.errors import Invalid, NotFound, TooLarge
+from harness_site.text import excerpt
 from runs import registry, truncate
 from runs.paths import Root
 from runs.sandbox import Finished, git
@@ -50,7 +51,8 @@ class GlobArgs(Args):
     description=f"Find files whose path matches a glob. Lists up to {MAX_FILES}, sorted, and respects .gitignore.",
 )
 async def glob(call: Call, args: GlobArgs) -> str:
-    root, pattern = Root.of(call.caller), args.pattern + "**" * args.pattern.endswith("/")
+    root = Root.of(call.caller)
+    pattern = f"{args.pattern}**" if args.pattern.endswith("/") else args.pattern
     # The folders before the first wildcard are a path like any other, which may be absolute.
     start, slash, _ = _WILDCARD.split(pattern)[0].rpartition("/")
     folder = await asyncio.to_thread(_existing, root, os.path.join(args.path, start + slash))
@@ -169,7 +171,8 @@ async def grep(call: Call, args: GrepArgs) -> str:
     if args.glob and not is_file:
         prefix, chosen = _WILDCARD.sub(r"\\\g<0>", inside), args.glob.removeprefix("!")
         magic = "glob,exclude" if args.glob.startswith("!") else "glob"
-        wanted = wanted * (chosen != args.glob)
+        if magic == "glob":  # It takes the folder's place, where an exclusion only takes from it.
+            wanted = []
         wanted += [f":({magic}){prefix}/{'' if '/' in each else '**/'}{each}" for each in _alternatives(chosen)]
     ignoring = not (args.include_ignored or is_file)
     command = [
@@ -179,7 +182,7 @@ async def grep(call: Call, args: GrepArgs) -> str:
         *(["--files-with-matches"] if args.files_only else ["--line-number", "--column", f"--context={args.context}"]),
     ]
     # Lets $ match before the CR of a CRLF.
-    pattern = "(*ANYCRLF)" * ("$" in args.pattern) + args.pattern
+    pattern = f"(*ANYCRLF){args.pattern}" if "$" in args.pattern else args.pattern
     done = await git(call.caller, *command, "-P", "-e", pattern, "--", *wanted, folder=folder, max_output_bytes=8 * MIB)
     if "USE_LIBPCRE" in done.error:
         done = await git(call.caller, *command, "-E", "-e", args.pattern, "--", *wanted, folder=folder)
@@ -190,7 +193,7 @@ async def grep(call: Call, args: GrepArgs) -> str:
         raise _failure(done)
     lines = list(islice(_found(root, folder, done.stdout, files_only=args.files_only), args.limit + 1))
     if not lines and not done.truncated:
-        return "No matches." + _IGNORED_HINT * ignoring
+        return f"No matches.{_IGNORED_HINT}" if ignoring else "No matches."
     return _listing(lines, args.limit, more=done.truncated, advice="Narrow the search, raise limit, or use files_only.")
 
 
@@ -205,9 +208,9 @@ def _found(root: Root, folder: Path, output: bytes, *, files_only: bool) -> Iter
         text = truncate.decode(data).removesuffix("\r").removeprefix("\ufeff")
         if len(text) > MAX_LINE_CHARACTERS:
             start = max(len(truncate.decode(data[: int(column or 0)])) - MAX_LINE_CHARACTERS // 4, 0)
-            end = start + MAX_LINE_CHARACTERS
-            text = "…" * (start > 0) + text[start:end] + "…" * (end < len(text))
-        yield "--\n" * bool(gap) + f"{root.show(folder / os.fsdecode(name))}{mark}{int(number)}{mark}{text}"
+            text = excerpt(text, start, MAX_LINE_CHARACTERS)
+        shown = f"{root.show(folder / os.fsdecode(name))}{mark}{int(number)}{mark}{text}"
+        yield f"--\n{shown}" if gap else shown
 
 
 def _existing(root: Root, name: str) -> Path:

@@ -74,7 +74,7 @@ class Command(HarnessCommand):
             f"{run.id} {run.status} ({run.stop_reason})",
             f"{run.steps} step{'s' * (run.steps != 1)}",
             "cost unknown" if run.cost_usd is None else f"${run.cost_usd:.4f}",
-            f"{files} file{'s' * (files != 1)} changed" + f" on the branch {run.branch}" * bool(run.branch),
+            f"{files} file{'s' * (files != 1)} changed" + (f" on the branch {run.branch}" if run.branch else ""),
         ]
         if files:
             terminal.show_line(f"To see the changes: {home.command('diff', run.id)}", dim=True)
