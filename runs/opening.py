@@ -7,6 +7,7 @@ from django.utils import timezone
 from conversations.history import history_load
 from conversations.messages import Turn
 from harness_site import bus
+from harness_site.db import db
 from harness_site.errors import Invalid
 from runs import budget, inbox
 from runs.changes import capture, worktrees
@@ -61,8 +62,9 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
     """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
     run = session.run
     await capture.recover(run.caller)
-    if not worktrees.has_clone(run):
+    if not (run.caller.origin and (keeper := await db(worktrees.deliverer_for, run))):
         return ending
-    problem = await worktrees.deliver(run, run.prompt)
+    problem = await worktrees.deliver(keeper, run.prompt)
+    run.branch = keeper.branch
     session.journal.changed("branch")
     return Ending(StopReason.ERROR, ending.output, f"{ending.error} {problem}".strip()) if problem else ending

@@ -38,6 +38,15 @@ def clone_keeper(run: Run) -> Run | None:
     return next((each for each in lineage if _works_in_clone_of(run, each)), None)
 
 
+def deliverer_for(run: Run) -> Run | None:
+    """In whose name an ending run hands over its clone's work. None if another run is still to do that. ORM code."""
+    if has_clone(run):
+        return run
+    keeper = clone_keeper(run)
+    active = Run.objects.filter(status__in=Run.UNFINISHED)
+    return keeper if keeper and not active.filter(conversation_id=keeper.conversation_id).exists() else None
+
+
 def _works_in_clone_of(run: Run, keeper: Run) -> bool:
     return bool(run.caller.origin) and Path(run.caller.workspace).is_relative_to(_clone_of(keeper))
 

@@ -354,6 +354,19 @@ def test_undoing_a_worktree_runs_subagent_reaches_the_branch(daemon, model, fold
     assert parent in daemon.http.post(f"/v1/runs/{child_id}/continue", json={"prompt": "More."}).text
 
 
+def test_what_a_subagent_writes_after_its_worktree_run_has_ended_reaches_the_branch(daemon, model, folder):
+    sh(folder, f"touch a; {REPOSITORY}")
+    child = model.script(bash("trap 'touch last-words; exit' TERM; echo up; sleep 60 & wait"))
+    delegating = model.script(call("spawn_agent", prompt=child.prompt))
+    parent = daemon.start_run(delegating, workspace=folder, workspace_type="worktree")
+    [(child_id,)] = eventually(lambda: daemon.sql("SELECT id FROM runs_run WHERE parent_id = %s", parent))
+    daemon.wait_for_event(child_id, "tool.output.delta")
+    daemon.post(f"/v1/runs/{parent}/cancel")
+    daemon.wait(child_id)
+
+    assert sh(folder, f"git ls-tree --name-only {daemon.wait(parent)['branch']}").split() == ["a", "last-words"]
+
+
 def test_what_a_worktree_run_schedules_arrives_as_a_branch_of_its_own(daemon, model, folder, approver):
     sh(folder, f"touch a; {REPOSITORY}")
     task = model.script(call("write", path="b", content=""), DONE)
