@@ -1,8 +1,10 @@
 """The base of every management command."""
 
 import hashlib
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from getpass import getpass
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +77,24 @@ class HarnessCommand(BaseCommand):
             return super().execute(*args, **options)
         except HarnessError as error:
             raise CommandError(error.message) from None
+
+    @property
+    def at_terminal(self) -> bool:
+        return sys.stdin.isatty() and self.stdout.isatty()
+
+    def ask(self, question: str, *, secretly: bool = False) -> str:
+        """Not from inside an event loop, which would hold Ctrl-C back."""
+        try:
+            return (getpass if secretly else input)(question).strip()
+        except (EOFError, KeyboardInterrupt):
+            raise SystemExit("\nWhat is said above was done, and nothing more.") from None
+
+    def agrees(self, question: str, *, default: bool = False) -> bool:
+        """With nobody at a terminal, the answer is no."""
+        if not self.at_terminal:
+            return False
+        answer = self.ask(f"{question} {'[Y/n]' if default else '[y/N]'} ").lower()
+        return answer in ("y", "yes") if answer else default
 
     def write_table(self, header: Sequence[str], rows: Iterable[Sequence[object]], *, if_empty: str = "") -> None:
         lines = [[str(cell) for cell in row] for row in (header, *rows)]

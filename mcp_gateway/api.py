@@ -88,12 +88,8 @@ def _view(caller: Caller, app: ServerApp) -> ServerView:
         if server.url:
             view.url, view.header_names = server.shown, list(server.headers)
         else:
-            view.command, view.args, view.cwd, view.env_names = (
-                server.command,
-                server.args,
-                server.cwd,
-                list(server.env),
-            )
+            view.command, view.args, view.cwd = server.command, server.args, server.cwd
+            view.env_names = list(server.env)
     return view
 
 

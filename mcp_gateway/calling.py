@@ -1,8 +1,8 @@
 """Carry out a plan for an MCP host: answer within its patience, ask its user, or leave a job to wait on."""
 
 import asyncio
-import dataclasses
 import time
+from dataclasses import dataclass, field
 
 from harness_site.caller import Caller
 from harness_site.db import db
@@ -19,6 +19,8 @@ from runs import wire
 from runs.models import Approval
 from runs.tool import Call, Result, Tool
 
+MAX_BESIDE_BYTES = 2000
+
 
 class _Asking(dict[str, str]):
     """The jobs of calls that a stateless client will send again with a dialog's reply, by the call's id."""
@@ -34,41 +36,72 @@ async def plan_call(
     beside: Json | None = None,
 ) -> Result:
     """`wh_call`'s envelope, as the value. A failure is an envelope too. It leaves room for what goes `beside` it."""
-    caller, started, never_asks = _as_launched(call.caller), time.monotonic(), consent == "deny"
-    room = wire.MAX_RESULT_BYTES - (min(wire.size(beside), 2000) if beside else 0)
-    job_id = call.session.state(_Asking).pop(call.id, "")
-    try:
-        if not job_id and (idempotency_key or not sync):
+    caller, never_asks = _as_launched(call.caller), consent == "deny"
+    room = wire.MAX_RESULT_BYTES - (min(wire.size(beside), MAX_BESIDE_BYTES) if beside else 0)
+    waiter = _Waiter(call, consent, room, comes_back=bool(idempotency_key))
+    if job_id := call.session.state(_Asking).pop(call.id, ""):
+        return await waiter.for_job(job_id)
+
+    if idempotency_key or not sync:
+        try:
             job = await jobs.job_start(caller=caller, plan=plan, never_asks=never_asks, idempotency_key=idempotency_key)
-            if not sync:
-                return Result({"ok": True, "jobId": job.id, "status": job.status})
-            job_id = job.id
-        elif not job_id:
-            execution, tools = await jobs.execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
-    except HarnessError as error:
-        return envelopes.refusal(error)
+        except HarnessError as error:
+            return envelopes.refusal(error)
+        return await waiter.for_job(job.id) if sync else Result({"ok": True, "jobId": job.id, "status": job.status})
 
     try:
-        if not job_id:
-            job_id = execution.id
-            if result := await _at_once(execution, tools, call.max_wait_seconds, room):
-                return result
-        if call.max_wait_seconds is not None:
-            call = dataclasses.replace(
-                call, max_wait_seconds=max(call.max_wait_seconds + started - time.monotonic(), 0)
-            )
-        job, approval = await _wait(call, job_id, consent)
-    except InputRequired:
-        call.session.state(_Asking)[call.id] = job_id
-        raise
-    except asyncio.CancelledError:
-        # With an idempotency key, the caller means to come back for the result.
-        if not idempotency_key and _is_unwanted():
-            await jobs.job_abandon(caller=caller, job_id=job_id)
-        raise
-    if not job.has_ended:
-        return envelopes.unfinished(job.id, requires(approval, caller=caller) if approval else None)
-    return _ended(job, room)
+        execution, tools = await jobs.execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
+    except HarnessError as error:
+        return envelopes.refusal(error)
+    return await waiter.for_execution(execution, tools) or await waiter.for_job(execution.id)
+
+
+@dataclass
+class _Waiter:
+    call: Call
+    consent: Consent
+    room: int
+    comes_back: bool
+    """The caller has an idempotency key, with which to collect the result later."""
+    started: float = field(default_factory=time.monotonic)
+
+    async def for_execution(self, execution: Execution, tools: list[Tool]) -> Result | None:
+        """The answer, unless the work has become a job."""
+        try:
+            await _settle(execution, tools, self.call.max_wait_seconds)
+        except asyncio.CancelledError:
+            await self._abandon(execution.id)
+            raise
+        if execution.lease:
+            return None
+        progress = execution.progress
+        if wire.size(envelope := envelopes.outcome(progress)) <= self.room:
+            return Result(envelope, progress.blocks, failed=bool(progress.error))
+        job = execution.as_job(**ending(progress))
+        await db(job.save, force_insert=True)  # So that the rest can be read without doing the work again.
+        return self._ended(job)
+
+    async def for_job(self, job_id: str) -> Result:
+        try:
+            job, approval = await _follow(self.call.since(self.started), job_id, self.consent)
+        except InputRequired:
+            self.call.session.state(_Asking)[self.call.id] = job_id
+            raise
+        except asyncio.CancelledError:
+            await self._abandon(job_id)
+            raise
+        if job.has_ended:
+            return self._ended(job)
+        return envelopes.unfinished(job.id, requires(approval, caller=self.call.caller) if approval else None)
+
+    async def _abandon(self, job_id: str) -> None:
+        if _is_unwanted() and not self.comes_back:
+            await jobs.job_abandon(caller=self.call.caller, job_id=job_id)
+
+    def _ended(self, job: Job) -> Result:
+        envelope = envelopes.outcome(job.progress) | {"jobId": job.id}
+        fitted = envelopes.fit(envelope, value_name="value", job_id=job.id, room=self.room)
+        return Result(fitted, job.progress.blocks, failed=bool(job.progress.error))
 
 
 def _is_unwanted() -> bool:
@@ -84,8 +117,8 @@ def _as_launched(caller: Caller) -> Caller:
     return caller.replace(workspace=folder) if folder and not caller.workspace else caller
 
 
-async def _at_once(execution: Execution, tools: list[Tool], seconds: float | None, room: int) -> Result | None:
-    """The answer, unless the work has become a job."""
+async def _settle(execution: Execution, tools: list[Tool], seconds: float | None) -> None:
+    """Start the work, and return once it has ended or become a job, which after `seconds` it does."""
     task = execution.start(tools)
     try:
         async with asyncio.timeout(seconds):
@@ -98,18 +131,11 @@ async def _at_once(execution: Execution, tools: list[Tool], seconds: float | Non
         elif _is_unwanted() and not execution.lease:
             task.cancel()
         raise
-    if execution.lease:
-        return None
-    task.result()
-    progress = execution.progress
-    if wire.size(envelope := envelopes.outcome(progress)) <= room:
-        return Result(envelope, progress.blocks, failed=bool(progress.error))
-    job = execution.as_job(**ending(progress))
-    await db(job.save, force_insert=True)  # So that the rest can be read without doing the work again.
-    return _ended(job, room)
+    if not execution.lease:
+        task.result()
 
 
-async def _wait(call: Call, job_id: str, consent: Consent) -> tuple[Job, Approval | None]:
+async def _follow(call: Call, job_id: str, consent: Consent) -> tuple[Job, Approval | None]:
     if consent != "auto":
         return await jobs.job_wait(caller=call.caller, job_id=job_id, seconds=call.max_wait_seconds, until_asked=True)
     try:
@@ -119,9 +145,3 @@ async def _wait(call: Call, job_id: str, consent: Consent) -> tuple[Job, Approva
             raise
     # The host's patience is at an end, or it has declined to show the dialog.
     return await db(jobs.job_look, caller=call.caller, job_id=job_id)
-
-
-def _ended(job: Job, room: int) -> Result:
-    envelope = envelopes.outcome(job.progress) | {"jobId": job.id}
-    fitted = envelopes.fit(envelope, value_name="value", job_id=job.id, room=room)
-    return Result(fitted, job.progress.blocks, failed=bool(job.progress.error))

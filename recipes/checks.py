@@ -76,6 +76,8 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
             tool.parse(variables.substitute(step.args, plan.params))
         else:
             _fields_check(tool, step.args)
+            known = {name: value for name, value in plan.params.items() if name not in later}
+            variables.substitute(step.args, known, partly=True)  # A parameter may lack a field that is asked of it.
         return tool
     except HarnessError as error:
         raise failure(error, plan, index, tool) from None

@@ -142,6 +142,10 @@ def job_approval(job: Job) -> Approval | None:
     return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
 
 
+def _awaited(job: Job) -> str:
+    return approval.id if (approval := job_approval(job)) else ""
+
+
 def job_look(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
     """The job, and the approval that it waits for."""
     job = job_get(caller=caller, job_id=job_id)
@@ -162,10 +166,8 @@ async def job_wait(
     def if_over() -> tuple[Job, Approval | None] | None:
         # Each step wakes the waiter, and the plan and results may be large.
         unfinished = _visible(caller).filter(id=job_id, status__in=Job.UNFINISHED).only("status").first()
-        if unfinished and time.monotonic() < deadline:
-            approval = job_approval(unfinished) if until_asked else None
-            if not until_asked or (approval.id if approval else "") == seen:
-                return None
+        if unfinished and time.monotonic() < deadline and not (until_asked and _awaited(unfinished) != seen):
+            return None
         return job_look(caller=caller, job_id=job_id)
 
     with bus.listen(job_topic(job_id)) as listener:
@@ -179,7 +181,7 @@ async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
     started = time.monotonic()
 
     def left() -> float | None:
-        return None if call.max_wait_seconds is None else max(call.max_wait_seconds - (time.monotonic() - started), 0)
+        return call.since(started).max_wait_seconds
 
     wait = partial(job_wait, caller=call.caller, job_id=job_id, until_asked=True)
     while True:

@@ -70,10 +70,14 @@ def lookup(path: str, variables: Mapping[str, Any]) -> Any:
         elif isinstance(value, list) and field.isdecimal() and len(field) < 10 and int(field) < len(value):
             value = value[int(field)]
         else:
-            has = f"{len(value)} items" if isinstance(value, list) else "no fields"
-            has = f"the fields {shorten(', '.join(value), 300)}" if isinstance(value, dict) and value else has
-            raise Invalid(f"${path} has no value: {field!r} is not there, among {has}.", code="bad_variable")
+            raise Invalid(f"${path} has no value: {field!r} is not there, among {_parts(value)}.", code="bad_variable")
     return value
+
+
+def _parts(value: Any) -> str:
+    if isinstance(value, list):
+        return f"{len(value)} items"
+    return f"the fields {shorten(', '.join(value), 300)}" if isinstance(value, dict) and value else "no fields"
 
 
 def substitute(arguments: Any, variables: Mapping[str, Any], *, partly: bool = False) -> Any:

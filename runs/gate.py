@@ -40,7 +40,7 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
     except Exception:
         logger.exception("%s failed for %s", tool.full_name, call.session.id)
         raise internal_error() from None
-    return value if isinstance(value, Result) else Result(value)
+    return Result.of(value)
 
 
 def check(call: Call, tool: Tool) -> None:

@@ -1,9 +1,10 @@
 """What a tool is, and what it is given when called. Free of Django, so that the proxy describes tools the same way."""
 
 import inspect
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -29,6 +30,11 @@ class Tier(StrEnum):
     DANGEROUS = "dangerous"
     """Needs consent each time."""
 
+    @property
+    def rank(self) -> int:
+        """Higher is stricter. As strings, tiers would compare by their spelling."""
+        return list(Tier).index(self)
+
 
 class Args(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """The base of each tool's arguments."""
@@ -42,6 +48,11 @@ class Result(msgspec.Struct, frozen=True):
     """MCP content blocks that follow the value: images and resources."""
     failed: bool = False
     """The work was done and went badly, as with a non-zero exit."""
+
+    @classmethod
+    def of(cls, returned: Any) -> "Result":
+        """Of whatever a handler has returned."""
+        return returned if isinstance(returned, cls) else cls(returned)
 
     @property
     def text(self) -> str:
@@ -110,6 +121,13 @@ class Call:
     """When consent is needed: ask and wait, raise `ConsentNeeded` before anything is stored, or refuse."""
     max_wait_seconds: float | None = None
     """How long the host waits for an answer. A blocking tool returns before then, with the id to wait on."""
+
+    def since(self, started: float, *, at_least_seconds: float = 0) -> "Call":
+        """With what is left of the host's patience, which began at that `time.monotonic()`."""
+        if self.max_wait_seconds is None:
+            return self
+        left = self.max_wait_seconds - (time.monotonic() - started)
+        return replace(self, max_wait_seconds=max(left, at_least_seconds))
 
 
 Handler = Callable[[Call, Any], Awaitable[Any]]

@@ -1,10 +1,8 @@
 """Configured MCP servers as apps: this process's view of the `Server` rows, and their tools."""
 
 import asyncio
-import base64
 import functools
 import hashlib
-import logging
 import os
 import re
 import shutil
@@ -17,26 +15,22 @@ from typing import Any
 
 from harness_site import bus, home
 from harness_site.db import db, transaction
-from harness_site.errors import Conflict, Forbidden, HarnessError
+from harness_site.errors import Conflict, Forbidden
 from harness_site.memo import Memo
 from harness_site.text import shorten
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
+from mcp_gateway.apps.declared import servers_load
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
-from mcp_gateway.apps.relay import RelayedApp
-from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, specs_of_environment
+from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, RelayedApp
+from mcp_gateway.apps.results import for_session
 from mcp_gateway.models import ListedTool, Server, ToolRule
-from runs.images import image_block
 from runs.registry import CHANGED_TOPIC, SERVER_PREFIX
 from runs.sandbox import child_environment
 from runs.sandbox.launcher import Launch
-from runs.session import RunSession
 from runs.tool import Call, Result, Tier, Tool
-
-logger = logging.getLogger(__name__)
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
 MAX_CATALOG_NAME_CHARACTERS = 46
-MAX_DESCRIPTION_CHARACTERS = 2000
 FIRST_LIST_SECONDS = 4
 FREE_RESTARTS = 2
 MAX_PAUSE_SECONDS = 60
@@ -48,9 +42,9 @@ def launch_of(server: Server) -> Launch | None:
     folders = f"{server.search_path}{os.pathsep}{variables['PATH']}".split(os.pathsep)
     variables |= {"PATH": os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders))), **server.env}
     folder, command = server.cwd or str(Path.home()), os.path.expanduser(server.command)
-    if not (
-        program := shutil.which(os.path.join(folder, command) if "/" in command else command, path=variables["PATH"])
-    ):
+    if "/" in command:
+        command = os.path.join(folder, command)
+    if not (program := shutil.which(command, path=variables["PATH"])):
         return None
     return Launch(
         argv=[program, *server.args],
@@ -82,9 +76,7 @@ class ServerApp(RelayedApp):
             self.failures = 0
         self.server, self.timeout_seconds = server, server.timeout_seconds
         if not self.is_connected:
-            down = Status.NEEDS_SIGN_IN if server.needs_sign_in else Status.DOWN
-            self.status = Status.OFF if not server.enabled else down if server.error else Status.IDLE
-            self.error = server.error
+            self.status, self.error = _status_at_rest(server), server.error
         names = {tool.name: _catalog_name(server.name, tool.name, taken) for tool in _tools_of(server)}
         made_of = (names, server.tools, server.rules, server.tier, server.enabled, server.fingerprint)
         if made_of != self._tools_made_of:
@@ -121,9 +113,8 @@ class ServerApp(RelayedApp):
         now = self.tools.get(name) if (await servers_known()).get(self.bundle_id) is self else None
         if not (now and now.enabled and now.fingerprint == fingerprint):
             raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
-        return await for_session(
-            call, await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds, call.caller.depth))
-        )
+        result = await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds, call.caller.depth))
+        return await for_session(call, result)
 
     async def look_for(self, capability: str) -> Tool | None:
         if self.is_connected:
@@ -193,22 +184,12 @@ class ServerApp(RelayedApp):
         self.update((await servers_known()).get(self.bundle_id, self).server, _taken)
 
 
-async def for_session(call: Call, result: Result) -> Result:
-    """A model gets text, and only images that no provider would refuse. Other callers get the result as it is."""
-    if not (result.blocks and isinstance(call.session, RunSession)):
-        return result
-    texts, images = [result.text], []
-    for block in result.blocks:
-        inner = block.get("resource", block)
-        if inner.get("mimeType", "").startswith("image/") and (data := inner.get("data") or inner.get("blob")):
-            try:
-                images.append((await asyncio.to_thread(lambda text: image_block(base64.b64decode(text)), data))[1])
-            except (HarnessError, ValueError):
-                texts.append("[An image that is damaged or too large was left out.]")
-        else:
-            label = f"[{block['type']} {inner.get('uri') or inner.get('mimeType')}]"
-            texts.append(f"{label}\n{inner.get('text', '')}".strip())
-    return Result("\n".join(texts), tuple(images))
+def _status_at_rest(server: Server) -> Status:
+    if not server.enabled:
+        return Status.OFF
+    if not server.error:
+        return Status.IDLE
+    return Status.NEEDS_SIGN_IN if server.needs_sign_in else Status.DOWN
 
 
 def _tools_of(server: Server) -> list[ListedTool]:
@@ -232,41 +213,7 @@ def _store(id: int, facts: dict[str, Any]) -> None:
     bus.publish(CHANGED_TOPIC)
 
 
-@functools.cache
-def _declare() -> dict[str, ServerSpec]:
-    """Give each server of `HARNESS_MCP_SERVERS` a row, which keeps its tool list and the owner's rules."""
-    specs, problems = specs_of_environment()
-    for name, spec in list(specs.items()):
-        with transaction():
-            server = Server.objects.filter(name=name).first() or Server(declared_by=os.getpid())
-            if server.declared_by is None:
-                problems.append(f"HARNESS_MCP_SERVERS: a server named {specs.pop(name).name!r} was added already.")
-            elif not server.pk or _daemon_pid() in (None, os.getpid()):
-                server.declared_by, server.error = os.getpid(), ""
-                spec_apply(spec, server).save()
-                bus.publish(CHANGED_TOPIC)
-    for problem in problems:
-        logger.warning(problem)
-    environment_problems[:] = problems
-    return specs
-
-
-def _daemon_pid() -> int | None:
-    return running.pid if (running := home.daemon_running()) else None
-
-
-def _load(_: None) -> list[Server]:
-    """A server from the environment exists for the processes that name it, and for all while the daemon does."""
-    specs, daemon = _declare(), _daemon_pid()
-    return [
-        spec_apply(specs[server.name], server) if server.declared_by and server.name in specs else server
-        for server in Server.objects.all()
-        if server.declared_by in (None, daemon) or server.name in specs
-    ]
-
-
-environment_problems: list[str] = []
-_rows = Memo(_load, topic=CHANGED_TOPIC)
+_rows: Memo[None, list[Server]] = Memo(lambda _: servers_load(), topic=CHANGED_TOPIC)
 _rows_seen: list[Server] | None = None
 _apps: dict[str, ServerApp] = {}
 _taken: Counter[str] = Counter()

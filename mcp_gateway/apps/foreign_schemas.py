@@ -50,7 +50,9 @@ def _both(first: Schema, second: Schema) -> Schema:
 
 def _either(choices: list[Schema]) -> Schema:
     choices = list({json_text(choice): choice for choice in choices if choice.get("type") != "null"}.values())
-    return {"anyOf": choices} if len(choices) > 1 else choices[0] if choices else {}
+    if len(choices) > 1:
+        return {"anyOf": choices}
+    return choices[0] if choices else {}
 
 
 def _inlined(root: Schema) -> Schema:
@@ -153,14 +155,17 @@ def foreign_parser(schema: Schema, plain: Schema) -> Callable[[Any], dict[str, A
             error = next(validator().iter_errors(arguments), None)
         except Exception:  # The schema is broken or points elsewhere. The server can judge for itself.
             return ""
-        where = ".".join(map(str, error.absolute_path)) if error else ""
-        return f"{where}: {shorten(error.message, 300)}".removeprefix(": ") if error else ""
+        if not error:
+            return ""
+        where, problem = ".".join(map(str, error.absolute_path)), shorten(error.message, 300)
+        return f"{where}: {problem}" if where else problem
 
     def parse(arguments: Any) -> dict[str, Any]:
         given: dict[str, Any] = unwrap({} if arguments is None else arguments, plain)
         if (problem := problem_with(given)) and isinstance(given, dict):
             # Models write null for "not given".
-            problem = problem_with(given := {name: value for name, value in given.items() if value is not None})
+            given = {name: value for name, value in given.items() if value is not None}
+            problem = problem_with(given)
         if problem:
             fields = shorten(signature(plain), 1000) or "none"
             raise Invalid(f"{problem}. The fields are: {fields}.", code="invalid_arguments", schema=plain)

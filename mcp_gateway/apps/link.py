@@ -83,9 +83,8 @@ class Link:
         try:
             pages = await self._pages(self.session.list_tools)
         except MCPError as error:
-            if (self._offers("tools") and error.code != types.METHOD_NOT_FOUND) or failure_of(
-                error
-            ).code != "server_error":
+            has_tools = self._offers("tools") and error.code != types.METHOD_NOT_FOUND
+            if has_tools or failure_of(error).code != "server_error":
                 raise
             return []
         return list({tool.name: _listed(tool) for page in pages for tool in page.tools}.values())

@@ -6,21 +6,17 @@ import functools
 import os
 import time
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
-from msgspec import Meta
-
-from harness_site.config import MIB, config
 from harness_site.errors import Conflict, Invalid
 from harness_site.text import shorten
-from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES, AppError, Failure, Kind, Status
+from mcp_gateway.apps.announcement import Declared, PortFile, is_alive, port_file_folder, port_file_read
+from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
-from mcp_gateway.apps.relay import MAX_START_SECONDS, RelayedApp, sdk_loaded
+from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp, sdk_loaded
 from mcp_gateway.capabilities import KNOWN, TIERS, capability_tools
-from mcp_gateway.hosts.files import config_parse
 from mcp_gateway.models import ListedTool
 from runs.tool import Call, Result, Tier, Tool
 
@@ -31,49 +27,6 @@ RESCAN_SECONDS = 1
 PROBE_WAIT_SECONDS = 2
 RESTART_LOOK_SECONDS = 0.1
 FINGERPRINT = "port-file"
-
-Name = Annotated[str, Meta(pattern=r"^\S+\Z", max_length=128)]
-
-
-class Declared(msgspec.Struct, frozen=True):
-    name: Name
-    tier: Tier | None = None
-
-
-class PortFile(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
-    bundle_id: Annotated[str, Meta(pattern=rf"^{BUNDLE_ID.pattern}\Z", max_length=128)]
-    name: Annotated[str, Meta(max_length=200)] = ""
-    port: Annotated[int, Meta(ge=1, le=65535)]
-    token: Annotated[str, Meta(pattern=r"^[!-~]+\Z")]
-    pid: Annotated[int, Meta(ge=1, lt=2**31)]
-    capabilities: tuple[Name | Declared, ...] = ()
-    timeout_ms: Annotated[int, Meta(ge=1, le=86_400_000)] = 5000
-    shared: bool = False
-    hosted: bool = False
-    """`run_app` serves it, and leaves to the gateway whatever has to ask a person."""
-
-
-def _is_alive(process: "psutil.Process | None") -> bool:
-    import psutil
-
-    with suppress(psutil.Error):
-        return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
-
-
-def _writer_of(file: PortFile, written_at: float) -> "psutil.Process | None":
-    """The process that the file names, unless its id has since gone to another, as it does after a reboot."""
-    import psutil
-
-    with suppress(psutil.Error):
-        process = psutil.Process(file.pid)
-        # A step of the clock also makes a process look younger than its file, so the port has the last word.
-        if process.create_time() < written_at + 2 or any(
-            socket.status == psutil.CONN_LISTEN and socket.laddr.port == file.port
-            for socket in process.net_connections("tcp")
-        ):
-            return process if _is_alive(process) else None
-    return None
 
 
 class PortFileApp(RelayedApp):
@@ -110,17 +63,16 @@ class PortFileApp(RelayedApp):
         served, known = self._served(declared.name), KNOWN.get(declared.name)
         if self.file.hosted and known and known.name == "mcp.call":
             relay = capability_tools(self.bundle_id, [known.name])[0]
-            return dataclasses.replace(relay, tier=max(declared.tier or known.tier, known.tier, key=list(Tier).index))
-        tiers = [tier for tier in (declared.tier, TIERS.get(declared.name)) if tier]
+            return dataclasses.replace(relay, tier=_strictest(declared.tier, known.tier))
         plain = plain_schema(served.schema)
         return Tool(
             app=self.bundle_id,
             name=declared.name,
-            description=known.description if known else shorten(served.description, 2000),
+            description=known.description if known else shorten(served.description, MAX_DESCRIPTION_CHARACTERS),
             schema=known.schema if known and not plain["properties"] else plain,
             parse=foreign_parser(served.schema, plain),
             handler=functools.partial(_call, self.bundle_id, declared.name),
-            tier=max(tiers, key=list(Tier).index, default=Tier.DANGEROUS),
+            tier=_strictest(declared.tier, TIERS.get(declared.name)),
             tags=known.tags if known else (),
             read_only=known.read_only if known else served.read_only,
             must_ask=known.must_ask if known and self.file.hosted else None,
@@ -170,14 +122,14 @@ class PortFileApp(RelayedApp):
             return "it does not answer. Quit it and start it again."
 
     def check(self) -> None:
-        if not _is_alive(self.process):
+        if not is_alive(self.process):
             raise self._gone()
 
     def transport(self) -> AbstractAsyncContextManager[Any]:
         from mcp_gateway.apps import transports
 
         # Once the process has ended, anything may own its port, and must not be sent the token.
-        headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: _is_alive(self.process)
+        headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: is_alive(self.process)
         return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, may_send=may_send)
 
     async def listed(self, tools: list[ListedTool]) -> None:
@@ -192,6 +144,10 @@ class PortFileApp(RelayedApp):
         return f"{stale}Restart the app."
 
 
+def _strictest(*tiers: Tier | None) -> Tier:
+    return max(filter(None, tiers), key=lambda tier: tier.rank, default=Tier.DANGEROUS)
+
+
 async def _call(bundle_id: str, capability: str, call: Call, arguments: dict[str, Any]) -> Result:
     """Finds the app again: it may have restarted, on another port, while the call waited for consent."""
     app = (await port_file_apps()).get(bundle_id)
@@ -199,10 +155,6 @@ async def _call(bundle_id: str, capability: str, call: Call, arguments: dict[str
         message = f"{bundle_id} is no longer running with {capability}. Start it again."
         raise AppError(message, code="app_unreachable", bundleId=bundle_id)
     return await app.call(capability, arguments)
-
-
-def _folder() -> Path:
-    return config.webharness_home / "apps"
 
 
 def _stamp(path: str | Path) -> object:
@@ -213,30 +165,17 @@ def _stamp(path: str | Path) -> object:
     return status.st_ino, status.st_ctime_ns, status.st_size
 
 
-def _read(path: Path) -> tuple[PortFile, "psutil.Process | None"]:
-    status = path.stat()
-    if not path.is_file() or status.st_size > MIB:
-        raise Invalid(f"{path} is not a port-file: it must be a plain file of at most 1 MiB.")
-    try:
-        file = msgspec.convert(config_parse(path=path, data=path.read_bytes()), PortFile, strict=False)
-    except msgspec.ValidationError as error:
-        raise Invalid(f"{path} is not a port-file: {str(error).replace('$.', '')}.") from None
-    if file.bundle_id.lower() in RESERVED_NAMES:
-        raise Invalid(f"{path} is ignored: {file.bundle_id} is the name of a built-in app.")
-    return file, _writer_of(file, status.st_mtime)
-
-
 class _Scan:
     def __init__(self, earlier: dict[str, PortFileApp]) -> None:
         """Blocks. An app whose file and process are the same keeps its connection."""
-        self.at, self.stamps = time.monotonic(), {str(_folder()): _stamp(_folder())}
+        self.at, self.stamps = time.monotonic(), {str(port_file_folder()): _stamp(port_file_folder())}
         self.apps: dict[str, PortFileApp] = {}
         self.problems: list[str] = []
         found = []
-        for path in sorted(_folder().glob("[!.]*.[jJ][sS][oO][nN]")):
+        for path in sorted(port_file_folder().glob("[!.]*.[jJ][sS][oO][nN]")):
             self.stamps[str(path)] = _stamp(path)
             try:
-                found.append((path, *_read(path)))
+                found.append((path, *port_file_read(path)))
             except Invalid as error:
                 self.problems.append(error.message)
             except OSError as error:

@@ -19,8 +19,11 @@ if TYPE_CHECKING:
     from mcp_gateway.apps.link import Link
 
 T = TypeVar("T")
+Ready = asyncio.Future["Link | HarnessError"]
+"""How an attempt to connect turns out."""
 
 MAX_START_SECONDS = 30
+MAX_DESCRIPTION_CHARACTERS = 2000
 MAX_STDERR_BYTES = 4000
 MAX_REASON_CHARACTERS = 4000
 MIN_SECRET_CHARACTERS = 6
@@ -48,7 +51,7 @@ class RelayedApp(App):
         self.failed_at = 0.0
         self.started_at = 0.0
         self._link: Link | None = None
-        self._ready: asyncio.Future[Link | HarnessError] | None = None
+        self._ready: Ready | None = None
         self._keepers: set[asyncio.Task[None]] = set()
         self._stderr = b""
         self._why_ended = ""
@@ -92,7 +95,7 @@ class RelayedApp(App):
         if self._link:
             self._retire(self._link)
 
-    def start(self) -> "asyncio.Future[Link | HarnessError]":
+    def start(self) -> Ready:
         """Begin to connect, unless that is done or under way."""
         if self._link and self._link.is_retired:
             self._retire(self._link)
@@ -100,7 +103,7 @@ class RelayedApp(App):
             self.check()
             self._ready, self.started_at = asyncio.get_running_loop().create_future(), time.monotonic()
             self._keepers.add(keeper := supervisor.spawn(self._keep(self._ready), f"the link to {self.bundle_id}"))
-            keeper.add_done_callback(functools.partial(self._kept, self._ready))
+            keeper.add_done_callback(functools.partial(self._keeper_ended, self._ready))
         return self._ready
 
     async def start_briefly(self, seconds: float) -> None:
@@ -169,7 +172,7 @@ class RelayedApp(App):
             self._link = self._ready = None
         link.retire()
 
-    async def _keep(self, ready: "asyncio.Future[Link | HarnessError]") -> None:
+    async def _keep(self, ready: Ready) -> None:
         """The one task that owns a connection, from its start to its end."""
         await sdk_loaded()
         from mcp_gateway.apps.link import failure_of, linked
@@ -199,19 +202,17 @@ class RelayedApp(App):
                 self._retire(link)
             if self._ready in (ready, None):
                 await self.failed(failure, worded)
-            self._kept(ready, outcome=worded)
+            self._give_up(ready, worded)
 
-    def _kept(
-        self,
-        ready: "asyncio.Future[Link | HarnessError]",
-        keeper: asyncio.Task[None] | None = None,
-        outcome: HarnessError | None = None,
-    ) -> None:
-        self._keepers -= {keeper}
+    def _keeper_ended(self, ready: Ready, keeper: asyncio.Task[None]) -> None:
+        self._keepers.discard(keeper)
+        self._give_up(ready, self.error_of("app_unreachable", "was stopped while it started. Try again."))
+
+    def _give_up(self, ready: Ready, error: HarnessError) -> None:
         if self._ready is ready:
             self._link = self._ready = None
         if not ready.done():
-            ready.set_result(outcome or self.error_of("app_unreachable", "was stopped while it started. Try again."))
+            ready.set_result(error)
 
     async def _follow(self, link: "Link") -> None:
         while not (link.is_retired and not link.calls):

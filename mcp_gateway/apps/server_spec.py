@@ -3,17 +3,16 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
 
 from harness_site import home
-from harness_site.config import LOOPBACK_HOSTS, config
-from harness_site.errors import HarnessError, Invalid
+from harness_site.config import LOOPBACK_HOSTS
+from harness_site.errors import Invalid
 from harness_site.schemas import parser_for
-from harness_site.text import json_decode
 from mcp_gateway.apps.app import BUNDLE_ID, IS_HARNESS, RESERVED_NAMES
 from mcp_gateway.hosts.table import SCRIPTS
 from mcp_gateway.models import Server
@@ -21,8 +20,6 @@ from mcp_gateway.models.server import DEFAULT_TIMEOUT_SECONDS
 from runs.tool import Args, Tier
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
-
-_PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
 class ServerSpec(Args):
@@ -109,67 +106,3 @@ def anchored(spec: ServerSpec) -> ServerSpec:
 
     args = [absolute(word, "/.") for word in spec.args]
     return msgspec.structs.replace(spec, command=absolute(spec.command, "/"), args=args)
-
-
-def specs_of_environment() -> tuple[dict[str, ServerSpec], list[str]]:
-    """The servers of `HARNESS_MCP_SERVERS` by name, and what is wrong with the others."""
-    specs, problems = {}, []
-    try:
-        entries = json_decode(config.mcp_servers or "[]")
-    except HarnessError as error:
-        return {}, [f"HARNESS_MCP_SERVERS: {error.message}"]
-    if not isinstance(entries, list):
-        return {}, ['HARNESS_MCP_SERVERS must be an array, like [{"name": "files", "command": "my-server"}].']
-    for number, entry in enumerate(entries, 1):
-        try:
-            if (spec := anchored(spec_parse(entry))).name in specs:
-                raise Invalid(f"An earlier entry is named {spec.name!r} too.")
-            specs[spec.name] = spec_check(spec)
-        except HarnessError as error:
-            problems.append(f"HARNESS_MCP_SERVERS, entry {number}: {error.message}")
-    return specs, problems
-
-
-def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
-    """An entry of any host's config. What it takes from the environment is taken now, from this process's."""
-    if not isinstance(entry, dict):
-        raise Invalid("Its entry is not an object.")
-    if isinstance(old := entry.get("command"), dict):  # Zed's first form.
-        entry = entry | old | {"command": old.get("path")}
-    if entry.get("envFile"):
-        raise Invalid("It reads an envFile. Add it by hand, with --env for each variable.")
-    values = {
-        "name": re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-."),
-        "url": entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"),
-        "headers": entry.get("headers") or entry.get("http_headers"),
-        "timeout_seconds": entry.get("tool_timeout_sec"),
-        "enabled": entry.get("enabled") is not False and entry.get("disabled") is not True,
-        **{field: entry.get(field) for field in ("command", "args", "env", "cwd")},
-    }
-    spec = spec_parse(_expanded(values))
-    spec.sse = entry.get("type", entry.get("transport")) == "sse" or spec.url.rstrip("/").endswith("/sse")
-    try:  # Codex names the variables to take.
-        spec.env |= {name: os.environ[name] for name in entry.get("env_vars", ()) if name in os.environ}
-        spec.headers |= {header: _variable(name) for header, name in entry.get("env_http_headers", {}).items()}
-        if name := entry.get("bearer_token_env_var", ""):
-            spec.headers["Authorization"] = f"Bearer {_variable(name)}"
-    except (TypeError, AttributeError):
-        raise Invalid("Its env_vars, env_http_headers and bearer_token_env_var must name variables.") from None
-    spec.cwd = os.path.expanduser(spec.cwd)
-    return spec
-
-
-def _variable(name: str, default: str | None = None) -> str:
-    if (value := os.environ.get("HOME" if name == "userHome" else name, default)) is None:
-        raise Invalid(f"It needs ${{{name}}}, which has no value here. Set that, or add the server by hand.")
-    return value
-
-
-def _expanded(value: Any, *, inside: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {key: _expanded(item, inside=inside or key in ("args", "env", "headers")) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expanded(item, inside=inside) for item in value]
-    if isinstance(value, str):
-        return _PLACEHOLDER.sub(lambda found: _variable(found[1], found[2]), value)
-    return str(value).lower() if inside and isinstance(value, int | float) else value  # Hosts take `"PORT": 80`.

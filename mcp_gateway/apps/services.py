@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 from harness_site import home
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.config import config
-from mcp_gateway.apps import configured
 from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
 from mcp_gateway.apps.configured import ServerApp, servers_first_listed, servers_known
+from mcp_gateway.apps.declared import environment_problems
 from mcp_gateway.apps.port_files import port_file_apps, port_file_problems
 from runs import names
 from runs.tool import HARNESS_APP, Tool
@@ -57,7 +57,7 @@ async def app_problems(caller: Caller) -> list[str]:
     return [
         *port_file_problems(),
         *(f"{app.path} is ignored: {app.bundle_id} is the name of a configured server." for app in hidden),
-        *configured.environment_problems,
+        *environment_problems,
         *(clash for app in apps.values() if isinstance(app, ServerApp) for clash in app.clashes),
     ]
 

@@ -63,9 +63,8 @@ def _message(line: bytes) -> types.JSONRPCMessage | None:
     try:
         return types.jsonrpc_message_adapter.validate_python(json_decode(line), by_name=False)
     except (HarnessError, ValidationError):
-        if not (
-            line.startswith(b"{") and b'"jsonrpc"' in line and b'"method"' not in line and (id := _ID.search(line))
-        ):
+        is_response = line.startswith(b"{") and b'"jsonrpc"' in line and b'"method"' not in line
+        if not (is_response and (id := _ID.search(line))):
             return None
     error = types.ErrorData(code=types.PARSE_ERROR, message="It is not valid JSON-RPC")
     return types.JSONRPCError(jsonrpc="2.0", id=int(id[1]), error=error)

@@ -87,7 +87,9 @@ def _export(app: str, only: str) -> str:
         tables = [only] if only else [name for name in names if not name.startswith("sqlite_")]
         for table in tables:
             if len(tables) > 1:
-                writer.writerows([[]] * bool(text.tell()) + [[f"# {table}"]])
+                if table != tables[0]:
+                    writer.writerow([])
+                writer.writerow([f"# {table}"])
             cursor = connection.execute('SELECT * FROM "{}"'.format(table.replace('"', '""')))
             writer.writerow(_cell(column[0]) for column in cursor.description)
             writer.writerows(map(_cell, row) for row in _rows(cursor, MAX_EXPORT_ROWS))
@@ -161,6 +163,7 @@ def _objects(cursor: sqlite3.Cursor) -> list[dict[str, Any]]:
     for column in cursor.description or ():
         name, repeat = column[0], 0
         while name in names:  # As in a join, where both tables have an `id`.
-            name = f"{column[0]}:{(repeat := repeat + 1)}"
+            repeat += 1
+            name = f"{column[0]}:{repeat}"
         names.append(name)
     return [dict(zip(names, row, strict=True)) for row in _rows(cursor, MAX_ROWS)]

@@ -64,4 +64,4 @@ def model_settings_unsaved() -> dict[str, str]:
         return {name: value for name in names if (value := os.environ.get(name)) and value != saved.get(name)}
 
     network = [name for name in os.environ if PROXIES.fullmatch(name) or CERTIFICATES.fullmatch(name)]
-    return unsaved(names) and unsaved(names + network)
+    return unsaved(names + network) if unsaved(names) else {}

@@ -112,7 +112,10 @@ async def propose(intent: Intent) -> Proposal | None:
 
 async def _tool(intent: Intent, name: str) -> Tool | None:
     """None too if several apps have it, since the intent does not say whose data it means."""
-    for app in (intent.app, *([CANARY_APP] if not intent.app and name.startswith(_ANY_APP) else [])):
+    apps = [intent.app]
+    if not intent.app and name.startswith(_ANY_APP):
+        apps.append(CANARY_APP)
+    for app in apps:
         try:
             tool = await tool_resolve(intent.caller, name, app=app)
         except HarnessError:

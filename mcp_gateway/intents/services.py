@@ -1,7 +1,5 @@
 """Ask each provider in turn for a plan. The first that has one wins."""
 
-from contextlib import suppress
-
 from harness_site.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
@@ -10,6 +8,7 @@ from harness_site.text import shorten
 from mcp_gateway.apps.services import app_get, app_list
 from mcp_gateway.intents import compiler, cortex, keywords
 from mcp_gateway.intents.base import Intent, Proposal
+from recipes.plans import Definition
 from recipes.services import recipe_matching, recipe_plan
 from recipes.steps import INTENT
 from runs.names import tool_resolve
@@ -55,9 +54,13 @@ async def intent_plan(*, caller: Caller, text: str, app: str, max_seconds: float
 async def _by_recipe(intent: Intent) -> Proposal | None:
     if not (recipe := await db(recipe_matching, caller=intent.caller, intent=intent.text)):
         return None
-    for step in recipe.definition.steps if intent.app else ():
-        with suppress(HarnessError):
-            if (await tool_resolve(intent.caller, step.tool)).app == intent.app:
-                continue
+    if intent.app and not await _keeps_to_app(intent, recipe.definition):
         return None
     return Proposal(recipe_plan(definition=recipe.definition, params={INTENT: intent.text}), "recipe", 1)
+
+
+async def _keeps_to_app(intent: Intent, definition: Definition) -> bool:
+    try:
+        return {(await tool_resolve(intent.caller, step.tool)).app for step in definition.steps} == {intent.app}
+    except HarnessError:
+        return False

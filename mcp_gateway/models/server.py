@@ -82,9 +82,8 @@ class Server(models.Model):
 
     @property
     def signs_in(self) -> bool:
-        return (
-            bool(self.url) and "authorization" not in map(str.lower, self.headers) and not urlsplit(self.url).username
-        )
+        has_credentials = "authorization" in map(str.lower, self.headers) or urlsplit(self.url).username
+        return bool(self.url) and not has_credentials
 
     @property
     def shown(self) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -57,6 +58,11 @@ def _connection(caller: Caller, session_id: bytes) -> Connection:
                 supervisor.spawn(_connections.pop(oldest).close())
     _connections[name] = connection
     return connection
+
+
+def headers_mirrored(given: Mapping[bytes, bytes]) -> dict[str, str]:
+    """Those that must agree with the message."""
+    return {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
 
 
 class McpConsumer(LeanConsumer):
@@ -137,8 +143,9 @@ class McpConsumer(LeanConsumer):
 
     def _open_channel(self, connection: Connection, caller: Caller, streams: bool) -> Channel:
         given = self.headers
-        mirrored = {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
-        channel = Channel(connection, caller, self._send if streams else None, mirrored, self.scope["path"])
+        channel = Channel(
+            connection, caller, self._send if streams else None, headers_mirrored(given), self.scope["path"]
+        )
         if folder := given.get(FOLDER_HEADER):
             channel.launch_folder = os.fsdecode(unquote_to_bytes(folder)).replace("\0", "")
         if seconds := given.get(MAX_WAIT_HEADER):
@@ -153,8 +160,8 @@ class McpConsumer(LeanConsumer):
     def _status(self, code: int | None) -> int:
         if code in MALFORMED:
             return 400
-        stateless = code and self.headers.get(b"mcp-protocol-version") == STATELESS_VERSION.encode()
-        return STATELESS_STATUS.get(code, 200) if code and stateless else 200
+        is_stateless = self.headers.get(b"mcp-protocol-version") == STATELESS_VERSION.encode()
+        return STATELESS_STATUS.get(code, 200) if code and is_stateless else 200
 
     def is_slow(self) -> None:
         """A long answer becomes a stream, whose pings keep clients and proxies from giving up on it."""

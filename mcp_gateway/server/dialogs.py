@@ -144,9 +144,9 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
             pause = pause or PROGRESS_SECONDS
 
     status = await wait(seen)
-    while (
-        not status.timed_out and (dialog := run_dialog(status, request)) and (answered := show(request, dialog, runs))
-    ):
+    while not status.timed_out and (dialog := run_dialog(status, request)):
+        if not (answered := show(request, dialog, runs)):
+            break
         moved_on = asyncio.create_task(wait(dialog.key))
         try:
             either: list[asyncio.Future[Any]] = [answered, moved_on]

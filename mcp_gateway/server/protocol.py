@@ -192,10 +192,10 @@ def _request(message: Json, channel: Channel) -> Request:
     meta, headers = params.get("_meta"), channel.headers
     header_version = headers.get("mcp-protocol-version") if headers else None
     # An `initialize` is always answered, with a counter-offer if need be, whatever its header says.
-    if (version := member(meta, VERSION_KEY)) is None and (
-        header_version != STATELESS_VERSION or method == "initialize"
-    ):
-        if header_version and header_version not in VERSIONS and method != "initialize":
+    header_counts = method != "initialize"
+    version = member(meta, VERSION_KEY)
+    if version is None and not (header_counts and header_version == STATELESS_VERSION):
+        if header_counts and header_version and header_version not in VERSIONS:
             raise _unsupported(header_version)
         return Request(id, method, params, channel.connection.client or Client(), channel)
 

@@ -47,7 +47,10 @@ async def _task(request: Request, run_id: str, state: str, message: str) -> Json
 async def _describe(request: Request, status: wire.RunStatus) -> Json:
     state, details = "working", {}
     if not request.stateless:
-        state = status.status if status.status in Run.ENDED else "input_required" if status.awaited else state
+        if status.status in Run.ENDED:
+            state = status.status
+        elif status.awaited:
+            state = "input_required"
     elif status.status == Run.Status.CANCELLED:
         state = "cancelled"
     elif status.status in Run.ENDED:  # In this era only a fault of the protocol makes a task fail.

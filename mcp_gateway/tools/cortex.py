@@ -166,9 +166,9 @@ async def wh_cortex(call: Call, args: CortexArgs) -> Result:
     The others take none."""
     kind, operation = OPS[args.op]
     try:
-        answer = await operation(call, parser_for(kind)(args.args))
+        result = Result.of(await operation(call, parser_for(kind)(args.args)))
     except HarnessError as error:
-        error.details |= {"schema": schema_of(kind)} if error.code == "invalid_arguments" else {}
+        if error.code == "invalid_arguments":
+            error.details["schema"] = schema_of(kind)
         return Result({"op": args.op, **envelopes.refusal(error).value}, failed=True)
-    result = answer if isinstance(answer, Result) else Result(answer)
     return Result({"op": args.op, "data": result.value}, result.blocks)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
 from harness_site.caller import Caller
@@ -16,7 +15,7 @@ from mcp_gateway.apps.foreign_schemas import signature
 from mcp_gateway.apps.services import app_list, app_problems
 from recipes.models import Recipe
 from recipes.services import recipe_list, recipe_params, recipe_problems
-from runs import names, registry
+from runs import names, registry, wire
 from runs.models import AuditEntry
 from runs.search import tool_search
 from runs.tool import HARNESS_APP, Args, Call, Tier, Tool
@@ -41,6 +40,10 @@ class DiscoverArgs(Args):
     limit: int | None = None
     offset: Annotated[int, Meta(ge=0)] = 0
 
+    @property
+    def words(self) -> str:
+        return self.query.strip().casefold()
+
     def shows(self, scope: str) -> bool:
         return self.scope in (scope, "all")
 
@@ -52,8 +55,9 @@ class DiscoverArgs(Args):
 async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
     """List or search the user's apps, MCP servers, capabilities and recipes. Start here. For a capability's
     arguments use mode code (signatures) or raw (JSON Schemas); evidence shows health and recent calls."""
-    caller, query = call.caller, args.query.strip().casefold()
-    limit = limit_check(args.limit) if args.limit is not None else QUERY_LIMIT if query else None
+    caller, query = call.caller, args.words
+    default_limit = QUERY_LIMIT if query else None
+    limit = default_limit if args.limit is None else limit_check(args.limit)
     apps = sorted(await app_list(caller), key=lambda app: app.bundle_id == HARNESS_APP)
     problems = [app.error for app in apps if app.is_gone] + await app_problems(caller)
     if args.app:
@@ -66,17 +70,11 @@ async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
 
     result: Json = {"apps": [], "capabilities": [], "recipes": []}
     if args.shows("apps"):
-        shown = [tool for group in page for tool in group] if query else tools
-        for app in apps:
-            is_named = query in f"{app.bundle_id}\n{app.name}".casefold()
-            offered = [tool.name for tool in (tools if is_named else shown) if tool.app == app.bundle_id]
-            if not app.is_gone and (is_named or offered):
-                result["apps"].append(_app(app, offered, args))
+        result["apps"] = _apps(apps, tools, [tool for group in page for tool in group], args)
     if args.shows("recipes"):
         problems += await db(recipe_problems, caller=caller)
     if problems:
-        more = [f"And {len(problems) - MAX_PROBLEMS} more."] if len(problems) > MAX_PROBLEMS else []
-        result["problems"] = [shorten(problem, 300) for problem in problems[:MAX_PROBLEMS]] + more
+        result["problems"] = _first_few(problems)
 
     is_brief = args.mode == "method" and args.limit is None
     room = _Room((DEFAULT_BYTES if is_brief else PAGE_BYTES) - HINT_BYTES - _size(result))
@@ -103,8 +101,13 @@ async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
     return result | {"hint": " ".join(hints)} if hints else result
 
 
+def _first_few(problems: list[str]) -> list[str]:
+    more = [f"And {len(problems) - MAX_PROBLEMS} more."] if len(problems) > MAX_PROBLEMS else []
+    return [shorten(problem, 300) for problem in problems[:MAX_PROBLEMS]] + more
+
+
 def _size(value: Any) -> int:
-    return len(msgspec.json.encode(value)) + 1
+    return wire.size(value) + 1  # With its comma.
 
 
 class _Room:
@@ -148,6 +151,17 @@ def _grouped(tools: list[Tool], args: DiscoverArgs) -> list[list[Tool]]:
         schema = json_text(tool.schema) if args.has("code") or args.has("raw") else ""
         groups.setdefault((tool.name, tool.tier, tool.description, schema), []).append(tool)
     return list(groups.values())
+
+
+def _apps(apps: list[App], tools: list[Tool], found: list[Tool], args: DiscoverArgs) -> list[Json]:
+    """An app whose name has the query comes with all its tools, and any other with those that were found."""
+    entries = []
+    for app in apps:
+        is_named = args.words in f"{app.bundle_id}\n{app.name}".casefold()
+        offered = [tool.name for tool in (tools if is_named else found) if tool.app == app.bundle_id]
+        if not app.is_gone and (is_named or offered):
+            entries.append(_app(app, offered, args))
+    return entries
 
 
 def _app(app: App, capabilities: list[str], args: DiscoverArgs) -> Json:

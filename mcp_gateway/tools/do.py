@@ -1,4 +1,3 @@
-import dataclasses
 import time
 from typing import Annotated
 
@@ -37,16 +36,14 @@ async def wh_do(call: Call, args: DoArgs) -> Result:
         proposal = await intent_plan(caller=call.caller, text=args.intent, app=args.app, max_seconds=seconds)
     except HarnessError as error:
         return envelopes.refusal(error)
+    about = _about(proposal)
     if args.dry:
         try:
             await plan_check(caller=call.caller, plan=proposal.plan)
         except HarnessError as error:
-            return _failed(envelopes.refusal(error), _about(proposal))
-        return Result({"ok": True, **_about(proposal)})
-    if call.max_wait_seconds:
-        call = dataclasses.replace(call, max_wait_seconds=max(call.max_wait_seconds + started - time.monotonic(), 1))
-    about = _about(proposal)
-    result = await plan_call(call, proposal.plan, beside=about)
+            return _failed(envelopes.refusal(error), about)
+        return Result({"ok": True, **about})
+    result = await plan_call(call.since(started, at_least_seconds=1), proposal.plan, beside=about)
     return _failed(result, about) if "error" in result.value else Result(result.value | about, result.blocks)
 
 

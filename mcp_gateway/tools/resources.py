@@ -1,13 +1,14 @@
 """The resources of configured MCP servers."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from harness_site.errors import HarnessError, NotFound
 from harness_site.text import clean, shorten
-from mcp_gateway.apps.configured import ServerApp, for_session
+from mcp_gateway.apps.configured import ServerApp
+from mcp_gateway.apps.results import for_session
 from mcp_gateway.apps.services import apps_known
 from runs import registry, truncate
 from runs.tool import Args, Ask, Call, Result, Tier
@@ -37,19 +38,14 @@ async def _servers(call: Call, name: str | None) -> list[ServerApp]:
 
 def _page(text: str, offset: int) -> str:
     kept = truncate.head(clean(text)[offset:])
-    return (
-        f"{kept.text}\n[There is more. Go on with offset={offset + len(kept.text)}.]"
-        if kept.omitted_bytes
-        else kept.text
-    )
+    if not kept.omitted_bytes:
+        return kept.text
+    return f"{kept.text}\n[There is more. Go on with offset={offset + len(kept.text)}.]"
 
 
-async def _listing(app: ServerApp) -> list[str]:
-    return [
-        f"{app.bundle_id} {each.get('uri') or each['uriTemplate']} - "
-        + shorten(each.get("description", each["name"]), 200)
-        for each in await app.ask(lambda link: link.list_resources())
-    ]
+def _line(app: ServerApp, resource: dict[str, Any]) -> str:
+    uri, about = resource.get("uri") or resource["uriTemplate"], resource.get("description", resource["name"])
+    return f"{app.bundle_id} {uri} - {shorten(about, 200)}"
 
 
 @registry.tool(tier=Tier.SAFE, read_only=True, deferred=True, tags=("mcp", "resources"))
@@ -58,7 +54,7 @@ async def list_mcp_resources(call: Call, args: ListArgs) -> str:
 
     async def listing(app: ServerApp) -> list[str]:
         try:
-            return await _listing(app)
+            return [_line(app, each) for each in await app.ask(lambda link: link.list_resources())]
         except HarnessError as error:
             if args.server:
                 raise

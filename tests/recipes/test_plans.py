@@ -71,6 +71,14 @@ async def test_a_plan_with_a_bad_step_runs_none(wh, bad, code):
     assert not (await wh.call(**step("vector.delete", id=id)))["value"]["deleted"]
 
 
+async def test_a_parameters_missing_field_is_found_first_in_a_step_that_also_needs_a_result(wh):
+    id = unique()
+    steps = [step("vector.store", "stored", id=id, vector=[1, 0]), echo("${stored.id} ${user.nmae}")]
+    error = (await wh.call(steps=steps, params={"user": {"name": "a"}}))["error"]
+    assert (error["code"], error["step"]) == ("bad_variable", 2)
+    assert not (await wh.call(**step("vector.delete", id=id)))["value"]["deleted"]
+
+
 async def test_a_plan_of_too_many_steps_is_refused(wh):
     assert "HARNESS_MAX_PLAN_STEPS" in (await wh.call(steps=[echo(1)] * 101))["error"]["message"]
 

@@ -5,7 +5,7 @@ from django.core.management import CommandError
 
 from harness_site.commands import HarnessCommand
 from harness_site.config import config
-from mcp_gateway.doctor import findings
+from mcp_gateway.doctor.checks import findings
 from runs.supervisor import supervise
 
 
@@ -24,5 +24,6 @@ class Command(HarnessCommand):
             async for state, subject, text in findings():
                 self.stdout.write(f"{styles[state](state.ljust(4))}  {subject:<20}  {' '.join(text.splitlines())}")
                 self.stdout.flush()
-                failures += [subject] * (state == "FAIL")
+                if state == "FAIL":
+                    failures.append(subject)
         return failures

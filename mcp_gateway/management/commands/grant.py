@@ -29,12 +29,11 @@ class Command(HarnessCommand):
         mode = parser.add_mutually_exclusive_group()
         mode.add_argument("--read-only", action="store_true", help="Name a server, and allow its read-only tools.")
         mode.add_argument("--revoke", action="store_true", help="Take the grant back.")
-        mode.add_argument("--list", action="store_true", help="List the grants.")
 
     def handle(self, *, tools: list[str], key: str | None, read_only: bool, revoke: bool, **options: Any) -> None:
         if not tools and (read_only or revoke):
             raise Invalid("Name the server to allow." if read_only else "Name the tool whose grant to take back.")
-        if options["list"] or tools in ([], ["list"]):
+        if tools in ([], ["list"]):
             return self._list(key)
         key = key or HOME_KEY
         caller = owner(_tenant_of(key))
@@ -64,9 +63,8 @@ class Command(HarnessCommand):
     def _revoke(self, caller: Caller, key: str, names: list[str]) -> None:
         for name in names:
             # By its stored name first: the app may be gone, and its grant still there.
-            held = Grant.objects.filter(key=key, tool=name) or Grant.objects.filter(
-                key=key, tool__in=asyncio.run(self._grantable(caller, [name], False))
-            )
+            if not (held := Grant.objects.filter(key=key, tool=name)):
+                held = Grant.objects.filter(key=key, tool__in=asyncio.run(self._grantable(caller, [name], False)))
             if not held:
                 raise NotFound(f"The key {key!r} has no grant for {name}. List them with: {home.command('grant')}")
             for grant in held:

@@ -1,9 +1,6 @@
 import asyncio
-import sys
 import webbrowser
 from argparse import ArgumentParser
-from collections.abc import Callable
-from getpass import getpass
 from typing import Any
 
 import msgspec
@@ -66,7 +63,9 @@ class Command(HarnessCommand):
             kinds.add(kind)
 
         try:
-            files = host.files(Machine()) or host.places(Machine())[: int(named)]
+            files = host.files(Machine())
+            if named and not files:
+                files = host.places(Machine())[:1]
         except HarnessError as error:
             report("failed", f"FAILED: {error.message}")
             return kinds
@@ -77,7 +76,7 @@ class Command(HarnessCommand):
                 report("failed", f"FAILED: {error.message}")
                 continue
             what = DONE.get(kind, "not in" if self.remove else "already in")
-            would = "would be " * (self.dry_run and kind in DONE)
+            would = "would be " if self.dry_run and kind in DONE else ""
             report(kind, f"{would}{what} {path}" + (f" (backup: {backup.name})" if backup else ""))
         return kinds
 
@@ -98,18 +97,17 @@ class Command(HarnessCommand):
         if desktop.items() - before.items():
             settings_save(values=desktop)
             self.stdout.write(f"Saved this desktop's address in {ENV_FILE}, for notifications and the clipboard.")
-        at_terminal = sys.stdin.isatty() and self.stdout.isatty()
-        self._settle_model(at_terminal=at_terminal)
+        self._settle_model()
         if settings_saved() != before and home.daemon_running():
             self.stdout.write(f"The running daemon keeps its old settings until you end it: {home.command('stop')}")
-        if at_terminal and _agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there."):
+        if self.agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there.", default=True):
             self._open_admin()
         self.stdout.write(f"\nTo check it all: {home.command('doctor')}")
 
-    def _settle_model(self, *, at_terminal: bool) -> None:
+    def _settle_model(self) -> None:
         if values := model_settings_unsaved():
             self.stdout.write(f"\nA daemon that a host starts will not see this shell's {', '.join(values)}.")
-            if not (at_terminal and _agrees(f"Save in {ENV_FILE}?")):
+            if not self.agrees(f"Save in {ENV_FILE}?", default=True):
                 self.stdout.write(f"Put them in {ENV_FILE}, or keep this running: {home.command('serve')}")
                 return
         else:
@@ -117,7 +115,7 @@ class Command(HarnessCommand):
                 model_resolve()
             except HarnessError as error:
                 self.stdout.write(f"\n{error.message}")
-                values = _key_typed() if at_terminal else {}
+                values = self._key_typed() if self.at_terminal else {}
         if values:
             settings_save(values=values)
             self.stdout.write(f"Saved {', '.join(values)}.")
@@ -129,18 +127,6 @@ class Command(HarnessCommand):
         opened = webbrowser.open(link)
         self.stdout.write(f"{'If no browser has opened, go to' if opened else 'Go to'} {link}")
 
-
-def _answer(ask: Callable[[str], str], question: str) -> str:
-    try:
-        return ask(question).strip()
-    except (EOFError, KeyboardInterrupt):
-        raise SystemExit("\nThe hosts are set up as above. Nothing more was done.") from None
-
-
-def _agrees(question: str) -> bool:
-    return _answer(input, f"{question} [Y/n] ").lower() in {"", "y", "yes"}
-
-
-def _key_typed() -> dict[str, str]:
-    key = _answer(getpass, "Paste an OpenAI or Anthropic key to save it there, or press Enter to skip: ")
-    return {(ANTHROPIC if key.startswith("sk-ant-") else OPENAI).key_variable: key} if key else {}
+    def _key_typed(self) -> dict[str, str]:
+        key = self.ask("Paste an OpenAI or Anthropic key to save it there, or press Enter to skip: ", secretly=True)
+        return {(ANTHROPIC if key.startswith("sk-ant-") else OPENAI).key_variable: key} if key else {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness_site import server
 from harness_site.commands import HarnessCommand
-from mcp_gateway.capabilities.hosting import HostedApp
+from mcp_gateway.manifests.hosting import HostedApp
 
 
 class Command(HarnessCommand):

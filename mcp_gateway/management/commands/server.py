@@ -2,7 +2,6 @@ import argparse
 import asyncio
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,13 @@ from django.core.management import CommandError
 from harness_site import home
 from harness_site.caller import DEFAULT_TENANT, HOME_KEY, owner
 from harness_site.commands import HarnessCommand
-from harness_site.db import db
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import printable, shorten
 from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import Status
 from mcp_gateway.apps.configured import ServerApp
-from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_of_host_entry, spec_parse
-from mcp_gateway.hosts.files import config_bytes, config_parse, servers_in, servers_read
+from mcp_gateway.apps.importing import host_entries_read, spec_of_host_entry
+from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_parse
 from mcp_gateway.hosts.table import HOSTS, Machine
 from runs.tool import Tier
 
@@ -71,12 +69,12 @@ class Command(HarnessCommand):
 
     def handle(self, *, action: str, **options: Any) -> None:
         self.options, self.caller = options, owner(options.get("tenant", DEFAULT_TENANT))
-        asyncio.run(getattr(self, f"_{action.replace('-', '_')}")())
+        getattr(self, f"_{action.replace('-', '_')}")()
 
     def _say(self, text: str) -> None:
         self.stdout.write(printable(text))
 
-    async def _add(self) -> None:
+    def _add(self) -> None:
         options = self.options
         words = [*options["target"], *getattr(self, "command_line", ())] or [""]
         headers = (header.partition(":") for header in options["header"])
@@ -88,10 +86,10 @@ class Command(HarnessCommand):
             "headers": {name.strip(): value.strip() for name, _, value in headers},
             "timeout_seconds": options["timeout"],
         }
-        app = await self._store(spec_parse(values))
-        if app.status is Status.NEEDS_SIGN_IN and sys.stdin.isatty():
-            app = await servers.server_sign_in_here(caller=self.caller, name=app.bundle_id)
-        await self._report(app)
+        app = asyncio.run(self._store(spec_parse(values)))
+        if app.status is Status.NEEDS_SIGN_IN and self.at_terminal:
+            app = asyncio.run(servers.server_sign_in_here(caller=self.caller, name=app.bundle_id))
+        self._report(app)
         if app.status is Status.DOWN:
             raise CommandError(f"{app.bundle_id} is stored, but does not work yet. To correct it, add it again.")
 
@@ -100,7 +98,7 @@ class Command(HarnessCommand):
         path, replace = os.environ.get("PATH", ""), self.options["replace"]
         return await servers.server_add(caller=self.caller, spec=anchored(spec), search_path=path, replace=replace)
 
-    async def _report(self, app: ServerApp) -> None:
+    def _report(self, app: ServerApp) -> None:
         name, count = app.bundle_id, len(app.tools)
         if app.error or app.status is Status.OFF:
             return self._say(app.error or f"Added {name}, switched off as it was.")
@@ -112,56 +110,59 @@ class Command(HarnessCommand):
         offer, grant = f"{len(readers)} of them say that they only read", ["grant", name, "--read-only"]
         if app.server.tenant != DEFAULT_TENANT:  # The home's token is not of that tenant.
             grant += ["--key", "NAME"]
-        elif self.options.get("allow_read_only") or _agrees(f"{offer}. Let those run without asking? [y/N] "):
-            await db(servers.server_readers_allow, caller=self.caller, app=app, key=HOME_KEY)
+        elif self.options.get("allow_read_only") or self.agrees(f"{offer}. Let those run without asking?"):
+            servers.server_readers_allow(caller=self.caller, app=app, key=HOME_KEY)
             return self._say(f"Allowed: {', '.join(tool.name for tool in readers)}.")
         return self._say(f"{offer}. To let those run without asking: {home.command(*grant)}")
 
-    async def _import(self) -> None:
+    def _import(self) -> None:
         entries, failures = self._entries(self.options["source"])
         self._say(f"Trying {', '.join(entries)}." if entries else "Found no servers to add.")
+        for name, outcome in zip(entries, asyncio.run(self._store_each(entries)), strict=True):
+            if isinstance(outcome, HarnessError):
+                self._say(f"Skipped {name}: {outcome.message}")
+                failures += outcome.code not in ("is_harness", "server_exists")
+            else:
+                self._report(outcome)
+                failures += outcome.status is Status.DOWN
+        if failures:
+            raise CommandError(f"Not everything could be imported: {failures} failed, as said above.")
+
+    async def _store_each(self, entries: dict[str, Any]) -> list[ServerApp | HarnessError]:
         slots = asyncio.Semaphore(4)
 
-        async def add(name: str) -> ServerApp | HarnessError:
+        async def store(name: str) -> ServerApp | HarnessError:
             try:
                 async with slots:
                     return await self._store(spec_of_host_entry(name, entries[name]))
             except HarnessError as error:
                 return error
 
-        for name, outcome in zip(entries, await asyncio.gather(*map(add, entries)), strict=True):
-            if isinstance(outcome, HarnessError):
-                self._say(f"Skipped {name}: {outcome.message}")
-                failures += outcome.code not in ("is_harness", "server_exists")
-            else:
-                await self._report(outcome)
-                failures += outcome.status is Status.DOWN
-        if failures:
-            raise CommandError(f"Not everything could be imported: {failures} failed, as said above.")
+        return await asyncio.gather(*map(store, entries))
 
     def _entries(self, source: str | None) -> tuple[dict[str, Any], int]:
         """The servers by name, and how many files could not be read."""
         if source and source not in HOSTS:
             if not (path := Path(source).expanduser()).exists():
                 raise Invalid(f"{source} is neither a file nor one of: {', '.join(HOSTS)}.")
-            return _servers_of(path), 0
+            return host_entries_read(path), 0
         entries: dict[str, Any] = {}
         failures = 0
         for host in [HOSTS[source]] if source else HOSTS.values():
             try:
                 for path in host.files(Machine()):
-                    entries = _servers_of(path) | entries
+                    entries = host_entries_read(path) | entries
             except HarnessError as error:
                 self._say(error.message)
                 failures += 1
         return entries, failures
 
-    async def _list(self) -> None:
+    def _list(self) -> None:
         if self.options["name"]:
-            app = await servers.server_get(caller=self.caller, name=self.options["name"])
+            app = asyncio.run(servers.server_get(caller=self.caller, name=self.options["name"]))
             rows = [(printable(t.name), t.tier if t.enabled else "off", t.catalog_name) for t in app.tools.values()]
             return self.write_table(("TOOL", "TIER", "IN RUNS"), rows, if_empty="It has no known tools.")
-        apps = await servers.server_list(caller=self.caller)
+        apps = asyncio.run(servers.server_list(caller=self.caller))
         self.write_table(
             ("NAME", "STATUS", "TOOLS", "TENANT", "COMMAND OR URL"),
             map(_row, apps),
@@ -171,29 +172,23 @@ class Command(HarnessCommand):
             self._say(f"\n{error}")
         return None
 
-    async def _tool(self) -> None:
+    def _tool(self) -> None:
         name, tool, tier = self.options["name"], self.options["tool"], self.options["tier"]
-        setting: dict[str, Any] = {"tier": tier and Tier(tier), "enabled": not self.options["off"]}
-        changed = (await servers.server_tool_set(caller=self.caller, name=name, tool=tool, **setting)).tools[tool]
+        setting = servers.server_tool_set(
+            caller=self.caller, name=name, tool=tool, tier=tier and Tier(tier), enabled=not self.options["off"]
+        )
+        changed = asyncio.run(setting).tools[tool]
         self._say(f"{changed.full_name} is {changed.tier if changed.enabled else 'off'}.")
 
-    async def _sign_in(self) -> None:
-        app = await servers.server_sign_in_here(caller=self.caller, name=self.options["name"])
+    def _sign_in(self) -> None:
+        app = asyncio.run(servers.server_sign_in_here(caller=self.caller, name=self.options["name"]))
         if app.error:
             raise CommandError(printable(app.error))
-        await self._report(app)
+        self._report(app)
 
-    async def _remove(self) -> None:
-        await servers.server_remove(caller=self.caller, name=self.options["name"])
+    def _remove(self) -> None:
+        asyncio.run(servers.server_remove(caller=self.caller, name=self.options["name"]))
         self._say(f"Removed {self.options['name']}.")
-
-
-def _servers_of(path: Path) -> dict[str, Any]:
-    """Claude Code keeps a server under its project unless told otherwise, so the current folder's count too."""
-    projects = config_parse(path=path, data=config_bytes(path=path)).get("projects")
-    here = projects.get(os.getcwd()) if isinstance(projects, dict) else None
-    own = servers_in(path=path, document=here, key="mcpServers") if isinstance(here, dict) else {}
-    return servers_read(path=path) | own
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -208,7 +203,3 @@ def _row(app: ServerApp) -> tuple[object, ...]:
     server = app.server
     status = "ready" if app.status is Status.IDLE else app.status
     return server.name, status, len(app.tools), "(all)" if server.shared else server.tenant, printable(server.shown)
-
-
-def _agrees(question: str) -> bool:
-    return sys.stdin.isatty() and input(question).strip().lower() in ("y", "yes")

@@ -8,10 +8,11 @@ import psutil
 import pytest
 
 from harness_site.errors import Invalid
-from mcp_gateway.apps.server_spec import spec_of_host_entry
+from mcp_gateway.apps.importing import spec_of_host_entry
 from tests.support.daemon import eventually
 from tests.support.hosts import official_stdio, script
 from tests.support.node import node, node_modules
+from tests.support.terminal import Terminal
 from tests.support.upstream import stdio
 
 
@@ -80,6 +81,17 @@ def test_a_daemons_own_servers_are_known_to_commands_and_die_with_it(new_daemon)
     daemon.kill()
     assert children
     eventually(lambda: not [child for child in children if child.is_running() and child.status() != "zombie"])
+
+
+@pytest.mark.parametrize(("keys", "exit_code", "is_allowed"), [("y", 0, True), ("", 0, False), ("\x04", 1, False)])
+def test_adding_at_a_terminal_allows_the_read_only_tools_only_on_a_yes(gateway, keys, exit_code, is_allowed):
+    up = stdio("up")
+    command = [script("harness"), "server", "add", "up", "--", up["command"], *up["args"]]
+    with Terminal(command, env=gateway.daemon.env) as terminal:
+        terminal.answer(r"without asking\? \[y/N\]", keys)
+        terminal.expect("Allowed: |To let those run|and nothing more")
+        assert terminal.process.wait(30) == exit_code
+    assert bool(gateway.daemon.get("/v1/grants")["grants"]) == is_allowed
 
 
 def test_import_takes_what_it_can_from_every_host_and_names_the_rest(gateway):

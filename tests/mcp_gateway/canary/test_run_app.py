@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from harness_site.errors import Invalid
-from mcp_gateway.capabilities.manifest import Manifest, manifest_read
+from mcp_gateway.manifests.manifest import Manifest, manifest_read
 from tests.support.daemon import BIN
 
 MANIFEST = """\

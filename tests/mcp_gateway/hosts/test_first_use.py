@@ -16,8 +16,8 @@ from dotenv import dotenv_values
 
 from harness_site.caller import HOME_CALLER
 from harness_site.config import config
-from mcp_gateway import doctor
-from mcp_gateway.doctor import HostChecks
+from mcp_gateway.doctor import checks
+from mcp_gateway.doctor.hosts import HostChecks
 from runs.models import Schedule
 from tests.mcp_gateway.hosts.conftest import init_hosts, write
 from tests.support.daemon import BIN, MODEL_KEY, Daemon
@@ -223,10 +223,10 @@ def test_the_doctor_starts_no_daemon_that_would_take_up_waiting_work(user, monke
 
 def test_the_doctor_warns_of_a_misspelt_setting_and_of_one_that_the_daemon_has_not_read(monkeypatch, tmp_path):
     monkeypatch.setenv("HARNESS_MODLE", "x")
-    assert [each.text for each in doctor._misspelt()] == ["HARNESS_MODLE is no setting. Did you mean HARNESS_MODEL?"]
+    assert [each.text for each in checks._misspelt()] == ["HARNESS_MODLE is no setting. Did you mean HARNESS_MODEL?"]
 
-    monkeypatch.setattr(doctor, "ENV_FILES", [file := write(tmp_path / ".env", "OPENAI_API_KEY=new")])
+    monkeypatch.setattr(checks, "ENV_FILES", [file := write(tmp_path / ".env", "OPENAI_API_KEY=new")])
     started = psutil.Process().create_time()
     for seconds, changed in ((-5, None), (5, file)):
         os.utime(file, (started + seconds,) * 2)
-        assert doctor._changed_since_start(os.getpid()) == changed
+        assert checks._changed_since_start(os.getpid()) == changed

@@ -17,15 +17,16 @@ from harness_site.config import config
 from harness_site.consumers import LeanConsumer, Message, Receive, Send
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.text import json_text
+from mcp_gateway.apps.announcement import Declared, PortFile, port_file_folder
 from mcp_gateway.apps.app import TEXT_IS_JSON
 from mcp_gateway.capabilities import capability_tools
 from mcp_gateway.capabilities.base import data_folder
-from mcp_gateway.capabilities.manifest import manifest_read
+from mcp_gateway.manifests.manifest import manifest_read
 from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Connection, Request
-from mcp_gateway.server.consumer import JSON_TYPE, MIRRORED_HEADERS
+from mcp_gateway.server.consumer import JSON_TYPE, headers_mirrored
 from mcp_gateway.server.protocol import Server
-from runs.tool import Call, Result, Session, Tool
+from runs.tool import Call, Result, Session
 
 FLUSH_SECONDS = 0.05
 
@@ -55,10 +56,11 @@ class HostedApp(Server):
     async def call_tool(self, request: Request) -> rpc.Json:
         if not (tool := self.tools.get(name := request.text("name"))):
             raise surfaces.unknown_tool(name, self.tools)
+        call = Call(request.caller, request.connection.session)
         try:
-            result = await _call(
-                Call(request.caller, request.connection.session), tool, request.params.get("arguments")
-            )
+            if tool.name == "mcp.call":
+                raise Forbidden("Only the gateway can ask for the target's consent. Send mcp.call through wh_call.")
+            result = Result.of(await tool.handler(call, tool.parse(request.params.get("arguments"))))
         except HarnessError as error:
             return surfaces.content(Result(error.message, failed=True))
         return surfaces.content(result) | {"_meta": {TEXT_IS_JSON: not isinstance(result.value, str)}}
@@ -67,17 +69,17 @@ class HostedApp(Server):
     def announced(self, port: int) -> Iterator[Path]:
         """Be the one process of this app, with its port-file in place."""
         bundle_id = self.manifest.bundle_id
-        entry = {
-            "bundleId": bundle_id,
-            "name": self.manifest.name,
-            "port": port,
-            "token": self.token,
-            "pid": os.getpid(),
-            "capabilities": [{"name": name, "tier": tier} for name, tier in self.manifest.tiers.items()],
-            "timeoutMs": self.manifest.timeout_ms,
-            "hosted": True,
-        }
-        port_file = config.webharness_home / "apps" / f"{bundle_id}.json"
+        entry = PortFile(
+            bundle_id=bundle_id,
+            name=self.manifest.name,
+            port=port,
+            token=self.token,
+            pid=os.getpid(),
+            capabilities=tuple(Declared(name, tier) for name, tier in self.manifest.tiers.items()),
+            timeout_ms=self.manifest.timeout_ms,
+            hosted=True,
+        )
+        port_file = port_file_folder() / f"{bundle_id}.json"
         with (data_folder(bundle_id) / "running.lock").open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -92,13 +94,6 @@ class HostedApp(Server):
                 yield port_file
             finally:
                 port_file.unlink(missing_ok=True)
-
-
-async def _call(call: Call, tool: Tool, arguments: object) -> Result:
-    if tool.name == "mcp.call":
-        raise Forbidden("Only the gateway can ask for the target's consent. Send mcp.call through wh_call.")
-    value = await tool.handler(call, tool.parse(arguments))
-    return value if isinstance(value, Result) else Result(value)
 
 
 class _Consumer(LeanConsumer):
@@ -119,10 +114,9 @@ class _Consumer(LeanConsumer):
         if self.scope["method"] != "POST":
             raise MethodNotAllowed("This route takes POST.")
         caller = Caller(key=self.app.manifest.bundle_id, scopes=frozenset({Scope.TOOLS_CALL}))
-        given = self.headers
-        mirrored = {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
+        channel = Channel(Connection(Session()), caller, None, headers_mirrored(self.headers))
         try:
-            response = await self.app.handle(rpc.decode(body), Channel(Connection(Session()), caller, None, mirrored))
+            response = await self.app.handle(rpc.decode(body), channel)
         except rpc.RpcError as error:
             await self.send_whole(400, rpc.encode(error.response()), [JSON_TYPE])
         else:

@@ -93,7 +93,8 @@ def _manifest(root: yaml.Node) -> Manifest:
         if not re.fullmatch("[1-9][0-9]{0,6}", _text(given)):
             raise _Wrong(given, "timeoutMs must be a whole number of milliseconds, such as 30000.")
         timeout_ms = int(_text(given))
-    return Manifest(bundle_id, (_text(fields["name"]) if "name" in fields else "") or bundle_id, tiers, timeout_ms)
+    title = _text(fields["name"]) if "name" in fields else ""
+    return Manifest(bundle_id, title or bundle_id, tiers, timeout_ms)
 
 
 def _capability(item: yaml.Node) -> tuple[str, Tier]:
@@ -104,7 +105,8 @@ def _capability(item: yaml.Node) -> tuple[str, Tier]:
         like = difflib.get_close_matches(name, KNOWN, n=1)
         advice = f"Did you mean {like[0]}?" if like else f"They are: {', '.join(sorted(KNOWN))}."
         raise _Wrong(item, f"there is no capability {name!r}. {advice}")
-    allowed = list(Tier)[list(Tier).index(KNOWN[name].tier) :]
-    if (tier := _text(fields["tier"]).lower() if "tier" in fields else allowed[0]) not in allowed:
+    allowed = [tier for tier in Tier if tier.rank >= KNOWN[name].tier.rank]
+    tier = _text(fields["tier"]).lower() if "tier" in fields else KNOWN[name].tier
+    if tier not in allowed:
         raise _Wrong(fields["tier"], f"the tier of {name} may be {' or '.join(allowed)}.")
     return name, Tier(tier)

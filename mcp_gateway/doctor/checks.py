@@ -2,19 +2,13 @@
 
 import asyncio
 import difflib
-import io
 import os
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
 
-import msgspec
 import psutil
-from django.apps import apps
-from django.core.management import call_command
-from django.utils import timezone
 
 from conversations.messages import Turn
 from conversations.providers import Request, model_resolve
@@ -22,30 +16,20 @@ from conversations.providers.endpoints import FAKE
 from harness_site import home, server
 from harness_site.caller import owner
 from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
-from harness_site.db import db
 from harness_site.errors import HarnessError
 from mcp_gateway.apps.app import App, Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.relay import RelayedApp
 from mcp_gateway.apps.services import app_list, app_problems
-from mcp_gateway.hosts.entry import NAME, Entry, is_foreign
-from mcp_gateway.hosts.files import servers_read
-from mcp_gateway.hosts.probe import entry_probe
-from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, settings_saved
-from mcp_gateway.hosts.table import HOSTS, Host, Machine
+from mcp_gateway.doctor.finding import Finding
+from mcp_gateway.doctor.hosts import HostChecks
+from mcp_gateway.hosts.saved import ENV_FILE
 from mcp_gateway.server.daemon import Daemon, Interrupted
 from mcp_gateway.server.rpc import Json
 from runs import sandbox
-from runs.models import Leased, Schedule
 
 MODEL_SECONDS = 60
 DAEMON_SECONDS = 10
-
-
-class Finding(NamedTuple):
-    state: Literal["ok", "warn", "FAIL"]
-    subject: str
-    text: str
 
 
 async def findings() -> AsyncIterator[Finding]:
@@ -69,10 +53,11 @@ async def _model(of_daemon: str) -> Finding:
         return Finding("FAIL", "model", error.message)
     if model.endpoint is FAKE:
         return Finding("warn", "model", "It is the scripted one. For real work, unset HARNESS_PROVIDER and set a key.")
+    request = Request("Answer in one word.", [Turn(role="user", content="Say OK.")], [])
     began = time.monotonic()
     try:
         async with asyncio.timeout(MODEL_SECONDS):
-            await model.complete(Request("Answer in one word.", [Turn(role="user", content="Say OK.")], []), _ignore)
+            await model.complete(request, lambda *_: None)
     except TimeoutError:
         fix = f"Check {model.endpoint.url_variable} and any proxy."
         return Finding("FAIL", "model", f"{model.name} did not answer within {MODEL_SECONDS} s. {fix}")
@@ -80,10 +65,6 @@ async def _model(of_daemon: str) -> Finding:
         text = error.message.replace(", then continue the run", "").replace("Continue the run", "Try again")
         return Finding("FAIL", "model", text)
     return Finding("ok", "model", f"{model.name} answered in {time.monotonic() - began:.1f} s.")
-
-
-def _ignore(*delta: object) -> None:
-    pass
 
 
 async def _sandbox() -> Finding:
@@ -98,8 +79,7 @@ async def _sandbox() -> Finding:
     return Finding("warn" if here.gaps else "ok", "sandbox", here.summary)
 
 
-async def _daemons(things: str) -> list[Json]:
-    """One of the running daemon's lists."""
+async def _daemon_list(things: str) -> list[Json]:
     client = Daemon(start=False)
     try:
         page = await client.json(dict[str, list[Json]], "GET", f"/v1/{things}", timeout=DAEMON_SECONDS)
@@ -115,7 +95,7 @@ async def _daemon() -> tuple[Finding, str]:
         if not running and not config.api_key and config.host in LOOPBACK_HOSTS:
             server.listen()[0].close()
             return Finding("ok", "daemon", f"Not running. A host starts it, and so does: {home.command('serve')}"), ""
-        models = await _daemons("models")
+        models = await _daemon_list("models")
     except HarnessError as error:
         silent = f"It did not answer. End it, and let it start again: {home.command('stop')}"
         return Finding("FAIL", "daemon", silent if isinstance(error, Interrupted) else error.message), ""
@@ -143,81 +123,12 @@ def _misspelt() -> Iterator[Finding]:
             yield Finding("warn", "settings", f"{name} is no setting. Did you mean {close[0]}?")
 
 
-def _work_waits() -> bool:
-    leased = [kind for kind in apps.get_models() if issubclass(kind, Leased)]
-    unfinished = any(kind._default_manager.filter(due_at__isnull=False).exists() for kind in leased)
-    return unfinished or Schedule.objects.filter(next_at__lte=timezone.now()).exists()
-
-
-class HostChecks:
-    def __init__(self) -> None:
-        self.probes: dict[bytes, asyncio.Task[int]] = {}
-        """Most hosts have the same entry, which is launched once."""
-
-    async def check(self) -> list[Finding]:
-        was_running = home.daemon_running()
-        # A daemon would take up that work, and be stopped in the middle of it.
-        self.may_start = bool(was_running) or not await db(_work_waits)
-        try:
-            found = [finding for host in HOSTS.values() for finding in await self._host(host)]
-        finally:
-            if self.probes and not was_running and self.may_start:
-                await asyncio.to_thread(call_command, "stop", stdout=io.StringIO())
-        if not found:
-            return [Finding("warn", "hosts", f"None was found. Once one is installed: {home.command('init_hosts')}")]
-        unsaved = [*model_settings_unsaved(), *{"PATH"} - settings_saved().keys()]
-        if self.probes and unsaved:
-            problem = f"A daemon that a host starts will lack this shell's {', '.join(unsaved)}."
-            found.append(Finding("warn", "settings", f"{problem} At a terminal, run: {home.command('init_hosts')}"))
-        return found
-
-    async def _host(self, host: Host) -> list[Finding]:
-        try:
-            entries = {path: servers_read(path=path, key=host.key).get(NAME) for path in host.files(Machine())}
-        except HarnessError as error:
-            return [Finding("FAIL", host.title, error.message)]
-        return [await self._entry(host, path, written) for path, written in entries.items()]
-
-    async def _entry(self, host: Host, path: Path, written: Any) -> Finding:
-        register = home.command("init_hosts", "--host", host.name)
-        if written is None:
-            return Finding("warn", host.title, f"Harness is not in {path}. To add it: {register}")
-        if is_foreign(written):
-            return Finding("warn", host.title, f'"{NAME}" in {path} is not our bridge. Rename it, then: {register}')
-        try:
-            entry = msgspec.convert(written, Entry)
-        except msgspec.ValidationError as error:
-            return Finding("FAIL", host.title, f"The entry in {path} is wrong: {error}. To rewrite it: {register}")
-        if written.get("enabled") is False or written.get("disabled") is True:
-            return Finding("warn", host.title, f"The entry in {path} is switched off. Switch it on there.")
-        if (its_home := _home_of(entry)) != config.home:
-            return Finding("warn", host.title, f"The entry in {path} is for {its_home}. To use this home: {register}")
-        if not self.may_start:
-            entry = msgspec.structs.replace(entry, args=[word for word in entry.args if word != "--start"])
-        if (key := msgspec.json.encode(entry, order="sorted")) not in self.probes:
-            self.probes[key] = asyncio.create_task(entry_probe(entry, call=self.may_start))
-        try:
-            count = await self.probes[key]
-        except HarnessError as error:
-            fix = "" if error.code == "call_failed" else f" To rewrite it: {register}"
-            return Finding("FAIL", host.title, f"The entry in {path} fails. {error.message}{fix}")
-        held = "" if self.may_start else " No daemon was started, since it would take up unfinished work."
-        return Finding("ok", host.title, f"The entry in {path} launches, with {count} tools.{held}")
-
-
-def _home_of(entry: Entry) -> Path:
-    folder = entry.env.get("HARNESS_HOME") or "~/.harnessd"
-    if folder.startswith("~/"):
-        folder = os.path.join(entry.env.get("HOME") or Path.home(), folder[2:])
-    return Path("/", folder).resolve()
-
-
 async def _apps() -> list[Finding]:
     # A second copy of a server could trip over the port or the lock of the daemon's.
     in_use = set()
     with suppress(HarnessError):
         if home.daemon_running():
-            in_use = {each["name"] for each in await _daemons("mcp/servers") if each["status"] == Status.RUNNING}
+            in_use = {each["name"] for each in await _daemon_list("mcp/servers") if each["status"] == Status.RUNNING}
     found = await asyncio.gather(*(_app(app, app.bundle_id in in_use) for app in await app_list(owner())))
     return found + [Finding("FAIL", "apps", problem) for problem in await app_problems(owner())]
 

@@ -1,0 +1,65 @@
+"""The servers in a host's config, each of which writes an entry in its own way."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from harness_site.errors import Invalid
+from mcp_gateway.apps.server_spec import ServerSpec, spec_parse
+from mcp_gateway.hosts.files import config_bytes, config_parse, servers_in, servers_read
+
+_PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
+
+
+def host_entries_read(path: Path) -> dict[str, Any]:
+    """Claude Code keeps a server under its project unless told otherwise, so the current folder's count too."""
+    projects = config_parse(path=path, data=config_bytes(path=path)).get("projects")
+    here = projects.get(os.getcwd()) if isinstance(projects, dict) else None
+    own = servers_in(path=path, document=here, key="mcpServers") if isinstance(here, dict) else {}
+    return servers_read(path=path) | own
+
+
+def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
+    """An entry of any host's config. What it takes from the environment is taken now, from this process's."""
+    if not isinstance(entry, dict):
+        raise Invalid("Its entry is not an object.")
+    if isinstance(old := entry.get("command"), dict):  # Zed's first form.
+        entry = entry | old | {"command": old.get("path")}
+    if entry.get("envFile"):
+        raise Invalid("It reads an envFile. Add it by hand, with --env for each variable.")
+    values = {
+        "name": re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-."),
+        "url": entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"),
+        "headers": entry.get("headers") or entry.get("http_headers"),
+        "timeout_seconds": entry.get("tool_timeout_sec"),
+        "enabled": entry.get("enabled") is not False and entry.get("disabled") is not True,
+        **{field: entry.get(field) for field in ("command", "args", "env", "cwd")},
+    }
+    spec = spec_parse(_expanded(values))
+    spec.sse = entry.get("type", entry.get("transport")) == "sse" or spec.url.rstrip("/").endswith("/sse")
+    try:  # Codex names the variables to take.
+        spec.env |= {name: os.environ[name] for name in entry.get("env_vars", ()) if name in os.environ}
+        spec.headers |= {header: _variable(name) for header, name in entry.get("env_http_headers", {}).items()}
+        if name := entry.get("bearer_token_env_var", ""):
+            spec.headers["Authorization"] = f"Bearer {_variable(name)}"
+    except (TypeError, AttributeError):
+        raise Invalid("Its env_vars, env_http_headers and bearer_token_env_var must name variables.") from None
+    spec.cwd = os.path.expanduser(spec.cwd)
+    return spec
+
+
+def _variable(name: str, default: str | None = None) -> str:
+    if (value := os.environ.get("HOME" if name == "userHome" else name, default)) is None:
+        raise Invalid(f"It needs ${{{name}}}, which has no value here. Set that, or add the server by hand.")
+    return value
+
+
+def _expanded(value: Any, *, inside: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _expanded(item, inside=inside or key in ("args", "env", "headers")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expanded(item, inside=inside) for item in value]
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(lambda found: _variable(found[1], found[2]), value)
+    return str(value).lower() if inside and isinstance(value, int | float) else value  # Hosts take `"PORT": 80`.

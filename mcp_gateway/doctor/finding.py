@@ -1,0 +1,7 @@
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    state: Literal["ok", "warn", "FAIL"]
+    subject: str
+    text: str

@@ -1,0 +1,94 @@
+"""Check each installed host's entry, by launching it."""
+
+import asyncio
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from django.apps import apps
+from django.core.management import call_command
+from django.utils import timezone
+
+from harness_site import home
+from harness_site.config import config
+from harness_site.db import db
+from harness_site.errors import HarnessError
+from mcp_gateway.doctor.finding import Finding
+from mcp_gateway.doctor.probe import entry_probe
+from mcp_gateway.hosts.entry import NAME, Entry, is_foreign
+from mcp_gateway.hosts.files import servers_read
+from mcp_gateway.hosts.saved import model_settings_unsaved, settings_saved
+from mcp_gateway.hosts.table import HOSTS, Host, Machine
+from runs.models import Leased, Schedule
+
+
+def _work_waits() -> bool:
+    leased = [kind for kind in apps.get_models() if issubclass(kind, Leased)]
+    unfinished = any(kind._default_manager.filter(due_at__isnull=False).exists() for kind in leased)
+    return unfinished or Schedule.objects.filter(next_at__lte=timezone.now()).exists()
+
+
+class HostChecks:
+    def __init__(self) -> None:
+        self.probes: dict[bytes, asyncio.Task[int]] = {}
+        """Most hosts have the same entry, which is launched once."""
+        self.may_start = False
+
+    async def check(self) -> list[Finding]:
+        was_running = home.daemon_running()
+        # A daemon would take up that work, and be stopped in the middle of it.
+        self.may_start = bool(was_running) or not await db(_work_waits)
+        try:
+            found = [finding for host in HOSTS.values() for finding in await self._host(host)]
+        finally:
+            if self.probes and not was_running and self.may_start:
+                await asyncio.to_thread(call_command, "stop", stdout=io.StringIO())
+        if not found:
+            return [Finding("warn", "hosts", f"None was found. Once one is installed: {home.command('init_hosts')}")]
+        unsaved = [*model_settings_unsaved(), *{"PATH"} - settings_saved().keys()]
+        if self.probes and unsaved:
+            problem = f"A daemon that a host starts will lack this shell's {', '.join(unsaved)}."
+            found.append(Finding("warn", "settings", f"{problem} At a terminal, run: {home.command('init_hosts')}"))
+        return found
+
+    async def _host(self, host: Host) -> list[Finding]:
+        try:
+            entries = {path: servers_read(path=path, key=host.key).get(NAME) for path in host.files(Machine())}
+        except HarnessError as error:
+            return [Finding("FAIL", host.title, error.message)]
+        return [await self._entry(host, path, written) for path, written in entries.items()]
+
+    async def _entry(self, host: Host, path: Path, written: Any) -> Finding:
+        register = home.command("init_hosts", "--host", host.name)
+        if written is None:
+            return Finding("warn", host.title, f"Harness is not in {path}. To add it: {register}")
+        if is_foreign(written):
+            return Finding("warn", host.title, f'"{NAME}" in {path} is not our bridge. Rename it, then: {register}')
+        try:
+            entry = msgspec.convert(written, Entry)
+        except msgspec.ValidationError as error:
+            return Finding("FAIL", host.title, f"The entry in {path} is wrong: {error}. To rewrite it: {register}")
+        if written.get("enabled") is False or written.get("disabled") is True:
+            return Finding("warn", host.title, f"The entry in {path} is switched off. Switch it on there.")
+        if (its_home := _home_of(entry)) != config.home:
+            return Finding("warn", host.title, f"The entry in {path} is for {its_home}. To use this home: {register}")
+        if not self.may_start:
+            entry = msgspec.structs.replace(entry, args=[word for word in entry.args if word != "--start"])
+        if (key := msgspec.json.encode(entry, order="sorted")) not in self.probes:
+            self.probes[key] = asyncio.create_task(entry_probe(entry, call=self.may_start))
+        try:
+            count = await self.probes[key]
+        except HarnessError as error:
+            fix = "" if error.code == "call_failed" else f" To rewrite it: {register}"
+            return Finding("FAIL", host.title, f"The entry in {path} fails. {error.message}{fix}")
+        held = "" if self.may_start else " No daemon was started, since it would take up unfinished work."
+        return Finding("ok", host.title, f"The entry in {path} launches, with {count} tools.{held}")
+
+
+def _home_of(entry: Entry) -> Path:
+    folder = entry.env.get("HARNESS_HOME") or "~/.harnessd"
+    if folder.startswith("~/"):
+        folder = os.path.join(entry.env.get("HOME") or Path.home(), folder[2:])
+    return Path("/", folder).resolve()

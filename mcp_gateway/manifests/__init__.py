@@ -1,0 +1,1 @@
+"""Apps that a `webharness.yml` declares: reading one, and hosting it."""
