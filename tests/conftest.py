@@ -32,10 +32,10 @@ def model():
 @pytest.fixture(scope="session")
 def daemon(model, tmp_path_factory):
     """Shared by most tests. Work in `daemon.folder()`, and assume nothing of what others have left."""
-    shared = Daemon(tmp_path_factory.mktemp("daemon"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1").start()
-    yield shared
-    assert shared.stop() == 0
-    assert "Traceback" not in shared.log, shared.log.partition("Traceback")[2][:5000]
+    with Daemon(
+        tmp_path_factory.mktemp("daemon"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1"
+    ).serving() as shared:
+        yield shared
 
 
 @pytest.fixture(scope="session")

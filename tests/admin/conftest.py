@@ -42,10 +42,8 @@ def problems(response):
 @pytest.fixture(scope="session")
 def site(model, tmp_path_factory):
     """Not the shared daemon: these tests add apps and grants, and read a home page that shows everyone's runs."""
-    daemon = Daemon(tmp_path_factory.mktemp("admin"), model).start()
-    yield daemon
-    assert daemon.stop() == 0
-    assert "Traceback" not in daemon.log, daemon.log
+    with Daemon(tmp_path_factory.mktemp("admin"), model).serving() as daemon:
+        yield daemon
 
 
 @pytest.fixture(scope="session")

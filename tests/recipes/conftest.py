@@ -8,11 +8,11 @@ from tests.support.hosts import connect_to
 @pytest.fixture(scope="package")
 def own(model, tmp_path_factory):
     """A daemon for these tests alone: their recipes and grants would change what others see."""
-    daemon = Daemon(tmp_path_factory.mktemp("recipes"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1").start()
-    daemon.approver_key = daemon.key("approve", "runs:read", "tools:call")
-    yield daemon
-    assert daemon.stop() == 0
-    assert "Traceback" not in daemon.log, daemon.log
+    with Daemon(
+        tmp_path_factory.mktemp("recipes"), model, HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1"
+    ).serving() as daemon:
+        daemon.approver_key = daemon.key("approve", "runs:read", "tools:call")
+        yield daemon
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx2
@@ -98,6 +98,16 @@ class Daemon:
         self.token = (self.home / "token").read_text().strip()
         self.http = self.client(self.token)
         return self
+
+    @contextmanager
+    def serving(self):
+        """For a fixture that many tests share. It must end cleanly, with no traceback in its log."""
+        try:
+            yield self.start()
+        finally:
+            exit_code = self.stop()
+        assert exit_code == 0
+        assert "Traceback" not in self.log, self.log.partition("Traceback")[2][:5000]
 
     def stop(self, how=signal.SIGTERM):
         """Its exit code."""

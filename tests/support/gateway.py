@@ -15,6 +15,30 @@ def unique(prefix="r"):
     return f"{prefix}{secrets.token_hex(5)}"
 
 
+class PlainGateway:
+    """Over plain POSTs. A subclass has `call(tool, **args)`, which settles what is done about consent."""
+
+    def __init__(self, daemon):
+        self.daemon = daemon
+
+    def raw(self, tool, arguments, client=None):
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
+        return (client or self.daemon.http).post("/mcp/gateway", json=message).json()["result"]
+
+    def tool(self, tool, client=None, /, **arguments):
+        return json.loads(self.raw(tool, arguments, client)["content"][0]["text"])
+
+    def value(self, tool, /, **args):
+        answer = self.call(tool, **args)
+        assert answer["ok"], answer
+        return answer["value"]
+
+    def error(self, tool, /, **args):
+        answer = self.call(tool, **args)
+        assert not answer["ok"], answer
+        return answer["error"]
+
+
 class Gateway:
     """Over one of our own test hosts, or the official client."""
 

@@ -4,22 +4,16 @@ import os
 import pytest
 
 from tests.support.daemon import Daemon
+from tests.support.gateway import PlainGateway
 from tests.support.web_server import web_server
 
 
-class Gateway:
+class Gateway(PlainGateway):
     """A daemon's `wh_` tools, and its servers as the owner manages them."""
 
     def __init__(self, daemon):
-        self.daemon = daemon
+        super().__init__(daemon)
         self.admin = daemon.client(daemon.key("admin"))
-
-    def raw(self, tool, arguments, client=None):
-        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
-        return (client or self.daemon.http).post("/mcp/gateway", json=message).json()["result"]
-
-    def tool(self, tool, client=None, /, **arguments):
-        return json.loads(self.raw(tool, arguments, client)["content"][0]["text"])
 
     def discover(self, client=None, **arguments):
         return self.tool("wh_discover", client, **arguments)
@@ -29,16 +23,6 @@ class Gateway:
 
     def call(self, tool, client=None, /, **args):
         return self.tool("wh_call", client, tool=tool, args=args, consent="deny")
-
-    def value(self, tool, /, **args):
-        answer = self.call(tool, **args)
-        assert answer["ok"], answer
-        return answer["value"]
-
-    def error(self, tool, /, **args):
-        answer = self.call(tool, **args)
-        assert not answer["ok"], answer
-        return answer["error"]
 
     def add(self, spec, **more):
         """Its tools need no consent, unless `tier` says otherwise."""
@@ -80,11 +64,9 @@ def _gateway(model, tmp_path_factory):
     with web_server() as proxy:
         variables = {"HTTP_PROXY": proxy.url, "http_proxy": proxy.url, "NO_PROXY": None, "no_proxy": None}
         variables |= {"HF_HUB_OFFLINE": 1, "HARNESS_MAX_BODY_BYTES": 1_000_000, "WEBHARNESS_DEFAULT_APP": "chosen"}
-        daemon = Daemon(tmp_path_factory.mktemp("gateway"), model, **variables).start()
-        yield Gateway(daemon)
-        assert daemon.stop() == 0
+        with Daemon(tmp_path_factory.mktemp("gateway"), model, **variables).serving() as daemon:
+            yield Gateway(daemon)
     assert not [path for _, path, _, _ in proxy.requests if "127.0.0.1" in path], "Loopback went through the proxy."
-    assert "Traceback" not in daemon.log, daemon.log
 
 
 @pytest.fixture

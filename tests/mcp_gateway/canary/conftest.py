@@ -1,6 +1,5 @@
 """A daemon of these tests' own, since they change the canary's data, with a display if Xvfb is installed."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,26 +8,21 @@ import sys
 import pytest
 
 from tests.support.daemon import Daemon
+from tests.support.gateway import PlainGateway
 from tests.support.needs import need
 
 
-class Gateway:
+class Gateway(PlainGateway):
     """A host on `/mcp/gateway`, and a person who allows all that it asks."""
 
-    def __init__(self, daemon, http, approver):
-        self.daemon, self.http, self.approver = daemon, http, approver
-
-    def result(self, name, /, **arguments):
-        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
-        return self.http.post("/mcp/gateway", json=message).json()["result"]
-
-    def tool(self, name, /, **arguments):
-        return json.loads(self.result(name, **arguments)["content"][0]["text"])
+    def __init__(self, daemon):
+        super().__init__(daemon)
+        self.approver = daemon.client(daemon.key("approve"))
 
     def ask(self, tool, /, **args):
         return self.tool("wh_call", tool=tool, args=args, consent="prompt")
 
-    def send(self, tool, /, **args):
+    def call(self, tool, /, **args):
         answer = self.ask(tool, **args)
         if answer.get("status") == "requires_consent":
             self.approver.post(f"/v1/approvals/{answer['requires']['approvalId']}/approve", json={}).raise_for_status()
@@ -36,16 +30,6 @@ class Gateway:
             return answer
         job = self.tool("wh_cortex", op="job.wait", args={"id": answer["jobId"], "maxBytes": 1_000_000})["data"]
         return {"ok": job["status"] == "completed", "value": job.get("result"), "error": job.get("error")}
-
-    def call(self, tool, /, **args):
-        answer = self.send(tool, **args)
-        assert answer["ok"], answer
-        return answer["value"]
-
-    def error(self, tool, /, **args):
-        answer = self.send(tool, **args)
-        assert not answer["ok"], answer
-        return answer["error"]
 
 
 @pytest.fixture(scope="package")
@@ -67,7 +51,7 @@ def gateway(model, display, tmp_path_factory):
     (notifier := root / "bin" / "notify-send").parent.mkdir()
     notifier.write_text(f'#!/bin/sh\nprintf "%s\\n" "$@" >> {root / "notified"}\n')
     notifier.chmod(0o755)
-    daemon = Daemon(
+    with Daemon(
         root,
         model,
         DISPLAY=display,
@@ -75,13 +59,11 @@ def gateway(model, display, tmp_path_factory):
         PATH=f"{notifier.parent}:{os.environ['PATH']}",
         ANTHROPIC_BASE_URL=model.anthropic_url,
         HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1",
-    ).start()
-    yield Gateway(daemon, daemon.http, daemon.client(daemon.key("approve")))
-    assert daemon.stop() == 0
-    assert "Traceback" not in daemon.log, daemon.log
+    ).serving() as daemon:
+        yield Gateway(daemon)
 
 
 @pytest.fixture(scope="package")
 def embeddings(gateway):
-    answer = gateway.send("canary.ane.embed", input="ready")
+    answer = gateway.call("canary.ane.embed", input="ready")
     need(answer["ok"], f"the embedding model: {answer.get('error')}")

@@ -17,14 +17,14 @@ def table():
 
 def test_a_secret_round_trips_and_is_nowhere_on_disk_in_clear(gateway):
     secret = secrets.token_hex(16)
-    gateway.call("canary.vault.write", key="openai", value="old")
-    gateway.call("canary.vault.write", key="openai", value=secret)
+    gateway.value("canary.vault.write", key="openai", value="old")
+    gateway.value("canary.vault.write", key="openai", value=secret)
 
-    assert gateway.call("canary.vault.read", key="openai") == secret
-    assert "openai" in gateway.call("canary.vault.list")
+    assert gateway.value("canary.vault.read", key="openai") == secret
+    assert "openai" in gateway.value("canary.vault.list")
     files = [path for path in gateway.daemon.root.rglob("*") if path.is_file()]
     assert [path for path in files if secret.encode() in path.read_bytes()] == []
-    assert gateway.call("canary.vault.delete", key="openai")["deleted"]
+    assert gateway.value("canary.vault.delete", key="openai")["deleted"]
     missing = gateway.error("canary.vault.read", key="openai")
     assert (missing["code"], missing["status"], missing["reason"]) == ("server_error", 404, "key_not_found")
 
@@ -37,8 +37,8 @@ def test_a_secret_round_trips_and_is_nowhere_on_disk_in_clear(gateway):
     ],
 )
 def test_a_run_cannot_read_the_vault_even_when_its_key_may(gateway, model, step):
-    gateway.call("canary.vault.write", key="kept", value="not for models")
-    gateway.call("canary.vault.read", key="kept")
+    gateway.value("canary.vault.write", key="kept", value="not for models")
+    gateway.value("canary.vault.read", key="kept")
     gateway.tool("wh_cortex", op="recipe.add", args={"recipe": {"name": "peek", "steps": [step]}})
 
     run_id = gateway.daemon.run(model.script(call("run_recipe", name="peek"), say("Done.")))["run_id"]
@@ -52,11 +52,11 @@ def test_another_tenant_has_no_canary(daemon, outsider):
 
 
 def test_sql_takes_scripts_and_parameters_and_keeps_both_columns_of_one_name(gateway, table):
-    made = gateway.call("canary.sql.execute", sql=f"CREATE TABLE {table} (a, b); INSERT INTO {table} VALUES (1, ';');")
-    gateway.call("canary.sql.execute", sql=f"INSERT INTO {table} VALUES (?, ?)", params=[2, "'); --"])
+    made = gateway.value("canary.sql.execute", sql=f"CREATE TABLE {table} (a, b); INSERT INTO {table} VALUES (1, ';');")
+    gateway.value("canary.sql.execute", sql=f"INSERT INTO {table} VALUES (?, ?)", params=[2, "'); --"])
 
     assert made == {"changes": 1, "lastInsertRowid": 1}
-    rows = gateway.call("canary.sql.query", sql=f"SELECT *, x'ff' AS a FROM {table} WHERE a >= :n", params={"n": 1})
+    rows = gateway.value("canary.sql.query", sql=f"SELECT *, x'ff' AS a FROM {table} WHERE a >= :n", params={"n": 1})
     assert rows == [{"a": 1, "b": ";", "a:1": "/w=="}, {"a": 2, "b": "'); --", "a:1": "/w=="}]
 
 
@@ -68,9 +68,9 @@ def test_a_script_that_fails_changes_nothing(gateway, table):
 
 def test_full_text_tables_work(gateway, table):
     script = f"CREATE VIRTUAL TABLE {table} USING fts5(body); INSERT INTO {table} VALUES ('red fox')"
-    gateway.call("canary.sql.execute", sql=script)
+    gateway.value("canary.sql.execute", sql=script)
 
-    assert gateway.call("canary.sql.query", sql=f"SELECT * FROM {table}('fox')") == [{"body": "red fox"}]
+    assert gateway.value("canary.sql.query", sql=f"SELECT * FROM {table}('fox')") == [{"body": "red fox"}]
 
 
 @pytest.mark.parametrize(
@@ -105,11 +105,11 @@ def test_a_query_that_never_ends_is_stopped(monkeypatch):
 
 
 def test_exported_text_stays_text_in_a_spreadsheet(gateway, table):
-    gateway.call("canary.sql.execute", sql=f'CREATE TABLE {table} ("=head")')
+    gateway.value("canary.sql.execute", sql=f'CREATE TABLE {table} ("=head")')
     for value in ["=1+1", " @x", "-2", -2, 'a,"b"\nc']:
-        gateway.call("canary.sql.execute", sql=f"INSERT INTO {table} VALUES (?)", params=[value])
+        gateway.value("canary.sql.execute", sql=f"INSERT INTO {table} VALUES (?)", params=[value])
 
-    exported = gateway.call("canary.sql.export", table=table)
+    exported = gateway.value("canary.sql.export", table=table)
 
     assert [cell for [cell] in csv.reader(io.StringIO(exported))] == [
         "'=head",
@@ -119,41 +119,41 @@ def test_exported_text_stays_text_in_a_spreadsheet(gateway, table):
         "-2",
         'a,"b"\nc',
     ]
-    assert exported in gateway.call("canary.sql.export")
+    assert exported in gateway.value("canary.sql.export")
 
 
 def test_notes_are_found_by_meaning(gateway, embeddings):
     for note in ("The cat sleeps on the sofa", "Quarterly revenue rose", "Fix the login bug"):
-        vector = gateway.call("canary.ane.embed", input=note)
-        gateway.call("canary.vector.store", id=note, vector=vector, metadata={"length": len(note)})
+        vector = gateway.value("canary.ane.embed", input=note)
+        gateway.value("canary.vector.store", id=note, vector=vector, metadata={"length": len(note)})
 
-    best, second = gateway.call("canary.vector.query", text="a kitten is napping", k=2)
+    best, second = gateway.value("canary.vector.query", text="a kitten is napping", k=2)
     assert (best["id"], best["metadata"]) == ("The cat sleeps on the sofa", {"length": 26})
     assert best["score"] > second["score"] + 0.2
-    [same] = gateway.call("canary.vector.query", vector=[3 * number for number in vector], k=1)
+    [same] = gateway.value("canary.vector.query", vector=[3 * number for number in vector], k=1)
     assert same["score"] == pytest.approx(1, abs=1e-4)
     assert "have 384" in gateway.error("canary.vector.store", id="short", vector=[1, 2])["message"]
     assert "not all zero" in gateway.error("canary.vector.store", id="zero", vector=[0] * 384)["message"]
-    assert gateway.call("canary.vector.delete", id=best["id"])["deleted"]
-    assert best["id"] not in [found["id"] for found in gateway.call("canary.vector.query", text="cat")]
+    assert gateway.value("canary.vector.delete", id=best["id"])["deleted"]
+    assert best["id"] not in [found["id"] for found in gateway.value("canary.vector.query", text="cat")]
 
 
 def test_files_and_commands_share_the_apps_folder(gateway):
-    gateway.call("canary.fs.write", path="notes/a.txt", content="héllo\r\n")
+    gateway.value("canary.fs.write", path="notes/a.txt", content="héllo\r\n")
 
-    assert gateway.call("canary.shell.run", command="cp notes/a.txt notes/b.txt; echo done; echo oh >&2") == {
+    assert gateway.value("canary.shell.run", command="cp notes/a.txt notes/b.txt; echo done; echo oh >&2") == {
         "exitCode": 0,
         "stdout": "done\n",
         "stderr": "oh\n",
     }
-    assert gateway.call("canary.fs.read", path="notes/b.txt") == "héllo\r\n"
-    assert gateway.call("canary.fs.list", path="notes")[0] == {"name": "a.txt", "type": "file", "size": 8}
+    assert gateway.value("canary.fs.read", path="notes/b.txt") == "héllo\r\n"
+    assert gateway.value("canary.fs.list", path="notes")[0] == {"name": "a.txt", "type": "file", "size": 8}
     assert '"exitCode":3' in gateway.error("canary.shell.run", command="exit 3")["body"]
     assert "took over" in gateway.error("canary.shell.run", command="sleep 30", timeout_seconds=0.05)["body"]
 
 
 def test_neither_files_nor_commands_leave_the_apps_folder(gateway):
-    gateway.call("canary.fs.list")
+    gateway.value("canary.fs.list")
     beside = gateway.daemon.home / "apps" / CANARY_APP / "beside.txt"
     beside.write_text("private")
     (beside.parent / "files" / "link").symlink_to(beside)
@@ -168,7 +168,7 @@ def test_neither_files_nor_commands_leave_the_apps_folder(gateway):
 def test_network_connect_reaches_only_allowed_hosts(gateway):
     with web_server() as web:
         web.pages["/hello"] = 404, {"Content-Type": "text/plain"}, b"gone"
-        reply = gateway.call("canary.network.connect", url=f"{web.url}/hello")
+        reply = gateway.value("canary.network.connect", url=f"{web.url}/hello")
         error = gateway.error("canary.network.connect", url=web.url, headers={"authorization": "Bearer s3cret\n"})
 
     assert (reply["status"], reply["contentType"], reply["body"]) == (404, "text/plain", "gone")
@@ -185,4 +185,4 @@ def test_mcp_call_needs_its_targets_consent_and_no_more(gateway):
         "ok": True,
         "value": [{"a": 1}],
     }
-    assert gateway.call("canary.mcp.call", server="canary", tool="vault.delete", args={"key": "x"})["deleted"] is False
+    assert gateway.value("canary.mcp.call", server="canary", tool="vault.delete", args={"key": "x"})["deleted"] is False

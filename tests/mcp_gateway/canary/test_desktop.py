@@ -32,9 +32,9 @@ def red_window(display):
 
 
 def test_a_screenshot_is_an_image_of_the_screen(gateway, red_window):
-    assert gateway.call("canary.perception.screenshot") == {"width": 320, "height": 200, "mimeType": "image/png"}
+    assert gateway.value("canary.perception.screenshot") == {"width": 320, "height": 200, "mimeType": "image/png"}
 
-    [_, block] = gateway.result("wh_do", intent="take a screenshot")["content"]
+    [_, block] = gateway.raw("wh_do", {"intent": "take a screenshot"})["content"]
     with Image.open(io.BytesIO(base64.b64decode(block["data"]))) as image:
         assert (image.getpixel((15, 25)), image.getpixel((5, 5))) == ((255, 0, 0), (0, 0, 0))
 
@@ -42,22 +42,22 @@ def test_a_screenshot_is_an_image_of_the_screen(gateway, red_window):
 def test_observing_lists_the_open_windows(gateway, red_window):
     window = {"title": "Café", "app": "Notes", "x": 10, "y": 20, "width": 100, "height": 50, "focused": False}
 
-    assert gateway.call("canary.perception.observe") == {"screen": {"width": 320, "height": 200}, "windows": [window]}
+    assert gateway.value("canary.perception.observe") == {"screen": {"width": 320, "height": 200}, "windows": [window]}
 
 
 def test_the_clipboard_starts_empty_and_keeps_any_text(gateway, display):
     need(display, "Xvfb")
     need_program("xclip")
-    assert gateway.call("canary.clipboard.read") == ""
+    assert gateway.value("canary.clipboard.read") == ""
 
     for text in ("-o $(x) Đ\n", "second"):
-        gateway.call("canary.clipboard.write", text=text)
-        assert gateway.call("canary.clipboard.read") == text
+        gateway.value("canary.clipboard.write", text=text)
+        assert gateway.value("canary.clipboard.read") == text
 
 
 def test_a_notification_reaches_the_desktops_notifier(gateway, display):
     need(display, "Xvfb")
-    gateway.call("canary.notify.send", title="--help", body="Built")
+    gateway.value("canary.notify.send", title="--help", body="Built")
 
     assert "--\n--help\nBuilt\n" in (gateway.daemon.root / "notified").read_text()
 

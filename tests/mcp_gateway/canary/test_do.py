@@ -94,7 +94,7 @@ def test_a_long_intent_does_not_stall_the_keyword_table(gateway, repeated):
 def test_an_intent_is_carried_out(gateway, embeddings):
     answer = gateway.tool("wh_do", intent="embed this string")
 
-    assert answer["value"] == gateway.call("canary.ane.embed", input="this string")
+    assert answer["value"] == gateway.value("canary.ane.embed", input="this string")
     assert (answer["ok"], answer["provider"], answer["cached"]) == (True, "heuristic", False)
 
 
@@ -179,11 +179,11 @@ def test_a_slow_model_is_unavailable_and_its_late_plan_is_kept(gateway, model):
 
 def test_the_vaults_key_is_used_in_place_of_the_configured_model_and_never_shown(gateway, model):
     script = model.script(fail(401, "sk-ant-mine is wrong"), plan(query("SELECT 1")), prompt="Do sums in SQL.")
-    gateway.call("canary.vault.write", key="mcp.do.userKey", value="sk-ant-mine\n")
+    gateway.value("canary.vault.write", key="mcp.do.userKey", value="sk-ant-mine\n")
     try:
         refused, answer = (gateway.tool("wh_do", intent=script.prompt, dry=True) for _ in range(2))
     finally:
-        gateway.call("canary.vault.delete", key="mcp.do.userKey")
+        gateway.value("canary.vault.delete", key="mcp.do.userKey")
 
     assert (refused["error"]["code"], "mcp.do.userKey" in refused["error"]["message"]) == ("llm_unavailable", True)
     assert "sk-ant-mine" not in f"{refused}{gateway.daemon.log}"
@@ -193,7 +193,7 @@ def test_the_vaults_key_is_used_in_place_of_the_configured_model_and_never_shown
 
 
 def test_wh_do_takes_little_of_a_hosts_context(gateway):
-    tools = gateway.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
+    tools = gateway.daemon.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
     [tool] = [tool for tool in tools["result"]["tools"] if tool["name"] == "wh_do"]
 
     assert len(tool["description"] + json.dumps(tool["inputSchema"])) < 700

@@ -34,11 +34,11 @@ def test_a_hosted_app_has_its_own_data_and_leaves_no_port_file(gateway, tmp_path
             url = f"http://127.0.0.1:{json.loads(port_file.read_text())['port']}/mcp"
             assert httpx2.post(url, json={}, trust_env=False, verify=False).status_code == 401
 
-            gateway.call("notes.vault.write", key="only here", value="a secret")
-            assert gateway.call("notes.vault.list") == ["only here"]
-            assert "only here" not in gateway.call("canary.vault.list")
+            gateway.value("notes.vault.write", key="only here", value="a secret")
+            assert gateway.value("notes.vault.list") == ["only here"]
+            assert "only here" not in gateway.value("canary.vault.list")
             assert gateway.error("notes.vault.read", key="only here")["code"] == "capability_not_declared"
-            assert gateway.call("notes.shell.run", command="pwd")["stdout"].endswith("com.example.notes/files\n")
+            assert gateway.value("notes.shell.run", command="pwd")["stdout"].endswith("com.example.notes/files\n")
             asked = gateway.ask("notes.mcp.call", server="notes", tool="sql.query", args={"sql": "SELECT 1"})
             assert (asked["requires"]["capability"], asked["requires"]["tier"]) == ("sql.query", "sensitive")
             assert "no such table" in gateway.error("notes.sql.query", sql="SELECT * FROM nowhere")["body"]
@@ -53,7 +53,7 @@ def test_a_hosted_app_has_its_own_data_and_leaves_no_port_file(gateway, tmp_path
             assert "line 11" in gateway.tool("wh_cortex", **restart)["error"]["message"]
             (tmp_path / "webharness.yml").write_text(f"{MANIFEST}  - fs.list\n")
             assert gateway.tool("wh_cortex", **restart)["data"]["restarted"]
-            assert gateway.call("notes.fs.list") == []
+            assert gateway.value("notes.fs.list") == []
         finally:
             app.send_signal(signal.SIGTERM)
     assert (app.returncode, port_file.exists()) == (0, False)
