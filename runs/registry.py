@@ -5,7 +5,7 @@ import functools
 import importlib
 import importlib.util
 import pkgutil
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from django.conf import settings
@@ -16,7 +16,7 @@ from harness_site.text import shorten
 from runs.tool import HARNESS_APP, Handler, Tool, define
 
 H = TypeVar("H", bound=Handler)
-Source = Callable[[Caller], Awaitable[Iterable[Tool]]]
+Source = Callable[[Caller, Sequence[str]], Awaitable[Iterable[Tool]]]
 
 CHANGED_TOPIC = "tools"
 """Published when a source's tools have changed."""
@@ -65,12 +65,12 @@ def get(name: str) -> Tool:
     return built_in()[HARNESS_APP, name]
 
 
-async def tools(caller: Caller) -> list[Tool]:
-    """All that the caller's tenant has, switched on or not."""
+async def tools(caller: Caller, *, wanted: Sequence[str] = ()) -> list[Tool]:
+    """All that the caller's tenant has, switched on or not. A slow source of `wanted` names is waited for."""
     # A built-in app keeps data, so like any other app it is the default tenant's.
     found = [each for each in built_in().values() if each.app == HARNESS_APP or caller.tenant == DEFAULT_TENANT]
     for supplier in _sources:
-        found.extend(await supplier(caller))
+        found.extend(await supplier(caller, wanted))
     return found
 
 
@@ -87,9 +87,8 @@ def names_check(allowed_tools: Iterable[str]) -> None:
 
 async def server_names_check(caller: Caller, allowed_tools: Iterable[str]) -> None:
     """The same for the tools of MCP servers, which may first have to be listed."""
-    _require(
-        [name for name in allowed_tools if name.startswith(SERVER_PREFIX) and "." not in name], await tools(caller)
-    )
+    wanted = [name for name in allowed_tools if name.startswith(SERVER_PREFIX) and "." not in name]
+    _require(wanted, await tools(caller, wanted=wanted))
 
 
 def _require(names: Iterable[str], among: Iterable[Tool]) -> None:
@@ -101,10 +100,10 @@ def _require(names: Iterable[str], among: Iterable[Tool]) -> None:
             raise Invalid(f"allowed_tools has {name!r}, and there is no such tool. {advice}", code="tool_not_found")
 
 
-async def catalog(caller: Caller) -> dict[str, Tool]:
+async def catalog(caller: Caller, *, wanted: Sequence[str] = ()) -> dict[str, Tool]:
     """What a run or `mcp_stdio` offers this caller, by the name that a model uses."""
     return {
         tool.catalog_name: tool
-        for tool in await tools(caller)
+        for tool in await tools(caller, wanted=wanted)
         if tool.catalog_name and tool.enabled and is_allowed(caller, tool)
     }

@@ -8,7 +8,7 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from harness_site.text import shorten
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.declared import servers_load
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
-from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, RelayedApp
+from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp
 from mcp_gateway.apps.results import for_session
 from mcp_gateway.models import ListedTool, Server, ToolRule
 from runs.registry import CHANGED_TOPIC, SERVER_PREFIX
@@ -31,6 +31,7 @@ from runs.tool import Call, Result, Tier, Tool
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
 MAX_CATALOG_NAME_CHARACTERS = 46
+KEPT_NAME_CHARACTERS = MAX_CATALOG_NAME_CHARACTERS - 9  # Before a hash.
 FIRST_LIST_SECONDS = 4
 FREE_RESTARTS = 2
 MAX_PAUSE_SECONDS = 60
@@ -204,7 +205,7 @@ def _catalog_name(server: str, tool: str, taken: Counter[str]) -> str:
     """Neither of two tools that clash keeps the plain name, so a call by that name cannot reach the wrong one."""
     if len(flat := _flat_name(server, tool)) <= MAX_CATALOG_NAME_CHARACTERS and taken[flat] <= 1:
         return flat
-    return f"{flat[: MAX_CATALOG_NAME_CHARACTERS - 9]}_{hashlib.sha256(f'{server} {tool}'.encode()).hexdigest()[:8]}"
+    return f"{flat[:KEPT_NAME_CHARACTERS]}_{hashlib.sha256(f'{server} {tool}'.encode()).hexdigest()[:8]}"
 
 
 @transaction()
@@ -233,10 +234,15 @@ async def servers_known() -> dict[str, ServerApp]:
     return _apps
 
 
-async def servers_first_listed(apps: Iterable[ServerApp]) -> None:
-    """Ask the servers that have never been tried for their tools."""
+async def servers_first_listed(apps: Iterable[ServerApp], wanted: Sequence[str] = ()) -> None:
+    """Ask the servers that have never been tried for their tools. One that may have a `wanted` tool gets full time."""
+
+    def seconds(app: ServerApp) -> float:
+        prefix = _flat_name(app.bundle_id, "")[:KEPT_NAME_CHARACTERS]
+        return MAX_START_SECONDS if any(name.startswith(prefix) for name in wanted) else FIRST_LIST_SECONDS
+
     if new := [app for app in apps if app.status is Status.IDLE and not app.server.is_listed]:
-        await asyncio.gather(*(app.look_over() for app in new))
+        await asyncio.gather(*(app.start_briefly(seconds(app)) for app in new))
 
 
 async def servers_keep_up() -> None:

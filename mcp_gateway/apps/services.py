@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from harness_site import home
@@ -32,10 +33,10 @@ async def apps_known(caller: Caller) -> dict[str, App]:
     return apps | {name: app for name, app in (await servers_known()).items() if app.server.serves(caller)}
 
 
-async def app_tools(caller: Caller) -> list[Tool]:
+async def app_tools(caller: Caller, wanted: Sequence[str]) -> list[Tool]:
     """The tools of the apps that come and go."""
     apps = [app for app in (await apps_known(caller)).values() if app.kind is not Kind.BUILT_IN]
-    await servers_first_listed(app for app in apps if isinstance(app, ServerApp))
+    await servers_first_listed((app for app in apps if isinstance(app, ServerApp)), wanted)
     return [tool for app in apps for tool in app.tools.values()]
 
 

@@ -33,8 +33,8 @@ class LocalServer(Server):
         result = await super().initialize(request)
         return result | {"_meta": {IDENTITY_KEY: home.identity()}} if self.surface.path else result
 
-    async def tools(self, caller: Caller) -> dict[str, Tool]:
-        return await registry.catalog(caller) if self.surface is surfaces.CATALOG else self.named
+    async def tools(self, caller: Caller, *wanted: str) -> dict[str, Tool]:
+        return await registry.catalog(caller, wanted=wanted) if self.surface is surfaces.CATALOG else self.named
 
     async def list_tools(self, request: Request) -> Json:
         subscriptions.tell_of_list_changes(request.connection)
@@ -42,7 +42,7 @@ class LocalServer(Server):
 
     async def call_tool(self, request: Request) -> Json:
         name, arguments, caller = request.text("name"), request.params.get("arguments"), request.caller
-        tools = await self.tools(caller)
+        tools = await self.tools(caller, name)
         if not (tool := tools.get(name)):
             raise surfaces.unknown_tool(name, tools)
         session = request.connection.session

@@ -71,9 +71,8 @@ class Proxy(Bridge):
     async def continue_run(self, call: Call, args: wire.ContinueArgs) -> wire.Started:
         status = await self._get(wire.RunStatus, _path(args.run_id, "status"))
         if not status.question:
-            return await self._post(
-                wire.Started, _path(args.run_id, "continue"), {"prompt": args.prompt, "queue": True}
-            )
+            follow_up = {"prompt": args.prompt, "queue": True}
+            return await self._post(wire.Started, _path(args.run_id, "continue"), follow_up)
         await self.answer(args.run_id, args.prompt)
         return wire.Started(status.run_id, "running", status.conversation_id, status.workspace)
 

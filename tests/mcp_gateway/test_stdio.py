@@ -150,6 +150,17 @@ async def test_the_catalog_comes_in_pages_and_says_when_a_server_adds_to_it(new_
         assert sorted(await names()) == sorted({*before, "mcp_up_echo"})
 
 
+async def test_a_call_waits_for_a_server_that_starts_too_slowly_for_the_first_list(new_daemon):
+    up, gate = upstream.stdio("up", tools=["echo"]), (place := new_daemon()).root / "may_start"
+    script = f'until [ -e {gate} ]; do sleep 0.05; done; exec "$@"'
+    slow = up | {"command": "sh", "args": ["-c", script, "sh", up["command"], *up["args"]], "tier": "caution"}
+    async with stdio_host(COMMANDS["catalog"], place.env | {"HARNESS_MCP_SERVERS": json.dumps([slow])}) as host:
+        assert "mcp_up_echo" not in [tool["name"] for tool in (await host.result("tools/list"))["tools"]]
+        calling = await host.begin("tools/call", {"name": "mcp_up_echo", "arguments": {"text": "hi"}})
+        gate.touch()
+        assert value((await host.response(calling))["result"]) == {"text": "hi"}
+
+
 async def test_a_servers_slow_call_returns_in_time_and_is_collected_by_repeating_it(new_daemon):
     servers = json.dumps([upstream.stdio("up", tools=["sleep"]) | {"tier": "caution"}])
     place = new_daemon(HARNESS_MCP_SERVERS=servers, HARNESS_MAX_WAIT_SECONDS=0.2)

@@ -18,12 +18,12 @@ def unique(prefix="r"):
 class PlainGateway:
     """Over plain POSTs. A subclass has `call(tool, **args)`, which settles what is done about consent."""
 
-    def __init__(self, daemon):
-        self.daemon = daemon
+    def __init__(self, daemon, http):
+        self.daemon, self.http = daemon, http
 
     def raw(self, tool, arguments, client=None):
         message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}}
-        return (client or self.daemon.http).post("/mcp/gateway", json=message).json()["result"]
+        return (client or self.http).post("/mcp/gateway", json=message).json()["result"]
 
     def tool(self, tool, client=None, /, **arguments):
         return json.loads(self.raw(tool, arguments, client)["content"][0]["text"])

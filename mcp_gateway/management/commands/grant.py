@@ -55,8 +55,10 @@ class Command(HarnessCommand):
             elif name in SPECIAL_GRANTS:
                 grants[name] = ""
             else:
-                tool = (await registry.catalog(caller)).get(name) if name.startswith("mcp_") else None
-                tool = tool or await tool_resolve(caller, name)
+                catalog = (
+                    await registry.catalog(caller, wanted=[name]) if name.startswith(registry.SERVER_PREFIX) else {}
+                )
+                tool = catalog.get(name) or await tool_resolve(caller, name)
                 grants[tool.full_name] = tool.fingerprint
         return grants
 

@@ -12,7 +12,7 @@ class Gateway(PlainGateway):
     """A daemon's `wh_` tools, and its servers as the owner manages them."""
 
     def __init__(self, daemon):
-        super().__init__(daemon)
+        super().__init__(daemon, daemon.http)
         self.admin = daemon.client(daemon.key("admin"))
 
     def discover(self, client=None, **arguments):

@@ -15,9 +15,9 @@ from tests.support.needs import need
 class Gateway(PlainGateway):
     """A host on `/mcp/gateway`, and a person who allows all that it asks."""
 
-    def __init__(self, daemon):
-        super().__init__(daemon)
-        self.approver = daemon.client(daemon.key("approve"))
+    def __init__(self, daemon, http, approver):
+        super().__init__(daemon, http)
+        self.approver = approver
 
     def ask(self, tool, /, **args):
         return self.tool("wh_call", tool=tool, args=args, consent="prompt")
@@ -60,7 +60,7 @@ def gateway(model, display, tmp_path_factory):
         ANTHROPIC_BASE_URL=model.anthropic_url,
         HARNESS_ALLOWED_PRIVATE_HOSTS="127.0.0.1",
     ).serving() as daemon:
-        yield Gateway(daemon)
+        yield Gateway(daemon, daemon.http, daemon.client(daemon.key("approve")))
 
 
 @pytest.fixture(scope="package")

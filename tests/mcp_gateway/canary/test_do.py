@@ -193,7 +193,7 @@ def test_the_vaults_key_is_used_in_place_of_the_configured_model_and_never_shown
 
 
 def test_wh_do_takes_little_of_a_hosts_context(gateway):
-    tools = gateway.daemon.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
+    tools = gateway.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
     [tool] = [tool for tool in tools["result"]["tools"] if tool["name"] == "wh_do"]
 
     assert len(tool["description"] + json.dumps(tool["inputSchema"])) < 700
