@@ -35,7 +35,9 @@ async def test_a_host_has_a_failing_test_fixed_and_committed_and_follows_up(new_
     def shell(command):
         return subprocess.run(command, shell=True, cwd=repository, env=daemon.env, capture_output=True, text=True)
 
-    run_tests = f"{os.path.realpath(sys.executable)} -B -m unittest"
+    folder, python = os.path.split(os.path.realpath(sys.executable))
+    daemon.env["PATH"] = folder + os.pathsep + daemon.env["PATH"]  # Wherever it is, the sandbox then has it.
+    run_tests = f"{python} -B -m unittest"
     assert shell("git init -q && git add . && git commit -qm 'Add a basket'").returncode == 0
     assert shell(run_tests).returncode == 1
     daemon.start().harness("workspace", "add", repository.parent)

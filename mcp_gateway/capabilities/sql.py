@@ -106,7 +106,8 @@ def _cell(value: Any) -> Any:
 @contextmanager
 def _transaction(app: str, *, writes: bool) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(data_folder(app) / "data.sqlite3", MAX_SECONDS, isolation_level=None)) as opened:
+        file = data_folder(app) / "data.sqlite3"
+        with closing(sqlite3.connect(file, timeout=MAX_SECONDS, isolation_level=None)) as opened:
             [(page_bytes,)] = opened.execute("PRAGMA page_size")
             opened.executescript(
                 f"PRAGMA foreign_keys=ON; PRAGMA max_page_count={MAX_DATABASE_BYTES // page_bytes}; "

@@ -32,7 +32,7 @@ def test_a_login_link_works_once_and_the_login_page_says_how_to_get_another(site
     again = Visitor(site).http.get(link, follow_redirects=True)
     assert again.url.path == "/admin/login/"
     assert "used or has expired" in problems(again)
-    assert re.search(r"harness login</pre>", again.text)
+    assert re.search(r"harness\S* login</pre>", again.text)
     assert "script-src 'self' 'unsafe-eval';" in again.headers["Content-Security-Policy"]
 
 

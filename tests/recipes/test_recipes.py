@@ -45,7 +45,7 @@ def test_a_file_that_windows_saved_reads_like_a_clean_one(tmp_path, data):
     ("data", "problem"),
     [
         (b"", "line 1"),
-        (b'{\n"steps": [],\n}', "line 3"),
+        (b'{\n"steps": []\n"name": "x"}', "line 3"),
         (b"[]", "Expected `object`"),
         (b"[" * 100_000, "cannot be read"),
         (b'{"name": "caf\xe9"}', "utf-8"),

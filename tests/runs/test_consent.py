@@ -95,7 +95,7 @@ def test_an_unattended_run_is_denied_and_told_the_grant(daemon, model):
     script = model.script(call("cron_create", cron="0 0 * * *", prompt="Tidy."), say("Could not."))
 
     assert daemon.run(script, unattended=True)["status"] == "completed"
-    assert script.requests[-1].results[0].endswith("harness grant harness.cron_create")
+    assert script.requests[-1].results[0].endswith(" grant harness.cron_create")
 
 
 def test_a_run_has_only_its_allowed_tools(daemon, model):

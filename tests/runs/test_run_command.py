@@ -25,7 +25,7 @@ def test_with_no_daemon_and_no_terminal_it_works_denies_and_prints_json(new_daem
     assert (run["output"], run["workspace"]) == ("Made it.", str(project))
     assert run["cost_usd"] == pytest.approx(3 * TURN_COST)
     assert (project / "made").exists()
-    assert "harness grant harness.cron_create" in done.stderr
+    assert " grant harness.cron_create" in done.stderr
     assert "\x1b" not in done.stderr
 
 

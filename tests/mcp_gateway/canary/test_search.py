@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from runs.embedding import HAS_RUNTIME
 from runs.search import tool_search
 from tests.mcp_gateway.canary.conftest import Gateway
 from tests.support.model_server import call, say
@@ -33,7 +34,7 @@ def test_without_the_hub_keywords_serve_and_embedding_says_why(new_daemon, tmp_p
         error = gateway.error("canary.ane.embed", input="hello")
 
     assert (unmatched["code"], unmatched["candidates"][0]["tool"]) == ("no_match", "io.webharness.canary.vector.delete")
-    assert "could not be downloaded" in error["message"]
+    assert ("could not be downloaded" if HAS_RUNTIME else "onnxruntime") in error["message"]
     assert "Traceback" not in daemon.log
 
 
