@@ -8,11 +8,11 @@ import django
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "harness_site.settings")
 django.setup()
 
-from harness_site.consumers import HealthConsumer, LeanConsumer, Message, Receive, Send  # noqa: E402
+from harness_site.serving.consumers import HealthConsumer, LeanConsumer, Message, Receive, Send  # noqa: E402
+from harness_site.serving.web import DjangoConsumer  # noqa: E402
 from harness_site.ui.live import LiveConsumer  # noqa: E402
-from harness_site.web import DjangoConsumer  # noqa: E402
 from mcp_gateway.server.consumer import McpConsumer  # noqa: E402
-from runs.consumers import EventsConsumer, StatusConsumer  # noqa: E402
+from runs.api.consumers import EventsConsumer, StatusConsumer  # noqa: E402
 
 ROUTES: list[tuple[re.Pattern[str], type[LeanConsumer]]] = [
     (re.compile(r"/mcp(/gateway|/all)?/?"), McpConsumer),

@@ -4,7 +4,7 @@ from django.views.generic import RedirectView
 
 from harness_site import api, login, views
 from mcp_gateway.admin import sign_in_callback
-from runs.metrics import MetricsApi
+from runs.api.metrics import MetricsApi
 
 admin.autodiscover()
 

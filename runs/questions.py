@@ -1,55 +1,22 @@
-"""A run asks the user, and waits for the answer."""
-
-from datetime import timedelta
+"""The question that a run waits on, and its answer."""
 
 import msgspec
-from django.utils import timezone
 
 from harness_site import bus
 from harness_site.caller import Caller
-from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import transaction
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_decode
-from runs import desktop, wire
+from runs import wire
 from runs.approvals import approvals_pending
 from runs.events import status_topic
 from runs.models import Question, Run
 from runs.services import run_get_to_direct, text_check
-from runs.session import RunSession
 
 TOOL_NAME = "AskUserQuestion"
 
 
-async def question_ask(session: RunSession, call_id: str, questions: list[wire.Question]) -> dict[str, str]:
-    """The answers, or none if the time ran out. After a crash, it finds the same question."""
-    run = session.run
-    deadline_at = timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds)
-
-    def pose() -> Question:
-        terms = {"questions": questions, "deadline_at": deadline_at}
-        question, _ = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
-        if question.answers is None:
-            Run.objects.filter(id=run.id, cancel_requested=False).update(status=Run.Status.WAITING_FOR_USER)
-            bus.publish(status_topic(run.id))
-        return question
-
-    async with session.asking:
-        with bus.listen(status_topic(run.id)) as listener, session.lease.idle():
-            session.emit_once("run.waiting_for_user", call_id=call_id, questions=questions, deadline_at=deadline_at)
-            question = await session.write(pose)
-            if question.answers is None:
-                desktop.notify("Harness has a question", questions[0].question)
-            while question.answers is None:
-                await listener.wait_until(question.deadline_at)
-                if timezone.now() >= question.deadline_at:
-                    await session.write(lambda: _close(question, {}))
-                await db(question.refresh_from_db)
-        session.emit_once("run.resumed", call_id=call_id, answers=question.answers)
-    return question.answers
-
-
-def _close(question: Question, answers: dict[str, str]) -> bool:
+def question_close(question: Question, answers: dict[str, str]) -> bool:
     # With the answer, so that whoever gave it never reads the old status.
     status = Run.Status.WAITING_FOR_APPROVAL if approvals_pending(question.run_id).exists() else Run.Status.RUNNING
     Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=status)
@@ -84,7 +51,7 @@ def question_answer(*, caller: Caller, run_id: str, answers: dict[str, str | lis
         raise Invalid(f"Key each answer by its question: {', '.join(map(repr, asked))}.")
     texts = {names[name]: ", ".join(value) if isinstance(value, list) else value for name, value in answers.items()}
     text_check("".join(texts.values()), "The answer")
-    if not _close(question, texts):
+    if not question_close(question, texts):
         raise _not_asking(run)
 
 

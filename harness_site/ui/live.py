@@ -19,9 +19,9 @@ from django.template.response import TemplateResponse
 
 from harness_site import bus
 from harness_site.config import config
-from harness_site.consumers import PING, LeanConsumer
 from harness_site.db import db
 from harness_site.errors import Forbidden
+from harness_site.serving.consumers import PING, LeanConsumer
 
 CHANGED = b"data: changed\n\n"
 SALT = "harness.live"

@@ -4,8 +4,8 @@ import asyncio
 import base64
 
 from harness_site.errors import HarnessError
+from runs.agent.session import RunSession
 from runs.images import image_block
-from runs.session import RunSession
 from runs.tool import Call, Result
 
 

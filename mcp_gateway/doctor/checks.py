@@ -13,10 +13,11 @@ import psutil
 from conversations.messages import Turn
 from conversations.providers import Request, model_resolve
 from conversations.providers.endpoints import FAKE
-from harness_site import home, server
+from harness_site import home
 from harness_site.caller import owner
 from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
 from harness_site.errors import HarnessError
+from harness_site.serving import server
 from mcp_gateway.apps.app import App, Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.relay import RelayedApp

@@ -14,8 +14,8 @@ from pathlib import Path
 from harness_site import home
 from harness_site.caller import Caller, Scope
 from harness_site.config import config
-from harness_site.consumers import LeanConsumer, Message, Receive, Send
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
+from harness_site.serving.consumers import LeanConsumer, Message, Receive, Send
 from harness_site.text import json_text
 from mcp_gateway.apps.announcement import Declared, PortFile, port_file_folder
 from mcp_gateway.apps.app import TEXT_IS_JSON

@@ -12,8 +12,8 @@ from cachetools import TTLCache
 
 from harness_site.caller import Caller
 from harness_site.config import config
-from harness_site.consumers import PING, LeanConsumer
 from harness_site.errors import Invalid, MethodNotAllowed, NotFound, Unauthorized
+from harness_site.serving.consumers import PING, LeanConsumer
 from harness_site.text import new_id
 from mcp_gateway.server import rpc, subscriptions, surfaces
 from mcp_gateway.server.connection import STATELESS_VERSION, Channel, Client, Connection, member

@@ -12,7 +12,7 @@ from recipes.models import Job
 from recipes.plans import Json
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
 from runs import registry, truncate
-from runs.session import RunSession
+from runs.agent.session import RunSession
 from runs.tool import Args, Call, Result, Tier
 
 

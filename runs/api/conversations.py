@@ -9,7 +9,8 @@ from conversations.search import conversation_search
 from harness_site.api import PageQuery, endpoint
 from harness_site.caller import Caller, Scope
 from harness_site.db import on_loop
-from runs import history, watch, wire
+from runs import watch, wire
+from runs.conversations import conversation_cleanup, conversation_compact, conversation_delete
 from runs.services import run_list
 from runs.tool import Args
 
@@ -55,7 +56,7 @@ class CleanupApi(APIView):
     @endpoint()
     def post(self, caller: Caller, body: CleanupBody) -> Deleted:
         """Delete conversations, with their runs, that have not been used for that many days."""
-        return Deleted(history.conversation_cleanup(caller=caller, max_age_days=body.max_age_days))
+        return Deleted(conversation_cleanup(caller=caller, max_age_days=body.max_age_days))
 
 
 class ConversationApi(APIView):
@@ -67,7 +68,7 @@ class ConversationApi(APIView):
     @endpoint()
     def delete(self, caller: Caller, conversation_id: str) -> Deleted:
         """Delete a conversation and its runs."""
-        history.conversation_delete(caller=caller, conversation_id=conversation_id)
+        conversation_delete(caller=caller, conversation_id=conversation_id)
         return Deleted(1)
 
 
@@ -107,7 +108,7 @@ class CompactApi(APIView):
     def post(self, caller: Caller, conversation_id: str, body: CompactBody) -> wire.Compacted:
         """Replace the older messages with a summary, in what the model is sent."""
         terms = msgspec.structs.asdict(body)
-        return on_loop(history.conversation_compact(caller=caller, conversation_id=conversation_id, **terms))
+        return on_loop(conversation_compact(caller=caller, conversation_id=conversation_id, **terms))
 
 
 class ForkApi(APIView):

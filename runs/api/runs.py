@@ -7,9 +7,10 @@ from harness_site.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.errors import Invalid
 from harness_site.text import clean
-from runs import history, questions, services, watch, webhooks, wire
+from runs import questions, services, watch, webhooks, wire
+from runs.api.consumers import StatusQuery
 from runs.api.conversations import CompactBody
-from runs.consumers import StatusQuery
+from runs.conversations import conversation_compact, run_context
 from runs.reports import RunDetail, RunSummary
 from runs.tool import Args
 
@@ -126,7 +127,7 @@ class RunCompactApi(APIView):
         """Compact the run's conversation."""
         run = services.run_get_to_direct(caller=caller, run_id=run_id)
         terms = msgspec.structs.asdict(body)
-        return on_loop(history.conversation_compact(caller=caller, conversation_id=run.conversation_id, **terms))
+        return on_loop(conversation_compact(caller=caller, conversation_id=run.conversation_id, **terms))
 
 
 class TodosApi(APIView):
@@ -140,7 +141,7 @@ class ContextApi(APIView):
     @endpoint()
     def get(self, caller: Caller, run_id: str) -> wire.Context:
         """How full the model's context window is."""
-        return on_loop(history.run_context(caller=caller, run_id=run_id))
+        return on_loop(run_context(caller=caller, run_id=run_id))
 
 
 class WebhookSecret(Struct):

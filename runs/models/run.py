@@ -30,7 +30,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
 
 class Run(Leased):
-    EXECUTOR = "runs.loop.execute"
+    EXECUTOR = "runs.agent.loop.execute"
 
     class Status(models.TextChoices):
         QUEUED = "queued"

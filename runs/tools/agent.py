@@ -9,11 +9,12 @@ from harness_site.caller import Scope
 from harness_site.db import db
 from harness_site.errors import Invalid
 from runs import registry, wire
+from runs.agent.asking import question_ask
+from runs.agent.session import RunSession
 from runs.models import Run
 from runs.models.run import Progress
-from runs.questions import TOOL_NAME, question_ask
+from runs.questions import TOOL_NAME
 from runs.services import run_get, run_start
-from runs.session import RunSession
 from runs.tool import Args, Call, Result, Tier
 from runs.watch import run_wait
 

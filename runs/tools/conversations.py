@@ -10,7 +10,8 @@ from conversations.search import Hit, conversation_search
 from harness_site.caller import Scope
 from harness_site.db import db
 from harness_site.text import shorten
-from runs import history, registry, wire
+from runs import registry, wire
+from runs.conversations import conversation_compact_within
 from runs.tool import Args, Call, Tier
 
 TAGS = ("conversations",)
@@ -85,7 +86,7 @@ async def search_conversations(call: Call, args: SearchArgs) -> Found:
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)
 async def compact_conversation(call: Call, args: ConversationRef) -> wire.Compacted:
     """Summarise a conversation's older messages to free the model's context. They stay readable."""
-    return await history.conversation_compact_within(
+    return await conversation_compact_within(
         caller=call.caller, conversation_id=args.conversation_id, seconds=call.max_wait_seconds
     )
 

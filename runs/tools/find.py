@@ -6,8 +6,8 @@ from msgspec import Meta
 
 from harness_site.text import shorten
 from runs import registry
+from runs.agent.session import RunSession
 from runs.search import tool_search
-from runs.session import RunSession
 from runs.tool import Args, Call, Tier
 
 MAX_FOUND = 5

@@ -7,8 +7,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from harness_site import server
 from harness_site.commands import HarnessCommand
+from harness_site.serving import server
 from mcp_gateway.manifests.hosting import HostedApp
 
 

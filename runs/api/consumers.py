@@ -9,10 +9,10 @@ from msgspec import Meta
 
 from harness_site.caller import Caller
 from harness_site.config import config
-from harness_site.consumers import PING, LeanConsumer
 from harness_site.db import db
 from harness_site.errors import Invalid, MethodNotAllowed
 from harness_site.schemas import parser_for
+from harness_site.serving.consumers import PING, LeanConsumer
 from harness_site.text import one_line
 from runs.events import events_follow
 from runs.services import run_check

@@ -9,12 +9,13 @@ from conversations.messages import Turn
 from harness_site import bus
 from harness_site.db import db
 from harness_site.errors import Invalid
-from runs import budget, inbox
+from runs import budget
+from runs.agent import inbox
+from runs.agent.session import RunSession
 from runs.changes import capture, worktrees
 from runs.events import status_topic
 from runs.lifecycle import Ending, StopReason
 from runs.models import Run
-from runs.session import RunSession
 from runs.tool import Call
 from runs.workspaces import workspace_obtain
 

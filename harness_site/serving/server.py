@@ -43,7 +43,7 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
     asyncioreactor.install(loop)
     from daphne import server as daphne
 
-    from harness_site import bounded_daphne
+    from harness_site.serving import bounded_daphne
 
     bounded_daphne.install()
 
@@ -70,7 +70,7 @@ def serve_with_uvicorn(application: Application, listener: socket.socket, lifeti
         raise Invalid("--server uvicorn needs the uvicorn extra: install Harness as '.[uvicorn]'.")
     import uvicorn
 
-    from harness_site.bounded_uvicorn import Protocol
+    from harness_site.serving.bounded_uvicorn import Protocol
 
     async def main() -> None:
         options = uvicorn.Config(

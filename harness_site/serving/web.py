@@ -13,7 +13,7 @@ from django.core import signals
 from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.base import BaseHandler
 
-from harness_site.consumers import Headers, LeanConsumer
+from harness_site.serving.consumers import Headers, LeanConsumer
 
 _threads = ThreadPoolExecutor(8, thread_name_prefix="web")
 _handler = BaseHandler()

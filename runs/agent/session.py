@@ -14,11 +14,11 @@ from conversations.providers import Model
 from harness_site.db import db, transaction
 from harness_site.errors import HarnessError
 from runs import budget
+from runs.agent.journal import Journal
+from runs.agent.repetition import Repetition
 from runs.approvals import ConsentDenied
-from runs.journal import Journal
 from runs.leases import Lease
 from runs.models import Approval, Run
-from runs.repetition import Repetition
 from runs.tool import Call, Session, Tool
 
 T = TypeVar("T")

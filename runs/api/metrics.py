@@ -11,8 +11,8 @@ from rest_framework.views import APIView
 
 from harness_site.api import endpoint
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope
-from harness_site.consumers import open_streams
 from harness_site.errors import Forbidden
+from harness_site.serving.consumers import open_streams
 from runs.models import Approval, DailySpend, Leased, Run
 
 if TYPE_CHECKING:

@@ -1,0 +1,42 @@
+"""A run asks the user, and waits for the answer."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from harness_site import bus
+from harness_site.config import config
+from harness_site.db import db
+from runs import desktop, wire
+from runs.agent.session import RunSession
+from runs.events import status_topic
+from runs.models import Question, Run
+from runs.questions import question_close
+
+
+async def question_ask(session: RunSession, call_id: str, questions: list[wire.Question]) -> dict[str, str]:
+    """The answers, or none if the time ran out. After a crash, it finds the same question."""
+    run = session.run
+    deadline_at = timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds)
+
+    def pose() -> Question:
+        terms = {"questions": questions, "deadline_at": deadline_at}
+        question, _ = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
+        if question.answers is None:
+            Run.objects.filter(id=run.id, cancel_requested=False).update(status=Run.Status.WAITING_FOR_USER)
+            bus.publish(status_topic(run.id))
+        return question
+
+    async with session.asking:
+        with bus.listen(status_topic(run.id)) as listener, session.lease.idle():
+            session.emit_once("run.waiting_for_user", call_id=call_id, questions=questions, deadline_at=deadline_at)
+            question = await session.write(pose)
+            if question.answers is None:
+                desktop.notify("Harness has a question", questions[0].question)
+            while question.answers is None:
+                await listener.wait_until(question.deadline_at)
+                if timezone.now() >= question.deadline_at:
+                    await session.write(lambda: question_close(question, {}))
+                await db(question.refresh_from_db)
+        session.emit_once("run.resumed", call_id=call_id, answers=question.answers)
+    return question.answers
