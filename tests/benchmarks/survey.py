@@ -1,4 +1,4 @@
-"""Time every route, tool, command and page, on one run and on 100,000, and list the furthest from their need first.
+"""Time every route, tool, command and page, on two runs and on 100,000, and list the furthest from their need first.
 
 What a case needs is the time of its interface's quickest case, and its bytes at `BYTES_A_MS`. That is a guide to where
 to look, not a target: a case that starts a program or asks a model is bound to be far from it.
@@ -113,14 +113,14 @@ def survey_home(runs, groups):
 
 async def survey():
     groups = os.environ.get("BENCH_SURVEY", "").split() or survey_cases.GROUPS
-    (small, _), (large, left_out) = survey_home(1, groups), survey_home(100_000, groups)
+    (small, _), (large, left_out) = survey_home(2, groups), survey_home(100_000, groups)
     quickest = defaultdict(lambda: float("inf"))
     for (interface, _, _), (_, best, _) in (*small.items(), *large.items()):
         quickest[interface] = min(quickest[interface], best)
     rows = []
     for (interface, name, note), (first, best, size) in large.items():
         work = f"{interface} `{name}`" + f", {note}" * bool(note)
-        ours, before = f"{best:.1f} ms; at first {first:.0f}", f"With one run: {small[interface, name, note][1]:.1f} ms"
+        ours, before = f"{best:.1f} ms; at first {first:.0f}", f"With two runs: {small[interface, name, note][1]:.1f} ms"
         rows.append(Row(work, ours, before, best / (quickest[interface] + size / BYTES_A_MS)))
     for row in sorted(rows, key=lambda row: -row.figure):
         yield row
