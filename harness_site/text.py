@@ -11,6 +11,9 @@ import msgspec
 from harness_site.config import config
 from harness_site.errors import Invalid, TooLarge
 
+Json = dict[str, Any]
+"""A JSON object."""
+
 # UTF-8 cannot encode a lone surrogate, and PostgreSQL cannot store a NUL.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from harness_site.caller import Caller
 from harness_site.db import db
 from harness_site.errors import HarnessError
+from harness_site.text import Json
 from mcp_gateway import envelopes
 from mcp_gateway.server.connection import current_request
 from mcp_gateway.server.dialogs import InputRequired
 from recipes import jobs
 from recipes.execution import Execution, ending
 from recipes.models import Job
-from recipes.plans import Consent, Json, Plan
+from recipes.plans import Consent, Plan
 from recipes.wire import requires
 from runs import wire
 from runs.models import Approval

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 
 from harness_site.errors import HarnessError
-from harness_site.text import json_text
+from harness_site.text import Json, json_text
 from recipes import variables
-from recipes.plans import Json, Progress
+from recipes.plans import Progress
 from recipes.wire import Requires
 from runs import wire
 from runs.tool import Result

@@ -11,7 +11,7 @@ from django.shortcuts import redirect
 from harness_site.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError
-from harness_site.text import shorten
+from harness_site.text import Json, shorten
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, RecordAdmin, subpage, verb
 from harness_site.ui.callers import caller_of, delegate_of
@@ -23,7 +23,7 @@ from recipes.checks import definition_problems, plan_bind
 from recipes.execution import job_topic
 from recipes.forms import RecipeForm
 from recipes.models import Job, Recipe
-from recipes.plans import Json, Plan, Step
+from recipes.plans import Plan, Step
 from recipes.steps import masked
 from recipes.variables import as_text
 from recipes.wire import JobView, job_view

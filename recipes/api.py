@@ -10,8 +10,9 @@ from rest_framework.views import APIView
 from harness_site.api import PageQuery, endpoint
 from harness_site.caller import Caller
 from harness_site.db import on_loop
+from harness_site.text import Json
 from recipes import jobs, services
-from recipes.plans import Definition, Json
+from recipes.plans import Definition
 from recipes.wire import JobView, job_brief, job_view
 from runs.tool import Args
 

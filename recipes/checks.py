@@ -7,9 +7,9 @@ import msgspec
 from harness_site.caller import Caller
 from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, TooLarge
-from harness_site.text import shorten
+from harness_site.text import Json, shorten
 from recipes import variables
-from recipes.plans import Definition, Json, Plan, Step
+from recipes.plans import Definition, Plan, Step
 from recipes.steps import INTENT, failure, is_built_in, step_tool
 from runs import gate, registry
 from runs.names import tool_resolve

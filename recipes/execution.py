@@ -15,10 +15,11 @@ from harness_site import bus
 from harness_site.caller import Caller
 from harness_site.db import OUTAGE, db
 from harness_site.errors import HarnessError, internal_error
+from harness_site.text import Json
 from recipes import variables
 from recipes.checks import plan_check
 from recipes.models import Job, StepResult
-from recipes.plans import Json, Plan, Progress
+from recipes.plans import Plan, Progress
 from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target, step_tool
 from runs import gate, leases, supervisor
 from runs.approvals import ConsentNeeded, approvals_withdraw

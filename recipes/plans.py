@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from harness_site.text import Json
 from runs.tool import Args
 
-Json = dict[str, Any]
 Consent = Literal["auto", "prompt", "deny"]
 
 

@@ -10,13 +10,13 @@ from harness_site import bus
 from harness_site.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.db import transaction
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from harness_site.text import json_decode, json_text, shorten
+from harness_site.text import Json, json_decode, json_text, shorten
 from recipes import variables
 from recipes.checks import definition_check, params_used, plan_bind
 from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import
 from recipes.jobs import job_get, job_is_own
 from recipes.models import Job, Recipe
-from recipes.plans import Definition, Json, Plan
+from recipes.plans import Definition, Plan
 from recipes.steps import INTENT, masked
 
 

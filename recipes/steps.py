@@ -6,9 +6,9 @@ from typing import Any
 
 from harness_site.caller import Caller
 from harness_site.errors import Forbidden, HarnessError, Invalid
-from harness_site.text import json_text, shorten
+from harness_site.text import Json, json_text, shorten
 from recipes import variables
-from recipes.plans import Json, Plan
+from recipes.plans import Plan
 from runs import registry, wire
 from runs.models import Run
 from runs.names import tool_resolve

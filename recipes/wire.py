@@ -6,9 +6,9 @@ from typing import Any
 from msgspec import UNSET, Struct, UnsetType
 
 from harness_site.caller import Caller
+from harness_site.text import Json
 from recipes.jobs import job_is_own
 from recipes.models import Job
-from recipes.plans import Json
 from recipes.steps import masked
 from runs.approvals import approval_view
 from runs.models import Approval

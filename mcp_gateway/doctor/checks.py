@@ -18,6 +18,7 @@ from harness_site.caller import owner
 from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
 from harness_site.errors import HarnessError
 from harness_site.serving import server
+from harness_site.text import Json
 from mcp_gateway.apps.app import App, Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.relay import RelayedApp
@@ -26,7 +27,6 @@ from mcp_gateway.doctor.finding import Finding
 from mcp_gateway.doctor.hosts import HostChecks
 from mcp_gateway.hosts.saved import ENV_FILE
 from mcp_gateway.server.daemon import Daemon, Interrupted
-from mcp_gateway.server.rpc import Json
 from runs import sandbox
 
 MODEL_SECONDS = 60

@@ -16,11 +16,10 @@ import msgspec
 from harness_site import home
 from harness_site.config import Config, config
 from harness_site.errors import Conflict, Invalid
+from harness_site.text import Json
 from mcp_gateway.hosts import jsonc, toml
 from mcp_gateway.hosts.files import config_bytes, config_parse, config_save, is_toml, newline_of, servers_in
 from mcp_gateway.hosts.table import SCRIPTS, Host
-
-Json = dict[str, Any]
 
 NAME = "harness"
 OUR_VARIABLES = frozenset({"HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_ADDR"})

@@ -16,7 +16,7 @@ from harness_site.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.serving.consumers import LeanConsumer, Message, Receive, Send
-from harness_site.text import json_text
+from harness_site.text import Json, json_text
 from mcp_gateway.apps.announcement import Declared, PortFile, port_file_folder
 from mcp_gateway.apps.app import TEXT_IS_JSON
 from mcp_gateway.capabilities import capability_tools
@@ -43,17 +43,17 @@ class HostedApp(Server):
         self.token = secrets.token_urlsafe(32)
         self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id, manifest.tiers)}
 
-    def offers(self) -> rpc.Json:
+    def offers(self) -> Json:
         return {"tools": {}}
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             await _Consumer(self)(scope, receive, send)
 
-    async def list_tools(self, request: Request) -> rpc.Json:
+    async def list_tools(self, request: Request) -> Json:
         return surfaces.tool_page(request, self.surface, list(self.tools.values()))
 
-    async def call_tool(self, request: Request) -> rpc.Json:
+    async def call_tool(self, request: Request) -> Json:
         if not (tool := self.tools.get(name := request.text("name"))):
             raise surfaces.unknown_tool(name, self.tools)
         call = Call(request.caller, request.connection.session)

@@ -17,6 +17,7 @@ import msgspec
 
 from harness_site.config import config
 from harness_site.errors import HarnessError
+from harness_site.text import Json
 from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Connection, Handler, Request, member
 from mcp_gateway.server.daemon import Daemon, Interrupted, Unreachable, body, interrupted
@@ -29,7 +30,7 @@ from mcp_gateway.server.protocol import (
     mirrored_headers,
     subscribed,
 )
-from mcp_gateway.server.rpc import Json, RpcError, Send
+from mcp_gateway.server.rpc import RpcError, Send
 from mcp_gateway.server.surfaces import Surface
 
 RECONNECT_SECONDS = 0.5

@@ -18,7 +18,8 @@ import msgspec
 from harness_site.caller import Caller
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from mcp_gateway.server.rpc import INVALID_PARAMS, Json, RpcError, Send, notification
+from harness_site.text import Json
+from mcp_gateway.server.rpc import INVALID_PARAMS, RpcError, Send, notification
 from runs.tool import Session
 
 logger = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ import msgspec
 from harness_site import home
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError, Unauthorized, Unavailable
+from harness_site.text import Json
 from mcp_gateway.server.connection import member
-from mcp_gateway.server.rpc import Json
 
 if TYPE_CHECKING:
     import httpx2

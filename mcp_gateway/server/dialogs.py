@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from harness_site.errors import HarnessError
-from harness_site.text import json_text, shorten
+from harness_site.text import Json, json_text, shorten
 from mcp_gateway.server.connection import Client, Request, member
-from mcp_gateway.server.rpc import Json
 from runs import wire
 
 PROGRESS_SECONDS = 2

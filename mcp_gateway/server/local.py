@@ -8,11 +8,11 @@ from harness_site.caller import Caller
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import Forbidden, HarnessError
+from harness_site.text import Json
 from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY
 from mcp_gateway.server import dialogs, prompts, resources, subscriptions, surfaces, tasks
 from mcp_gateway.server.connection import Request, current_request, member
 from mcp_gateway.server.protocol import Server
-from mcp_gateway.server.rpc import Json
 from mcp_gateway.server.session import HostSession, LocalRuns
 from mcp_gateway.server.surfaces import Surface
 from runs import gate, registry, wire

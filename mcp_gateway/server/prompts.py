@@ -2,10 +2,10 @@
 
 from harness_site.caller import Caller, Scope
 from harness_site.db import db
-from harness_site.text import json_text
+from harness_site.text import Json, json_text
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Handler, Request
-from mcp_gateway.server.rpc import Json, RpcError
+from mcp_gateway.server.rpc import RpcError
 from mcp_gateway.server.surfaces import page
 from recipes.plans import Definition
 from recipes.services import recipe_get, recipe_list, recipe_param_parse, recipe_params, recipe_plan

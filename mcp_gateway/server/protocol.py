@@ -12,6 +12,7 @@ from typing import Any
 
 from harness_site.config import config
 from harness_site.errors import HarnessError, internal_error
+from harness_site.text import Json
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import (
     HANDSHAKE_VERSIONS,
@@ -23,7 +24,7 @@ from mcp_gateway.server.connection import (
     Request,
     member,
 )
-from mcp_gateway.server.rpc import Json, RpcError
+from mcp_gateway.server.rpc import RpcError
 from mcp_gateway.server.surfaces import Surface
 
 logger = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ from urllib.parse import quote
 import msgspec
 
 from harness_site.errors import HarnessError, NotFound
+from harness_site.text import Json
 from mcp_gateway.server import dialogs, surfaces
 from mcp_gateway.server.bridge import RECONNECT_SECONDS, Bridge
 from mcp_gateway.server.connection import Request, current_request
 from mcp_gateway.server.daemon import Daemon, Interrupted, Unreachable
-from mcp_gateway.server.rpc import Json
 from runs import wire
 from runs.tool import Call, Result, Tier, define
 

@@ -9,11 +9,11 @@ from harness_site.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import NotFound
-from harness_site.text import json_text, shorten
+from harness_site.text import Json, json_text, shorten
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Handler, Request, member
 from mcp_gateway.server.prompts import recipes_of
-from mcp_gateway.server.rpc import Json, RpcError
+from mcp_gateway.server.rpc import RpcError
 from recipes.files import RECIPES_TOPIC
 from recipes.services import recipe_get
 from runs import gate, registry, services

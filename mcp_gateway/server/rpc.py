@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode, one_line
+from harness_site.text import Json, json_decode, one_line
 
-Json = dict[str, Any]
 Send = Callable[[Json], None]
 
 PARSE_ERROR = -32700

@@ -11,10 +11,11 @@ from harness_site import bus
 from harness_site.caller import Caller
 from harness_site.config import config
 from harness_site.errors import Busy, HarnessError
+from harness_site.text import Json
 from mcp_gateway.server import resources, rpc
 from mcp_gateway.server.connection import Connection, Handler, Request
 from mcp_gateway.server.protocol import LIST_CHANGES, RESOURCE_CHANGE, acknowledgement, subscribed
-from mcp_gateway.server.rpc import Json, RpcError
+from mcp_gateway.server.rpc import RpcError
 from recipes.files import RECIPES_TOPIC
 from runs import registry, watch, wire
 from runs.models import Run

@@ -8,9 +8,9 @@ import msgspec
 
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from harness_site.text import shorten
+from harness_site.text import Json, shorten
 from mcp_gateway.server.connection import Request
-from mcp_gateway.server.rpc import INVALID_PARAMS, Json, RpcError
+from mcp_gateway.server.rpc import INVALID_PARAMS, RpcError
 from runs.tool import HARNESS_APP, Result, Tool
 
 SESSION_HEADER = "mcp-session-id"

@@ -3,9 +3,10 @@
 import math
 
 from harness_site.db import db
+from harness_site.text import Json
 from mcp_gateway.server import dialogs, rpc, surfaces
 from mcp_gateway.server.connection import TASKS_EXTENSION, Handler, Request, member
-from mcp_gateway.server.rpc import Json, RpcError
+from mcp_gateway.server.rpc import RpcError
 from mcp_gateway.server.session import LocalRuns
 from runs import gate, registry, services, watch, wire
 from runs.models import Run

@@ -1,8 +1,9 @@
 from harness_site.db import db
 from harness_site.errors import HarnessError, Invalid
+from harness_site.text import Json
 from mcp_gateway import envelopes
 from mcp_gateway.calling import plan_call
-from recipes.plans import Consent, Json, Plan, Step
+from recipes.plans import Consent, Plan, Step
 from recipes.services import recipe_get, recipe_plan
 from runs import registry
 from runs.tool import Args, Call, Result, Tier

@@ -11,13 +11,13 @@ from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import HarnessError
 from harness_site.schemas import parser_for, schema_of
-from harness_site.text import shorten
+from harness_site.text import Json, shorten
 from mcp_gateway import envelopes
 from mcp_gateway.apps.services import app_list, app_restart
 from recipes import jobs, services, variables
 from recipes.checks import definition_problems
 from recipes.models import Job
-from recipes.plans import Definition, Json
+from recipes.plans import Definition
 from recipes.wire import job_view
 from runs import registry, wire
 from runs.models import Approval

@@ -9,7 +9,7 @@ from msgspec import Meta
 from harness_site.caller import Caller
 from harness_site.db import db
 from harness_site.paging import limit_check
-from harness_site.text import json_text, shorten
+from harness_site.text import Json, json_text, shorten
 from mcp_gateway.apps.app import App
 from mcp_gateway.apps.foreign_schemas import signature
 from mcp_gateway.apps.services import app_list, app_problems
@@ -19,8 +19,6 @@ from runs import names, registry, wire
 from runs.models import AuditEntry
 from runs.search import tool_search
 from runs.tool import HARNESS_APP, Args, Call, Tier, Tool
-
-Json = dict[str, Any]
 
 DEFAULT_BYTES = 7_900
 """For a result that nobody asked to be long."""

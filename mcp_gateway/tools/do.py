@@ -5,12 +5,12 @@ import msgspec
 from msgspec import Meta
 
 from harness_site.errors import HarnessError
+from harness_site.text import Json
 from mcp_gateway import envelopes
 from mcp_gateway.calling import plan_call
 from mcp_gateway.intents.base import Proposal
 from mcp_gateway.intents.services import intent_plan
 from recipes.checks import plan_bind, plan_check
-from recipes.plans import Json
 from runs import registry
 from runs.tool import Args, Call, Result, Tier
 

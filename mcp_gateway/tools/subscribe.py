@@ -1,9 +1,8 @@
 from harness_site.caller import Scope
 from harness_site.errors import Invalid
-from harness_site.text import new_id
+from harness_site.text import Json, new_id
 from mcp_gateway.server import subscriptions
 from mcp_gateway.server.connection import current_request
-from mcp_gateway.server.rpc import Json
 from runs import registry, watch, wire
 from runs.models import Run
 from runs.tool import Call, Tier

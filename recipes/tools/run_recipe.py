@@ -5,11 +5,10 @@ from msgspec import Meta
 
 from harness_site.db import db
 from harness_site.errors import Forbidden
-from harness_site.text import shorten
+from harness_site.text import Json, shorten
 from recipes import variables
 from recipes.jobs import job_abandon, job_follow, job_get, job_start
 from recipes.models import Job
-from recipes.plans import Json
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
 from runs import registry, truncate
 from runs.agent.session import RunSession

@@ -92,7 +92,7 @@
     if (!form.matches("[data-verb]")) return;
     event.preventDefault();
     if (form.ariaBusy || (form.dataset.confirm && !confirm(form.dataset.confirm))) return;
-    const action = event.submitter?.getAttribute("formaction") ?? form.getAttribute("action");
+    const action = form.getAttribute("action");
     const request = { method: "POST", headers: SCRIPTED, body: new FormData(form, event.submitter) };
     form.ariaBusy = "true";
     form.querySelector("[role=alert]")?.remove();

@@ -12,14 +12,14 @@ from harness_site.caller import Caller, owner
 from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from harness_site.db import db
-from harness_site.errors import Invalid
-from harness_site.text import clean, json_decode, json_text, printable, shorten
+from harness_site.text import json_text, printable, shorten
 from recipes import jobs, services, variables
 from recipes.checks import RECIPE_NAME
 from recipes.execution import job_topic
 from recipes.files import file_read
+from recipes.management.params import params_parse
 from recipes.models import Job
-from recipes.plans import Json, Plan
+from recipes.plans import Plan
 from recipes.wire import job_view
 from runs import terminal
 from runs.models import Run
@@ -74,19 +74,6 @@ class Command(HarnessCommand):
         terminal.show_line(f"{job.id} {job.status}", dim=True)
         if error:
             sys.exit(1)
-
-
-def params_parse(assignments: list[str], defaults: Json) -> Json:
-    params = {}
-    for assignment in assignments:
-        name, is_set, text = clean(assignment).partition("=")
-        if not is_set:
-            raise Invalid(f"--param takes NAME=VALUE, and {assignment!r} has no =.")
-        if name.endswith(":"):
-            params[name.removesuffix(":")] = json_decode(text)
-        else:
-            params[name] = services.recipe_param_parse(name, text, default=defaults.get(name))
-    return params
 
 
 async def _carry_out(caller: Caller, plan: Plan) -> Job:

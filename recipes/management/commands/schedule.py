@@ -9,7 +9,7 @@ from harness_site.caller import TOKEN_SCOPES, owner
 from harness_site.commands import HarnessCommand
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
-from recipes.management.commands.recipe import params_parse
+from recipes.management.params import params_parse
 from recipes.services import recipe_get
 from runs import schedules
 from runs.models import Schedule
