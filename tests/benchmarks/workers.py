@@ -14,8 +14,8 @@ from tests.support.daemon import Daemon
 from tests.support.model_server import ModelServer, call, say
 
 SLOTS = 4
-ROUNDS = 5
-MODEL_SECONDS = 1
+ROUNDS = 2
+MODEL_SECONDS = 5
 
 
 def slow(answer):
@@ -45,7 +45,8 @@ def measure():
             server.start(None, "--web-only")
             for count in (1, 2):
                 server.twin().work()
-                runs_a_second(server, model, 4 * SLOTS)  # So that the new worker has loaded all that a run needs.
+                for run_id in [server.start_run("Hello.") for _ in range(2 * SLOTS)]:
+                    server.wait(run_id)  # So that the new worker has loaded all that a run needs.
                 figures[count] = runs_a_second(server, model, 2 * SLOTS * ROUNDS)
         finally:
             server.stop_all()
