@@ -28,6 +28,8 @@ async def application(scope: Message, receive: Receive, send: Send) -> None:
     if scope["type"] == "websocket":
         await send({"type": "websocket.close"})
     elif scope["type"] == "http":
+        # PostgreSQL refuses even to look for a NUL.
+        scope["path"], scope["query_string"] = clean(scope["path"]), scope["query_string"].replace(b"%00", b"%EF%BF%BD")
         for pattern, consumer in ROUTES:
             if match := pattern.fullmatch(scope["path"]):
                 scope["url_route"] = {"kwargs": match.groupdict()}
