@@ -84,6 +84,7 @@ class Survey:
     def left_out(self):
         """What Harness offers and no case has timed."""
         paths = self.send("GET /v1/schema").json()["paths"]
+        canary = json.loads(self.over_http("wh_discover", app="canary", scope="apps"))["result"]["structuredContent"]
         offered = {
             "REST": [f"{method.upper()} {path}" for path in paths for method in paths[path]],
             "MCP": [
@@ -93,6 +94,7 @@ class Survey:
                 ]
             ],
             "catalog": [tool["name"] for tool in self.host.request("tools/list")["tools"]],
+            "capability": canary["apps"][0]["capabilities"],
             "command": [file.stem for file in rig.HERE.parents[1].glob("*/management/commands/[a-z]*.py")],
         }
         timed = {(interface, each) for interface, name, _ in self.found for each in (name, name.partition(" ")[0])}
@@ -120,7 +122,10 @@ async def survey():
     rows = []
     for (interface, name, note), (first, best, size) in large.items():
         work = f"{interface} `{name}`" + f", {note}" * bool(note)
-        ours, before = f"{best:.1f} ms; at first {first:.0f}", f"With two runs: {small[interface, name, note][1]:.1f} ms"
+        ours, before = (
+            f"{best:.1f} ms; at first {first:.0f}",
+            f"With two runs: {small[interface, name, note][1]:.1f} ms",
+        )
         rows.append(Row(work, ours, before, best / (quickest[interface] + size / BYTES_A_MS)))
     for row in sorted(rows, key=lambda row: -row.figure):
         yield row
