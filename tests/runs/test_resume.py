@@ -161,7 +161,7 @@ def test_whatever_befalls_a_conversation_each_provider_gets_a_valid_history(new_
             daemon.start()
 
     for name, script in scripts.items():
-        assert daemon.run(script, conversation_id=name)["status"] == "completed"
+        assert daemon.run(script, conversation_id=name, model=models[0])["status"] == "completed"
     assert model.refusals[refused_before:] == []
     for run in daemon.get("/v1/runs", limit=200)["runs"]:
         assert run["status"] in ("completed", "cancelled")
