@@ -1,5 +1,6 @@
 import html
 import re
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -61,8 +62,8 @@ def staff_with(site, owner):
     visitor = Visitor(site)
 
     def permit(*patterns):
-        wanted = " OR ".join(f"codename GLOB '{pattern}'" for pattern in patterns) or "0"
-        ids = [id for (id,) in site.sql(f"SELECT id FROM auth_permission WHERE {wanted}")]
+        known = site.sql("SELECT id, codename FROM auth_permission")
+        ids = [id for id, name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
         fields = {"username": "colleague", "is_active": "on", "is_staff": "on", "user_permissions": ids}
         owner.submit(f"auth/user/{user_id}/change/", date_joined_0="2026-01-01", date_joined_1="09:00", **fields)
         return visitor

@@ -10,6 +10,7 @@ from tests.admin.conftest import problems
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
+from tests.support.needs import only_embedded
 from tests.support.upstream_http import upstream_http
 
 SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
@@ -161,6 +162,7 @@ def test_a_schedule_is_checked_paused_and_deleted(site, owner):
     assert site.http.get(f"/v1/schedules/{id}").status_code == 404
 
 
+@only_embedded
 def test_a_recipes_faults_are_named_and_its_file_follows_it(site, owner):
     def errors(path="recipes/recipe/add/", **fields):
         return problems(owner.post(path, **{"name": "kept", "tenant": "default", "enabled": "on", **fields}))
