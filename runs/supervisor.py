@@ -181,6 +181,11 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
             leases.reserve_new_work = False
 
 
+async def _warm() -> None:
+    await warm_up()
+    gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
+
+
 async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> None:
     """The life of a server or a worker."""
     stopping = asyncio.Event()
@@ -188,8 +193,7 @@ async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> N
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with supervise(adopt=True, web_only=web_only):
         print(greeting, flush=True)
-        await warm_up()
-        gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
+        spawn(_warm())  # Apart, so that a stop need not wait for it.
         await stopping.wait()
     # All is saved. A thread that is stuck in a download or a view must not keep the process.
     logging.shutdown()

@@ -7,6 +7,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from tests.benchmarks.seed import ADMIN_PAGES, LONG_RUN, seed
+from tests.support.needs import only_embedded
+
+pytestmark = only_embedded  # The seed is written in SQLite's SQL.
 
 
 @pytest.fixture
