@@ -10,9 +10,8 @@ import msgspec
 from conversations.messages import ToolCall, Turn, Usage
 from conversations.providers.quirks import Quirks
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode, json_text, new_id
+from harness_site.text import Json, json_decode, json_text, new_id
 
-Json = dict[str, Any]
 DeltaKind = Literal["text", "thinking"]
 OnDelta = Callable[[DeltaKind, str, int], None]
 """Takes the kind of text, the text and the attempt, from 1. A later attempt replaces all that the earlier ones sent."""

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from conversations.messages import Image, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Json, Request, Wire, replayed
+from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
 from conversations.providers.quirks import Quirks
-from harness_site.text import json_decode, json_text
+from harness_site.text import Json, json_decode, json_text
 
 
 class _Function(msgspec.Struct):

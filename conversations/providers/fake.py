@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import Json, OnDelta, ProviderError, Reply, Request
+from conversations.providers.base import OnDelta, ProviderError, Reply, Request
 from conversations.providers.model import Model
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from harness_site.text import json_decode, json_text, new_id, shorten
+from harness_site.text import Json, json_decode, json_text, new_id, shorten
 
 
 class _Call(msgspec.Struct):

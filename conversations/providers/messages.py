@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Json, Request, Wire, replayed
+from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
 from conversations.providers.quirks import Quirks
-from harness_site.text import json_decode, json_text
+from harness_site.text import Json, json_decode, json_text
 
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _THINKING_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Json, Request, Wire, replayed
+from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
 from conversations.providers.quirks import Quirks
-from harness_site.text import json_decode
+from harness_site.text import Json, json_decode
 
 _DELTAS: dict[str, DeltaKind] = {
     "response.output_text.delta": "text",

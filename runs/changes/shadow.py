@@ -76,6 +76,11 @@ class Delta:
     commits: list[str] = field(default_factory=list)
 
 
+def ways_into(repositories: Iterable[bytes]) -> bytes:
+    """For `--index-info`. Git stops at a nested repository unless it has an entry inside. These show as deleted."""
+    return b"".join(b"100644 %b\t%b%b\0" % (b"1" * 40, path, _PLACEHOLDER.encode()) for path in repositories)
+
+
 def confined(caller: Caller) -> Caller:
     """Runs share a shadow, so each must see the same files, whatever its own permissions."""
     return HOME_CALLER.replace(workspace=caller.workspace, origin=caller.origin)
@@ -186,10 +191,8 @@ class Shadow:
             nested = {path for path, letter in found.items() if letter == b"?" and path.endswith(b"/")} - entered
             if not nested:
                 return found
-            # Git stops at a nested repository unless the index has an entry inside it. This one shows as deleted.
             entered |= nested
-            entries = (b"100644 %b\t%b%b\0" % (b"1" * 40, path, _PLACEHOLDER.encode()) for path in nested)
-            await self._git("update-index", "--replace", "-z", "--index-info", stdin=b"".join(entries))
+            await self._git("update-index", "--replace", "-z", "--index-info", stdin=ways_into(nested))
 
     def _sort_out(self, found: dict[bytes, bytes]) -> tuple[list[bytes], list[bytes]]:
         """What to store in the index, and what to drop from it."""

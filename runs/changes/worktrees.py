@@ -17,7 +17,7 @@ from harness_site.keys import digest
 from harness_site.text import shorten
 from runs import sandbox
 from runs.changes import storage
-from runs.changes.shadow import DEPENDENCY_FOLDERS, confined
+from runs.changes.shadow import DEPENDENCY_FOLDERS, confined, ways_into
 from runs.models import Run
 from runs.sandbox.programs import Options
 from runs.sandbox.repository import repository_of
@@ -92,6 +92,22 @@ async def clone_enter(run: Run) -> Caller:
     return origin.replace(workspace=str(workspace), origin=run.workspace)
 
 
+async def _stage(inside: Caller) -> None:
+    wanted = (".", *(f":(exclude,glob)**/{name}/**" for name in DEPENDENCY_FOLDERS))
+    # Of a repository that the agent made in the clone, git would deliver a bare link and none of the files.
+    entered: set[bytes] = set()
+    while True:
+        new = await sandbox.git(
+            confined(inside), "ls-files", "-z", "--full-name", "--others", "--exclude-standard", *wanted
+        )
+        if not (nested := {path for path in new.stdout.split(b"\0") if path.endswith(b"/")} - entered):
+            break
+        entered |= nested
+        await _git(inside, "update-index", "--replace", "-z", "--index-info", stdin=ways_into(nested))
+    await _git(inside, "add", "--all", *wanted)
+    await _git(inside, "add", "--update", ".")
+
+
 async def deliver(run: Run, message: str) -> str:
     """Commit what is left, and fetch it into the user's repository as `run.branch`. Returns what went wrong."""
     clone, inside = _clone_of(run), run.caller
@@ -104,8 +120,7 @@ async def deliver(run: Run, message: str) -> str:
         run.branch = name
 
     try:
-        await _git(inside, "add", "--update", ".")
-        await _git(inside, "add", "--all", ".", *(f":(exclude,glob)**/{name}/**" for name in DEPENDENCY_FOLDERS))
+        await _stage(inside)
         if await _git(inside, "diff", "--cached", "--name-only"):
             subject = shorten(message.strip().partition("\n")[0], 72)
             await _git(inside, "commit", "--quiet", "--no-gpg-sign", "--message", subject)

@@ -343,6 +343,14 @@ def test_a_worktree_conversation_stays_in_its_clone_when_a_request_names_its_fol
     assert sh(folder, f"git log -1 --format=%ae {second['branch']}") == "only@this.repository"
 
 
+def test_a_repository_made_in_a_worktree_arrives_with_its_files(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    made = bash("git init -q app; git init -q app/inner; touch app/main.py app/inner/lib.py")
+    branch = daemon.wait(run(made, workspace_type="worktree"))["branch"]
+
+    assert sh(folder, f"git ls-tree -r --name-only {branch}").split() == ["a", "app/inner/lib.py", "app/main.py"]
+
+
 def test_undoing_a_worktree_runs_subagent_reaches_the_branch(daemon, model, folder, run):
     sh(folder, f"touch a; {REPOSITORY}")
     child = model.script(call("write", path="by-child", content=""), DONE)
