@@ -14,6 +14,7 @@ import pytest
 from tests.support.daemon import Daemon
 from tests.support.gateway import step
 from tests.support.hosts import connect_to
+from tests.support.mcp_schemas import schemas
 from tests.support.model_server import call, say
 
 MIB = 2**20
@@ -23,6 +24,12 @@ MANY_STEPS = [step("harness.list_runs")] * 101
 CHUNK = b"10000\r\n" + b" " * 0x10000 + b"\r\n"
 
 pytestmark = pytest.mark.timeout(30, func_only=True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def schemas_fetched():
+    """In a new checkout this installs from npm, which must not count against a test's time."""
+    schemas()
 
 
 @pytest.fixture(scope="module")
