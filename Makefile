@@ -36,6 +36,7 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
+	$(BIN)/python docs/reference.py --check
 
 docs: export HARNESS_HOME = $(CURDIR)/.venv/check-home
 docs: install

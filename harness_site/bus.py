@@ -20,6 +20,7 @@ from django.db import DatabaseError
 from django.db.transaction import on_commit
 from django.utils import timezone
 
+from harness_site import home
 from harness_site.config import config
 from harness_site.db import OUTAGE, db, insert_rows, query, transaction
 from harness_site.models import Wakeup
@@ -37,6 +38,7 @@ KEPT_WAKEUPS = 10_000
 DOUBT_TOPIC = "doubt"
 
 _listeners: dict[str, set["Listener"]] = {}
+_last_stored_at = 0.0
 _callbacks: dict[str, list[Callable[[], None]]] = {}
 
 
@@ -112,7 +114,15 @@ def publish(*topics: str, payload: Any = None) -> None:
     on_commit(partial(_wake, topics, payload))
 
 
+def let_daemon_hear() -> None:
+    """End a command with this, so that its user's next call does not meet what the daemon still remembers."""
+    if _last_stored_at and home.daemon_running():
+        time.sleep(max(0, _last_stored_at + 2 * WATCH_SECONDS - time.monotonic()))
+
+
 def _store(*topics: str) -> None:
+    global _last_stored_at
+    _last_stored_at = time.monotonic()
     insert_rows(Wakeup, ("origin", "topics"), [(PROCESS_ID, "\n".join(topics))])
 
 

@@ -13,7 +13,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import DatabaseError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from harness_site import home
+from harness_site import bus, home
 from harness_site.config import config
 from harness_site.db import IS_SQLITE, WRITER_LOCK, query
 from harness_site.errors import HarnessError, Unavailable
@@ -77,6 +77,8 @@ class HarnessCommand(BaseCommand):
             return super().execute(*args, **options)
         except HarnessError as error:
             raise CommandError(error.message) from None
+        finally:
+            bus.let_daemon_hear()
 
     @property
     def at_terminal(self) -> bool:

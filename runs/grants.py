@@ -17,7 +17,7 @@ def _load(key_and_tool: tuple[str, str]) -> dict[str, str]:
     return dict(Grant.objects.filter(key=key, tool=tool).values_list("only_for", "fingerprint"))
 
 
-_grants = Memo(_load, topic=GRANTS_TOPIC)
+_grants = Memo(_load, topic=GRANTS_TOPIC, keep=bool)
 
 
 async def grant_holds(*, key: str, tool: str, fingerprint: str, sessions: tuple[str, ...]) -> bool:

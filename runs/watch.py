@@ -117,6 +117,7 @@ def run_page(runs: list[Run], next_cursor: str | None) -> wire.RunPage:
             stop_reason=run.stop_reason or None,
             prompt=shorten(run.prompt, 500),
             model=run.model,
+            workspace=run.workspace,
             cost_usd=run.cost_usd,
             created_at=run.created_at,
         )

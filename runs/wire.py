@@ -185,6 +185,7 @@ class RunBrief(Struct):
     stop_reason: str | None
     prompt: str
     model: str
+    workspace: str
     cost_usd: float | None
     created_at: datetime
 
