@@ -9,6 +9,7 @@ No waiter polls. Each process looks out for the wake-ups that it may have lost, 
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
