@@ -1,10 +1,8 @@
 """Hot reads, kept in memory for a moment."""
 
-import threading
+import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
-
-from cachetools import TTLCache
 
 from harness_site import bus
 from harness_site.db import db
@@ -14,6 +12,7 @@ V = TypeVar("V")
 
 # The bound on staleness if a wake-up is lost.
 MEMO_SECONDS = 3
+MAX_ENTRIES = 1024
 
 
 class Memo(Generic[K, V]):
@@ -22,26 +21,26 @@ class Memo(Generic[K, V]):
     def __init__(self, load: Callable[[K], V], *, topic: str, keep: Callable[[V], bool] = lambda _: True) -> None:
         self._load = load
         self._keep = keep
-        self._lock = threading.Lock()
         self.forget()
         bus.on(topic, self.forget)
 
     def forget(self) -> None:
-        # A new cache, so that a load that began before the change stores its answer in the old one.
-        self._cache: TTLCache[K, V] = TTLCache(1024, MEMO_SECONDS)
+        # A new dict, so that a load that began before the change stores its answer in the old one.
+        self._known: dict[K, V] = {}
+        self._forget_at = time.monotonic() + MEMO_SECONDS
 
     def _peek(self, key: K) -> V | None:
-        with self._lock:
-            return self._cache.get(key)
+        if time.monotonic() > self._forget_at or len(self._known) > MAX_ENTRIES:
+            self.forget()
+        return self._known.get(key)
 
     def get(self, key: K) -> V:
-        cache = self._cache
-        if (known := self._peek(key)) is not None:
-            return known
-        if self._keep(value := self._load(key)):
-            with self._lock:
-                cache[key] = value
-        return value
+        if (value := self._peek(key)) is not None:
+            return value
+        known = self._known
+        if self._keep(loaded := self._load(key)):
+            known[key] = loaded
+        return loaded
 
     async def aget(self, key: K) -> V:
         value = self._peek(key)

@@ -60,7 +60,7 @@ def _types(schema: Schema) -> set[str]:
 
 def unwrap(value: Any, schema: Any) -> Any:
     """Decode values that a host wrapped in a JSON string, only where the schema allows no string."""
-    if not isinstance(schema, dict):
+    if not isinstance(schema, dict) or schema.get("type") == "string":
         return value
     if isinstance(value, str) and "string" not in _types(schema):
         try:
@@ -88,7 +88,7 @@ def _given(value: Any, schema: Schema) -> Any:
         field = schema["properties"].get(name, {})
         is_blank = item == "" and ("enum" in field or "minLength" in field or "string" not in _types(field))
         if item is not None and not (is_blank and name not in schema.get("required", ())):
-            kept[name] = _given(item, field)
+            kept[name] = item if isinstance(item, str) else _given(item, field)
     return kept
 
 

@@ -211,13 +211,11 @@ class Execution(Session):
 
         return await super().write(if_still_held)
 
-    @asynccontextmanager
-    async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:
+    async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:
             await self._save(has_begun=True)
             if self.lease and not self.lease.is_sure():  # This process may have been frozen since that commit.
                 await self._save()
-        yield
 
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:

@@ -14,14 +14,20 @@ from runs.tool import Call, Tool
 
 COLUMNS = ("created_at", "tenant", "key", "asked_by", "tool", "tier", "decision", "detail")
 MAX_DETAIL_CHARACTERS = 2000
+GATHER_SECONDS = 0.002
 
 
 class _Batch:
-    def __init__(self) -> None:
+    def __init__(self, *, is_busy: bool) -> None:
         self.rows: list[tuple[Any, ...]] = []
         self.is_open = True
         self.lock = threading.Lock()
-        self.stored = asyncio.ensure_future(db(self._store))
+        self.stored = asyncio.ensure_future(self._gather(is_busy))
+
+    async def _gather(self, is_busy: bool) -> None:
+        if is_busy:  # A commit costs as much as a whole call, so among many callers it pays to wait for company.
+            await asyncio.sleep(GATHER_SECONDS)
+        await db(self._store)
 
     def add(self, row: tuple[Any, ...]) -> bool:
         with self.lock:
@@ -55,5 +61,5 @@ async def audit_record(call: Call, tool: Tool, decision: AuditEntry.Decision, ar
         detail,
     )
     while not (_batch and _batch.add(row)):
-        _batch = _Batch()
+        _batch = _Batch(is_busy=bool(_batch and len(_batch.rows) > 1))
     await asyncio.shield(_batch.stored)

@@ -33,7 +33,8 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, arguments, note)
-        async with capture.around(call, tool, args), call.session.running(call, tool):
+        async with capture.around(call, tool, args):
+            await call.session.starting(call, tool)
             value = await tool.handler(call, args)
     except (HarnessError, ConsentNeeded, *OUTAGE):
         raise

@@ -105,10 +105,8 @@ class Session:
         """A tool surrounds its wait for another run or job with this, which frees the session's slot."""
         yield
 
-    @asynccontextmanager
-    async def running(self, call: "Call", tool: "Tool") -> AsyncIterator[None]:
-        """Surrounds the tool's handler, once the gate has let it through."""
-        yield
+    async def starting(self, call: "Call", tool: "Tool") -> None:
+        """The gate has let the call through, and its handler comes next."""
 
 
 @dataclass(frozen=True, slots=True)

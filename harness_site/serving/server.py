@@ -81,6 +81,8 @@ def serve_with_uvicorn(application: Application, listener: socket.socket, lifeti
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            server_header=False,
+            date_header=False,
         )
         options.timeout_keep_alive = 75
         options.load()

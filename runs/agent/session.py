@@ -125,12 +125,10 @@ class RunSession(Session):
             yield
         await self.journal.commit(partial(budget.delegated_load, self.run), shared=True)
 
-    @asynccontextmanager
-    async def running(self, call: Call, tool: Tool) -> AsyncIterator[None]:
+    async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:
             self.run.progress.begun.add(call.id)
             self.journal.changed("progress")
             await self.journal.commit()
             if not self.lease.is_sure():  # This process may have been frozen since that commit.
                 await self.journal.commit()
-        yield

@@ -1,4 +1,5 @@
 import json
+import sys
 from argparse import ArgumentParser
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from conversations.providers import model_resolve
 from harness_site import home, logs
 from harness_site.commands import HarnessCommand
 from harness_site.config import Config, config
+from harness_site.db import IS_SQLITE
 from harness_site.engines import scale_out_require
 from harness_site.errors import HarnessError
 from harness_site.login import login_link_create
@@ -46,6 +48,8 @@ class Command(HarnessCommand):
             if lock:
                 home.daemon_announce(lock, url)
             home.daemon_starting().close()
+            if IS_SQLITE:  # DRF would load PostgreSQL's driver just because it is installed, and that takes 15 MB.
+                sys.modules.setdefault("psycopg", None)  # type: ignore[arg-type]
             application = import_string(settings.ASGI_APPLICATION)
             get_resolver().check()
             registry.built_in()
