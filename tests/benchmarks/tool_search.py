@@ -7,6 +7,7 @@ what counts. It is checked on other queries, among Harness's own tools.
 import json
 import os
 import time
+from pathlib import Path
 
 import django
 
@@ -80,7 +81,7 @@ async def finding():
     work = f"The right tool among Harness's own {len(own)}, {len(BUILT_IN_QUERIES)} queries: first / among five"
     yield Row(work, f"{first:.2f} / {among_five:.2f}")
 
-    folder = shared("data/tool-search")
+    folder = Path(os.environ.get("BENCH_TOOL_SEARCH") or shared("data/tool-search"))
     tools = tools_of(json.loads((folder / "tools.json").read_text()))
     rows = map(json.loads, (folder / "queries.jsonl").read_bytes().splitlines())
     cases = [(row["query"], row["tool"]) for row in rows]
