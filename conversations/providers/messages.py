@@ -1,5 +1,6 @@
 """Anthropic's Messages, with prompt caching and thinking."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import msgspec
@@ -13,6 +14,7 @@ _CACHED = {"cache_control": {"type": "ephemeral"}}
 _THINKING_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384}
 _LARGEST_THINKING_BUDGET = 24_576
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
+_PROPERTY_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 class _Block(msgspec.Struct):
@@ -72,7 +74,7 @@ class MessagesWire(Wire):
             body["system"] = [{"type": "text", "text": request.system, **_CACHED}]
         if request.tools:
             body["tools"] = [
-                {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+                {"name": tool.name, "description": tool.description, "input_schema": _input_schema(tool.parameters)}
                 for tool in request.tools
             ]
         return body | self._thinking(request.reasoning_effort, messages)
@@ -154,6 +156,21 @@ class MessagesWire(Wire):
             tool_calls=tuple(calls),
             replay={"messages": replay} if has_thinking else None,
         )
+
+
+def _input_schema(schema: Json) -> Json:
+    """One argument named like `ids[]` or `$filter` has the whole request refused, so those are given in words."""
+    odd = {name: each for name, each in schema["properties"].items() if not _PROPERTY_NAME.fullmatch(name)}
+    if not odd:
+        return schema
+    required = schema.get("required", ())
+    rest = {"properties": odd, "required": [name for name in required if name in odd]}
+    return schema | {
+        "properties": {name: each for name, each in schema["properties"].items() if name not in odd},
+        "required": [name for name in required if name not in odd],
+        "additionalProperties": True,
+        "description": f"It also takes these, under exactly these names: {json_text(rest)}",
+    }
 
 
 def _messages(turns: Sequence[Turn]) -> list[Json]:

@@ -126,6 +126,14 @@ async def test_a_tool_schema_with_a_root_union_is_made_acceptable(served, name):
 
 
 @every_wire
+async def test_an_argument_with_an_odd_name_is_offered_in_a_way_that_is_accepted(served, name):
+    script, text = served.script(say("Done.")), {"type": "string"}
+    schema = {"properties": {"to": text, "ids[]": text, "$filter": text}, "required": ["to", "ids[]"]}
+    await ask(name, user(script.prompt), tools=[ToolSpec("list", "", schema)])
+    assert all(key in str(script.requests[0].body["tools"]) for key in ("ids[]", "$filter"))
+
+
+@every_wire
 async def test_a_refused_image_becomes_a_note_and_fails_no_later_turn(served, name):
     script = served.script(call("read"), calls(call("read"), call("read")), say("One."), say("Two."))
     turns = [user(script.prompt)]

@@ -315,6 +315,8 @@ class Messages(Wire):
         for tool in body.get("tools", ()):
             only(tool, "name description input_schema cache_control")
             seen.add_tool(tool["name"], tool["input_schema"])
+            for key in tool["input_schema"].get("properties", ()):
+                require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), "Property keys should match pattern")
         opening = None
         for message in body["messages"]:
             only(message, "role content")
