@@ -16,7 +16,7 @@ from harness_site.caller import Caller
 from harness_site.config import MIB, config
 from harness_site.errors import Invalid, NotFound, TooLarge
 from harness_site.text import excerpt
-from runs import registry, truncate
+from runs import paths, registry, textfile, truncate
 from runs.paths import Root
 from runs.sandbox import Finished, git
 from runs.tool import Args, Call, Tier
@@ -175,14 +175,17 @@ async def grep(call: Call, args: GrepArgs) -> str:
             wanted = []
         wanted += [f":({magic}){prefix}/{'' if '/' in each else '**/'}{each}" for each in _alternatives(chosen)]
     ignoring = not (args.include_ignored or is_file)
+    # Git also takes a file for binary when its attributes say `-diff`, as those of lock files often do.
+    is_text = is_file and await asyncio.to_thread(_is_text, target)
     command = [
-        *("-c", "grep.fullName=false", "grep", "--no-index", "--no-color", "-I", "-z"),
+        *("-c", "grep.fullName=false", "grep", "--no-index", "--no-color", "--text" if is_text else "-I", "-z"),
         *["--exclude-standard"] * ignoring,
         *["--ignore-case"] * args.ignore_case,
         *(["--files-with-matches"] if args.files_only else ["--line-number", "--column", f"--context={args.context}"]),
     ]
-    # Lets $ match before the CR of a CRLF.
-    pattern = f"(*ANYCRLF){args.pattern}" if "$" in args.pattern else args.pattern
+    # Lets ^ match after a BOM, and $ before the CR of a CRLF.
+    pattern = f"^(?:{textfile.BOM})?+{args.pattern[1:]}" if args.pattern.startswith("^") else args.pattern
+    pattern = f"(*ANYCRLF){pattern}" if "$" in pattern else pattern
     done = await git(call.caller, *command, "-P", "-e", pattern, "--", *wanted, folder=folder, max_output_bytes=8 * MIB)
     if "USE_LIBPCRE" in done.error:
         done = await git(call.caller, *command, "-E", "-e", args.pattern, "--", *wanted, folder=folder)
@@ -195,6 +198,11 @@ async def grep(call: Call, args: GrepArgs) -> str:
     if not lines and not done.truncated:
         return f"No matches.{_IGNORED_HINT}" if ignoring else "No matches."
     return _listing(lines, args.limit, more=done.truncated, advice="Narrow the search, raise limit, or use files_only.")
+
+
+def _is_text(path: Path) -> bool:
+    with paths.opened(path) as file:
+        return not textfile.is_binary(file.read(8000))
 
 
 def _found(root: Root, folder: Path, output: bytes, *, files_only: bool) -> Iterator[str]:

@@ -43,6 +43,15 @@ async def test_glob_finds_what_is_on_disk_and_not_ignored(agent, tree, workspace
     assert "include_ignored" in await agent.text("glob", pattern="build/*.py")
 
 
+async def test_grep_finds_a_line_after_a_bom_and_in_a_named_file_that_git_does_not_diff(agent, workspace):
+    files = {"a.cs": "\ufeffusing A;\r\n".encode(), "latin": b"using \xe9;\n", "image": b"\0using"}
+    repository(workspace, files | {".gitattributes": "*.lock -diff\n", "a.lock": "pinned\n"})
+    assert await agent.text("grep", pattern="^using.*;$", glob="*.cs") == "a.cs:1:using A;"
+    assert await agent.text("grep", pattern="^using", files_only=True) == "a.cs\nlatin"
+    assert await agent.text("grep", pattern="pinned", path="a.lock") == "a.lock:1:pinned"
+    assert await agent.text("grep", pattern="using", path="image") == "No matches."
+
+
 async def test_grep_searches_what_is_on_disk_and_not_ignored(agent, tree):
     everywhere = ["app.py", "new.py", "src/[id]/page.tsx", "vendor/nested/inner.py"]
     for arguments, expected in [
