@@ -37,6 +37,7 @@ QUICKLY_SCANNED_FILES = 1_000
 
 IGNORED = "ignored, or a dependency folder"
 TOO_LARGE = f"over {MAX_FILE_BYTES // MIB} MiB"
+MOVED_IN = "it may have been moved here from a place that is left out"
 UNREADABLE = "not a file that the sandbox can read"
 FULL = f"past the {MAX_FILES:,} files or {MAX_TOTAL_BYTES // MIB:,} MiB that are followed in one workspace"
 
@@ -79,6 +80,10 @@ class Delta:
 def ways_into(repositories: Iterable[bytes]) -> bytes:
     """For `--index-info`. Git stops at a nested repository unless it has an entry inside. These show as deleted."""
     return b"".join(b"100644 %b\t%b%b\0" % (b"1" * 40, path, _PLACEHOLDER.encode()) for path in repositories)
+
+
+def is_dependency(path: bytes) -> bool:
+    return Path(os.fsdecode(path)).name in DEPENDENCY_FOLDERS
 
 
 def confined(caller: Caller) -> Caller:
@@ -254,6 +259,10 @@ class Shadow:
         delta = Delta(since_ns=old.at_ns)
         missed = {path: new.left_out[path] for path in self._touched(new.left_out, old.at_ns)}
         missed |= {path: why for path, why in old.left_out.items() if not os.path.lexists(self._root + b"/" + path)}
+        # A file that came from there may be the only copy, which undo would delete and could not put back.
+        sources = (path for path in missed if path in old.left_out and not is_dependency(path))
+        may_have_moved = any(path.endswith(b"/") or path not in new.left_out for path in sources)
+        replaced = {header.split()[2].decode() for header in fields[:-1:2]}
         for header, path in zip(fields[::2], fields[1::2], strict=False):
             old_mode, new_mode, old_digest, new_digest, _ = header[1:].decode().split()
             before = Version(old_digest, old_mode, path in old.private) if old_digest != _NOTHING else None
@@ -261,12 +270,19 @@ class Shadow:
             if not before and (reason := _reason(old.left_out, path)):
                 # It may have been there all along, so it is no new file, and undo must not delete it.
                 missed |= dict.fromkeys(self._touched([path], old.at_ns), reason)
+            elif may_have_moved and not before and new_digest not in replaced and self._was_written_before(path):
+                missed[path] = MOVED_IN
             elif not after and path in new.left_out:
                 missed[path] = new.left_out[path]
             elif not (old.was_still and before and after and self._is_older(path, old.at_ns)):
                 delta.changed.append((os.fsdecode(path), before, after))
         delta.missed = {os.fsdecode(path): reason for path, reason in missed.items()}
         return delta
+
+    def _was_written_before(self, path: bytes) -> bool:
+        with suppress(OSError):
+            return os.lstat(self._root + b"/" + path).st_mtime_ns < self._old.at_ns
+        return False
 
     def _is_older(self, path: bytes, since_ns: int) -> bool:
         """The kernel reports no write through a mapping or another hard link, so a scan may find one late."""

@@ -17,7 +17,7 @@ from harness_site.keys import digest
 from harness_site.text import shorten
 from runs import sandbox
 from runs.changes import storage
-from runs.changes.shadow import DEPENDENCY_FOLDERS, confined, ways_into
+from runs.changes.shadow import DEPENDENCY_FOLDERS, confined, is_dependency, ways_into
 from runs.models import Run
 from runs.sandbox.programs import Options
 from runs.sandbox.repository import repository_of
@@ -106,6 +106,14 @@ async def _stage(inside: Caller) -> None:
         await _git(inside, "update-index", "--replace", "-z", "--index-info", stdin=ways_into(nested))
     await _git(inside, "add", "--all", *wanted)
     await _git(inside, "add", "--update", ".")
+    # Git lists what is inside a folder only if it tracks something there, and then that is source, whatever its name.
+    rest = await sandbox.git(confined(inside), "ls-files", "-z", "--others", "--exclude-standard", "--directory")
+    if source := [
+        path
+        for path in rest.stdout.split(b"\0")
+        if not is_dependency(path) and any(map(is_dependency, path.split(b"/")))
+    ]:
+        await _git(inside, "--literal-pathspecs", "add", "--", *map(os.fsdecode, source))
 
 
 async def deliver(run: Run, message: str) -> str:
@@ -128,7 +136,8 @@ async def deliver(run: Run, message: str) -> str:
             await fetch(branch)
         except Unavailable:
             # The user has it checked out or has added to it, or the agent rewrote it. Nothing is ever forced.
-            await fetch(f"harness/{run.id}-{secrets.token_hex(2)}")
+            # Without the slash, since a branch named `harness` rules out all that have one.
+            await fetch(f"harness-{run.id}-{secrets.token_hex(2)}")
     except HarnessError as error:
         return f"The work is in {clone}, and could not be fetched into {run.workspace}: {error.message}"
     return ""

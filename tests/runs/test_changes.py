@@ -144,6 +144,16 @@ def test_what_is_left_out_is_named_and_never_deleted(daemon, folder, run):
     assert all((folder / name).exists() for name in (".env", "old.log", "out/a", "grows"))
 
 
+def test_undo_does_not_delete_what_was_moved_out_of_an_ignored_place(daemon, folder, run):
+    sh(folder, r"printf '.env\ndata/\n' > .gitignore; mkdir data; echo key > .env; echo rows > data/a; echo 1 > old")
+    sh(folder, "touch -t 202001010000 .env data/a old")
+    run_id = run(bash("mv .env settings; mv old renamed; echo 2 > new"), bash("mv data/a a"))
+    undone = undo(daemon, run_id)
+    assert undone["restored"] == ["new", "old", "renamed"]
+    assert names(undone["not_captured"]) == [".env", "a", "data/", "settings"]
+    assert sh(folder, "cat settings a") == "key\nrows"
+
+
 def test_commits_are_listed_and_left_alone(daemon, folder, run):
     sh(folder, f"echo 1 > a; {REPOSITORY}")
     run_id = run(bash("echo 2 > a; git commit -qam 'Make it two'"))
@@ -341,6 +351,13 @@ def test_a_worktree_conversation_stays_in_its_clone_when_a_request_names_its_fol
     assert not (folder / "b").exists()
     assert sh(folder, f"git ls-tree --name-only {second['branch']}").split() == ["a", "b"]
     assert sh(folder, f"git log -1 --format=%ae {second['branch']}") == "only@this.repository"
+
+
+def test_a_worktree_delivers_source_named_like_dependencies_even_beside_a_branch_named_harness(daemon, folder, run):
+    sh(folder, f"mkdir -p src/venv; touch src/venv/a; {REPOSITORY}; git branch harness")
+    made = "src/venv/b src/venv/sub/c src/venv/__pycache__/d web/node_modules/e"
+    run_id = run(bash(f"for f in {made}; do mkdir -p $(dirname $f); touch $f; done"), workspace_type="worktree")
+    assert sh(folder, f"git diff --name-only HEAD {daemon.wait(run_id)['branch']}") == "src/venv/b\nsrc/venv/sub/c"
 
 
 def test_a_repository_made_in_a_worktree_arrives_with_its_files(daemon, folder, run):
