@@ -47,6 +47,7 @@ _ATTRIBUTES = "* -text -filter -ident -working-tree-encoding\n"
 _CONFIG = "[core]\nfsync = none\ncompression = 0\n[user]\nname = Harness\nemail = harness@localhost\n"
 _UNSTAGED = re.compile(rb"\0.([^ ]) ([^\0]+)")
 _NOTHING = "0" * 40
+_EARLIER_INDEX = "index.earlier"
 _PLACEHOLDER = ".harness-placeholder"
 
 
@@ -98,9 +99,12 @@ class Shadow:
         self._caller, self._root = confined(caller), os.fsencode(caller.workspace)
         self._git_dir, self._state_file, self._scanning = folder / "git", folder / "state", folder / "scanning"
 
-    async def _git(self, *arguments: str, stdin: bytes = b"", max_bytes: int = 128 * MIB) -> bytes:
+    async def _git(
+        self, *arguments: str, stdin: bytes = b"", max_bytes: int = 128 * MIB, index: str = "index"
+    ) -> bytes:
         variables = {
             "GIT_DIR": str(self._git_dir),
+            "GIT_INDEX_FILE": str(self._git_dir / index),
             "GIT_WORK_TREE": self._caller.workspace,
             # A sandbox can write its own home, and settings can name programs, which could then write the shadow.
             "GIT_CONFIG_GLOBAL": os.devnull,
@@ -141,6 +145,9 @@ class Shadow:
             (self._git_dir / "info/attributes").write_text(_ATTRIBUTES)
             (self._git_dir / "info/exclude").write_text("".join(f"{name}/\n" for name in DEPENDENCY_FOLDERS))
         (self._git_dir / "index.lock").unlink(missing_ok=True)
+        (self._git_dir / _EARLIER_INDEX).unlink(missing_ok=True)
+        with suppress(OSError):
+            os.link(self._git_dir / "index", self._git_dir / _EARLIER_INDEX)
         self._scanning.touch()
         at_ns = self._scanning.stat().st_mtime_ns
         self._new = msgspec.structs.replace(self._old, at_ns=at_ns, left_out={}, private=set(self._old.private))
@@ -161,6 +168,11 @@ class Shadow:
             patterns = (f"--exclude={name}/" for name in DEPENDENCY_FOLDERS)
             tracked = await self._ask_repository("ls-files", "-zci", "--exclude-standard", *patterns)
             found |= dict.fromkeys(os.fsencode(tracked).split(b"\0")[:-1], b"?")
+        if may_reset and self._was_refreshed():
+            # The user's `chmod` is no change to git, which only notes the file's new time. After a command the index is
+            # nearly always rewritten, and asking would cost a second pass over the tree.
+            stale = await self._git("diff-files", "--name-only", "-z", index=_EARLIER_INDEX)
+            await asyncio.to_thread(self._note_privacy, stale.split(b"\0")[:-1])
         stored, dropped = await asyncio.to_thread(self._sort_out, found)
         if dropped:
             await self._git("update-index", "--force-remove", "-z", "--stdin", stdin=b"\0".join([*dropped, b""]))
@@ -173,6 +185,16 @@ class Shadow:
             self._new.tree = (await self._git("write-tree")).decode().strip()
             # Without a commit to compare the index with, `status` would list every file as new.
             await asyncio.to_thread(self._set_head, await self._git("commit-tree", self._new.tree))
+
+    def _was_refreshed(self) -> bool:
+        earlier = self._git_dir / _EARLIER_INDEX
+        return earlier.exists() and not earlier.samefile(self._git_dir / "index")
+
+    def _note_privacy(self, names: list[bytes]) -> None:
+        private = self._new.private
+        for name in names:
+            with suppress(OSError):
+                (private.add if is_private(os.lstat(self._root + b"/" + name)) else private.discard)(name)
 
     def _set_head(self, commit: bytes) -> None:
         (draft := self._git_dir / "HEAD.new").write_bytes(commit)

@@ -154,6 +154,14 @@ def test_undo_does_not_delete_what_was_moved_out_of_an_ignored_place(daemon, fol
     assert sh(folder, "cat settings a") == "key\nrows"
 
 
+def test_a_file_made_private_after_it_was_scanned_comes_back_private(daemon, folder, run):
+    sh(folder, "echo secret > key; chmod 644 key")
+    run(bash("true"))
+    sh(folder, "chmod 600 key; touch -t 202001010000 key")  # Git goes by whole seconds, and none need have passed.
+    undo(daemon, run(bash("rm key")))
+    assert (folder / "key").stat().st_mode & 0o777 == 0o600
+
+
 def test_commits_are_listed_and_left_alone(daemon, folder, run):
     sh(folder, f"echo 1 > a; {REPOSITORY}")
     run_id = run(bash("echo 2 > a; git commit -qam 'Make it two'"))
@@ -435,7 +443,8 @@ def test_a_large_tree_that_is_not_scanned_while_still_loses_no_change_and_takes_
         *(pause(), pause(), bash("mkdir -p new/deep"), pause(), bash("echo 1 > new/deep/file"), pause()),
         meanwhile("echo user >> mine", bash("echo 1 > many/1")),
         pause(),
-        meanwhile(f"echo user >> {tmp_path}/link", bash("echo 2 > many/2")),
+        # File times move in ticks, and a write in the tick in which a command starts counts as the command's.
+        meanwhile(f"echo user >> {tmp_path}/link; sleep 0.02", bash("echo 2 > many/2")),
         *(pause(), bash("mv lib swap; mv other lib; mv swap other")),
         *(pause(), bash("echo 1 > out/b"), bash("git -c user.name=a -c user.email=a@b commit -qm Empty --allow-empty")),
         *(bash(": > .gitignore"), pause(), bash("echo 1 > out/c")),
