@@ -122,10 +122,10 @@ async def deliver(run: Run, message: str) -> str:
     origin = inside.replace(workspace=run.workspace, origin="")
     branch, run.branch = await db(_branch_for, run), ""
 
-    async def fetch(name: str) -> None:
+    async def fetch(source: str, name: str) -> str:
         quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
-        await _git(origin, "fetch", *quietly, os.fspath(clone), f"HEAD:refs/heads/{name}", read_paths=[clone])
-        run.branch = name
+        await _git(origin, "fetch", *quietly, os.fspath(clone), f"{source}:refs/heads/{name}", read_paths=[clone])
+        return name
 
     try:
         await _stage(inside)
@@ -133,11 +133,15 @@ async def deliver(run: Run, message: str) -> str:
             subject = shorten(message.strip().partition("\n")[0], 72)
             await _git(inside, "commit", "--quiet", "--no-gpg-sign", "--message", subject)
         try:
-            await fetch(branch)
+            run.branch = await fetch("HEAD", branch)
         except Unavailable:
             # The user has it checked out or has added to it, or the agent rewrote it. Nothing is ever forced.
             # Without the slash, since a branch named `harness` rules out all that have one.
-            await fetch(f"harness-{run.id}-{secrets.token_hex(2)}")
+            run.branch = await fetch("HEAD", f"harness-{run.id}-{secrets.token_hex(2)}")
+        left_aside = await _git(inside, "branch", "--no-merged=HEAD", "--format=%(objectname) %(refname:lstrip=2)")
+        for commit, _, name in (line.partition(" ") for line in left_aside.split("\n") if line):
+            if not (await sandbox.git(confined(origin), "branch", "--all", f"--contains={commit}")).stdout:
+                await fetch(f"refs/heads/{name}", f"harness-{run.id}/{name}")
     except HarnessError as error:
         return f"The work is in {clone}, and could not be fetched into {run.workspace}: {error.message}"
     return ""

@@ -376,6 +376,17 @@ def test_a_repository_made_in_a_worktree_arrives_with_its_files(daemon, folder, 
     assert sh(folder, f"git ls-tree -r --name-only {branch}").split() == ["a", "app/inner/lib.py", "app/main.py"]
 
 
+def test_commits_left_on_another_branch_of_a_worktree_arrive_too(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    first = run(
+        bash("git switch -qc try/b; touch b; git add b; git commit -qm B; git switch -q -"), workspace_type="worktree"
+    )
+    run(conversation_id=first)
+
+    assert sh(folder, "git branch --format='%(refname:short)' --list 'harness-*'") == f"harness-{first}/try/b"
+    assert sh(folder, f"git ls-tree --name-only harness-{first}/try/b").split() == ["a", "b"]
+
+
 def test_undoing_a_worktree_runs_subagent_reaches_the_branch(daemon, model, folder, run):
     sh(folder, f"touch a; {REPOSITORY}")
     child = model.script(call("write", path="by-child", content=""), DONE)
