@@ -37,7 +37,7 @@ class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
 
-class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):
     key: str
     scopes: frozenset[Scope]
     tenant: str = DEFAULT_TENANT

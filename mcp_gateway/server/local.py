@@ -48,15 +48,15 @@ class LocalServer(Server):
         session = request.connection.session
         assert isinstance(session, HostSession)
         current_request.set(request)
-        if request.max_wait_seconds and tool.app != HARNESS_APP:
-            tool = session.within(request.max_wait_seconds, tool)
+        if (seconds := request.max_wait_seconds) and tool.app != HARNESS_APP:
+            tool = session.within(seconds, tool)
         as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:
             if (depth := member(request.params.get("_meta"), DEPTH_KEY)) is not None:
                 caller = _passed_on(caller, depth)
             if name == "start_run" and request.channel.launch_folder:
                 caller = await db(_launched_in, caller, request.channel.launch_folder)
-            call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=request.max_wait_seconds)
+            call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=seconds)
             result = await gate.call(call, tool, {} if arguments is None else arguments)
         except dialogs.InputRequired as needed:
             return needed.result

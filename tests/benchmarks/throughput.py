@@ -90,7 +90,15 @@ async def calls():
 
 
 async def relays():
-    upstream = [str(rig.peers_python()), "-P", str(rig.HERE / "peers/sdk_server.py")]
+    # The SDK's server fills the load's core before a quick relay fills its own, so a bare one is measured too.
+    for name, script in (("the SDK's server", "peers/sdk_server.py"), ("a bare server", "echo_server.py")):
+        *ours, theirs = await relay_rates([str(rig.peers_python()), "-P", str(rig.HERE / script)])
+        for server, rate, target in zip(("uvicorn", "Daphne"), ours, (2, 1.5), strict=True):
+            work = f"`wh_call` a second to {name}, {server}"
+            yield Row(work, f"{rate:,.0f}", f"FastMCP: {theirs:,.0f}", rate / theirs, target)
+
+
+async def relay_rates(upstream):
     servers = json.dumps([{"name": "up", "command": upstream[0], "args": upstream[1:]}])
     hello = {"message": "hello"}
     with ExitStack() as stack:
@@ -109,6 +117,4 @@ async def relays():
             for child in psutil.Process(server.process.pid).children(recursive=True):
                 for thread in child.threads():
                     psutil.Process(thread.id).cpu_affinity([rig.LOAD_CORE])
-        *ours, theirs = await rig.rates(*contestants)
-    for server, rate, target in zip(("uvicorn", "Daphne"), ours, (2, 1.5), strict=True):
-        yield Row(f"`wh_call` a second, {server}", f"{rate:,.0f}", f"FastMCP: {theirs:,.0f}", rate / theirs, target)
+        return await rig.rates(*contestants)

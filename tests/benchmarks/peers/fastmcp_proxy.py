@@ -1,6 +1,7 @@
 """FastMCP's proxy, on one session with a stdio server. Arguments: port, then that server's command."""
 
 import asyncio
+import logging
 import sys
 
 import uvicorn
@@ -11,6 +12,7 @@ from fastmcp.server import create_proxy
 
 
 async def main():
+    logging.getLogger("fastmcp").setLevel(logging.WARNING)
     async with Client(StdioTransport(sys.argv[2], sys.argv[3:])) as upstream:
         app = create_proxy(upstream).http_app(json_response=True)
         options = uvicorn.Config(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="warning", access_log=False)
