@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils.html import format_html
 
 from harness_site.caller import Scope
+from harness_site.db import query
 from harness_site.text import printable, shorten
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, verb
@@ -60,6 +62,13 @@ def _session_kind(approval: Approval) -> str:
     return "job" if approval.asked_by.startswith("job_") else "session"
 
 
+def _tools_asked_for() -> list[str]:
+    """Hops through the index from one name to the next, where DISTINCT would read every approval."""
+    first = f"SELECT MIN(tool) FROM {Approval._meta.db_table}"
+    hops = f"{first} UNION ALL SELECT ({first} WHERE tool > name) FROM names WHERE name IS NOT NULL"
+    return [name for (name,) in query(f"WITH RECURSIVE names(name) AS ({hops}) SELECT name FROM names") if name]
+
+
 @admin.register(Approval)
 class ApprovalAdmin(RecordAdmin):
     list_display = ("call", "state", "key", "decided_by", "asked")
@@ -67,9 +76,16 @@ class ApprovalAdmin(RecordAdmin):
     asked = moment_column("created_at", "asked")
     list_defer = ("arguments",)
     list_filter = ("status",)
-    search_fields = ("tool", "asked_by__exact", "id__exact")
+    search_fields = ("tool",)
     search_help_text = "A tool, or an id"
     home_topics = (approval_topic("*"),)
+
+    def get_search_results(self, request: HttpRequest, approvals: Any, term: str) -> Any:
+        if not (term := term.strip()):
+            return approvals, False
+        if tools := [tool for tool in _tools_asked_for() if term.lower() in tool.lower()]:
+            return approvals.filter(tool__in=tools), False
+        return approvals.filter(Q(id=term) | Q(asked_by=term)), False
 
     def call(self, approval: Approval) -> str:
         return markup.two_lines(approval.tool.removeprefix("harness."), shorten(approval.reason, 200))

@@ -116,7 +116,10 @@ class Migration(migrations.Migration):
                 ("decided_at", models.DateTimeField(null=True)),
             ],
             options={
-                "indexes": [models.Index(fields=["status", "id"], name="runs_approv_status_f26d11_idx")],
+                "indexes": [
+                    models.Index(fields=["status", "id"], name="runs_approv_status_f26d11_idx"),
+                    models.Index(fields=["tool", "id"], name="runs_approv_tool_5c991b_idx"),
+                ],
                 "constraints": [models.UniqueConstraint(fields=("asked_by", "call_id"), name="one_approval_a_call")],
             },
         ),

@@ -45,7 +45,7 @@ class Approval(models.Model):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["asked_by", "call_id"], name="one_approval_a_call")]
-        indexes = [models.Index(fields=["status", "id"])]
+        indexes = [models.Index(fields=["status", "id"]), models.Index(fields=["tool", "id"])]
 
     def __str__(self) -> str:
         return f"{self.tool} for {self.asked_by}"

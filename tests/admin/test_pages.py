@@ -222,3 +222,12 @@ def test_odd_addresses_get_an_answer_and_no_crash(site, owner):
     paths += [f"{run}/{view}" for view in ("change/?start=x", "change/?before=1", "changes/?cursor=x", "message/")]
     paths += ["runs/run/none/change/", "runs/run/%00/change/", "runs/auditentry/x/change/", "recipes/recipe/x/run/"]
     assert [path for path in paths if owner.get(path).status_code not in (200, 404)] == []
+
+
+def test_approvals_are_found_by_a_part_of_their_tool_or_by_an_id(site, owner, model):
+    status = site.run(model.script(call("ls")), permissions={"approval": "all"})
+    approval_id = status["approval"]["id"]
+    site.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    for words, is_found in {"NESS.LS": True, status["run_id"]: True, approval_id: True, "harness.lsx": False}.items():
+        assert (f"/{approval_id}/change/" in owner.text("runs/approval/", q=words)) == is_found, words
