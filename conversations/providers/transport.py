@@ -91,10 +91,11 @@ async def _read_events(response: Any, feed: Callable[[bytes], bool]) -> None:
             return
         raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status_code)
     unfinished: list[bytes] = []
-    last_event = time.monotonic()
-    chunks = response.aiter_bytes()
+    last_event, size = time.monotonic(), 0
+    # A reply is hundreds of tiny chunks, so the layers that decode one are skipped where there is nothing to decode.
+    chunks = response.aiter_bytes() if "content-encoding" in response.headers else aiter(response.stream)
     async for chunk in chunks:
-        if response.num_bytes_downloaded > MAX_REPLY_BYTES:
+        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status_code)
         unfinished.append(chunk)
         if b"\n" not in chunk:

@@ -29,14 +29,15 @@ async def run_open(session: RunSession) -> None:
         journal.emit("run.started", prompt=run.prompt, model=run.model, workspace=run.workspace)
         if run.progress.follows:
             journal.emit("conversation.continued", previous_run_id=run.progress.follows)
-        journal.add(Turn(role="user", content=run.prompt))
+        session.add(Turn(role="user", content=run.prompt))
     else:
         journal.emit("run.resumed", reason="restart")
 
     def load() -> None:
         if is_new:
             bus.publish(status_topic(run.id))
-        session.history = history_load(run.conversation_id)
+        if not (is_new and run.conversation_id == run.id):  # Otherwise the prompt is all that there is.
+            session.history = history_load(run.conversation_id)
         session.has_mail = inbox.has_steers(run)
         session.cap_reached = budget.limit_reached(run.caller.lineage)
 
