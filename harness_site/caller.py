@@ -75,6 +75,10 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
                 code="insufficient_scope",
             )
 
+    def with_token_scopes(self) -> Self:
+        """No more than a model may hold."""
+        return self.replace(scopes=frozenset(filter(self.can, TOKEN_SCOPES)))
+
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)
 

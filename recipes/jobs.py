@@ -8,7 +8,7 @@ import msgspec
 from django.db.models import Count, F, QuerySet
 
 from harness_site import bus
-from harness_site.caller import TOKEN_SCOPES, Caller, Scope
+from harness_site.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db, transaction
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
@@ -34,7 +34,7 @@ async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = Fa
     caller.require(Scope.TOOLS_CALL)
     if plan.recipe:
         # A model may have written the recipe that the owner runs.
-        caller = caller.replace(scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)))
+        caller = caller.with_token_scopes()
     tools, progress = await plan_check(caller=caller, plan=plan), Progress()
     if plan.workspace or any(tool.workspace or tool.name == RELAY for tool in tools):
         folder, is_known = await db(workspace_resolve, caller=caller, wanted=plan.workspace)

@@ -51,9 +51,6 @@ class ConsentDenied(Forbidden):
 class ConsentNeeded(Exception):
     """Raised instead of asking when `Call.consent` is "raise". Nothing has been stored or done."""
 
-    def __init__(self, need: Need) -> None:
-        self.need = need
-
 
 def approval_topic(approval_id: str) -> str:
     return f"approval:{approval_id}"
@@ -65,7 +62,7 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
         fix = f" To allow it beforehand, a person can run: {need.fix}" if need.fix else ""
         raise ConsentDenied(f"Not done: it needs a person's consent, and nobody was asked. {need.reason}{fix}")
     if call.consent == "raise":
-        raise ConsentNeeded(need)
+        raise ConsentNeeded
     approval = await call.session.write(lambda: _open(call, need))
     with bus.listen(approval_topic(approval.id)) as listener:
         async with call.session.awaiting_approval(call, approval.id):

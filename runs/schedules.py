@@ -27,14 +27,19 @@ from runs.workspaces import workspace_resolve
 NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * SUN", "@monthly": "0 0 1 * *"}
 
 
-class ScheduleRequest(Args):
+class ScheduleTerms(Args):
+    """What an agent may choose. Its schedule has its own workspace and settings."""
+
     cron: Annotated[str, Meta(max_length=200, description="Five fields: minute, hour, day, month, weekday.")]
+    prompt: Annotated[str, Meta(description="The whole task of the run to start.")] = ""
+    recipe: Annotated[str, Meta(max_length=64, description="Or the recipe to run.")] = ""
+    params: dict[str, Any] = {}
     timezone: Annotated[str, Meta(max_length=64, description="Such as Europe/Paris.")] = "UTC"
     name: Annotated[str, Meta(max_length=200)] = ""
-    prompt: Annotated[str, Meta(description="The whole task of the run to start.")] = ""
+
+
+class ScheduleRequest(ScheduleTerms):
     run: RunRequest | None = None
-    recipe: Annotated[str, Meta(max_length=64)] = ""
-    params: dict[str, Any] = {}
     workspace: Annotated[str, Meta(max_length=4096, description="Where the run or the recipe works.")] = ""
 
 

@@ -10,7 +10,7 @@ from conversations.prices import is_priced
 from conversations.providers import Model, model_resolve
 from conversations.services import conversation_ensure
 from harness_site import bus, home
-from harness_site.caller import TOKEN_SCOPES, Caller, Permissions, Scope
+from harness_site.caller import Caller, Permissions, Scope
 from harness_site.config import config
 from harness_site.db import now, query, transaction
 from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
@@ -210,8 +210,7 @@ def _narrowed(caller: Caller, request: RunRequest) -> Caller:
     tools = caller.allowed_tools
     if request.allowed_tools is not None:
         tools = frozenset(request.allowed_tools) if tools is None else tools & frozenset(request.allowed_tools)
-    return caller.replace(
-        scopes=frozenset(scope for scope in TOKEN_SCOPES if caller.can(scope)),
+    return caller.with_token_scopes().replace(
         permissions=permissions.within(caller.permissions) if caller.lineage else permissions,
         allowed_tools=tools,
         unattended=caller.unattended or request.unattended,

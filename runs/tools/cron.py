@@ -1,9 +1,6 @@
 """Schedules, for an agent."""
 
-from typing import Annotated, Any
-
 import msgspec
-from msgspec import Meta
 
 from harness_site.caller import Scope
 from harness_site.db import db
@@ -12,15 +9,6 @@ from runs.models import Schedule
 from runs.tool import Args, Call, Tier
 
 TAGS = ("schedules",)
-
-
-class CreateArgs(Args):
-    cron: Annotated[str, Meta(max_length=200, description="Five fields: minute, hour, day, month, weekday.")]
-    prompt: Annotated[str, Meta(description="The whole task of the run to start.")] = ""
-    recipe: Annotated[str, Meta(max_length=64, description="Or the recipe to run.")] = ""
-    params: dict[str, Any] = {}
-    timezone: Annotated[str, Meta(max_length=64, description="Such as Europe/Paris.")] = "UTC"
-    name: Annotated[str, Meta(max_length=200)] = ""
 
 
 class ListArgs(Args):
@@ -39,7 +27,7 @@ def _line(schedule: Schedule) -> str:
 
 
 @registry.tool(tier=Tier.DANGEROUS, tags=TAGS, scope=Scope.RUNS_WRITE, deferred=True)
-async def cron_create(call: Call, args: CreateArgs) -> str:
+async def cron_create(call: Call, args: schedules.ScheduleTerms) -> str:
     """Schedule a recurring task: start a new agent run in this workspace, or a recipe, at set times.
     It has your permissions and spends your budget. The user is asked first."""
     request = schedules.ScheduleRequest(**msgspec.structs.asdict(args))
