@@ -19,8 +19,8 @@ from drf_spectacular.generators import SchemaGenerator  # noqa: E402
 
 from harness_site.config import Config  # noqa: E402
 from mcp_gateway.server import surfaces  # noqa: E402
-from runs import registry  # noqa: E402
-from runs.tool import HARNESS_APP  # noqa: E402
+from runs.toolkit import registry  # noqa: E402
+from runs.toolkit.tool import HARNESS_APP  # noqa: E402
 
 PAGE = Path(__file__).with_suffix(".md")
 

@@ -39,11 +39,11 @@ INSTALLED_APPS = [
 
 # Async functions that the daemon calls about once a second.
 HARNESS_DUTIES: list[str] = [
-    "runs.approvals.approvals_expire",
+    "runs.policy.approvals.approvals_expire",
     "recipes.files.files_watch",
     "mcp_gateway.apps.configured.servers_keep_up",
-    "runs.schedules.schedules_fire",
-    "runs.retention.prune_hourly",
+    "runs.services.schedules.schedules_fire",
+    "runs.services.retention.prune_hourly",
     "recipes.retention.prune_hourly",
 ]
 HARNESS_SCHEDULED_RECIPES = "recipes.scheduled"

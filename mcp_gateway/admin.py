@@ -23,8 +23,8 @@ from mcp_gateway.apps.server_spec import spec_parse
 from mcp_gateway.apps.services import app_problems, apps_known
 from mcp_gateway.forms import ServerForm
 from mcp_gateway.models import Server, ToolRule
-from runs.registry import CHANGED_TOPIC
-from runs.tool import Tier
+from runs.toolkit.registry import CHANGED_TOPIC
+from runs.toolkit.tool import Tier
 
 KINDS = {Kind.BUILT_IN: "built in", Kind.PORT_FILE: "local app", Kind.SERVER: "MCP server"}
 PLAIN_FIELDS = ("name", "tier", "timeout_seconds", "enabled", "tenant", "shared")

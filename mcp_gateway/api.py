@@ -12,7 +12,7 @@ from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.server_spec import Seconds, ServerSpec
-from runs.tool import Args, Tier
+from runs.toolkit.tool import Args, Tier
 
 
 class ToolView(Struct):

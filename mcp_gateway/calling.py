@@ -15,10 +15,10 @@ from recipes import jobs
 from recipes.execution import Execution, ending
 from recipes.models import Job
 from recipes.plans import Consent, Plan
-from recipes.wire import requires
-from runs import wire
+from recipes.shapes import requires
+from runs import shapes
 from runs.models import Approval
-from runs.tool import Call, Result, Tool
+from runs.toolkit.tool import Call, Result, Tool
 
 MAX_BESIDE_BYTES = 2000
 
@@ -38,7 +38,7 @@ async def plan_call(
 ) -> Result:
     """`wh_call`'s envelope, as the value. A failure is an envelope too. It leaves room for what goes `beside` it."""
     caller, never_asks = _as_launched(call.caller), consent == "deny"
-    room = wire.MAX_RESULT_BYTES - (min(wire.size(beside), MAX_BESIDE_BYTES) if beside else 0)
+    room = shapes.MAX_RESULT_BYTES - (min(shapes.size(beside), MAX_BESIDE_BYTES) if beside else 0)
     waiter = _Waiter(call, consent, room, comes_back=bool(idempotency_key))
     if job_id := call.session.state(_Asking).pop(call.id, ""):
         return await waiter.for_job(job_id)
@@ -76,7 +76,7 @@ class _Waiter:
         if execution.lease:
             return None
         progress = execution.progress
-        if wire.size(envelope := envelopes.outcome(progress)) <= self.room:
+        if shapes.size(envelope := envelopes.outcome(progress)) <= self.room:
             return Result(envelope, progress.blocks, failed=bool(progress.error))
         job = execution.as_job(**ending(progress))
         await db(job.save, force_insert=True)  # So that the rest can be read without doing the work again.

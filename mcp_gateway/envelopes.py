@@ -8,9 +8,9 @@ from harness_site.errors import HarnessError
 from harness_site.text import Json, json_text
 from recipes import variables
 from recipes.plans import Progress
-from recipes.wire import Requires
-from runs import wire
-from runs.tool import Result
+from recipes.shapes import Requires
+from runs import shapes
+from runs.toolkit.tool import Result
 
 ROOM_FOR_NOTES = 500
 MAX_ERROR_BYTES = 4000
@@ -19,7 +19,7 @@ MAX_ERROR_BYTES = 4000
 
 def refusal(error: HarnessError) -> Result:
     """For a call of which nothing has run."""
-    told = _error_fit(msgspec.to_builtins(error.as_json()["error"]), wire.MAX_RESULT_BYTES)
+    told = _error_fit(msgspec.to_builtins(error.as_json()["error"]), shapes.MAX_RESULT_BYTES)
     return Result({"ok": False, "error": told}, failed=True)
 
 
@@ -39,36 +39,36 @@ def unfinished(job_id: str, requires: Requires | None) -> Result:
 
 def _error_fit(error: Json, room: int) -> Json:
     """A long text keeps its start and its end, where a command reports how it went."""
-    if wire.size(error) <= room:
+    if shapes.size(error) <= room:
         return error
 
     def shortened(value: Any, share: int) -> Any:
-        if wire.size(value) <= share:
+        if shapes.size(value) <= share:
             return value
         text = variables.as_text(value)
-        start, end = wire.head(text, share // 4), wire.head(text[::-1], share * 3 // 4)[::-1]
+        start, end = shapes.head(text, share // 4), shapes.head(text[::-1], share * 3 // 4)[::-1]
         return f"{start}\n[{len(text) - len(start) - len(end)} characters left out]\n{end}"
 
     shares = {"body": 2500, "schema": 2500}
     return {name: shortened(value, shares.get(name, 700)) for name, value in error.items()}
 
 
-def fit(answer: Json, *, value_name: str, job_id: str, room: int = wire.MAX_RESULT_BYTES) -> Json:
+def fit(answer: Json, *, value_name: str, job_id: str, room: int = shapes.MAX_RESULT_BYTES) -> Json:
     """The answer within `room` bytes. The value comes before the results, and `next` says how to read the rest."""
-    if wire.size(answer) <= room:
+    if shapes.size(answer) <= room:
         return answer
     kept = {name: item for name, item in answer.items() if name != "results"}
     results: Json = answer.get("results", {})
-    room -= ROOM_FOR_NOTES + wire.size([f"results.{name}" for name in results])
+    room -= ROOM_FOR_NOTES + shapes.size([f"results.{name}" for name in results])
     if error := kept.get("error"):
         kept["error"] = _error_fit(error, MAX_ERROR_BYTES)
-    if value_name in kept and (excess := wire.size(kept) - room) > 0:
+    if value_name in kept and (excess := shapes.size(kept) - room) > 0:
         value = kept[value_name]
-        kept |= page(value, value_name=value_name, job_id=job_id, room=wire.size(value) - excess)
-    room -= wire.size(kept)
+        kept |= page(value, value_name=value_name, job_id=job_id, room=shapes.size(value) - excess)
+    room -= shapes.size(kept)
     omitted = ["error"] if kept.get("error") != error else []
     for name, result in results.items():
-        if (size := wire.size({name: result})) > room:
+        if (size := shapes.size({name: result})) > room:
             omitted.append(f"results.{name}")
         else:
             kept.setdefault("results", {})[name] = result
@@ -82,7 +82,7 @@ def fit(answer: Json, *, value_name: str, job_id: str, room: int = wire.MAX_RESU
 def page(value: Any, *, value_name: str, job_id: str, room: int, part: str = "", offset: int = 0) -> Json:
     """A piece of the value's text, or of its JSON."""
     text = variables.as_text(value)
-    piece = wire.head(text[offset:], room)
+    piece = shapes.head(text[offset:], room)
     if (end := offset + len(piece)) >= len(text):
         return {value_name: piece}
     note = (

@@ -24,13 +24,13 @@ from recipes.execution import job_topic
 from recipes.forms import RecipeForm
 from recipes.models import Job, Recipe
 from recipes.plans import Plan, Step
+from recipes.shapes import JobView, job_view
 from recipes.steps import masked
 from recipes.variables import as_text
-from recipes.wire import JobView, job_view
 from runs.admin.consent import SHOWN_CARDS, approval_cards
 from runs.admin.patches import arguments_html
 from runs.admin.runs import LARGE_FIELDS
-from runs.approvals import approval_topic, approvals_pending
+from runs.policy.approvals import approval_topic, approvals_pending
 
 SHOWN_CHARACTERS = 20_000
 

@@ -13,8 +13,8 @@ from harness_site.db import on_loop
 from harness_site.text import Json
 from recipes import jobs, services
 from recipes.plans import Definition
-from recipes.wire import JobView, job_brief, job_view
-from runs.tool import Args
+from recipes.shapes import JobView, job_brief, job_view
+from runs.toolkit.tool import Args
 
 
 class RecipeList(Struct):

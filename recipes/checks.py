@@ -11,9 +11,10 @@ from harness_site.text import Json, shorten
 from recipes import variables
 from recipes.plans import Definition, Plan, Step
 from recipes.steps import INTENT, failure, is_built_in, step_tool
-from runs import gate, registry
-from runs.names import tool_resolve
-from runs.tool import Call, Session, Tool
+from runs import gate
+from runs.toolkit import registry
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import Call, Session, Tool
 
 RECIPE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 NAME_RULE = "up to 64 letters, digits, _ and -, a letter first"

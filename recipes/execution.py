@@ -21,13 +21,14 @@ from recipes.checks import plan_check
 from recipes.models import Job, StepResult
 from recipes.plans import Plan, Progress
 from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target, step_tool
-from runs import gate, leases, supervisor
-from runs.approvals import ConsentNeeded, approvals_withdraw
-from runs.leases import Lease, LeaseLost
-from runs.names import tool_resolve
-from runs.sandbox import process
-from runs.tool import Call, Session, Tool
-from runs.workspaces import workspace_obtain
+from runs import gate
+from runs.policy.approvals import ConsentNeeded, approvals_withdraw
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import Call, Session, Tool
+from runs.worker import leases, supervisor
+from runs.worker.leases import Lease, LeaseLost
+from runs.workspace.sandbox import process
+from runs.workspace.workspaces import workspace_obtain
 
 logger = logging.getLogger(__name__)
 

@@ -19,12 +19,12 @@ from recipes.execution import Execution, cancel_topic, ending, job_close, job_to
 from recipes.models import Job
 from recipes.plans import Plan, Progress
 from recipes.steps import RELAY
-from runs import leases
-from runs.approvals import ConsentDenied, approvals_pending
-from runs.lifecycle import run_interrupt
 from runs.models import Approval, Run
-from runs.tool import Call, Tool
-from runs.workspaces import workspace_resolve
+from runs.policy.approvals import ConsentDenied, approvals_pending
+from runs.services.lifecycle import run_interrupt
+from runs.toolkit.tool import Call, Tool
+from runs.worker import leases
+from runs.workspace.workspaces import workspace_resolve
 
 MAX_IDEMPOTENCY_KEY_CHARACTERS = 200
 

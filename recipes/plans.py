@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from harness_site.text import Json
-from runs.tool import Args
+from runs.toolkit.tool import Args
 
 Consent = Literal["auto", "prompt", "deny"]
 

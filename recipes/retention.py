@@ -7,7 +7,7 @@ from django.db.models import Q
 from harness_site.config import config
 from recipes.models import Job
 from runs.models import Grant, Run
-from runs.retention import EVERY_SECONDS, days_ago, rows_delete
+from runs.services.retention import EVERY_SECONDS, days_ago, rows_delete
 
 
 async def prune() -> None:

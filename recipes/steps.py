@@ -9,11 +9,12 @@ from harness_site.errors import Forbidden, HarnessError, Invalid
 from harness_site.text import Json, json_text, shorten
 from recipes import variables
 from recipes.plans import Plan
-from runs import registry, wire
+from runs import shapes
 from runs.models import Run
-from runs.names import tool_resolve
-from runs.tool import HARNESS_APP, Call, Result, Tool
-from runs.watch import run_wait
+from runs.services.status import run_wait
+from runs.toolkit import registry
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import HARNESS_APP, Call, Result, Tool
 
 INTENT = "intent"
 """The parameter that every recipe may be given."""
@@ -34,7 +35,7 @@ def step_tool(tool: Tool, plan: Plan) -> Tool:
     return tool
 
 
-async def _wait_to_the_end(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+async def _wait_to_the_end(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
     """The next step counts on the run's work, so a question or an approval is no reason to stop waiting."""
     async with call.session.awaiting_work():
         return await run_wait(caller=call.caller, run_id=args.run_id, seconds=args.timeout_seconds, until=Run.ENDED)
@@ -71,7 +72,7 @@ def step_judge(tool: Tool, result: Result, elapsed_seconds: float) -> None:
     value = result.value
     if result.failed:
         raise HarnessError(f"{tool.full_name} failed.", code="server_error", status=500, body=result.text)
-    if isinstance(value, wire.RunStatus) and tool.name == "wait_for_run":
+    if isinstance(value, shapes.RunStatus) and tool.name == "wait_for_run":
         if value.timed_out:
             message = f"Run {value.run_id} is still {value.status}, and goes on. Raise timeout_seconds to wait longer."
             raise HarnessError(message, code="timeout", elapsedMs=round(elapsed_seconds * 1000), run_id=value.run_id)

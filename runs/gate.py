@@ -7,13 +7,13 @@ from harness_site import home
 from harness_site.caller import HOME_KEY, Caller
 from harness_site.db import OUTAGE
 from harness_site.errors import Forbidden, HarnessError, internal_error
-from runs import registry
-from runs.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
-from runs.audit import audit_record
-from runs.changes import capture
-from runs.grants import grant_holds
 from runs.models import AuditEntry
-from runs.tool import Ask, Call, Result, Tier, Tool
+from runs.policy.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
+from runs.policy.audit import audit_record
+from runs.policy.grants import grant_holds
+from runs.toolkit import registry
+from runs.toolkit.tool import Ask, Call, Result, Tier, Tool
+from runs.workspace.changes import capture
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from django.urls import get_resolver
 
 from harness_site import asgi
 from mcp_gateway.server import surfaces
-from runs import registry
+from runs.toolkit import registry
 from tests.support.daemon import Daemon, eventually
 from tests.support.gateway import step
 from tests.support.model_server import call, say

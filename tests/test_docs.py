@@ -17,8 +17,9 @@ from recipes.checks import plan_check
 from recipes.files import file_read
 from recipes.plans import Plan, Step
 from recipes.services import recipe_plan
-from runs import gate, registry
-from runs.tool import Call, Session
+from runs import gate
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Session
 from tests.support.daemon import BIN
 from tests.support.needs import need_program
 from tests.support.node import node, node_modules

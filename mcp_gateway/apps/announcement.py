@@ -11,7 +11,7 @@ from harness_site.config import MIB, config
 from harness_site.errors import Invalid
 from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES
 from mcp_gateway.hosts.files import config_parse
-from runs.tool import Tier
+from runs.toolkit.tool import Tier
 
 if TYPE_CHECKING:
     import psutil

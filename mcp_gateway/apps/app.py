@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from harness_site.errors import Conflict, HarnessError
-from runs.tool import HARNESS_APP, Tool
+from runs.toolkit.tool import HARNESS_APP, Tool
 
 CANARY_APP = "io.webharness.canary"
 BUILT_IN_NAMES = {CANARY_APP: "Canary", HARNESS_APP: "Harness"}

@@ -24,10 +24,10 @@ from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp
 from mcp_gateway.apps.results import for_session
 from mcp_gateway.models import ListedTool, Server, ToolRule
-from runs.registry import CHANGED_TOPIC, SERVER_PREFIX
-from runs.sandbox import child_environment
-from runs.sandbox.launcher import Launch
-from runs.tool import Call, Result, Tier, Tool
+from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX
+from runs.toolkit.tool import Call, Result, Tier, Tool
+from runs.workspace.sandbox import child_environment
+from runs.workspace.sandbox.launcher import Launch
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
 MAX_CATALOG_NAME_CHARACTERS = 46

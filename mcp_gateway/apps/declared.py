@@ -11,7 +11,7 @@ from harness_site.errors import HarnessError, Invalid
 from harness_site.text import json_decode
 from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_apply, spec_check, spec_parse
 from mcp_gateway.models import Server
-from runs.registry import CHANGED_TOPIC
+from runs.toolkit.registry import CHANGED_TOPIC
 
 logger = logging.getLogger(__name__)
 

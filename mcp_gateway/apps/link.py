@@ -21,7 +21,7 @@ from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, TEXT_IS_JSON, Failure
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT
 from mcp_gateway.apps.transports import Refused, Streams, TooLong
 from mcp_gateway.models import ListedTool
-from runs.tool import Result
+from runs.toolkit.tool import Result
 
 MAX_PAGES = 100
 CLIENT = types.Implementation(name="harness", version="1.0.0")

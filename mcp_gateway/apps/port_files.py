@@ -18,7 +18,7 @@ from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_s
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp, sdk_loaded
 from mcp_gateway.capabilities import KNOWN, TIERS, capability_tools
 from mcp_gateway.models import ListedTool
-from runs.tool import Call, Result, Tier, Tool
+from runs.toolkit.tool import Call, Result, Tier, Tool
 
 if TYPE_CHECKING:
     import psutil

@@ -12,8 +12,8 @@ from harness_site.errors import HarnessError
 from harness_site.text import shorten
 from mcp_gateway.apps.app import IS_HARNESS, App, AppError, Failure, Status
 from mcp_gateway.models import ListedTool
-from runs import supervisor
-from runs.truncate import decode
+from runs.toolkit.truncate import decode
+from runs.worker import supervisor
 
 if TYPE_CHECKING:
     from mcp_gateway.apps.link import Link

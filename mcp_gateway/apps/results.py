@@ -5,8 +5,8 @@ import base64
 
 from harness_site.errors import HarnessError
 from runs.agent.session import RunSession
-from runs.images import image_block
-from runs.tool import Call, Result
+from runs.toolkit.images import image_block
+from runs.toolkit.tool import Call, Result
 
 
 async def for_session(call: Call, result: Result) -> Result:

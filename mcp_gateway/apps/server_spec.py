@@ -17,7 +17,7 @@ from mcp_gateway.apps.app import BUNDLE_ID, IS_HARNESS, RESERVED_NAMES
 from mcp_gateway.hosts.table import SCRIPTS
 from mcp_gateway.models import Server
 from mcp_gateway.models.server import DEFAULT_TIMEOUT_SECONDS
-from runs.tool import Args, Tier
+from runs.toolkit.tool import Args, Tier
 
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 

@@ -15,9 +15,9 @@ from mcp_gateway.apps.configured import ServerApp, launch_of, servers_known
 from mcp_gateway.apps.relay import sdk_loaded
 from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, spec_check, spec_of, spec_parse
 from mcp_gateway.models import Server, SignInValue, ToolRule
-from runs.grants import grant_give, grants_forget
-from runs.registry import CHANGED_TOPIC
-from runs.tool import Tier, Tool
+from runs.policy.grants import grant_give, grants_forget
+from runs.toolkit.registry import CHANGED_TOPIC
+from runs.toolkit.tool import Tier, Tool
 
 CALLBACK_PATH = "/admin/oauth/{issuer_hash}/callback"
 

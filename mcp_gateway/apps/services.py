@@ -12,8 +12,8 @@ from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
 from mcp_gateway.apps.configured import ServerApp, servers_first_listed, servers_known
 from mcp_gateway.apps.declared import environment_problems
 from mcp_gateway.apps.port_files import port_file_apps, port_file_problems
-from runs import names
-from runs.tool import HARNESS_APP, Tool
+from runs.toolkit import names
+from runs.toolkit.tool import HARNESS_APP, Tool
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mcp_gateway.capabilities import desktop, files, reach, sql, vault, vectors  # noqa: F401 (They fill `KNOWN`.)
 from mcp_gateway.capabilities.base import KNOWN, bound
-from runs.tool import Tier, Tool
+from runs.toolkit.tool import Tier, Tool
 
 __all__ = ["KNOWN", "TIERS", "capability_tools"]
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from harness_site import home
 from harness_site.errors import HarnessError
 from mcp_gateway.apps.app import AppError
-from runs.tool import Args, Call, Handler, Tier, Tool, define
+from runs.toolkit.tool import Args, Call, Handler, Tier, Tool, define
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 

@@ -15,8 +15,9 @@ import msgspec
 from harness_site.errors import Unavailable
 from harness_site.text import clean, shorten
 from mcp_gateway.capabilities.base import NoArgs, capability
-from runs import desktop, images, truncate
-from runs.tool import Args, Call, Result, Tier
+from runs.notify import desktop
+from runs.toolkit import images, truncate
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 TIMEOUT_SECONDS = 4
 

@@ -11,8 +11,9 @@ from harness_site.config import MIB
 from harness_site.errors import Invalid
 from harness_site.text import clean
 from mcp_gateway.capabilities.base import capability, data_folder
-from runs import paths, sandbox, textfile, truncate
-from runs.tool import Args, Ask, Call, Result, Tier
+from runs.toolkit import truncate
+from runs.toolkit.tool import Args, Ask, Call, Result, Tier
+from runs.workspace import paths, sandbox, textfile
 
 MAX_FILE_BYTES = 4 * MIB
 MAX_OUTPUT_BYTES = MIB

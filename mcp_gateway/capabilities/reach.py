@@ -7,9 +7,10 @@ from harness_site.config import MIB
 from harness_site.errors import Forbidden, Invalid
 from harness_site.text import clean
 from mcp_gateway.capabilities.base import capability
-from runs import gate, textfile
-from runs.names import tool_resolve
-from runs.tool import Args, Call, Result, Tier
+from runs import gate
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import Args, Call, Result, Tier
+from runs.workspace import textfile
 
 MAX_BODY_BYTES = MIB
 

@@ -16,8 +16,8 @@ from msgspec import Meta
 from harness_site.config import MIB
 from harness_site.errors import Invalid, TooLarge
 from mcp_gateway.capabilities.base import capability, data_folder
-from runs import truncate
-from runs.tool import Args, Call, Tier
+from runs.toolkit import truncate
+from runs.toolkit.tool import Args, Call, Tier
 
 MAX_SECONDS = 4
 MAX_ROWS = 10_000

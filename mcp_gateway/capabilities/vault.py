@@ -10,7 +10,7 @@ from harness_site.errors import NotFound
 from mcp_gateway.capabilities.base import NoArgs, capability
 from mcp_gateway.models import VaultEntry
 from recipes.steps import secrets_in
-from runs.tool import Args, Call, Tier
+from runs.toolkit.tool import Args, Call, Tier
 
 
 class KeyArgs(Args):

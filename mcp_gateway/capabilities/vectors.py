@@ -14,8 +14,8 @@ from msgspec import Meta
 from harness_site.errors import Invalid
 from harness_site.text import json_text
 from mcp_gateway.capabilities.base import capability, data_folder
-from runs import embedding
-from runs.tool import Args, Call, Tier
+from runs.toolkit import embedding
+from runs.toolkit.tool import Args, Call, Tier
 
 _BATCH_ROWS = 2_000
 

@@ -27,7 +27,7 @@ from mcp_gateway.doctor.finding import Finding
 from mcp_gateway.doctor.hosts import HostChecks
 from mcp_gateway.hosts.saved import ENV_FILE
 from mcp_gateway.server.daemon import Daemon, Interrupted
-from runs import sandbox
+from runs.workspace import sandbox
 
 MODEL_SECONDS = 60
 DAEMON_SECONDS = 10

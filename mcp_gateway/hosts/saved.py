@@ -13,7 +13,7 @@ from harness_site import home
 from harness_site.config import ENV_FILES, config
 from harness_site.errors import HarnessError
 from mcp_gateway.hosts.files import config_bytes, config_save, newline_of
-from runs.sandbox.environment import CERTIFICATES
+from runs.workspace.sandbox.environment import CERTIFICATES
 
 ENV_FILE = config.home / ".env"
 PROXIES = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness_site.caller import Caller
 from recipes.plans import Plan
-from runs.tool import Tier, Tool
+from runs.toolkit.tool import Tier, Tool
 
 _COURTESY = re.compile(
     r"(?:(?:please|(?:can|could|would|will) you|i(?: want| need|'d like| would like) to),? +)*", re.I

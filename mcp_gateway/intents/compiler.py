@@ -19,10 +19,11 @@ from mcp_gateway.intents.base import Intent, Proposal
 from mcp_gateway.models import VaultEntry
 from recipes.checks import plan_check
 from recipes.plans import Plan, Step
-from runs import budget, supervisor
-from runs.names import app_resolve
-from runs.search import tool_search
-from runs.tool import Tool
+from runs.policy import budget
+from runs.toolkit.names import app_resolve
+from runs.toolkit.search import tool_search
+from runs.toolkit.tool import Tool
+from runs.worker import supervisor
 
 USER_KEY = "mcp.do.userKey"
 MAX_TOOLS = 15

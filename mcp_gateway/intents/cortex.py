@@ -7,8 +7,8 @@ from typing import Any
 from harness_site.errors import Invalid
 from mcp_gateway.intents.base import Intent, Proposal, may_be_guessed, unquoted
 from recipes.plans import Plan
-from runs.search import tool_search, words_unexplained
-from runs.tool import Tool
+from runs.toolkit.search import tool_search, words_unexplained
+from runs.toolkit.tool import Tool
 
 MIN_SCORE = 0.58
 MIN_LEAD = 0.03

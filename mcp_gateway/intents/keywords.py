@@ -7,8 +7,8 @@ from harness_site.errors import HarnessError
 from mcp_gateway.apps.app import CANARY_APP
 from mcp_gateway.intents.base import Intent, Proposal, may_be_guessed, unquoted
 from recipes.plans import Plan
-from runs.names import tool_resolve
-from runs.tool import Tool
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import Tool
 
 CONFIDENCE = 0.9
 

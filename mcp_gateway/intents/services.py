@@ -11,8 +11,8 @@ from mcp_gateway.intents.base import Intent, Proposal
 from recipes.plans import Definition
 from recipes.services import recipe_matching, recipe_plan
 from recipes.steps import INTENT
-from runs.names import tool_resolve
-from runs.search import tool_search
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.search import tool_search
 
 MAX_CANDIDATES = 5
 

@@ -26,7 +26,7 @@ from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Connection, Request
 from mcp_gateway.server.consumer import JSON_TYPE, headers_mirrored
 from mcp_gateway.server.protocol import Server
-from runs.tool import Call, Result, Session
+from runs.toolkit.tool import Call, Result, Session
 
 FLUSH_SECONDS = 0.05
 

@@ -11,7 +11,7 @@ from harness_site.errors import Invalid
 from harness_site.text import clean, printable, shorten
 from mcp_gateway.apps.app import BUNDLE_ID, RESERVED_NAMES
 from mcp_gateway.capabilities import KNOWN
-from runs.tool import Tier
+from runs.toolkit.tool import Tier
 
 MAX_BYTES = 100_000
 TIMEOUT_MS = 5_000

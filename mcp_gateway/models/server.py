@@ -8,7 +8,7 @@ from django.db import models
 
 from harness_site.caller import DEFAULT_TENANT, Caller
 from harness_site.fields import EncryptedField, StructField
-from runs.tool import Tier
+from runs.toolkit.tool import Tier
 
 DEFAULT_TIMEOUT_SECONDS = 300
 

@@ -20,7 +20,7 @@ from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import Json
 from mcp_gateway.server.rpc import INVALID_PARAMS, RpcError, Send, notification
-from runs.tool import Session
+from runs.toolkit.tool import Session
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from mcp_gateway.server import rpc, subscriptions, surfaces
 from mcp_gateway.server.connection import STATELESS_VERSION, Channel, Client, Connection, member
 from mcp_gateway.server.local import LocalServer
 from mcp_gateway.server.session import HostSession
-from runs import supervisor
+from runs.worker import supervisor
 
 SESSION_HEADER = surfaces.SESSION_HEADER.encode()
 MAX_WAIT_HEADER = surfaces.MAX_WAIT_HEADER.encode()

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from harness_site.errors import HarnessError
 from harness_site.text import Json, json_text, shorten
 from mcp_gateway.server.connection import Client, Request, member
-from runs import wire
+from runs import shapes
 
 PROGRESS_SECONDS = 2
 SHOWN_ARGUMENT_BYTES = 2000
@@ -22,7 +22,7 @@ RELATED_TASK_KEY = "io.modelcontextprotocol/related-task"
 class Runs(Protocol):
     """The daemon's services, or its REST API."""
 
-    async def wait(self, run_id: str, seconds: float, seen: str) -> wire.RunStatus: ...
+    async def wait(self, run_id: str, seconds: float, seen: str) -> shapes.RunStatus: ...
     async def answer(self, run_id: str, answers: dict[str, str]) -> None: ...
     async def decide(self, approval_id: str, allow: bool) -> None: ...
 
@@ -32,7 +32,7 @@ class Dialog:
     key: str
     """The id of the question's call, or of the approval."""
     params: Json
-    question: wire.PendingInput | None = None
+    question: shapes.PendingInput | None = None
     decides: bool = False
 
     @property
@@ -67,7 +67,7 @@ def _form(message: str, fields: Json) -> Json:
     return {"message": message, "requestedSchema": {"type": "object", "properties": fields, "required": list(fields)}}
 
 
-def _field(question: wire.Question) -> Json:
+def _field(question: shapes.Question) -> Json:
     """Only strings, with or without choices: some hosts show nothing else."""
     options = [f"{option.label}: {option.description}".removesuffix(": ") for option in question.options]
     field: Json = {"type": "string", "title": question.question}
@@ -78,15 +78,15 @@ def _field(question: wire.Question) -> Json:
     return field
 
 
-def question_dialog(question: wire.PendingInput, client: Client) -> Dialog | None:
+def question_dialog(question: shapes.PendingInput, client: Client) -> Dialog | None:
     fields = {f"answer_{number}": _field(item) for number, item in enumerate(question.questions, 1)}
     message = "Harness's agent asks: " + " ".join(item.question for item in question.questions)
     return Dialog(question.call_id, _form(message, fields), question) if client.shows_forms else None
 
 
-def approval_dialog(approval: wire.ApprovalView, client: Client, *, stateless: bool) -> Dialog | None:
+def approval_dialog(approval: shapes.ApprovalView, client: Client, *, stateless: bool) -> Dialog | None:
     arguments = approval.arguments
-    shown_whole = isinstance(arguments, dict) and wire.size(arguments) <= SHOWN_ARGUMENT_BYTES
+    shown_whole = isinstance(arguments, dict) and shapes.size(arguments) <= SHOWN_ARGUMENT_BYTES
     if approval.can_answer and shown_whole and client.shows_forms:
         message = f"{approval.reason}\n\n{approval.tool} {json_text(arguments)}"
         return Dialog(approval.id, _form(message, {"allow": {"type": "boolean", "title": "Allow"}}), decides=True)
@@ -97,7 +97,7 @@ def approval_dialog(approval: wire.ApprovalView, client: Client, *, stateless: b
     return Dialog(approval.id, _form(message, {})) if client.shows_forms else None
 
 
-def run_dialog(status: wire.RunStatus, request: Request) -> Dialog | None:
+def run_dialog(status: shapes.RunStatus, request: Request) -> Dialog | None:
     if status.approval:
         return approval_dialog(status.approval, request.client, stateless=request.stateless)
     return question_dialog(status.question, request.client) if status.question else None
@@ -128,15 +128,15 @@ def show(request: Request, dialog: Dialog, runs: Runs) -> asyncio.Task[bool] | N
     return connection.start(dialog.key, ask)
 
 
-async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen: str = "") -> wire.RunStatus:
+async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen: str = "") -> shapes.RunStatus:
     """Wait for a run, with progress and dialogs for a client that takes them."""
     deadline = time.monotonic() + seconds
 
-    async def wait(seen: str) -> wire.RunStatus:
+    async def wait(seen: str) -> shapes.RunStatus:
         pause = 0 if request.progress_token is not None else seconds
         while True:
             left = max(deadline - time.monotonic(), 0)
-            status = await runs.wait(run_id, min(left, pause, wire.MAX_WAIT_SECONDS), seen)
+            status = await runs.wait(run_id, min(left, pause, shapes.MAX_WAIT_SECONDS), seen)
             if not status.timed_out or time.monotonic() >= deadline:
                 return status
             request.progress(summary(status))
@@ -162,7 +162,7 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
     return status
 
 
-def summary(status: wire.RunStatus) -> str:
+def summary(status: shapes.RunStatus) -> str:
     """One line on how a run is doing."""
     if status.approval:
         return f"Waiting for approval: {status.approval.admin_url}"

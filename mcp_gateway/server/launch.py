@@ -11,7 +11,7 @@ from mcp_gateway.server.bridge import Bridge
 from mcp_gateway.server.connection import Connection
 from mcp_gateway.server.daemon import Daemon
 from mcp_gateway.server.proxy import Proxy
-from runs.tool import Session
+from runs.toolkit.tool import Session
 
 HOST_OUTPUT_BYTES = 7_000
 

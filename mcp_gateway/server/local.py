@@ -15,9 +15,10 @@ from mcp_gateway.server.connection import Request, current_request, member
 from mcp_gateway.server.protocol import Server
 from mcp_gateway.server.session import HostSession, LocalRuns
 from mcp_gateway.server.surfaces import Surface
-from runs import gate, registry, wire
-from runs.tool import HARNESS_APP, Call, Tool
-from runs.workspaces import workspace_resolve
+from runs import gate, shapes
+from runs.toolkit import registry
+from runs.toolkit.tool import HARNESS_APP, Call, Tool
+from runs.workspace.workspaces import workspace_resolve
 
 
 class LocalServer(Server):
@@ -67,7 +68,7 @@ class LocalServer(Server):
         return await tasks.created(request, result.value.run_id) if as_task else surfaces.content(result)
 
 
-async def _wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+async def _wait_for_run(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
     request = current_request.get()
     if request.wants_task:
         return await LocalRuns(call).wait(args.run_id, 0, "")

@@ -13,8 +13,8 @@ from mcp_gateway.server import dialogs, surfaces
 from mcp_gateway.server.bridge import RECONNECT_SECONDS, Bridge
 from mcp_gateway.server.connection import Request, current_request
 from mcp_gateway.server.daemon import Daemon, Interrupted, Unreachable
-from runs import wire
-from runs.tool import Call, Result, Tier, define
+from runs import shapes
+from runs.toolkit.tool import Call, Result, Tier, define
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class Proxy(Bridge):
         self.tools = {
             name: define(
                 getattr(self, name),
-                description=wire.DESCRIPTIONS[name],
+                description=shapes.DESCRIPTIONS[name],
                 tier=Tier.SAFE,  # The daemon's own gate decides.
                 read_only=name not in ("start_run", "continue_run"),
             )
@@ -59,35 +59,35 @@ class Proxy(Bridge):
         headers = {"content-type": "application/json"}
         return await self.daemon.json(kind, "POST", path, content=msgspec.json.encode(body), headers=headers)
 
-    async def start_run(self, call: Call, args: wire.RunRequest) -> wire.Started:
-        return await self._post(wire.Started, "/v1/runs", args)
+    async def start_run(self, call: Call, args: shapes.RunRequest) -> shapes.Started:
+        return await self._post(shapes.Started, "/v1/runs", args)
 
-    async def get_run_status(self, call: Call, args: wire.StatusArgs) -> wire.RunStatus:
-        return await self._get(wire.RunStatus, _path(args.run_id, "status"), output_offset=args.output_offset)
+    async def get_run_status(self, call: Call, args: shapes.StatusArgs) -> shapes.RunStatus:
+        return await self._get(shapes.RunStatus, _path(args.run_id, "status"), output_offset=args.output_offset)
 
-    async def wait_for_run(self, call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+    async def wait_for_run(self, call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
         return await dialogs.follow(current_request.get(), self, args.run_id, args.seconds(call.max_wait_seconds))
 
-    async def continue_run(self, call: Call, args: wire.ContinueArgs) -> wire.Started:
-        status = await self._get(wire.RunStatus, _path(args.run_id, "status"))
+    async def continue_run(self, call: Call, args: shapes.ContinueArgs) -> shapes.Started:
+        status = await self._get(shapes.RunStatus, _path(args.run_id, "status"))
         if not status.question:
             follow_up = {"prompt": args.prompt, "queue": True}
-            return await self._post(wire.Started, _path(args.run_id, "continue"), follow_up)
+            return await self._post(shapes.Started, _path(args.run_id, "continue"), follow_up)
         await self.answer(args.run_id, args.prompt)
-        return wire.Started(status.run_id, "running", status.conversation_id, status.workspace)
+        return shapes.Started(status.run_id, "running", status.conversation_id, status.workspace)
 
-    async def list_runs(self, call: Call, args: wire.ListRunsArgs) -> wire.RunPage:
+    async def list_runs(self, call: Call, args: shapes.ListRunsArgs) -> shapes.RunPage:
         query = {name: value for name, value in msgspec.structs.asdict(args).items() if value not in (None, "")}
-        return wire.run_page_fit(await self._get(wire.RunPage, "/v1/runs", **query))
+        return shapes.run_page_fit(await self._get(shapes.RunPage, "/v1/runs", **query))
 
-    async def wait(self, run_id: str, seconds: float, seen: str) -> wire.RunStatus:
+    async def wait(self, run_id: str, seconds: float, seen: str) -> shapes.RunStatus:
         """A run outlives the daemon's restart, so a wait for it does too."""
         deadline, patience = time.monotonic() + seconds, None
         while True:
             left = max(deadline - time.monotonic(), 0)
             try:
                 path = _path(run_id, "status")
-                return await self._get(wire.RunStatus, path, wake=not patience, wait_seconds=f"{left:.3f}", seen=seen)
+                return await self._get(shapes.RunStatus, path, wake=not patience, wait_seconds=f"{left:.3f}", seen=seen)
             except Interrupted:
                 patience = time.monotonic() + RESTART_SECONDS
                 if not left:

@@ -16,10 +16,12 @@ from mcp_gateway.server.prompts import recipes_of
 from mcp_gateway.server.rpc import RpcError
 from recipes.files import RECIPES_TOPIC
 from recipes.services import recipe_get
-from runs import gate, registry, services
-from runs.events import conversation_topic, status_topic
+from runs import gate
 from runs.models import Run
-from runs.tool import Call
+from runs.notify.events import conversation_topic, status_topic
+from runs.services.runs import run_list
+from runs.toolkit import registry
+from runs.toolkit.tool import Call
 
 PAGE = 50
 
@@ -103,7 +105,7 @@ async def read(request: Request) -> Json:
 async def _runs(caller: Caller, cursor: str = "") -> tuple[list[Run], str | None]:
     if not caller.can(Scope.RUNS_READ):
         return [], None
-    return await db(services.run_list, caller=caller, limit=min(PAGE, config.max_page_size), cursor=cursor)
+    return await db(run_list, caller=caller, limit=min(PAGE, config.max_page_size), cursor=cursor)
 
 
 async def list_resources(request: Request) -> Json:

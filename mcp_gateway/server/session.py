@@ -13,9 +13,12 @@ from harness_site.errors import Conflict
 from harness_site.text import json_text, shorten
 from mcp_gateway.server import dialogs
 from mcp_gateway.server.connection import Request, current_request
-from runs import approvals, gate, registry, watch, wire
+from runs import gate, shapes
 from runs.models import Approval
-from runs.tool import Call, Session, Tool
+from runs.policy import approvals
+from runs.services.status import run_wait
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Session, Tool
 
 OUTPUT_SECONDS = 0.25
 
@@ -24,8 +27,8 @@ class LocalRuns:
     def __init__(self, call: Call) -> None:
         self.call = call
 
-    async def wait(self, run_id: str, seconds: float, seen: str) -> wire.RunStatus:
-        return await watch.run_wait(caller=self.call.caller, run_id=run_id, seconds=seconds, seen=seen)
+    async def wait(self, run_id: str, seconds: float, seen: str) -> shapes.RunStatus:
+        return await run_wait(caller=self.call.caller, run_id=run_id, seconds=seconds, seen=seen)
 
     async def answer(self, run_id: str, answers: dict[str, str]) -> None:
         await gate.call(self.call, registry.get("submit_user_input"), {"run_id": run_id, "input": json_text(answers)})
@@ -129,11 +132,11 @@ class HostSession(Session):
                 request.connection.stop(approval_id)
 
 
-def _view(call: Call, approval_id: str) -> wire.ApprovalView:
+def _view(call: Call, approval_id: str) -> shapes.ApprovalView:
     return approvals.approval_view(Approval.objects.get(id=approval_id), caller=call.caller)
 
 
-def _still_pending(approval: wire.ApprovalView, is_own: bool) -> Conflict:
+def _still_pending(approval: shapes.ApprovalView, is_own: bool) -> Conflict:
     then = "repeat this call with the same arguments" if is_own else f"wait for {approval.asked_by}"
     return Conflict(
         f"Not done yet: it needs a person's consent. {approval.reason} They can answer at {approval.admin_url} "

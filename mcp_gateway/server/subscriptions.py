@@ -17,8 +17,10 @@ from mcp_gateway.server.connection import Connection, Handler, Request
 from mcp_gateway.server.protocol import LIST_CHANGES, RESOURCE_CHANGE, acknowledgement, subscribed
 from mcp_gateway.server.rpc import RpcError
 from recipes.files import RECIPES_TOPIC
-from runs import registry, watch, wire
+from runs import shapes
 from runs.models import Run
+from runs.services.status import run_wait
+from runs.toolkit import registry
 
 LIST_TOPICS = {"toolsListChanged": registry.CHANGED_TOPIC, "promptsListChanged": RECIPES_TOPIC}
 
@@ -80,17 +82,17 @@ async def listen(request: Request) -> Json:
         return await asyncio.Future[Json]()  # Until the client cancels.
 
 
-def run_ending(status: wire.RunStatus) -> Json:
+def run_ending(status: shapes.RunStatus) -> Json:
     return {name: getattr(status, name) for name in ("run_id", "status", "stop_reason", "cost_usd", "error")}
 
 
-def tell_of_run(connection: Connection, caller: Caller, status: wire.RunStatus) -> None:
+def tell_of_run(connection: Connection, caller: Caller, status: shapes.RunStatus) -> None:
     """Send `run/event` at each change from this status, and `run/completed` at the end."""
 
-    async def follow(status: wire.RunStatus) -> None:
+    async def follow(status: shapes.RunStatus) -> None:
         while True:
             others = tuple(other for other in Run.Status.values if other != status.status)
-            status = await watch.run_wait(caller=caller, run_id=status.run_id, seconds=None, until=others)
+            status = await run_wait(caller=caller, run_id=status.run_id, seconds=None, until=others)
             if status.status in Run.ENDED:
                 return connection.notify("run/completed", run_ending(status))
             change = {"run_id": status.run_id, "event_type": "status_changed", "status": status.status}

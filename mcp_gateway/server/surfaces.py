@@ -11,7 +11,7 @@ from harness_site.errors import HarnessError
 from harness_site.text import Json, shorten
 from mcp_gateway.server.connection import Request
 from mcp_gateway.server.rpc import INVALID_PARAMS, RpcError
-from runs.tool import HARNESS_APP, Result, Tool
+from runs.toolkit.tool import HARNESS_APP, Result, Tool
 
 SESSION_HEADER = "mcp-session-id"
 MAX_WAIT_HEADER = "harness-max-wait-seconds"

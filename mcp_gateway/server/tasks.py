@@ -8,9 +8,12 @@ from mcp_gateway.server import dialogs, rpc, surfaces
 from mcp_gateway.server.connection import TASKS_EXTENSION, Handler, Request, member
 from mcp_gateway.server.rpc import RpcError
 from mcp_gateway.server.session import LocalRuns
-from runs import gate, registry, services, watch, wire
+from runs import gate, shapes
 from runs.models import Run
-from runs.tool import Call, Result
+from runs.services.runs import run_get
+from runs.services.status import run_status, run_wait
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Result
 
 POLL_MILLISECONDS = 1000
 CANCEL_SECONDS = 20
@@ -20,19 +23,19 @@ def _runs(request: Request) -> LocalRuns:
     return LocalRuns(Call(request.caller, request.connection.session))
 
 
-async def _status(request: Request) -> wire.RunStatus:
+async def _status(request: Request) -> shapes.RunStatus:
     if request.stateless and not request.client.takes_tasks:
         needed: Json = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
         raise RpcError(rpc.MISSING_CAPABILITY, f"Declare the extension {TASKS_EXTENSION} to use tasks.", needed)
-    return await watch.run_status(caller=request.caller, run_id=request.text("taskId"))
+    return await run_status(caller=request.caller, run_id=request.text("taskId"))
 
 
-def _result(status: wire.RunStatus) -> Json:
+def _result(status: shapes.RunStatus) -> Json:
     return surfaces.content(Result(status, failed=status.status != Run.Status.COMPLETED))
 
 
 async def _task(request: Request, run_id: str, state: str, message: str) -> Json:
-    run = await db(services.run_get, caller=request.caller, run_id=run_id)
+    run = await db(run_get, caller=request.caller, run_id=run_id)
     unit = "Ms" if request.stateless else ""
     return {
         "taskId": run.id,
@@ -45,7 +48,7 @@ async def _task(request: Request, run_id: str, state: str, message: str) -> Json
     }
 
 
-async def _describe(request: Request, status: wire.RunStatus) -> Json:
+async def _describe(request: Request, status: shapes.RunStatus) -> Json:
     state, details = "working", {}
     if not request.stateless:
         if status.status in Run.ENDED:
@@ -89,7 +92,7 @@ async def cancel(request: Request) -> Json:
         await gate.call(_runs(request).call, registry.get("cancel_run"), {"run_id": status.run_id})
     if request.stateless:
         return {}
-    ended = await watch.run_wait(caller=request.caller, run_id=status.run_id, seconds=CANCEL_SECONDS, until=Run.ENDED)
+    ended = await run_wait(caller=request.caller, run_id=status.run_id, seconds=CANCEL_SECONDS, until=Run.ENDED)
     return await _describe(request, ended)
 
 

@@ -5,8 +5,8 @@ from mcp_gateway import envelopes
 from mcp_gateway.calling import plan_call
 from recipes.plans import Consent, Plan, Step
 from recipes.services import recipe_get, recipe_plan
-from runs import registry
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 
 class CallArgs(Args, rename="camel"):

@@ -2,7 +2,7 @@
 
 from mcp_gateway.apps.app import CANARY_APP
 from mcp_gateway.capabilities import capability_tools
-from runs import registry
+from runs.toolkit import registry
 
 for _tool in capability_tools(CANARY_APP):
     registry.add(_tool)

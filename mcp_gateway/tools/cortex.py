@@ -18,10 +18,11 @@ from recipes import jobs, services, variables
 from recipes.checks import definition_problems
 from recipes.models import Job
 from recipes.plans import Definition
-from recipes.wire import job_view
-from runs import registry, wire
+from recipes.shapes import job_view
+from runs import shapes
 from runs.models import Approval
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 _STARTED = time.monotonic()
 
@@ -31,7 +32,7 @@ class NoArgs(msgspec.Struct):
 
 
 class PageArgs(Args):
-    offset: wire.Natural = 0
+    offset: shapes.Natural = 0
 
 
 class AppArgs(Args, rename="camel"):
@@ -39,14 +40,14 @@ class AppArgs(Args, rename="camel"):
 
 
 class JobArgs(Args):
-    id: wire.Id
+    id: shapes.Id
 
 
 class WaitArgs(JobArgs, rename="camel"):
-    timeout_ms: Annotated[float, Meta(ge=0, le=wire.MAX_WAIT_SECONDS * 1000)] = 30_000
+    timeout_ms: Annotated[float, Meta(ge=0, le=shapes.MAX_WAIT_SECONDS * 1000)] = 30_000
     part: str = ""
-    offset: wire.Natural = 0
-    max_bytes: Annotated[int, Meta(ge=wire.MAX_RESULT_BYTES)] = wire.MAX_RESULT_BYTES
+    offset: shapes.Natural = 0
+    max_bytes: Annotated[int, Meta(ge=shapes.MAX_RESULT_BYTES)] = shapes.MAX_RESULT_BYTES
 
 
 class AddArgs(Args):
@@ -67,8 +68,8 @@ async def _restart(call: Call, args: AppArgs) -> Json:
     return {"ok": True, "bundleId": app.bundle_id, "restarted": True}
 
 
-def _page(name: str, items: list[Json], offset: int, room: int = wire.MAX_RESULT_BYTES - 200) -> Json:
-    end = offset + max(wire.fitting(items[offset:], room), 1)
+def _page(name: str, items: list[Json], offset: int, room: int = shapes.MAX_RESULT_BYTES - 200) -> Json:
+    end = offset + max(shapes.fitting(items[offset:], room), 1)
     more = {"next": f"{len(items) - end} more: repeat with args.offset {end}."} if end < len(items) else {}
     return {name: items[offset:end], **more}
 
@@ -83,7 +84,7 @@ async def _graph(call: Call, args: PageArgs) -> Json:
 
 
 async def _job_wait(call: Call, args: WaitArgs) -> Result:
-    seconds = min(args.timeout_ms / 1000, call.max_wait_seconds or wire.MAX_WAIT_SECONDS)
+    seconds = min(args.timeout_ms / 1000, call.max_wait_seconds or shapes.MAX_WAIT_SECONDS)
     job, approval = await jobs.job_wait(caller=call.caller, job_id=args.id, seconds=seconds)
     whole, room = _job(call, job, approval), min(args.max_bytes, config.max_body_bytes) - 100
     if not (args.part or args.offset):
@@ -91,7 +92,7 @@ async def _job_wait(call: Call, args: WaitArgs) -> Result:
         return Result(envelopes.fit(whole, value_name="result", job_id=job.id, room=room), blocks)
     value, room = variables.lookup(args.part or "result", whole), room - envelopes.ROOM_FOR_NOTES
     shown = {"result": value}
-    if args.offset or wire.size(value) > room:
+    if args.offset or shapes.size(value) > room:
         shown = envelopes.page(value, value_name="result", job_id=job.id, room=room, part=args.part, offset=args.offset)
     return Result({"id": job.id, "status": job.status, **shown})
 
@@ -122,7 +123,7 @@ async def _recipe_list(call: Call, args: PageArgs) -> Json:
         for recipe in await db(services.recipe_list, caller=call.caller)
     ]
     problems = [shorten(problem, 400) for problem in await db(services.recipe_problems, caller=call.caller)][:5]
-    page = _page("recipes", entries, args.offset, wire.MAX_RESULT_BYTES - 200 - wire.size(problems))
+    page = _page("recipes", entries, args.offset, shapes.MAX_RESULT_BYTES - 200 - shapes.size(problems))
     return page | {"problems": problems} if problems else page
 
 

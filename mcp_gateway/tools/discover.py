@@ -15,10 +15,11 @@ from mcp_gateway.apps.foreign_schemas import signature
 from mcp_gateway.apps.services import app_list, app_problems
 from recipes.models import Recipe
 from recipes.services import recipe_list, recipe_params, recipe_problems
-from runs import names, registry, wire
+from runs import shapes
 from runs.models import AuditEntry
-from runs.search import tool_search
-from runs.tool import HARNESS_APP, Args, Call, Tier, Tool
+from runs.toolkit import names, registry
+from runs.toolkit.search import tool_search
+from runs.toolkit.tool import HARNESS_APP, Args, Call, Tier, Tool
 
 DEFAULT_BYTES = 7_900
 """For a result that nobody asked to be long."""
@@ -105,7 +106,7 @@ def _first_few(problems: list[str]) -> list[str]:
 
 
 def _size(value: Any) -> int:
-    return wire.size(value) + 1  # With its comma.
+    return shapes.size(value) + 1  # With its comma.
 
 
 class _Room:

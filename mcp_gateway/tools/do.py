@@ -11,8 +11,8 @@ from mcp_gateway.calling import plan_call
 from mcp_gateway.intents.base import Proposal
 from mcp_gateway.intents.services import intent_plan
 from recipes.checks import plan_bind, plan_check
-from runs import registry
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 DEFAULT_LATENCY_SECONDS = 30
 

@@ -10,8 +10,8 @@ from harness_site.text import clean, shorten
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.results import for_session
 from mcp_gateway.apps.services import apps_known
-from runs import registry, truncate
-from runs.tool import Args, Ask, Call, Result, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Ask, Call, Result, Tier
 
 Offset = Annotated[int, Meta(ge=0, description="Characters to skip, to go on from an earlier result.")]
 

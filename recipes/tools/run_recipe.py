@@ -10,9 +10,9 @@ from recipes import variables
 from recipes.jobs import job_abandon, job_follow, job_get, job_start
 from recipes.models import Job
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
-from runs import registry, truncate
 from runs.agent.session import RunSession
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 
 class RunRecipeArgs(Args):

@@ -18,9 +18,9 @@ from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column, pill_column
 from harness_site.ui.fields import posted
 from runs.admin.patches import arguments_html
-from runs.approvals import approval_approve, approval_deny, approval_topic, approval_view
-from runs.grants import grant_revoke
 from runs.models import Approval, AuditEntry, Grant, Run
+from runs.policy.approvals import approval_approve, approval_deny, approval_topic, approval_view
+from runs.policy.grants import grant_revoke
 
 SHOWN_CARDS = 10
 

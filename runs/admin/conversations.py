@@ -22,8 +22,8 @@ from harness_site.ui.markup import url_of
 from runs.admin.runs import MAX_SEARCH_CHARACTERS, brief_runs, messages_matching
 from runs.admin.start import form_like
 from runs.admin.transcript import message_whole, transcript_page
-from runs.conversations import conversation_compact, conversation_delete
 from runs.models import Run
+from runs.services.conversations import conversation_compact, conversation_delete
 
 
 @admin.register(Conversation)

@@ -21,19 +21,19 @@ from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column, pill_column
 from harness_site.ui.fields import posted
 from harness_site.ui.markup import url_of
-from runs import services
 from runs.admin.consent import SHOWN_CARDS, approval_cards
 from runs.admin.patches import diff_files
 from runs.admin.spend import spend_chart
 from runs.admin.start import FIELDSETS, RunForm
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
-from runs.approvals import approvals_pending
-from runs.changes.diff import DiffQuery, diff_finish, diff_gather
-from runs.changes.undo import run_undo
-from runs.events import events_topic, status_topic
 from runs.models import DailySpend, Question, Run, Workspace
-from runs.questions import question_answer, question_pending
-from runs.workspaces import workspace_default
+from runs.notify.events import events_topic, status_topic
+from runs.policy.approvals import approvals_pending
+from runs.services.diff import DiffQuery, diff_finish, diff_gather
+from runs.services.questions import question_answer, question_pending
+from runs.services.runs import run_cancel, run_continue, run_start, run_steer
+from runs.services.undo import run_undo
+from runs.workspace.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
 MAX_SEARCH_CHARACTERS = 200
@@ -121,7 +121,7 @@ class RunAdmin(RecordAdmin):
     def store(self, request: HttpRequest, form: RunForm) -> Run:
         wanted = form.request()
         tenant = Conversation.objects.filter(id=wanted.conversation_id).values_list("tenant", flat=True).first()
-        return services.run_start(caller=caller_of(request, tenant or DEFAULT_TENANT), request=wanted)
+        return run_start(caller=caller_of(request, tenant or DEFAULT_TENANT), request=wanted)
 
     def response_add(self, request: HttpRequest, run: Run, *args: Any) -> HttpResponse:
         return redirect(url_of(run))
@@ -165,11 +165,11 @@ class RunAdmin(RecordAdmin):
 
     @verb("change", "Steered.")
     def steer(self, request: HttpRequest, run: Run) -> None:
-        services.run_steer(caller=caller_of(request, run.tenant), run_id=run.id, message=posted(request, "text"))
+        run_steer(caller=caller_of(request, run.tenant), run_id=run.id, message=posted(request, "text"))
 
     @verb("change", "Cancelled.")
     def cancel(self, request: HttpRequest, run: Run) -> None:
-        services.run_cancel(caller=caller_of(request, run.tenant), run_id=run.id)
+        run_cancel(caller=caller_of(request, run.tenant), run_id=run.id)
 
     @verb("change", "Answered.")
     def answer(self, request: HttpRequest, run: Run) -> None:
@@ -198,7 +198,7 @@ class RunAdmin(RecordAdmin):
     @verb("add", "Continued.")
     def follow_up(self, request: HttpRequest, run: Run) -> str:
         caller = caller_of(request, run.tenant)
-        return url_of(services.run_continue(caller=caller, run_id=run.id, prompt=posted(request, "text")))
+        return url_of(run_continue(caller=caller, run_id=run.id, prompt=posted(request, "text")))
 
 
 def _defaults() -> dict[str, str]:

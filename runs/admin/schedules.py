@@ -18,7 +18,7 @@ from harness_site.ui.columns import moment_column, pill_column
 from harness_site.ui.fields import JsonField, TextField, line_field
 from runs.admin.consent import asker_link
 from runs.models import Delivery, Schedule
-from runs.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
+from runs.services.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
 
 WHEN = ("name", "cron", "timezone")
 

@@ -9,7 +9,7 @@ from harness_site.config import config
 from harness_site.schemas import parser_for
 from harness_site.ui.fields import Suggesting, TextField, line_field
 from runs.models import Run
-from runs.wire import Effort, RunRequest
+from runs.shapes import Effort, RunRequest
 
 FIELDSETS: Any = (
     (None, {"fields": ("prompt", "folder", "in_a_clone", "model_name", "approval")}),

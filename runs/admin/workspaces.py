@@ -11,7 +11,7 @@ from harness_site.ui.base import HarnessAdmin, OwnerOnly
 from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import TextField, line_field
 from runs.models import Workspace
-from runs.workspaces import workspace_add, workspace_remove
+from runs.workspace.workspaces import workspace_add, workspace_remove
 
 EXTRAS = ("read_paths", "write_paths", "variables")
 

@@ -7,14 +7,15 @@ from django.utils import timezone
 from harness_site import bus
 from harness_site.config import config
 from harness_site.db import db
-from runs import desktop, wire
+from runs import shapes
 from runs.agent.session import RunSession
-from runs.events import status_topic
 from runs.models import Question, Run
-from runs.questions import question_close
+from runs.notify import desktop
+from runs.notify.events import status_topic
+from runs.services.questions import question_close
 
 
-async def question_ask(session: RunSession, call_id: str, questions: list[wire.Question]) -> dict[str, str]:
+async def question_ask(session: RunSession, call_id: str, questions: list[shapes.Question]) -> dict[str, str]:
     """The answers, or none if the time ran out. After a crash, it finds the same question."""
     run = session.run
     deadline_at = timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds)

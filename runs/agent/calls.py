@@ -13,7 +13,7 @@ from harness_site.errors import HarnessError, Invalid, NotFound
 from harness_site.text import clean, json_decode
 from runs import gate
 from runs.agent.session import RunSession
-from runs.tool import Call, Result, Tool
+from runs.toolkit.tool import Call, Result, Tool
 
 MAX_RESULT_CHARACTERS = 100_000
 UNKNOWN_OUTCOME = (

@@ -11,8 +11,8 @@ from conversations.messages import Turn
 from harness_site import bus
 from harness_site.db import db, query
 from runs.agent.session import RunSession
-from runs.lifecycle import Ending, StopReason, inbox_topic
 from runs.models import Run, Steer
+from runs.services.lifecycle import Ending, StopReason, inbox_topic
 
 # One look finds what came before anyone listened. Most short runs have ended by then, and need none.
 FIRST_LOOK_SECONDS = 1.0

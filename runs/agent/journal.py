@@ -10,11 +10,11 @@ from django.utils import timezone
 from conversations.history import history_append
 from conversations.messages import Turn
 from harness_site.db import OUTAGE, db, transaction
-from runs.events import Entry, event_next, events_store
-from runs.leases import Lease, LeaseLost
-from runs.lifecycle import run_give_up
 from runs.models import Run
-from runs.supervisor import failure_log, spawn
+from runs.notify.events import Entry, event_next, events_store
+from runs.services.lifecycle import run_give_up
+from runs.worker.leases import Lease, LeaseLost
+from runs.worker.supervisor import failure_log, spawn
 
 T = TypeVar("T")
 

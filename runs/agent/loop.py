@@ -17,17 +17,19 @@ from conversations.prices import pricing_get
 from conversations.providers import ContextOverflow, Reply, Request, ToolSpec, model_resolve
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
-from runs import desktop, lifecycle, registry
 from runs.agent import inbox, repetition
 from runs.agent.calls import calls_close, calls_open, calls_run
 from runs.agent.opening import run_open, workspace_leave, workspace_prepare
 from runs.agent.prompt import system_prompt
 from runs.agent.session import RunSession
-from runs.leases import Lease, LeaseLost
-from runs.lifecycle import Ending, StopReason
 from runs.models import Run
-from runs.sandbox import process
-from runs.tool import Tool
+from runs.notify import desktop
+from runs.services import lifecycle
+from runs.services.lifecycle import Ending, StopReason
+from runs.toolkit import registry
+from runs.toolkit.tool import Tool
+from runs.worker.leases import Lease, LeaseLost
+from runs.workspace.sandbox import process
 
 logger = logging.getLogger(__name__)
 

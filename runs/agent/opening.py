@@ -9,15 +9,15 @@ from conversations.messages import Turn
 from harness_site import bus
 from harness_site.db import db
 from harness_site.errors import Invalid
-from runs import budget
 from runs.agent import inbox
 from runs.agent.session import RunSession
-from runs.changes import capture, worktrees
-from runs.events import status_topic
-from runs.lifecycle import Ending, StopReason
 from runs.models import Run
-from runs.tool import Call
-from runs.workspaces import workspace_obtain
+from runs.notify.events import status_topic
+from runs.policy import budget
+from runs.services.lifecycle import Ending, StopReason
+from runs.toolkit.tool import Call
+from runs.workspace.changes import capture, worktrees
+from runs.workspace.workspaces import workspace_obtain
 
 
 async def run_open(session: RunSession) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from harness_site.caller import Caller
 from harness_site.errors import HarnessError
-from runs import registry, skills, truncate
 from runs.models import Run
-from runs.paths import Root
+from runs.toolkit import registry, truncate
+from runs.workspace import skills
+from runs.workspace.paths import Root
 
 MAX_INSTRUCTION_BYTES = 32 * 1024
 

@@ -13,13 +13,13 @@ from conversations.prices import Pricing
 from conversations.providers import Model
 from harness_site.db import db, transaction
 from harness_site.errors import HarnessError
-from runs import budget
 from runs.agent.journal import Journal
 from runs.agent.repetition import Repetition
-from runs.approvals import ConsentDenied
-from runs.leases import Lease
 from runs.models import Approval, Run
-from runs.tool import Call, Session, Tool
+from runs.policy import budget
+from runs.policy.approvals import ConsentDenied
+from runs.toolkit.tool import Call, Session, Tool
+from runs.worker.leases import Lease
 
 T = TypeVar("T")
 

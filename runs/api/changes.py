@@ -3,8 +3,8 @@ from rest_framework.views import APIView
 from harness_site.api import endpoint
 from harness_site.caller import Caller
 from harness_site.db import on_loop
-from runs.changes.diff import Diff, DiffQuery, run_diff
-from runs.changes.undo import Undone, run_undo
+from runs.services.diff import Diff, DiffQuery, run_diff
+from runs.services.undo import Undone, run_undo
 
 
 class DiffApi(APIView):

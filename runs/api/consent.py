@@ -6,9 +6,9 @@ from rest_framework.views import APIView
 
 from harness_site.api import PageQuery, endpoint
 from harness_site.caller import Caller
-from runs import approvals, grants
-from runs.tool import Args
-from runs.wire import ApprovalView
+from runs.policy import approvals, grants
+from runs.shapes import ApprovalView
+from runs.toolkit.tool import Args
 
 
 class ApprovalQuery(PageQuery, kw_only=True):

@@ -14,11 +14,11 @@ from harness_site.errors import Invalid, MethodNotAllowed
 from harness_site.schemas import parser_for
 from harness_site.serving.consumers import PING, LeanConsumer
 from harness_site.text import one_line
-from runs.events import events_follow
-from runs.services import run_check
-from runs.tool import Args
-from runs.watch import run_status, run_wait
-from runs.wire import MAX_WAIT_SECONDS, Natural
+from runs.notify.events import events_follow
+from runs.services.runs import run_check
+from runs.services.status import run_status, run_wait
+from runs.shapes import MAX_WAIT_SECONDS, Natural
+from runs.toolkit.tool import Args
 
 
 class StatusQuery(Args):

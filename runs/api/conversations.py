@@ -9,10 +9,11 @@ from conversations.search import conversation_search
 from harness_site.api import PageQuery, endpoint
 from harness_site.caller import Caller, Scope
 from harness_site.db import on_loop
-from runs import watch, wire
-from runs.conversations import conversation_cleanup, conversation_compact, conversation_delete
-from runs.services import run_list
-from runs.tool import Args
+from runs.services.conversations import conversation_cleanup, conversation_compact, conversation_delete
+from runs.services.runs import run_list
+from runs.services.status import run_page
+from runs.shapes import Compacted, Natural, RunPage
+from runs.toolkit.tool import Args
 
 
 class SearchQuery(Args):
@@ -21,7 +22,7 @@ class SearchQuery(Args):
 
 
 class CompactBody(Args):
-    keep_from_step: wire.Natural | None = None
+    keep_from_step: Natural | None = None
     summary: str = ""
 
 
@@ -88,11 +89,11 @@ class MessagesApi(APIView):
 
 class ConversationRunsApi(APIView):
     @endpoint()
-    def get(self, caller: Caller, conversation_id: str, query: PageQuery) -> wire.RunPage:
+    def get(self, caller: Caller, conversation_id: str, query: PageQuery) -> RunPage:
         """Its runs, newest first."""
         services.conversation_get(caller=caller, conversation_id=conversation_id)
         page = run_list(caller=caller, conversation_id=conversation_id, limit=query.limit, cursor=query.cursor)
-        return watch.run_page(*page)
+        return run_page(*page)
 
 
 class ExportApi(APIView):
@@ -105,7 +106,7 @@ class ExportApi(APIView):
 
 class CompactApi(APIView):
     @endpoint()
-    def post(self, caller: Caller, conversation_id: str, body: CompactBody) -> wire.Compacted:
+    def post(self, caller: Caller, conversation_id: str, body: CompactBody) -> Compacted:
         """Replace the older messages with a summary, in what the model is sent."""
         terms = msgspec.structs.asdict(body)
         return on_loop(conversation_compact(caller=caller, conversation_id=conversation_id, **terms))

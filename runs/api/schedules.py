@@ -6,9 +6,9 @@ from rest_framework.views import APIView
 from harness_site.api import PageQuery, endpoint
 from harness_site.caller import Caller
 from harness_site.db import on_loop
-from runs import schedules
-from runs.schedules import ScheduleRequest, ScheduleView
-from runs.tool import Args
+from runs.services import schedules
+from runs.services.schedules import ScheduleRequest, ScheduleView
+from runs.toolkit.tool import Args
 
 
 class SchedulePage(Struct):

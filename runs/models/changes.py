@@ -1,8 +1,8 @@
 from django.db import models
 
 from harness_site.fields import StructField
-from runs.changes.versions import Version
 from runs.models.run import Run
+from runs.workspace.changes.versions import Version
 
 
 class FileChange(models.Model):

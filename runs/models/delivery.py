@@ -7,7 +7,7 @@ from runs.models.run import Run
 class Delivery(Leased):
     """A webhook's announcement of a run's end."""
 
-    EXECUTOR = "runs.webhooks.execute"
+    EXECUTOR = "runs.notify.webhooks.execute"
 
     class Status(models.TextChoices):
         PENDING = "pending"

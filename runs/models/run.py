@@ -7,7 +7,7 @@ from harness_site import home
 from harness_site.caller import Caller
 from harness_site.config import config
 from harness_site.fields import StructField
-from runs import wire
+from runs import shapes
 from runs.models.leased import Leased
 
 
@@ -26,7 +26,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """The latest replies, while each was empty or cut off. They are the start of the answer."""
     activated: list[str] = []
     """Deferred tools that the model has found."""
-    todos: list[wire.Todo] = []
+    todos: list[shapes.Todo] = []
 
 
 class Run(Leased):
@@ -91,7 +91,7 @@ class Run(Leased):
     branch = models.TextField(blank=True)
     files_changed: StructField[list[str]] = StructField(list[str], default=list)
     caller: StructField[Caller] = StructField(Caller)
-    request: StructField[wire.RunRequest] = StructField(wire.RunRequest)
+    request: StructField[shapes.RunRequest] = StructField(shapes.RunRequest)
     """As it was sent, but for the prompt."""
     progress: StructField[Progress] = StructField(Progress, default=Progress)
     prompt = models.TextField()
@@ -168,7 +168,7 @@ class Steer(models.Model):
 class Question(models.Model):
     run = models.ForeignKey(Run, models.CASCADE, related_name="questions", db_index=False)
     call_id = models.CharField(max_length=128)
-    questions: StructField[list[wire.Question]] = StructField(list[wire.Question])
+    questions: StructField[list[shapes.Question]] = StructField(list[shapes.Question])
     answers: StructField[dict[str, str] | None] = StructField(dict[str, str], null=True)
     """Null while it waits; empty if nobody answered in time."""
     deadline_at = models.DateTimeField()

@@ -4,7 +4,7 @@ from django.db import models
 
 from harness_site.caller import Caller
 from harness_site.fields import EncryptedField, StructField
-from runs.wire import RunRequest
+from runs.shapes import RunRequest
 
 
 class Schedule(models.Model):

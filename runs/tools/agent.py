@@ -8,26 +8,27 @@ from conversations.compaction import tokens_used
 from harness_site.caller import Scope
 from harness_site.db import db
 from harness_site.errors import Invalid
-from runs import registry, wire
+from runs import shapes
 from runs.agent.asking import question_ask
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.models.run import Progress
-from runs.questions import TOOL_NAME
-from runs.services import run_get, run_start
-from runs.tool import Args, Call, Result, Tier
-from runs.watch import run_wait
+from runs.services.questions import TOOL_NAME
+from runs.services.runs import run_get, run_start
+from runs.services.status import run_wait
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Result, Tier
 
 MARKS = {"pending": "[ ]", "in_progress": "[~]", "completed": "[x]"}
 
 
 class AskArgs(Args):
-    questions: Annotated[list[wire.Question], Meta(min_length=1, max_length=4)]
+    questions: Annotated[list[shapes.Question], Meta(min_length=1, max_length=4)]
 
 
 class TodosArgs(Args):
     todos: (
-        Annotated[list[wire.Todo], Meta(max_length=100, description="The whole list. Leave out to read it.")] | None
+        Annotated[list[shapes.Todo], Meta(max_length=100, description="The whole list. Leave out to read it.")] | None
     ) = None
 
 
@@ -37,7 +38,7 @@ class NoArgs(Args):
 
 class SpawnArgs(Args):
     prompt: Annotated[str, Meta(description="The whole task. The subagent sees nothing else.")]
-    model: wire.Id | None = None
+    model: shapes.Id | None = None
     allowed_tools: list[str] | None = None
     max_steps: Annotated[int, Meta(gt=0, le=100_000)] | None = None
     max_cost_usd: Annotated[float, Meta(gt=0)] | None = None
@@ -56,7 +57,7 @@ async def ask_user_question(call: Call, args: AskArgs) -> str:
     session = _run_of(call, "You are already talking to the user: ask them yourself.")
     if call.caller.unattended or session.run.parent_id:
         return "Nobody can answer in this run. Make the most sensible choice, and say in your answer what you assumed."
-    if wire.size(args.questions) > 5000:
+    if shapes.size(args.questions) > 5000:
         raise Invalid("The questions and their options may take 5,000 bytes. Shorten them.")
     if not (answers := await question_ask(session, call.id, args.questions)):
         return "The question went unanswered. Go on with the safest choice and say so, or stop and say what you need."
@@ -98,7 +99,7 @@ async def spawn_agent(call: Call, args: SpawnArgs) -> Result:
     """Delegate a self-contained task to a subagent with a fresh context, and wait for its answer. It shares your
     workspace and budget, and has at most your permissions. Several calls in one turn run in parallel."""
     parent = call.session.run if isinstance(call.session, RunSession) else None
-    request = wire.RunRequest(
+    request = shapes.RunRequest(
         prompt=args.prompt,
         model=args.model or (parent.model if parent else None),
         allowed_tools=args.allowed_tools,

@@ -8,11 +8,11 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site.errors import Invalid, TooLarge
-from runs import registry, truncate
-from runs.sandbox import unenforced
-from runs.sandbox.programs import is_confined
-from runs.sandbox.shells import KEPT_BYTES, Shell, Shells, wait
-from runs.tool import Args, Ask, Call, Result, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Ask, Call, Result, Tier
+from runs.workspace.sandbox import unenforced
+from runs.workspace.sandbox.programs import is_confined
+from runs.workspace.sandbox.shells import KEPT_BYTES, Shell, Shells, wait
 
 DEFAULT_TIMEOUT_SECONDS = 120
 MAX_TIMEOUT_SECONDS = 3600

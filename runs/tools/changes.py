@@ -5,33 +5,34 @@ from typing import Any
 
 from harness_site.caller import Scope
 from harness_site.db import db
-from runs import registry, wire
-from runs.changes.diff import Diff, DiffQuery, diff_finish, diff_gather
-from runs.changes.undo import Undone, run_undo
-from runs.tool import Call, Tier
+from runs import shapes
+from runs.services.diff import Diff, DiffQuery, diff_finish, diff_gather
+from runs.services.undo import Undone, run_undo
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Tier
 
 
 class DiffArgs(DiffQuery, kw_only=True):
-    run_id: wire.Id
+    run_id: shapes.Id
 
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.SAFE, scope=Scope.RUNS_READ, read_only=True)
 async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
     """What a run changed, as a unified diff, with its commits and what was not captured. With a next_cursor there
     is more: pass it as cursor."""
-    page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=wire.MAX_RESULT_BYTES)
+    page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=shapes.MAX_RESULT_BYTES)
     return await asyncio.to_thread(diff_finish, page)
 
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)
-async def undo_run(call: Call, args: wire.RunRef) -> Undone:
+async def undo_run(call: Call, args: shapes.RunRef) -> Undone:
     """Put back the files that an ended run changed. Skips any that someone else also changed, leaves commits alone,
     and keeps a copy of what it replaces."""
     result = await run_undo(caller=call.caller, run_id=args.run_id)
-    if wire.size(result) > wire.MAX_RESULT_BYTES:
+    if shapes.size(result) > shapes.MAX_RESULT_BYTES:
         lists: dict[str, list[Any]] = {name: getattr(result, name) for name in ("restored", "skipped", "not_captured")}
         counts = ", ".join(f"{len(entries)} {name}" for name, entries in lists.items())
-        result.next = f"{wire.head(result.next, 1000)} In all: {counts}. get_run_diff lists them.".strip()
+        result.next = f"{shapes.head(result.next, 1000)} In all: {counts}. get_run_diff lists them.".strip()
         for entries in lists.values():
-            del entries[wire.fitting(entries, 1900) :]
+            del entries[shapes.fitting(entries, 1900) :]
     return result

@@ -10,9 +10,10 @@ from conversations.search import Hit, conversation_search
 from harness_site.caller import Scope
 from harness_site.db import db
 from harness_site.text import shorten
-from runs import registry, wire
-from runs.conversations import conversation_compact_within
-from runs.tool import Args, Call, Tier
+from runs.services.conversations import conversation_compact_within
+from runs.shapes import MAX_RESULT_BYTES, Compacted, Id, fitting, head, size
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Tier
 
 TAGS = ("conversations",)
 Cursor = Annotated[str, Meta(description="The last answer's next_cursor.")]
@@ -24,7 +25,7 @@ class ListArgs(Args):
 
 
 class ConversationRef(Args):
-    conversation_id: wire.Id
+    conversation_id: Id
 
 
 class GetArgs(ConversationRef):
@@ -46,7 +47,7 @@ async def list_conversations(call: Call, args: ListArgs) -> shapes.ConversationP
     """List past conversations, last used first."""
     page, cursor = await db(services.conversation_list, caller=call.caller, limit=args.limit, cursor=args.cursor)
     views = list(map(shapes.ConversationView.of, page))
-    if (count := wire.fitting(views)) < len(views):
+    if (count := fitting(views)) < len(views):
         return await list_conversations(call, ListArgs(limit=count, cursor=args.cursor))
     return shapes.ConversationPage(views, cursor)
 
@@ -63,15 +64,15 @@ async def get_conversation(call: Call, args: GetArgs) -> shapes.MessagePage:
     views = list(map(shapes.MessageView.of, page))
     for view in views:
         calls = [msgspec.structs.replace(c, arguments=shorten(c.arguments, 300)) for c in view.tool_calls]
-        view.tool_calls = tuple(calls[: wire.fitting(calls, 4000)])
+        view.tool_calls = tuple(calls[: fitting(calls, 4000)])
     if views:
         views[0].content = views[0].content[offset:]
-    if (count := wire.fitting(views)) == len(views):
+    if (count := fitting(views)) == len(views):
         return shapes.MessagePage(views, cursor)
     if count:
         return shapes.MessagePage(views[:count], str(page[count - 1].id))
     first, text = views[0], views[0].content
-    first.content = wire.head(text, wire.MAX_RESULT_BYTES - wire.size(msgspec.structs.replace(first, content="")))
+    first.content = head(text, MAX_RESULT_BYTES - size(msgspec.structs.replace(first, content="")))
     return shapes.MessagePage([first], f"{after or 0}+{offset + len(first.content)}")
 
 
@@ -79,12 +80,12 @@ async def get_conversation(call: Call, args: GetArgs) -> shapes.MessagePage:
 async def search_conversations(call: Call, args: SearchArgs) -> Found:
     """Search past conversations for messages that hold every word of the query, newest first."""
     hits = await db(conversation_search, caller=call.caller, query=args.query, limit=args.limit)
-    left_out = len(hits) - (count := wire.fitting(hits))
+    left_out = len(hits) - (count := fitting(hits))
     return Found(hits[:count], f"{left_out} older matches did not fit. Add a word to narrow it." if left_out else "")
 
 
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)
-async def compact_conversation(call: Call, args: ConversationRef) -> wire.Compacted:
+async def compact_conversation(call: Call, args: ConversationRef) -> Compacted:
     """Summarise a conversation's older messages to free the model's context. They stay readable."""
     return await conversation_compact_within(
         caller=call.caller, conversation_id=args.conversation_id, seconds=call.max_wait_seconds

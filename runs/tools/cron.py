@@ -4,9 +4,11 @@ import msgspec
 
 from harness_site.caller import Scope
 from harness_site.db import db
-from runs import registry, schedules, wire
+from runs import shapes
 from runs.models import Schedule
-from runs.tool import Args, Call, Tier
+from runs.services import schedules
+from runs.toolkit import registry
+from runs.toolkit.tool import Args, Call, Tier
 
 TAGS = ("schedules",)
 
@@ -16,7 +18,7 @@ class ListArgs(Args):
 
 
 class DeleteArgs(Args):
-    schedule_id: wire.Id
+    schedule_id: shapes.Id
 
 
 def _line(schedule: Schedule) -> str:

@@ -7,11 +7,12 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site.errors import HarnessError, Invalid
-from runs import paths, registry, textfile, truncate
-from runs.changes import capture
-from runs.patch.apply import apply
-from runs.patch.parse import parse
-from runs.tool import Args, Call, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Call, Tier
+from runs.workspace import paths, textfile
+from runs.workspace.changes import capture
+from runs.workspace.patch.apply import apply
+from runs.workspace.patch.parse import parse
 
 FilePath = Annotated[str, Meta(min_length=1, description="Relative to the workspace, or absolute.")]
 

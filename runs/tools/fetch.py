@@ -12,8 +12,9 @@ from msgspec import Meta
 from harness_site import outbound
 from harness_site.errors import Forbidden, Invalid
 from harness_site.text import clean
-from runs import images, registry, textfile, truncate
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import images, registry, truncate
+from runs.toolkit.tool import Args, Call, Result, Tier
+from runs.workspace import textfile
 
 MAX_TAGS = 60_000
 """Converting takes seconds beyond this."""

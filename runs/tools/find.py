@@ -5,10 +5,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site.text import shorten
-from runs import registry
 from runs.agent.session import RunSession
-from runs.search import tool_search
-from runs.tool import Args, Call, Tier
+from runs.toolkit import registry
+from runs.toolkit.search import tool_search
+from runs.toolkit.tool import Args, Call, Tier
 
 MAX_FOUND = 5
 

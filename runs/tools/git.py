@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from harness_site.errors import Invalid
-from runs import registry, truncate
-from runs.paths import Root
-from runs.sandbox import git
-from runs.tool import Args, Call, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Call, Tier
+from runs.workspace.paths import Root
+from runs.workspace.sandbox import git
 
 MAX_BLAME_LINES = 400
 MAX_BLAME_COMMITS = 20

@@ -10,8 +10,9 @@ from typing import Annotated, BinaryIO
 from msgspec import Meta
 
 from harness_site.errors import Invalid
-from runs import images, paths, registry, textfile, truncate
-from runs.tool import Args, Call, Result, Tier
+from runs.toolkit import images, registry, truncate
+from runs.toolkit.tool import Args, Call, Result, Tier
+from runs.workspace import paths, textfile
 
 MAX_LINE_CHARACTERS = 2_000
 MAX_ENTRIES = 500

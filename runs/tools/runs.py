@@ -6,15 +6,18 @@ import msgspec
 
 from harness_site.caller import Scope
 from harness_site.db import db
-from runs import registry, services, watch, wire
+from runs import shapes
 from runs.models import Run
-from runs.questions import question_answer
-from runs.tool import Call, Handler, Tier
+from runs.services.questions import question_answer
+from runs.services.runs import run_cancel, run_continue, run_get, run_list, run_start, run_steer
+from runs.services.status import run_page, run_started, run_status, run_wait
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Handler, Tier
 
 
 def _run_tool(handler: Handler, *, changes: bool) -> Handler:
     return registry.tool(
-        description=wire.DESCRIPTIONS[handler.__name__],
+        description=shapes.DESCRIPTIONS[handler.__name__],
         catalog=False,
         tags=("runs",),
         tier=Tier.CAUTION if changes else Tier.SAFE,
@@ -28,52 +31,52 @@ changes = partial(_run_tool, changes=True)
 
 
 @changes
-async def start_run(call: Call, args: wire.RunRequest) -> wire.Started:
-    return watch.run_started(await db(services.run_start, caller=call.caller, request=args))
+async def start_run(call: Call, args: shapes.RunRequest) -> shapes.Started:
+    return run_started(await db(run_start, caller=call.caller, request=args))
 
 
 @reads
-async def get_run_status(call: Call, args: wire.StatusArgs) -> wire.RunStatus:
-    return await watch.run_status(caller=call.caller, run_id=args.run_id, output_offset=args.output_offset)
+async def get_run_status(call: Call, args: shapes.StatusArgs) -> shapes.RunStatus:
+    return await run_status(caller=call.caller, run_id=args.run_id, output_offset=args.output_offset)
 
 
 @reads
-async def wait_for_run(call: Call, args: wire.WaitArgs) -> wire.RunStatus:
+async def wait_for_run(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
     seconds = args.seconds(call.max_wait_seconds)
     async with call.session.awaiting_work():
-        return await watch.run_wait(caller=call.caller, run_id=args.run_id, seconds=seconds)
+        return await run_wait(caller=call.caller, run_id=args.run_id, seconds=seconds)
 
 
 @changes
-async def continue_run(call: Call, args: wire.ContinueArgs) -> wire.Started:
-    run = await db(services.run_get, caller=call.caller, run_id=args.run_id, scope=Scope.RUNS_WRITE)
+async def continue_run(call: Call, args: shapes.ContinueArgs) -> shapes.Started:
+    run = await db(run_get, caller=call.caller, run_id=args.run_id, scope=Scope.RUNS_WRITE)
     if run.status == Run.Status.WAITING_FOR_USER:
         await db(question_answer, caller=call.caller, run_id=run.id, answers=args.prompt)
         run.status = Run.Status.RUNNING
     else:
-        run = await db(services.run_continue, caller=call.caller, run_id=run.id, prompt=args.prompt, queue=True)
-    return watch.run_started(run)
+        run = await db(run_continue, caller=call.caller, run_id=run.id, prompt=args.prompt, queue=True)
+    return run_started(run)
 
 
 @reads
-async def list_runs(call: Call, args: wire.ListRunsArgs) -> wire.RunPage:
-    page = await db(services.run_list, caller=call.caller, **msgspec.structs.asdict(args))
-    return wire.run_page_fit(watch.run_page(*page))
+async def list_runs(call: Call, args: shapes.ListRunsArgs) -> shapes.RunPage:
+    page = await db(run_list, caller=call.caller, **msgspec.structs.asdict(args))
+    return shapes.run_page_fit(run_page(*page))
 
 
 @changes
-async def steer_run(call: Call, args: wire.SteerArgs) -> wire.Acknowledged:
-    await db(services.run_steer, caller=call.caller, run_id=args.run_id, message=args.message)
-    return wire.Acknowledged("accepted", args.run_id)
+async def steer_run(call: Call, args: shapes.SteerArgs) -> shapes.Acknowledged:
+    await db(run_steer, caller=call.caller, run_id=args.run_id, message=args.message)
+    return shapes.Acknowledged("accepted", args.run_id)
 
 
 @changes
-async def submit_user_input(call: Call, args: wire.InputArgs) -> wire.Acknowledged:
+async def submit_user_input(call: Call, args: shapes.InputArgs) -> shapes.Acknowledged:
     await db(question_answer, caller=call.caller, run_id=args.run_id, answers=args.input)
-    return wire.Acknowledged("accepted", args.run_id)
+    return shapes.Acknowledged("accepted", args.run_id)
 
 
 @changes
-async def cancel_run(call: Call, args: wire.RunRef) -> wire.Acknowledged:
-    await db(services.run_cancel, caller=call.caller, run_id=args.run_id)
-    return wire.Acknowledged("cancelling", args.run_id)
+async def cancel_run(call: Call, args: shapes.RunRef) -> shapes.Acknowledged:
+    await db(run_cancel, caller=call.caller, run_id=args.run_id)
+    return shapes.Acknowledged("cancelling", args.run_id)

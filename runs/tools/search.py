@@ -16,10 +16,11 @@ from harness_site.caller import Caller
 from harness_site.config import MIB, config
 from harness_site.errors import Invalid, NotFound, TooLarge
 from harness_site.text import excerpt
-from runs import paths, registry, textfile, truncate
-from runs.paths import Root
-from runs.sandbox import Finished, git
-from runs.tool import Args, Call, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Call, Tier
+from runs.workspace import paths, textfile
+from runs.workspace.paths import Root
+from runs.workspace.sandbox import Finished, git
 
 MAX_FILES = 500
 MAX_LINE_CHARACTERS = 500

@@ -9,8 +9,9 @@ from msgspec import Meta
 
 from harness_site.errors import NotFound
 from harness_site.text import shorten
-from runs import registry, skills, truncate
-from runs.tool import Args, Call, Tier
+from runs.toolkit import registry, truncate
+from runs.toolkit.tool import Args, Call, Tier
+from runs.workspace import skills
 
 MAX_FILES_NAMED = 50
 

@@ -66,7 +66,7 @@ def _run(run_id, steps):
     from conversations.models import Conversation
     from harness_site.caller import HOME_CALLER
     from runs.models import Run
-    from runs.wire import RunRequest
+    from runs.shapes import RunRequest
 
     prompt, now = f"Fix the {COMMON_WORD} for ticket0", timezone.now()
     turns = [Turn(role="user", content=prompt)]

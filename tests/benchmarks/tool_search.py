@@ -11,9 +11,9 @@ from pathlib import Path
 
 import django
 
-from runs import registry
-from runs.embedding import embed
-from runs.search import tool_search
+from runs.toolkit import registry
+from runs.toolkit.embedding import embed
+from runs.toolkit.search import tool_search
 from tests.benchmarks.rig import Row, p95
 from tests.support.needs import shared
 from tests.support.tools import tools_of

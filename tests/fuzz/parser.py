@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["harness_site", "conversations", "runs"
     os.environ["HF_HUB_OFFLINE"] = "1"
     from harness_site.commands import database_prepare
     from harness_site.text import clean
-    from runs import registry
+    from runs.toolkit import registry
     from tests.fuzz import targets
 
     registry.built_in()

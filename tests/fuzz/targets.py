@@ -13,9 +13,9 @@ from mcp_gateway.server.connection import Channel, Client, Connection, member
 from mcp_gateway.server.local import LocalServer
 from mcp_gateway.server.session import HostSession
 from recipes import variables
-from runs.names import tool_resolve
-from runs.patch.apply import patched
-from runs.patch.parse import parse
+from runs.toolkit.names import tool_resolve
+from runs.workspace.patch.apply import patched
+from runs.workspace.patch.parse import parse
 
 # None of these starts a program or opens a connection, and nothing executes the runs that they queue.
 HARMLESS = frozenset(f"harness.{name}" for name in (*surfaces.RUNS.tools, "wh_call", "wh_cortex"))

@@ -13,7 +13,7 @@ from django.db.transaction import atomic
 
 from harness_site.config import CHECKOUT, config
 from harness_site.models import ApiKey
-from runs.workspaces import workspace_default
+from runs.workspace.workspaces import workspace_default
 from tests.support.daemon import BIN, eventually
 from tests.support.needs import only_embedded
 

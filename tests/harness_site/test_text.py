@@ -9,7 +9,7 @@ from harness_site.errors import Invalid
 from harness_site.schemas import parser_for, unwrap
 from harness_site.text import json_decode
 from recipes.plans import Definition, Step
-from runs.wire import RunRequest
+from runs.shapes import RunRequest
 
 awkward = st.text(st.sampled_from(["\\", "u", "d", "8", "0", '"', "\0", "\ud800", "\udc00", "😀", "é", "\u2028"]))
 

@@ -12,7 +12,7 @@ from harness_site.caller import HOME_CALLER
 from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Client, Connection
 from mcp_gateway.server.protocol import CAPABILITIES_KEY, CLIENT_KEY, VERSION_KEY, Server
-from runs.tool import Session
+from runs.toolkit.tool import Session
 from tests.support.hosts import WAYS
 from tests.support.mcp_schemas import STATELESS
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness_site.text import new_id
 from mcp_gateway.envelopes import fit
-from runs.wire import MAX_RESULT_BYTES, size
+from runs.shapes import MAX_RESULT_BYTES, size
 from tests.support import model_server as turns
 from tests.support.gateway import Gateway, step, unique
 from tests.support.hosts import connect_to

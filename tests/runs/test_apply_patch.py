@@ -8,9 +8,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from harness_site.errors import HarnessError
-from runs.patch.apply import patched
-from runs.patch.parse import parse
-from runs.textfile import split_lines
+from runs.workspace.patch.apply import patched
+from runs.workspace.patch.parse import parse
+from runs.workspace.textfile import split_lines
 from tests.support.file_tools import tools_in
 from tests.support.trees import tree
 

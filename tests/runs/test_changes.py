@@ -10,8 +10,8 @@ import msgspec
 import pytest
 
 from harness_site.config import config
-from runs.changes import stillness, versions, watches
-from runs.changes.shadow import QUICKLY_SCANNED_FILES
+from runs.workspace.changes import stillness, versions, watches
+from runs.workspace.changes.shadow import QUICKLY_SCANNED_FILES
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.needs import need

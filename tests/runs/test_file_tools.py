@@ -12,7 +12,8 @@ from PIL import Image
 
 from harness_site.config import config
 from harness_site.errors import Forbidden, HarnessError, Invalid, NotFound
-from runs import paths, truncate
+from runs.toolkit import truncate
+from runs.workspace import paths
 from tests.support.file_tools import tools_in
 from tests.support.model_server import call, say
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from runs.schedules import next_time
+from runs.services.schedules import next_time
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 

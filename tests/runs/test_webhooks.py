@@ -6,7 +6,7 @@ import pytest
 
 from harness_site.caller import HOME_CALLER
 from harness_site.errors import HarnessError
-from runs.webhooks import webhook_check
+from runs.notify.webhooks import webhook_check
 from tests.support.daemon import eventually
 from tests.support.model_server import TURN_COST
 from tests.support.web_server import web_server

@@ -1,6 +1,6 @@
 from harness_site.caller import HOME_CALLER, Permissions
-from runs import registry
-from runs.tool import Call, Session
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Session
 
 
 def tools_in(workspace, **permissions):

@@ -1,4 +1,4 @@
-from runs.tool import Tier, Tool
+from runs.toolkit.tool import Tier, Tool
 
 
 def tools_of(descriptions):

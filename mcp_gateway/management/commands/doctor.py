@@ -6,7 +6,7 @@ from django.core.management import CommandError
 from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from mcp_gateway.doctor.checks import findings
-from runs.supervisor import supervise
+from runs.worker.supervisor import supervise
 
 
 class Command(HarnessCommand):

@@ -9,11 +9,11 @@ from harness_site.errors import Invalid, NotFound
 from harness_site.models import ApiKey
 from harness_site.text import printable
 from mcp_gateway.apps.servers import server_get, server_readers
-from runs import registry
-from runs.grants import grant_give, grant_revoke
 from runs.models import Grant
-from runs.names import tool_resolve
-from runs.tool import HARNESS_APP
+from runs.policy.grants import grant_give, grant_revoke
+from runs.toolkit import registry
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import HARNESS_APP
 from runs.tools.bash import UNCONFINED_GRANT
 
 # What a tool asks under a name of its own.

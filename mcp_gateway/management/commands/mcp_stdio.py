@@ -11,8 +11,8 @@ from mcp_gateway.server import launch, stdio, surfaces
 from mcp_gateway.server.connection import Connection
 from mcp_gateway.server.local import LocalServer
 from mcp_gateway.server.session import HostSession
-from runs.supervisor import supervise
-from runs.workspaces import workspace_default
+from runs.worker.supervisor import supervise
+from runs.workspace.workspaces import workspace_default
 
 
 class Command(HarnessCommand):

@@ -18,7 +18,7 @@ from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.importing import host_entries_read, spec_of_host_entry
 from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_parse
 from mcp_gateway.hosts.table import HOSTS, Machine
-from runs.tool import Tier
+from runs.toolkit.tool import Tier
 
 TIERS = [tier.value for tier in Tier]
 

@@ -20,10 +20,10 @@ from recipes.files import file_read
 from recipes.management.params import params_parse
 from recipes.models import Job
 from recipes.plans import Plan
-from recipes.wire import job_view
-from runs import terminal
+from recipes.shapes import job_view
+from runs.management import terminal
 from runs.models import Run
-from runs.supervisor import spawn, supervise
+from runs.worker.supervisor import spawn, supervise
 
 
 class Command(HarnessCommand):

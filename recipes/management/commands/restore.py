@@ -12,8 +12,8 @@ from harness_site.errors import Conflict
 from recipes import files
 from recipes.jobs import job_cancel
 from recipes.models import Job, Recipe
-from runs.lifecycle import run_interrupt
 from runs.models import Run
+from runs.services.lifecycle import run_interrupt
 
 
 class Command(HarnessCommand):

@@ -11,9 +11,9 @@ from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
 from recipes.management.params import params_parse
 from recipes.services import recipe_get
-from runs import schedules
 from runs.models import Schedule
-from runs.workspaces import workspace_add, workspace_resolve
+from runs.services import schedules
+from runs.workspace.workspaces import workspace_add, workspace_resolve
 
 
 class Command(HarnessCommand):

@@ -3,8 +3,8 @@ from typing import Any
 
 from harness_site import home
 from harness_site.commands import HarnessCommand
-from runs.approvals import Remember, approval_approve, approval_describe, owner_of
 from runs.models import Approval
+from runs.policy.approvals import Remember, approval_approve, approval_describe, owner_of
 
 
 class Command(HarnessCommand):

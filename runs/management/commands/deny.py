@@ -3,7 +3,7 @@ from typing import Any
 
 from harness_site.commands import HarnessCommand
 from harness_site.text import clean
-from runs.approvals import approval_deny, approval_describe, owner_of
+from runs.policy.approvals import approval_deny, approval_describe, owner_of
 
 
 class Command(HarnessCommand):

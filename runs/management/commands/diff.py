@@ -5,8 +5,8 @@ from typing import Any
 from harness_site.caller import owner
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
-from runs import terminal
-from runs.changes.diff import DiffQuery, run_diff
+from runs.management import terminal
+from runs.services.diff import DiffQuery, run_diff
 
 
 class Command(HarnessCommand):

@@ -13,13 +13,13 @@ from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_text, printable
-from runs import terminal
+from runs.management import terminal
 from runs.models import Run
-from runs.reports import RunDetail
-from runs.services import run_cancel, run_get, run_start
-from runs.supervisor import spawn, supervise
-from runs.wire import RunRequest
-from runs.workspaces import workspace_check
+from runs.services.reports import RunDetail
+from runs.services.runs import run_cancel, run_get, run_start
+from runs.shapes import RunRequest
+from runs.worker.supervisor import spawn, supervise
+from runs.workspace.workspaces import workspace_check
 
 PERMISSIONS = {
     "sandbox": "local frees commands from the sandbox; unrestricted frees the file tools too.",

@@ -18,9 +18,9 @@ from harness_site.engines import scale_out_require
 from harness_site.errors import HarnessError
 from harness_site.login import login_link_create
 from harness_site.serving import server
-from runs import registry
-from runs.supervisor import supervise_until_stopped
-from runs.workspaces import workspace_default
+from runs.toolkit import registry
+from runs.worker.supervisor import supervise_until_stopped
+from runs.workspace.workspaces import workspace_default
 
 
 class Command(HarnessCommand):

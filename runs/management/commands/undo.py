@@ -6,8 +6,8 @@ from typing import Any
 from harness_site.caller import owner
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
-from runs.changes.undo import Undone, run_undo
-from runs.supervisor import supervise
+from runs.services.undo import Undone, run_undo
+from runs.worker.supervisor import supervise
 
 
 class Command(HarnessCommand):

@@ -3,8 +3,8 @@ from typing import Any
 
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.engines import scale_out_require
-from runs import registry
-from runs.supervisor import supervise_until_stopped
+from runs.toolkit import registry
+from runs.worker.supervisor import supervise_until_stopped
 
 
 class Command(HarnessCommand):

@@ -5,7 +5,7 @@ from harness_site import home
 from harness_site.caller import DEFAULT_TENANT, owner
 from harness_site.commands import HarnessCommand
 from runs.models import Workspace
-from runs.workspaces import workspace_add, workspace_remove
+from runs.workspace.workspaces import workspace_add, workspace_remove
 
 
 class Command(HarnessCommand):

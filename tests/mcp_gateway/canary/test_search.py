@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from runs.embedding import HAS_RUNTIME
-from runs.search import tool_search
+from runs.toolkit.embedding import HAS_RUNTIME
+from runs.toolkit.search import tool_search
 from tests.mcp_gateway.canary.conftest import Gateway
 from tests.support.model_server import call, say
 from tests.support.tools import tools_of

@@ -6,8 +6,9 @@ import psutil
 import pytest
 
 from harness_site.caller import HOME_CALLER, Permissions
-from runs import registry, sandbox
-from runs.tool import Call, Result, Session
+from runs.toolkit import registry
+from runs.toolkit.tool import Call, Result, Session
+from runs.workspace import sandbox
 from tests.support.needs import need
 
 

@@ -11,11 +11,12 @@ import pytest
 from harness_site import bus, home
 from harness_site.config import config
 from harness_site.db import db
-from runs import registry, sandbox
 from runs.models import Workspace
-from runs.sandbox import machine, seatbelt
-from runs.tool import Call
-from runs.workspaces import WORKSPACES_TOPIC
+from runs.toolkit import registry
+from runs.toolkit.tool import Call
+from runs.workspace import sandbox
+from runs.workspace.sandbox import machine, seatbelt
+from runs.workspace.workspaces import WORKSPACES_TOPIC
 from tests.runs.sandbox.conftest import git, repository, write
 from tests.support.needs import need_program
 

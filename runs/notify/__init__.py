@@ -1,0 +1,1 @@
+"""How others hear of a run: its event log, webhooks and notifications."""

@@ -1,0 +1,58 @@
+"""Desktop notifications, where there is a desktop."""
+
+import asyncio
+import html
+import logging
+import os
+import shutil
+import subprocess
+import sys
+
+from harness_site.config import config, desktop_address
+from harness_site.errors import Unavailable
+from harness_site.text import shorten
+from runs.worker.supervisor import spawn
+
+logger = logging.getLogger(__name__)
+
+_APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
+
+
+def environment() -> dict[str, str]:
+    """What a program needs to find the desktop, and no secret."""
+    return desktop_address() | {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
+
+
+def _command(title: str, body: str) -> list[str] | None:
+    """The text is passed as arguments, so that it is never read as a script, an option or markup."""
+    if sys.platform == "darwin":
+        return ["osascript", "-e", _APPLESCRIPT, "--", title, body]
+    if desktop_address() and shutil.which("notify-send"):
+        return ["notify-send", "--app-name=Harness", "--", title, html.escape(body, quote=False).replace("\\", "\\\\")]
+    return None
+
+
+async def show(title: str, body: str) -> None:
+    if not (command := _command(shorten(title, 100), shorten(body, 400))):
+        raise Unavailable("There is no desktop to notify here. On Linux it takes a desktop session and notify-send.")
+    variables = environment()
+    try:
+        await asyncio.to_thread(
+            subprocess.run, command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
+        )
+    except subprocess.SubprocessError as error:
+        reason = (getattr(error, "stderr", None) or b"no answer").decode(errors="replace").strip()
+        raise Unavailable(f"The desktop did not take the notification: {reason}") from None
+
+
+def notify(title: str, body: str) -> None:
+    """Tell the person if that is possible, without waiting."""
+
+    async def attempt() -> None:
+        try:
+            await show(title, body)
+        except Unavailable as error:
+            logger.debug("%s", error)
+
+    if config.desktop_notifications and _command("", ""):
+        spawn(attempt())

@@ -1,0 +1,1 @@
+"""What a call may do: approvals, grants, the audit log and budgets."""

@@ -1,0 +1,244 @@
+"""Ask a person whether one call may go on, and take their answer."""
+
+import logging
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from harness_site import bus, home
+from harness_site.caller import Caller, Scope, owner
+from harness_site.config import config
+from harness_site.db import db, transaction
+from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
+from harness_site.paging import newest_first
+from harness_site.text import json_text, new_id, printable
+from runs.models import Approval, Run
+from runs.notify import desktop
+from runs.notify.events import status_topic
+from runs.policy.grants import grant_give
+from runs.shapes import ApprovalView
+from runs.toolkit.tool import HARNESS_APP, Call, Tier
+
+logger = logging.getLogger(__name__)
+
+Status = Approval.Status
+Remember = Approval.Remember
+
+
+@dataclass(frozen=True, kw_only=True)
+class Need:
+    """What a person must agree to."""
+
+    tool: str
+    app: str = HARNESS_APP
+    tier: Tier
+    arguments: Any
+    reason: str
+    grant: str = ""
+    fingerprint: str = ""
+    is_remembered: bool = False
+    fix: str = ""
+    """The command that would allow it beforehand."""
+
+
+class ConsentDenied(Forbidden):
+    code = "consent_denied"
+
+
+class ConsentNeeded(Exception):
+    """Raised instead of asking when `Call.consent` is "raise". Nothing has been stored or done."""
+
+
+def approval_topic(approval_id: str) -> str:
+    return f"approval:{approval_id}"
+
+
+async def approval_obtain(call: Call, need: Need) -> Approval:
+    """Return once a person has said yes, or raise `ConsentDenied`. After a crash, it finds the same approval."""
+    if call.consent == "deny" or call.caller.unattended:
+        fix = f" To allow it beforehand, a person can run: {need.fix}" if need.fix else ""
+        raise ConsentDenied(f"Not done: it needs a person's consent, and nobody was asked. {need.reason}{fix}")
+    if call.consent == "raise":
+        raise ConsentNeeded
+    approval = await call.session.write(lambda: _open(call, need))
+    with bus.listen(approval_topic(approval.id)) as listener:
+        async with call.session.awaiting_approval(call, approval.id):
+            await db(approval.refresh_from_db)
+            if approval.status == Status.PENDING:
+                logger.info("%s waits for approval of %s: %s", approval.asked_by, need.tool, approval.admin_url)
+                desktop.notify("Harness needs your approval", need.reason)
+            while approval.status == Status.PENDING:
+                await listener.wait_until(approval.expires_at)
+                if timezone.now() >= approval.expires_at:
+                    await approvals_expire()
+                await db(approval.refresh_from_db)
+            if approval.status == Status.DENIED:
+                raise ConsentDenied(f"The person denied this. {approval.answer or 'Do not try it again.'}")
+            if approval.status != Status.APPROVED:
+                raise ConsentDenied("Not done: the request for approval went unanswered.")
+    return approval
+
+
+def _open(call: Call, need: Need) -> Approval:
+    approval, _ = Approval.objects.get_or_create(
+        asked_by=call.session.id,
+        call_id=call.id,
+        defaults={
+            "id": new_id("appr"),
+            "tenant": call.caller.tenant,
+            "key": call.caller.key,
+            "lineage": " ".join(call.caller.lineage),
+            "expires_at": timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds),
+            **{name: value for name, value in vars(need).items() if name != "fix"},
+        },
+    )
+    if (approval.tool, approval.arguments, approval.fingerprint) != (need.tool, need.arguments, need.fingerprint):
+        # The call has changed across a restart, and the old answer does not cover it.
+        approval.delete()
+        return _open(call, need)
+    _show_in_runs(approval)
+    bus.publish(approval_topic(approval.id))
+    return approval
+
+
+def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
+    """What a run, job or connection waits for, a run's subagents and jobs included."""
+    pending = Approval.objects.filter(status=Status.PENDING)
+    return pending.filter(Q(asked_by=waiter_id) | Q(lineage__contains=waiter_id)).order_by("id")
+
+
+def _show_in_runs(approval: Approval) -> None:
+    """Runs' statuses change with the approval, so that whoever has just answered never reads the old one."""
+    for run_id in approval.lineage.split():
+        if approvals_pending(run_id).exists():
+            Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
+        else:
+            Run.objects.filter(id=run_id, status=Run.Status.WAITING_FOR_APPROVAL).update(status=Run.Status.RUNNING)
+        bus.publish(status_topic(run_id))
+
+
+@transaction()
+def _close(approvals: QuerySet[Approval], status: Status, **answer: str) -> int:
+    closed = 0
+    for approval in approvals.filter(status=Status.PENDING).defer("arguments"):
+        still_pending = Approval.objects.filter(id=approval.id, status=Status.PENDING)
+        closed += still_pending.update(status=status, decided_at=timezone.now(), **answer)
+        _show_in_runs(approval)
+        bus.publish(approval_topic(approval.id))
+    return closed
+
+
+async def approvals_expire() -> None:
+    overdue = Approval.objects.filter(status=Status.PENDING, expires_at__lte=timezone.now())
+    if await db(overdue.exists):
+        await db(_close, overdue, Status.EXPIRED)
+
+
+def approvals_withdraw(asked_by: str, **only: str) -> None:
+    """Whoever asked has ended, and no longer wants an answer."""
+    _close(Approval.objects.filter(asked_by=asked_by, **only), Status.WITHDRAWN)
+
+
+def _reader_check(caller: Caller) -> None:
+    if not caller.can(Scope.APPROVE):
+        caller.require(Scope.RUNS_READ)
+
+
+def approval_get(*, caller: Caller, approval_id: str) -> Approval:
+    """By its own id, or by that of a run or job with exactly one pending."""
+    _reader_check(caller)
+    if approval := Approval.objects.filter(id=approval_id, tenant=caller.tenant).first():
+        return approval
+    is_whole_id = len(approval_id) >= len(new_id("job"))
+    pending = list(approvals_pending(approval_id).filter(tenant=caller.tenant)) if is_whole_id else []
+    if len(pending) > 1:
+        raise Conflict(f"{approval_id} waits for several approvals. Name one: {', '.join(a.id for a in pending)}.")
+    if not pending:
+        raise NotFound(f"{approval_id!r} is no approval, nor a run or job that waits for one.")
+    return pending[0]
+
+
+def approval_list(*, caller: Caller, status: str, limit: int, cursor: str = "") -> tuple[list[Approval], str | None]:
+    _reader_check(caller)
+    approvals = Approval.objects.filter(tenant=caller.tenant)
+    return newest_first(approvals.filter(status=status) if status else approvals, limit=limit, cursor=cursor)
+
+
+@transaction()
+def approval_approve(*, caller: Caller, approval_id: str, remember: str = Remember.ONCE, by: str = "") -> Approval:
+    """`by` names the person, where the key does not."""
+    approval = _decide(caller, approval_id, Status.APPROVED, decided_by=by or caller.key)
+    if remember != Remember.ONCE and not approval.grant:
+        raise Invalid(f"This kind of call to {approval.tool} is asked each time. Approve it once.")
+    terms = {"key": approval.key, "tool": approval.grant, "fingerprint": approval.fingerprint, "given_by": by}
+    if remember != Remember.ONCE:
+        # For "always" too: a run's own approval policy overrides the key's grants, and only this quiets it.
+        grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)
+    if remember == Remember.ALWAYS or (remember == Remember.ONCE and approval.is_remembered):
+        grant_give(caller=caller, only_for="", **terms)
+    return approval
+
+
+def _outermost_asker(approval: Approval) -> str:
+    """A run that has ended, as a schedule's maker has, would never end a grant that is given for it."""
+    active = Run.objects.filter(id__in=approval.lineage.split(), status__in=Run.UNFINISHED)
+    return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
+
+
+@transaction()
+def approval_deny(*, caller: Caller, approval_id: str, reason: str = "", by: str = "") -> Approval:
+    return _decide(caller, approval_id, Status.DENIED, decided_by=by or caller.key, answer=reason)
+
+
+def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> Approval:
+    if not caller.can(Scope.APPROVE):
+        raise Forbidden(
+            f"The key {caller.key!r} lacks the approve scope. A person can answer in the admin, "
+            f"or with: {home.command('deny' if status == Status.DENIED else 'approve', approval_id)}",
+            code="insufficient_scope",
+        )
+    approval = approval_get(caller=caller, approval_id=approval_id)
+    if not _close(Approval.objects.filter(id=approval.id, expires_at__gt=timezone.now()), status, **answer):
+        state = Status.EXPIRED if approval.status == Status.PENDING else approval.status
+        raise Conflict(f"Approval {approval.id} is already {state}.", code="approval_not_pending")
+    approval.refresh_from_db()
+    return approval
+
+
+def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
+    # A job's arguments may hold a vault value, which is for the eyes of whoever decides.
+    is_a_runs_own = approval.lineage.endswith(approval.asked_by)
+    return ApprovalView(
+        id=approval.id,
+        status=approval.status,
+        tool=approval.tool,
+        tier=approval.tier,
+        arguments=approval.arguments if is_a_runs_own or caller.can(Scope.APPROVE) else None,
+        reason=approval.reason,
+        key=approval.key,
+        asked_by=approval.asked_by,
+        created_at=approval.created_at,
+        expires_at=approval.expires_at,
+        admin_url=approval.admin_url,
+        command=home.command("approve", approval.id),
+        can_answer=caller.can(Scope.APPROVE),
+    )
+
+
+def approval_describe(approval: Approval) -> str:
+    """For a terminal, whole, and with nothing in it that could hide a part of what is asked."""
+    lines = [
+        f"{approval.id}: {approval.tool}, for {approval.asked_by} (key {approval.key})",
+        f"  {approval.reason}",
+        f"  {json_text(approval.arguments)}",
+    ]
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+
+
+def owner_of(approval_id: str) -> Caller:
+    """The machine's owner, as a member of the tenant whose approval, run or job this is."""
+    approval = Approval.objects.filter(id=approval_id).first() or approvals_pending(approval_id).first()
+    return owner(approval.tenant) if approval else owner()

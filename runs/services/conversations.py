@@ -1,0 +1,130 @@
+"""What is done to a conversation as a whole, and must take its runs into account."""
+
+import asyncio
+import logging
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from conversations.compaction import compact, tokens_used
+from conversations.history import history_load
+from conversations.models import Conversation
+from conversations.prices import pricing_get
+from conversations.providers import model_resolve
+from conversations.services import conversation_get
+from harness_site import bus
+from harness_site.caller import Caller, Scope
+from harness_site.db import db, transaction
+from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
+from runs import shapes
+from runs.models import Run
+from runs.policy import budget
+from runs.services.runs import run_get, run_get_to_direct, size_check, steer_post
+from runs.services.status import CHANGED_TOPIC
+from runs.worker.supervisor import spawn
+from runs.workspace.changes import storage
+
+logger = logging.getLogger(__name__)
+
+DELETE_BATCH = 50
+
+_compacting: dict[tuple[Caller, str], asyncio.Future[shapes.Compacted | HarnessError]] = {}
+
+
+def _latest_run(caller: Caller, conversation_id: str) -> Run | None:
+    caller.require(Scope.RUNS_WRITE)
+    run = conversation_get(caller=caller, conversation_id=conversation_id).runs.order_by("id").last()
+    return run and run_get_to_direct(caller=caller, run_id=run.id)
+
+
+async def conversation_compact(
+    *, caller: Caller, conversation_id: str, keep_from_step: int | None = None, summary: str = ""
+) -> shapes.Compacted:
+    """Summarise the older messages for the model. An active run picks that up before its next step."""
+    size_check(summary, "summary")
+    run = await db(_latest_run, caller, conversation_id)
+    model = model_resolve(run.model if run else "")
+    if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
+        raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
+    before, pricing = await db(history_load, conversation_id), await pricing_get(model)
+    turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary)
+
+    @transaction()
+    def settle() -> int:
+        if turn and turn.model:
+            budget.spend_store(budget.spend_of(turn, pricing, before), model=model.name, ancestors=caller.lineage)
+        if turn and (active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first()):
+            steer_post(active, "")
+        return len(history_load(conversation_id))
+
+    return shapes.Compacted(conversation_id, bool(turn), len(before), await db(settle), turn.cost_usd if turn else 0)
+
+
+async def conversation_compact_within(
+    *, caller: Caller, conversation_id: str, seconds: float | None
+) -> shapes.Compacted:
+    """For a caller that may not wait. The summary is paid for either way, so it goes on, and a second call joins it."""
+
+    async def work(outcome: asyncio.Future[shapes.Compacted | HarnessError]) -> None:
+        try:
+            outcome.set_result(await conversation_compact(caller=caller, conversation_id=conversation_id))
+        except HarnessError as error:
+            logger.info("A conversation was not compacted: %s", error.message)
+            outcome.set_result(error)
+        finally:
+            del _compacting[caller, conversation_id]
+            if not outcome.done():
+                outcome.set_result(internal_error())
+
+    if not (outcome := _compacting.get((caller, conversation_id))):
+        outcome = _compacting[caller, conversation_id] = asyncio.get_running_loop().create_future()
+        spawn(work(outcome), "a compaction")
+    await asyncio.wait([outcome], timeout=seconds)
+    if not outcome.done():
+        note = "The model is still writing the summary. It takes effect by itself, so there is no need to call again."
+        return shapes.Compacted(conversation_id, False, None, None, None, timed_out=True, next=note)
+    if isinstance(result := outcome.result(), HarnessError):
+        raise result
+    return result
+
+
+async def run_context(*, caller: Caller, run_id: str) -> shapes.Context:
+    """How full the model's window is, for the run's conversation as it stands."""
+    run = await db(run_get, caller=caller, run_id=run_id)
+    turns = await db(history_load, run.conversation_id)
+    window = (await pricing_get(model_resolve(run.model))).context_window
+    used = tokens_used(turns)
+    is_compacted = bool(turns) and turns[0].role == "summary"
+    return shapes.Context(len(turns), used, window, round(100 * used / window, 1), is_compacted)
+
+
+def conversation_delete(*, caller: Caller, conversation_id: str) -> None:
+    caller.require(Scope.RUNS_WRITE)
+    conversation = conversation_get(caller=caller, conversation_id=conversation_id)
+    if not _delete_idle(Conversation.objects.filter(id=conversation.id)):
+        raise Conflict(f"Conversation {conversation.id} has an active run. Cancel it first.", code="run_active")
+
+
+def conversation_cleanup(*, caller: Caller, max_age_days: float) -> int:
+    """Delete the tenant's conversations, with their runs, that have not been used for that long."""
+    caller.require(Scope.RUNS_WRITE)
+    if not 0 < max_age_days <= 36_500:
+        raise Invalid("max_age_days must be more than 0, and at most 36500.")
+    before = timezone.now() - timedelta(days=max_age_days)
+    old, deleted = Conversation.objects.filter(tenant=caller.tenant, updated_at__lt=before), 0
+    while count := _delete_idle(old):
+        deleted += count
+    return deleted
+
+
+def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
+    """One short transaction's worth."""
+    with transaction():
+        idle = conversations.exclude(runs__status__in=Run.UNFINISHED).select_for_update()
+        ids = list(idle.values_list("id", flat=True)[:DELETE_BATCH])
+        Conversation.objects.filter(id__in=ids).delete()
+        bus.publish(CHANGED_TOPIC)
+    storage.conversations_forget(ids)
+    return len(ids)

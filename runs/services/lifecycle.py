@@ -1,0 +1,102 @@
+"""How a run ends, and all that follows from it, in one transaction."""
+
+import msgspec
+
+from conversations.models import Conversation
+from harness_site import bus, db
+from harness_site.db import query
+from harness_site.errors import internal_error
+from runs.models import Question, Run, Steer
+from runs.notify.events import conversation_topic, event_next, events_store, status_topic
+from runs.notify.webhooks import delivery_queue
+from runs.policy import budget
+from runs.policy.approvals import approvals_withdraw
+from runs.policy.grants import grants_end
+from runs.worker import leases
+
+StopReason = Run.StopReason
+STATUS_AFTER = {
+    StopReason.FINISHED: Run.Status.COMPLETED,
+    StopReason.COST_LIMIT: Run.Status.COMPLETED,
+    StopReason.CANCELLED: Run.Status.CANCELLED,
+}
+
+
+class Ending(msgspec.Struct, frozen=True):
+    reason: StopReason
+    output: str = ""
+    error: str = ""
+
+
+def inbox_topic(run_id: str) -> str:
+    return f"inbox:{run_id}"
+
+
+def run_end_unless_steered(run: Run, ending: Ending) -> None:
+    """No other transaction is open, so a steer has either arrived or will be refused."""
+    steered = f"SELECT 1 FROM {Steer._meta.db_table} WHERE run_id = %s AND text != '' LIMIT 1"
+    if ending.reason != StopReason.FINISHED or not query(steered, run.id):
+        _end(run, ending)
+
+
+def run_interrupt(run_id: str) -> bool:
+    """Cancel a run, unless it has ended. One that has begun is left to its owner, which closes its calls."""
+    unfinished = Run.objects.filter(id=run_id, status__in=Run.UNFINISHED)
+    if not unfinished.update(cancel_requested=True):
+        return False
+    run = unfinished.get()
+    if run.status == Run.Status.QUEUED:
+        run.epoch += 1
+        _end(run, Ending(StopReason.CANCELLED))
+    else:
+        # No longer waiting, so that whoever waits for the end does not return early.
+        unfinished.update(status=Run.Status.RUNNING)
+        bus.publish(inbox_topic(run_id))
+    return True
+
+
+@db.transaction()
+def run_give_up(run_id: str, epoch: int) -> None:
+    """The owner met a fault that the next would meet again, after paying for the same step.
+
+    So the next owner only closes the run's calls and hands over its work. If even that fails, the run just ends.
+    """
+    unfinished = Run.objects.filter(id=run_id, epoch=epoch, status__in=Run.UNFINISHED)
+    if (run := unfinished.first()) and run.error:
+        _end(run, Ending(StopReason.ERROR, error=run.error))
+    else:
+        unfinished.update(error=internal_error().message)
+
+
+def _end(run: Run, ending: Ending) -> None:
+    had_the_turn, now = run.due_at is not None, db.now()
+    budget.delegated_load(run)
+    run.status = STATUS_AFTER.get(ending.reason, Run.Status.FAILED)
+    run.stop_reason, run.output, run.error = ending.reason, ending.output, ending.error
+    run.due_at, run.ended_at, run.updated_at = None, now, now
+    if run.cost_status == Run.CostStatus.PENDING:
+        run.cost_status = Run.CostStatus.AVAILABLE  # No model ever answered, so it cost nothing.
+    outcome = {name: getattr(run, name) for name in ("status", "stop_reason", "output", "cost_usd", "cost_status")}
+    last = event_next(run, f"run.{run.status}", error=run.error or None, **outcome)
+    events_store([last])
+    run.save(
+        update_fields=(
+            *("status", "stop_reason", "output", "error", "cost_status"),
+            *("event_count", "epoch", "due_at", "ended_at", "updated_at"),
+        )
+    )
+    bus.publish(status_topic(run.id), conversation_topic(run.conversation_id))
+
+    grants_end(run.id)
+    if run.request.webhook_url:
+        delivery_queue(run, last.data)
+    if ending.reason != StopReason.FINISHED:
+        approvals_withdraw(run.id)
+        Question.objects.filter(run=run, answers__isnull=True).update(answers={})
+        for child_id in run.subagents.filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
+            run_interrupt(child_id)
+    Conversation.objects.filter(id=run.conversation_id).update(updated_at=now)
+    queued = f"SELECT id FROM {Run._meta.db_table} WHERE conversation_id = %s AND ended_at IS NULL ORDER BY id LIMIT 1"
+    if had_the_turn and (following := query(queued, run.conversation_id)):
+        Run.objects.filter(id=following[0][0]).update(due_at=now)
+        leases.announce(Run)

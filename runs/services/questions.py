@@ -1,0 +1,64 @@
+"""The question that a run waits on, and its answer."""
+
+import msgspec
+
+from harness_site import bus
+from harness_site.caller import Caller
+from harness_site.db import transaction
+from harness_site.errors import Conflict, HarnessError, Invalid
+from harness_site.text import json_decode
+from runs import shapes
+from runs.models import Question, Run
+from runs.notify.events import status_topic
+from runs.policy.approvals import approvals_pending
+from runs.services.runs import run_get_to_direct, text_check
+
+TOOL_NAME = "AskUserQuestion"
+
+
+def question_close(question: Question, answers: dict[str, str]) -> bool:
+    # With the answer, so that whoever gave it never reads the old status.
+    status = Run.Status.WAITING_FOR_APPROVAL if approvals_pending(question.run_id).exists() else Run.Status.RUNNING
+    Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=status)
+    bus.publish(status_topic(question.run_id))
+    return bool(Question.objects.filter(id=question.id, answers__isnull=True).update(answers=answers))
+
+
+def _not_asking(run: Run) -> Conflict:
+    return Conflict(f"Run {run.id} is {run.status}, and has no open question.", code="no_pending_input")
+
+
+def question_pending(run: Run) -> Question:
+    if not (question := run.questions.filter(answers__isnull=True).first()):
+        raise _not_asking(run)
+    return question
+
+
+def question_view(question: Question) -> shapes.PendingInput:
+    return shapes.PendingInput(question.run_id, question.call_id, TOOL_NAME, question.questions, question.deadline_at)
+
+
+@transaction()
+def question_answer(*, caller: Caller, run_id: str, answers: dict[str, str | list[str]] | str) -> None:
+    """Answer by a map from each question (or its header) to the answer, by that map as JSON, or by free text."""
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    question = question_pending(run)
+    asked = [item.question for item in question.questions]
+    names = {item.header: item.question for item in question.questions if item.header} | {text: text for text in asked}
+    if isinstance(answers, str):
+        answers = _as_map(answers, names) or dict.fromkeys(asked, answers)
+    if not answers or answers.keys() - names.keys():
+        raise Invalid(f"Key each answer by its question: {', '.join(map(repr, asked))}.")
+    texts = {names[name]: ", ".join(value) if isinstance(value, list) else value for name, value in answers.items()}
+    text_check("".join(texts.values()), "The answer")
+    if not question_close(question, texts):
+        raise _not_asking(run)
+
+
+def _as_map(text: str, names: dict[str, str]) -> dict[str, str | list[str]] | None:
+    """Free text that happens to be JSON is still free text, unless its keys are the questions."""
+    try:
+        answers = msgspec.convert(json_decode(text), dict[str, str | list[str]])
+    except (HarnessError, msgspec.ValidationError):
+        return None
+    return answers if answers.keys() <= names.keys() else None

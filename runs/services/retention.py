@@ -1,0 +1,90 @@
+"""Delete what has outlived its use, in pieces so small that live runs do not notice. Conversations always stay."""
+
+import asyncio
+import os
+import shutil
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from django.contrib.sessions.models import Session
+from django.db.models import Exists, OuterRef, QuerySet
+from django.utils import timezone
+
+from harness_site.config import config
+from harness_site.db import db, transaction
+from harness_site.models import LoginLink
+from runs.models import Approval, AuditEntry, Delivery, Event, Run
+from runs.workspace.changes.storage import changes_prune
+
+EVERY_SECONDS = 3600
+ROWS_AT_ONCE = 500
+
+
+def days_ago(days: float) -> datetime:
+    return timezone.now() - timedelta(days=min(days, 36_500))
+
+
+async def rows_delete(rows: QuerySet[Any]) -> None:
+    def delete_some() -> int:
+        if not (some := list(rows.values_list("pk", flat=True)[:ROWS_AT_ONCE])):
+            return 0
+        with transaction():
+            return rows.filter(pk__in=some).only("pk").delete()[0]
+
+    while await db(delete_some):
+        pass
+
+
+async def _events_prune() -> None:
+    """A run keeps its terminal event, which says how it ended and ends any stream."""
+    has_first = Exists(Event.objects.filter(run=OuterRef("id"), seq=0))
+    old = Run.objects.filter(has_first, ended_at__lt=days_ago(config.keep_events_days))
+    for run_id, count in await db(lambda: list(old.values_list("id", "event_count"))):
+        # From the end, so that the first event marks a log that is not yet done with.
+        for start in reversed(range(0, count - 1, ROWS_AT_ONCE)):
+            await db(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=count - 1).delete))
+
+
+def _caches_prune() -> None:
+    """A sandbox's home is touched whenever it is used."""
+    for folder in config.home.glob("cache/" + "[0-9a-f]" * 16):
+        with suppress(FileNotFoundError):
+            if folder.stat().st_mtime < days_ago(config.keep_cache_days).timestamp():
+                # Out of the way first: a command that starts now gets an empty cache, not half of one.
+                folder.rename(folder.with_name(f"{folder.name}.{os.urandom(4).hex()}.old"))
+    for folder in config.home.glob("cache/*.old"):
+        _tree_remove(folder)
+
+
+def _tree_remove(top: Path) -> None:
+    # Go makes its module cache read-only.
+    for parent, folders, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in folders):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
+
+
+async def prune() -> None:
+    await changes_prune()
+    await _events_prune()
+    audited = days_ago(config.keep_audit_days)
+    answered = Approval.objects.exclude(status=Approval.Status.PENDING)
+    unfinished = Run.objects.filter(status__in=Run.UNFINISHED).values("id")
+    for rows in (
+        AuditEntry.objects.filter(created_at__lt=audited),
+        answered.filter(expires_at__lt=audited).exclude(asked_by__in=unfinished),
+        Delivery.objects.filter(due_at=None, created_at__lt=days_ago(config.keep_events_days)),
+        Session.objects.filter(expire_date__lt=timezone.now()),
+        LoginLink.objects.filter(expires_at__lt=timezone.now()),
+    ):
+        await rows_delete(rows)
+    await asyncio.to_thread(_caches_prune)
+
+
+async def prune_hourly() -> None:
+    await prune()
+    await asyncio.sleep(EVERY_SECONDS)

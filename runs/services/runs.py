@@ -1,0 +1,261 @@
+"""Start, find and direct runs. REST, MCP, the admin and the commands all come here."""
+
+from pathlib import Path
+
+import msgspec
+from django.utils import timezone
+
+from conversations.models import Conversation
+from conversations.prices import is_priced
+from conversations.providers import Model, model_resolve
+from conversations.services import conversation_ensure
+from harness_site import bus, home
+from harness_site.caller import Caller, Permissions, Scope
+from harness_site.config import config
+from harness_site.db import now, query, transaction
+from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
+from harness_site.paging import newest_first
+from harness_site.text import new_id, shorten
+from runs.models import Run, Steer
+from runs.models.run import Progress
+from runs.notify.events import event_next, events_store
+from runs.notify.webhooks import webhook_check
+from runs.services import lifecycle
+from runs.shapes import RunRequest
+from runs.toolkit import registry
+from runs.worker import leases
+from runs.workspace.changes.worktrees import clone_keeper, has_clone
+from runs.workspace.workspaces import workspace_resolve
+
+
+def size_check(text: str, name: str) -> None:
+    if len(text.encode()) > config.max_prompt_bytes:
+        raise TooLarge(f"{name} may be {config.max_prompt_bytes} bytes (HARNESS_MAX_PROMPT_BYTES).")
+
+
+def text_check(text: str, name: str) -> str:
+    size_check(text, name)
+    if not text.strip():
+        raise Invalid(f"{name} is empty. Say what the agent should do.")
+    return text
+
+
+def run_get(*, caller: Caller, run_id: str, scope: Scope = Scope.RUNS_READ) -> Run:
+    caller.require(scope)
+    try:
+        return Run.objects.get(id=run_id, tenant=caller.tenant)
+    except Run.DoesNotExist:
+        raise _no_run(run_id) from None
+
+
+def run_check(*, caller: Caller, run_id: str) -> None:
+    """Raise as `run_get` would, without loading the run."""
+    caller.require(Scope.RUNS_READ)
+    if not query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s AND tenant = %s", run_id, caller.tenant):
+        raise _no_run(run_id)
+
+
+def _no_run(run_id: str) -> NotFound:
+    return NotFound(f"There is no run {shorten(run_id, 80)!r}. List the runs to find its id.")
+
+
+def run_get_to_direct(*, caller: Caller, run_id: str) -> Run:
+    """To tell a run what to do is to use its permissions, so it takes the scope that starting it took."""
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    _permissions_check(caller, run.caller.permissions)
+    if caller.lineage and caller.run_id not in run.caller.lineage:
+        raise Forbidden("A run can direct only the runs that it started.")
+    return run
+
+
+def run_list(
+    *, caller: Caller, conversation_id: str = "", status: str | None = None, limit: int = 20, cursor: str = ""
+) -> tuple[list[Run], str | None]:
+    caller.require(Scope.RUNS_READ)
+    runs = Run.objects.filter(tenant=caller.tenant).defer("caller", "request", "progress", "output")
+    if conversation_id:
+        # As a subquery, or SQLite would take the tenant's index and read every run.
+        runs = runs.filter(id__in=Run.objects.filter(conversation_id=conversation_id).values("id"))
+    if status:
+        runs = runs.filter(status=status)
+    return newest_first(runs, limit=limit, cursor=cursor)
+
+
+def request_check(caller: Caller, request: RunRequest) -> Model:
+    """Refuse a request that could never run. Returns its model."""
+    caller.require(Scope.RUNS_WRITE)
+    _permissions_check(caller, request.permissions or caller.permissions)
+    if request.webhook_url:
+        webhook_check(caller, request.webhook_url)
+    text_check(request.prompt, "prompt")
+    size_check(request.system_prompt, "system_prompt")
+    if request.allowed_tools:
+        registry.names_check(request.allowed_tools)
+    if caller.depth > config.max_subagent_depth:
+        raise Forbidden(
+            f"Runs may start runs {config.max_subagent_depth} deep (HARNESS_MAX_SUBAGENT_DEPTH). Do it yourself.",
+            code="too_deep",
+        )
+    model = model_resolve(request.model or "")
+    above = Run.objects.filter(id__in=caller.lineage).values_list("request", flat=True) if caller.lineage else ()
+    if any(each.max_cost_usd for each in (request, *above)) and not is_priced(model):
+        raise Invalid(
+            f"{model.name} has no known price, so max_cost_usd cannot be enforced. Use another model, "
+            f"leave the cap out, or set the price at {home.base_url()}/admin/conversations/price/add/",
+            code="unpriced_model",
+        )
+    return model
+
+
+def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None) -> Run:
+    """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
+    model = request_check(caller, request)
+    stored_request = msgspec.structs.replace(request, prompt="")
+
+    with transaction():
+        if request.idempotency_key and (earlier := _started_earlier(caller, request)):
+            return earlier
+        _queue_check()
+        run_id = new_id("run", now())  # A conversation's runs take turns in the order of their ids.
+        conversation_id = request.conversation_id or run_id
+        conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
+        previous = _latest_in(conversation_id) if request.conversation_id else None
+        if previous:
+            run_get_to_direct(caller=caller, run_id=previous.id)
+        folder, is_known = _folder_for(caller, request, previous)
+        if previous and previous.workspace == str(folder):
+            stored_request.workspace_type = request.workspace_type or previous.request.workspace_type
+        run = Run(
+            id=run_id,
+            conversation_id=conversation_id,
+            parent_id=parent_id,
+            tenant=caller.tenant,
+            idempotency_key=request.idempotency_key or "",
+            prompt=request.prompt,
+            request=stored_request,
+            model=model.name,
+            provider=model.provider,
+            max_steps=request.max_steps or config.max_steps,
+            max_cost_usd=request.max_cost_usd or config.max_cost_per_run_usd,
+            workspace=str(folder),
+            caller=_narrowed(caller, request).replace(
+                workspace=str(folder), workspace_granted=is_known, lineage=(*caller.lineage, run_id)
+            ),
+            progress=_carried_over(previous),
+        )
+        if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
+            leases.hold_back(run)
+        else:
+            leases.offer(run)
+        queued = event_next(run, "run.queued", prompt=shorten(run.prompt, 200))
+        run.save(force_insert=True)
+        events_store([queued])
+    return run
+
+
+def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tuple[Path, bool]:
+    if not previous or request.workspace not in ("", previous.workspace):
+        return workspace_resolve(caller=caller, wanted=request.workspace)
+    if previous.caller.origin and not has_clone(previous) and not caller.lineage:
+        keeper = clone_keeper(previous) or "a run that has been deleted"
+        raise Conflict(f"{previous.id} worked in the clone of {keeper}, and only that run can be continued there.")
+    return workspace_resolve(caller=caller, wanted=previous.workspace)
+
+
+def _latest_in(conversation_id: str) -> Run | None:
+    """A fork goes on from its original's latest run."""
+    if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
+        return run
+    if not (fork := Conversation.objects.filter(id=conversation_id).first()):
+        return None
+    # The original may have been deleted, and its id taken again.
+    original = Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
+    return _latest_in(fork.forked_from) if original.exists() else None
+
+
+def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
+    keyed = Run.objects.exclude(idempotency_key="")
+    if not (run := keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()):
+        return None
+    # The type may have been inherited from the conversation.
+    asked = msgspec.structs.replace(request, workspace_type=request.workspace_type or run.request.workspace_type)
+    if asked != msgspec.structs.replace(run.request, prompt=run.prompt):
+        raise Conflict(
+            f"That idempotency key started {run.id}, with a different request. Use a new key.",
+            code="idempotency_key_reused",
+        )
+    return run
+
+
+def _queue_check() -> None:
+    [(queued,)] = query(f"SELECT COUNT(*) FROM {Run._meta.db_table} WHERE status = 'queued'")
+    if queued >= config.max_queued_runs:
+        raise Busy(f"{queued} runs are queued (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
+
+
+def _carried_over(previous: Run | None) -> Progress:
+    if not previous:
+        return Progress()
+    return Progress(follows=previous.id, activated=previous.progress.activated, todos=previous.progress.todos)
+
+
+def _permissions_check(caller: Caller, permissions: Permissions) -> None:
+    if permissions.sandbox != "workspace" and not caller.lineage and not caller.can(Scope.ADMIN):
+        raise Forbidden(
+            f"A run with sandbox: {permissions.sandbox} needs a key with the admin scope.", code="insufficient_scope"
+        )
+
+
+def _narrowed(caller: Caller, request: RunRequest) -> Caller:
+    """The run's own caller: never more than the one who starts it."""
+    permissions = request.permissions or caller.permissions
+    tools = caller.allowed_tools
+    if request.allowed_tools is not None:
+        tools = frozenset(request.allowed_tools) if tools is None else tools & frozenset(request.allowed_tools)
+    return caller.with_token_scopes().replace(
+        permissions=permissions.within(caller.permissions) if caller.lineage else permissions,
+        allowed_tools=tools,
+        unattended=caller.unattended or request.unattended,
+    )
+
+
+def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False) -> Run:
+    """Start the conversation's next run, with this one's settings. With `queue`, even before this one has ended."""
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    if not (run.has_ended or queue):
+        raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
+    same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
+    if len(run.caller.lineage) > 1:
+        # A subagent's limits came from its parent, not from its request.
+        allowed = run.caller.allowed_tools
+        limits = {"permissions": run.caller.permissions, "allowed_tools": None if allowed is None else sorted(allowed)}
+        run.request = msgspec.structs.replace(run.request, **limits)
+    request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, **same)
+    return run_start(caller=caller, request=request)
+
+
+def not_active(run: Run) -> Conflict:
+    return Conflict(f"Run {run.id} has already ended. Continue it to say more.", code="run_not_active")
+
+
+@transaction()
+def run_steer(*, caller: Caller, run_id: str, message: str) -> None:
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    if not steer_post(run, text_check(message, "The message")):
+        raise not_active(run)
+
+
+def steer_post(run: Run, text: str) -> bool:
+    # The run can end at any moment, so an UPDATE both tests its status and holds its row.
+    if not Run.objects.filter(id=run.id, status__in=Run.UNFINISHED).update(updated_at=timezone.now()):
+        return False
+    Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
+    bus.publish(lifecycle.inbox_topic(run.id))
+    return True
+
+
+@transaction()
+def run_cancel(*, caller: Caller, run_id: str) -> None:
+    run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
+    if not lifecycle.run_interrupt(run.id):
+        raise not_active(run)

@@ -1,0 +1,212 @@
+"""Start runs and recipes at set times. Each time fires once; those missed while Harness was down fire once in all."""
+
+from datetime import UTC, datetime
+from importlib import import_module
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo
+
+import msgspec
+from django.conf import settings
+from django.utils import timezone
+from msgspec import Meta
+
+from harness_site.caller import Caller, Scope
+from harness_site.config import config
+from harness_site.db import db, transaction
+from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
+from harness_site.keys import key_is_live
+from harness_site.paging import newest_first
+from harness_site.text import gist, new_id, shorten
+from runs.models import Run, Schedule
+from runs.policy import budget
+from runs.services.runs import request_check, run_start
+from runs.shapes import RunRequest
+from runs.toolkit.tool import Args
+from runs.workspace.workspaces import workspace_resolve
+
+NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * SUN", "@monthly": "0 0 1 * *"}
+
+
+class ScheduleTerms(Args):
+    """What an agent may choose. Its schedule has its own workspace and settings."""
+
+    cron: Annotated[str, Meta(max_length=200, description="Five fields: minute, hour, day, month, weekday.")]
+    prompt: Annotated[str, Meta(description="The whole task of the run to start.")] = ""
+    recipe: Annotated[str, Meta(max_length=64, description="Or the recipe to run.")] = ""
+    params: dict[str, Any] = {}
+    timezone: Annotated[str, Meta(max_length=64, description="Such as Europe/Paris.")] = "UTC"
+    name: Annotated[str, Meta(max_length=200)] = ""
+
+
+class ScheduleRequest(ScheduleTerms):
+    run: RunRequest | None = None
+    workspace: Annotated[str, Meta(max_length=4096, description="Where the run or the recipe works.")] = ""
+
+
+class ScheduleView(msgspec.Struct):
+    id: str
+    name: str
+    cron: str
+    timezone: str
+    run: RunRequest | None
+    recipe: str | None
+    enabled: bool
+    next_at: datetime | None
+    last_at: datetime | None
+    last_id: str | None
+    note: str | None
+
+    @classmethod
+    def of(cls, row: Schedule) -> Self:
+        return cls(
+            id=row.id,
+            name=row.name,
+            cron=row.cron,
+            timezone=row.timezone,
+            run=row.request,
+            recipe=row.recipe or None,
+            enabled=row.next_at is not None,
+            next_at=row.next_at,
+            last_at=row.last_at,
+            last_id=row.last_id or None,
+            note=row.note or None,
+        )
+
+
+def next_time(cron: str, zone: str, after: datetime) -> datetime:
+    from cronsim import CronSim, CronSimError
+
+    try:
+        local = after.astimezone(ZoneInfo(zone))
+    except (KeyError, ValueError, OSError):
+        raise Invalid(f"{zone!r} is no time zone. Use a name such as UTC or Europe/Paris.") from None
+    try:
+        times = (time.astimezone(UTC) for time in CronSim(NICKNAMES.get(cron, cron), local))
+        # In the hour that repeats when the clocks go back, the next local time may already be past.
+        return next(time for time in times if time > after)
+    except (CronSimError, StopIteration) as error:
+        raise Invalid(
+            f"{cron!r} is no usable cron expression ({str(error) or 'it never fires'}). "
+            "Write minute, hour, day, month and weekday, like '0 9 * * MON-FRI'."
+        ) from None
+
+
+def _recipes() -> Any:
+    """Recipes lie a layer up, so the settings name the module that checks and starts them."""
+    return import_module(settings.HARNESS_SCHEDULED_RECIPES)
+
+
+async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedule:
+    caller.require(Scope.RUNS_WRITE)
+    if sum(map(bool, (request.prompt, request.run, request.recipe))) != 1:
+        raise Invalid("Give exactly one of prompt, run (a whole run request) and recipe.")
+    if caller.origin:
+        caller, request = _out_of_clone(caller, request)
+    schedule = Schedule(
+        id=new_id("sched"),
+        tenant=caller.tenant,
+        name=request.name or request.recipe,
+        cron=request.cron,
+        timezone=request.timezone,
+        caller=caller,
+        recipe=request.recipe,
+        params=request.params,
+        next_at=next_time(request.cron, request.timezone, timezone.now()),
+    )
+    if request.recipe:
+        if request.workspace:
+            folder, is_known = await db(workspace_resolve, caller=caller, wanted=request.workspace)
+            granted = caller.workspace_granted and is_known
+            schedule.caller = caller.replace(workspace=str(folder), workspace_granted=granted)
+        await _recipes().check(schedule)
+    else:
+        run = request.run or RunRequest(prompt=request.prompt)
+        await db(request_check, caller, run)
+        folder, _ = await db(workspace_resolve, caller=caller, wanted=run.workspace or request.workspace)
+        schedule.request = msgspec.structs.replace(run, workspace=str(folder))
+        schedule.name = request.name or gist(run.prompt, 60)
+    await db(_store, schedule)
+    return schedule
+
+
+def _out_of_clone(caller: Caller, request: ScheduleRequest) -> tuple[Caller, ScheduleRequest]:
+    """Only a conversation's own runs hand over its clone's work, and the clone is deleted in time."""
+    if request.recipe:
+        raise Invalid("A run in a worktree cannot schedule a recipe, which would work in its clone. Ask the user to.")
+    run = msgspec.structs.replace(request.run or RunRequest(prompt=request.prompt), workspace_type="worktree")
+    return caller.replace(workspace=caller.origin, origin=""), msgspec.structs.replace(request, run=run)
+
+
+@transaction()
+def _store(schedule: Schedule) -> None:
+    if Schedule.objects.filter(tenant=schedule.tenant).count() >= config.max_schedules:
+        raise Busy(f"There are {config.max_schedules} schedules (HARNESS_MAX_SCHEDULES). Delete one first.")
+    schedule.save(force_insert=True)
+
+
+def schedule_get(*, caller: Caller, schedule_id: str, scope: Scope = Scope.RUNS_READ) -> Schedule:
+    caller.require(scope)
+    if not (schedule := Schedule.objects.filter(id=schedule_id, tenant=caller.tenant).first()):
+        raise NotFound(f"There is no schedule {shorten(schedule_id, 80)!r}. List the schedules to find its id.")
+    return schedule
+
+
+def schedule_list(*, caller: Caller, limit: int, cursor: str = "") -> tuple[list[Schedule], str | None]:
+    caller.require(Scope.RUNS_READ)
+    return newest_first(Schedule.objects.filter(tenant=caller.tenant), limit=limit, cursor=cursor)
+
+
+@transaction()
+def schedule_update(
+    *, caller: Caller, schedule_id: str, enabled: bool | None = None, cron: str = "", zone: str = "", name: str = ""
+) -> Schedule:
+    """Pause, resume, rename or retime it. What it starts stays as its maker wrote it."""
+    schedule = schedule_get(caller=caller, schedule_id=schedule_id, scope=Scope.RUNS_WRITE)
+    if (enabled or cron or zone) and not caller.can(Scope.ADMIN) and caller.key != schedule.caller.key:
+        raise Forbidden(f"It runs as the key {schedule.caller.key!r}, so only that key or an admin can set it going.")
+    schedule.name, schedule.cron = name or schedule.name, cron or schedule.cron
+    schedule.timezone = zone or schedule.timezone
+    next_at = next_time(schedule.cron, schedule.timezone, timezone.now())
+    if enabled is None:
+        enabled = schedule.next_at is not None
+    schedule.next_at = next_at if enabled else None
+    schedule.save()
+    return schedule
+
+
+@transaction()
+def schedule_delete(*, caller: Caller, schedule_id: str) -> None:
+    schedule_get(caller=caller, schedule_id=schedule_id, scope=Scope.RUNS_WRITE).delete()
+
+
+async def schedules_fire() -> None:
+    for schedule in await db(lambda: list(Schedule.objects.filter(next_at__lte=timezone.now()))):
+        unchanged = Schedule.objects.filter(id=schedule.id, next_at=schedule.next_at)
+        await db(transaction()(unchanged.update), **await _fire(schedule))
+
+
+async def _fire(schedule: Schedule) -> dict[str, Any]:
+    """Start the work, and give the schedule's new fields."""
+    if not await db(key_is_live, schedule.caller.key):
+        return {"next_at": None, "note": f"Paused: its key, {schedule.caller.key!r}, has been revoked."}
+    if await db(Run.objects.filter(id__in=schedule.caller.lineage).count) < len(schedule.caller.lineage):
+        return {"next_at": None, "note": "Paused: the run that made it, whose budget it spends, has been deleted."}
+    now = timezone.now()
+    # If a crash or a rival comes before the time is moved on, this key finds the same work again.
+    key = f"{schedule.id}:{schedule.next_at:%Y%m%d%H%M%S}"
+    try:
+        started = await (_recipes().start(schedule, key) if schedule.recipe else db(_start_run, schedule, key))
+        outcome = {"last_id": started, "last_at": now, "note": ""}
+    except HarnessError as error:
+        outcome = {"note": f"Skipped at {now:%Y-%m-%d %H:%M} UTC. {error.message}"}
+    return {"next_at": next_time(schedule.cron, schedule.timezone, now), **outcome}
+
+
+def _start_run(schedule: Schedule, key: str) -> str:
+    assert schedule.request
+    if Run.objects.filter(id=schedule.last_id, status__in=Run.UNFINISHED).exists():
+        raise Conflict(f"Its last run, {schedule.last_id}, has not ended.")
+    if limit := budget.limit_reached(schedule.caller.lineage):
+        raise Conflict(limit)
+    request = msgspec.structs.replace(schedule.request, idempotency_key=key)
+    return run_start(caller=schedule.caller, request=request).id

@@ -1,0 +1,109 @@
+"""Every tool, keyed by (app, name). A surface is a selection from here."""
+
+import difflib
+import functools
+import importlib
+import importlib.util
+import pkgutil
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from django.conf import settings
+
+from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.errors import Invalid
+from harness_site.text import shorten
+from runs.toolkit.tool import HARNESS_APP, Handler, Tool, define
+
+H = TypeVar("H", bound=Handler)
+Source = Callable[[Caller, Sequence[str]], Awaitable[Iterable[Tool]]]
+
+CHANGED_TOPIC = "tools"
+"""Published when a source's tools have changed."""
+SERVER_PREFIX = "mcp_"
+"""Begins the catalog name of each tool of an MCP server."""
+
+_built_in: dict[tuple[str, str], Tool] = {}
+_sources: list[Source] = []
+
+
+def add(ready: Tool) -> None:
+    """Register a built-in tool that is already made."""
+    if _built_in.setdefault((ready.app, ready.name), ready) is not ready:
+        raise ValueError(f"Two tools are named {ready.full_name}.")
+
+
+def tool(**options: Any) -> Callable[[H], H]:
+    """Register a function as a built-in tool. The options are `Tool`'s fields, and `catalog=False`."""
+
+    def register(handler: H) -> H:
+        add(define(handler, **options))
+        return handler
+
+    return register
+
+
+def source(function: Source) -> Source:
+    """Register a supplier of tools that come and go. Each step of each run asks it, so it answers from memory."""
+    _sources.append(function)
+    return function
+
+
+@functools.cache
+def built_in() -> dict[tuple[str, str], Tool]:
+    """Import each app's `tools` package, whose modules register themselves."""
+    for app in settings.HARNESS_APPS:
+        if spec := importlib.util.find_spec(f"{app}.tools"):
+            for module in pkgutil.iter_modules(spec.submodule_search_locations):
+                importlib.import_module(f"{spec.name}.{module.name}")
+    # Sorted, so that a prompt's prefix does not depend on the order of imports.
+    return dict(sorted(_built_in.items()))
+
+
+def get(name: str) -> Tool:
+    """One of Harness's own tools."""
+    return built_in()[HARNESS_APP, name]
+
+
+async def tools(caller: Caller, *, wanted: Sequence[str] = ()) -> list[Tool]:
+    """All that the caller's tenant has, switched on or not. A slow source of `wanted` names is waited for."""
+    # A built-in app keeps data, so like any other app it is the default tenant's.
+    found = [each for each in built_in().values() if each.app == HARNESS_APP or caller.tenant == DEFAULT_TENANT]
+    for supplier in _sources:
+        found.extend(await supplier(caller, wanted))
+    return found
+
+
+def is_allowed(caller: Caller, tool: Tool) -> bool:
+    allowed = caller.allowed_tools
+    return allowed is None or tool.catalog_name in allowed or tool.full_name in allowed
+
+
+def names_check(allowed_tools: Iterable[str]) -> None:
+    """Refuse what can name no tool. Apps come and go, so their tools' names pass."""
+    ours = [name for name in allowed_tools if name.startswith(f"{HARNESS_APP}.") or "." not in name]
+    _require([name for name in ours if not name.startswith(SERVER_PREFIX)], built_in().values())
+
+
+async def server_names_check(caller: Caller, allowed_tools: Iterable[str]) -> None:
+    """The same for the tools of MCP servers, which may first have to be listed."""
+    wanted = [name for name in allowed_tools if name.startswith(SERVER_PREFIX) and "." not in name]
+    _require(wanted, await tools(caller, wanted=wanted))
+
+
+def _require(names: Iterable[str], among: Iterable[Tool]) -> None:
+    known = {name for tool in among for name in (tool.catalog_name, tool.full_name) if name}
+    for name in names:
+        if name not in known:
+            like = difflib.get_close_matches(name := shorten(name, 100), known, n=1)
+            advice = f"Did you mean {like[0]}?" if like else "Use the names in the catalog."
+            raise Invalid(f"allowed_tools has {name!r}, and there is no such tool. {advice}", code="tool_not_found")
+
+
+async def catalog(caller: Caller, *, wanted: Sequence[str] = ()) -> dict[str, Tool]:
+    """What a run or `mcp_stdio` offers this caller, by the name that a model uses."""
+    return {
+        tool.catalog_name: tool
+        for tool in await tools(caller, wanted=wanted)
+        if tool.catalog_name and tool.enabled and is_allowed(caller, tool)
+    }

@@ -1,0 +1,18 @@
+"""Programs that run for a caller: what they may touch, what they are told, and how they end."""
+
+from runs.workspace.sandbox.enforcement import Enforcement, enforcement, unenforced
+from runs.workspace.sandbox.environment import child_environment
+from runs.workspace.sandbox.process import Process
+from runs.workspace.sandbox.programs import Finished, git, run, start
+
+__all__ = [
+    "Enforcement",
+    "Finished",
+    "Process",
+    "child_environment",
+    "enforcement",
+    "git",
+    "run",
+    "start",
+    "unenforced",
+]

@@ -1,0 +1,81 @@
+"""What this machine's kernel can hold a program to."""
+
+import functools
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+from harness_site.caller import Permissions
+from harness_site.config import config
+from runs.workspace.sandbox import linux, seccomp
+
+
+@dataclass(frozen=True)
+class Enforcement:
+    mechanism: str
+    """Empty where there is no sandbox at all."""
+    gaps: tuple[str, ...] = ()
+    """What a sandboxed command can still do here, each to follow "a command can"."""
+    denies_network: bool = True
+    abi: int = 0
+    stand_ins: tuple[str, ...] = ()
+    """What seccomp enforces because this version of Landlock cannot."""
+
+    @property
+    def summary(self) -> str:
+        if not self.mechanism:
+            return "No kernel sandbox: bash asks before each command. It needs macOS, or Linux with Landlock on."
+        if self.gaps:
+            return f"{self.mechanism}, but a command can {' and '.join(self.gaps)}, so bash asks. Update the kernel."
+        network = "can be denied" if self.denies_network else "cannot be denied, so bash asks in runs that deny it"
+        sockets = " Commands cannot use Unix sockets of their own either." * ("sockets" in self.stand_ins)
+        return f"{self.mechanism}: files, signals and Unix sockets are confined; the network {network}.{sockets}"
+
+
+_NONE = ("read and change all of the user's files, and reach the user's other programs",)
+_NEWER = {
+    "truncate": (linux.TRUNCATE_ABI, "empty files outside the workspace"),
+    "signals": (linux.SCOPES_ABI, "signal the user's other programs"),
+    "sockets": (linux.UNIX_SOCKETS_ABI, "connect to outside Unix sockets"),
+}
+
+
+def enforcement() -> Enforcement:
+    return _enforcement(config.max_sandbox_version)
+
+
+@functools.cache
+def _enforcement(max_version: int | None) -> Enforcement:
+    if sys.platform == "darwin":
+        # Seatbelt cannot be entered from inside another sandbox.
+        probe = ["/usr/bin/sandbox-exec", "-p", "(version 1) (allow default)", "/usr/bin/true"]
+        if max_version != 0 and subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0:
+            return Enforcement("Seatbelt")
+    if sys.platform != "linux":
+        return Enforcement("", _NONE, denies_network=False)
+    abi, filters = linux.landlock_abi(), seccomp.available()
+    abi = abi if max_version is None else min(abi, max_version)
+    if not abi:
+        return Enforcement("", _NONE, denies_network=filters)
+    lacking = [name for name, (since, _) in _NEWER.items() if abi < since]
+    stand_ins = tuple(name for name in lacking if filters and (name != "signals" or _can_judge_signals()))
+    gaps = tuple(_NEWER[name][1] for name in lacking if name not in stand_ins)
+    return Enforcement(f"Landlock {abi}{' and seccomp' * filters}", gaps, filters, abi, stand_ins)
+
+
+def _can_judge_signals() -> bool:
+    """Not where a container's runtime holds the one seccomp listener. A filter binds only its thread, which ends."""
+    with ThreadPoolExecutor(1) as thread, suppress(OSError):
+        os.close(thread.submit(seccomp.install, seccomp.ALLOW, listen=True).result())
+        return True
+    return False
+
+
+def unenforced(permissions: Permissions) -> tuple[str, ...]:
+    """What these permissions forbid and a command could do all the same."""
+    here = enforcement()
+    network = ("use the network",) if permissions.network == "deny" and not here.denies_network else ()
+    return (here.gaps if permissions.sandbox == "workspace" else ()) + network

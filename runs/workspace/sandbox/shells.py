@@ -1,0 +1,204 @@
+"""A session's shells: their output, their time limits, and their end when the session ends."""
+
+import asyncio
+import codecs
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+from harness_site.caller import Caller
+from harness_site.config import MIB
+from harness_site.errors import Busy, HarnessError, NotFound
+from harness_site.text import clean, shorten
+from runs.toolkit import truncate
+from runs.toolkit.tool import Call
+from runs.workspace.paths import Root
+from runs.workspace.sandbox.git_guard import GitGuard
+from runs.workspace.sandbox.layout import layout
+from runs.workspace.sandbox.process import Process
+from runs.workspace.sandbox.programs import start
+
+KEPT_BYTES = 4 * MIB
+MAX_RUNNING = 16
+MAX_ENDED = 8
+_SWEEP_SECONDS = 2
+_STREAM_SECONDS = 0.05
+
+
+async def wait(event: asyncio.Event, seconds: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+class Stream:
+    """Shows the start of a command's output as it comes, in a few pieces rather than one for each write."""
+
+    def __init__(self, show: Callable[[str], None]) -> None:
+        self._show = show
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._room = truncate.MAX_BYTES
+        self._pending = b""
+
+    def add(self, data: bytes) -> None:
+        if data := data[: self._room]:
+            if not self._pending:
+                asyncio.get_running_loop().call_later(_STREAM_SECONDS, self._flush)
+            self._pending += data
+            self._room -= len(data)
+
+    def close(self) -> None:
+        self._room = 0
+        self._flush()
+
+    def _flush(self) -> None:
+        text, self._pending = self._decoder.decode(self._pending), b""
+        if text:
+            self._show(clean(text))
+
+
+class Shell:
+    process: Process
+    watch: asyncio.Task[None]
+
+    def __init__(self, command: str, stream: Stream) -> None:
+        # Random, so that an id from before a restart names no other shell.
+        self.id = f"sh_{secrets.token_hex(3)}"
+        self.command = command
+        self.stream = stream
+        self.output = bytearray()
+        self.dropped_bytes = 0
+        self.read_bytes = 0
+        """How far the model has read."""
+        self.stopped_because = ""
+
+    @property
+    def total_bytes(self) -> int:
+        return self.dropped_bytes + len(self.output)
+
+    def add(self, data: bytes) -> None:
+        self.stream.add(data)
+        self.output += data
+        if (excess := len(self.output) - KEPT_BYTES) > 0:
+            del self.output[:excess]
+            self.dropped_bytes += excess
+            self.process.pause_output(0.002)
+
+    async def stop(self, reason: str) -> None:
+        if not self.process.exited.is_set():
+            self.stopped_because = self.stopped_because or reason
+        await self.process.stop()
+
+
+class Shells:
+    """Kept in `Session.state`."""
+
+    def __init__(self) -> None:
+        self._shells: dict[str, Shell] = {}
+        self._guards: dict[str, GitGuard] = {}
+        self._notes: list[str] = []
+        self._temp = ""
+        self._starting = asyncio.Lock()
+
+    def get(self, shell_id: str) -> Shell:
+        if shell := self._shells.get(shell_id):
+            return shell
+        known = "; ".join(f"{shell.id} ({shorten(shell.command, 40)})" for shell in self._shells.values())
+        raise NotFound(
+            f"There is no shell {shorten(shell_id, 40)!r}. Shells end with their run, and when Harness restarts. "
+            + (f"These exist: {known}." if known else "Start one with bash and run_in_background."),
+            code="shell_not_found",
+        )
+
+    def forget(self, shell: Shell) -> None:
+        self._shells.pop(shell.id, None)
+
+    def running_commands(self) -> list[str]:
+        return [shell.command for shell in self._shells.values() if not shell.process.gone.is_set()]
+
+    def take_notes(self) -> list[str]:
+        """What has been put aside since the model was last told."""
+        notes, self._notes = self._notes, []
+        return notes
+
+    async def start(self, call: Call, command: str, *, timeout_seconds: float | None, unsandboxed: bool) -> Shell:
+        shell = Shell(command, Stream(lambda text: call.session.output(call, text)))
+        async with self._starting:
+            self._make_room()
+            if not self._temp:
+                self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))
+                call.session.exits.push_async_callback(self._close)
+            await self._guard(call.caller, trusted=unsandboxed)
+            shell.process = await start(
+                call.caller,
+                ["bash" if shutil.which("bash") else "sh", "-c", command],
+                stdout=shell.add,
+                write_paths=[self._temp],
+                variables={"TMPDIR": self._temp},
+                unsandboxed=unsandboxed,
+            )
+            shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
+            self._shells[shell.id] = shell
+        return shell
+
+    async def settle(self, shell: Shell) -> None:
+        """Bring the notes up to date, before the model is answered."""
+        if shell.process.gone.is_set():
+            await asyncio.shield(shell.watch)
+        else:
+            await self._sweep()
+
+    def _make_room(self) -> None:
+        ended = [shell for shell in self._shells.values() if shell.watch.done()]
+        for shell in ended[:-MAX_ENDED]:
+            self.forget(shell)
+        if len(running := [shell.id for shell in self._shells.values() if not shell.watch.done()]) >= MAX_RUNNING:
+            raise Busy(f"{MAX_RUNNING} shells are still running: {', '.join(running)}. End one with job_kill.")
+
+    async def _guard(self, caller: Caller, *, trusted: bool) -> None:
+        if all(shell.watch.done() for shell in self._shells.values()):
+            self._guards.clear()  # What changed between commands is the user's doing.
+        if trusted:
+            await self._sweep()
+            self._guards.pop(caller.workspace, None)
+        elif caller.permissions.sandbox == "workspace" and caller.workspace not in self._guards:
+            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
+
+    async def _sweep(self) -> None:
+        for guard in list(self._guards.values()):
+            try:
+                notes = await asyncio.to_thread(guard.sweep)
+            except HarnessError as error:
+                notes = [f"Git's hooks and settings could NOT be checked; the user must do so. {error.message}"]
+            self._notes += [note for note in notes if note not in self._notes]
+
+    async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:
+        async def limit() -> None:
+            if not await wait(shell.process.exited, timeout_seconds):
+                await shell.stop(f"timed out after {timeout_seconds:g} s")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(limit())
+            while not await wait(shell.process.gone, _SWEEP_SECONDS):
+                await self._sweep()
+        if trusted and caller.permissions.sandbox == "workspace":
+            # What it installed is wanted. Shells that still run are watched from here on.
+            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
+        else:
+            await self._sweep()
+
+    async def _close(self) -> None:
+        shells = list(self._shells.values())
+        await asyncio.gather(*(shell.stop("stopped") for shell in shells))
+        await asyncio.gather(*map(self.settle, shells))
+        temp, self._temp = self._temp, ""
+        await asyncio.to_thread(shutil.rmtree, temp, ignore_errors=True)
+
+
+def _new_guard(caller: Caller) -> GitGuard:
+    workspace = str(Root.of(caller).path)
+    return GitGuard(workspace, layout(workspace, caller.origin).repository)
