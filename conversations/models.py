@@ -4,7 +4,7 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from conversations.messages import Turn
-from harness_site.caller import DEFAULT_TENANT
+from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.fields import StructField
 
 

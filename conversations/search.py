@@ -8,10 +8,10 @@ from django.db.models import BooleanField, Q
 from django.db.models.expressions import RawSQL
 
 from conversations.models import Conversation, Message
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import IS_SQLITE
+from harness_site.db.paging import limit_check
 from harness_site.errors import Invalid
-from harness_site.paging import limit_check
 from harness_site.text import clean, excerpt
 
 MAX_QUERY_CHARACTERS = 1000

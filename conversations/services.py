@@ -9,10 +9,10 @@ from django.db import connection
 from django.utils import timezone
 
 from conversations.models import Conversation, Message
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import transaction
+from harness_site.db.paging import limit_check
 from harness_site.errors import Invalid, NotFound
-from harness_site.paging import limit_check
 from harness_site.text import gist, new_id, one_line, shorten
 
 TITLE_CHARACTERS = 100

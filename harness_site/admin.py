@@ -11,8 +11,8 @@ from unfold import forms as unfold_forms
 from unfold.admin import ModelAdmin
 from unfold.widgets import UnfoldAdminCheckboxSelectMultipleWidget
 
-from harness_site.caller import TOKEN_SCOPES, Scope
-from harness_site.keys import key_create, key_revoke
+from harness_site.auth.caller import TOKEN_SCOPES, Scope
+from harness_site.auth.keys import key_create, key_revoke
 from harness_site.models import ApiKey
 from harness_site.ui import markup
 from harness_site.ui.base import OwnerOnly, RecordAdmin, verb

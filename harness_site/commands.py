@@ -13,9 +13,9 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import DatabaseError, connection
 from django.db.migrations.recorder import MigrationRecorder
 
-from harness_site import bus, home
+from harness_site import home
 from harness_site.config import config
-from harness_site.db import IS_SQLITE, WRITER_LOCK, query
+from harness_site.db import IS_SQLITE, WRITER_LOCK, bus, query
 from harness_site.errors import HarnessError, Unavailable
 from harness_site.models import HomeMark
 

@@ -96,13 +96,13 @@ if config.is_scaled_out:
     INSTALLED_APPS.append("procrastinate.contrib.django")
 
 REST_FRAMEWORK = {
-    "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.api.KeyAuthentication"],
+    "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.rest.api.KeyAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": [],  # Services check scopes, so that every way in gets the same answer.
-    "DEFAULT_PARSER_CLASSES": ["harness_site.api.JsonParser"],
-    "DEFAULT_RENDERER_CLASSES": ["harness_site.api.JsonRenderer"],
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "harness_site.api.AlwaysJson",
-    "DEFAULT_SCHEMA_CLASS": "harness_site.openapi.StructSchema",
-    "EXCEPTION_HANDLER": "harness_site.api.handle_exception",
+    "DEFAULT_PARSER_CLASSES": ["harness_site.rest.api.JsonParser"],
+    "DEFAULT_RENDERER_CLASSES": ["harness_site.rest.api.JsonRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "harness_site.rest.api.AlwaysJson",
+    "DEFAULT_SCHEMA_CLASS": "harness_site.rest.openapi.StructSchema",
+    "EXCEPTION_HANDLER": "harness_site.rest.api.handle_exception",
     "UNAUTHENTICATED_USER": None,
 }
 SPECTACULAR_SETTINGS = {

@@ -2,7 +2,8 @@ from django.contrib import admin
 from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 
-from harness_site import api, login, views
+from harness_site.auth import login
+from harness_site.rest import api, views
 from mcp_gateway.admin import sign_in_callback
 from runs.api.metrics import MetricsApi
 

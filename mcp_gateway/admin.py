@@ -9,7 +9,7 @@ from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path, reverse
 
-from harness_site.caller import HOME_KEY
+from harness_site.auth.caller import HOME_KEY
 from harness_site.config import config
 from harness_site.db import on_loop
 from harness_site.errors import HarnessError

@@ -5,9 +5,9 @@ from django.urls import path
 from msgspec import Struct
 from rest_framework.views import APIView
 
-from harness_site.api import endpoint
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
+from harness_site.rest.api import endpoint
 from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import Status
 from mcp_gateway.apps.configured import ServerApp

@@ -4,7 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import HarnessError
 from harness_site.text import Json

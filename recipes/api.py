@@ -7,9 +7,9 @@ from django.urls import path
 from msgspec import Meta, Struct
 from rest_framework.views import APIView
 
-from harness_site.api import PageQuery, endpoint
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.db import on_loop
+from harness_site.rest.api import PageQuery, endpoint
 from harness_site.text import Json
 from recipes import jobs, services
 from recipes.plans import Definition

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, TooLarge
 from harness_site.text import Json, shorten

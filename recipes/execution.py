@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 import msgspec
 from django.utils import timezone
 
-from harness_site import bus
-from harness_site.caller import Caller
-from harness_site.db import OUTAGE, db
+from harness_site.auth.caller import Caller
+from harness_site.db import OUTAGE, bus, db
 from harness_site.errors import HarnessError, internal_error
 from harness_site.text import Json
 from recipes import variables

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from django.db.transaction import on_commit
 
-from harness_site import bus, home
-from harness_site.caller import DEFAULT_TENANT
+from harness_site import home
+from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import bus, db, transaction
 from harness_site.errors import HarnessError, Invalid, TooLarge, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_decode

@@ -7,12 +7,11 @@ from functools import partial
 import msgspec
 from django.db.models import Count, F, QuerySet
 
-from harness_site import bus
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import bus, db, transaction
+from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
-from harness_site.paging import newest_first
 from harness_site.text import new_id, shorten
 from recipes.checks import plan_check
 from recipes.execution import Execution, cancel_topic, ending, job_close, job_topic

@@ -5,7 +5,7 @@ from django.db import models
 from django.utils import timezone
 
 from harness_site import home
-from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.auth.caller import DEFAULT_TENANT, Caller
 from harness_site.fields import EncryptedField, StructField
 from recipes.plans import Definition, Plan, Progress
 from runs.models import Leased

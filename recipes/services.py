@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 from django.db.models import Q
 
-from harness_site import bus
-from harness_site.caller import DEFAULT_TENANT, Caller, Scope
-from harness_site.db import transaction
+from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.db import bus, transaction
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.text import Json, json_decode, json_text, shorten
 from recipes import variables

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.text import Json
 from recipes.jobs import job_is_own
 from recipes.models import Job

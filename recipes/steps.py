@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.errors import Forbidden, HarnessError, Invalid
 from harness_site.text import Json, json_text, shorten
 from recipes import variables

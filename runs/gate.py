@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from harness_site import home
-from harness_site.caller import HOME_KEY, Caller
+from harness_site.auth.caller import HOME_KEY, Caller
 from harness_site.db import OUTAGE
 from harness_site.errors import Forbidden, HarnessError, internal_error
 from runs.models import AuditEntry

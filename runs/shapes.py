@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from harness_site.caller import Permissions
+from harness_site.auth.caller import Permissions
 from harness_site.text import shorten
 from runs.toolkit.tool import Args
 

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 import yaml
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from mcp_gateway.apps.announcement import PortFile
 from mcp_gateway.manifests.manifest import manifest_read
 from recipes.checks import plan_check

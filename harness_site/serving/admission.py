@@ -7,10 +7,10 @@ from django.contrib import auth
 from django.contrib.sessions.backends.db import SessionStore
 from django.http import parse_cookie
 
+from harness_site.auth.keys import callers
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import TooLarge
-from harness_site.keys import callers
 
 ANONYMOUS_BYTES = min(64 * 1024, config.max_body_bytes)
 """What is read of a request before its sender must be known."""

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from channels.generic.http import AsyncHttpConsumer
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
+from harness_site.auth.keys import callers
 from harness_site.config import config
 from harness_site.db import explained
 from harness_site.errors import Busy, Forbidden, HarnessError, internal_error
-from harness_site.keys import callers
 from harness_site.serving import guard
 from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, sender_check
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from django.http import HttpRequest
 
-from harness_site.caller import DEFAULT_TENANT, TOKEN_SCOPES, Caller, Scope, owner
-from harness_site.keys import user_key
+from harness_site.auth.caller import DEFAULT_TENANT, TOKEN_SCOPES, Caller, Scope, owner
+from harness_site.auth.keys import user_key
 
 PERMISSIONS = {Scope.RUNS_READ: "runs.view_run", Scope.RUNS_WRITE: "runs.add_run"}
 

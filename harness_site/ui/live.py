@@ -17,9 +17,8 @@ from django.core import signing
 from django.http import HttpRequest, HttpResponse, parse_cookie
 from django.template.response import TemplateResponse
 
-from harness_site import bus
 from harness_site.config import config
-from harness_site.db import db
+from harness_site.db import bus, db
 from harness_site.errors import Forbidden
 from harness_site.serving.consumers import PING, LeanConsumer
 

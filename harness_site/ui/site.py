@@ -10,9 +10,9 @@ from unfold.forms import AuthenticationForm
 from unfold.sites import UnfoldAdminSite
 
 from harness_site import home
+from harness_site.auth.login import password_attempt
 from harness_site.config import config
 from harness_site.errors import Busy
-from harness_site.login import password_attempt
 from harness_site.ui.base import HarnessAdmin
 from harness_site.ui.live import live_page
 

@@ -13,10 +13,10 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
-from harness_site import bus, home
-from harness_site.db import db, transaction
+from harness_site import home
+from harness_site.db import bus, db, transaction
+from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Forbidden
-from harness_site.memo import Memo
 from harness_site.text import shorten
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.declared import servers_load

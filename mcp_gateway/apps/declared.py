@@ -4,9 +4,9 @@ import functools
 import logging
 import os
 
-from harness_site import bus, home
+from harness_site import home
 from harness_site.config import config
-from harness_site.db import transaction
+from harness_site.db import bus, transaction
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import json_decode
 from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_apply, spec_check, spec_parse

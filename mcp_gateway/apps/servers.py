@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from harness_site import bus, home
-from harness_site.caller import Caller, Scope
-from harness_site.db import db, transaction
+from harness_site import home
+from harness_site.auth.caller import Caller, Scope
+from harness_site.auth.keys import name_check
+from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, NotFound
-from harness_site.keys import name_check
 from mcp_gateway.apps.app import AppError
 from mcp_gateway.apps.configured import ServerApp, launch_of, servers_known
 from mcp_gateway.apps.relay import sdk_loaded

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from harness_site import home
-from harness_site.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.config import config
 from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
 from mcp_gateway.apps.configured import ServerApp, servers_first_listed, servers_known

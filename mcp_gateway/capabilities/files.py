@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, structs
 
-from harness_site.caller import Caller, Permissions
+from harness_site.auth.caller import Caller, Permissions
 from harness_site.config import MIB
 from harness_site.errors import Invalid
 from harness_site.text import clean

@@ -14,7 +14,7 @@ from conversations.messages import Turn
 from conversations.providers import Request, model_resolve
 from conversations.providers.endpoints import FAKE
 from harness_site import home
-from harness_site.caller import owner
+from harness_site.auth.caller import owner
 from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
 from harness_site.errors import HarnessError
 from harness_site.serving import server

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from recipes.plans import Plan
 from runs.toolkit.tool import Tier, Tool
 

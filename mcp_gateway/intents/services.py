@@ -1,6 +1,6 @@
 """Ask each provider in turn for a plan. The first that has one wins."""
 
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import HarnessError, Invalid, NotFound, TooLarge, Unavailable

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from harness_site import home
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.serving.consumers import LeanConsumer, Message, Receive, Send

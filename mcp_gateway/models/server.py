@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import msgspec
 from django.db import models
 
-from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.auth.caller import DEFAULT_TENANT, Caller
 from harness_site.fields import EncryptedField, StructField
 from runs.toolkit.tool import Tier
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import msgspec
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import Json

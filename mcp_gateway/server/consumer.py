@@ -10,7 +10,7 @@ from urllib.parse import unquote_to_bytes
 
 from cachetools import TTLCache
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.serving.consumers import PING, LeanConsumer

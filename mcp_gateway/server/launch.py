@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import gc
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from harness_site.config import config
 from mcp_gateway.server import stdio, surfaces
 from mcp_gateway.server.bridge import Bridge

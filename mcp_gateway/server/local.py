@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import suppress
 
 from harness_site import home
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import Forbidden, HarnessError

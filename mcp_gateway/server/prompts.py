@@ -1,6 +1,6 @@
 """Recipes as prompts, which most hosts offer as slash commands."""
 
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import db
 from harness_site.text import Json, json_text
 from mcp_gateway.server import rpc

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import NotFound

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Channel, Connection

@@ -7,9 +7,9 @@ from functools import partial
 
 import msgspec
 
-from harness_site import bus
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
+from harness_site.db import bus
 from harness_site.errors import Busy, HarnessError
 from harness_site.text import Json
 from mcp_gateway.server import resources, rpc

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.db import db
-from harness_site.paging import limit_check
+from harness_site.db.paging import limit_check
 from harness_site.text import Json, json_text, shorten
 from mcp_gateway.apps.app import App
 from mcp_gateway.apps.foreign_schemas import signature

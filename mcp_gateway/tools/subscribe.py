@@ -1,4 +1,4 @@
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.errors import Invalid
 from harness_site.text import Json, new_id
 from mcp_gateway.server import subscriptions

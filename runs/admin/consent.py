@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils.html import format_html
 
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.db import query
 from harness_site.text import printable, shorten
 from harness_site.ui import markup

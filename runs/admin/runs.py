@@ -10,7 +10,7 @@ from django.template.defaultfilters import pluralize
 from conversations.models import Conversation, Message, Price
 from conversations.providers import model_resolve, models_configured
 from conversations.search import Hit, message_search
-from harness_site.caller import DEFAULT_TENANT
+from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.schemas import parser_for

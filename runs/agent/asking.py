@@ -4,9 +4,8 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from harness_site import bus
 from harness_site.config import config
-from harness_site.db import db
+from harness_site.db import bus, db
 from runs import shapes
 from runs.agent.session import RunSession
 from runs.models import Question, Run

@@ -8,8 +8,7 @@ from typing import Any
 
 from conversations.history import history_load
 from conversations.messages import Turn
-from harness_site import bus
-from harness_site.db import db, query
+from harness_site.db import bus, db, query
 from runs.agent.session import RunSession
 from runs.models import Run, Steer
 from runs.services.lifecycle import Ending, StopReason, inbox_topic

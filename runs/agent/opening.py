@@ -6,8 +6,7 @@ from django.utils import timezone
 
 from conversations.history import history_load
 from conversations.messages import Turn
-from harness_site import bus
-from harness_site.db import db
+from harness_site.db import bus, db
 from harness_site.errors import Invalid
 from runs.agent import inbox
 from runs.agent.session import RunSession

@@ -4,7 +4,7 @@ import platform
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.errors import HarnessError
 from runs.models import Run
 from runs.toolkit import registry, truncate

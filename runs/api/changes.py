@@ -1,8 +1,8 @@
 from rest_framework.views import APIView
 
-from harness_site.api import endpoint
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.db import on_loop
+from harness_site.rest.api import endpoint
 from runs.services.diff import Diff, DiffQuery, run_diff
 from runs.services.undo import Undone, run_undo
 

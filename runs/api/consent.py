@@ -4,8 +4,8 @@ from typing import Literal
 from msgspec import Struct
 from rest_framework.views import APIView
 
-from harness_site.api import PageQuery, endpoint
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
+from harness_site.rest.api import PageQuery, endpoint
 from runs.policy import approvals, grants
 from runs.shapes import ApprovalView
 from runs.toolkit.tool import Args

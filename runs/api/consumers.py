@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 
 from msgspec import Meta
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import Invalid, MethodNotAllowed

@@ -6,9 +6,9 @@ from rest_framework.views import APIView
 from conversations import services, shapes
 from conversations.prices import ModelEntry, model_list
 from conversations.search import conversation_search
-from harness_site.api import PageQuery, endpoint
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
+from harness_site.rest.api import PageQuery, endpoint
 from runs.services.conversations import conversation_cleanup, conversation_compact, conversation_delete
 from runs.services.runs import run_list
 from runs.services.status import run_page

@@ -9,9 +9,9 @@ from django.http import HttpResponse
 from django.utils import timezone
 from rest_framework.views import APIView
 
-from harness_site.api import endpoint
-from harness_site.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.errors import Forbidden
+from harness_site.rest.api import endpoint
 from harness_site.serving.consumers import open_streams
 from runs.models import Approval, DailySpend, Leased, Run
 

@@ -2,10 +2,10 @@ import msgspec
 from msgspec import Struct
 from rest_framework.views import APIView
 
-from harness_site.api import described_only, endpoint
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.errors import Invalid
+from harness_site.rest.api import described_only, endpoint
 from harness_site.text import clean
 from runs import shapes
 from runs.api.consumers import StatusQuery

@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from harness_site import bus
-from harness_site.caller import Caller
-from harness_site.db import db
+from harness_site.auth.caller import Caller
+from harness_site.db import bus, db
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import clean, gist, json_decode, printable, shorten
 from runs import shapes

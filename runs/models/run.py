@@ -4,7 +4,7 @@ from django.utils import timezone
 
 from conversations.models import Conversation
 from harness_site import home
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.fields import StructField
 from runs import shapes

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.db import models
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.fields import EncryptedField, StructField
 from runs.shapes import RunRequest
 

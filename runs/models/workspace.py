@@ -1,6 +1,6 @@
 from django.db import models
 
-from harness_site.caller import DEFAULT_TENANT
+from harness_site.auth.caller import DEFAULT_TENANT
 
 
 class Workspace(models.Model):

@@ -5,8 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from harness_site import bus
-from harness_site.db import db, insert_rows, query
+from harness_site.db import bus, db, insert_rows, query
 from harness_site.text import json_text
 from runs.models import Event, Run
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from harness_site import home, outbound
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import db, now, transaction
 from harness_site.errors import Forbidden, HarnessError

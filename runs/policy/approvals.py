@@ -8,12 +8,12 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.utils import timezone
 
-from harness_site import bus, home
-from harness_site.caller import Caller, Scope, owner
+from harness_site import home
+from harness_site.auth.caller import Caller, Scope, owner
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import bus, db, transaction
+from harness_site.db.paging import newest_first
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from harness_site.paging import newest_first
 from harness_site.text import json_text, new_id, printable
 from runs.models import Approval, Run
 from runs.notify import desktop

@@ -1,11 +1,10 @@
 """Consent that lasts: for a key, or for one run."""
 
-from harness_site import bus
-from harness_site.caller import Caller, Scope
-from harness_site.db import query, transaction
+from harness_site.auth.caller import Caller, Scope
+from harness_site.db import bus, query, transaction
+from harness_site.db.memo import Memo
+from harness_site.db.paging import newest_first
 from harness_site.errors import NotFound
-from harness_site.memo import Memo
-from harness_site.paging import newest_first
 from harness_site.text import new_id
 from runs.models import Grant
 

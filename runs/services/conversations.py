@@ -14,9 +14,8 @@ from conversations.models import Conversation
 from conversations.prices import pricing_get
 from conversations.providers import model_resolve
 from conversations.services import conversation_get
-from harness_site import bus
-from harness_site.caller import Caller, Scope
-from harness_site.db import db, transaction
+from harness_site.auth.caller import Caller, Scope
+from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
 from runs import shapes
 from runs.models import Run

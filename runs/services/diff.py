@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Invalid
 from runs import shapes

@@ -3,8 +3,8 @@
 import msgspec
 
 from conversations.models import Conversation
-from harness_site import bus, db
-from harness_site.db import query
+from harness_site import db
+from harness_site.db import bus, query
 from harness_site.errors import internal_error
 from runs.models import Question, Run, Steer
 from runs.notify.events import conversation_topic, event_next, events_store, status_topic

@@ -2,9 +2,8 @@
 
 import msgspec
 
-from harness_site import bus
-from harness_site.caller import Caller
-from harness_site.db import transaction
+from harness_site.auth.caller import Caller
+from harness_site.db import bus, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_decode
 from runs import shapes

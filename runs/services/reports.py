@@ -6,7 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from conversations.models import Message
-from harness_site.caller import Permissions
+from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs import shapes
 from runs.models import Run

@@ -9,12 +9,12 @@ from conversations.models import Conversation
 from conversations.prices import is_priced
 from conversations.providers import Model, model_resolve
 from conversations.services import conversation_ensure
-from harness_site import bus, home
-from harness_site.caller import Caller, Permissions, Scope
+from harness_site import home
+from harness_site.auth.caller import Caller, Permissions, Scope
 from harness_site.config import config
-from harness_site.db import now, query, transaction
+from harness_site.db import bus, now, query, transaction
+from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
-from harness_site.paging import newest_first
 from harness_site.text import new_id, shorten
 from runs.models import Run, Steer
 from runs.models.run import Progress

@@ -10,12 +10,12 @@ from django.conf import settings
 from django.utils import timezone
 from msgspec import Meta
 
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
+from harness_site.auth.keys import key_is_live
 from harness_site.config import config
 from harness_site.db import db, transaction
+from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
-from harness_site.keys import key_is_live
-from harness_site.paging import newest_first
 from harness_site.text import gist, new_id, shorten
 from runs.models import Run, Schedule
 from runs.policy import budget

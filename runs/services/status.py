@@ -5,9 +5,9 @@ import time
 import msgspec
 
 from conversations.models import Message
-from harness_site import bus
-from harness_site.caller import Caller
-from harness_site.memo import Memo
+from harness_site.auth.caller import Caller
+from harness_site.db import bus
+from harness_site.db.memo import Memo
 from harness_site.text import json_text, shorten
 from runs import shapes
 from runs.models import Run

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from harness_site import bus
-from harness_site.caller import Caller
-from harness_site.db import db, transaction
+from harness_site.auth.caller import Caller
+from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import new_id
 from runs.models import FileChange, Run

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from django.conf import settings
 
-from harness_site.caller import DEFAULT_TENANT, Caller
+from harness_site.auth.caller import DEFAULT_TENANT, Caller
 from harness_site.errors import Invalid
 from harness_site.text import shorten
 from runs.toolkit.tool import HARNESS_APP, Handler, Tool, define

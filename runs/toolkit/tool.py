@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 
-from harness_site.caller import Caller, Scope
+from harness_site.auth.caller import Caller, Scope
 from harness_site.schemas import Schema, parser_for, schema_of
 from harness_site.text import json_text, new_id
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
 from runs.services.diff import Diff, DiffQuery, diff_finish, diff_gather

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from conversations import services, shapes
 from conversations.search import Hit, conversation_search
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.db import db
 from harness_site.text import shorten
 from runs.services.conversations import conversation_compact_within

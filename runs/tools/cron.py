@@ -2,7 +2,7 @@
 
 import msgspec
 
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
 from runs.models import Schedule

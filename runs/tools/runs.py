@@ -4,7 +4,7 @@ from functools import partial
 
 import msgspec
 
-from harness_site.caller import Scope
+from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
 from runs.models import Run

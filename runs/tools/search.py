@@ -12,7 +12,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site import home
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import MIB, config
 from harness_site.errors import Invalid, NotFound, TooLarge
 from harness_site.text import excerpt

@@ -11,9 +11,8 @@ from typing import Any
 from django.db import connection
 from django.db.models import F, Q
 
-from harness_site import bus
 from harness_site.config import config
-from harness_site.db import now, query, transaction
+from harness_site.db import bus, now, query, transaction
 from harness_site.errors import Conflict
 from runs.models import Leased
 

@@ -18,9 +18,9 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from conversations.providers import warm_up
-from harness_site import bus, logs
+from harness_site import logs
 from harness_site.config import config
-from harness_site.db import OUTAGE, db, main_loop
+from harness_site.db import OUTAGE, bus, db, main_loop
 from runs.models import Leased
 from runs.worker import leases
 from runs.worker.leases import Lease, LeaseLost

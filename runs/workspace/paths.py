@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from harness_site import home
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import ENV_FILES, config
 from harness_site.errors import Forbidden, Invalid, NotFound, TooLarge
 from harness_site.text import clean, shorten

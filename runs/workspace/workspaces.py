@@ -8,13 +8,13 @@ import msgspec
 from django.db.models import Q
 from django.utils import timezone
 
-from harness_site import bus, home
-from harness_site.caller import DEFAULT_TENANT, Caller, Scope, owner
+from harness_site import home
+from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope, owner
+from harness_site.auth.keys import digest, name_check
 from harness_site.config import CHECKOUT, ENV_FILES, config
-from harness_site.db import db, transaction
+from harness_site.db import bus, db, transaction
+from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from harness_site.keys import digest, name_check
-from harness_site.memo import Memo
 from runs.models import Approval, Workspace
 from runs.policy.approvals import Need, approval_approve, approval_obtain
 from runs.toolkit.tool import Call, Tier

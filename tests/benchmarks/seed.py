@@ -64,7 +64,7 @@ def _run(run_id, steps):
     from conversations.history import history_append
     from conversations.messages import ToolCall, Turn, Usage
     from conversations.models import Conversation
-    from harness_site.caller import HOME_CALLER
+    from harness_site.auth.caller import HOME_CALLER
     from runs.models import Run
     from runs.shapes import RunRequest
 
@@ -106,7 +106,7 @@ def _run(run_id, steps):
 def _first_rows():
     from django.utils import timezone
 
-    from harness_site.caller import HOME_CALLER
+    from harness_site.auth.caller import HOME_CALLER
     from recipes.models import Job
     from recipes.plans import Plan, Progress
     from runs.models import Approval, AuditEntry, DailySpend, Delivery

@@ -19,8 +19,8 @@ from conversations.services import (
     conversation_list,
     message_list,
 )
-from harness_site.caller import HOME_CALLER as CALLER
-from harness_site.caller import Scope
+from harness_site.auth.caller import HOME_CALLER as CALLER
+from harness_site.auth.caller import Scope
 from harness_site.errors import Forbidden, Invalid, NotFound
 
 pytestmark = pytest.mark.django_db

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from conversations.search import highlight, message_search
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from harness_site.db import db
 from harness_site.errors import HarnessError
 from harness_site.text import json_decode

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_site.caller import Permissions
+from harness_site.auth.caller import Permissions
 from harness_site.errors import Invalid
 from harness_site.schemas import parser_for, unwrap
 from harness_site.text import json_decode

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from mcp_gateway.server import rpc, surfaces
 from mcp_gateway.server.connection import Channel, Client, Connection
 from mcp_gateway.server.protocol import CAPABILITIES_KEY, CLIENT_KEY, VERSION_KEY, Server

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from harness_site.caller import HOME_CALLER, owner
+from harness_site.auth.caller import HOME_CALLER, owner
 from harness_site.errors import Conflict, Forbidden
 from recipes import services
 from recipes.checks import definition_problems, plan_bind

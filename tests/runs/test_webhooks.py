@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from harness_site.errors import HarnessError
 from runs.notify.webhooks import webhook_check
 from tests.support.daemon import eventually

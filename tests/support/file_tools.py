@@ -1,4 +1,4 @@
-from harness_site.caller import HOME_CALLER, Permissions
+from harness_site.auth.caller import HOME_CALLER, Permissions
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Session
 

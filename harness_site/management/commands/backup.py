@@ -5,10 +5,10 @@ from typing import Any
 from django.db import connection
 
 from harness_site import home
-from harness_site.backups import backup_write
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from harness_site.db import IS_SQLITE
+from harness_site.db.backups import backup_write
 from harness_site.text import printable
 
 

@@ -1,9 +1,9 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.caller import DEFAULT_TENANT, HOME_KEY, TOKEN_SCOPES, Scope, owner
+from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, TOKEN_SCOPES, Scope, owner
+from harness_site.auth.keys import key_create, key_revoke
 from harness_site.commands import HarnessCommand
-from harness_site.keys import key_create, key_revoke
 from harness_site.models import ApiKey
 
 

@@ -1,7 +1,7 @@
 from typing import Any
 
+from harness_site.auth.login import login_link_create
 from harness_site.commands import HarnessCommand
-from harness_site.login import login_link_create
 
 
 class Command(HarnessCommand):

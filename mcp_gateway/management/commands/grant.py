@@ -3,7 +3,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site import home
-from harness_site.caller import DEFAULT_TENANT, HOME_KEY, Caller, owner
+from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, Caller, owner
 from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid, NotFound
 from harness_site.models import ApiKey

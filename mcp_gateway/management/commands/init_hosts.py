@@ -9,10 +9,10 @@ from django.core.management import CommandError
 from conversations.providers import model_resolve
 from conversations.providers.endpoints import ANTHROPIC, OPENAI
 from harness_site import home
+from harness_site.auth.login import login_link_create
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError
-from harness_site.login import login_link_create
 from mcp_gateway.hosts.entry import NAME, entry_register, entry_unregister, entry_wanted
 from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, search_path, settings_save, settings_saved
 from mcp_gateway.hosts.table import HOSTS, Host, Machine

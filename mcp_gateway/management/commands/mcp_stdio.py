@@ -4,7 +4,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from mcp_gateway.server import launch, stdio, surfaces

@@ -8,7 +8,7 @@ from typing import Any
 from django.core.management import CommandError
 
 from harness_site import home
-from harness_site.caller import DEFAULT_TENANT, HOME_KEY, owner
+from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, owner
 from harness_site.commands import HarnessCommand
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import printable, shorten

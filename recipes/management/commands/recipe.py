@@ -7,11 +7,11 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from harness_site import bus, home
-from harness_site.caller import Caller, owner
+from harness_site import home
+from harness_site.auth.caller import Caller, owner
 from harness_site.commands import HarnessCommand
 from harness_site.config import config
-from harness_site.db import db
+from harness_site.db import bus, db
 from harness_site.text import json_text, printable, shorten
 from recipes import jobs, services, variables
 from recipes.checks import RECIPE_NAME

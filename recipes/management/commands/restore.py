@@ -3,11 +3,11 @@ from pathlib import Path
 from typing import Any
 
 from harness_site import home
-from harness_site.backups import backup_restore
-from harness_site.caller import owner
+from harness_site.auth.caller import owner
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from harness_site.db import transaction
+from harness_site.db.backups import backup_restore
 from harness_site.errors import Conflict
 from recipes import files
 from recipes.jobs import job_cancel

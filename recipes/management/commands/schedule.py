@@ -5,7 +5,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from harness_site import home
-from harness_site.caller import TOKEN_SCOPES, owner
+from harness_site.auth.caller import TOKEN_SCOPES, owner
 from harness_site.commands import HarnessCommand
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable

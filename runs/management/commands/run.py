@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from harness_site import home
-from harness_site.caller import Caller, Permissions, owner
+from harness_site.auth.caller import Caller, Permissions, owner
 from harness_site.commands import HarnessCommand
 from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError, Unavailable

@@ -11,12 +11,12 @@ from django.utils.module_loading import import_string
 
 from conversations.providers import model_resolve
 from harness_site import home, logs
+from harness_site.auth.login import login_link_create
 from harness_site.commands import HarnessCommand
 from harness_site.config import Config, config
 from harness_site.db import IS_SQLITE
 from harness_site.engines import scale_out_require
 from harness_site.errors import HarnessError
-from harness_site.login import login_link_create
 from harness_site.serving import server
 from runs.toolkit import registry
 from runs.worker.supervisor import supervise_until_stopped

@@ -3,7 +3,7 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.caller import owner
+from harness_site.auth.caller import owner
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
 from runs.services.undo import Undone, run_undo

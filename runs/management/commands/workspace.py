@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site import home
-from harness_site.caller import DEFAULT_TENANT, owner
+from harness_site.auth.caller import DEFAULT_TENANT, owner
 from harness_site.commands import HarnessCommand
 from runs.models import Workspace
 from runs.workspace.workspaces import workspace_add, workspace_remove

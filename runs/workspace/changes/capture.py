@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from pathlib import Path
 from typing import Any
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import HarnessError, TooLarge
 from harness_site.text import json_text

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from harness_site.caller import HOME_CALLER, Caller
+from harness_site.auth.caller import HOME_CALLER, Caller
 from harness_site.config import MIB
 from harness_site.errors import TooLarge, Unavailable
 from runs.workspace import sandbox

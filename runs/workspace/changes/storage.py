@@ -11,9 +11,9 @@ from pathlib import Path
 from django.utils import timezone
 
 from harness_site import home
+from harness_site.auth.keys import digest
 from harness_site.config import config
 from harness_site.db import db, transaction
-from harness_site.keys import digest
 from runs.models import ChangeNote, FileChange, Run
 from runs.workspace.changes import watches
 

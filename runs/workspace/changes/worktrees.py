@@ -10,10 +10,10 @@ import shutil
 from pathlib import Path
 from typing import Unpack
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
+from harness_site.auth.keys import digest
 from harness_site.db import db
 from harness_site.errors import HarnessError, Invalid, Unavailable
-from harness_site.keys import digest
 from harness_site.text import shorten
 from runs.models import Run
 from runs.workspace import sandbox

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
-from harness_site.caller import Permissions
+from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs.workspace.sandbox import linux, seccomp
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Invalid, NotFound, Unavailable
 from runs.toolkit.truncate import decode

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Busy, HarnessError, NotFound
 from harness_site.text import clean, shorten

@@ -14,7 +14,7 @@ import pytest
 from django.utils import timezone
 from dotenv import dotenv_values
 
-from harness_site.caller import HOME_CALLER
+from harness_site.auth.caller import HOME_CALLER
 from harness_site.config import config
 from mcp_gateway.doctor import checks
 from mcp_gateway.doctor.hosts import HostChecks

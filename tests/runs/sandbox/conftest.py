@@ -5,7 +5,7 @@ import anyio
 import psutil
 import pytest
 
-from harness_site.caller import HOME_CALLER, Permissions
+from harness_site.auth.caller import HOME_CALLER, Permissions
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Result, Session
 from runs.workspace import sandbox

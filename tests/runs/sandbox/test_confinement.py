@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from harness_site import bus, home
+from harness_site import home
 from harness_site.config import config
-from harness_site.db import db
+from harness_site.db import bus, db
 from runs.models import Workspace
 from runs.toolkit import registry
 from runs.toolkit.tool import Call

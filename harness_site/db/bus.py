@@ -28,7 +28,7 @@ from harness_site.models import Wakeup
 from harness_site.text import new_id
 
 if TYPE_CHECKING:
-    from harness_site.redis_relay import RedisRelay
+    from harness_site.db.redis_relay import RedisRelay
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ on(DOUBT_TOPIC, _wake_in_doubt)
 
 @cache
 def _redis() -> "RedisRelay":
-    from harness_site.redis_relay import RedisRelay
+    from harness_site.db.redis_relay import RedisRelay
 
     return RedisRelay(PROCESS_ID, wake=_wake, doubt=_wake_in_doubt)
 

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from harness_site import bus
-from harness_site.db import db
+from harness_site.db import bus, db
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from django.contrib.auth.models import User
 from django.utils import timezone
 
-from harness_site import bus, home
-from harness_site.caller import DEFAULT_TENANT, HOME_CALLER, HOME_KEY, TOKEN_SCOPES, Caller, Scope
+from harness_site import home
+from harness_site.auth.caller import DEFAULT_TENANT, HOME_CALLER, HOME_KEY, TOKEN_SCOPES, Caller, Scope
 from harness_site.config import config
-from harness_site.db import transaction
+from harness_site.db import bus, transaction
+from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Invalid, NotFound, Unauthorized
-from harness_site.memo import Memo
 from harness_site.models import ApiKey
 
 KEYS_TOPIC = "keys"

@@ -14,9 +14,9 @@ from django.utils import timezone
 from django.views.decorators.http import require_GET
 
 from harness_site import home
+from harness_site.auth.keys import digest
 from harness_site.db import transaction
 from harness_site.errors import Busy
-from harness_site.keys import digest
 from harness_site.models import LoginAttempt, LoginLink
 
 OWNER_USERNAME = "owner"

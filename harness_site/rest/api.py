@@ -12,10 +12,10 @@ from rest_framework import authentication, exceptions, negotiation, parsers, ren
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
+from harness_site.auth.keys import callers
 from harness_site.db import explained
 from harness_site.errors import HarnessError, NotFound, internal_error
-from harness_site.keys import callers
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_decode
 

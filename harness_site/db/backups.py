@@ -15,9 +15,9 @@ from typing import IO
 
 from django.db import connection
 
-from harness_site import home, snapshots
+from harness_site import home
 from harness_site.config import config
-from harness_site.db import IS_SQLITE
+from harness_site.db import IS_SQLITE, snapshots
 from harness_site.errors import Conflict, Invalid, Unavailable
 from harness_site.text import clean
 

@@ -21,7 +21,7 @@ class Error(msgspec.Struct):
 
 
 class BearerKey(OpenApiAuthenticationExtension):
-    target_class = "harness_site.api.KeyAuthentication"
+    target_class = "harness_site.rest.api.KeyAuthentication"
     name = "key"
 
     def get_security_definition(self, auto_schema: AutoSchema) -> dict[str, str]:

@@ -3,8 +3,8 @@ from typing import Any
 
 from rest_framework.views import APIView
 
-from harness_site.api import endpoint
-from harness_site.caller import Caller
+from harness_site.auth.caller import Caller
+from harness_site.rest.api import endpoint
 
 
 class SchemaApi(APIView):

@@ -1,0 +1,1 @@
+"""Who is asking: keys, sign-in links, and the `Caller` that they become."""
