@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import httpx2
 import pytest
 
-from tests.runs.test_resume import assert_log_is_whole
+from tests.runs.worker.test_resume import assert_log_is_whole
 from tests.support.daemon import eventually
 from tests.support.gateway import step
 from tests.support.model_server import TURN_COST, call, say

@@ -9,7 +9,7 @@ import pytest
 
 from harness_site.db import OUTAGE, query, transaction
 from tests.faults.team import SETTINGS, busy_team
-from tests.runs.test_resume import assert_log_is_whole
+from tests.runs.worker.test_resume import assert_log_is_whole
 from tests.support import servers
 from tests.support.daemon import eventually, read_events
 from tests.support.model_server import Hold, call, fail, say

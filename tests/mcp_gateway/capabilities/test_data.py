@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from mcp_gateway.apps.app import CANARY_APP
-from tests.mcp_gateway.canary.conftest import Gateway
+from tests.mcp_gateway.capabilities.conftest import Gateway
 from tests.support.model_server import call, say
 from tests.support.web_server import web_server
 

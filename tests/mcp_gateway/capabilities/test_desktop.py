@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from PIL import Image
 
-from tests.mcp_gateway.canary.conftest import Gateway
+from tests.mcp_gateway.capabilities.conftest import Gateway
 from tests.support.daemon import eventually
 from tests.support.model_server import call, say
 from tests.support.needs import need, need_program

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.runs.test_resume import assert_log_is_whole
+from tests.runs.worker.test_resume import assert_log_is_whole
 from tests.support.daemon import Daemon, eventually, read_events
 from tests.support.model_server import TURN_COST, Hold, call, calls, say
 from tests.support.needs import only_scaled_out

@@ -4,7 +4,7 @@ import pytest
 
 from runs.toolkit.embedding import HAS_RUNTIME
 from runs.toolkit.search import tool_search
-from tests.mcp_gateway.canary.conftest import Gateway
+from tests.mcp_gateway.capabilities.conftest import Gateway
 from tests.support.model_server import call, say
 from tests.support.tools import tools_of
 from tests.support.web_server import web_server

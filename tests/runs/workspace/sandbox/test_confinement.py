@@ -17,7 +17,7 @@ from runs.toolkit.tool import Call
 from runs.workspace import sandbox
 from runs.workspace.sandbox import machine, seatbelt
 from runs.workspace.workspaces import WORKSPACES_TOPIC
-from tests.runs.sandbox.conftest import git, repository, write
+from tests.runs.workspace.sandbox.conftest import git, repository, write
 from tests.support.needs import need_program
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db]

@@ -10,7 +10,7 @@ from harness_site.errors import Busy, Invalid, NotFound, TooLarge
 from runs.toolkit import truncate
 from runs.workspace import sandbox
 from runs.workspace.sandbox import shells
-from tests.runs.sandbox.conftest import git, process_in, repository, until, write
+from tests.runs.workspace.sandbox.conftest import git, process_in, repository, until, write
 from tests.support.daemon import MODEL_KEY
 from tests.support.model_server import call, say
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.mcp_gateway.canary.conftest import Gateway
+from tests.mcp_gateway.capabilities.conftest import Gateway
 from tests.support.daemon import MODEL_KEY
 from tests.support.model_server import Hold, fail, say
 

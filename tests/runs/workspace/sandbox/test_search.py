@@ -1,7 +1,7 @@
 import pytest
 
 from harness_site.errors import Forbidden, Invalid, NotFound, TooLarge
-from tests.runs.sandbox.conftest import git, repository, write
+from tests.runs.workspace.sandbox.conftest import git, repository, write
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
