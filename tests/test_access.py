@@ -136,8 +136,8 @@ OF_THE_CANARY = """
 FOR_RUNS_ONLY = ("run_recipe",)
 MAKE_KEYS = """
 import json
-from harness_site.caller import Scope, owner
-from harness_site.keys import key_create
+from harness_site.auth.caller import Scope, owner
+from harness_site.auth.keys import key_create
 print(json.dumps([
     key_create(caller=owner(), name=f"key{number}", scopes=map(Scope, scopes), tenant=tenant)
     for number, (scopes, tenant) in enumerate(%r)
