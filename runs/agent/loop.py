@@ -5,35 +5,30 @@ All that it knows is in the database, so any process can pick a run up after any
 
 import asyncio
 import logging
-import time
-from collections.abc import Mapping
 from functools import partial
 
-import msgspec
-
-from conversations.compaction import is_nearly_full
 from conversations.messages import Turn
 from conversations.prices import pricing_get
-from conversations.providers import ContextOverflow, Reply, Request, ToolSpec, model_resolve
+from conversations.providers import model_resolve
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
 from runs.agent import inbox, repetition
 from runs.agent.calls import calls_close, calls_open, calls_run
-from runs.agent.opening import run_open, workspace_leave, workspace_prepare
+from runs.agent.opening import run_open
 from runs.agent.prompt import system_prompt
 from runs.agent.session import RunSession
+from runs.agent.turn import model_ask
+from runs.agent.workspace import workspace_leave, workspace_prepare
 from runs.models import Run
 from runs.notify import desktop
 from runs.services import lifecycle
 from runs.services.lifecycle import Ending, StopReason
 from runs.toolkit import registry
-from runs.toolkit.tool import Tool
 from runs.worker.leases import Lease, LeaseLost
 from runs.workspace.sandbox import process
 
 logger = logging.getLogger(__name__)
 
-DELTA_EVENTS = {"text": "assistant.message.delta", "thinking": "assistant.thinking.delta"}
 GO_ON = "[Your reply was empty or reached the token limit. Go on from where you stopped.]"
 MAX_UNFINISHED_REPLIES = 3
 
@@ -105,10 +100,8 @@ async def _work(session: RunSession) -> Ending:
             return Ending(StopReason.FINISHED, output="".join([*unfinished, session.history[-1].content]))
         if ending := _limit_ending(session):
             return ending
-        if session.wants_compaction or is_nearly_full(session.history, session.pricing.context_window):
-            await session.compact()
 
-        reply = await _ask_model(session, system, await registry.catalog(run.caller))
+        reply = await model_ask(session, system, await registry.catalog(run.caller))
         cut_off = reply.cut_off
         if reply.turn.tool_calls:
             unfinished.clear()
@@ -135,49 +128,3 @@ def _limit_ending(session: RunSession) -> Ending | None:
         problem = f"Stopped after {run.steps} steps (max_steps). Continue the run to let it go on."
         return Ending(StopReason.MAX_STEPS_REACHED, error=problem)
     return None
-
-
-async def _ask_model(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply:
-    run, journal = session.run, session.journal
-    # Found tools go last, in the order of finding, so that the prompt's start stays the same.
-    offered = [tool for tool in tools.values() if not tool.deferred or run.caller.allowed_tools is not None]
-    offered += [tools[name] for name in run.progress.activated if name in tools and tools[name] not in offered]
-    specs = [ToolSpec(tool.catalog_name, tool.description, tool.schema) for tool in offered]
-    step, started = run.steps + 1, time.monotonic()
-    journal.emit("run.step.started", step=step)
-
-    async def complete() -> Reply:
-        # Readers drop a step's deltas when a later attempt begins, so attempts also count on across owners.
-        first_attempt = run.progress.attempts
-
-        def on_delta(kind: str, text: str, attempt: int) -> None:
-            if run.progress.attempts != first_attempt + attempt:
-                run.progress.attempts = first_attempt + attempt
-                journal.changed("progress")
-            journal.emit_delta(DELTA_EVENTS[kind], text, step=step, attempt=run.progress.attempts)
-
-        journal.emit("llm.turn.requested", step=step, model=run.model)
-        effort = run.request.reasoning_effort or ""
-        request = Request(
-            system=system, turns=session.history, tools=specs, reasoning_effort=effort, cache_key=run.conversation_id
-        )
-        return await session.model.complete(request, on_delta)
-
-    try:
-        reply = await complete()
-    except ContextOverflow:
-        if not await session.compact(force=True):
-            raise
-        reply = await complete()
-
-    usage, duration_ms = reply.turn.usage, round((time.monotonic() - started) * 1000)
-    cost_usd = session.pricing.cost(usage) if usage else None
-    turn = msgspec.structs.replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=cost_usd)
-    run.steps, run.progress.attempts = step, 0
-    journal.changed("steps", "progress")
-    journal.emit("llm.turn.completed", tool_calls=len(turn.tool_calls), duration_ms=duration_ms)
-    session.charge(turn)
-    session.add(turn)
-    if turn.content.strip():
-        journal.emit("assistant.message", content=turn.content)
-    return reply

@@ -1,22 +1,15 @@
-"""What an owner does before a run's next step: load the history, and make the workspace ready."""
-
-from pathlib import Path
+"""What an owner does before a run's next step: log the start, and load the history."""
 
 from django.utils import timezone
 
 from conversations.history import history_load
 from conversations.messages import Turn
-from harness_site.db import bus, db
-from harness_site.errors import Invalid
+from harness_site.db import bus
 from runs.agent import inbox
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.notify.events import status_topic
 from runs.policy import budget
-from runs.services.lifecycle import Ending, StopReason
-from runs.toolkit.tool import Call
-from runs.workspace.changes import capture, worktrees
-from runs.workspace.workspaces import workspace_obtain
 
 
 async def run_open(session: RunSession) -> None:
@@ -41,31 +34,3 @@ async def run_open(session: RunSession) -> None:
         session.cap_reached = budget.limit_reached(run.caller.lineage)
 
     await journal.commit(load, shared=True)
-
-
-async def workspace_prepare(session: RunSession) -> None:
-    run = session.run
-    if not run.caller.workspace_granted:
-        await workspace_obtain(Call(run.caller, session, "workspace"))
-        run.caller = run.caller.replace(workspace_granted=True)
-        session.journal.changed("caller")
-    # Another run may have put a link in its place since it was checked.
-    if not (folder := Path(run.workspace)).is_dir() or folder.resolve() != folder:
-        raise Invalid(f"The workspace {folder} is no longer a folder.")
-    if run.request.workspace_type == "worktree" and not run.caller.origin:
-        run.caller = await worktrees.clone_enter(run)
-        session.journal.changed("caller")
-        await session.journal.commit()
-    await capture.recover(run.caller)
-
-
-async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
-    """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
-    run = session.run
-    await capture.recover(run.caller)
-    if not (run.caller.origin and (keeper := await db(worktrees.deliverer_for, run))):
-        return ending
-    problem = await worktrees.deliver(keeper, run.prompt)
-    run.branch = keeper.branch
-    session.journal.changed("branch")
-    return Ending(StopReason.ERROR, ending.output, f"{ending.error} {problem}".strip()) if problem else ending
