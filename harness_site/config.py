@@ -48,6 +48,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Give requests without a key the token's scopes. Refused unless the address is loopback."""
     allowed_private_hosts: str = ""
     """Private hosts that `fetch`, `network.connect` and webhooks may reach: names, `host:port` or CIDR, with commas."""
+    network: Literal["ask", "allow", "deny"] = "ask"
+    """The default of a run's `permissions.network`."""
     database_url: str = ""
     """A PostgreSQL URL. Default: SQLite in the home."""
     redis_url: str = ""
@@ -57,6 +59,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
 
     model: str = ""
     """`name` or `provider/name`. Default: `gpt-4.1-mini`, or a Claude model with only an Anthropic key."""
+    context_window: Count | None = None
+    """The default model's window in tokens, where its server does not say."""
     provider: str = ""
     """The provider of a model name that has none. `fake` answers for every model, from a script."""
     fake_turns: str = ""
@@ -72,6 +76,14 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """What a run and its subagents may spend, unless the request says."""
     max_cost_per_day_usd: Amount = 50
     """What all runs together may spend in a UTC day."""
+    max_check_rounds: Count = 4
+    """How often the check may run in one run."""
+    max_check_seconds: Amount = 1800
+    """How long a check, or a worktree's setup, may take."""
+    max_run_memory_mb: Count | None = None
+    """For all of one run's commands. Default: half of the machine's memory."""
+    max_run_processes: Count = 4096
+    """For all of one run's commands."""
     max_concurrent_runs: Count = 64
     """Runs that one process works on at once. Further runs queue."""
     ask_user_timeout_seconds: Amount = 86400
@@ -82,6 +94,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Caps each blocking MCP call. Default: 45 for hosts that abandon calls, else no cap."""
     desktop_notifications: bool = True
     """Announce questions, approvals and ended runs on the desktop, where there is one."""
+    notify_urls: str = ""
+    """Apprise URLs, with spaces or commas between, that are told of questions, approvals and ended runs."""
     keep_changes_days: Amount = 30
     """How long an ended run's diff and undo, and an idle conversation's clone, are kept."""
     keep_events_days: Amount = 30

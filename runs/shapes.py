@@ -42,6 +42,12 @@ class RunRequest(Args, omit_defaults=True):
     workspace_type: Annotated[
         Literal["worktree"] | None, Meta(description="Work in a clone; the result arrives as a branch.")
     ] = None
+    include_uncommitted: bool = False
+    check: (
+        Annotated[str, Meta(max_length=10_000, description="A command that must pass, such as the tests.")] | None
+    ) = None
+    attempts: Annotated[int, Meta(ge=1, le=5)] = 1
+    deliver: Literal["push", "pull_request"] | None = None
     conversation_id: Id | None = None
     model: Id | None = None
     system_prompt: str = ""
@@ -151,6 +157,44 @@ class Said(Struct):
     content: str
 
 
+class Todo(Struct):
+    text: Annotated[str, Meta(min_length=1, max_length=500)]
+    status: Literal["pending", "in_progress", "completed"] = "pending"
+
+
+class Project(Struct, frozen=True, omit_defaults=True):
+    """A repository's `.harness.toml`."""
+
+    setup: str = ""
+    check: str = ""
+    copy: tuple[str, ...] = ()
+
+
+class Check(Struct):
+    """The latest time that Harness ran the check."""
+
+    command: str
+    passed: bool
+    exit_code: int | None
+    """None if it was stopped."""
+    rounds: int
+    output: str
+
+
+class Attempt(Struct):
+    run_id: str
+    passed: bool | None = None
+    """None while it works."""
+    cost_usd: float | None = None
+    branch: str | None = None
+
+
+class RunProgress(Struct):
+    steps: int
+    current: str
+    todos: list[Todo]
+
+
 class RunStatus(Struct, kw_only=True, omit_defaults=True):
     run_id: str
     conversation_id: str
@@ -164,7 +208,13 @@ class RunStatus(Struct, kw_only=True, omit_defaults=True):
     workspace: str
     files_changed: list[str]
     admin_url: str
+    check: Check | None
+    notices: list[str]
     branch: str | None = None
+    attempts: list[Attempt] = []
+    pushed_to: str | None = None
+    pull_request_url: str | None = None
+    progress: RunProgress | None = None
     question: PendingInput | None = None
     approval: ApprovalView | None = None
     timed_out: bool | None = None
@@ -212,11 +262,6 @@ class Context(Struct):
     context_window: int
     percent_used: float
     is_compacted: bool
-
-
-class Todo(Struct):
-    text: Annotated[str, Meta(min_length=1, max_length=500)]
-    status: Literal["pending", "in_progress", "completed"] = "pending"
 
 
 def size(value: Any) -> int:

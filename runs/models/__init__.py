@@ -2,7 +2,7 @@ from runs.models.changes import ChangeNote, FileChange
 from runs.models.consent import Approval, AuditEntry, Grant
 from runs.models.delivery import Delivery
 from runs.models.leased import Leased
-from runs.models.run import DailySpend, Event, Question, Run, Steer
+from runs.models.run import DailySpend, Event, Notice, Question, Run, Steer
 from runs.models.schedule import Schedule
 from runs.models.workspace import Workspace
 
@@ -16,6 +16,7 @@ __all__ = [
     "FileChange",
     "Grant",
     "Leased",
+    "Notice",
     "Question",
     "Run",
     "Schedule",

@@ -46,6 +46,8 @@ class Run(Leased):
         COST_LIMIT = "cost_limit"
         MAX_STEPS_REACHED = "max_steps_reached"
         LOOP_DETECTED = "loop_detected"
+        CHECK_FAILED = "check_failed"
+        GAVE_UP = "gave_up"
         ERROR = "error"
         CANCELLED = "cancelled"
 
@@ -89,6 +91,14 @@ class Run(Leased):
 
     workspace = models.TextField()
     branch = models.TextField(blank=True)
+    pushed_to = models.TextField(blank=True)
+    pull_request_url = models.TextField(blank=True)
+    project: StructField[shapes.Project | None] = StructField(shapes.Project, null=True)
+    """As it was when the conversation began to work in this folder."""
+    checked: StructField[shapes.Check | None] = StructField(shapes.Check, null=True)
+    attempts: StructField[list[shapes.Attempt]] = StructField(list[shapes.Attempt], default=list)
+    winner = models.CharField(max_length=40, blank=True, help_text="The attempt whose work is this run's.")
+    job_id = models.CharField(max_length=40, blank=True, db_index=True, help_text="The job whose step started it.")
     files_changed: StructField[list[str]] = StructField(list[str], default=list)
     caller: StructField[Caller] = StructField(Caller)
     request: StructField[shapes.RunRequest] = StructField(shapes.RunRequest)
@@ -149,6 +159,17 @@ class Event(models.Model):
 
     def __str__(self) -> str:
         return f"{self.run_id}:{self.seq}"
+
+
+class Notice(models.Model):
+    run = models.ForeignKey(Run, models.CASCADE, related_name="notices")
+    text = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class Steer(models.Model):

@@ -10,6 +10,8 @@ from harness_site.text import json_text
 from runs.models import Event, Run
 
 TERMINAL = frozenset({"run.completed", "run.failed", "run.cancelled"})
+ENDED_RUNS_TOPIC = "ended-runs"
+"""Publish this after changing or deleting an ended run."""
 PAGE = 32  # Small, since a reader that does not read holds one page in memory, and an event may take 100 KB.
 
 

@@ -19,9 +19,9 @@ from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
 from runs import shapes
 from runs.models import Run
+from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.policy import budget
 from runs.services.runs import run_get, run_get_to_direct, size_check, steer_post
-from runs.services.status import CHANGED_TOPIC
 from runs.worker.supervisor import spawn
 from runs.workspace.changes import storage
 
@@ -124,6 +124,6 @@ def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
         idle = conversations.exclude(runs__status__in=Run.UNFINISHED).select_for_update()
         ids = list(idle.values_list("id", flat=True)[:DELETE_BATCH])
         Conversation.objects.filter(id__in=ids).delete()
-        bus.publish(CHANGED_TOPIC)
+        bus.publish(ENDED_RUNS_TOPIC)
     storage.conversations_forget(ids)
     return len(ids)

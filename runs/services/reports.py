@@ -10,6 +10,7 @@ from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs import shapes
 from runs.models import Run
+from runs.notify.notices import notices_of
 
 
 class UsageTotals(Struct):
@@ -46,6 +47,11 @@ class RunDetail(Struct):
     workspace: str
     branch: str | None
     files_changed: list[str]
+    check: shapes.Check | None
+    attempts: list[shapes.Attempt]
+    pushed_to: str | None
+    pull_request_url: str | None
+    notices: list[str]
     permissions: Permissions
     admin_url: str
     created_at: datetime
@@ -75,6 +81,11 @@ class RunDetail(Struct):
             workspace=run.workspace,
             branch=run.branch or None,
             files_changed=run.files_changed,
+            check=run.checked,
+            attempts=run.attempts,
+            pushed_to=run.pushed_to or None,
+            pull_request_url=run.pull_request_url or None,
+            notices=notices_of(run.id),
             permissions=run.caller.permissions,
             admin_url=run.admin_url,
             created_at=run.created_at,

@@ -11,15 +11,15 @@ from harness_site.db.memo import Memo
 from harness_site.text import json_text, shorten
 from runs import shapes
 from runs.models import Run
-from runs.notify.events import status_topic
+from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
+from runs.notify.notices import notices_of
 from runs.policy.approvals import approval_view, approvals_pending
 from runs.services.questions import question_view
 from runs.services.runs import run_get
 
-CHANGED_TOPIC = "ended-runs"
-"""Publish this after changing or deleting an ended run."""
 SHOWN_MESSAGES = 8
 SHOWN_FILES = 30
+SHOWN_CHECK_CHARACTERS = 1000
 
 
 def _status(asked: tuple[Caller, str, int]) -> shapes.RunStatus:
@@ -39,8 +39,15 @@ def _status(asked: tuple[Caller, str, int]) -> shapes.RunStatus:
         files_changed=run.files_changed[: shapes.fitting(run.files_changed[:SHOWN_FILES], 1500)],
         admin_url=run.admin_url,
         branch=run.branch or None,
+        check=run.checked and msgspec.structs.replace(run.checked, output=run.checked.output[-SHOWN_CHECK_CHARACTERS:]),
+        attempts=run.attempts,
+        pushed_to=run.pushed_to or None,
+        pull_request_url=run.pull_request_url or None,
+        notices=(notices := notices_of(run.id))[: shapes.fitting(notices, 1500)],
     )
     notes = [_add_what_it_waits_for(status, run, caller)]
+    if more_notices := len(notices) - len(status.notices):
+        notes.append(f"{more_notices} more notices are at admin_url.")
     if status.status in Run.WAITING and not status.awaited:
         status.status = Run.Status.RUNNING.value  # The answer came between the two queries.
     if more_files := len(run.files_changed) - len(status.files_changed):
@@ -72,7 +79,7 @@ def _add_what_it_waits_for(status: shapes.RunStatus, run: Run, caller: Caller) -
     return ""
 
 
-_statuses = Memo(_status, topic=CHANGED_TOPIC, keep=lambda status: status.status in Run.ENDED)
+_statuses = Memo(_status, topic=ENDED_RUNS_TOPIC, keep=lambda status: status.status in Run.ENDED)
 
 
 async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> shapes.RunStatus:

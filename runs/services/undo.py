@@ -13,9 +13,9 @@ from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import new_id
 from runs.models import FileChange, Run
+from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.services.diff import LeftOut, not_captured
 from runs.services.runs import run_get_to_direct
-from runs.services.status import CHANGED_TOPIC
 from runs.workspace import paths
 from runs.workspace.changes import capture, records, storage, versions, worktrees
 from runs.workspace.changes.records import Stretch
@@ -117,4 +117,4 @@ def _mark_undone(run_ids: list[str], names: list[str]) -> None:
 @transaction()
 def _save_branch(run: Run) -> None:
     run.save(update_fields=["branch"])
-    bus.publish(CHANGED_TOPIC)
+    bus.publish(ENDED_RUNS_TOPIC)
