@@ -44,7 +44,7 @@ class RunRequest(Args, omit_defaults=True):
     ] = None
     include_uncommitted: bool = False
     check: (
-        Annotated[str, Meta(max_length=10_000, description="A command that must pass, such as the tests.")] | None
+        Annotated[str, Meta(max_length=10_000, description="Must pass, e.g. the tests.")] | None
     ) = None
     attempts: Annotated[int, Meta(ge=1, le=5)] = 1
     deliver: Literal["push", "pull_request"] | None = None
