@@ -3,15 +3,16 @@ from typing import Any
 
 from harness_site import home
 from harness_site.commands import HarnessCommand
+from runs.management.naming import approval_named
 from runs.models import Approval
-from runs.policy.approvals import Remember, approval_approve, approval_describe, owner_of
+from runs.policy.approvals import Remember, approval_approve, approval_describe
 
 
 class Command(HarnessCommand):
     help = "Approve a call that waits for you. With no id, list those that wait."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id", nargs="?", help="An approval's id, or that of a run or job with one pending.")
+        parser.add_argument("id", nargs="?", help="An approval's id, or a RUN or a job with one pending.")
         lasting = parser.add_mutually_exclusive_group()
         remember: dict[str, Any] = {"dest": "remember", "action": "store_const", "default": Remember.ONCE}
         lasting.add_argument("--always", const=Remember.ALWAYS, help="Allow this key the tool from now on.", **remember)
@@ -19,7 +20,8 @@ class Command(HarnessCommand):
 
     def handle(self, *, id: str | None, remember: str, **options: Any) -> None:
         if id:
-            approval = approval_approve(caller=owner_of(id), approval_id=id, remember=remember, by="command line")
+            approval_id, caller = approval_named(id)
+            approval = approval_approve(caller=caller, approval_id=approval_id, remember=remember, by="command line")
             self.stdout.write(f"Approved {approval_describe(approval)}")
         elif pending := Approval.objects.filter(status=Approval.Status.PENDING).order_by("id"):
             self.stdout.write("\n\n".join(map(approval_describe, pending)))

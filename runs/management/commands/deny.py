@@ -3,16 +3,18 @@ from typing import Any
 
 from harness_site.commands import HarnessCommand
 from harness_site.text import clean
-from runs.policy.approvals import approval_deny, approval_describe, owner_of
+from runs.management.naming import approval_named
+from runs.policy.approvals import approval_deny, approval_describe
 
 
 class Command(HarnessCommand):
     help = "Deny a call that waits for you."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("id", help="An approval's id, or that of a run or job with one pending.")
+        parser.add_argument("id", help="An approval's id, or a RUN or a job with one pending.")
         parser.add_argument("--reason", default="", help="The model is told this.")
 
     def handle(self, *, id: str, reason: str, **options: Any) -> None:
-        approval = approval_deny(caller=owner_of(id), approval_id=id, reason=clean(reason), by="command line")
+        approval_id, caller = approval_named(id)
+        approval = approval_deny(caller=caller, approval_id=approval_id, reason=clean(reason), by="command line")
         self.stdout.write(f"Denied {approval_describe(approval)}")
