@@ -43,9 +43,7 @@ class RunRequest(Args, omit_defaults=True):
         Literal["worktree"] | None, Meta(description="Work in a clone; the result arrives as a branch.")
     ] = None
     include_uncommitted: bool = False
-    check: (
-        Annotated[str, Meta(max_length=10_000, description="Must pass, e.g. the tests.")] | None
-    ) = None
+    check: Annotated[str, Meta(max_length=10_000, description="Must pass, e.g. the tests.")] | None = None
     attempts: Annotated[int, Meta(ge=1, le=5)] = 1
     deliver: Literal["push", "pull_request"] | None = None
     conversation_id: Id | None = None

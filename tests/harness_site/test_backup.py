@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import servers
 from tests.support.daemon import Daemon
-from tests.support.gateway import step
+from tests.support.gateway import canary_use, step
 from tests.support.model_server import Hold, call, say
 from tests.support.needs import only_embedded, only_scaled_out
 
@@ -17,19 +17,8 @@ APP = "io.webharness.canary"
 
 
 def use(daemon, tool, **args):
-    """Call the canary, and say yes if it asks."""
-
-    def gateway(name, **arguments):
-        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
-        return daemon.post("/mcp/gateway", **message)["result"]["structuredContent"]
-
     daemon.http.headers["Authorization"] = f"Bearer {daemon.owner_key}"
-    job_id = gateway("wh_call", steps=[step(f"{APP}.{tool}", **args)], sync=False)["jobId"]
-    while (job := daemon.get(f"/v1/jobs/{job_id}"))["status"] not in ("completed", "failed"):
-        for approval in daemon.get("/v1/approvals", status="pending")["approvals"]:
-            daemon.post(f"/v1/approvals/{approval['id']}/approve")
-    assert job["status"] == "completed", job
-    return job["result"]
+    return canary_use(daemon.http, tool, **args)
 
 
 @pytest.fixture(scope="module")

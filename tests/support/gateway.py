@@ -15,6 +15,17 @@ def unique(prefix="r"):
     return f"{prefix}{secrets.token_hex(5)}"
 
 
+def canary_use(admin, tool, **args):
+    """Call the canary with an admin's client, and say yes if it asks."""
+    arguments = {"steps": [step(f"io.webharness.canary.{tool}", **args)], "sync": False}
+    job_id = PlainGateway(None, admin).tool("wh_call", **arguments)["jobId"]
+    while (job := admin.get(f"/v1/jobs/{job_id}").json())["status"] not in ("completed", "failed"):
+        if job["status"] == "consent_pending":
+            admin.post(f"/v1/approvals/{job_id}/approve")
+    assert job["status"] == "completed", job
+    return job["result"]
+
+
 class PlainGateway:
     """Over plain POSTs. A subclass has `call(tool, **args)`, which settles what is done about consent."""
 
