@@ -8,19 +8,30 @@ from conversations.providers.base import (
     Request,
     RequestRefused,
     ToolSpec,
+    Wire,
 )
+from conversations.providers.chat import ChatWire
+from conversations.providers.endpoints import Endpoint, endpoint_add
+from conversations.providers.messages import MessagesWire
 from conversations.providers.model import Model
 from conversations.providers.resolve import model_resolve, models_configured, warm_up
+from conversations.providers.responses import ResponsesWire
 
 __all__ = [
+    "ChatWire",
     "ContextOverflow",
+    "Endpoint",
+    "MessagesWire",
     "Model",
     "OnDelta",
     "ProviderError",
     "Reply",
     "Request",
     "RequestRefused",
+    "ResponsesWire",
     "ToolSpec",
+    "Wire",
+    "endpoint_add",
     "model_resolve",
     "models_configured",
     "warm_up",

@@ -1,29 +1,39 @@
-"""The places that serve models. A new compatible one is a row here."""
+"""The places that serve models. A new compatible one is a row here, or a plugin's call to `endpoint_add`."""
 
+import functools
 import os
-from typing import Literal
+import re
+from collections.abc import Mapping
 
 import msgspec
+from django.utils.module_loading import autodiscover_modules
+
+from conversations.providers.base import Wire
+from conversations.providers.chat import ChatWire
+from conversations.providers.messages import MessagesWire
+from conversations.providers.responses import ResponsesWire
 
 
 class Endpoint(msgspec.Struct, frozen=True):
     name: str
+    """What comes before the slash in a model's name."""
     default_url: str
-    wire: Literal["chat", "responses", "messages"] = "chat"
+    wire: type[Wire] = ChatWire
     usual_model: str = ""
     price_list: str = ""
     """Its id in `genai-prices`, where that is not its name."""
     prefix: str = ""
     """Of its variables, where that is not its name."""
     is_local: bool = False
+    """It needs no key, and its models are free."""
 
     @property
     def key_variable(self) -> str:
-        return f"{self.prefix or self.name.upper()}_API_KEY"
+        return f"{self.prefix or self.name.upper().replace('-', '_')}_API_KEY"
 
     @property
     def url_variable(self) -> str:
-        return f"{self.prefix or self.name.upper()}_BASE_URL"
+        return f"{self.prefix or self.name.upper().replace('-', '_')}_BASE_URL"
 
     @property
     def key(self) -> str:
@@ -42,18 +52,18 @@ class Endpoint(msgspec.Struct, frozen=True):
         return bool(self.key) or self.is_moved or self.is_local
 
 
-OPENAI = Endpoint("openai", "https://api.openai.com/v1", "responses", "gpt-4.1-mini")
+OPENAI = Endpoint("openai", "https://api.openai.com/v1", ResponsesWire, "gpt-4.1-mini")
 # What `openai` means once OPENAI_BASE_URL is set: every compatible server speaks Chat Completions.
-COMPATIBLE = msgspec.structs.replace(OPENAI, wire="chat")
-ANTHROPIC = Endpoint("anthropic", "https://api.anthropic.com", "messages", "claude-sonnet-5-6")
+COMPATIBLE = msgspec.structs.replace(OPENAI, wire=ChatWire)
+ANTHROPIC = Endpoint("anthropic", "https://api.anthropic.com", MessagesWire, "claude-sonnet-5-6")
 FAKE = Endpoint("fake", "", is_local=True)
 
-ENDPOINTS = {
+_endpoints = {
     endpoint.name: endpoint
     for endpoint in (
         OPENAI,
         ANTHROPIC,
-        Endpoint("openai-responses", OPENAI.default_url, "responses", price_list="openai", prefix="OPENAI"),
+        Endpoint("openai-responses", OPENAI.default_url, ResponsesWire, price_list="openai", prefix="OPENAI"),
         Endpoint("deepseek", "https://api.deepseek.com", usual_model="deepseek-v4-pro"),
         Endpoint("groq", "https://api.groq.com/openai/v1", usual_model="openai/gpt-oss-120b"),
         Endpoint("xai", "https://api.x.ai/v1", price_list="x-ai"),
@@ -63,3 +73,18 @@ ENDPOINTS = {
         Endpoint("lmstudio", "http://127.0.0.1:1234/v1", is_local=True),
     )
 }
+
+
+def endpoint_add(endpoint: Endpoint) -> None:
+    """For the `providers` module of a plugin's app."""
+    if not re.fullmatch(r"[a-z][a-z0-9_-]{0,63}", endpoint.name):
+        raise ValueError(f"A provider's name is lower-case letters, digits, _ and -, unlike {endpoint.name!r}.")
+    if endpoint.name == FAKE.name or _endpoints.setdefault(endpoint.name, endpoint) != endpoint:
+        raise ValueError(f"Two providers are named {endpoint.name}.")
+
+
+@functools.cache
+def endpoints() -> Mapping[str, Endpoint]:
+    """Ours, and those that each app's `providers` module adds."""
+    autodiscover_modules("providers")
+    return _endpoints

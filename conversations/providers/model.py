@@ -23,13 +23,9 @@ from conversations.providers.base import (
     Reply,
     Request,
     RequestRefused,
-    Wire,
 )
-from conversations.providers.chat import ChatWire
 from conversations.providers.endpoints import Endpoint
-from conversations.providers.messages import MessagesWire
 from conversations.providers.quirks import Quirks, quirks_of
-from conversations.providers.responses import ResponsesWire
 from conversations.providers.transport import Client, client_for
 from harness_site import home
 from harness_site.config import config
@@ -44,7 +40,6 @@ LONGEST_DELAY_SECONDS = 15
 MAX_BROKEN_REPLIES = 4
 IMAGE_NOTE = "\n[An image is left out here: this model does not accept it.]"
 
-_WIRES: dict[str, type[Wire]] = {"chat": ChatWire, "responses": ResponsesWire, "messages": MessagesWire}
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum prompt length|input token count"
     r"|reduce the length|too many tokens|request_too_large|maximum model length",
@@ -74,15 +69,11 @@ class Model(msgspec.Struct, frozen=True):
         return f"{self.provider}/{self.remote_name}"
 
     @property
-    def wire(self) -> type[Wire]:
-        return _WIRES[self.endpoint.wire]
-
-    @property
     def quirks(self) -> Quirks:
         return _quirks_of(self.id)
 
     async def complete(self, request: Request, on_delta: OnDelta) -> Reply:
-        client = await client_for(self.endpoint, self.wire.sdk)
+        client = await client_for(self.endpoint, self.endpoint.wire.sdk)
         turns = [turn if self._takes(turn) else _plain(turn) for turn in history_repair(request.turns)]
         patience = _Patience()
         stripped: list[int] = []
@@ -109,7 +100,7 @@ class Model(msgspec.Struct, frozen=True):
                 return reply
 
     async def _attempt(self, client: Client, request: Request, on_delta: OnDelta, attempt: int) -> Reply:
-        wire = self.wire(self.quirks, lambda kind, text: on_delta(kind, text, attempt))
+        wire = self.endpoint.wire(self.quirks, lambda kind, text: on_delta(kind, text, attempt))
         body = msgspec.json.encode(wire.body(self.remote_name, request) | self.quirks.extra_body)
         try:
             await client.stream(wire.path, body, wire.feed)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 
-from conversations.providers.endpoints import ANTHROPIC, COMPATIBLE, ENDPOINTS, FAKE, OPENAI, Endpoint
+from conversations.providers.endpoints import ANTHROPIC, COMPATIBLE, FAKE, OPENAI, Endpoint, endpoints
 from conversations.providers.fake import FakeModel
 from conversations.providers.model import Model
 from conversations.providers.transport import client_for
@@ -44,9 +44,9 @@ def _not_configured(problem: str) -> Unavailable:
 
 
 def _chosen_endpoint() -> Endpoint | None:
-    if config.provider and config.provider.lower() not in ENDPOINTS:
-        raise _not_configured(f"HARNESS_PROVIDER must be fake or one of {', '.join(ENDPOINTS)}")
-    return ENDPOINTS.get(config.provider.lower())
+    if config.provider and config.provider.lower() not in endpoints():
+        raise _not_configured(f"HARNESS_PROVIDER must be fake or one of {', '.join(endpoints())}")
+    return endpoints().get(config.provider.lower())
 
 
 def _default_name() -> str:
@@ -61,7 +61,7 @@ def _default_name() -> str:
 
 def _route(name: str) -> tuple[Endpoint, str]:
     prefix, slash, rest = name.partition("/")
-    named = ENDPOINTS.get(prefix.lower()) if slash else None
+    named = endpoints().get(prefix.lower()) if slash else None
     if named and not rest:
         raise Invalid(f"Name a model after the provider: {prefix}/name.")
     if named and named.is_configured:
@@ -76,7 +76,7 @@ def _route(name: str) -> tuple[Endpoint, str]:
     if named:
         return named, rest
     raise Invalid(
-        f"There is no provider {prefix!r}. Use one of {', '.join(ENDPOINTS)}, or set OPENAI_BASE_URL to its server."
+        f"There is no provider {prefix!r}. Use one of {', '.join(endpoints())}, or set OPENAI_BASE_URL to its server."
     )
 
 
@@ -84,7 +84,7 @@ def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
     """The usable ones of the default, the named and each provider's usual model, and whether each is the default."""
     usual = [
         f"{each.name}/{each.usual_model}"
-        for each in ENDPOINTS.values()
+        for each in endpoints().values()
         if each.usual_model and each.key and not each.is_moved
     ]
     found: dict[str, tuple[Model, bool]] = {}
@@ -100,5 +100,5 @@ async def warm_up() -> None:
     with suppress(HarnessError):
         model = model_resolve()
         if model.endpoint is not FAKE:
-            await client_for(model.endpoint, model.wire.sdk)
+            await client_for(model.endpoint, model.endpoint.wire.sdk)
             await asyncio.to_thread(importlib.import_module, "genai_prices.data")

@@ -2,14 +2,14 @@ import pytest
 
 from conversations import prices
 from conversations.providers import model as model_module
-from conversations.providers.endpoints import ENDPOINTS
+from conversations.providers.endpoints import ANTHROPIC, endpoints
 
 
 @pytest.fixture
 def served(model, monkeypatch):
     """The scripted server behind every endpoint, with short waits. It must refuse nothing that a test leaves listed."""
-    for endpoint in ENDPOINTS.values():
-        monkeypatch.setenv(endpoint.url_variable, model.anthropic_url if endpoint.wire == "messages" else model.url)
+    for endpoint in endpoints().values():
+        monkeypatch.setenv(endpoint.url_variable, model.anthropic_url if endpoint is ANTHROPIC else model.url)
     monkeypatch.setattr(model_module, "FIRST_DELAY_SECONDS", 0.001)
     model_module._refused.clear()
     prices._cache.clear()

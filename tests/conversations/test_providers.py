@@ -37,7 +37,7 @@ def test_a_name_finds_its_endpoint_and_wire(monkeypatch, environment, name, expe
     for variable, value in environment.items():
         monkeypatch.setenv(variable, value)
     model = model_resolve(name)
-    assert (model.id, model.endpoint.wire) == expected
+    assert (model.id, model.endpoint.wire.__name__.removesuffix("Wire").lower()) == expected
     assert model_resolve(model.name) == model
 
 
