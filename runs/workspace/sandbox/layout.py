@@ -13,6 +13,10 @@ from harness_site import home
 from runs.workspace.sandbox.machine import Rule, carve, credentials_in, machine, read_text
 from runs.workspace.sandbox.repository import Repository, repository_of, settings_text, user_settings
 
+# npm finds these files by their hash and checks it, so no run can change what another installs. Its index is private.
+_NPM_CONTENT = ".npm/_cacache/content-v2"
+_SETUP_CACHES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "POETRY_CACHE_DIR", "COMPOSER_CACHE_DIR")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -29,12 +33,33 @@ def cache_folder(workspace: str) -> Path:
     return home.path("cache") / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
 
 
+def shared_cache_folder(origin: str) -> Path:
+    """The downloads that the clones of one repository share. It holds no settings."""
+    repository = repository_of(origin)
+    return cache_folder(f"{repository.git_dir if repository else origin}\0shared")
+
+
+def setup_cache(origin: str) -> tuple[Path, dict[str, str]]:
+    """A folder to write, and the variables that make installers use it, for a command that no model has influenced.
+
+    These installers run what is in their caches unchecked, so a model's commands must not be given this.
+    """
+    folder = _in_use(shared_cache_folder(origin), "setup")
+    variables = {name: f"{folder}/{name.lower()}" for name in _SETUP_CACHES}
+    # Through a hard link, a later edit of an installed file would change the cache.
+    return Path(folder), variables | {"UV_LINK_MODE": "copy"}
+
+
+def _in_use(cache: Path, part: str = "") -> str:
+    (cache / part).mkdir(parents=True, exist_ok=True)
+    os.utime(cache)  # Retention deletes the caches that lie idle.
+    return str(cache / part)
+
+
 # Working this out takes longer than most commands do, and they come in bursts.
 @cached(TTLCache(256, ttl=5), lock=Lock())
 def layout(workspace: str, origin: str) -> Layout:
-    given, repository, cache = machine(workspace), repository_of(workspace), str(cache_folder(workspace))
-    os.makedirs(cache, exist_ok=True)
-    os.utime(cache)  # Retention deletes the caches that lie idle.
+    given, repository, cache = machine(workspace), repository_of(workspace), _in_use(cache_folder(workspace))
     rules = [*given.rules, (cache, "write"), *carve(workspace, "write", given.hidden)]
     if repository and repository.git_dir != f"{workspace}/.git":
         rules += carve(repository.git_dir, "write", given.hidden)
@@ -44,6 +69,10 @@ def layout(workspace: str, origin: str) -> Layout:
         rules += carve(repository.top, "read", given.hidden.union(*map(credentials_in, above)))
     if origin and (borrowed := repository_of(origin)):
         rules.append((f"{borrowed.git_dir}/objects", "read"))
+    links = dict(given.links)
+    if origin:
+        links[_NPM_CONTENT] = _in_use(shared_cache_folder(origin), "npm")
+        rules.append((links[_NPM_CONTENT], "write"))
 
     settings = user_settings(origin or workspace)
     if authority := settings.get("http.sslcainfo"):
@@ -63,7 +92,7 @@ def layout(workspace: str, origin: str) -> Layout:
             "JAVA_TOOL_OPTIONS": f'-Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"',
         },
         files={f"{cache}/{name}": text for name, text in (given.files | files).items()},
-        links={f"{cache}/{name}": target for name, target in given.links.items()},
+        links={f"{cache}/{name}": target for name, target in links.items()},
     )
 
 
