@@ -42,11 +42,10 @@ HARNESS_DUTIES: list[str] = [
     "runs.policy.approvals.approvals_expire",
     "recipes.files.files_watch",
     "mcp_gateway.apps.configured.servers_keep_up",
-    "runs.services.schedules.schedules_fire",
+    "recipes.schedules.schedules_fire",
     "runs.services.retention.prune_hourly",
     "recipes.retention.prune_hourly",
 ]
-HARNESS_SCHEDULED_RECIPES = "recipes.scheduled"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

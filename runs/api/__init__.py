@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from runs.api import changes, consent, conversations, runs, schedules
+from runs.api import changes, consent, conversations, runs
 
 urlpatterns = [
     path("runs", runs.RunsApi.as_view()),
@@ -36,8 +36,6 @@ urlpatterns = [
     path("conversations/<str:conversation_id>/export", conversations.ExportApi.as_view()),
     path("conversations/<str:conversation_id>/compact", conversations.CompactApi.as_view()),
     path("conversations/<str:conversation_id>/fork", conversations.ForkApi.as_view()),
-    path("schedules", schedules.SchedulesApi.as_view()),
-    path("schedules/<str:schedule_id>", schedules.ScheduleApi.as_view()),
     path("webhook-secret", runs.WebhookSecretApi.as_view()),
     path("models", conversations.ModelsApi.as_view()),
 ]

@@ -9,10 +9,10 @@ from harness_site.auth.caller import TOKEN_SCOPES, owner
 from harness_site.commands import HarnessCommand
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
+from recipes import schedules
 from recipes.management.params import params_parse
 from recipes.services import recipe_get
 from runs.models import Schedule
-from runs.services import schedules
 from runs.workspace.workspaces import workspace_add, workspace_resolve
 
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from runs.services.schedules import next_time
+from recipes.schedules import next_time
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 

@@ -1,12 +1,10 @@
 """Start runs and recipes at set times. Each time fires once; those missed while Harness was down fire once in all."""
 
 from datetime import UTC, datetime
-from importlib import import_module
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
 import msgspec
-from django.conf import settings
 from django.utils import timezone
 from msgspec import Meta
 
@@ -17,6 +15,10 @@ from harness_site.db import db, transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.text import gist, new_id, shorten
+from recipes.jobs import execution_prepare, job_start
+from recipes.models import Job
+from recipes.plans import Plan
+from recipes.services import recipe_get, recipe_plan
 from runs.models import Run, Schedule
 from runs.policy import budget
 from runs.services.runs import request_check, run_start
@@ -91,9 +93,9 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
         ) from None
 
 
-def _recipes() -> Any:
-    """Recipes lie a layer up, so the settings name the module that checks and starts them."""
-    return import_module(settings.HARNESS_SCHEDULED_RECIPES)
+def _plan(schedule: Schedule) -> Plan:
+    definition = recipe_get(caller=schedule.caller, name=schedule.recipe).definition
+    return recipe_plan(definition=definition, params=schedule.params)
 
 
 async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedule:
@@ -118,7 +120,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
             folder, is_known = await db(workspace_resolve, caller=caller, wanted=request.workspace)
             granted = caller.workspace_granted and is_known
             schedule.caller = caller.replace(workspace=str(folder), workspace_granted=granted)
-        await _recipes().check(schedule)
+        await execution_prepare(caller=schedule.caller, plan=await db(_plan, schedule))
     else:
         run = request.run or RunRequest(prompt=request.prompt)
         await db(request_check, caller, run)
@@ -195,11 +197,17 @@ async def _fire(schedule: Schedule) -> dict[str, Any]:
     # If a crash or a rival comes before the time is moved on, this key finds the same work again.
     key = f"{schedule.id}:{schedule.next_at:%Y%m%d%H%M%S}"
     try:
-        started = await (_recipes().start(schedule, key) if schedule.recipe else db(_start_run, schedule, key))
+        started = await (_start_job(schedule, key) if schedule.recipe else db(_start_run, schedule, key))
         outcome = {"last_id": started, "last_at": now, "note": ""}
     except HarnessError as error:
         outcome = {"note": f"Skipped at {now:%Y-%m-%d %H:%M} UTC. {error.message}"}
     return {"next_at": next_time(schedule.cron, schedule.timezone, now), **outcome}
+
+
+async def _start_job(schedule: Schedule, key: str) -> str:
+    if await db(Job.objects.filter(id=schedule.last_id).exclude(status__in=Job.ENDED).exists):
+        raise Conflict(f"Its last job, {schedule.last_id}, has not ended.")
+    return (await job_start(caller=schedule.caller, plan=await db(_plan, schedule), idempotency_key=key)).id
 
 
 def _start_run(schedule: Schedule, key: str) -> str:

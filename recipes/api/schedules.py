@@ -6,8 +6,8 @@ from rest_framework.views import APIView
 from harness_site.auth.caller import Caller
 from harness_site.db import on_loop
 from harness_site.rest.api import PageQuery, endpoint
-from runs.services import schedules
-from runs.services.schedules import ScheduleRequest, ScheduleView
+from recipes import schedules
+from recipes.schedules import ScheduleRequest, ScheduleView
 from runs.toolkit.tool import Args
 
 

@@ -1,24 +1,23 @@
-"""Schedules, and webhooks' deliveries."""
+"""Schedules."""
 
 from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from unfold import widgets
 
 from harness_site.db import on_loop
 from harness_site.errors import Forbidden
 from harness_site.schemas import parser_for
-from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import HarnessAdmin, RecordAdmin
+from harness_site.ui.base import HarnessAdmin
 from harness_site.ui.callers import caller_of, delegate_of
-from harness_site.ui.columns import moment_column, pill_column
+from harness_site.ui.columns import moment_column
 from harness_site.ui.fields import JsonField, TextField, line_field
+from recipes.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
 from runs.admin.consent import asker_link
-from runs.models import Delivery, Schedule
-from runs.services.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
+from runs.models import Schedule
 
 WHEN = ("name", "cron", "timezone")
 
@@ -95,19 +94,3 @@ class ScheduleAdmin(HarnessAdmin):
 
     def delete_model(self, request: HttpRequest, schedule: Schedule) -> None:
         schedule_delete(caller=caller_of(request, schedule.tenant), schedule_id=schedule.id)
-
-
-@admin.register(Delivery)
-class DeliveryAdmin(RecordAdmin):
-    about = "A run that has a webhook_url announces its end there."
-    list_display = ("delivery", "state", "attempts", "created")
-    state = pill_column("status")
-    created = moment_column("created_at", "created")
-    list_defer = ("body",)
-    list_filter = ("status",)
-
-    def delivery(self, delivery: Delivery) -> str:
-        return markup.two_lines(delivery.run_id, shorten(delivery.error, 200) or delivery.id)
-
-    def show(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
-        return self.page(request, delivery, "runs/delivery.html", asker=asker_link(delivery.run_id))

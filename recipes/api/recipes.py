@@ -3,7 +3,6 @@
 from typing import Annotated, Literal
 
 import msgspec
-from django.urls import path
 from msgspec import Meta, Struct
 from rest_framework.views import APIView
 
@@ -104,13 +103,3 @@ class JobCancelApi(APIView):
     def post(self, caller: Caller, job_id: str) -> JobView:
         """Stop a job and the runs that it started."""
         return job_view(jobs.job_cancel(caller=caller, job_id=job_id), caller=caller)
-
-
-urlpatterns = [
-    path("recipes", RecipesApi.as_view()),
-    path("recipes/<str:name>", RecipeApi.as_view()),
-    path("recipes/<str:name>/run", RecipeRunApi.as_view()),
-    path("jobs", JobsApi.as_view()),
-    path("jobs/<str:job_id>", JobApi.as_view()),
-    path("jobs/<str:job_id>/cancel", JobCancelApi.as_view()),
-]

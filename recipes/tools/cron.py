@@ -4,9 +4,9 @@ import msgspec
 
 from harness_site.auth.caller import Scope
 from harness_site.db import db
+from recipes import schedules
 from runs import shapes
 from runs.models import Schedule
-from runs.services import schedules
 from runs.toolkit import registry
 from runs.toolkit.tool import Args, Call, Tier
 
