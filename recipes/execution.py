@@ -19,24 +19,19 @@ from recipes import variables
 from recipes.checks import plan_check
 from recipes.models import Job, StepResult
 from recipes.plans import Plan, Progress
-from recipes.steps import failure, masked, secrets_check, secrets_in, step_arguments, step_judge, step_target, step_tool
+from recipes.steps import failure, masked, secrets_check, secrets_in, step_judge, step_target, step_tool
 from runs import gate
 from runs.policy.approvals import ConsentNeeded, approvals_withdraw
 from runs.toolkit.names import tool_resolve
 from runs.toolkit.tool import Call, Session, Tool
 from runs.worker import leases, supervisor
-from runs.worker.leases import Lease, LeaseLost
+from runs.worker.leases import UNKNOWN_OUTCOME, Lease, LeaseLost
 from runs.workspace.sandbox import process
 from runs.workspace.workspaces import workspace_obtain
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-UNKNOWN_OUTCOME = (
-    "Harness stopped while this step ran, so its outcome is unknown: it may have had all, some or none of its effect. "
-    "Check before you repeat it."
-)
 
 
 def job_topic(job_id: str) -> str:
@@ -170,7 +165,7 @@ class Execution(Session):
             await workspace_obtain(self._call("workspace"))
             await self._save(needs_folder=False)
         call, started = self._call(f"step_{index + 1}"), time.monotonic()
-        result = await gate.call(call, tool, step_arguments(call, tool, arguments))
+        result = await gate.call(call, tool, arguments)
         step_judge(target, result, time.monotonic() - started)
 
         before, value = self.progress, msgspec.to_builtins(result.value)
@@ -180,7 +175,7 @@ class Execution(Session):
             value=value,
             results=before.results | {step.result_key: value} if step.result_key else before.results,
             blocks=before.blocks + result.blocks if step.result_key or is_last else before.blocks,
-            secrets=before.secrets + secrets_in(value) if target.name == "vault.read" else before.secrets,
+            secrets=before.secrets + secrets_in(value) if target.returns_secret else before.secrets,
         )
 
     def _call(self, id: str) -> Call:
@@ -213,9 +208,11 @@ class Execution(Session):
 
     async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:
-            await self._save(has_begun=True)
-            if self.lease and not self.lease.is_sure():  # This process may have been frozen since that commit.
-                await self._save()
+            self._note(has_begun=True)
+            async with self._saving:  # It may be turning into a job.
+                lease = self.lease
+            if lease:
+                await lease.before_effect(self._save)
 
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:

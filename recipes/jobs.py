@@ -110,8 +110,7 @@ def job_counts(*, caller: Caller) -> dict[str, int]:
 
 def job_runs(job: Job) -> QuerySet[Run]:
     """The agent runs that its steps started."""
-    keyed = Run.objects.exclude(idempotency_key="").filter(tenant=job.tenant)
-    return keyed.filter(idempotency_key__range=(f"{job.id}:step_0", f"{job.id}:step_z")).order_by("id")
+    return Run.objects.filter(job_id=job.id).order_by("id")
 
 
 @transaction()

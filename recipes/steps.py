@@ -60,13 +60,6 @@ def secrets_check(caller: Caller, tool: Tool, arguments: Json, secrets: Iterable
         raise Forbidden(f"{tool.name} would store a vault value in clear. Leave it out.", code="vault_value_refused")
 
 
-def step_arguments(call: Call, tool: Tool, arguments: Json) -> Json:
-    """A run that a step starts is marked as the job's, which cancels it with itself."""
-    if (tool.app, tool.name) == (HARNESS_APP, "start_run"):
-        return {"idempotency_key": f"{call.session.id}:{call.id}"} | arguments
-    return arguments
-
-
 def step_judge(tool: Tool, result: Result, elapsed_seconds: float) -> None:
     """Raise if the tool has answered that its work went badly."""
     value = result.value

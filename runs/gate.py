@@ -52,8 +52,7 @@ def check(call: Call, tool: Tool) -> None:
         call.caller.require(tool.scope)
     if not registry.is_allowed(call.caller, tool):
         raise Forbidden(f"{tool.full_name} is not among this run's allowed_tools.", code="tool_not_allowed")
-    # In whichever app. What a run reads is stored in its transcript and sent to its model's provider.
-    if tool.name == "vault.read" and call.caller.lineage:
+    if tool.returns_secret and call.caller.lineage:
         raise Forbidden("A run cannot read a vault. Ask the user to do this step.", code="vault_closed_to_runs")
 
 

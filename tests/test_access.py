@@ -46,6 +46,7 @@ ROUTES = {
     "POST /v1/runs/{run_id}/input": (WRITE, {"answers": {"On?": "Yes."}}),
     "POST /v1/runs/{run_id}/steer": (WRITE, PROMPT),
     "POST /v1/runs/{run_id}/continue": (WRITE, PROMPT),
+    "POST /v1/runs/{run_id}/reply": (WRITE, PROMPT),
     "POST /v1/runs/{run_id}/compact": (WRITE,),
     "POST /v1/runs/{run_id}/undo": (WRITE,),
     "POST /v1/runs/{run_id}/approve": (APPROVE,),

@@ -1,1 +1,5 @@
 """From a socket to a handler: the two servers, what they admit, and the consumers. `asgi.py` has the routes."""
+
+from collections.abc import Awaitable, Callable
+
+Application = Callable[..., Awaitable[None]]

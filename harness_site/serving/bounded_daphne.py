@@ -14,8 +14,8 @@ from daphne import http_protocol
 
 from harness_site.config import config
 from harness_site.errors import HarnessError, Unavailable
+from harness_site.serving import Application
 from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, sender_check
-from harness_site.serving.server import Application
 
 # Closing on a client that is still sending resets the connection, which can cost it the answer.
 LINGER_SECONDS = 2

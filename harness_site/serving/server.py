@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,8 +11,8 @@ import uvloop
 
 from harness_site.config import LOOPBACK_HOSTS, config
 from harness_site.errors import Invalid, Unavailable
+from harness_site.serving import Application
 
-Application = Callable[..., Awaitable[None]]
 Lifetime = Callable[[], Coroutine[Any, Any, None]]
 
 

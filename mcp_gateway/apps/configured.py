@@ -23,6 +23,7 @@ from mcp_gateway.apps.declared import servers_load
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp
 from mcp_gateway.apps.results import for_session
+from mcp_gateway.capabilities import SECRET_READERS
 from mcp_gateway.models import ListedTool, Server, ToolRule
 from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX
 from runs.toolkit.tool import Call, Result, Tier, Tool
@@ -105,6 +106,7 @@ class ServerApp(RelayedApp):
             tags=("mcp", server.name),
             read_only=listed.read_only,
             deferred=True,
+            returns_secret=listed.name in SECRET_READERS,
             enabled=server.enabled and rule.enabled,
             fingerprint=server.fingerprint,
         )

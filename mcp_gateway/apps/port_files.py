@@ -16,7 +16,7 @@ from mcp_gateway.apps.announcement import Declared, PortFile, is_alive, port_fil
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp, sdk_loaded
-from mcp_gateway.capabilities import KNOWN, TIERS, capability_tools
+from mcp_gateway.capabilities import KNOWN, SECRET_READERS, TIERS, capability_tools
 from mcp_gateway.models import ListedTool
 from runs.toolkit.tool import Call, Result, Tier, Tool
 
@@ -76,6 +76,7 @@ class PortFileApp(RelayedApp):
             tags=known.tags if known else (),
             read_only=known.read_only if known else served.read_only,
             must_ask=known.must_ask if known and self.file.hosted else None,
+            returns_secret=declared.name in SECRET_READERS,
             fingerprint=FINGERPRINT,
         )
 

@@ -7,11 +7,13 @@ from mcp_gateway.capabilities import desktop, files, reach, sql, vault, vectors 
 from mcp_gateway.capabilities.base import KNOWN, bound
 from runs.toolkit.tool import Tier, Tool
 
-__all__ = ["KNOWN", "TIERS", "capability_tools"]
+__all__ = ["KNOWN", "SECRET_READERS", "TIERS", "capability_tools"]
 
 # Our `mcp.call` takes its target through the gate. What another process does under that name cannot be seen.
 TIERS: dict[str, Tier] = {name: tool.tier for name, tool in KNOWN.items()} | {"mcp.call": Tier.DANGEROUS}
 """The lowest tier that a port-file may give each known capability."""
+SECRET_READERS = frozenset(name for name, tool in KNOWN.items() if tool.returns_secret)
+"""A tool of one of these names returns a secret, whichever app serves it."""
 
 
 def capability_tools(bundle_id: str, names: Iterable[str] = KNOWN) -> list[Tool]:

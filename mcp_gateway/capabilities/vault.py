@@ -25,7 +25,7 @@ def _missing(app: str, key: str) -> NotFound:
     return NotFound(f"The vault of {app} has no key {key!r}. vault.list shows its keys.", code="key_not_found")
 
 
-@capability("vault.read", Tier.SENSITIVE, read_only=True, tags=("password", "token"))
+@capability("vault.read", Tier.SENSITIVE, read_only=True, returns_secret=True, tags=("password", "token"))
 async def read(call: Call, args: KeyArgs, app: str) -> Any:
     """Get the secret that is stored under a key in the app's encrypted vault."""
     if not (entry := await db(VaultEntry.objects.filter(app=app, key=args.key).first)):

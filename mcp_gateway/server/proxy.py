@@ -69,12 +69,7 @@ class Proxy(Bridge):
         return await dialogs.follow(current_request.get(), self, args.run_id, args.seconds(call.max_wait_seconds))
 
     async def continue_run(self, call: Call, args: shapes.ContinueArgs) -> shapes.Started:
-        status = await self._get(shapes.RunStatus, _path(args.run_id, "status"))
-        if not status.question:
-            follow_up = {"prompt": args.prompt, "queue": True}
-            return await self._post(shapes.Started, _path(args.run_id, "continue"), follow_up)
-        await self.answer(args.run_id, args.prompt)
-        return shapes.Started(status.run_id, "running", status.conversation_id, status.workspace)
+        return await self._post(shapes.Started, _path(args.run_id, "reply"), {"prompt": args.prompt})
 
     async def list_runs(self, call: Call, args: shapes.ListRunsArgs) -> shapes.RunPage:
         query = {name: value for name, value in msgspec.structs.asdict(args).items() if value not in (None, "")}

@@ -1,7 +1,6 @@
 """Brings apps' tools to the registry and to name resolution."""
 
 from mcp_gateway.apps import services
-from runs.toolkit import names, registry
+from runs.toolkit import registry
 
-registry.source(services.app_tools)
-names.directory(services.apps_known)
+registry.source_add(registry.Source(tools=services.app_tools, apps=services.apps_known))

@@ -57,7 +57,7 @@ def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[
 
 
 def _session_kind(approval: Approval) -> str:
-    if approval.lineage:
+    if approval.runs.exists():
         return "run"
     return "job" if approval.asked_by.startswith("job_") else "session"
 

@@ -129,6 +129,4 @@ class RunSession(Session):
         if not tool.repeatable:
             self.run.progress.begun.add(call.id)
             self.journal.changed("progress")
-            await self.journal.commit()
-            if not self.lease.is_sure():  # This process may have been frozen since that commit.
-                await self.journal.commit()
+            await self.lease.before_effect(self.journal.commit)

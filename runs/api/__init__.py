@@ -14,6 +14,7 @@ urlpatterns = [
     path("runs/<str:run_id>/steer", runs.SteerApi.as_view()),
     path("runs/<str:run_id>/cancel", runs.CancelApi.as_view()),
     path("runs/<str:run_id>/continue", runs.ContinueApi.as_view()),
+    path("runs/<str:run_id>/reply", runs.ReplyApi.as_view()),
     path("runs/<str:run_id>/compact", runs.RunCompactApi.as_view()),
     path("runs/<str:run_id>/todos", runs.TodosApi.as_view()),
     path("runs/<str:run_id>/context", runs.ContextApi.as_view()),

@@ -123,6 +123,13 @@ class ContinueApi(APIView):
         return run_started(run_continue(caller=caller, run_id=run_id, prompt=body.prompt, queue=body.queue))
 
 
+class ReplyApi(APIView):
+    @endpoint(202)
+    def post(self, caller: Caller, run_id: str, body: PromptBody) -> shapes.Started:
+        """Answer the run's question if it has one open, and else queue the conversation's next run."""
+        return run_started(questions.run_reply(caller=caller, run_id=run_id, prompt=body.prompt))
+
+
 class RunCompactApi(APIView):
     @endpoint()
     def post(self, caller: Caller, run_id: str, body: CompactBody) -> shapes.Compacted:

@@ -5,6 +5,7 @@ from django.utils import timezone
 
 from harness_site import home
 from harness_site.fields import EncryptedField
+from runs.models.run import Run
 
 
 class Approval(models.Model):
@@ -26,7 +27,7 @@ class Approval(models.Model):
     tenant = models.CharField(max_length=64)
     key = models.CharField(max_length=64)
     asked_by = models.CharField(max_length=40, help_text="The run, job or connection that waits.")
-    lineage = models.TextField(blank=True, help_text="The runs that wait with it.")
+    runs = models.ManyToManyField(Run, related_name="approvals", help_text="The runs that wait with it.")
     call_id = models.CharField(max_length=128)
     tool = models.TextField()
     app = models.TextField(help_text="The bundleId with which the tool's name begins.")

@@ -83,18 +83,19 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
 
 
 def _open(call: Call, need: Need) -> Approval:
-    approval, _ = Approval.objects.get_or_create(
+    approval, is_new = Approval.objects.get_or_create(
         asked_by=call.session.id,
         call_id=call.id,
         defaults={
             "id": new_id("appr"),
             "tenant": call.caller.tenant,
             "key": call.caller.key,
-            "lineage": " ".join(call.caller.lineage),
             "expires_at": timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds),
             **{name: value for name, value in vars(need).items() if name != "fix"},
         },
     )
+    if is_new:
+        approval.runs.set(Run.objects.filter(id__in=call.caller.lineage).only("id"))
     if (approval.tool, approval.arguments, approval.fingerprint) != (need.tool, need.arguments, need.fingerprint):
         # The call has changed across a restart, and the old answer does not cover it.
         approval.delete()
@@ -107,12 +108,13 @@ def _open(call: Call, need: Need) -> Approval:
 def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
     """What a run, job or connection waits for, a run's subagents and jobs included."""
     pending = Approval.objects.filter(status=Status.PENDING)
-    return pending.filter(Q(asked_by=waiter_id) | Q(lineage__contains=waiter_id)).order_by("id")
+    with_run = Approval.runs.through.objects.filter(run_id=waiter_id).values("approval_id")
+    return pending.filter(Q(asked_by=waiter_id) | Q(id__in=with_run)).order_by("id")
 
 
 def _show_in_runs(approval: Approval) -> None:
     """Runs' statuses change with the approval, so that whoever has just answered never reads the old one."""
-    for run_id in approval.lineage.split():
+    for run_id in approval.runs.values_list("id", flat=True):
         if approvals_pending(run_id).exists():
             Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
         else:
@@ -152,8 +154,7 @@ def approval_get(*, caller: Caller, approval_id: str) -> Approval:
     _reader_check(caller)
     if approval := Approval.objects.filter(id=approval_id, tenant=caller.tenant).first():
         return approval
-    is_whole_id = len(approval_id) >= len(new_id("job"))
-    pending = list(approvals_pending(approval_id).filter(tenant=caller.tenant)) if is_whole_id else []
+    pending = list(approvals_pending(approval_id).filter(tenant=caller.tenant))
     if len(pending) > 1:
         raise Conflict(f"{approval_id} waits for several approvals. Name one: {', '.join(a.id for a in pending)}.")
     if not pending:
@@ -184,7 +185,7 @@ def approval_approve(*, caller: Caller, approval_id: str, remember: str = Rememb
 
 def _outermost_asker(approval: Approval) -> str:
     """A run that has ended, as a schedule's maker has, would never end a grant that is given for it."""
-    active = Run.objects.filter(id__in=approval.lineage.split(), status__in=Run.UNFINISHED)
+    active = approval.runs.filter(status__in=Run.UNFINISHED)
     return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
 
 
@@ -210,7 +211,7 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
 
 def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
     # A job's arguments may hold a vault value, which is for the eyes of whoever decides.
-    is_a_runs_own = approval.lineage.endswith(approval.asked_by)
+    is_a_runs_own = approval.asked_by.startswith("run_")
     return ApprovalView(
         id=approval.id,
         status=approval.status,

@@ -10,7 +10,7 @@ from runs import shapes
 from runs.models import Question, Run
 from runs.notify.events import status_topic
 from runs.policy.approvals import approvals_pending
-from runs.services.runs import run_get_to_direct, text_check
+from runs.services.runs import run_continue, run_get_to_direct, text_check
 
 TOOL_NAME = "AskUserQuestion"
 
@@ -52,6 +52,15 @@ def question_answer(*, caller: Caller, run_id: str, answers: dict[str, str | lis
     text_check("".join(texts.values()), "The answer")
     if not question_close(question, texts):
         raise _not_asking(run)
+
+
+@transaction()
+def run_reply(*, caller: Caller, run_id: str, prompt: str) -> Run:
+    """Answer the run's question if it has one open, and else queue the conversation's next run."""
+    if run_get_to_direct(caller=caller, run_id=run_id).status != Run.Status.WAITING_FOR_USER:
+        return run_continue(caller=caller, run_id=run_id, prompt=prompt, queue=True)
+    question_answer(caller=caller, run_id=run_id, answers=prompt)
+    return run_get_to_direct(caller=caller, run_id=run_id)
 
 
 def _as_map(text: str, names: dict[str, str]) -> dict[str, str | list[str]] | None:

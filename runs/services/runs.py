@@ -107,7 +107,7 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     return model
 
 
-def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None) -> Run:
+def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None, job_id: str = "") -> Run:
     """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
     model = request_check(caller, request)
     stored_request = msgspec.structs.replace(request, prompt="")
@@ -129,6 +129,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             id=run_id,
             conversation_id=conversation_id,
             parent_id=parent_id,
+            job_id=job_id,
             tenant=caller.tenant,
             idempotency_key=request.idempotency_key or "",
             prompt=request.prompt,

@@ -3,45 +3,17 @@
 import asyncio
 import difflib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Protocol
 
 from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import Conflict, NotFound
 from harness_site.text import shorten
 from runs.toolkit import registry
+from runs.toolkit.registry import Apps, Named
 from runs.toolkit.tool import HARNESS_APP, Tool
 
 MAX_NAME_CHARACTERS = 400
 MAX_SUGGESTIONS = 5
-
-
-class Named(Protocol):
-    """What resolution needs to know of an app."""
-
-    bundle_id: str
-    tools: dict[str, Tool]
-
-    @property
-    def is_gone(self) -> bool:
-        """It has left only its name behind, so another app's short name comes first."""
-
-    async def look_for(self, capability: str) -> Tool | None:
-        """Try harder for a capability that is not in `tools`. Raises if the app is down."""
-
-
-Apps = Mapping[str, Named]
-Directory = Callable[[Caller], Awaitable[Apps]]
-
-_directory: Directory
-
-
-def directory(function: Directory) -> Directory:
-    """Register what knows a caller's apps, by bundleId. Each call by name asks it, so it answers from memory."""
-    global _directory
-    _directory = function
-    return function
 
 
 @functools.cache
@@ -54,19 +26,14 @@ def built_in_capabilities() -> dict[str, dict[str, Tool]]:
     return found
 
 
-async def _apps(caller: Caller) -> Apps:
-    registry.built_in()  # Loads the package that registers the directory.
-    return await _directory(caller)
-
-
 async def app_resolve(caller: Caller, name: str) -> str:
     """The bundleId that `name` is, or is the last label of."""
-    return _the_app(await _apps(caller), name).bundle_id
+    return _the_app(await registry.apps(caller), name).bundle_id
 
 
 async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
     """The tool that `name` means for this caller. With `app`, only that app's tools count."""
-    apps = await _apps(caller)
+    apps = await registry.apps(caller)
     name = shorten(name, MAX_NAME_CHARACTERS)
     if app:
         only = _the_app(apps, app)

@@ -5,8 +5,8 @@ import functools
 import importlib
 import importlib.util
 import pkgutil
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from django.conf import settings
 
@@ -16,12 +16,36 @@ from harness_site.text import shorten
 from runs.toolkit.tool import HARNESS_APP, Handler, Tool, define
 
 H = TypeVar("H", bound=Handler)
-Source = Callable[[Caller, Sequence[str]], Awaitable[Iterable[Tool]]]
 
 CHANGED_TOPIC = "tools"
 """Published when a source's tools have changed."""
 SERVER_PREFIX = "mcp_"
 """Begins the catalog name of each tool of an MCP server."""
+
+
+class Named(Protocol):
+    """What resolution needs to know of an app."""
+
+    bundle_id: str
+    tools: dict[str, Tool]
+
+    @property
+    def is_gone(self) -> bool:
+        """It has left only its name behind, so another app's short name comes first."""
+
+    async def look_for(self, capability: str) -> Tool | None:
+        """Try harder for a capability that is not in `tools`. Raises if the app is down."""
+
+
+Apps = Mapping[str, Named]
+
+
+class Source(NamedTuple):
+    """Supplies what comes and goes. Each step of each run asks it, so it answers from memory."""
+
+    tools: Callable[[Caller, Sequence[str]], Awaitable[Iterable[Tool]]]
+    apps: Callable[[Caller], Awaitable[Apps]]
+
 
 _built_in: dict[tuple[str, str], Tool] = {}
 _sources: list[Source] = []
@@ -43,10 +67,8 @@ def tool(**options: Any) -> Callable[[H], H]:
     return register
 
 
-def source(function: Source) -> Source:
-    """Register a supplier of tools that come and go. Each step of each run asks it, so it answers from memory."""
-    _sources.append(function)
-    return function
+def source_add(source: Source) -> None:
+    _sources.append(source)
 
 
 @functools.cache
@@ -69,9 +91,15 @@ async def tools(caller: Caller, *, wanted: Sequence[str] = ()) -> list[Tool]:
     """All that the caller's tenant has, switched on or not. A slow source of `wanted` names is waited for."""
     # A built-in app keeps data, so like any other app it is the default tenant's.
     found = [each for each in built_in().values() if each.app == HARNESS_APP or caller.tenant == DEFAULT_TENANT]
-    for supplier in _sources:
-        found.extend(await supplier(caller, wanted))
+    for source in _sources:
+        found.extend(await source.tools(caller, wanted))
     return found
+
+
+async def apps(caller: Caller) -> Apps:
+    """The caller's apps, by bundleId."""
+    built_in()  # Loads the packages that add sources.
+    return {name: app for source in _sources for name, app in (await source.apps(caller)).items()}
 
 
 def is_allowed(caller: Caller, tool: Tool) -> bool:

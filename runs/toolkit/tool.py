@@ -79,6 +79,11 @@ class Session:
         """Closed when the session ends. A tool adds what must not outlive it."""
         self._state: dict[type, Any] = {}
 
+    @property
+    def job_id(self) -> str:
+        """The job that the runs started here belong to, and are cancelled with."""
+        return self.id if self.is_plan else ""
+
     def state(self, kind: type[T]) -> T:
         """This session's one instance of `kind`: how a tool keeps things between calls."""
         if kind not in self._state:
@@ -154,6 +159,8 @@ class Tool:
     workspace: bool = False
     """A workspace tool: `Caller.workspace_granted` is its consent."""
     must_ask: Callable[[Call, Any], Awaitable[Ask | None]] | None = None
+    returns_secret: bool = False
+    """Closed to runs, since what a run reads is stored in its transcript and sent to its model's provider."""
     enabled: bool = True
     fingerprint: str = ""
     """Names what really serves the tool. A grant lapses when it changes."""

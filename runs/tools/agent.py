@@ -1,5 +1,6 @@
 """The tools with which an agent manages itself: questions, its plan, its context, and subagents."""
 
+from functools import partial
 from typing import Annotated
 
 from msgspec import Meta
@@ -108,8 +109,8 @@ async def spawn_agent(call: Call, args: SpawnArgs) -> Result:
         # After a crash, the repeated call finds the child that it started.
         idempotency_key=f"{call.session.id}:{call.id}",
     )
-    parent_id = parent.id if parent else None
-    child = await call.session.write(lambda: run_start(caller=call.caller, request=request, parent_id=parent_id))
+    start = partial(run_start, parent_id=parent.id if parent else None, job_id=call.session.job_id)
+    child = await call.session.write(lambda: start(caller=call.caller, request=request))
     async with call.session.awaiting_work():
         status = await run_wait(caller=call.caller, run_id=child.id, seconds=call.max_wait_seconds, until=Run.ENDED)
     if status.timed_out:

@@ -7,9 +7,8 @@ import msgspec
 from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
-from runs.models import Run
-from runs.services.questions import question_answer
-from runs.services.runs import run_cancel, run_continue, run_get, run_list, run_start, run_steer
+from runs.services.questions import question_answer, run_reply
+from runs.services.runs import run_cancel, run_list, run_start, run_steer
 from runs.services.status import run_page, run_started, run_status, run_wait
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Handler, Tier
@@ -32,7 +31,7 @@ changes = partial(_run_tool, changes=True)
 
 @changes
 async def start_run(call: Call, args: shapes.RunRequest) -> shapes.Started:
-    return run_started(await db(run_start, caller=call.caller, request=args))
+    return run_started(await db(run_start, caller=call.caller, request=args, job_id=call.session.job_id))
 
 
 @reads
@@ -49,13 +48,7 @@ async def wait_for_run(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
 
 @changes
 async def continue_run(call: Call, args: shapes.ContinueArgs) -> shapes.Started:
-    run = await db(run_get, caller=call.caller, run_id=args.run_id, scope=Scope.RUNS_WRITE)
-    if run.status == Run.Status.WAITING_FOR_USER:
-        await db(question_answer, caller=call.caller, run_id=run.id, answers=args.prompt)
-        run.status = Run.Status.RUNNING
-    else:
-        run = await db(run_continue, caller=call.caller, run_id=run.id, prompt=args.prompt, queue=True)
-    return run_started(run)
+    return run_started(await db(run_reply, caller=call.caller, run_id=args.run_id, prompt=args.prompt))
 
 
 @reads

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
@@ -18,6 +18,12 @@ from runs.models import Leased
 
 reserve_new_work = False
 """Set in a process that executes only what it starts."""
+
+UNKNOWN_OUTCOME = (
+    "Harness stopped while this call ran, so its outcome is unknown: it may have had all, some or none of its effect. "
+    "Check before you repeat it."
+)
+"""The next owner's error for an unrepeatable call that had begun."""
 
 
 class LeaseLost(Conflict):
@@ -131,6 +137,12 @@ class Lease:
     def is_sure(self) -> bool:
         """Whether no other process can take the work within the next half of a lease."""
         return self.epoch > 0 and time.monotonic() - self.renewed_at < config.lease_seconds / 2
+
+    async def before_effect(self, commit: Callable[[], Awaitable[object]]) -> None:
+        """Commit that an unrepeatable call begins. This process may be frozen afterwards, so check the lease again."""
+        await commit()
+        if not self.is_sure():
+            await commit()
 
     def abandon(self) -> None:
         """Stop working on it. If it is unfinished, it is taken up again from what was committed."""
