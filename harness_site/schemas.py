@@ -8,46 +8,29 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from harness_site.errors import HarnessError, Invalid
+from harness_site.inlining import Schema as Schema
+from harness_site.inlining import inlined
 from harness_site.text import json_decode
 
 T = TypeVar("T")
-Schema = dict[str, Any]
 
 
 @functools.cache
 def schema_of(kind: Any, *, output: bool = False) -> Schema:
     """The type's schema with references inlined. In an input schema, an optional value is just not required."""
-    full = msgspec.json.schema(kind)
 
-    def plain(schema: Schema) -> Schema:
-        if "$ref" in schema:
-            target = full["$defs"][schema["$ref"].rpartition("/")[2]]
-            # A struct's docstring is for readers of the code.
-            schema = {key: value for key, value in target.items() if key != "description"} | schema
-        choices = [choice for choice in schema.get("anyOf", ()) if output or choice != {"type": "null"}]
-        result = {key: value for key, value in schema.items() if key not in {"$ref", "$defs", "title", "anyOf"}}
-        if "type" in schema:  # A union may be published as one of its types, and take the others too.
-            choices = []
-        if len(choices) == 1:
-            result = plain(choices[0]) | result
-        elif choices:
-            result["anyOf"] = [plain(choice) for choice in choices]
-        elif "enum" in result:
-            result.setdefault("type", "string")
-        elif result.get("type") == "array":
-            result["items"] = plain(result.get("items", {}))
-        elif "properties" in result:
-            result["properties"] = {name: plain(value) for name, value in result["properties"].items()}
-            result.pop("additionalProperties", None)
-        elif result.get("type") == "object":
-            values = result.get("additionalProperties")
-            result["additionalProperties"] = plain(values) if values else True
-        for key in ("default", "required"):
-            if key in result and result[key] in (None, "", [], {}):
-                del result[key]
-        return result
+    def tidy(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return [tidy(item) for item in node] if isinstance(node, list) else node
+        if isinstance(node.get("title"), str):  # A struct's docstring is for readers of the code.
+            node.pop("description", None)
+        if isinstance(node.get("type"), str):  # A union may be published as one of its types, and take the others too.
+            node.pop("anyOf", None)
+        elif isinstance(node.get("enum"), list):
+            node["type"] = "string"
+        return {key: tidy(value) for key, value in node.items() if key != "default" or value not in ("", [], {})}
 
-    return plain(full)
+    return inlined(tidy(msgspec.json.schema(kind)), also=("exclusiveMinimum",), nullable=output)
 
 
 def _types(schema: Schema) -> set[str]:
