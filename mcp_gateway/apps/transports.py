@@ -20,8 +20,7 @@ from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import json_clean, json_decode
 from runs.toolkit.truncate import decode
-from runs.workspace.sandbox import Process
-from runs.workspace.sandbox.launcher import Launch
+from runs.workspace.sandbox import Launch, Process
 
 EXIT_SECONDS = 1
 MAX_ERROR_BODY_BYTES = 2000

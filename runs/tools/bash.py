@@ -96,7 +96,7 @@ async def bash(call: Call, args: BashArgs) -> Result:
         notes += _sandbox_hints(call, args)
     if shell.process.gone.is_set() and not cut:
         shells.forget(shell)
-    return Result(_answer(shells, text, notes), failed=failed)
+    return Result(_answer(shells, shell, text, notes), failed=failed)
 
 
 class ShellRef(Args):
@@ -128,7 +128,7 @@ async def job_output(call: Call, args: JobOutputArgs) -> str:
         text, notes, _ = _unread(shell)
     else:
         text, notes = await _page(shell, args.offset or 0, args.containing)
-    return _answer(shells, text, [*notes, _state(shell)])
+    return _answer(shells, shell, text, [*notes, _state(shell)])
 
 
 @registry.tool(tier=Tier.CAUTION, tags=("shell", "background"), workspace=True)
@@ -139,7 +139,7 @@ async def job_kill(call: Call, args: ShellRef) -> str:
     await shell.stop("stopped")
     await shells.settle(shell)
     text, notes, _ = _unread(shell)
-    return _answer(shells, text, [*notes, _state(shell)])
+    return _answer(shells, shell, text, [*notes, _state(shell)])
 
 
 def _whole(shell: Shell) -> tuple[str, list[str], bool]:
@@ -212,7 +212,9 @@ def _sandbox_hints(call: Call, args: BashArgs) -> list[str]:
     return hints
 
 
-def _answer(shells: Shells, text: str, notes: list[str]) -> str:
+def _answer(shells: Shells, shell: Shell, text: str, notes: list[str]) -> str:
+    notes = [*notes, *dict.fromkeys(shell.process.notes)]
+    shell.process.notes.clear()
     if set_aside := shells.take_notes():
         notes = [
             *notes,

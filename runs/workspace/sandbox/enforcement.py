@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from harness_site.auth.caller import Permissions
 from harness_site.config import config
-from runs.workspace.sandbox import linux, seccomp
+from runs.workspace.sandbox.keeper import linux, seccomp
+from runs.workspace.sandbox.keeper.syscalls import NUMBERS
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Enforcement:
     abi: int = 0
     stand_ins: tuple[str, ...] = ()
     """What seccomp enforces because this version of Landlock cannot."""
+    listener: bool = False
+    """Whether a keeper can be notified of its command's system calls, and read their arguments."""
+    copies_descriptors: bool = False
+    """Whether it can also take a copy of a command's socket. Docker's default profile forbids that."""
 
     @property
     def summary(self) -> str:
@@ -44,11 +49,11 @@ _NEWER = {
 
 
 def enforcement() -> Enforcement:
-    return _enforcement(config.max_sandbox_version)
+    return _enforcement(config.max_sandbox_version, True)
 
 
 @functools.cache
-def _enforcement(max_version: int | None) -> Enforcement:
+def _enforcement(max_version: int | None, may_listen: bool) -> Enforcement:
     if sys.platform == "darwin":
         # Seatbelt cannot be entered from inside another sandbox.
         probe = ["/usr/bin/sandbox-exec", "-p", "(version 1) (allow default)", "/usr/bin/true"]
@@ -58,18 +63,27 @@ def _enforcement(max_version: int | None) -> Enforcement:
         return Enforcement("", _NONE, denies_network=False)
     abi, filters = linux.landlock_abi(), seccomp.available()
     abi = abi if max_version is None else min(abi, max_version)
+    listener = filters and may_listen and _can_listen()
+    copies = listener and _can_copy_descriptors()
     if not abi:
-        return Enforcement("", _NONE, denies_network=filters)
+        return Enforcement("", _NONE, denies_network=filters, listener=listener, copies_descriptors=copies)
     lacking = [name for name, (since, _) in _NEWER.items() if abi < since]
-    stand_ins = tuple(name for name in lacking if filters and (name != "signals" or _can_judge_signals()))
+    stand_ins = tuple(name for name in lacking if filters and (name != "signals" or listener))
     gaps = tuple(_NEWER[name][1] for name in lacking if name not in stand_ins)
-    return Enforcement(f"Landlock {abi}{' and seccomp' * filters}", gaps, filters, abi, stand_ins)
+    return Enforcement(f"Landlock {abi}{' and seccomp' * filters}", gaps, filters, abi, stand_ins, listener, copies)
 
 
-def _can_judge_signals() -> bool:
+def _can_listen() -> bool:
     """Not where a container's runtime holds the one seccomp listener. A filter binds only its thread, which ends."""
     with ThreadPoolExecutor(1) as thread, suppress(OSError):
-        os.close(thread.submit(seccomp.install, seccomp.ALLOW, listen=True).result())
+        os.close(thread.submit(seccomp.install, [], listen=True, is_guard=False).result())
+        return True
+    return False
+
+
+def _can_copy_descriptors() -> bool:
+    with suppress(OSError), open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
+        os.close(linux.call("syscall", NUMBERS["pidfd_getfd"], own.fileno(), own.fileno(), 0))
         return True
     return False
 

@@ -3,21 +3,28 @@
 import asyncio
 import atexit
 import functools
-import marshal
+import logging
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
 from harness_site.config import config
-from runs.workspace.sandbox import launcher
+from harness_site.errors import Unavailable
+from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
+from runs.workspace.sandbox.keeper.messages import EXITED, HEARTBEAT, LAUNCH, STOP, Channel, Launch
+
+logger = logging.getLogger(__name__)
 
 Sink = Callable[[bytes], None]
 
 _CHUNK_BYTES = 1024 * 1024
+_LAUNCH_SECONDS = 30
+# As the top-level package `keeper`, so that the packages above it are not loaded.
+_SERVE = "import sys; sys.path.append(sys.argv[1]); from keeper.launcher import serve; serve()"
 
 may_go_on: ContextVar[Callable[[], bool]] = ContextVar("may_go_on", default=lambda: True)
 """Leased work sets this. While it is false, or this process is frozen, the programs that the work started pause."""
@@ -30,7 +37,7 @@ def _launcher() -> socket.socket:
     with theirs:
         os.posix_spawn(
             sys.executable,
-            [sys.executable, "-E", "-S", launcher.__file__],
+            [sys.executable, "-I", "-S", "-c", _SERVE, os.path.dirname(__file__)],
             {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "LANG") if name in os.environ},
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
@@ -49,35 +56,66 @@ def _request(descriptors: list[int]) -> None:
         socket.send_fds(_launcher(), [b"."], descriptors)
 
 
+class Peer:
+    """The daemon's end of one of a keeper's handlers. Each command needs its own."""
+
+    process: "Process"
+
+    def __init__(self, name: str, spec: Any = None) -> None:
+        self.name = name
+        self.spec = spec
+        """Anything that `marshal` takes, as messages are."""
+
+    def send(self, message: Any) -> None:
+        self.process.send(self.name, message)
+
+    def receive(self, message: Any) -> None:
+        """Called in the event loop."""
+
+    def ended(self) -> None:
+        """Called after the last message, also if the keeper was killed or could not start."""
+
+
 class Process:
     """A program and all that it starts. Whoever starts one must `stop` it."""
 
-    def __init__(self, control: socket.socket) -> None:
+    def __init__(self, control: socket.socket, peers: Sequence[Peer]) -> None:
         self.exit_code: int | None = None
         """Negative if a signal ended the program."""
         self.exited = asyncio.Event()
         """Set once the program itself has ended and its output has been delivered."""
         self.gone = asyncio.Event()
         """Set once nothing that it started runs either."""
-        self._control = control
+        self.notes: list[str] = []
+        """Sentences for the model, which `bash` shows after the output."""
+        self._channel = Channel(control)
         self._loop = asyncio.get_running_loop()
         self._sinks: dict[int, Sink] = {}
+        self._peers = {peer.name: peer for peer in peers}
+        for peer in peers:
+            peer.process = self
 
     @classmethod
-    async def start(cls, launch: launcher.Launch, *, stdin: int, stdout: Sink, stderr: Sink | None) -> Self:
+    async def start(
+        cls, launch: Launch, *, stdin: int, stdout: Sink, stderr: Sink | None, peers: Sequence[Peer] = ()
+    ) -> Self:
         """Without a sink of its own, stderr shares stdout's pipe, which keeps their order."""
         control, theirs = socket.socketpair()
         control.setblocking(False)
-        process, outputs = cls(control), []
+        process, outputs = cls(control, peers), []
         try:
             with theirs:
                 for sink in filter(None, (stdout, stderr)):
                     outputs.append(process._pipe(sink))
                 _request([theirs.fileno(), stdin, outputs[0], outputs[-1]])
-            data = marshal.dumps((dict[str, Any](launch), config.lease_seconds / 2))
-            await process._loop.sock_sendall(control, b"%d\n%b" % (len(data), data))
-        except BaseException:
+                # On macOS, a socket that is closed before it has been received can arrive dead.
+                async with asyncio.timeout(_LAUNCH_SECONDS):
+                    await process._loop.sock_recv(control, 1)
+            process.send(LAUNCH, (launch, {peer.name: peer.spec for peer in peers}, config.lease_seconds / 2))
+        except BaseException as error:
             process._close()
+            if isinstance(error, TimeoutError):
+                raise Unavailable("Harness's launcher did not answer. Try the command again.") from None
             raise
         finally:
             for output in outputs:
@@ -87,16 +125,21 @@ class Process:
         process._beat()
         return process
 
+    def send(self, name: str, body: Any = None) -> None:
+        if not self.gone.is_set():
+            self._channel.send(name, body)
+            if self._channel.unsent:
+                self._loop.add_writer(self._channel.socket.fileno(), self._flush)
+
     def interrupt(self) -> None:
         """SIGTERM to all of it, and SIGKILL two seconds later."""
-        with suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
+        self.send(STOP)
 
     async def stop(self) -> None:
         self.interrupt()
         # A process that waits on a dead disk, or that became root, can outlast even SIGKILL.
         with suppress(TimeoutError):
-            async with asyncio.timeout(launcher.GRACE_SECONDS + 3):
+            async with asyncio.timeout(GRACE_SECONDS + 3):
                 await self.gone.wait()
 
     def pause_output(self, seconds: float) -> None:
@@ -108,8 +151,7 @@ class Process:
     def _beat(self) -> None:
         if not self.gone.is_set():
             if may_go_on.get()():
-                with suppress(OSError):
-                    self._control.send(b".")
+                self.send(HEARTBEAT)
             self._loop.call_later(min(config.lease_seconds / 8, 1), self._beat)
 
     def _pipe(self, sink: Sink) -> int:
@@ -134,22 +176,39 @@ class Process:
         del self._sinks[pipe]
         os.close(pipe)
 
+    def _flush(self) -> None:
+        self._channel.flush()
+        if not self._channel.unsent:
+            self._loop.remove_writer(self._channel.socket.fileno())
+
     def _hear(self) -> None:
-        report = []
-        with suppress(ConnectionError):
-            report = self._control.recv(64).split()
+        for name, body in self._channel.receive():
+            if name == EXITED:
+                self._exit(*body)
+            else:
+                try:
+                    self._peers[name].receive(body)
+                except Exception:
+                    logger.exception("A message from the keeper's %s handler failed", name)
+        if self._channel.is_closed:
+            self._exit(-9, False)
+
+    def _exit(self, exit_code: int, has_children: bool) -> None:
         # One read empties a pipe. Waiting for its end would wait for any child that still holds it.
         for pipe in list(self._sinks):
             self._read(pipe)
         if self.exit_code is None:
-            self.exit_code = int(report[0]) if report else -9
+            self.exit_code = exit_code
         self.exited.set()
-        if report[1:] != [b"1"]:
+        if not has_children:
             self._close()
 
     def _close(self) -> None:
         for pipe in list(self._sinks):
             self._drop(pipe)
-        self._loop.remove_reader(self._control.fileno())
-        self._control.close()
+        self._loop.remove_reader(self._channel.socket.fileno())
+        self._loop.remove_writer(self._channel.socket.fileno())
+        self._channel.socket.close()
         self.gone.set()
+        for peer in self._peers.values():
+            peer.ended()

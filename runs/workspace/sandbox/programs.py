@@ -18,10 +18,10 @@ from runs.toolkit.truncate import decode
 from runs.workspace.paths import Root
 from runs.workspace.sandbox.enforcement import enforcement
 from runs.workspace.sandbox.environment import command_environment
-from runs.workspace.sandbox.launcher import Launch
+from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.layout import git_ceiling, layout
 from runs.workspace.sandbox.machine import Rule, carve, harness_files, is_under
-from runs.workspace.sandbox.process import Process, Sink
+from runs.workspace.sandbox.process import Peer, Process, Sink
 from runs.workspace.sandbox.repository import system_git
 from runs.workspace.workspaces import Extras, workspace_extras
 
@@ -35,6 +35,8 @@ class Setup(TypedDict, total=False):
     """Further paths, which must exist and hold no link. They may lie in Harness's home."""
     variables: Mapping[str, str]
     unsandboxed: bool
+    peers: Sequence[Peer]
+    """Further handlers for the keeper. One that is notified of calls needs `Enforcement.listener`."""
 
 
 class Options(Setup, total=False):
@@ -75,11 +77,12 @@ async def start(
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
     launch = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
+    peers = [*([Peer("signals")] if "signals" in launch["stand_ins"] else []), *setup.get("peers", ())]
     data = setup.get("stdin")
     with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
         if data:
             await asyncio.to_thread(os.pwrite, stdin.fileno(), data, 0)
-        return await Process.start(launch, stdin=stdin.fileno(), stdout=stdout, stderr=stderr)
+        return await Process.start(launch, stdin=stdin.fileno(), stdout=stdout, stderr=stderr, peers=peers)
 
 
 async def run(caller: Caller, argv: Sequence[str], **options: Unpack[Options]) -> Finished:

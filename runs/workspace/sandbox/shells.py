@@ -6,8 +6,9 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from harness_site.auth.caller import Caller
 from harness_site.config import MIB
@@ -18,7 +19,7 @@ from runs.toolkit.tool import Call
 from runs.workspace.paths import Root
 from runs.workspace.sandbox.git_guard import GitGuard
 from runs.workspace.sandbox.layout import layout
-from runs.workspace.sandbox.process import Process
+from runs.workspace.sandbox.process import Peer, Process
 from runs.workspace.sandbox.programs import start
 
 KEPT_BYTES = 4 * MIB
@@ -65,10 +66,11 @@ class Shell:
     process: Process
     watch: asyncio.Task[None]
 
-    def __init__(self, command: str, stream: Stream) -> None:
+    def __init__(self, command: str, stream: Stream, *, unsandboxed: bool) -> None:
         # Random, so that an id from before a restart names no other shell.
         self.id = f"sh_{secrets.token_hex(3)}"
         self.command = command
+        self.unsandboxed = unsandboxed
         self.stream = stream
         self.output = bytearray()
         self.dropped_bytes = 0
@@ -94,10 +96,28 @@ class Shell:
         await self.process.stop()
 
 
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    """Negative if a signal ended the command."""
+    output: str
+    """The end of stdout and stderr together."""
+    stopped_because: str
+    """Such as "timed out after 60 s". Empty if the command ended by itself."""
+    notes: list[str]
+    """What the sandbox refused or put aside."""
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and not self.stopped_because
+
+
 class Shells:
     """Kept in `Session.state`."""
 
     def __init__(self) -> None:
+        self.peers: dict[str, Callable[[Call, Shell], Awaitable[Peer | None]]] = {}
+        """Each is asked for a handler before a shell starts."""
         self._shells: dict[str, Shell] = {}
         self._guards: dict[str, GitGuard] = {}
         self._notes: list[str] = []
@@ -125,10 +145,14 @@ class Shells:
         notes, self._notes = self._notes, []
         return notes
 
-    async def start(self, call: Call, command: str, *, timeout_seconds: float | None, unsandboxed: bool) -> Shell:
-        shell = Shell(command, Stream(lambda text: call.session.output(call, text)))
+    async def start(
+        self, call: Call, command: str, *, timeout_seconds: float | None, unsandboxed: bool, is_own: bool = False
+    ) -> Shell:
+        """A command that is Harness's own starts however many the model has left running."""
+        shell = Shell(command, Stream(lambda text: call.session.output(call, text)), unsandboxed=unsandboxed)
         async with self._starting:
-            self._make_room()
+            if not is_own:
+                self._make_room()
             if not self._temp:
                 self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))
                 call.session.exits.push_async_callback(self._close)
@@ -140,10 +164,25 @@ class Shells:
                 write_paths=[self._temp],
                 variables={"TMPDIR": self._temp},
                 unsandboxed=unsandboxed,
+                peers=[peer for make in list(self.peers.values()) if (peer := await make(call, shell))],
             )
             shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
             self._shells[shell.id] = shell
         return shell
+
+    async def run(self, call: Call, command: str, *, timeout_seconds: float) -> Outcome:
+        """Run a command to its end as `bash` would. Nothing that it started outlives this call."""
+        shell = await self.start(call, command, timeout_seconds=timeout_seconds, unsandboxed=False, is_own=True)
+        try:
+            await shell.process.exited.wait()
+        finally:
+            shell.stream.close()
+            await shell.stop("cancelled")
+            await self.settle(shell)
+            self.forget(shell)
+        output = truncate.tail(truncate.decode(bytes(shell.output[-truncate.MAX_BYTES - 1 :]))).text
+        notes = [*shell.process.notes, *self.take_notes()]
+        return Outcome(shell.process.exit_code or 0, output, shell.stopped_because, notes)
 
     async def settle(self, shell: Shell) -> None:
         """Bring the notes up to date, before the model is answered."""

@@ -1,4 +1,4 @@
-"""Landlock and capabilities as system calls. The launcher loads this, so it imports only the standard library.
+"""Landlock and capabilities as system calls.
 
 The bindings on PyPI each lack something that is needed: Landlock's scopes, its Unix socket right, or older kernels.
 """
@@ -7,8 +7,11 @@ import ctypes
 import os
 import stat
 import struct
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
+
+IS_LINUX = sys.platform == "linux"
 
 # The versions of Landlock that brought each protection.
 TRUNCATE_ABI, SCOPES_ABI, UNIX_SOCKETS_ABI = 3, 6, 9
@@ -19,6 +22,8 @@ _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV | _R
 _RIGHTS = {
     "list": _READ_DIR,
     "read": _EXECUTE | _READ_FILE | _READ_DIR,
+    "carved": _EXECUTE | _READ_FILE | _READ_DIR,
+    "protect": 0,
     "write": ~(_MAKE_CHAR | _MAKE_BLOCK),
     "share": ~(_MAKE_CHAR | _MAKE_BLOCK | _READ_DIR | _RESOLVE_UNIX),
 }
@@ -58,6 +63,18 @@ def parent_of(pid: int) -> int:
     with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
         return int(file.read().rpartition(b")")[2].split()[1])
     return 0
+
+
+def process_of(thread: int) -> int:
+    with open(f"/proc/{thread}/status", "rb", buffering=0) as file:
+        return int(file.read(1024).partition(b"\nTgid:")[2].split()[0])
+
+
+def is_descendant(pid: int) -> bool:
+    while pid := parent_of(pid):
+        if pid == os.getpid():
+            return True
+    return False
 
 
 def descendants() -> list[int]:

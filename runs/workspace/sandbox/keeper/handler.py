@@ -1,0 +1,78 @@
+"""How a module takes part in a keeper: it defines a `Handler`, and the daemon names it in a `Peer`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from .loop import Loop
+from .messages import Launch
+from .request import Request
+from .seccomp import Rule
+
+
+@dataclass(frozen=True)
+class Command:
+    """What all the handlers of one keeper share."""
+
+    launch: Launch
+    specs: dict[str, Any]
+    """By handler's name."""
+    loop: Loop
+    send: Callable[[str, Any], None]
+
+    def write_access(self, path: str) -> str:
+        """Of a real path: write, carved, share, or "" where the command may not write. The nearest rule decides."""
+        while path and path not in self._write_rules:
+            path = path.rpartition("/")[0]
+        access = self._write_rules.get(path or "/", "")
+        return "" if access == "protect" else access
+
+    @cached_property
+    def _write_rules(self) -> dict[str, str]:
+        rules = self.launch["rules"] or ()
+        return {path: kind for kind in ("share", "carved", "write", "protect") for path, its in rules if its == kind}
+
+
+class Handler:
+    """One instance lives in the keeper of each command that names it, outside the sandbox."""
+
+    kinds: ClassVar[dict[str, type["Handler"]]] = {}
+
+    name: ClassVar[str]
+    is_record: ClassVar[bool] = False
+    """A record sees each call before the guards do, and its errors do not fail the call."""
+
+    def __init_subclass__(cls) -> None:
+        Handler.kinds[cls.name] = cls
+
+    def __init__(self, command: Command, spec: Any) -> None:
+        self.command = command
+        self.loop = command.loop
+        self.spec = spec
+
+    def send(self, message: Any) -> None:
+        """To the daemon's `Peer`, from the loop's thread. It does not block."""
+        self.command.send(self.name, message)
+
+    def rules(self) -> list[Rule]:
+        return []
+
+    def before_exec(self) -> None:
+        """Called in the forked child, before it is confined."""
+
+    def handle(self, request: Request) -> None:
+        """A call matches one of this handler's `notify` rules.
+
+        Answer it or `hold` it. Otherwise it goes to the next handler, and after the last one the kernel runs it.
+        An `OSError` from a guard becomes the call's error.
+        """
+
+    def receive(self, message: Any) -> None:
+        """From the daemon's `Peer`."""
+
+    def exited(self) -> None:
+        """The program has exited. What is sent now arrives before `Process.exited` is set."""
+
+    def ended(self) -> None:
+        """All that it started has ended too. What is sent now arrives before `Process.gone` is set."""

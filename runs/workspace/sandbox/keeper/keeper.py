@@ -1,0 +1,143 @@
+"""The parent of one program. It stays outside the sandbox, runs the handlers, and reports the exit code.
+
+It ends all that the program started when the control socket closes, which the kernel does if Harness is killed.
+While no heartbeat comes the program is paused, since another process may be taking its work over.
+"""
+
+import os
+import select
+import signal
+import socket
+import time
+from contextlib import suppress
+from typing import Any
+
+from . import linux
+from .child import exec_confined
+from .handler import Command, Handler
+from .listener import Listener
+from .loop import Loop
+from .messages import EXITED, HEARTBEAT, STOP, Channel, Message
+
+GRACE_SECONDS = 2
+
+
+class Keeper:
+    def __init__(self, control: socket.socket, streams: list[int]) -> None:
+        self._channel, self._loop = Channel(control), Loop()
+        while not (messages := self._channel.receive()):
+            if self._channel.is_closed:
+                os._exit(0)
+        launch, specs, self._patience_seconds = messages[0][1]
+        control.setblocking(False)
+        self._is_running, self._is_paused, self._is_stopping = True, False, False
+        self._exit_code: int | None = None
+        self._heard_at = time.monotonic()
+        self._loop.on_signal(signal.SIGCHLD, self._reap)
+        self._loop.on_signal(signal.SIGTERM, self._stop)
+        self._listen()
+        if linux.IS_LINUX:
+            linux.adopt_orphans()
+
+        command = Command(launch, specs, self._loop, self._send)
+        names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
+        self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
+        rules = {handler: handler.rules() for handler in self._handlers.values()}
+        ours, theirs = socket.socketpair()
+        self._pid = os.fork()
+        if self._pid == 0:
+            control.close()
+            exec_confined(launch, rules, streams, theirs)
+        for stream in (*streams, theirs.detach()):
+            os.close(stream)
+        with ours:
+            for listener in socket.recv_fds(ours, 1, 1)[1]:
+                Listener(listener, self._loop, rules)
+        self._obey(messages[1:])
+
+    def keep(self) -> None:
+        try:
+            self._check_heartbeat()
+            while self._is_running:
+                self._loop.run_once()
+        except BaseException:
+            self._signal_all(signal.SIGKILL)
+            raise
+        for handler in self._handlers.values():
+            handler.ended()
+        self._channel.send(EXITED, (self._exit_code, False))
+        with suppress(OSError):
+            self._channel.socket.setblocking(True)
+            self._channel.socket.sendall(self._channel.unsent)
+
+    def _send(self, name: str, body: Any) -> None:
+        self._channel.send(name, body)
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._channel.is_closed:
+            self._loop.unwatch(self._channel.socket.fileno())
+        else:
+            events = select.POLLIN | (select.POLLOUT if self._channel.unsent else 0)
+            self._loop.watch(self._channel.socket.fileno(), self._exchange, events)
+
+    def _exchange(self, events: int) -> None:
+        if events & select.POLLOUT:
+            self._channel.flush()
+        self._obey(self._channel.receive())
+        if self._channel.is_closed:
+            self._stop()
+        self._listen()
+
+    def _obey(self, messages: list[Message]) -> None:
+        for name, body in messages:
+            if name == HEARTBEAT:
+                if self._is_paused:
+                    self._signal_all(signal.SIGCONT)
+                self._heard_at, self._is_paused = time.monotonic(), False
+            elif name == STOP:
+                self._stop()
+            else:
+                self._handlers[name].receive(body)
+
+    def _check_heartbeat(self) -> None:
+        self._reap()  # Without a subreaper, the end of an orphan sends no signal.
+        left = self._heard_at + self._patience_seconds - time.monotonic()
+        if left <= 0 and not self._is_stopping:
+            self._is_paused = True
+            self._signal_all(signal.SIGSTOP)  # Each time, for a child that was just being forked.
+        self._loop.later(min(left, 1) if left > 0 else 0.2, self._check_heartbeat)
+
+    def _reap(self) -> None:
+        has_exited = False
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self._pid:
+                    has_exited, self._exit_code = True, os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            self._is_running = not linux.IS_LINUX and self._signal_all(0)
+        if has_exited:
+            for handler in self._handlers.values():
+                handler.exited()
+            if self._is_running:
+                self._send(EXITED, (self._exit_code, True))
+
+    def _signal_all(self, number: int) -> bool:
+        reached = False
+        for target in linux.descendants() if linux.IS_LINUX else [-self._pid]:
+            with suppress(OSError):
+                os.kill(target, number)
+                reached = True
+        return reached
+
+    def _stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._signal_all(signal.SIGTERM)
+            self._kill_after(time.monotonic() + GRACE_SECONDS)
+
+    def _kill_after(self, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            self._signal_all(signal.SIGKILL)
+        self._reap()
+        self._loop.later(0.05, lambda: self._kill_after(deadline))

@@ -1,0 +1,35 @@
+"""A small process of its own, which starts every program so that the large, threaded daemon never forks."""
+
+import importlib
+import os
+import signal
+import socket
+import traceback
+from contextlib import suppress
+
+from .keeper import Keeper
+
+
+def serve() -> None:
+    """Fork a keeper for each request on stdin: its control socket, and the program's three streams."""
+    requests = socket.socket(fileno=0)
+    os.setsid()
+    os.chdir("/")
+    os.closerange(3, 1024)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for name in os.listdir(os.path.dirname(__file__)):  # Each handler is loaded once, here.
+        if name.endswith(".py") and name[0].isalpha():
+            importlib.import_module(f".{name.removesuffix('.py')}", __package__)
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        with suppress(OSError):  # The daemon gave up, or there are too many processes: it sees its socket close.
+            os.write(descriptors[0], b".")
+            if os.fork() == 0:
+                try:
+                    os.dup2(1, 0)  # Closes the requests.
+                    Keeper(socket.socket(fileno=descriptors[0]), descriptors[1:]).keep()
+                except Exception:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)

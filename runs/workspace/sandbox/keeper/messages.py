@@ -1,0 +1,72 @@
+"""What the daemon and a keeper send each other."""
+
+import marshal
+import socket
+from contextlib import suppress
+from typing import Any, TypedDict
+
+Message = tuple[str, Any]
+"""A handler's name or one of the words below, and anything that `marshal` takes."""
+
+LAUNCH, HEARTBEAT, STOP, EXITED = "launch", "heartbeat", "stop", "exited"
+
+_LENGTH_BYTES = 4
+
+
+class Launch(TypedDict):
+    argv: list[str]
+    folder: str
+    variables: dict[str, str]
+    rules: list[tuple[str, str]] | None
+    """Each real path with its access. None leaves files unconfined.
+
+    The accesses are list, read, write and share; carved, where only the keeper writes for the command; and protect,
+    where it does not.
+    """
+    network: bool
+    abi: int
+    """The version of Landlock to use."""
+    stand_ins: list[str]
+    """What seccomp enforces because that version cannot."""
+    files: dict[str, str]
+    links: dict[str, str]
+    """These and `files` go in the sandbox's home. They are made from inside, as the sandbox may have left links."""
+
+
+class Channel:
+    """Messages over a socket, without blocking on either side."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.unsent = bytearray()
+        self.is_closed = False
+        """The other end has closed."""
+        self._received = bytearray()
+
+    def send(self, name: str, body: Any = None) -> None:
+        data = marshal.dumps((name, body))
+        self.unsent += len(data).to_bytes(_LENGTH_BYTES) + data
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            del self.unsent[: self.socket.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()
+
+    def receive(self) -> list[Message]:
+        data = b""
+        try:
+            with suppress(ConnectionError):
+                data = self.socket.recv(256 * 1024)
+        except BlockingIOError:
+            return []
+        self.is_closed = not data
+        self._received += data
+        messages = []
+        while len(self._received) >= (end := _LENGTH_BYTES + int.from_bytes(self._received[:_LENGTH_BYTES])):
+            messages.append(marshal.loads(self._received[_LENGTH_BYTES:end]))
+            del self._received[:end]
+        return messages

@@ -1,0 +1,168 @@
+"""A system call that waits for the keeper's answer."""
+
+import errno
+import fcntl
+import os
+import socket
+import struct
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from . import linux
+from .syscalls import NUMBERS
+
+AT_FDCWD = -100
+
+_MAX_PATH_BYTES = 4096
+_SEND, _ID_VALID, _ADD_DESCRIPTOR = 0xC0182101, 0x40082102, 0x40182103
+_RESPONSE = struct.Struct("QqiI")
+_CONTINUE = 1
+
+
+class Receiver(Protocol):
+    @property
+    def is_record(self) -> bool: ...
+
+    def handle(self, request: "Request") -> None: ...
+
+
+class Request:
+    """The command's other threads can change its memory and descriptors while it waits.
+
+    So a guard that looked at either never lets the call continue: it does the work itself, on what it read.
+    """
+
+    __slots__ = ("_id", "_is_held", "_is_open", "_listener", "_owned", "_receivers", "_sockets", "args", "call", "pid")
+
+    def __init__(
+        self, listener: int, id: int, pid: int, call: str, args: Sequence[int], receivers: Iterator[Receiver]
+    ) -> None:
+        self.call = call
+        self.pid = pid
+        """Of the calling thread."""
+        self.args = args
+        """Six unsigned 64-bit numbers."""
+        self._listener, self._id, self._receivers = listener, id, receivers
+        self._is_open, self._is_held = True, False
+        self._owned: list[int] = []
+        self._sockets: dict[int, socket.socket] = {}
+
+    def integer(self, argument: int) -> int:
+        """An argument that is a C `int`, such as a descriptor."""
+        return ((self.args[argument] & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
+
+    def read(self, address: int, size: int) -> bytes:
+        if len(data := self._read(address, size) if size else b"") < size:
+            raise failure(errno.EFAULT)
+        return data
+
+    def string(self, argument: int) -> str:
+        for size in (256, _MAX_PATH_BYTES):
+            text, end, _ = self._read(self.args[argument], size).partition(b"\0")
+            if end:
+                return os.fsdecode(text)
+        raise failure(errno.ENAMETOOLONG if len(text) == _MAX_PATH_BYTES else errno.EFAULT)
+
+    def link(self, descriptor: int) -> str:
+        """The link in /proc to one of the caller's descriptors, or for `AT_FDCWD` to its current folder."""
+        return f"/proc/{self.pid}/cwd" if descriptor == AT_FDCWD else f"/proc/{self.pid}/fd/{descriptor}"
+
+    def path(self, argument: int, folder_argument: int | None = None) -> str:
+        """Absolute, with the links and `..` that the caller wrote. An empty path gives the descriptor's own."""
+        if (path := self.string(argument)).startswith("/"):
+            return path
+        folder = os.readlink(self.link(AT_FDCWD if folder_argument is None else self.integer(folder_argument)))
+        return f"{folder.rstrip('/')}/{path}" if path else folder
+
+    def own(self, descriptor: int) -> int:
+        """Close this descriptor of the keeper's when the call has been answered."""
+        self._owned.append(descriptor)
+        return descriptor
+
+    def descriptor(self, argument: int) -> int:
+        """A copy, open until the call has been answered. Needs `Enforcement.copies_descriptors`."""
+        process = self.own(os.pidfd_open(linux.process_of(self.pid)))
+        copy = self.own(linux.call("syscall", NUMBERS["pidfd_getfd"], process, self.integer(argument), 0))
+        if not self.is_waiting():  # The pid may be another process's by now.
+            raise failure(errno.ESRCH)
+        return copy
+
+    def socket(self, argument: int = 0) -> socket.socket:
+        """Like `descriptor`, and the same copy for every handler. It shares `O_NONBLOCK` with the caller's."""
+        if argument not in self._sockets:
+            self._sockets[argument] = socket.socket(fileno=self.descriptor(argument))
+        return self._sockets[argument]
+
+    def give(self, descriptor: int, *, replacing: int | None = None, close_on_exec: bool = True) -> int:
+        """Put a copy of the keeper's descriptor in the caller, and return its number there."""
+        order = struct.pack(
+            "QIIII", self._id, replacing is not None, descriptor, replacing or 0, os.O_CLOEXEC * close_on_exec
+        )
+        number: int = fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(order))
+        return number
+
+    def is_waiting(self) -> bool:
+        with suppress(OSError):
+            fcntl.ioctl(self._listener, _ID_VALID, struct.pack("Q", self._id))
+            return True
+        return False
+
+    def succeed(self, value: int = 0) -> None:
+        self._answer(value, 0, 0)
+
+    def fail(self, error: int) -> None:
+        self._answer(0, -error, 0)
+
+    def finish(self, outcome: int | OSError | None) -> None:
+        """Answer with what the keeper's own call returned or raised."""
+        if isinstance(outcome, OSError):
+            self.fail(outcome.errno or errno.EIO)
+        else:
+            self.succeed(outcome or 0)
+
+    def hold(self) -> None:
+        """Leave the call waiting, until it is answered or resumed."""
+        self._is_held = True
+
+    def resume(self) -> None:
+        """Pass the call to the remaining handlers, and then to the kernel."""
+        self._is_held = False
+        for receiver in self._receivers:
+            try:
+                receiver.handle(self)
+            except Exception as error:
+                if not isinstance(error, OSError):
+                    traceback.print_exc()
+                if not receiver.is_record:
+                    self.finish(error if isinstance(error, OSError) else failure(errno.EIO))
+            if self._is_held or not self._is_open:
+                return
+        self._answer(0, 0, _CONTINUE)
+
+    def _read(self, address: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        except (OSError, OverflowError):
+            return b""
+        finally:
+            os.close(memory)
+
+    def _answer(self, value: int, error: int, flags: int) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        for copy in self._sockets.values():
+            copy.detach()
+        for descriptor in self._owned:
+            os.close(descriptor)
+        try:  # noqa: SIM105 - `suppress` costs a microsecond of each call.
+            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, value, error, flags))
+        except OSError:  # The caller has ended meanwhile.
+            pass
+
+
+def failure(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
