@@ -120,8 +120,8 @@ async def embed(text: str) -> Vector:
     """Waits for the model's first download, or raises `Unavailable` with the reason that it failed."""
     if not HAS_RUNTIME:
         raise Unavailable(
-            "Embeddings need the onnxruntime package, which is left out on Python 3.15 and newer. "
-            "Install Harness with Python 3.14 or older.",
+            "Embeddings need the onnxruntime package, which has no build for this Python on this machine. "
+            "Install Harness with Python 3.13.",
             code="embedding_unavailable",
         )
     if not (encoder := await asyncio.to_thread(_from_cache)):
