@@ -135,6 +135,8 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Steps in a plan or a recipe."""
     max_sandbox_version: Annotated[int, Meta(ge=0)] | None = None
     """Act as on a kernel with this Landlock version, or with 0 as with no sandbox. `bash` then asks where it must."""
+    sandbox_listener: bool = True
+    """With false, act as on a machine where Harness cannot have a seccomp listener."""
 
     @property
     def is_scaled_out(self) -> bool:

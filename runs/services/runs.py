@@ -24,8 +24,8 @@ from runs.services import lifecycle
 from runs.shapes import RunRequest
 from runs.toolkit import registry
 from runs.worker import leases
-from runs.workspace.changes.worktrees import clone_keeper, has_clone
 from runs.workspace.workspaces import workspace_resolve
+from runs.workspace.worktrees import clone_keeper, has_clone
 
 
 def size_check(text: str, name: str) -> None:
