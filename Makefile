@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-cluster faults check docs bench fuzz pins
+.PHONY: run install test test-cluster toolchains faults check docs bench fuzz pins
 
 run: .venv/runnable
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -15,7 +15,7 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Harness needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this takes a minute or so."
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --prefer-binary --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch .venv/runnable $@
 
 test: install
@@ -24,6 +24,10 @@ test: install
 # The same tests, scaled out. Needs PostgreSQL's and Redis's programs, and starts servers of its own.
 test-cluster: install
 	$(BIN)/python -m tests.support.servers $(MAKE) test
+
+# Builds a project with each toolchain in the sandbox. Needs those toolchains and the package registries.
+toolchains: install
+	$(BIN)/pytest --verbose tests/toolchains
 
 faults: install
 	TEST_KILLS=200 $(BIN)/python -m tests.support.servers $(BIN)/pytest --capture=no tests/faults
@@ -37,6 +41,7 @@ check: install
 	$(BIN)/lint-imports
 	$(BIN)/python manage.py makemigrations --check --dry-run
 	$(BIN)/python docs/reference.py --check
+	$(BIN)/python -m tests.pins
 
 docs: export HARNESS_HOME = $(CURDIR)/.venv/check-home
 docs: install
@@ -49,6 +54,5 @@ fuzz: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'
 	$(BIN)/python -m tests.fuzz $(FUZZ)
 
-# No one release of these three has wheels for every Python that Harness runs on.
 pins:
-	$(BIN)/pip freeze --exclude-editable --exclude autobahn --exclude numpy --exclude soupsieve > constraints.txt
+	$(BIN)/python -m tests.pins write

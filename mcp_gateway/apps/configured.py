@@ -27,8 +27,7 @@ from mcp_gateway.capabilities import SECRET_READERS
 from mcp_gateway.models import ListedTool, Server, ToolRule
 from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX
 from runs.toolkit.tool import Call, Result, Tier, Tool
-from runs.workspace.sandbox import child_environment
-from runs.workspace.sandbox.launcher import Launch
+from runs.workspace.sandbox import Launch, child_environment
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
 MAX_CATALOG_NAME_CHARACTERS = 46
