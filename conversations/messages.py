@@ -48,10 +48,16 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The call that a tool message answers."""
     is_error: bool = False
     images: tuple[Image, ...] = ()
+    found: tuple[str, ...] = ()
+    """The tools that a tool message has made available. Some wires add their definitions in its place."""
+    is_kept: bool = False
+    """A tool message that holds instructions or a person's answer, and is not masked when it gets old."""
     model: str = ""
     """`provider/name` of the model that wrote an assistant message."""
     replay: Any = None
     """That model's own fields (reasoning, signatures), stored untouched and sent back only to it."""
+    prefix: int = 0
+    """A checksum of all that was sent before this reply, where the model binds its thinking to that."""
     usage: Usage | None = None
     cost_usd: float | None = None
     duration_ms: int = 0
