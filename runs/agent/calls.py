@@ -14,12 +14,9 @@ from harness_site.text import clean, json_decode
 from runs import gate
 from runs.agent.session import RunSession
 from runs.toolkit.tool import Call, Result, Tool
+from runs.worker.leases import UNKNOWN_OUTCOME
 
 MAX_RESULT_CHARACTERS = 100_000
-UNKNOWN_OUTCOME = (
-    "Harness restarted while this call ran, so its outcome is unknown: it may have had all, some or none of its "
-    "effect. Check before you repeat it."
-)
 
 
 def calls_open(history: Sequence[Turn]) -> list[ToolCall]:
