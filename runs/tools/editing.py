@@ -13,14 +13,18 @@ from runs.workspace import paths, textfile
 from runs.workspace.changes import capture
 from runs.workspace.patch.apply import apply
 from runs.workspace.patch.parse import parse
+from runs.workspace.secrets import MASK_START, Masker, masker_for
 
 FilePath = Annotated[str, Meta(min_length=1, description="Relative to the workspace, or absolute.")]
 
 
-async def _change(call: Call, names: list[str], work: Callable[[paths.Root], str]) -> str:
+async def _change(call: Call, names: list[str], text: str, work: Callable[[paths.Root, Masker], str]) -> str:
+    """`text` is all that the model has sent to be matched or written."""
+    masker = await masker_for(call.caller) if MASK_START in text else Masker()
+
     def locked() -> str:
         with paths.changing():
-            return work(paths.Root.of(call.caller))
+            return work(paths.Root.of(call.caller), masker)
 
     async with capture.editing(call.caller, names):
         return await asyncio.to_thread(locked)
@@ -38,8 +42,12 @@ async def write(call: Call, args: WriteArgs) -> str:
     if args.path.endswith("/"):
         raise Invalid(f"{args.path} names a folder. Name a file in it; the folder is made along with it.")
 
-    def work(root: paths.Root) -> str:
-        path, data = root.resolve(args.path, write=True), args.content.encode()
+    def work(root: paths.Root, masker: Masker) -> str:
+        path, content = root.resolve(args.path, write=True), args.content
+        if MASK_START in content:
+            old = paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES) if paths.status_of(path) else b""
+            content = masker.unmasking(textfile.decode(old, args.path))(content)
+        data = textfile.encode(content)
         if args.append:
             with paths.opened(path, append=True) as file:
                 file.write(data)
@@ -48,7 +56,7 @@ async def write(call: Call, args: WriteArgs) -> str:
         paths.write_bytes(path, data)
         return f"{verb} {root.show(path)} ({len(data):,} bytes)."
 
-    return await _change(call, [args.path], work)
+    return await _change(call, [args.path], args.content, work)
 
 
 class EditArgs(Args):
@@ -65,15 +73,16 @@ async def edit(call: Call, args: EditArgs) -> str:
     if not args.old_text:
         raise Invalid("old_text is empty. Quote the text to replace, or use write to create or append to a file.")
 
-    def work(root: paths.Root) -> str:
+    def work(root: paths.Root, masker: Masker) -> str:
         path = root.resolve(args.path, write=True)
         name = root.show(path)
         text = textfile.decode(paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES), name)
-        text, count, line = textfile.replace(text, args.old_text, args.new_text, everywhere=args.replace_all, name=name)
+        old, new = map(masker.unmasking(text), (args.old_text, args.new_text))
+        text, count, line = textfile.replace(text, old, new, everywhere=args.replace_all, name=name)
         paths.write_bytes(path, textfile.encode(text))
         return f"Edited {name} " + (f"in {count} places, from line {line}." if count > 1 else f"at line {line}.")
 
-    return await _change(call, [args.path], work)
+    return await _change(call, [args.path], args.old_text + args.new_text, work)
 
 
 class PatchArgs(Args):
@@ -95,7 +104,9 @@ async def apply_patch(call: Call, args: PatchArgs) -> str:
     try:
         files = await asyncio.to_thread(parse, args.patch)
         names = [name for file in files for name in (file.path, file.move_to) if name]
-        report = truncate.head(await _change(call, names, lambda root: "\n".join(apply(root, files))))
+        report = truncate.head(
+            await _change(call, names, args.patch, lambda root, masker: "\n".join(apply(root, files, masker)))
+        )
     except HarnessError as error:
         raise type(error)(f"{error.message} No file was changed.", code=error.code) from None
     more = f"[and {len(files) - report.lines} more]" if report.omitted_bytes else ""

@@ -26,6 +26,11 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def as_saved(data: bytes) -> str:
+    """A file that people write, to be read and not changed: with no BOM, and with LF for each line ending."""
+    return clean(data.decode("utf-8-sig", errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def split_lines(text: str) -> list[str]:
     """With their endings. `str.splitlines` would also split at form feeds and U+2028."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)

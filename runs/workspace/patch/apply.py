@@ -11,6 +11,7 @@ from typing import NamedTuple
 from harness_site.errors import Conflict, Invalid, NotFound
 from runs.workspace import paths, textfile
 from runs.workspace.patch.parse import FilePatch, Hunk
+from runs.workspace.secrets import Masker
 from runs.workspace.textfile import BOM, bare
 
 
@@ -96,7 +97,7 @@ def _occurrences(lines: list[str], wanted: list[str], start: int) -> Iterator[in
             start += 1
 
 
-def apply(root: paths.Root, files: list[FilePatch]) -> list[str]:
+def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> list[str]:
     """Returns a line for each file. The caller holds `paths.changing()`."""
     before: dict[Path, _File | None] = {}
     after: dict[Path, _File | None] = {}
@@ -122,7 +123,7 @@ def apply(root: paths.Root, files: list[FilePatch]) -> list[str]:
         if after[target] and (file.action == "add" or target != path):
             raise Conflict(f"{root.show(target)} already exists. Update it, or delete it earlier in the patch.")
         after[path] = None
-        new = _changed(old or _File(b"", None), file)
+        new = _changed(old or _File(b"", None), file, masker)
         if file.action != "delete":
             after[target] = new
         elif file.hunks and new.data.removeprefix(BOM.encode()):
@@ -144,10 +145,16 @@ def apply(root: paths.Root, files: list[FilePatch]) -> list[str]:
     return report
 
 
-def _changed(old: _File, file: FilePatch) -> _File:
+def _changed(old: _File, file: FilePatch, masker: Masker) -> _File:
     data, mode = old
     if file.hunks:
-        data = textfile.encode(patched(textfile.decode(data, file.path), file.hunks, file.path))
+        text = textfile.decode(data, file.path)
+        unmasked = masker.unmasking(text)
+        for hunk in file.hunks:
+            hunk.anchors = list(map(unmasked, hunk.anchors))
+            for line in hunk.lines:
+                line.text = unmasked(line.text)
+        data = textfile.encode(patched(text, file.hunks, file.path))
     if file.executable or (file.executable is False and mode):
         mode = paths.with_execute(mode or 0o644, file.executable)
     return _File(data, mode)

@@ -1,0 +1,76 @@
+"""Find the files under a folder whose names say that they hold secrets. All of this blocks."""
+
+import itertools
+import os
+import re
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+MAX_FOLDERS = 100_000
+NEAR_FOLDERS = 200
+"""The folders nearest the top are looked at for each call. The others, as often as `TIME_SHARE` allows."""
+TIME_SHARE = 0.02
+_COARSEST_CLOCK_NS = 2 * 10**9
+
+_SECRET_FILE = re.compile(
+    r"\.env([._-].*|rc(\..*)?)?|.*\.env|\.flaskenv|\.dev\.vars(\..*)?|[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials)"
+    r"|\.yarnrc\.yml|\.secrets?(\.\w+)?|credentials|.*\.(pem|key|p8|secret|token|tfvars)|id_(rsa|dsa|ecdsa|ed25519)\w*"
+    r"|.*(secrets?|credentials?|service[_-]?account|adminsdk)([._-].*|key)?\.(json|ya?ml|toml|ini|cfg|properties|txt)"
+    r"|auth\.json|local\.settings\.json|(local|key|keystore)\.properties",
+    re.IGNORECASE,
+)
+_NOT_SECRET = re.compile(
+    r"(^|[._-])(example|sample|template|tmpl|tpl|dist|schema)($|[._-])|\.(pyc?|[cm]?[jt]sx?|go|rs|rb|java|kt|cs|md)$",
+    re.IGNORECASE,
+)
+_OTHERS_FILES = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+_SECRET_FOLDERS = frozenset({"secrets", ".secrets"})
+
+
+def stamp_of(path: str) -> int | None:
+    """Changes whenever the file or folder does. None if it is gone."""
+    try:
+        changed = os.stat(path).st_ctime_ns
+    except OSError:
+        return None
+    # Within one tick of the file system's clock, a second change would leave the same time.
+    return changed if abs(time.time_ns() - changed) > _COARSEST_CLOCK_NS else -time.monotonic_ns()
+
+
+class SecretFiles:
+    """Walks the tree once, and later lists only the folders that have changed."""
+
+    def __init__(self, top: str) -> None:
+        self._stamps: dict[str, int | None] = {top: None}
+        self._files: dict[str, list[str]] = {}
+        self._all_due_at = 0.0
+        self._lock = threading.Lock()
+
+    def look(self) -> dict[str, int]:
+        """Each file, with its stamp."""
+        with self._lock:
+            is_due, started = time.monotonic() >= self._all_due_at, time.thread_time()
+            self._update(deque(itertools.islice(self._stamps, None if is_due else NEAR_FOLDERS)))
+            if is_due:
+                self._all_due_at = time.monotonic() + (time.thread_time() - started) / TIME_SHARE
+            files = itertools.chain.from_iterable(self._files.values())
+            return {file: stamp for file in files if (stamp := stamp_of(file)) is not None}
+
+    def _update(self, folders: deque[str]) -> None:
+        while folders:
+            if (stamp := stamp_of(folder := folders.popleft())) is not None and stamp == self._stamps[folder]:
+                continue
+            self._stamps[folder] = stamp
+            self._files.pop(folder, None)
+            is_for_secrets = os.path.basename(folder) in _SECRET_FOLDERS
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        is_new = entry.name not in _OTHERS_FILES and entry.path not in self._stamps
+                        if is_new and len(self._stamps) < MAX_FOLDERS:
+                            self._stamps[entry.path] = None
+                            folders.append(entry.path)
+                    elif (is_for_secrets or _SECRET_FILE.fullmatch(entry.name)) and not _NOT_SECRET.search(entry.name):
+                        self._files.setdefault(folder, []).append(entry.path)

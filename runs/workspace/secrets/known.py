@@ -1,0 +1,107 @@
+"""The secrets that a caller's programs can read, kept up to date as files change."""
+
+import asyncio
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from cachetools import LRUCache
+
+from harness_site import logs
+from harness_site.auth.caller import Caller
+from harness_site.config import MIB
+from harness_site.errors import HarnessError
+from runs.workspace import paths, textfile
+from runs.workspace.sandbox import git
+from runs.workspace.sandbox.repository import repository_of
+from runs.workspace.secrets.files import SecretFiles
+from runs.workspace.secrets.masks import Masker
+from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
+from runs.workspace.workspaces import Extras, workspace_extras
+
+MAX_FILE_BYTES = MIB
+
+
+class _Known:
+    """A secret is never forgotten: its file may have been moved, or its value may be in a log."""
+
+    def __init__(self, workspace: str) -> None:
+        repository = repository_of(workspace)
+        self.top = repository.top if repository else workspace
+        self.files = SecretFiles(self.top)
+        self.masker = Masker()
+        self._secrets: dict[Secret, None] = {}
+        self._stamps: dict[str, int] = {}
+        self._in_file: dict[str, list[Secret]] = {}
+        self._variables: dict[str, str] = {}
+
+    async def update(self, caller: Caller, extras: Extras) -> None:
+        if extras.variables != self._variables:
+            self._variables = extras.variables
+            self._add(secrets_among(extras.variables.items()))
+        stamps, found = await asyncio.to_thread(self._look, caller, extras)
+        committed = await _committed(caller, self.top, found) if found else ()
+        self._add(secret for file in sorted(found) if file not in committed for secret in found[file])
+        self._stamps = stamps
+        self._in_file |= found
+
+    def _look(self, caller: Caller, extras: Extras) -> tuple[dict[str, int], dict[str, list[Secret]]]:
+        stamps, found = self.files.look(), {}
+        for file in (file for file, stamp in stamps.items() if stamp != self._stamps.get(file)):
+            # Masks would let a command test guesses at a file that it can link to and cannot read.
+            real, readable = Path(os.path.realpath(file)), (Path(self.top), *extras.read_paths, *extras.write_paths)
+            if caller.permissions.sandbox != "workspace" or any(map(real.is_relative_to, readable)):
+                with suppress(HarnessError):
+                    text = textfile.as_saved(paths.read_bytes(real, max_bytes=MAX_FILE_BYTES))
+                    if (secrets := list(secrets_in_file(os.path.basename(file), text))) != self._in_file.get(file, []):
+                        found[file] = secrets
+        return stamps, found
+
+    def _add(self, secrets: Iterable[Secret]) -> None:
+        if new := dict.fromkeys(secret for secret in secrets if secret not in self._secrets):
+            self._secrets |= new
+            self.masker = Masker(self._secrets)
+            logs.conceal(*(secret.value for secret in new if not secret.is_common))
+
+
+async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[str]:
+    """Those that git tracks and no ignore rule names. They are fixtures and defaults, which every clone has."""
+
+    def by_repository() -> dict[Path, list[str]]:
+        groups: dict[Path, list[str]] = {}
+        for file in files:
+            inside = (folder for folder in Path(file).parents if folder.is_relative_to(top))
+            if folder := next((folder for folder in inside if os.path.lexists(folder / ".git")), None):
+                groups.setdefault(folder, []).append(file)
+        return groups
+
+    async def listed(folder: Path, *arguments: str) -> set[str]:
+        done = await git(caller, "--literal-pathspecs", "ls-files", "-z", "--cached", *arguments, folder=folder)
+        return {str(folder / name) for name in os.fsdecode(done.stdout).split("\0")[:-1]}
+
+    committed: set[str] = set()
+    for folder, group in (await asyncio.to_thread(by_repository)).items():
+        with suppress(HarnessError):  # With no answer from git, all of them are secret.
+            if tracked := await listed(folder, "--", *group):
+                committed |= tracked - await listed(folder, "--ignored", "--exclude-standard", "--", *tracked)
+    return committed
+
+
+_known: LRUCache[tuple[str, str, str], _Known] = LRUCache(256)
+
+
+async def masker_for(caller: Caller) -> Masker:
+    """For the secret files of the caller's workspace as they are now, and for its variables."""
+    if not caller.workspace:
+        return Masker()
+    if not (known := _known.get(key := (caller.tenant, caller.workspace, caller.permissions.sandbox))):
+        known = _known.setdefault(key, await asyncio.to_thread(_Known, caller.workspace))
+    await known.update(caller, await workspace_extras(caller))
+    return known.masker
+
+
+async def masked(caller: Caller, text: str) -> str:
+    """The text without the workspace's secrets. For all that a program printed, or a file held, before it is kept."""
+    masker = await masker_for(caller)
+    return await asyncio.to_thread(masker.mask, text) if masker else text

@@ -1,0 +1,174 @@
+"""Replace secrets in a text by masks, and put them back where a model edits the file that holds them."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from harness_site.errors import Invalid
+from runs.workspace.secrets.values import Secret, looks_random
+
+MASK_START = "[masked-secret:"
+SHORTEST_PART = 8
+MAX_INDEXED_CHARACTERS = 100_000
+"""Parts are recognised for this much of a workspace's secrets. Whole values always are."""
+
+_MASK = re.compile(rf"{re.escape(MASK_START)}[\w.#@-]+\]")
+# Every part of `SHORTEST_PART` characters covers one whole block, wherever the blocks begin.
+_BLOCK = 4
+_BLOCKS = re.compile(f".{{{_BLOCK}}}", re.DOTALL)
+# How tools mark the places where they have cut a text.
+_CUT_BEFORE = re.compile(r"(?:\A|…|\.\.\.|\]\n)\Z")
+_CUT_AFTER = re.compile(r"\n?\Z|…|\.\.\.|\n\[")
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    label: str
+
+
+class Masker:
+    """A label stands for one text only, and stays the same when further secrets follow these."""
+
+    def __init__(self, secrets: Iterable[Secret] = ()) -> None:
+        self._labels: dict[str, str] = {}
+        self._common: list[tuple[str, re.Pattern[str], str]] = []
+        uses: Counter[str] = Counter()
+
+        def label_for(name: str) -> str:
+            uses[name := re.sub(r"[^\w.-]", "_", name)[:64]] += 1
+            return name if uses[name] == 1 else f"{name}#{uses[name]}"
+
+        for name, value, is_common in secrets:
+            if is_common:
+                named = rf"""\b{re.escape(name)}["']?[ \t]*[=: ][ \t]*["']?({re.escape(value)})(?![\w.(\[-])"""
+                in_url = rf"://[^\s:/@]*:({re.escape(value)})@"
+                self._common.append((value, re.compile(f"{named}|{in_url}"), label_for(name)))
+                continue
+            for spelling in (value, json.dumps(value)[1:-1], quote(value, safe="")):
+                if spelling not in self._labels:
+                    self._labels[spelling] = label_for(name)
+
+    def __bool__(self) -> bool:
+        return bool(self._labels or self._common)
+
+    def mask(self, text: str) -> str:
+        pieces, position = [], 0
+        for start, end, label in self._spans(text):
+            pieces += [text[position:start], f"{MASK_START}{label}]"]
+            position = end
+        return "".join([*pieces, text[position:]])
+
+    def mask_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.mask_json(name): self.mask_json(each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.mask_json(each) for each in value]
+        return self.mask(value) if isinstance(value, str) else value
+
+    def unmasking(self, file_text: str) -> Callable[[str], str]:
+        """For text that goes into this file: a mask becomes the value that the file has. Any other is refused."""
+        values = {f"{MASK_START}{label}]": file_text[start:end] for start, end, label in self._spans(file_text)}
+
+        def value_of(mask: re.Match[str]) -> str:
+            if mask[0] not in values and mask[0] not in file_text:
+                raise _refusal(mask[0], "this file does not hold that secret")
+            return values.get(mask[0], mask[0])
+
+        return lambda text: _MASK.sub(value_of, text)
+
+    def settled(self, text: str) -> int:
+        """How much of the start of a stream's text is masked the same way, whatever follows."""
+        if not self:
+            return len(text)
+        if self._common:  # These depend on what comes before them in the line.
+            return text.rfind("\n") + 1
+        line_start, end = text.rfind("\n") + 1, len(text)
+        while end > line_start and any(text[end - 1 :] in value for value in self._labels):
+            end -= 1
+        return min([end, *(span.start for span in self._spans(text) if span.end > end)])
+
+    def _spans(self, text: str) -> list[_Span]:
+        """In order, and with no overlap."""
+        if not self:
+            return []
+        found = [*self._whole(text), *self._parts(text)]
+        for value, pattern, label in self._common:
+            if value in text:
+                found += (_Span(*match.span(match.lastindex or 0), label) for match in pattern.finditer(text))
+        found += (_Span(*mask.span(), "") for mask in _MASK.finditer(text))  # So that masking twice changes nothing.
+        spans: list[_Span] = []
+        for start, end, label in sorted(found, key=lambda span: (span.start, -span.end)):
+            covered = spans[-1].end if spans else 0
+            if end > covered:
+                spans.append(
+                    _Span(max(start, covered), end, label if start >= covered else f"{label}@-{end - covered}")
+                )
+        return [span for span in spans if span.label]
+
+    def _whole(self, text: str) -> Iterator[_Span]:
+        for value, label in self._labels.items():
+            yield from (_Span(start, start + len(value), label) for start in _places(value, text))
+
+    def _parts(self, text: str) -> Iterator[_Span]:
+        """What is left of a secret that was cut or wrapped. A part that is only words may be innocent."""
+        for block in self._index.keys() & _BLOCKS.findall(text):
+            for position in (place for place in _places(block, text) if not place % _BLOCK):
+                for value, offset in self._index[block]:
+                    shift = position - offset
+                    # The block before this one finds the same part.
+                    if (
+                        offset >= _BLOCK
+                        and position
+                        and text.startswith(value[offset - _BLOCK : offset], position - _BLOCK)
+                    ):
+                        continue
+                    first, last = offset, offset + _BLOCK
+                    while first and first + shift and value[first - 1] == text[first + shift - 1]:
+                        first -= 1
+                    with suppress(IndexError):
+                        while value[last] == text[last + shift]:
+                            last += 1
+                    start, end = first + shift, last + shift
+                    if not SHORTEST_PART <= last - first < len(value):
+                        continue
+                    is_cut = (first == 0 and _CUT_AFTER.match(text, end)) or (
+                        last == len(value) and _CUT_BEFORE.search(text, max(start - 3, 0), start)
+                    )
+                    if is_cut or looks_random(value[first:last]):
+                        yield _Span(start, end, f"{self._labels[value]}@{first}-{last}")
+
+    @cached_property
+    def _index(self) -> dict[str, list[tuple[str, int]]]:
+        index: dict[str, list[tuple[str, int]]] = {}
+        room = MAX_INDEXED_CHARACTERS
+        for value in self._labels:
+            if len(value) > SHORTEST_PART and (room := room - len(value)) >= 0:
+                for offset in range(len(value) - _BLOCK + 1):
+                    index.setdefault(value[offset : offset + _BLOCK], []).append((value, offset))
+        return index
+
+
+def _places(wanted: str, text: str) -> Iterator[int]:
+    position = -1
+    while (position := text.find(wanted, position + 1)) >= 0:
+        yield position
+
+
+def masks_refuse(command: str) -> None:
+    """A shell would take a mask for the value, and might write it over the real one."""
+    if mask := _MASK.search(command):
+        raise _refusal(mask[0], "a command would get only that text")
+
+
+def _refusal(mask: str, reason: str) -> Invalid:
+    return Invalid(
+        f"{mask} stands for a secret that you are not shown, and {reason}. Nothing was done. Have a program read the "
+        "value from where it is, as in: grep '^NAME=' .env >> other.env",
+        code="masked_secret",
+    )
