@@ -97,7 +97,9 @@ def _messages_after(conversation: Conversation, message_id: int, limit: int) -> 
 
 
 @transaction()
-def conversation_fork(*, caller: Caller, conversation_id: str) -> tuple[Conversation, int]:
+def conversation_fork(
+    *, caller: Caller, conversation_id: str, without_run: str | None = None
+) -> tuple[Conversation, int]:
     """A new conversation with the same history, and the number of its messages."""
     caller.require(Scope.RUNS_WRITE)
     source = conversation_get(caller=caller, conversation_id=conversation_id)
@@ -109,8 +111,8 @@ def conversation_fork(*, caller: Caller, conversation_id: str) -> tuple[Conversa
         cursor.execute(
             "INSERT INTO conversations_message (conversation_id, run_id, role, content, details, created_at) "
             "SELECT %s, '', role, content, details, created_at FROM conversations_message "
-            "WHERE conversation_id = %s ORDER BY id",
-            [fork.id, source.id],
+            f"WHERE conversation_id = %s {'AND run_id != %s' if without_run else ''} ORDER BY id",
+            [fork.id, source.id, *filter(None, [without_run])],
         )
         return fork, cursor.rowcount
 
