@@ -98,7 +98,7 @@ class Session:
         return await db(transaction()(function))
 
     def output(self, call: "Call", text: str) -> None:
-        """A tool has more output to show while it runs."""
+        """Show more of a running call's output. Tools use `Call.output`, which masks secrets first."""
 
     @asynccontextmanager
     async def awaiting_approval(self, call: "Call", approval_id: str) -> AsyncIterator[None]:
@@ -124,6 +124,8 @@ class Call:
     """When consent is needed: ask and wait, raise `ConsentNeeded` before anything is stored, or refuse."""
     max_wait_seconds: float | None = None
     """How long the host waits for an answer. A blocking tool returns before then, with the id to wait on."""
+    output: Callable[[str], None] = field(default=lambda _: None, compare=False)
+    """A tool calls this with output to show while it runs. The gate masks it, and passes it to the session."""
 
     def since(self, started: float, *, at_least_seconds: float = 0) -> "Call":
         """With what is left of the host's patience, which began at that `time.monotonic()`."""
