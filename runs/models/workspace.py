@@ -22,3 +22,20 @@ class Workspace(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class AllowedHost(models.Model):
+    """A host or a local port that commands and `fetch` reach without asking."""
+
+    tenant = models.SlugField(max_length=64, default=DEFAULT_TENANT)
+    host = models.CharField(max_length=270, help_text="example.com, *.example.com, example.com:22 or localhost:5432.")
+    workspace = models.TextField(blank=True, help_text="For runs in and under this folder. Empty: for all.")
+    given_by = models.CharField(max_length=160)
+    created_at = models.DateTimeField(auto_now_add=True)
+
+    class Meta:
+        ordering = ["host", "workspace"]
+        constraints = [models.UniqueConstraint(fields=["tenant", "host", "workspace"], name="one_allowed_host")]
+
+    def __str__(self) -> str:
+        return self.host
