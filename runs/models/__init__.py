@@ -4,9 +4,10 @@ from runs.models.delivery import Delivery
 from runs.models.leased import Leased
 from runs.models.run import DailySpend, Event, Notice, Question, Run, Steer
 from runs.models.schedule import Schedule
-from runs.models.workspace import Workspace
+from runs.models.workspace import AllowedHost, Workspace
 
 __all__ = [
+    "AllowedHost",
     "Approval",
     "AuditEntry",
     "ChangeNote",
