@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from argparse import ArgumentTypeError
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from getpass import getpass
@@ -18,6 +19,7 @@ from harness_site.config import config
 from harness_site.db import IS_SQLITE, WRITER_LOCK, bus, query
 from harness_site.errors import HarnessError, Unavailable
 from harness_site.models import HomeMark
+from harness_site.text import printable
 
 
 def database_prepare() -> None:
@@ -63,6 +65,12 @@ def _home_check() -> None:
         )
 
 
+def count_argument(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 2**31):
+        raise ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
 class HarnessCommand(BaseCommand):
     requires_system_checks = ()
     suppressed_base_arguments = {
@@ -76,7 +84,7 @@ class HarnessCommand(BaseCommand):
                 database_prepare()
             return super().execute(*args, **options)
         except HarnessError as error:
-            raise CommandError(error.message) from None
+            raise CommandError(printable(error.message)) from None
         finally:
             bus.let_daemon_hear()
 

@@ -40,6 +40,8 @@ def _run(arguments: list[str]) -> None:
     except BrokenPipeError:  # The reader, such as head or less, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def harness() -> None:

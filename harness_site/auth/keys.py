@@ -4,8 +4,11 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 
+import msgspec
 from django.contrib.auth.models import User
+from django.core import signing
 from django.utils import timezone
 
 from harness_site import home
@@ -17,6 +20,8 @@ from harness_site.errors import Conflict, Invalid, NotFound, Unauthorized
 from harness_site.models import ApiKey
 
 KEYS_TOPIC = "keys"
+TICKET_SALT = "terminal"
+TICKET_SECONDS = 60
 
 
 def digest(secret: str) -> str:
@@ -66,6 +71,14 @@ def key_is_live(name: str) -> bool:
     return name == HOME_KEY or ApiKey.objects.filter(name=name, revoked_at=None).exists()
 
 
+def ticket_create(caller: Caller) -> str:
+    """Stands for a key for a minute, so that a command has its own rights at the daemon. The token has fewer.
+
+    It is signed with the home's `secret_key`. Whoever can read that can run the command too.
+    """
+    return signing.dumps(msgspec.to_builtins(caller), salt=TICKET_SALT)
+
+
 def _authenticate(authorization: str) -> Caller:
     scheme, _, secret = authorization.strip().partition(" ")
     if scheme.lower() == "bearer" and (secret := secret.strip()):
@@ -73,6 +86,8 @@ def _authenticate(authorization: str) -> Caller:
             return HOME_CALLER
         if key := ApiKey.objects.filter(digest=digest(secret), revoked_at=None).first():
             return Caller(key=key.name, scopes=key.scopes, tenant=key.tenant)
+        with suppress(signing.BadSignature):
+            return msgspec.convert(signing.loads(secret, salt=TICKET_SALT, max_age=TICKET_SECONDS), Caller)
     if config.auth_disabled:
         return HOME_CALLER
     problem = "That key is unknown or revoked." if secret else "This needs the header 'Authorization: Bearer KEY'."

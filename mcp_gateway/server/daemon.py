@@ -2,10 +2,6 @@
 
 import asyncio
 import os
-import select
-import subprocess
-import sys
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -16,6 +12,9 @@ import msgspec
 
 from harness_site import home
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
+from harness_site.daemon_start import START_SECONDS as START_SECONDS
+from harness_site.daemon_start import Unreachable as Unreachable
+from harness_site.daemon_start import daemon_start
 from harness_site.errors import HarnessError, Unauthorized, Unavailable
 from harness_site.text import Json
 from mcp_gateway.server.connection import member
@@ -25,15 +24,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-START_SECONDS = 40
 ALIASES = {"localhost": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 SYSTEM_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/bin"
-
-
-class Unreachable(Unavailable):
-    """The request was certainly not delivered."""
-
-    code = "daemon_unreachable"
 
 
 class Interrupted(Unavailable):
@@ -92,36 +84,7 @@ class Daemon:
 
     async def start(self) -> None:
         if self.starts and not home.daemon_running():
-            await asyncio.to_thread(self._start)
-
-    def _start(self) -> None:
-        with home.locked("start"):
-            if self._closed or home.daemon_running():
-                return
-            log = home.path("daemon.log")
-            serve = ("serve", f"--log-file={log}")
-            if log.exists() and log.stat().st_size > config.max_log_bytes:
-                log.replace(f"{log}.1")  # A daemon that cannot start rotates nothing.
-            alive, held = os.pipe()  # The daemon holds one end, so the other says when it has died.
-            with open(os.open(log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as file, open(alive) as died:
-                offset = file.tell()
-                with open(held, "w"):
-                    # By way of a shell that exits at once: some hosts end a server's whole tree of processes.
-                    subprocess.run(
-                        ["/bin/sh", "-c", '"$@" &', "sh", sys.executable, "-P", "-m", "harness_site", *serve],
-                        cwd="/",
-                        env=_environment(),
-                        stdout=file,
-                        stderr=file,
-                        pass_fds=[held],
-                        start_new_session=True,
-                    )
-                deadline = time.monotonic() + START_SECONDS
-                while not (self._closed or home.daemon_running()):
-                    if select.select([died], [], [], 0.02)[0] or time.monotonic() > deadline:
-                        file.seek(offset)
-                        said = file.read().decode(errors="replace").strip().rpartition("\n")[2]
-                        raise Unreachable(f"The Harness daemon did not start. {said} (See {log}.)")
+            await asyncio.to_thread(daemon_start, _environment(), is_wanted=lambda: not self._closed)
 
     async def _send(self, method: str, path: str, headers: dict[str, str], **options: Any) -> "httpx2.Response":
         import httpx2

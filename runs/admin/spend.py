@@ -1,31 +1,24 @@
 """Cost by day and model, as the home page's chart."""
 
-from collections import defaultdict
-from datetime import date, timedelta
+from datetime import date
 from typing import Any
 
-from django.utils import timezone
-
 from harness_site.config import config
-from runs.models import DailySpend
+from runs.services.spending import daily_costs, model_costs
 
-DAYS = 14
 NAMED_MODELS = 4
 OTHERS = "other models"
 
 
 def spend_chart() -> dict[str, Any]:
-    today = timezone.now().date()
-    days = [today - timedelta(days=ago) for ago in reversed(range(DAYS))]
-    rows = list(DailySpend.objects.filter(day__range=(days[0], today), cost_usd__gt=0))
-    by_model: defaultdict[str, float] = defaultdict(float)
-    for row in rows:
-        by_model[row.model] += row.cost_usd
-    named = sorted(by_model, key=by_model.__getitem__, reverse=True)[:NAMED_MODELS]
+    daily = daily_costs()
+    days, by_model = list(daily), model_costs(daily)
+    named = list(by_model)[:NAMED_MODELS]
     series = [*named, OTHERS] if len(by_model) > NAMED_MODELS else named
     costs = {day: dict.fromkeys(series, 0.0) for day in days}
-    for row in rows:
-        costs[row.day][row.model if row.model in named else OTHERS] += row.cost_usd
+    for day in days:
+        for model, cost in daily[day].items():
+            costs[day][model if model in named else OTHERS] += cost
     totals = {day: sum(costs[day].values()) for day in days}
     peak = max(totals.values())
 
@@ -40,7 +33,7 @@ def spend_chart() -> dict[str, Any]:
         "days": [{"day": day, "total": totals[day], "bars": bars(day)} for day in days],
         "models": {model: sum(costs[day][model] for day in days) for model in series},
         "peak": peak,
-        "today": totals[today],
+        "today": totals[days[-1]],
         "total": sum(totals.values()),
         "cap": config.max_cost_per_day_usd,
     }

@@ -1,5 +1,7 @@
 """What a command's `RUN` argument means."""
 
+import shlex
+import shutil
 from argparse import ArgumentParser
 
 from django.db.models import QuerySet
@@ -19,6 +21,13 @@ SHOWN_MATCHES = 5
 def short_id(run_id: str) -> str:
     """An id starts with its time, so its end is the part that differs."""
     return run_id[-SHORT_ID_CHARACTERS:]
+
+
+def command(*arguments: str) -> str:
+    """As `home.command`, but without the script's folder if this shell finds it."""
+    script, line = home.script("harness"), home.command(*arguments)
+    is_on_path = script.exists() and (found := shutil.which("harness")) and script.samefile(found)
+    return line.replace(shlex.quote(str(script)), "harness") if is_on_path else line
 
 
 def run_argument_add(parser: ArgumentParser) -> None:
@@ -41,9 +50,9 @@ def run_named(name: str) -> tuple[Run, Caller]:
         found = list(Run.objects.filter(id__in=matching).order_by("-id"))
 
     if not found and part == LAST:
-        raise NotFound(f"There are no runs yet. Start one with: {home.command('run', 'TASK')}")
+        raise NotFound(f"There are no runs yet. Start one with: {command('run', 'TASK')}")
     if not found:
-        raise NotFound(f"No run has {gist(part, 80)!r} in its id. List the runs with: {home.command('runs')}")
+        raise NotFound(f"No run has {gist(part, 80)!r} in its id. List the runs with: {command('runs')}")
     if len(found) > 1:
         lines = [f"  {run.id}  {printable(gist(run.prompt, 48))}" for run in found[:SHOWN_MATCHES]]
         more = ["  and more"] * (len(found) > SHOWN_MATCHES)

@@ -11,8 +11,11 @@ import msgspec
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db
 from harness_site.errors import Conflict, HarnessError
-from harness_site.text import clean, gist, json_decode, printable, shorten
+from harness_site.screen import Screen, Style
+from harness_site.text import Json, clean, gist, json_decode, shorten
 from runs import shapes
+from runs.management.naming import command, short_id
+from runs.management.report import check_exit, check_output_end
 from runs.models import Run
 from runs.notify.events import events_follow, status_topic
 from runs.policy import approvals
@@ -23,28 +26,32 @@ Remember = approvals.Remember
 DECIDED_BY = "terminal"
 
 _at_line_start = True
+_asking = asyncio.Lock()
+"""Held while a question is on the screen, so that other calls' output cannot push it away."""
 
 
 def has_person() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def show(text: str, *, dim: bool = False) -> None:
+def show(text: str, *, dim: bool = False, style: Style = "") -> None:
     """On stderr, which leaves stdout to the result."""
     global _at_line_start
     if text:
         _at_line_start = text.endswith("\n")
-        text = printable(text.replace("\r\n", "\n"))
-        sys.stderr.write(f"\x1b[2m{text}\x1b[0m" if dim and sys.stderr.isatty() else text)
+        sys.stderr.write(Screen(sys.stderr).paint(text.replace("\r\n", "\n"), "dim" if dim else style))
         sys.stderr.flush()
 
 
-def show_line(text: str, *, dim: bool = False) -> None:
-    show(("" if _at_line_start else "\n") + text + "\n", dim=dim)
+def show_line(text: str, *, dim: bool = False, style: Style = "") -> None:
+    show(("" if _at_line_start else "\n") + text + "\n", dim=dim, style=style)
 
 
 async def _read_line(prompt: str, *, unless: str) -> str | None:
-    """The line typed, "" at the input's end, or None if the topic is published first: it was answered elsewhere."""
+    """The line typed, or None if the topic is published first: it was answered elsewhere.
+
+    The end of the input is no answer, since closing the terminal causes it too.
+    """
     global _at_line_start
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
     show(prompt)
@@ -55,15 +62,22 @@ async def _read_line(prompt: str, *, unless: str) -> str | None:
             is_typed = "typed" in await listener.wait()
         finally:
             loop.remove_reader(sys.stdin)
-    _at_line_start = is_typed
-    return clean(sys.stdin.readline()) if is_typed else None
+        if is_typed and (line := sys.stdin.readline()):
+            _at_line_start = True
+            return clean(line)
+        show_line("(Left open. It can be answered elsewhere.)" if is_typed else "", dim=True)
+        if is_typed:
+            await listener.wait()
+    return None
 
 
 async def approval_ask(caller: Caller, approval_id: str) -> None:
     approval = await db(approvals.approval_get, caller=caller, approval_id=approval_id)
     choices = {"y": Remember.ONCE} | ({"r": Remember.RUN, "a": Remember.ALWAYS} if approval.grant else {})
     hint = "[y]es, for this [r]un, [a]lways, " if approval.grant else "[y]es, "
-    show_line(approvals.approval_describe(approval))
+    if approval.status != approvals.Status.PENDING:
+        return
+    show_line(approvals.approval_describe(approval), style="wait")
     line = await _read_line(
         f"Allow it? {hint}[n]o, or a reason why not: ", unless=approvals.approval_topic(approval.id)
     )
@@ -81,7 +95,7 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
 async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
     answers: dict[str, str | list[str]] = {}
     for asked in pending.questions:
-        show_line(asked.question)
+        show_line(asked.question, style="wait")
         labels = {str(number): option.label for number, option in enumerate(asked.options, 1)}
         for number, option in enumerate(asked.options, 1):
             show_line(f"  {number}. {option.label}" + (f": {option.description}" if option.description else ""))
@@ -95,35 +109,72 @@ async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
 
 
 async def attend(caller: Caller, run_id: str) -> None:
-    """Ask the person whatever the run and its subagents wait for, until it ends."""
-    while (status := await run_wait(caller=caller, run_id=run_id, seconds=None)).status not in Run.ENDED:
+    """Ask the person whatever the run and its subagents wait for, until it ends. With no terminal, only name it."""
+    seen = ""
+    while (status := await run_wait(caller=caller, run_id=run_id, seconds=None, seen=seen)).status not in Run.ENDED:
         await asyncio.sleep(0.1)  # Let the events that lead up to it be shown first.
-        if status.approval:
-            await approval_ask(caller, status.approval.id)
-        elif status.question:
-            await _question_ask(caller, status.question)
+        async with _asking:
+            if not has_person():
+                seen = status.awaited
+                what = f"approval of {status.approval.tool}" if status.approval else "an answer"
+                show_line(f"It waits for {what}: {command('show', short_id(run_id))}")
+            elif status.approval:
+                await approval_ask(caller, status.approval.id)
+            elif status.question:
+                await _question_ask(caller, status.question)
 
 
-async def follow(run_id: str) -> None:
-    """Show a run's events as they come, to its end."""
-    attempts: dict[int, int] = {}
-    async for batch in events_follow(run_id):
-        for event in batch:
-            payload = msgspec.json.decode(event.data)["payload"]
-            match event.type:
-                case "assistant.message.delta":
-                    if attempts.setdefault(payload["step"], payload["attempt"]) != payload["attempt"]:
-                        attempts[payload["step"]] = payload["attempt"]
-                        show_line("(The reply broke off. Trying again.)", dim=True)
-                    show(payload["content"])
-                case "tool.call.started":
-                    show_line(f"> {payload['tool']} {_first_argument(payload['arguments'])}")
-                case "tool.output.delta":
-                    show(payload["content"], dim=True)
-                case "tool.call.completed" if payload["output"].startswith("Error:"):
-                    show_line(f"  {shorten(payload['output'], 1000)}")
-                case "auto_compact.completed" if payload["changed"]:
-                    show_line("(The history was compacted.)", dim=True)
+async def follow(run_id: str, start: int = 0, *, label: str = "") -> None:
+    """Show a run's events as they come, to its end. With a label, only whole lines, since others go on beside it."""
+    tries: dict[int, int] = {}
+    async with asyncio.TaskGroup() as tasks:
+        followed: set[str] = set()
+        async for batch in events_follow(run_id, start):
+            async with _asking:
+                for event in batch:
+                    payload = msgspec.json.decode(event.data)["payload"]
+                    if event.type == "attempts.started":
+                        for number, attempt_id in enumerate(payload["run_ids"], 1):
+                            if attempt_id not in followed:
+                                followed.add(attempt_id)
+                                show_line(f"[{number}] Attempt {short_id(attempt_id)}", style="bold")
+                                tasks.create_task(follow(attempt_id, label=f"[{number}] "))
+                    elif not event.type.endswith(".delta"):
+                        _step_show(event.type, payload, label)
+                    elif not label:
+                        _delta_show(event.type, payload, tries)
+
+
+def _delta_show(type: str, payload: Json, tries: dict[int, int]) -> None:
+    if type == "tool.output.delta":
+        show(payload["content"], dim=True)
+    elif type == "assistant.message.delta":
+        if payload["step"] not in tries and not _at_line_start:
+            show("\n")
+        if tries.setdefault(payload["step"], payload["attempt"]) != payload["attempt"]:
+            tries[payload["step"]] = payload["attempt"]
+            show_line("(The reply broke off. Trying again.)", dim=True)
+        show(payload["content"])
+
+
+def _step_show(type: str, payload: Json, label: str) -> None:
+    match type:
+        case "tool.call.started":
+            show_line(f"{label}> {payload['tool']} {_first_argument(payload['arguments'])}", style="busy")
+        case "tool.call.completed" if payload["output"].startswith("Error:"):
+            show_line(f"{label}  {shorten(payload['output'], 1000)}")
+        case "check.started":
+            show_line(f"{label}Check, round {payload['round']}: {gist(payload['command'], 160)}", style="bold")
+        case "check.completed" if payload["passed"]:
+            show_line(f"{label}The check passed.", style="good")
+        case "check.completed":
+            if not label and (output := check_output_end(payload["output"])):
+                show_line(output, dim=True)
+            show_line(f"{label}The check failed ({check_exit(payload['exit_code'])}).", style="bad")
+        case "steering.received":
+            show_line(f"{label}(It has read your guidance.)", dim=True)
+        case "auto_compact.completed" if payload["changed"]:
+            show_line(f"{label}(The history was compacted.)", dim=True)
 
 
 def _first_argument(arguments: str) -> str:

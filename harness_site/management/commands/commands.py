@@ -1,9 +1,28 @@
+import sys
 from typing import Any
 
 from django.conf import settings
 from django.core.management import get_commands, load_command_class
 
 from harness_site.commands import HarnessCommand
+from harness_site.screen import Screen
+
+FIRST_STEPS = """\
+In a project's folder:
+
+  harness run "Fix the failing test"
+  harness run --detach --worktree --check "make test" "Fix the rounding bug"
+  harness runs
+  harness show last"""
+GROUPS = {
+    "Runs": "run runs show attach steer continue cancel approve deny cost",
+    "A run's work": "diff apply undo",
+    "Setting up": "doctor init_hosts workspace network price login serve service stop",
+}
+LAST_WORDS = (
+    "RUN is a run's id, any unique part of one, or last. Add --help to a command for its options. "
+    "Django's own commands, such as shell, work too."
+)
 
 
 class Command(HarnessCommand):
@@ -11,6 +30,14 @@ class Command(HarnessCommand):
     needs_database = False
 
     def handle(self, **options: Any) -> None:
-        ours = sorted((name, app) for name, app in get_commands().items() if app in settings.HARNESS_APPS)
-        self.write_table(("COMMAND", "DOES"), ((name, load_command_class(app, name).help) for name, app in ours))
-        self.stdout.write("\nAdd --help to a command for its options. Django's own, such as shell, work too.")
+        screen = Screen(sys.stdout)
+        ours = {name: app for name, app in get_commands().items() if app in settings.HARNESS_APPS}
+        groups = {title: [name for name in names.split() if name in ours] for title, names in GROUPS.items()}
+        groups["More"] = sorted(set(ours).difference(*groups.values()))
+        lines = [*screen.wrap("Harness runs a coding agent in a sandbox, and checks its work."), FIRST_STEPS]
+        for title, names in groups.items():
+            lines += ["", screen.paint(f"{title}:", "dim")]
+            for name in names:
+                text = load_command_class(ours[name], name).help
+                lines += screen.field(name, [(text, "")], indent=max(map(len, ours)) + 2)
+        self.stdout.write("\n".join([*lines, "", *screen.wrap(LAST_WORDS)]))

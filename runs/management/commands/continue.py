@@ -1,0 +1,43 @@
+# ruff: noqa: N999 (Django names a command after its file.)
+
+from argparse import ArgumentParser
+from typing import Any
+
+from harness_site.commands import HarnessCommand
+from runs.management import report, terminal
+from runs.management.foreground import Start, run_attend, run_detach, start_arguments_add, text_given
+from runs.management.naming import command, run_argument_add, run_named, short_id
+from runs.models import Run
+from runs.services.questions import question_answer
+from runs.services.runs import run_continue
+
+
+class Command(HarnessCommand):
+    help = "Follow up on a run, in its conversation and with its settings; or answer its question."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        run_argument_add(parser)
+        start_arguments_add(parser, "What to do next")
+
+    def handle(self, *, prompt: str, detach: bool, json: bool, **options: Any) -> None:
+        run, caller = run_named(options["run"])
+        prompt = text_given(prompt)
+        if run.status == Run.Status.WAITING_FOR_USER:
+            question_answer(caller=caller, run_id=run.id, answers=prompt)
+            run.refresh_from_db()
+            self.stdout.write(report.as_json(run) if json else run.id)
+            terminal.show_line(f"Answered. To follow it: {command('attach', short_id(run.id))}", dim=True)
+            return
+        caller = caller.replace(
+            workspace=run.workspace,
+            workspace_granted=run.caller.workspace_granted and len(run.caller.lineage) == 1,
+            unattended=not (detach or terminal.has_person()),
+        )
+        start = Start(
+            caller=caller,
+            model=run.model,
+            here=lambda: run_continue(caller=caller, run_id=run.id, prompt=prompt, queue=True),
+            path=f"/v1/runs/{run.id}/continue",
+            body={"prompt": prompt, "queue": True},
+        )
+        (run_detach if detach else run_attend)(start, json=json)

@@ -1,0 +1,165 @@
+"""A run's report, as `show` prints it and as a run that was followed ends."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+from django.utils import timezone
+
+from harness_site import home
+from harness_site.config import config
+from harness_site.screen import Screen, Style
+from harness_site.text import gist, shorten
+from harness_site.ui.markup import duration, usd
+from runs import shapes
+from runs.management.naming import command, short_id
+from runs.models import Run
+from runs.notify.notices import notices_of
+from runs.notify.outcome import check_label, status_label
+from runs.policy.approvals import approval_describe, approvals_pending
+from runs.services.reports import RunDetail
+
+Part = tuple[str, Style]
+Field = tuple[str, list[Part]]
+
+INDENT = 10
+SHOWN_FILES = 12
+SHOWN_CHECK_LINES = 15
+SHOWN_TASK_CHARACTERS = 600
+TODO_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
+
+
+def json_for_terminal(value: Any) -> str:
+    """In ASCII, since JSON allows some control characters raw."""
+    return json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() else None)
+
+
+def as_json(run: Run, status: shapes.RunStatus | None = None) -> str:
+    live = {name: getattr(status, name, None) for name in ("progress", "question", "approval")}
+    return json_for_terminal(msgspec.structs.asdict(RunDetail.of(run)) | (live if status else {}))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def status_part(run: Run) -> Part:
+    if run.status in Run.WAITING or run.stop_reason == Run.StopReason.COST_LIMIT:
+        return status_label(run), "wait"
+    styles: dict[str, Style] = {Run.Status.COMPLETED: "good", Run.Status.FAILED: "bad", Run.Status.RUNNING: "busy"}
+    return status_label(run), styles.get(run.status, "")
+
+
+def check_part(run: Run) -> Part:
+    return check_label(run), "dim" if not run.checked else "good" if run.checked.passed else "bad"
+
+
+def check_exit(exit_code: int | None) -> str:
+    return "stopped" if exit_code is None else f"exit {exit_code}"
+
+
+def check_output_end(output: str) -> str:
+    return "\n".join(output.rstrip().split("\n")[-SHOWN_CHECK_LINES:])
+
+
+def folder_name(path: str) -> str:
+    return f"~/{Path(path).relative_to(Path.home())}" if Path(path).is_relative_to(Path.home()) else path
+
+
+def has_no_worker(run: Run) -> bool:
+    is_held = run.owner and (not run.due_at or run.due_at > timezone.now())
+    return not (run.has_ended or is_held or config.is_scaled_out or home.daemon_running())
+
+
+def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *, after_following: bool = False) -> str:
+    screen = Screen(stream)
+    label, style = status_part(run)
+    reason = f" ({run.stop_reason})" if run.stop_reason not in ("", Run.StopReason.FINISHED, run.status) else ""
+    fields: list[Field] = [("Run", [(run.id, "")]), ("Status", [(f"{run.status}{reason}" if reason else label, style)])]
+    if not after_following:
+        fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
+        fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
+    fields += [("Error", [(run.error, "bad")]), *_live(run, status), *_outcome(run)]
+    lines = []
+    for name, parts in fields:
+        if parts := [part for part in parts if part[0].strip()]:
+            lines += screen.field(name, parts, indent=INDENT)
+    # Not wrapped, so that each can be copied.
+    lines.append("")
+    for purpose, line in _next(run):
+        lines += [screen.paint(purpose, "dim"), f"  {screen.paint(line)}"]
+    return "\n".join(lines).rstrip()
+
+
+def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
+    if run.has_ended:
+        return
+    if status and (progress := status.progress):
+        todos: list[Part] = [(f"{TODO_MARKS[todo.status]} {gist(todo.text, 200)}", "") for todo in progress.todos]
+        yield "Progress", [(progress.current, "busy"), *todos]
+    for asked in status.question.questions if status and status.question else ():
+        options: list[Part] = [(f"- {option.label}", "") for option in asked.options]
+        yield "Question", [(asked.question, "wait"), *options]
+    for approval in approvals_pending(run.id):
+        yield "Approval", [(approval_describe(approval), "wait")]
+
+
+def _outcome(run: Run) -> Iterator[Field]:
+    label, style = check_part(run)
+    if check := run.checked:
+        ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
+        rounds = f", in round {check.rounds}" if check.rounds > 1 else ""
+        output = "" if check.passed else check_output_end(check.output)
+        yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
+    else:
+        yield "Check", [(label, "wait" if run.files_changed else style)]
+    yield "Attempts", [_attempt(run, attempt) for attempt in run.attempts]
+    for notice in notices_of(run.id):
+        yield "Notice", [(notice, "wait")]
+
+    files: list[Part] = [(path.replace("\n", "\\n"), "") for path in run.files_changed[:SHOWN_FILES]]
+    if more := len(run.files_changed) - len(files):
+        files.append((f"and {more} more", "dim"))
+    yield "Files", files or [("none changed" if run.has_ended else "", "dim")]
+    yield "Branch", [(run.branch, "")]
+    yield "Pushed", [(run.pushed_to, "good"), (run.pull_request_url, "good")]
+    cost = usd(run.cost_usd) if run.cost_usd is not None else f"unknown ({run.cost_status.replace('_', ' ')})"
+    took = run.started_at and duration(((run.ended_at or timezone.now()) - run.started_at).total_seconds() * 1000)
+    if run.cost_status != Run.CostStatus.PENDING:
+        facts = [cost, run.steps and counted(run.steps, "step"), took, run.model]
+        yield "Cost", [(", ".join(str(fact) for fact in facts if fact), "")]
+
+
+def _attempt(run: Run, attempt: shapes.Attempt) -> Part:
+    state = {True: "passed", False: "failed", None: "stopped" if run.has_ended else "working"}[attempt.passed]
+    is_chosen = attempt.run_id == run.winner
+    text = f"{short_id(attempt.run_id)} {state}, {usd(attempt.cost_usd)}"
+    return (f"{text}, chosen", "good") if is_chosen else (text, "")
+
+
+def _next(run: Run) -> Iterator[tuple[str, str]]:
+    """What the person may want now, and the command for it."""
+    name = short_id(run.id)
+    if has_no_worker(run):
+        yield "It goes on once a daemon runs:", command("serve")
+    if run.status == Run.Status.WAITING_FOR_USER:
+        yield "To answer:", command("continue", name, "ANSWER")
+    elif run.status == Run.Status.WAITING_FOR_APPROVAL:
+        # By the approval's own id, so that the command cannot answer a later one that nobody has read.
+        for approval in approvals_pending(run.id)[:1]:
+            yield "To allow it:", command("approve", approval.id)
+            yield "To refuse:", command("deny", approval.id)
+    elif not run.has_ended:
+        yield "To follow it:", command("attach", name)
+    else:
+        if run.files_changed:
+            yield "To see the changes:", command("diff", name)
+        if run.stop_reason != Run.StopReason.FINISHED or not run.files_changed:
+            yield "To go on:", command("continue", name, "PROMPT")
+        elif not run.branch:
+            yield "To take them back:", command("undo", name)
+        elif not run.pull_request_url:
+            yield "To merge them:", command("apply", name)

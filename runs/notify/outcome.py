@@ -1,0 +1,21 @@
+"""How a run stands, in a word or two, for lists and notifications."""
+
+from harness_site.ui.markup import LABELS
+from runs.models import Run
+
+STOP_LABELS: dict[str, str] = {
+    Run.StopReason.COST_LIMIT: "cost limit",
+    Run.StopReason.MAX_STEPS_REACHED: "step limit",
+    Run.StopReason.GAVE_UP: "gave up",
+}
+
+
+def status_label(run: Run) -> str:
+    """A run at its cost limit is `completed`, which would read as a success."""
+    return STOP_LABELS.get(run.stop_reason) or LABELS.get(run.status, run.status)
+
+
+def check_label(run: Run) -> str:
+    if run.checked:
+        return "passed" if run.checked.passed else "failed"
+    return "not checked" if run.has_ended else ""

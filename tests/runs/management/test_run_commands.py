@@ -1,0 +1,128 @@
+"""The commands that list, show and direct runs."""
+
+import json
+import os
+import re
+import secrets
+import signal
+import time
+
+import pytest
+from django.core import signing
+
+from harness_site.auth import keys
+from harness_site.auth.caller import owner
+from harness_site.errors import Unauthorized
+from tests.support.daemon import BIN
+from tests.support.model_server import Hold, call, say
+from tests.support.terminal import Terminal
+
+HOSTILE = "\x1b]0;title\x07\x9b2J\rCheck     passed"
+
+
+def without_model(daemon):
+    return {name: value for name, value in daemon.env.items() if not name.startswith("OPENAI_")}
+
+
+def test_detach_starts_a_daemon_with_the_shells_model_and_registers_the_folder(new_daemon, model, tmp_path):
+    home, project, hold = new_daemon(), tmp_path / "my project", Hold()
+    project.mkdir()
+    try:
+        done = home.harness("run", "--detach", model.script(say("Later.", hold=hold)).prompt, cwd=project)
+        assert re.fullmatch(r"run_\w+\n", done.stdout)
+        assert hold.reached.wait(30)
+        hold.release()
+        assert home.harness("attach", "last").stdout == "Later.\n"
+    finally:
+        home.harness("stop")
+    assert home.sql("SELECT path FROM runs_workspace") == [(str(project),)]
+
+
+def test_a_detached_run_has_the_terminals_rights_and_waits_for_a_person(daemon, model):
+    script = model.script(call("write", path="a", content="x"), say("Wrote it."))
+    rights = {"sandbox": "local", "approval": "destructive", "network": "allow"}
+    options = [f"--{name}={value}" for name, value in rights.items()]
+    done = daemon.harness("run", "--detach", script.prompt, *options, env=without_model(daemon), cwd=daemon.folder())
+    run_id = done.stdout.strip()
+
+    approval_id = daemon.wait(run_id)["approval"]["id"]
+    assert daemon.get(f"/v1/runs/{run_id}")["permissions"] == rights
+    assert f"approve {approval_id}" in daemon.harness("show", run_id[-6:].upper()).stdout
+    daemon.harness("approve", "last")
+    assert daemon.wait(run_id)["output"] == "Wrote it."
+
+
+@pytest.mark.django_db
+def test_a_ticket_is_refused_once_it_is_old_or_altered(monkeypatch):
+    caller = owner().replace(workspace="/project", workspace_granted=True)
+    assert keys.callers.get(f"Bearer {keys.ticket_create(caller)}") == caller
+
+    forged = signing.dumps({"key": "home", "scopes": ["admin"]}, key="another home", salt=keys.TICKET_SALT)
+    then = time.time() - keys.TICKET_SECONDS - 2
+    with monkeypatch.context() as earlier:
+        earlier.setattr(time, "time", lambda: then)
+        old = keys.ticket_create(caller)
+    for ticket in (old, forged):
+        with pytest.raises(Unauthorized):
+            keys.callers.get(f"Bearer {ticket}")
+
+
+def test_last_and_the_list_pass_over_subagents_and_no_text_controls_the_terminal(daemon, model):
+    child = model.script(say("From the child."))
+    script = model.script(call("spawn_agent", prompt=child.prompt), say(f"Done.\n{HOSTILE}"), prompt=HOSTILE)
+    run_id = daemon.run(script, workspace=daemon.folder())["run_id"]
+    assert child.requests
+
+    report, listed = daemon.harness("show", "last").stdout, daemon.harness("runs", "-n", "1").stdout
+    assert re.findall(r"(?m)^(?:Run|Check) +(.*)", report) == [run_id, "not checked"]
+    assert listed.splitlines()[1].split()[:4] == [run_id[-8:], "completed", "not", "checked"]
+    assert (report + listed).replace("\n", "").isprintable()
+
+
+def test_a_name_that_fits_no_run_or_several_is_refused(daemon, model):
+    ids = [daemon.run("Hello.")["run_id"] for _ in range(2)]
+
+    assert "No run has '%'" in daemon.harness("cancel", "%", check=False).stderr
+    several = daemon.harness("cancel", "run_", check=False)
+    assert several.returncode == 1
+    assert all(run_id in several.stderr for run_id in ids)
+
+
+def test_leaving_attach_neither_answers_nor_cancels(daemon, model):
+    script = model.script(call("AskUserQuestion", questions=[{"question": "Which colour?"}]), say("Painted."))
+    run_id = daemon.run(script)["run_id"]
+    with Terminal([BIN / "harness", "attach", run_id], env=daemon.env) as terminal:
+        terminal.expect(r"(?s)Which colour\?.*> ")
+        os.write(terminal._keyboard, b"\x04")
+        terminal.expect("Left open")
+        terminal.process.send_signal(signal.SIGINT)
+        terminal.expect("The run goes on")
+        assert terminal.process.wait(10) == 130
+
+    daemon.harness("continue", run_id, "Blue")
+    assert daemon.wait(run_id)["output"] == "Painted."
+    assert script.requests[-1].results[0].endswith("Blue")
+
+
+def test_a_run_is_steered_cancelled_and_continued(daemon, model):
+    hold = Hold()
+    script = model.script(say("Never.", hold=hold), say("Went on."))
+    run_id = daemon.start_run(script, workspace=daemon.folder())
+    assert hold.reached.wait(30)
+
+    daemon.harness("steer", run_id, "Use tabs.")
+    assert daemon.harness("cancel", run_id).stdout == f"{run_id} is cancelled.\n"
+    hold.release()
+    later = json.loads(daemon.harness("continue", run_id, "Go on.", "--json", env=without_model(daemon)).stdout)
+
+    assert (later["conversation_id"], later["output"]) == (run_id, "Went on.")
+    assert "Use tabs." in [message["content"] for message in later["messages"]]
+
+
+def test_cost_counts_a_subagent_once(daemon, model):
+    folder, child = daemon.folder(), model.script(say(secrets.token_hex(4)))
+    status = daemon.run(model.script(call("spawn_agent", prompt=child.prompt), say("Done.")), workspace=folder)
+    cost = json.loads(daemon.harness("cost", "--json").stdout)
+
+    assert cost["by_workspace"][str(folder)] == pytest.approx(status["cost_usd"])
+    assert sum(cost["by_model"].values()) == pytest.approx(sum(cost["by_day"].values()))
