@@ -50,8 +50,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     images: tuple[Image, ...] = ()
     found: tuple[str, ...] = ()
     """The tools that a tool message has made available. Some wires add their definitions in its place."""
-    is_kept: bool = False
-    """A tool message that holds instructions or a person's answer, and is not masked when it gets old."""
+    is_briefing: bool = False
+    """A note about the workspace and its instructions. It is not summarized, since the loop adds it again."""
     model: str = ""
     """`provider/name` of the model that wrote an assistant message."""
     replay: Any = None
@@ -59,6 +59,8 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix: int = 0
     """A checksum of all that was sent before this reply, where the model binds its thinking to that."""
     usage: Usage | None = None
+    estimate: Usage | None = None
+    """Stands in for a usage that the provider did not report."""
     cost_usd: float | None = None
     duration_ms: int = 0
     step: int = 0
