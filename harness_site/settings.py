@@ -3,6 +3,7 @@
 from harness_site import home
 from harness_site.config import config
 from harness_site.engines import database_settings
+from harness_site.plugins import plugin_apps
 
 SECRET_KEY = home.secret("secret_key")
 DEBUG = False
@@ -25,7 +26,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 USE_I18N = False
 TIME_ZONE = "UTC"
 
-HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway"]
+HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway", *plugin_apps()]
 INSTALLED_APPS = [
     *HARNESS_APPS,
     "harness_site.ui.UnfoldConfig",

@@ -3,13 +3,14 @@
 import re
 import secrets
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from harness_site.config import config
-from harness_site.errors import Invalid, TooLarge
+from harness_site.errors import HarnessError, Invalid, TooLarge
 
 Json = dict[str, Any]
 """A JSON object."""
@@ -92,3 +93,10 @@ def new_id(prefix: str, at: datetime | None = None) -> str:
     """Ids sort by age, so a list pages by id and inserts land at the end of the index."""
     microseconds = round(at.timestamp() * 1e6) if at else time.time_ns() // 1000
     return f"{prefix}_{microseconds:013x}{secrets.token_hex(5)}"
+
+
+def first_argument(arguments: str) -> str:
+    """A call's first text argument, as one line. It says most of what the call does."""
+    with suppress(HarnessError, AttributeError):
+        arguments = next((value for value in json_decode(arguments).values() if isinstance(value, str)), "")
+    return gist(arguments, 160)

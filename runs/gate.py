@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import msgspec
+
 from harness_site import home
 from harness_site.auth.caller import HOME_KEY, Caller
 from harness_site.db import OUTAGE
@@ -11,6 +13,7 @@ from runs.models import AuditEntry
 from runs.policy.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
 from runs.policy.audit import audit_record
 from runs.policy.grants import grant_holds
+from runs.signals import tool_call_starting
 from runs.toolkit import registry
 from runs.toolkit.tool import Ask, Call, Result, Tier, Tool
 from runs.workspace.changes import capture
@@ -26,6 +29,8 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
         try:
             check(call, tool)
             args = tool.parse(arguments)
+            if tool_call_starting.has_listeners():
+                await tool_call_starting.asend(Tool, call=call, tool=tool, arguments=msgspec.to_builtins(args))
             decision, note = await _consent(call, tool, args, arguments)
         except Forbidden as error:
             decision = Decision.DENIED if isinstance(error, ConsentDenied) else Decision.REFUSED

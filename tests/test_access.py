@@ -126,7 +126,7 @@ TOOLS = {
 # These need `tools:call`, and are refused for the workspace or the app, whatever their arguments.
 IN_A_WORKSPACE = """
     read write edit apply_patch ls glob grep bash job_output job_kill git_status git_diff git_log_search
-    git_blame_context fetch todos skill find_tool AskUserQuestion context_status compact_history
+    git_blame_context fetch todos skill find_tool AskUserQuestion context_status compact_history give_up
 """
 OF_THE_CANARY = """
     ane.embed vector.query vector.store vector.delete sql.query sql.execute sql.export vault.list vault.read vault.write

@@ -5,6 +5,7 @@ All that it knows is in the database, so any process can pick a run up after any
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from conversations.messages import Turn
@@ -12,13 +13,16 @@ from conversations.prices import pricing_get
 from conversations.providers import model_resolve
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
-from runs.agent import inbox, repetition
+from harness_site.text import first_argument
+from runs.agent import crashes, inbox, repetition
+from runs.agent.attempts import attempts_run
 from runs.agent.calls import calls_close, calls_open, calls_run
+from runs.agent.checks import answer_judge
 from runs.agent.opening import run_open
 from runs.agent.prompt import system_prompt
 from runs.agent.session import RunSession
 from runs.agent.turn import model_ask
-from runs.agent.workspace import workspace_leave, workspace_prepare
+from runs.agent.workspace import workspace_leave, workspace_prepare, workspace_publish
 from runs.models import Run
 from runs.notify import desktop
 from runs.services import lifecycle
@@ -37,7 +41,8 @@ async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
     process.may_go_on.set(lease.is_sure)
     try:
-        await _see_through(session)
+        async with crashes.counting(session):
+            await _see_through(session)
     except (LeaseLost, *OUTAGE):
         raise
     except Exception:
@@ -56,8 +61,11 @@ async def _see_through(session: RunSession) -> None:
         await run_open(session)
         while True:
             async with session.exits:
-                ending = await unless_cancelled(_work_or_fail(session))
+                ending = await unless_cancelled(_or_failure(run, partial(_work, session)))
             ending = await workspace_leave(session, ending)
+            if run.request.deliver and ending.reason == StopReason.FINISHED:
+                publish = partial(workspace_publish, session, ending)
+                ending = await unless_cancelled(_or_failure(run, publish, ending.output))
             calls_close(session, f"The run ended ({ending.reason}) before this call did.")
             await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))
             if run.has_ended:
@@ -65,43 +73,53 @@ async def _see_through(session: RunSession) -> None:
             session.has_mail = True  # A steer slipped in before that commit.
 
 
-async def _work_or_fail(session: RunSession) -> Ending:
-    if session.run.error:  # An earlier owner gave up.
-        return Ending(StopReason.ERROR, error=session.run.error)
+async def _or_failure(run: Run, work: Callable[[], Awaitable[Ending]], output: str = "") -> Ending:
     try:
-        return await _work(session)
+        return await work()
     except (LeaseLost, *OUTAGE):
         raise
     except HarnessError as error:
-        return Ending(StopReason.ERROR, error=error.message)
+        return Ending(StopReason.ERROR, output, error.message)
     except Exception:
-        logger.exception("%s failed", session.run.id)
-        return Ending(StopReason.ERROR, error=internal_error().message)
+        logger.exception("%s failed", run.id)
+        return Ending(StopReason.ERROR, output, internal_error().message)
 
 
 async def _work(session: RunSession) -> Ending:
     run, journal, unfinished = session.run, session.journal, session.run.progress.unfinished
+    if run.error:  # An earlier owner gave up.
+        return Ending(StopReason.ERROR, error=run.error)
     session.model = model_resolve(run.model)
     session.pricing = await pricing_get(session.model)
     if run.request.allowed_tools and not run.steps:
         await registry.server_names_check(run.caller, run.request.allowed_tools)
     await workspace_prepare(session)
+    if run.request.attempts > 1:
+        return await attempts_run(session)
     system = await asyncio.to_thread(system_prompt, run)
     cut_off = False
 
     while True:
         if calls := calls_open(session.history):
+            session.doing("; ".join(f"{call.name} {first_argument(call.arguments)}" for call in calls))
             await calls_run(session, calls, await registry.catalog(run.caller), cut_off)
             journal.emit("run.step.completed")
             await session.commit_step()
+        if reason := run.progress.gave_up:
+            return Ending(StopReason.GAVE_UP, output=reason, error=f"The agent gave up: {reason}")
         if session.has_mail:
             await inbox.collect(session)
         if session.history[-1].role == "assistant":
-            return Ending(StopReason.FINISHED, output="".join([*unfinished, session.history[-1].content]))
+            if ending := await answer_judge(session, "".join([*unfinished, session.history[-1].content])):
+                return ending
+            continue
         if ending := _limit_ending(session):
             return ending
 
+        session.doing("Waiting for the model")
         reply = await model_ask(session, system, await registry.catalog(run.caller))
+        if reply is None:  # The model has been corrected, or a cap was reached between attempts.
+            continue
         cut_off = reply.cut_off
         if reply.turn.tool_calls:
             unfinished.clear()

@@ -13,6 +13,7 @@ from conversations.prices import Pricing
 from conversations.providers import Model
 from harness_site.db import db, transaction
 from harness_site.errors import HarnessError
+from harness_site.text import gist
 from runs.agent.journal import Journal
 from runs.agent.repetition import Repetition
 from runs.models import Approval, Run
@@ -42,6 +43,19 @@ class RunSession(Session):
         """The cost cap that forbids another model call, as of the last step's commit."""
         self.asking = asyncio.Lock()
         """A person is put one question at a time."""
+        self.has_survived = asyncio.Event()
+
+    def survived(self) -> None:
+        """The run is past the point at which its earlier owners died."""
+        self.has_survived.set()
+        if self.run.progress.crashes:
+            self.run.progress.crashes = 0
+            self.journal.changed("progress")
+
+    def doing(self, text: str) -> None:
+        """Show this as `progress.current`."""
+        self.run.progress.current = gist(text, 160)
+        self.journal.changed("progress")
 
     def add(self, turn: Turn) -> None:
         self.history.append(turn)
@@ -65,6 +79,7 @@ class RunSession(Session):
 
     async def commit_step(self) -> None:
         """Commit, and in the same transaction look at the caps."""
+        self.survived()
         caps = partial(budget.limit_reached, self.run.caller.lineage)
         self.cap_reached = await self.journal.commit(caps, shared=True)
 
@@ -121,6 +136,7 @@ class RunSession(Session):
 
     @asynccontextmanager
     async def awaiting_work(self) -> AsyncIterator[None]:
+        self.survived()
         with self.lease.idle():
             yield
         await self.journal.commit(partial(budget.delegated_load, self.run), shared=True)

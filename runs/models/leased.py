@@ -15,6 +15,8 @@ class Leased(models.Model):
     owner = models.CharField(max_length=40, default="", editable=False)
     epoch = models.PositiveIntegerField(default=0, editable=False)
     """Counts the owners. Each write checks it, so an owner that was given up for dead can write nothing more."""
+    owner_died = False
+    """Set when it is claimed: another process had it, and did not release it."""
 
     class Meta:
         abstract = True

@@ -27,6 +27,16 @@ class Progress(msgspec.Struct, omit_defaults=True):
     activated: list[str] = []
     """Deferred tools that the model has found."""
     todos: list[shapes.Todo] = []
+    current: str = ""
+    """What the run is doing, for a person."""
+    gave_up: str = ""
+    """The model's reason."""
+    checked_step: int = 0
+    """The step whose answer `Run.checked` is about."""
+    has_changed_tests: bool = False
+    """Existing tests, or what the check runs."""
+    crashes: int = 0
+    """How many owners in a row have died at the current step."""
 
 
 class Run(Leased):
@@ -96,7 +106,8 @@ class Run(Leased):
     project: StructField[shapes.Project | None] = StructField(shapes.Project, null=True)
     """As it was when the conversation began to work in this folder."""
     checked: StructField[shapes.Check | None] = StructField(shapes.Check, null=True)
-    attempts: StructField[list[shapes.Attempt]] = StructField(list[shapes.Attempt], default=list)
+    attempts: StructField[list[str]] = StructField(list[str], default=list)
+    """The latest run of each attempt."""
     winner = models.CharField(max_length=40, blank=True, help_text="The attempt whose work is this run's.")
     job_id = models.CharField(max_length=40, blank=True, db_index=True, help_text="The job whose step started it.")
     files_changed: StructField[list[str]] = StructField(list[str], default=list)
@@ -136,6 +147,17 @@ class Run(Leased):
     @property
     def has_ended(self) -> bool:
         return self.status in self.ENDED
+
+    @property
+    def check_command(self) -> str:
+        """The request's check, or else the project's. Empty if there is none."""
+        if self.request.check is not None:
+            return self.request.check.strip()
+        return self.project.check if self.project else ""
+
+    @property
+    def has_passed(self) -> bool:
+        return self.stop_reason == self.StopReason.FINISHED and bool(self.checked and self.checked.passed)
 
     @property
     def cost_usd(self) -> float | None:

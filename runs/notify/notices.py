@@ -12,10 +12,13 @@ MAX_NOTICE_CHARACTERS = 600
 
 @transaction()
 def notice_store(caller: Caller, text: str) -> None:
-    """For the caller's run and the unfinished runs that started it. A run gets the same sentence only once."""
+    """For the caller's run and the unfinished runs that started it. A run gets the same sentence only once.
+
+    A run with attempts is left out, since it later takes its winner's notices and not the others'.
+    """
     text = shorten(clean(text), MAX_NOTICE_CHARACTERS)
-    for run in Run.objects.filter(id__in=caller.lineage).only("ended_at"):
-        if (run.id == caller.run_id or not run.ended_at) and run.notices.count() < MAX_NOTICES:
+    for run in Run.objects.filter(id__in=caller.lineage).only("ended_at", "attempts"):
+        if (run.id == caller.run_id or not (run.ended_at or run.attempts)) and run.notices.count() < MAX_NOTICES:
             run.notices.get_or_create(text=text)
             bus.publish(ENDED_RUNS_TOPIC if run.ended_at else status_topic(run.id))
 

@@ -180,6 +180,12 @@ def approval_approve(*, caller: Caller, approval_id: str, remember: str = Rememb
         grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)
     if remember == Remember.ALWAYS or (remember == Remember.ONCE and approval.is_remembered):
         grant_give(caller=caller, only_for="", **terms)
+    if remember != Remember.ONCE:
+        # The run's subagents and attempts may already wait with the same question.
+        same = {name: getattr(approval, name) for name in ("key", "grant", "fingerprint")}
+        _close(
+            approvals_pending(_outermost_asker(approval)).filter(**same), Status.APPROVED, decided_by=by or caller.key
+        )
     return approval
 
 

@@ -7,11 +7,12 @@ from harness_site import db
 from harness_site.db import bus, query
 from harness_site.errors import internal_error
 from runs.models import Question, Run, Steer
-from runs.notify.events import conversation_topic, event_next, events_store, status_topic
+from runs.notify.events import ENDED_RUNS_TOPIC, conversation_topic, event_next, events_store, status_topic
 from runs.notify.webhooks import delivery_queue
 from runs.policy import budget
 from runs.policy.approvals import approvals_withdraw
 from runs.policy.grants import grants_end
+from runs.signals import run_ended_send
 from runs.worker import leases
 
 StopReason = Run.StopReason
@@ -86,6 +87,10 @@ def _end(run: Run, ending: Ending) -> None:
         )
     )
     bus.publish(status_topic(run.id), conversation_topic(run.conversation_id))
+
+    if ending.reason == StopReason.CANCELLED and run.parent_id:
+        bus.publish(ENDED_RUNS_TOPIC)  # Its parent may have ended first, and shows it among its attempts.
+    run_ended_send(run)
 
     grants_end(run.id)
     if run.request.webhook_url:

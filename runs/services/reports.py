@@ -13,6 +13,26 @@ from runs.models import Run
 from runs.notify.notices import notices_of
 
 
+def attempts_of(run: Run) -> list[shapes.Attempt]:
+    """An attempt that was steered after it had ended has several runs, and costs what they all did."""
+    if not run.attempts:
+        return []
+    runs = list(run.subagents.defer("caller", "request", "progress", "prompt", "output"))
+
+    def view(latest: Run) -> shapes.Attempt:
+        costs = [each.cost_usd for each in runs if each.conversation_id == latest.conversation_id]
+        cost_usd = None if None in costs else round(sum(filter(None, costs)), 10)
+        return shapes.Attempt(
+            latest.id, latest.has_passed if latest.has_ended else None, cost_usd, latest.branch or None
+        )
+
+    return [view(each) for run_id in run.attempts for each in runs if each.id == run_id]
+
+
+def progress_of(run: Run) -> shapes.RunProgress | None:
+    return None if run.has_ended else shapes.RunProgress(run.steps, run.progress.current, run.progress.todos)
+
+
 class UsageTotals(Struct):
     prompt_tokens_total: int
     completion_tokens_total: int
@@ -51,6 +71,7 @@ class RunDetail(Struct):
     attempts: list[shapes.Attempt]
     pushed_to: str | None
     pull_request_url: str | None
+    progress: shapes.RunProgress | None
     notices: list[str]
     permissions: Permissions
     admin_url: str
@@ -82,9 +103,10 @@ class RunDetail(Struct):
             branch=run.branch or None,
             files_changed=run.files_changed,
             check=run.checked,
-            attempts=run.attempts,
+            attempts=attempts_of(run),
             pushed_to=run.pushed_to or None,
             pull_request_url=run.pull_request_url or None,
+            progress=progress_of(run),
             notices=notices_of(run.id),
             permissions=run.caller.permissions,
             admin_url=run.admin_url,

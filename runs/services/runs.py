@@ -1,6 +1,7 @@
 """Start, find and direct runs. REST, MCP, the admin and the commands all come here."""
 
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 from django.utils import timezone
@@ -21,9 +22,10 @@ from runs.models.run import Progress
 from runs.notify.events import event_next, events_store
 from runs.notify.webhooks import webhook_check
 from runs.services import lifecycle
-from runs.shapes import RunRequest
+from runs.shapes import Project, RunRequest
 from runs.toolkit import registry
 from runs.worker import leases
+from runs.workspace.project import project_read
 from runs.workspace.workspaces import workspace_resolve
 from runs.workspace.worktrees import clone_keeper, has_clone
 
@@ -89,6 +91,7 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
         webhook_check(caller, request.webhook_url)
     text_check(request.prompt, "prompt")
     size_check(request.system_prompt, "system_prompt")
+    _isolation_check(caller, request)
     if request.allowed_tools:
         registry.names_check(request.allowed_tools)
     if caller.depth > config.max_subagent_depth:
@@ -107,10 +110,31 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     return model
 
 
+def _isolation_check(caller: Caller, request: RunRequest) -> None:
+    if request.check and not registry.is_allowed(caller, registry.get("bash")):
+        raise Forbidden("A check is a command, and bash is not among this run's allowed_tools.")
+    if caller.origin and (request.deliver or request.attempts > 1):
+        raise Invalid("What a run starts in its worktree shares that clone, so it can have no attempts or deliver.")
+
+
+def _workspace_type(request: RunRequest) -> Literal["worktree"] | None:
+    is_implied = request.deliver or request.attempts > 1 or request.include_uncommitted
+    return "worktree" if is_implied else request.workspace_type
+
+
+def _project_for(folder: Path, request: RunRequest, previous: Run | None, parent_id: str | None) -> Project | None:
+    """Read once for a conversation, so that the agent cannot edit its own check."""
+    if parent_id:  # An attempt has its parent's. A subagent's work is checked with its parent's.
+        return Run.objects.only("project").get(id=parent_id).project if request.workspace_type else None
+    if previous and previous.workspace == str(folder) and previous.project is not None:
+        return previous.project
+    return project_read(str(folder))
+
+
 def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None, job_id: str = "") -> Run:
     """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
     model = request_check(caller, request)
-    stored_request = msgspec.structs.replace(request, prompt="")
+    stored_request = msgspec.structs.replace(request, prompt="", workspace_type=_workspace_type(request))
 
     with transaction():
         if request.idempotency_key and (earlier := _started_earlier(caller, request)):
@@ -124,7 +148,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             run_get_to_direct(caller=caller, run_id=previous.id)
         folder, is_known = _folder_for(caller, request, previous)
         if previous and previous.workspace == str(folder):
-            stored_request.workspace_type = request.workspace_type or previous.request.workspace_type
+            stored_request.workspace_type = stored_request.workspace_type or previous.request.workspace_type
         run = Run(
             id=run_id,
             conversation_id=conversation_id,
@@ -142,8 +166,14 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             caller=_narrowed(caller, request).replace(
                 workspace=str(folder), workspace_granted=is_known, lineage=(*caller.lineage, run_id)
             ),
+            project=_project_for(folder, request, previous, parent_id),
             progress=_carried_over(previous),
         )
+        if request.attempts > 1 and not run.check_command:
+            raise Invalid(
+                "attempts needs a check, which chooses among them. Give check, or set one in .harness.toml.",
+                code="check_required",
+            )
         if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
             leases.hold_back(run)
         else:
@@ -221,7 +251,10 @@ def _narrowed(caller: Caller, request: RunRequest) -> Caller:
 
 
 def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False) -> Run:
-    """Start the conversation's next run, with this one's settings. With `queue`, even before this one has ended."""
+    """Start the conversation's next run, with this one's settings but one attempt.
+
+    With `queue`, even before this one has ended.
+    """
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     if not (run.has_ended or queue):
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
@@ -231,7 +264,7 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
         allowed = run.caller.allowed_tools
         limits = {"permissions": run.caller.permissions, "allowed_tools": None if allowed is None else sorted(allowed)}
         run.request = msgspec.structs.replace(run.request, **limits)
-    request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, **same)
+    request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, attempts=1, **same)
     return run_start(caller=caller, request=request)
 
 

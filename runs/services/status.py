@@ -15,6 +15,7 @@ from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
 from runs.policy.approvals import approval_view, approvals_pending
 from runs.services.questions import question_view
+from runs.services.reports import attempts_of, progress_of
 from runs.services.runs import run_get
 
 SHOWN_MESSAGES = 8
@@ -40,11 +41,14 @@ def _status(asked: tuple[Caller, str, int]) -> shapes.RunStatus:
         admin_url=run.admin_url,
         branch=run.branch or None,
         check=run.checked and msgspec.structs.replace(run.checked, output=run.checked.output[-SHOWN_CHECK_CHARACTERS:]),
-        attempts=run.attempts,
+        attempts=attempts_of(run),
+        progress=progress_of(run),
         pushed_to=run.pushed_to or None,
         pull_request_url=run.pull_request_url or None,
         notices=(notices := notices_of(run.id))[: shapes.fitting(notices, 1500)],
     )
+    if status.progress:
+        del status.progress.todos[shapes.fitting(status.progress.todos, 1000) :]
     notes = [_add_what_it_waits_for(status, run, caller)]
     if more_notices := len(notices) - len(status.notices):
         notes.append(f"{more_notices} more notices are at admin_url.")

@@ -73,10 +73,11 @@ def source_add(source: Source) -> None:
 
 @functools.cache
 def built_in() -> dict[tuple[str, str], Tool]:
-    """Import each app's `tools` package, whose modules register themselves."""
+    """Import each app's `tools` module, or each module of that package. They register themselves."""
     for app in settings.HARNESS_APPS:
         if spec := importlib.util.find_spec(f"{app}.tools"):
-            for module in pkgutil.iter_modules(spec.submodule_search_locations):
+            importlib.import_module(spec.name)
+            for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
                 importlib.import_module(f"{spec.name}.{module.name}")
     # Sorted, so that a prompt's prefix does not depend on the order of imports.
     return dict(sorted(_built_in.items()))

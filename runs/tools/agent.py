@@ -33,6 +33,10 @@ class TodosArgs(Args):
     ) = None
 
 
+class GiveUpArgs(Args):
+    reason: Annotated[str, Meta(min_length=1, max_length=5000)]
+
+
 class NoArgs(Args):
     pass
 
@@ -73,6 +77,13 @@ async def todos(call: Call, args: TodosArgs) -> str:
     if args.todos is not None:
         progress.todos = args.todos
     return "\n".join(f"{MARKS[todo.status]} {todo.text}" for todo in progress.todos) or "The list is empty."
+
+
+@registry.tool(tier=Tier.SAFE, tags=("agent",), read_only=True, workspace=True)
+async def give_up(call: Call, args: GiveUpArgs) -> str:
+    """End the run as failed, when the task cannot be done. Say what blocks it."""
+    _run_of(call, "Tell the user yourself.").run.progress.gave_up = args.reason
+    return "The run ends here, and the user is told why."
 
 
 @registry.tool(tier=Tier.SAFE, tags=("agent", "context"), read_only=True, deferred=True, workspace=True)

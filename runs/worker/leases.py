@@ -82,6 +82,7 @@ def claim(kind: type[Leased], *, limit: int, held: Collection[str]) -> list[Leas
 def _take(work: Leased) -> bool:
     # The owner may have renewed, or written more, since the row was read.
     unchanged = type(work)._default_manager.filter(id=work.id, epoch=work.epoch, due_at=work.due_at)
+    work.owner_died = work.owner not in ("", bus.PROCESS_ID)
     work.owner, work.epoch, work.due_at = bus.PROCESS_ID, work.epoch + 1, _held_until()
     if not unchanged.update(owner=work.owner, epoch=work.epoch, due_at=work.due_at):
         return False

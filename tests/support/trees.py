@@ -27,3 +27,12 @@ def tree(root):
         )
 
     return {str(path.relative_to(root)): entry(path) for path in root.rglob("*") if ".git" not in path.parts}
+
+
+def repository(folder, files):
+    """A repository on `main`, with the files committed."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    sh(folder, "git init -qb main; git add .; git commit -qm Start")
+    return folder

@@ -11,6 +11,7 @@ from tests.support.daemon import Daemon, eventually
 from tests.support.gateway import canary_use, step
 from tests.support.model_server import call, say
 from tests.support.needs import need
+from tests.support.trees import repository
 
 RELEASE = "e66e105"
 PACKAGES = ("harness_site", "conversations", "runs", "recipes", "mcp_gateway")
@@ -20,21 +21,6 @@ FILES = {"edited.txt": "one\ntwo\n", "removed.txt": "gone\n", "by_command.txt": 
 
 def empty_database():
     return servers.scale_out(is_empty=True) if servers.IS_SCALED_OUT else {}
-
-
-def git(folder, *arguments):
-    command = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *arguments]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
-
-
-def repository(daemon):
-    folder = daemon.folder()
-    for name, text in FILES.items():
-        (folder / name).write_text(text)
-    git(folder, "init", "--quiet")
-    git(folder, "add", ".")
-    git(folder, "commit", "--quiet", "--message", "Start")
-    return folder
 
 
 def release_unpack(folder):
@@ -58,7 +44,7 @@ def fill(daemon, model):
             say("Remember zanzibar."),
         )
 
-    made.folder, made.repository = repository(daemon), repository(daemon)
+    made.folder, made.repository = repository(daemon.folder(), FILES), repository(daemon.folder(), FILES)
     made.changed = daemon.run(changes(), workspace=made.folder)["run_id"]
     made.worktree = daemon.run(changes(), workspace=made.repository, workspace_type="worktree")["run_id"]
     made.fork = daemon.post(f"/v1/conversations/{made.changed}/fork")["conversation_id"]

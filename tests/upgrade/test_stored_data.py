@@ -2,7 +2,8 @@
 
 from tests.support.gateway import canary_use
 from tests.support.model_server import call, say
-from tests.upgrade.conftest import FILES, SECRET, empty_database, git
+from tests.support.trees import sh
+from tests.upgrade.conftest import FILES, SECRET, empty_database
 
 # A waiting run notes the restart, and a command names the installation that printed it.
 MAY_DIFFER = {"updated_at", "command"}
@@ -71,7 +72,7 @@ def test_a_worktree_is_continued_on_its_branch(upgraded, model):
     status = upgraded.wait(upgraded.post(f"/v1/runs/{made.worktree}/continue", prompt=script.prompt)["run_id"])
 
     assert (status["status"], status["branch"]) == ("completed", f"harness/{made.worktree}")
-    assert git(made.repository, "show", f"{status['branch']}:later.txt") == "one\n2\n"
+    assert sh(made.repository, f"git show {status['branch']}:later.txt") == "one\n2"
 
 
 def test_a_fork_is_continued_with_its_history(upgraded, model):

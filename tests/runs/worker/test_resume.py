@@ -8,6 +8,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from runs.agent import crashes
 from tests.support.daemon import eventually, read_events
 from tests.support.model_server import Hold, call, calls, say
 
@@ -169,3 +170,17 @@ def test_whatever_befalls_a_conversation_each_provider_gets_a_valid_history(new_
     assert steers
     for name, steer in steers:
         assert daemon.http.get(f"/v1/conversations/{name}/export").text.count(f'"{steer}"') == 1
+
+
+def test_a_run_at_whose_step_the_process_keeps_dying_fails_and_a_waiting_one_does_not(new_daemon, model):
+    daemon = new_daemon(HARNESS_LEASE_SECONDS=0.5).start()
+    asking = daemon.run(model.script(call("AskUserQuestion", questions=[{"question": "On?"}])))["run_id"]
+    holds = [Hold() for _ in range(crashes.FAIL_AT)]
+    stuck = daemon.start_run(model.script(*(say("Never sent.", hold=hold, hold_after=1) for hold in holds)))
+    for hold in holds:
+        assert hold.reached.wait(30)
+        daemon.kill()
+        daemon.start()
+
+    assert (daemon.wait(stuck)["status"], daemon.wait(stuck)["error"]) == ("failed", crashes.PROBLEM)
+    assert daemon.wait(asking)["status"] == "waiting_for_user"

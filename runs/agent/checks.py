@@ -1,0 +1,107 @@
+"""When the model says that it is done, the check decides."""
+
+import re
+
+from conversations.messages import Turn
+from harness_site.config import config
+from harness_site.db import db
+from harness_site.text import shorten
+from runs import shapes
+from runs.agent.commands import command_run
+from runs.agent.session import RunSession
+from runs.agent.workspace import workspace_checking, workspace_commit
+from runs.models import Run
+from runs.notify.notices import notice_add
+from runs.services.lifecycle import Ending, StopReason
+from runs.workspace.sandbox.shells import Outcome
+
+NOT_FOUND = 127
+_SHELL_LACKS = re.compile(r"^\S*sh: (?:line )?\d+: (\S+): (?:command )?not found\Z", re.MULTILINE)
+
+
+async def answer_judge(session: RunSession, answer: str) -> Ending | None:
+    """How the run ends, or None if the check failed and the model has been told to go on."""
+    run = session.run
+    if run.checked and run.checked.passed and run.progress.checked_step == run.steps:  # Before a restart.
+        return Ending(StopReason.FINISHED, output=answer)
+    if not run.check_command:
+        return Ending(StopReason.FINISHED, output=answer)
+    await session.exits.aclose()  # A background shell could change files under the check, or hold its port.
+    if not await db(_is_due, run):
+        return Ending(StopReason.FINISHED, output=answer)
+
+    was_stopped_before = bool(run.checked and run.checked.exit_code is None)
+    checked, outcome = await _check(session, answer)
+    if checked.passed:
+        await session.journal.commit()
+        return Ending(StopReason.FINISHED, output=answer)
+    if problem := _reason_to_stop(checked, outcome, was_stopped_before):
+        return Ending(StopReason.CHECK_FAILED, output=answer, error=problem)
+    run.progress.unfinished.clear()
+    session.add(Turn(role="note", content=_report(checked, outcome), step=run.steps))
+    await session.commit_step()
+    return None
+
+
+def _is_due(run: Run) -> bool:
+    """The project's check is spared only for a run that changed nothing, and whose work goes nowhere."""
+    if run.request.check or run.request.deliver or run.parent_id or run.checked:
+        return True
+    return bool(Run.objects.values_list("files_changed", flat=True).get(id=run.id))
+
+
+async def _check(session: RunSession, answer: str) -> tuple[shapes.Check, Outcome]:
+    run, command = session.run, session.run.check_command
+    number = run.checked.rounds + 1 if run.checked else 1
+    call_id = f"check_{number}"
+    await workspace_commit(session, answer)
+    session.emit_once("check.started", call_id=call_id, command=command, round=number)
+    async with workspace_checking(session) as changed:
+        outcome = await command_run(session, "check", command, call_id=call_id, at_top=run.request.check is None)
+    if changed:
+        names = shorten(", ".join(changed), 300)
+        await notice_add(run.caller, f"The check itself changed {names}. Those changes are not on the branch.")
+    exit_code = None if outcome.stopped_because else outcome.exit_code
+    run.checked = checked = shapes.Check(command, outcome.ok, exit_code, number, outcome.output)
+    run.progress.checked_step = run.steps
+    session.journal.changed("checked", "progress")
+    session.journal.emit(
+        "check.completed", call_id=call_id, passed=outcome.ok, exit_code=exit_code, round=number, output=outcome.output
+    )
+    return checked, outcome
+
+
+def _reason_to_stop(checked: shapes.Check, outcome: Outcome, was_stopped_before: bool) -> str:
+    """Empty while another round could help."""
+    command, missing = shorten(checked.command, 200), _SHELL_LACKS.search(outcome.output.rstrip())
+    if checked.exit_code == NOT_FOUND and missing and missing[1] in checked.command.split():
+        return (
+            f"The check cannot run: there is no command {missing[1]!r} in the sandbox. Correct the check, or install "
+            "that program on Harness's PATH. A program in a virtualenv needs its path, such as .venv/bin/pytest."
+        )
+    is_last = checked.rounds >= config.max_check_rounds
+    if outcome.stopped_because.startswith("timed out") and (is_last or was_stopped_before):
+        return (
+            f"The check `{command}` {outcome.stopped_because}. Give one that ends by itself, with no watch mode, "
+            "or raise HARNESS_MAX_CHECK_SECONDS."
+        )
+    if is_last:
+        return (
+            f"The check `{command}` still failed in round {checked.rounds} (HARNESS_MAX_CHECK_ROUNDS). "
+            "Read its output, and continue the run to let it try again."
+        )
+    return ""
+
+
+def _report(checked: shapes.Check, outcome: Outcome) -> str:
+    how = f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
+    left = config.max_check_rounds - checked.rounds
+    return "\n".join(
+        [
+            f"[Harness ran the check `{checked.command}`, and it {how}. The end of its output:]",
+            outcome.output.rstrip() or "(no output)",
+            *(f"[{note}]" for note in outcome.notes),
+            f"[Fix the cause without weakening the tests, then answer again: {left} more "
+            f"{'try' if left == 1 else 'tries'}. If it cannot be done, call give_up. Background shells have ended.]",
+        ]
+    )
