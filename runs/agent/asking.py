@@ -9,7 +9,7 @@ from harness_site.db import bus, db
 from runs import shapes
 from runs.agent.session import RunSession
 from runs.models import Question, Run
-from runs.notify import desktop
+from runs.notify.announcements import question_announce
 from runs.notify.events import status_topic
 from runs.services.questions import question_close
 
@@ -21,7 +21,9 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
 
     def pose() -> Question:
         terms = {"questions": questions, "deadline_at": deadline_at}
-        question, _ = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
+        question, is_new = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
+        if is_new:
+            question_announce(run, question)
         if question.answers is None:
             Run.objects.filter(id=run.id, cancel_requested=False).update(status=Run.Status.WAITING_FOR_USER)
             bus.publish(status_topic(run.id))
@@ -31,8 +33,6 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
         with bus.listen(status_topic(run.id)) as listener, session.lease.idle():
             session.emit_once("run.waiting_for_user", call_id=call_id, questions=questions, deadline_at=deadline_at)
             question = await session.write(pose)
-            if question.answers is None:
-                desktop.notify("Harness has a question", questions[0].question)
             while question.answers is None:
                 await listener.wait_until(question.deadline_at)
                 if timezone.now() >= question.deadline_at:

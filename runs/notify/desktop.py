@@ -32,14 +32,19 @@ def _command(title: str, body: str) -> list[str] | None:
     return None
 
 
+def exists() -> bool:
+    return bool(_command("", ""))
+
+
 async def show(title: str, body: str) -> None:
+    await asyncio.to_thread(show_blocking, title, body)
+
+
+def show_blocking(title: str, body: str) -> None:
     if not (command := _command(shorten(title, 100), shorten(body, 400))):
         raise Unavailable("There is no desktop to notify here. On Linux it takes a desktop session and notify-send.")
-    variables = environment()
     try:
-        await asyncio.to_thread(
-            subprocess.run, command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
-        )
+        subprocess.run(command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True)
     except subprocess.SubprocessError as error:
         reason = (getattr(error, "stderr", None) or b"no answer").decode(errors="replace").strip()
         raise Unavailable(f"The desktop did not take the notification: {reason}") from None

@@ -33,6 +33,7 @@ class Command(HarnessCommand):
             type=Path,
             help="Log there instead of to stderr, within a size limit, and print no login link.",
         )
+        parser.add_argument("--unless-running", action="store_true", help="Exit 0 if this home has a daemon already.")
         parser.add_argument("--web-only", action="store_true", help="Scaled out: leave the runs to other processes.")
 
     def handle(self, **options: Any) -> None:
@@ -40,7 +41,10 @@ class Command(HarnessCommand):
             scale_out_require("--web-only")
         elif config.redis_url and not config.is_scaled_out:
             self.stderr.write("REDIS_URL is not used, since DATABASE_URL is not set. Scaling out takes both.")
-        with home.daemon_lock(required=not config.is_scaled_out) as lock:
+        with home.daemon_lock(required=not (config.is_scaled_out or options["unless_running"])) as lock:
+            if options["unless_running"] and not lock:
+                self.stdout.write(f"A daemon for {config.home} is already running.")
+                return
             workspace_default()
             listener, url = server.listen()
             home.token()
