@@ -26,7 +26,8 @@ DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 USE_I18N = False
 TIME_ZONE = "UTC"
 
-HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway", *plugin_apps()]
+HARNESS_PLUGINS = plugin_apps()
+HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway", *HARNESS_PLUGINS]
 INSTALLED_APPS = [
     *HARNESS_APPS,
     "harness_site.ui.UnfoldConfig",

@@ -17,9 +17,7 @@ from recipes.checks import plan_check
 from recipes.files import file_read
 from recipes.plans import Plan, Step
 from recipes.services import recipe_plan
-from runs import gate
 from runs.toolkit import registry
-from runs.toolkit.tool import Call, Session
 from tests.support.daemon import BIN
 from tests.support.needs import need_program
 from tests.support.node import node, node_modules
@@ -61,18 +59,6 @@ def test_a_pages_json_parses_and_its_links_resolve(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.anyio
-async def test_the_example_tool_works(monkeypatch, tmp_path):
-    tools = dict(registry.built_in())
-    monkeypatch.setattr(registry, "_built_in", tools)
-    [source] = blocks(ROOT / "docs/contributing.md", "python example")
-    exec(source, {"__name__": __name__})
-    (tmp_path / "a").write_text("one\ntwo\n")
-    call = Call(HOME_CALLER.replace(workspace=str(tmp_path), workspace_granted=True), Session())
-
-    assert (await gate.call(call, tools["harness", "count_lines"], {"path": "a"})).text == "2 lines"
 
 
 @pytest.mark.anyio

@@ -59,9 +59,10 @@ def add(ready: Tool) -> None:
 
 def tool(**options: Any) -> Callable[[H], H]:
     """Register a function as a built-in tool. The options are `Tool`'s fields, and `catalog=False`."""
+    plugins = tuple(f"{app}." for app in settings.HARNESS_PLUGINS)
 
     def register(handler: H) -> H:
-        add(define(handler, **options))
+        add(define(handler, is_plugin=handler.__module__.startswith(plugins), **options))
         return handler
 
     return register

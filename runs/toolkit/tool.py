@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -161,6 +161,9 @@ class Tool:
     workspace: bool = False
     """A workspace tool: `Caller.workspace_granted` is its consent."""
     must_ask: Callable[[Call, Any], Awaitable[Ask | None]] | None = None
+    writes: Callable[[Any], Iterable[str]] | None = None
+    """From its arguments, the files that it will change. The gate then records them for diff and undo."""
+    is_plugin: bool = False
     returns_secret: bool = False
     """Closed to runs, since what a run reads is stored in its transcript and sent to its model's provider."""
     enabled: bool = True
