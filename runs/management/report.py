@@ -20,7 +20,7 @@ from runs.models import Run
 from runs.notify.notices import notices_of
 from runs.notify.outcome import check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
-from runs.services.reports import RunDetail
+from runs.services.reports import RunDetail, attempts_of, progress_of
 
 Part = tuple[str, Style]
 Field = tuple[str, list[Part]]
@@ -38,7 +38,7 @@ def json_for_terminal(value: Any) -> str:
 
 
 def as_json(run: Run, status: shapes.RunStatus | None = None) -> str:
-    live = {name: getattr(status, name, None) for name in ("progress", "question", "approval")}
+    live = {name: getattr(status, name, None) for name in ("question", "approval")}
     return json_for_terminal(msgspec.structs.asdict(RunDetail.of(run)) | (live if status else {}))
 
 
@@ -59,10 +59,6 @@ def check_part(run: Run) -> Part:
 
 def check_exit(exit_code: int | None) -> str:
     return "stopped" if exit_code is None else f"exit {exit_code}"
-
-
-def check_output_end(output: str) -> str:
-    return "\n".join(output.rstrip().split("\n")[-SHOWN_CHECK_LINES:])
 
 
 def folder_name(path: str) -> str:
@@ -97,7 +93,7 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
 def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
     if run.has_ended:
         return
-    if status and (progress := status.progress):
+    if progress := progress_of(run):
         todos: list[Part] = [(f"{TODO_MARKS[todo.status]} {gist(todo.text, 200)}", "") for todo in progress.todos]
         yield "Progress", [(progress.current, "busy"), *todos]
     for asked in status.question.questions if status and status.question else ():
@@ -112,11 +108,11 @@ def _outcome(run: Run) -> Iterator[Field]:
     if check := run.checked:
         ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
         rounds = f", in round {check.rounds}" if check.rounds > 1 else ""
-        output = "" if check.passed else check_output_end(check.output)
+        output = "" if check.passed else "\n".join(check.output.rstrip().split("\n")[-SHOWN_CHECK_LINES:])
         yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
     else:
         yield "Check", [(label, "wait" if run.files_changed else style)]
-    yield "Attempts", [_attempt(run, attempt) for attempt in run.attempts]
+    yield "Attempts", [_attempt(run, attempt) for attempt in attempts_of(run)]
     for notice in notices_of(run.id):
         yield "Notice", [(notice, "wait")]
 

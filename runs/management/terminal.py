@@ -10,12 +10,12 @@ import msgspec
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db
-from harness_site.errors import Conflict, HarnessError
+from harness_site.errors import Conflict
 from harness_site.screen import Screen, Style
-from harness_site.text import Json, clean, gist, json_decode, shorten
+from harness_site.text import Json, clean, first_argument, gist, shorten
 from runs import shapes
 from runs.management.naming import command, short_id
-from runs.management.report import check_exit, check_output_end
+from runs.management.report import check_exit
 from runs.models import Run
 from runs.notify.events import events_follow, status_topic
 from runs.policy import approvals
@@ -160,7 +160,7 @@ def _delta_show(type: str, payload: Json, tries: dict[int, int]) -> None:
 def _step_show(type: str, payload: Json, label: str) -> None:
     match type:
         case "tool.call.started":
-            show_line(f"{label}> {payload['tool']} {_first_argument(payload['arguments'])}", style="busy")
+            show_line(f"{label}> {payload['tool']} {first_argument(payload['arguments'])}", style="busy")
         case "tool.call.completed" if payload["output"].startswith("Error:"):
             show_line(f"{label}  {shorten(payload['output'], 1000)}")
         case "check.started":
@@ -168,17 +168,10 @@ def _step_show(type: str, payload: Json, label: str) -> None:
         case "check.completed" if payload["passed"]:
             show_line(f"{label}The check passed.", style="good")
         case "check.completed":
-            if not label and (output := check_output_end(payload["output"])):
-                show_line(output, dim=True)
             show_line(f"{label}The check failed ({check_exit(payload['exit_code'])}).", style="bad")
+        case "attempts.completed" if payload["winner"]:
+            show_line(f"The attempt {short_id(payload['winner'])} was chosen.", style="good")
         case "steering.received":
             show_line(f"{label}(It has read your guidance.)", dim=True)
         case "auto_compact.completed" if payload["changed"]:
             show_line(f"{label}(The history was compacted.)", dim=True)
-
-
-def _first_argument(arguments: str) -> str:
-    """A call's first argument says most of what it does."""
-    with suppress(HarnessError, AttributeError):
-        arguments = next((value for value in json_decode(arguments).values() if isinstance(value, str)), "")
-    return gist(arguments, 160)

@@ -3,7 +3,6 @@
 Each is announced by the transaction that stores it, so a restart does not announce it again.
 """
 
-
 # ruff: noqa: RUF001 (Characters that look like others are the point.)
 import re
 from functools import partial
