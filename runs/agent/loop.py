@@ -24,7 +24,6 @@ from runs.agent.session import RunSession
 from runs.agent.turn import model_ask
 from runs.agent.workspace import workspace_leave, workspace_prepare, workspace_publish
 from runs.models import Run
-from runs.notify import desktop
 from runs.services import lifecycle
 from runs.services.lifecycle import Ending, StopReason
 from runs.toolkit import registry
@@ -51,8 +50,6 @@ async def execute(run: Run, lease: Lease) -> None:
     finally:
         session.journal.close()
     logger.info("%s (%s) after %d steps", run.status, run.stop_reason, run.steps)
-    if not run.parent_id and run.status != Run.Status.CANCELLED:
-        desktop.notify(f"Harness run {run.status}", run.error or run.output)
 
 
 async def _see_through(session: RunSession) -> None:

@@ -16,7 +16,7 @@ from harness_site.db.paging import newest_first
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.text import json_text, new_id, printable
 from runs.models import Approval, Run
-from runs.notify import desktop
+from runs.notify.announcements import approval_announce
 from runs.notify.events import status_topic
 from runs.policy.grants import grant_give
 from runs.shapes import ApprovalView
@@ -69,7 +69,6 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
             await db(approval.refresh_from_db)
             if approval.status == Status.PENDING:
                 logger.info("%s waits for approval of %s: %s", approval.asked_by, need.tool, approval.admin_url)
-                desktop.notify("Harness needs your approval", need.reason)
             while approval.status == Status.PENDING:
                 await listener.wait_until(approval.expires_at)
                 if timezone.now() >= approval.expires_at:
@@ -96,6 +95,7 @@ def _open(call: Call, need: Need) -> Approval:
     )
     if is_new:
         approval.runs.set(Run.objects.filter(id__in=call.caller.lineage).only("id"))
+        approval_announce(call.caller, approval)
     if (approval.tool, approval.arguments, approval.fingerprint) != (need.tool, need.arguments, need.fingerprint):
         # The call has changed across a restart, and the old answer does not cover it.
         approval.delete()

@@ -7,6 +7,7 @@ from harness_site import db
 from harness_site.db import bus, query
 from harness_site.errors import internal_error
 from runs.models import Question, Run, Steer
+from runs.notify.announcements import end_announce
 from runs.notify.events import ENDED_RUNS_TOPIC, conversation_topic, event_next, events_store, status_topic
 from runs.notify.webhooks import delivery_queue
 from runs.policy import budget
@@ -93,6 +94,7 @@ def _end(run: Run, ending: Ending) -> None:
     run_ended_send(run)
 
     grants_end(run.id)
+    end_announce(run)
     if run.request.webhook_url:
         delivery_queue(run, last.data)
     if ending.reason != StopReason.FINISHED:
