@@ -49,7 +49,7 @@ _NEWER = {
 
 
 def enforcement() -> Enforcement:
-    return _enforcement(config.max_sandbox_version, True)
+    return _enforcement(config.max_sandbox_version, config.sandbox_listener)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Run a program for a caller, confined to the caller's workspace as far as its permissions ask and the kernel can."""
 
 import asyncio
+import hashlib
 import io
 import os
 import shutil
@@ -18,6 +19,7 @@ from runs.toolkit.truncate import decode
 from runs.workspace.paths import Root
 from runs.workspace.sandbox.enforcement import enforcement
 from runs.workspace.sandbox.environment import command_environment
+from runs.workspace.sandbox.keeper import linux
 from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.layout import git_ceiling, layout
 from runs.workspace.sandbox.machine import Rule, carve, harness_files, is_under
@@ -35,6 +37,8 @@ class Setup(TypedDict, total=False):
     """Further paths, which must exist and hold no link. They may lie in Harness's home."""
     variables: Mapping[str, str]
     unsandboxed: bool
+    run: str
+    """Commands of one run may signal and connect to each other."""
     peers: Sequence[Peer]
     """Further handlers for the keeper. One that is notified of calls needs `Enforcement.listener`."""
 
@@ -77,7 +81,7 @@ async def start(
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
     launch = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
-    peers = [*([Peer("signals")] if "signals" in launch["stand_ins"] else []), *setup.get("peers", ())]
+    peers = _peers(launch, setup.get("peers", ()))
     data = setup.get("stdin")
     with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
         if data:
@@ -134,7 +138,7 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
     rules = [*place.rules, *_owners_rules(workspace, extras, place.hidden)]
     for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
         rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))
-    return Launch(
+    launch = Launch(
         argv=[program, *argv[1:]],
         folder=str(setup.get("folder", workspace)),
         variables={
@@ -151,6 +155,22 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
         files=place.files if confined else {},
         links=place.links if confined else {},
     )
+    if confined and "run" in setup:
+        launch["run"] = linux.RUN_PREFIX + hashlib.sha256(setup["run"].encode()).hexdigest()[:8]
+    return launch
+
+
+def _peers(launch: Launch, given: Sequence[Peer]) -> list[Peer]:
+    """The keeper's guards see a call in this order."""
+    here, names = enforcement(), {peer.name for peer in given}
+    own = []
+    if here.listener and launch["rules"] is not None:
+        own += [Peer("signals"), Peer("metadata"), Peer("terminals"), *[Peer("moves")] * (here.abi < linux.MOVES_ABI)]
+    # Without copies the keeper cannot connect a TCP socket, unless the network's handler made it.
+    can_connect = here.listener and (here.copies_descriptors or not launch["network"])
+    if "network" in names or ("sockets" in launch["stand_ins"] and can_connect):
+        own.append(Peer("sockets", here.copies_descriptors))
+    return sorted([*own, *given], key=lambda peer: peer.name == "denials")
 
 
 def _owners_rules(workspace: str, extras: Extras, hidden: frozenset[str]) -> Iterator[Rule]:

@@ -164,6 +164,7 @@ class Shells:
                 write_paths=[self._temp],
                 variables={"TMPDIR": self._temp},
                 unsandboxed=unsandboxed,
+                run=run_of(call),
                 peers=[peer for make in list(self.peers.values()) if (peer := await make(call, shell))],
             )
             shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
@@ -236,6 +237,11 @@ class Shells:
         await asyncio.gather(*map(self.settle, shells))
         temp, self._temp = self._temp, ""
         await asyncio.to_thread(shutil.rmtree, temp, ignore_errors=True)
+
+
+def run_of(call: Call) -> str:
+    """Subagents count as the run that started them."""
+    return call.caller.lineage[0] if call.caller.lineage else call.session.id
 
 
 def _new_guard(caller: Caller) -> GitGuard:

@@ -10,10 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from . import linux, seccomp
+from . import linux, seatbelt, seccomp
+from .denials import NETWORK_SOCKET
 from .handler import Handler
 from .messages import Launch
 from .seccomp import Rule, differs, equals, has_any, refuse
+
+_SET_DUMPABLE = 4
 
 
 def exec_confined(
@@ -48,7 +51,7 @@ def _restrict_files(launch: Launch) -> None:
         if rules is not None:
             linux.restrict_files(rules, launch["abi"])
     elif rules is not None or not network:
-        __import__("seatbelt").restrict(rules, network=network)
+        seatbelt.restrict(rules, network=network)
 
 
 def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper: socket.socket) -> None:
@@ -56,11 +59,13 @@ def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper
     is_guard = launch["rules"] is not None or not launch["network"]
     is_guard |= any(its_rules and not handler.is_record for handler, its_rules in handlers.items())
     if is_guard:
-        rules += _refusals(launch)
+        rules += _refusals(launch, {handler.name for handler in handlers})
     if all(rule.error for rule in rules):
         if rules:
             seccomp.install(rules, listen=False, is_guard=is_guard)
         return
+    # A keeper that is not root could not read the calls of a process that makes itself undumpable.
+    rules += refuse("prctl", equals(0, _SET_DUMPABLE), equals(1, 0), error=-1)
     # The filter may report `sendmsg`, so a thread that it does not bind sends the listener.
     listener = queue.SimpleQueue[int]()
     sender = threading.Thread(target=lambda: socket.send_fds(keeper, [b"."], [listener.get()]))
@@ -69,18 +74,22 @@ def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper
     sender.join()
 
 
-def _refusals(launch: Launch) -> list[Rule]:
+def _refusals(launch: Launch, handlers: set[str]) -> list[Rule]:
     # io_uring makes calls that no filter sees, and the kernel's keyring holds the user's credentials.
     rules = refuse("io_uring_setup add_key request_key keyctl", error=errno.ENOSYS)
     # Lowering another process's limits would end it as surely as a signal.
     rules += refuse("prlimit64", differs(0, 0))
     if "sockets" in launch["stand_ins"]:
-        # A filter cannot see an address. A stream pair has none, but one end of a datagram pair can send anywhere.
-        rules += refuse("socket", equals(0, socket.AF_UNIX)) + refuse("socketpair", has_any(1, socket.SOCK_DGRAM))
-    if not launch["network"]:
-        rules += refuse("socket", differs(0, socket.AF_UNIX), differs(0, socket.AF_NETLINK))
+        # A filter cannot see an address. A stream pair has none, but any datagram socket can send anywhere.
+        rules += refuse("socket socketpair", equals(0, socket.AF_UNIX), has_any(1, socket.SOCK_DGRAM))
+        if "sockets" not in handlers:
+            rules += refuse("socket", equals(0, socket.AF_UNIX))
+    if not launch["network"] and "denials" not in handlers:
+        rules += refuse("socket", *NETWORK_SOCKET)
     if "truncate" in launch["stand_ins"]:
-        rules += refuse("truncate") + refuse("openat2", error=errno.ENOSYS)
+        rules += refuse("openat2", error=errno.ENOSYS)
+        if "metadata" not in handlers:
+            rules += refuse("truncate")
         for call, flags in (("open", 1), ("openat", 2)):
             # Landlock checks an open for writing. With both bits set, an open is for neither reading nor writing.
             for mode in (os.O_RDONLY, os.O_ACCMODE):

@@ -1,14 +1,17 @@
 """How a module takes part in a keeper: it defines a `Handler`, and the daemon names it in a `Peer`."""
 
+import errno
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
 from .loop import Loop
 from .messages import Launch
-from .request import Request
+from .request import Request, failure
 from .seccomp import Rule
+
+_MAX_DENIALS = 200
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,23 @@ class Command:
     """By handler's name."""
     loop: Loop
     send: Callable[[str, Any], None]
+    kill: Callable[[], None]
+    """Ends all of its processes at once."""
+    _denied: set[tuple[str, str]] = field(default_factory=set)
+
+    def deny(self, kind: str, target: str, error: int = errno.EACCES) -> OSError:
+        """Report a refusal, and return the error for a guard to raise."""
+        if "denials" in self.specs and (kind, target) not in self._denied and len(self._denied) < _MAX_DENIALS:
+            self._denied.add((kind, target))
+            self.send("denials", (kind, target))
+        return failure(error)
+
+    def outside_path(self, path: str) -> str:
+        """Where the keeper finds what the command finds at this path."""
+        for target, source in self.launch.get("mounts", {}).items():
+            if path == target or path.startswith(f"{target}/"):
+                return source + path.removeprefix(target)
+        return path
 
     def write_access(self, path: str) -> str:
         """Of a real path: write, carved, share, or "" where the command may not write. The nearest rule decides."""

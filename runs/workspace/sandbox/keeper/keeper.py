@@ -38,8 +38,10 @@ class Keeper:
         self._listen()
         if linux.IS_LINUX:
             linux.adopt_orphans()
+            if "run" in launch:
+                linux.set_name(launch["run"])
 
-        command = Command(launch, specs, self._loop, self._send)
+        command = Command(launch, specs, self._loop, self._send, self._kill)
         names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
         self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
         rules = {handler: handler.rules() for handler in self._handlers.values()}
@@ -124,7 +126,12 @@ class Keeper:
 
     def _signal_all(self, number: int) -> bool:
         reached = False
-        for target in linux.descendants() if linux.IS_LINUX else [-self._pid]:
+        targets = {-self._pid}
+        if linux.IS_LINUX:
+            # By group, which the kernel signals at once, however fast its members fork. The child starts in ours.
+            own = os.getpgrp()
+            targets = {pid if status.group == own else -status.group for pid, status in linux.descendants().items()}
+        for target in targets:
             with suppress(OSError):
                 os.kill(target, number)
                 reached = True
@@ -135,6 +142,10 @@ class Keeper:
             self._is_stopping = True
             self._signal_all(signal.SIGTERM)
             self._kill_after(time.monotonic() + GRACE_SECONDS)
+
+    def _kill(self) -> None:
+        self._is_stopping = True
+        self._kill_after(0)
 
     def _kill_after(self, deadline: float) -> None:
         if time.monotonic() >= deadline:

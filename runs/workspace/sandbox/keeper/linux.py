@@ -10,11 +10,13 @@ import struct
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 IS_LINUX = sys.platform == "linux"
+RUN_PREFIX = "keeper-"
 
 # The versions of Landlock that brought each protection.
-TRUNCATE_ABI, SCOPES_ABI, UNIX_SOCKETS_ABI = 3, 6, 9
+MOVES_ABI, TRUNCATE_ABI, SCOPES_ABI, UNIX_SOCKETS_ABI = 2, 3, 6, 9
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _MAKE_CHAR, _MAKE_BLOCK = 1, 2, 4, 8, 1 << 6, 1 << 11
 _TRUNCATE, _IOCTL_DEV, _RESOLVE_UNIX = 1 << 14, 1 << 15, 1 << 16
@@ -58,33 +60,80 @@ def die_with_parent() -> None:
     call("prctl", 1, 9, 0, 0, 0)  # PR_SET_PDEATHSIG, SIGKILL
 
 
-def parent_of(pid: int) -> int:
-    """0 if there is no such process."""
-    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[1])
-    return 0
+def set_name(name: str) -> None:
+    call("prctl", 15, name.encode(), 0, 0, 0)  # PR_SET_NAME
+
+
+class Status(NamedTuple):
+    name: bytes
+    parent: int
+    group: int
+    threads: int
+
+
+def read(path: str) -> bytes:
+    """A small file in /proc, or nothing if its process has ended."""
+    with suppress(OSError):
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(file, 8192)
+        finally:
+            os.close(file)
+    return b""
+
+
+def numbers_in(path: str, *names: bytes) -> list[int]:
+    """From a file in /proc that has lines such as `Name:  12 kB`. 0 for what it lacks."""
+    text = b"\n" + read(path)
+    return [int((text.partition(b"\n%b:" % name)[2].split(None, 1) or [b"0"])[0]) for name in names]
+
+
+def descriptor_facts(pid: int, descriptor: int) -> dict[str, str]:
+    lines = (line.partition(":") for line in os.fsdecode(read(f"/proc/{pid}/fdinfo/{descriptor}")).splitlines())
+    return {name: value.strip() for name, _, value in lines}
+
+
+def status_of(pid: int) -> Status | None:
+    name, _, rest = read(f"/proc/{pid}/stat").partition(b"(")[2].rpartition(b")")
+    fields = rest.split(None, 18)
+    return Status(name, int(fields[1]), int(fields[2]), int(fields[17])) if fields else None
 
 
 def process_of(thread: int) -> int:
-    with open(f"/proc/{thread}/status", "rb", buffering=0) as file:
-        return int(file.read(1024).partition(b"\nTgid:")[2].split()[0])
+    return numbers_in(f"/proc/{thread}/status", b"Tgid")[0]
 
 
 def is_descendant(pid: int) -> bool:
-    while pid := parent_of(pid):
-        if pid == os.getpid():
+    while status := status_of(pid):
+        if (pid := status.parent) == os.getpid():
             return True
     return False
 
 
-def descendants() -> list[int]:
+def descendants() -> dict[int, Status]:
+    return _below(_processes(), [os.getpid()])
+
+
+def run_processes() -> dict[int, Status]:
+    """The descendants of this keeper, and of the launcher's other keepers that have its run's name."""
+    processes, keepers = _processes(), [os.getpid()]
+    if (own := processes[os.getpid()]).name.startswith(RUN_PREFIX.encode()):
+        keepers = [pid for pid, status in processes.items() if (status.name, status.parent) == (own.name, own.parent)]
+    return _below(processes, keepers)
+
+
+def _processes() -> dict[int, Status]:
+    return {pid: status for pid in map(int, filter(str.isdigit, os.listdir("/proc"))) if (status := status_of(pid))}
+
+
+def _below(processes: dict[int, Status], tops: list[int]) -> dict[int, Status]:
     children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        children.setdefault(parent_of(pid), []).append(pid)
-    found = [os.getpid()]
+    for pid, status in processes.items():
+        children.setdefault(status.parent, []).append(pid)
+    found = list(tops)
     for parent in found:
         found.extend(children.pop(parent, ()))
-    return found[1:]
+    return {pid: processes[pid] for pid in found[len(tops) :]}
 
 
 def restrict_files(rules: Iterable[tuple[str, str]], abi: int) -> None:

@@ -3,7 +3,7 @@
 import marshal
 import socket
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 Message = tuple[str, Any]
 """A handler's name or one of the words below, and anything that `marshal` takes."""
@@ -31,6 +31,10 @@ class Launch(TypedDict):
     files: dict[str, str]
     links: dict[str, str]
     """These and `files` go in the sandbox's home. They are made from inside, as the sandbox may have left links."""
+    mounts: NotRequired[dict[str, str]]
+    """Shared folders such as /tmp, each with the folder that the command finds in its place."""
+    run: NotRequired[str]
+    """A name of up to 15 bytes. Commands that have the same one may signal and connect to each other."""
 
 
 class Channel:

@@ -34,8 +34,6 @@ class Request:
     So a guard that looked at either never lets the call continue: it does the work itself, on what it read.
     """
 
-    __slots__ = ("_id", "_is_held", "_is_open", "_listener", "_owned", "_receivers", "_sockets", "args", "call", "pid")
-
     def __init__(
         self, listener: int, id: int, pid: int, call: str, args: Sequence[int], receivers: Iterator[Receiver]
     ) -> None:
@@ -48,6 +46,8 @@ class Request:
         self._is_open, self._is_held = True, False
         self._owned: list[int] = []
         self._sockets: dict[int, socket.socket] = {}
+        self._strings: dict[int, str] = {}
+        self._folders: dict[int, str] = {}
 
     def integer(self, argument: int) -> int:
         """An argument that is a C `int`, such as a descriptor."""
@@ -58,11 +58,20 @@ class Request:
             raise failure(errno.EFAULT)
         return data
 
+    def write(self, address: int, data: bytes) -> None:
+        with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
+            if not self.is_waiting():  # The pid may be another process's by now.
+                raise failure(errno.ESRCH)
+            os.pwrite(memory.fileno(), data, address)
+
     def string(self, argument: int) -> str:
+        """Read once, so that every handler gets the same."""
+        if argument in self._strings:
+            return self._strings[argument]
         for size in (256, _MAX_PATH_BYTES):
             text, end, _ = self._read(self.args[argument], size).partition(b"\0")
             if end:
-                return os.fsdecode(text)
+                return self._strings.setdefault(argument, os.fsdecode(text))
         raise failure(errno.ENAMETOOLONG if len(text) == _MAX_PATH_BYTES else errno.EFAULT)
 
     def link(self, descriptor: int) -> str:
@@ -73,7 +82,9 @@ class Request:
         """Absolute, with the links and `..` that the caller wrote. An empty path gives the descriptor's own."""
         if (path := self.string(argument)).startswith("/"):
             return path
-        folder = os.readlink(self.link(AT_FDCWD if folder_argument is None else self.integer(folder_argument)))
+        descriptor = AT_FDCWD if folder_argument is None else self.integer(folder_argument)
+        if not (folder := self._folders.get(descriptor)):
+            folder = self._folders[descriptor] = os.readlink(self.link(descriptor))
         return f"{folder.rstrip('/')}/{path}" if path else folder
 
     def own(self, descriptor: int) -> int:
@@ -82,15 +93,18 @@ class Request:
         return descriptor
 
     def descriptor(self, argument: int) -> int:
-        """A copy, open until the call has been answered. Needs `Enforcement.copies_descriptors`."""
+        return self.copy(self.integer(argument))
+
+    def copy(self, descriptor: int) -> int:
+        """Of one of the caller's, open until the call has been answered. Needs `Enforcement.copies_descriptors`."""
         process = self.own(os.pidfd_open(linux.process_of(self.pid)))
-        copy = self.own(linux.call("syscall", NUMBERS["pidfd_getfd"], process, self.integer(argument), 0))
+        copy = self.own(linux.call("syscall", NUMBERS["pidfd_getfd"], process, descriptor, 0))
         if not self.is_waiting():  # The pid may be another process's by now.
             raise failure(errno.ESRCH)
         return copy
 
     def socket(self, argument: int = 0) -> socket.socket:
-        """Like `descriptor`, and the same copy for every handler. It shares `O_NONBLOCK` with the caller's."""
+        """Like `copy`, and the same copy for every handler. It shares `O_NONBLOCK` with the caller's."""
         if argument not in self._sockets:
             self._sockets[argument] = socket.socket(fileno=self.descriptor(argument))
         return self._sockets[argument]

@@ -45,7 +45,7 @@ class Rule(NamedTuple):
     call: str
     tests: tuple[Test, ...]
     error: int
-    """0 notifies the keeper."""
+    """0 notifies the keeper. With -1 the call succeeds and does nothing."""
 
     def matches(self, arguments: Sequence[int]) -> bool:
         return all((arguments[argument] & mask == value) == is_equal for argument, mask, value, is_equal in self.tests)
@@ -92,7 +92,7 @@ def install(rules: Iterable[Rule], *, listen: bool, is_guard: bool) -> int:
 def _compile(rules: Iterable[Rule], foreign: int) -> bytes:
     blocks: dict[str, bytes] = {}
     for rule in sorted(dict.fromkeys(rules), key=lambda rule: not rule.error):
-        code = _step(_RETURN, _ERRNO | rule.error if rule.error else _NOTIFY)
+        code = _step(_RETURN, _ERRNO | max(rule.error, 0) if rule.error else _NOTIFY)
         for argument, mask, value, is_equal in rule.tests:
             skips = (0, len(code) // 8) if is_equal else (len(code) // 8, 0)
             code = _step(_LOAD, _ARGUMENTS + 8 * argument) + _step(_AND, mask) + _step(_IF_EQUAL, value, *skips) + code

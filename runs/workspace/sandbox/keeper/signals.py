@@ -1,4 +1,4 @@
-"""Keeps signals inside the sandbox, where Landlock is too old to."""
+"""Lets a command signal its own run's processes and no others."""
 
 import errno
 import os
@@ -16,6 +16,8 @@ class Signals(Handler):
     name = "signals"
 
     def rules(self) -> list[Rule]:
+        if "signals" not in self.command.launch["stand_ins"]:
+            return notify("kill")  # Landlock would refuse one for another command of the run.
         return [
             *notify("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"),
             *refuse("pidfd_open pidfd_send_signal", error=errno.ENOSYS),
@@ -24,20 +26,20 @@ class Signals(Handler):
 
     def handle(self, request: Request) -> None:
         # The target is in a register, so the sender cannot change it after the check.
-        if error := _objection(request.integer(0)):
-            request.fail(error)
-
-
-def _objection(target: int) -> int:
-    if target < -1:
-        # A group cannot span sessions, and the sandbox's sessions hold nothing else.
-        for pid in linux.descendants():
-            with suppress(OSError):
-                if os.getpgid(pid) == -target:
-                    return 0
-        return errno.ESRCH
-    if target <= 0:
-        return errno.EPERM if target else 0
-    if not linux.parent_of(target):
-        return errno.ESRCH
-    return 0 if linux.is_descendant(target) else errno.EPERM
+        target = request.integer(0)
+        if target == 0 or (target > 0 and linux.is_descendant(target)):
+            return
+        if target < -1:  # A group cannot span sessions, and the sandbox's sessions hold nothing else.
+            reached = [pid for pid, status in linux.run_processes().items() if status.group == -target]
+        else:
+            reached = [target] if target in linux.run_processes() else []
+        if not reached or request.call != "kill":
+            if target != -1:
+                with suppress(PermissionError):
+                    os.kill(target, 0)  # Raises if there is no such process.
+            if request.call == "kill" and request.integer(1):
+                raise self.command.deny("signal", str(target), errno.EPERM)
+            request.fail(errno.EPERM)
+        elif not linux.is_descendant(reached[0]):
+            os.kill(target, request.integer(1))
+            request.succeed()

@@ -1,11 +1,16 @@
 import os
+import re
+import shlex
 import subprocess
+import sys
+from pathlib import Path
 
 import anyio
 import psutil
 import pytest
 
 from harness_site.auth.caller import HOME_CALLER, Permissions
+from harness_site.config import config
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Result, Session
 from runs.workspace import sandbox
@@ -76,6 +81,24 @@ async def until(condition):
 
 async def process_in(file):
     return psutil.Process(int(await until(lambda: file.exists() and file.read_text().strip())))
+
+
+def shell_id(text):
+    return re.search(r"sh_\w+", text)[0]
+
+
+def python(code):
+    return f"{shlex.quote(os.path.realpath(sys.executable))} -S -c {shlex.quote(code)}"
+
+
+@pytest.fixture
+def python_on_path(monkeypatch):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).resolve().parent}:{os.environ['PATH']}")
+
+
+@pytest.fixture(params=[None, 6, 1] if sys.platform == "linux" else [None])
+def each_kernel(request, monkeypatch):
+    monkeypatch.setattr(config, "max_sandbox_version", request.param)
 
 
 @pytest.fixture

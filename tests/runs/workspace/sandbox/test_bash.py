@@ -10,7 +10,7 @@ from harness_site.errors import Busy, Invalid, NotFound, TooLarge
 from runs.toolkit import truncate
 from runs.workspace import sandbox
 from runs.workspace.sandbox import shells
-from tests.runs.workspace.sandbox.conftest import git, process_in, repository, until, write
+from tests.runs.workspace.sandbox.conftest import git, process_in, repository, shell_id, until, write
 from tests.support.daemon import MODEL_KEY
 from tests.support.model_server import call, say
 
@@ -18,10 +18,6 @@ pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
 # On Linux the child also leaves its session and its parent, as a daemon does.
 CHILD = f"({'setsid ' * (sys.platform == 'linux')}sh -c 'echo $$ > pid; exec sleep 60' &)"
-
-
-def shell_id(text):
-    return re.search(r"sh_\w+", text)[0]
 
 
 async def test_output_comes_in_order_and_is_streamed(agent):

@@ -1,10 +1,8 @@
 import os
-import shlex
 import socket
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -15,27 +13,14 @@ from runs.models import Workspace
 from runs.toolkit import registry
 from runs.toolkit.tool import Call
 from runs.workspace import sandbox
-from runs.workspace.sandbox import machine, seatbelt
+from runs.workspace.sandbox import machine
+from runs.workspace.sandbox.keeper import seatbelt
 from runs.workspace.workspaces import WORKSPACES_TOPIC
-from tests.runs.workspace.sandbox.conftest import git, repository, write
+from tests.runs.workspace.sandbox.conftest import git, python, repository, write
 from tests.support.needs import need_program
 
-pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
+pytestmark = [pytest.mark.anyio, pytest.mark.django_db, pytest.mark.usefixtures("python_on_path")]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="about Landlock")
-
-
-def python(code):
-    return f"{shlex.quote(os.path.realpath(sys.executable))} -S -c {shlex.quote(code)}"
-
-
-@pytest.fixture(autouse=True)
-def python_on_path(monkeypatch):
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).resolve().parent}:{os.environ['PATH']}")
-
-
-@pytest.fixture(params=[None, 6, 4, 1] if sys.platform == "linux" else [None])
-def each_kernel(request, monkeypatch):
-    monkeypatch.setattr(config, "max_sandbox_version", request.param)
 
 
 @pytest.fixture

@@ -1,0 +1,81 @@
+"""Opens what a command's path means to that command, so that a guard judges and changes the very same file."""
+
+import errno
+import os
+from typing import NamedTuple
+
+from . import linux
+from .handler import Command
+from .request import AT_FDCWD, Request, failure
+
+_MAX_LINKS = 40
+
+
+class Opened(NamedTuple):
+    descriptor: int
+    """Opened with `O_PATH`, until the request has been answered."""
+    path: str
+    """Its real path as the command sees it, or a name such as `pipe:[12]`."""
+    status: os.stat_result
+
+    @property
+    def link(self) -> str:
+        """A path by which the keeper reaches this file, whatever is renamed meanwhile."""
+        return f"/proc/self/fd/{self.descriptor}"
+
+
+def open_descriptor(request: Request, descriptor: int) -> Opened:
+    try:
+        return _open(request, request.link(descriptor), 0)
+    except FileNotFoundError:
+        raise failure(errno.EBADF) from None
+
+
+def open_path(request: Request, path: str, folder: int = AT_FDCWD, *, follow: bool = True) -> Opened:
+    if not path:
+        raise failure(errno.ENOENT)
+    if not path.startswith("/"):
+        path = f"{os.readlink(request.link(folder)).rstrip('/')}/{path}"
+    root, flags = f"/proc/{request.pid}/root", 0 if follow else os.O_NOFOLLOW
+    try:
+        if (opened := _open(request, root + path, flags)).path == path:
+            return opened
+    except FileNotFoundError:
+        pass
+    # For the keeper, the kernel would follow an absolute link from the keeper's root, and /proc/self to the keeper.
+    return _open(request, root + _without_links(request, root, path, follow=follow), flags)
+
+
+def write_access(command: Command, request: Request, opened: Opened) -> str:
+    """As `Command.write_access`."""
+    if not (access := command.write_access(command.outside_path(opened.path))):
+        return ""
+    # A file of another mount namespace can have the same path.
+    there = os.lstat(f"/proc/{request.pid}/root{opened.path}")
+    return access if os.path.samestat(there, opened.status) and request.is_waiting() else ""
+
+
+def _open(request: Request, path: str, flags: int) -> Opened:
+    descriptor = request.own(os.open(path, os.O_PATH | flags))
+    return Opened(descriptor, os.readlink(f"/proc/self/fd/{descriptor}"), os.fstat(descriptor))
+
+
+def _without_links(request: Request, root: str, path: str, *, follow: bool) -> str:
+    done, left, links = "", path.split("/")[::-1], 0
+    while left:
+        name = left.pop()
+        if name in ("", "."):
+            done += "" if left else "/."
+        elif done == "/proc" and name in ("self", "thread-self"):
+            done = f"/proc/{linux.process_of(request.pid)}"
+        elif name == "..":
+            done = done.rpartition("/")[0]
+        elif not os.path.islink(f"{root}{done}/{name}") or (not left and (not follow or done.startswith("/proc/"))):
+            done += f"/{name}"
+        elif (links := links + 1) > _MAX_LINKS:
+            raise failure(errno.ELOOP)
+        else:
+            target = os.readlink(f"{root}{done}/{name}")
+            done = "" if target.startswith("/") else done
+            left += target.split("/")[::-1]
+    return done

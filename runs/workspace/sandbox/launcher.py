@@ -1,3 +1,0 @@
-from runs.workspace.sandbox.keeper.messages import Launch
-
-__all__ = ["Launch"]
