@@ -20,7 +20,7 @@ from runs.workspace.paths import Root
 from runs.workspace.sandbox.git_guard import GitGuard
 from runs.workspace.sandbox.layout import layout
 from runs.workspace.sandbox.process import Peer, Process
-from runs.workspace.sandbox.programs import start
+from runs.workspace.sandbox.programs import Setup, start
 
 KEPT_BYTES = 4 * MIB
 MAX_RUNNING = 16
@@ -146,10 +146,18 @@ class Shells:
         return notes
 
     async def start(
-        self, call: Call, command: str, *, timeout_seconds: float | None, unsandboxed: bool, is_own: bool = False
+        self,
+        call: Call,
+        command: str,
+        *,
+        timeout_seconds: float | None,
+        unsandboxed: bool,
+        is_own: bool = False,
+        extras: Setup | None = None,
     ) -> Shell:
         """A command that is Harness's own starts however many the model has left running."""
         shell = Shell(command, Stream(lambda text: call.session.output(call, text)), unsandboxed=unsandboxed)
+        extras = extras or {}
         async with self._starting:
             if not is_own:
                 self._make_room()
@@ -161,8 +169,8 @@ class Shells:
                 call.caller,
                 ["bash" if shutil.which("bash") else "sh", "-c", command],
                 stdout=shell.add,
-                write_paths=[self._temp],
-                variables={"TMPDIR": self._temp},
+                write_paths=[self._temp, *extras.get("write_paths", ())],
+                variables={"TMPDIR": self._temp, **extras.get("variables", {})},
                 unsandboxed=unsandboxed,
                 run=run_of(call),
                 peers=[peer for make in list(self.peers.values()) if (peer := await make(call, shell))],
@@ -171,9 +179,11 @@ class Shells:
             self._shells[shell.id] = shell
         return shell
 
-    async def run(self, call: Call, command: str, *, timeout_seconds: float) -> Outcome:
+    async def run(self, call: Call, command: str, *, timeout_seconds: float, extras: Setup | None = None) -> Outcome:
         """Run a command to its end as `bash` would. Nothing that it started outlives this call."""
-        shell = await self.start(call, command, timeout_seconds=timeout_seconds, unsandboxed=False, is_own=True)
+        shell = await self.start(
+            call, command, timeout_seconds=timeout_seconds, unsandboxed=False, is_own=True, extras=extras
+        )
         try:
             await shell.process.exited.wait()
         finally:
