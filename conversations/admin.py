@@ -1,8 +1,13 @@
 """Prices. Conversations are shown with their runs, in `runs.admin`."""
 
+from typing import Any
+
 from django.contrib import admin
+from django.http import HttpRequest
 
 from conversations.models import Price
+from conversations.own_prices import price_set
+from harness_site.db import transaction
 from harness_site.ui.base import HarnessAdmin
 
 
@@ -12,3 +17,8 @@ class PriceAdmin(HarnessAdmin):
     search_fields = ("model",)
     ordering = ("model",)
     about = "Harness knows the published prices. Add one for a model that it lacks, in dollars for a million tokens."
+
+    @transaction()
+    def store(self, request: HttpRequest, form: Any) -> Price:
+        Price.objects.filter(id=form.instance.id).update(model=form.cleaned_data["model"])  # It may be renamed.
+        return price_set(**form.cleaned_data)

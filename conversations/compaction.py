@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +10,9 @@ from conversations.history import history_append, history_window, with_summary
 from conversations.messages import Turn
 from conversations.models import Conversation, Message
 from conversations.prices import Pricing, pricing_get
-from conversations.providers import ContextOverflow, Model, ProviderError, Request, RequestRefused
+from conversations.providers import ContextOverflow, Model, OnLost, ProviderError, Request, RequestRefused
+from conversations.tokens import clip, text_tokens, tokens_estimate
+from conversations.tokens import tokens_used as tokens_used
 from harness_site.db import db, transaction
 from harness_site.errors import Invalid
 
@@ -23,8 +25,6 @@ SUMMARY = 0.1
 TASK = 0.15
 SUMMARY_INPUT = 0.6
 
-CHARACTERS_PER_TOKEN = 4
-IMAGE_TOKENS = 1500
 FEWEST_MESSAGES = 4
 SMALLEST_WINDOW = 1000
 
@@ -38,34 +38,30 @@ TASK_OPENING = "\n\nThe current task, in the user's words:\n\n"
 NO_SUMMARY = "No summary could be written, so this is the conversation so far, shortened.\n\n"
 
 
-def tokens_estimate(turn: Turn) -> int:
-    text = turn.content + "".join(call.name + call.arguments for call in turn.tool_calls)
-    # By bytes, since scripts that take more bytes take more tokens too.
-    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
-    return 4 + size // CHARACTERS_PER_TOKEN + IMAGE_TOKENS * len(turn.images)
+def is_nearly_full(turns: Sequence[Turn], context_window: int, start_tokens: int = 0) -> bool:
+    """Of the room that the system prompt and the tools leave, since no summary can shorten those."""
+    return tokens_used(turns, start_tokens) - start_tokens > NEARLY_FULL * room_of(context_window, start_tokens)
 
 
-def tokens_used(turns: Sequence[Turn]) -> int:
-    """The last size that the provider reported, and an estimate of what followed."""
-    total = 0
-    for turn in reversed(turns):
-        if turn.role == "assistant" and turn.usage:
-            return total + turn.usage.total_tokens
-        total += tokens_estimate(turn)
-    return total
-
-
-def is_nearly_full(turns: Sequence[Turn], context_window: int) -> bool:
-    return tokens_used(turns) > NEARLY_FULL * context_window
+def room_of(context_window: int, start_tokens: int) -> int:
+    return max(SMALLEST_WINDOW, context_window - start_tokens)
 
 
 async def compact(
-    conversation_id: str, model: Model, *, keep_from_step: int | None = None, summary: str = "", force: bool = False
+    conversation_id: str,
+    model: Model,
+    *,
+    keep_from_step: int | None = None,
+    summary: str = "",
+    force: bool = False,
+    room: int | None = None,
+    on_lost: OnLost | None = None,
 ) -> Turn | None:
     """Store a summary and return it, or None if the conversation is too short for that to change anything.
 
     `keep_from_step` is the position, from 0, of the first message to keep. `summary` is used instead of asking
-    the model. `force` says that the provider has refused the history as too long.
+    the model. `force` says that the provider has refused the history as too long. `room` is how many tokens of
+    the window are left for it.
     """
     if keep_from_step is not None and keep_from_step < 0:
         raise Invalid("keep_from_step is the position of the first message to keep, counted from 0.")
@@ -73,12 +69,13 @@ async def compact(
     previous, turns = await db(history_window, conversation_id)
     sent = with_summary(previous, turns)
     size = sum(map(tokens_estimate, sent))
-    must_shrink = force or is_nearly_full(sent, pricing.context_window)
+    room = room or pricing.context_window
+    must_shrink = force or is_nearly_full(sent, room)
     summary = summary.strip()
     if not sent or not (must_shrink or summary or keep_from_step is not None or len(sent) >= FEWEST_MESSAGES):
         return None
     # After a refusal the window is known to be smaller than the history, whatever the price list says.
-    window = max(SMALLEST_WINDOW, min(pricing.context_window, size)) if force else pricing.context_window
+    window = max(SMALLEST_WINDOW, min(room, size)) if force else room
     start = previous.covers if previous else 0
     turn = None
     while not turn:
@@ -92,11 +89,12 @@ async def compact(
         elif not covered or (covered == [previous] and not force):
             return None
         else:
-            turn = await _summarize_or_trim(model, covered, window, pricing, force=force, must_shrink=must_shrink)
+            summarize = _summarize(model, covered, window, pricing, on_lost)
+            turn = await _summarize_or_trim(summarize, covered, window, force=force, must_shrink=must_shrink)
             if not turn:
                 window = max(SMALLEST_WINDOW, min(window, size) // 2)
     if task := await db(_covered_task, conversation_id, start + cut):
-        turn = replace(turn, content=turn.content + TASK_OPENING + _clip(task, _characters(TASK, window)))
+        turn = replace(turn, content=turn.content + TASK_OPENING + clip(task, TASK * window))
     replies = sum(each.covered_replies + (each.role == "assistant") for each in covered)
     turn = replace(turn, covers=start + cut, covered_replies=replies)
     return turn if await db(_store, conversation_id, turn) else None
@@ -114,27 +112,28 @@ def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
 
 
 def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
-    """The nearest cut at or before this one that parts no call from its result, and keeps what awaits an answer."""
+    """The nearest cut at or before this one that parts no call from its result, and keeps what is still unread."""
     cut = max(0, min(cut, len(turns)))
     results = {turn.call_id: index for index, turn in enumerate(turns) if turn.role == "tool"}
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     last_reply = replies[-1] if replies else -1
-    if unread := [index for index in range(last_reply + 1, len(turns)) if turns[index].role in ("user", "note")]:
-        cut = min(cut, unread[-1])
+    if replies and turns[last_reply].tool_calls:
+        cut = min(cut, last_reply)
+    for role in ("user", "note"):
+        if unread := [index for index in range(last_reply + 1, len(turns)) if turns[index].role == role]:
+            cut = min(cut, unread[-1])
     for index in reversed(replies):
-        # A run may yet append the results of the last reply's calls.
-        missing = len(turns) if index == last_reply else index
-        if index < cut and any(results.get(call.id, missing) >= cut for call in turns[index].tool_calls):
+        if index < cut and any(results.get(call.id, index) >= cut for call in turns[index].tool_calls):
             cut = index
     return cut
 
 
 async def _summarize_or_trim(
-    model: Model, turns: Sequence[Turn], window: int, pricing: Pricing, *, force: bool, must_shrink: bool
+    summarize: Awaitable[Turn], turns: Sequence[Turn], window: int, *, force: bool, must_shrink: bool
 ) -> Turn | None:
     """None if the request was too long for the model, and a smaller window is left to try."""
     try:
-        return await _summarize(model, turns, window, pricing)
+        return await summarize
     except ProviderError as error:
         if isinstance(error, ContextOverflow) and window > SMALLEST_WINDOW:
             return None
@@ -145,47 +144,37 @@ async def _summarize_or_trim(
         return _trimmed(turns, window)
 
 
-async def _summarize(model: Model, turns: Sequence[Turn], window: int, pricing: Pricing) -> Turn:
+async def _summarize(
+    model: Model, turns: Sequence[Turn], window: int, pricing: Pricing, on_lost: OnLost | None
+) -> Turn:
     system = INSTRUCTIONS.format(words=min(1500, int(SUMMARY * window / 2)))
-    transcript = await asyncio.to_thread(_transcript, turns, _characters(SUMMARY_INPUT, window))
+    transcript = await asyncio.to_thread(_transcript, turns, SUMMARY_INPUT * window)
     # After a long transcript the instructions are far away, so the request is made again.
     prompt = Turn(role="user", content=f"{transcript}\n\nNow write the summary of that conversation.")
     request = Request(system, [prompt], (), is_summary=True)
-    reply = (await model.complete(request, lambda *_: None)).turn
+    reply = (await model.complete(request, lambda *_: None, on_lost)).turn
     if text := reply.content.strip():
-        turn = Turn(role="summary", content=OPENING + _clip(text, _characters(SUMMARY, window)))
+        turn = Turn(role="summary", content=OPENING + clip(text, SUMMARY * window))
     else:
         turn = _trimmed(turns, window)
-    return replace(turn, model=model.id, usage=reply.usage, cost_usd=pricing.cost(reply.usage))
+    return replace(turn, model=model.id, usage=reply.usage, estimate=reply.estimate, cost_usd=pricing.cost(reply.usage))
 
 
 def _trimmed(turns: Sequence[Turn], window: int) -> Turn:
-    return Turn(role="summary", content=NO_SUMMARY + _transcript(turns, _characters(SUMMARY, window)), is_error=True)
+    return Turn(role="summary", content=NO_SUMMARY + _transcript(turns, SUMMARY * window), is_error=True)
 
 
-def _transcript(turns: Sequence[Turn], characters: int) -> str:
+def _transcript(turns: Sequence[Turn], tokens: float) -> str:
     """The turns as text. The longest messages lose their middles first, and only then the whole does."""
     texts = [
-        "\n".join([turn.content, *(f"{call.name}({call.arguments})" for call in turn.tool_calls)]).strip()
+        (turn.role, "\n".join([turn.content, *(f"{call.name}({call.arguments})" for call in turn.tool_calls)]).strip())
         for turn in turns
+        if not turn.is_briefing
     ]
-    each = characters
-    while each > 400 and sum(min(len(text), each) + 30 for text in texts) > characters:
-        each = each * 3 // 4
-    parts = (f"<{turn.role}>\n{_clip(text, each)}\n</{turn.role}>" for turn, text in zip(turns, texts, strict=True))
-    return _clip("\n".join(parts), characters)
-
-
-def _characters(share: float, window: int) -> int:
-    return int(share * window * CHARACTERS_PER_TOKEN)
-
-
-def _clip(text: str, size: int) -> str:
-    data = text.encode(errors="replace")
-    if len(data) <= size:
-        return text
-    start, end = data[: size // 2].decode(errors="ignore"), data[len(data) - size // 2 :].decode(errors="ignore")
-    return f"{start}\n[{len(text) - len(start) - len(end)} characters left out]\n{end}"
+    sizes, each = [text_tokens(text) for _, text in texts], tokens
+    while each > 100 and sum(min(size, each) + 8 for size in sizes) > tokens:
+        each *= 0.75
+    return clip("\n".join(f"<{role}>\n{clip(text, each)}\n</{role}>" for role, text in texts), tokens)
 
 
 def _covered_task(conversation_id: str, covers: int) -> str:

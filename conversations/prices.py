@@ -1,4 +1,4 @@
-"""What a model costs and how much it can read: the owner's word first, then `genai-prices`."""
+"""What a model costs and how much it can read: from the owner, its server, or `genai-prices`."""
 
 import asyncio
 from contextlib import suppress
@@ -11,13 +11,22 @@ from cachetools import TTLCache
 
 from conversations.messages import Usage
 from conversations.models import Price
-from conversations.providers import Model, models_configured
+from conversations.own_prices import price_list
+from conversations.providers import Model, Serving, model_resolve, models_configured, serving_get
+from conversations.providers.endpoints import FAKE
+from harness_site import home
+from harness_site.config import config
 from harness_site.db import db
+from harness_site.errors import HarnessError
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, TieredPrices
 
-UNKNOWN_CONTEXT_WINDOW = 32_768
+# Where nobody says. A hosted model refuses what is too long, and a local server may drop a part without a word.
+HOSTED_CONTEXT_WINDOW = 200_000
+LOCAL_CONTEXT_WINDOW = 32_768
+HIGH_PRICE = Price(input_usd=15, output_usd=75, cache_read_usd=1.5, cache_write_usd=18.75)
+"""At which a hosted model that has no price counts toward the caps."""
 FAKE_PRICE = Price(input_usd=1, output_usd=2, context_window=200_000)
 
 _cache: TTLCache[str, "Pricing"] = TTLCache(256, ttl=3)
@@ -27,6 +36,7 @@ class Pricing(msgspec.Struct, frozen=True):
     context_window: int
     own: Price | None = None
     published: "ModelInfo | None" = None
+    is_local: bool = False
 
     @property
     def known(self) -> bool:
@@ -49,6 +59,12 @@ class Pricing(msgspec.Struct, frozen=True):
         rates = self.rates(usage.prompt_tokens)
         return round(sum(rates[kind] * count for kind, count in tokens.items()) / 1e6, 12) if rates else None
 
+    def counted(self, usage: Usage) -> float:
+        """What counts toward the caps: the cost, or without one a high price for all but a local model."""
+        if (cost := self.cost(usage)) is None and not self.is_local:
+            cost = Pricing(self.context_window, HIGH_PRICE).cost(usage)
+        return cost or 0
+
     def rates(self, prompt_tokens: int = 0) -> dict[str, float] | None:
         """Today's dollars for a million tokens of each kind. Some models charge more past a size of prompt."""
         kinds = ("input", "output", "cache_read", "cache_write")
@@ -69,23 +85,55 @@ def _tier(price: "Decimal | TieredPrices | None", prompt_tokens: int) -> Decimal
 
 
 async def pricing_get(model: Model) -> Pricing:
-    if (pricing := _cache.get(model.id)) is None:
-        own = await db(_own, model)
-        published = None if model.provider == "fake" else await asyncio.to_thread(_published, model)
-        window = (own and own.context_window) or (published and published.context_window) or UNKNOWN_CONTEXT_WINDOW
-        pricing = _cache[model.id] = Pricing(window, own if own and own.input_usd is not None else None, published)
+    if pricing := _cache.get(model.id):
+        return pricing
+    own, endpoint = await db(_own, model), model.endpoint
+    if endpoint is FAKE:
+        published, serving, setting = None, Serving(), None
+    else:
+        published = await asyncio.to_thread(_published, model)
+        setting = config.context_window if _is_default(model) else None
+        is_listed = published and published.context_window and not (endpoint.is_moved or setting)
+        serving = Serving() if is_listed else await serving_get(model)
+    is_local = _is_local(model, serving)
+    if is_local and serving.is_local_server:
+        published = None  # A hosted model of the same name has another price and another window.
+    window = (own and own.context_window) or serving.window or setting or (published and published.context_window)
+    assumed = LOCAL_CONTEXT_WINDOW if is_local else HOSTED_CONTEXT_WINDOW
+    pricing = Pricing(window or assumed, own if own and own.input_usd is not None else None, published, is_local)
+    if not serving.awaits_loading:
+        _cache[model.id] = pricing
     return pricing
 
 
 def is_priced(model: Model) -> bool:
-    """ORM code."""
-    return bool(((own := _own(model)) and own.input_usd is not None) or _published(model))
+    """Whether a cost cap would be held to the model's real price. ORM code."""
+    own = _own(model)
+    return bool((own and own.input_usd is not None) or _is_local(model, Serving()) or _published(model))
+
+
+def price_command(model: Model) -> str:
+    return home.command("price", "set", model.name, "--input", "USD", "--output", "USD")
+
+
+def _is_default(model: Model) -> bool:
+    with suppress(HarnessError):
+        return model_resolve().id == model.id
+    return False
+
+
+def _is_local(model: Model, serving: Serving) -> bool:
+    """A gateway to paid models may be on this machine too, so a server that takes a key must say what it is."""
+    endpoint = model.endpoint
+    if model.quirks.is_hosted or endpoint.is_local:
+        return not model.quirks.is_hosted
+    return endpoint.is_nearby and (serving.is_local_server or (endpoint.is_generic and not endpoint.key))
 
 
 def _own(model: Model) -> Price | None:
-    names = (model.id, model.remote_name)
+    names = (model.id, model.name, model.remote_name)
     prices = {price.model: price for price in Price.objects.filter(model__in=names)}
-    return prices.get(names[0]) or prices.get(names[1]) or (FAKE_PRICE if model.provider == "fake" else None)
+    return next((prices[name] for name in names if name in prices), FAKE_PRICE if model.endpoint is FAKE else None)
 
 
 def _published(model: Model) -> "ModelInfo | None":
@@ -93,7 +141,7 @@ def _published(model: Model) -> "ModelInfo | None":
 
     name, endpoint = model.remote_name, model.endpoint
     if endpoint.is_local:
-        return None  # A hosted model of the same name has another price and another window.
+        return None
     searches: list[tuple[str, str | None, str | None]] = [(name, endpoint.price_list or endpoint.name, None)]
     if endpoint.is_moved:
         searches = [(name, None, endpoint.url), *searches, (name, None, None), (name.rpartition("/")[2], None, None)]
@@ -114,9 +162,8 @@ class ModelEntry(msgspec.Struct, frozen=True):
 
 async def model_list() -> list[ModelEntry]:
     """The default model, those that the owner has priced, and a usual one of each provider that has a key."""
-    priced = await db(lambda: list(Price.objects.order_by("model").values_list("model", flat=True)))
     entries = []
-    for model, is_default in models_configured(priced):
+    for model, is_default in models_configured(price.model for price in await db(price_list)):
         pricing = await pricing_get(model)
         entries.append(ModelEntry(model.name, model.provider, is_default, pricing.context_window, pricing.rates()))
     return entries

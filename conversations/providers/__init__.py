@@ -3,6 +3,7 @@
 from conversations.providers.base import (
     ContextOverflow,
     OnDelta,
+    OnLost,
     ProviderError,
     Reply,
     Request,
@@ -12,27 +13,34 @@ from conversations.providers.base import (
 )
 from conversations.providers.chat import ChatWire
 from conversations.providers.endpoints import Endpoint, endpoint_add
+from conversations.providers.failures import Failure
 from conversations.providers.messages import MessagesWire
 from conversations.providers.model import Model
-from conversations.providers.resolve import model_resolve, models_configured, warm_up
+from conversations.providers.resolve import model_name_check, model_resolve, models_configured, warm_up
 from conversations.providers.responses import ResponsesWire
+from conversations.providers.serving import Serving, serving_get
 
 __all__ = [
     "ChatWire",
     "ContextOverflow",
     "Endpoint",
+    "Failure",
     "MessagesWire",
     "Model",
     "OnDelta",
+    "OnLost",
     "ProviderError",
     "Reply",
     "Request",
     "RequestRefused",
     "ResponsesWire",
+    "Serving",
     "ToolSpec",
     "Wire",
     "endpoint_add",
+    "model_name_check",
     "model_resolve",
     "models_configured",
+    "serving_get",
     "warm_up",
 ]

@@ -1,26 +1,32 @@
 """What goes to a model and what comes back, on any wire."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
+from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
+from conversations.tokens import text_tokens, tokens_estimate
 from harness_site.errors import HarnessError
 from harness_site.text import Json, json_decode, json_text, new_id
 
 DeltaKind = Literal["text", "thinking"]
 OnDelta = Callable[[DeltaKind, str, int], None]
 """Takes the kind of text, the text and the attempt, from 1. A later attempt replaces all that the earlier ones sent."""
+OnLost = Callable[[Turn], Awaitable[None]]
+"""Takes an attempt that gave no reply and may be charged for, as an empty turn. It may raise, to end the attempts."""
 
 
 class ToolSpec(msgspec.Struct, frozen=True):
     name: str
     description: str
     schema: Json
+    is_found: bool = False
+    """It is offered from the message on whose `found` names it, so that what was sent before stays the same."""
 
     @property
     def parameters(self) -> Json:
@@ -38,11 +44,24 @@ class Request(msgspec.Struct, frozen=True):
     """The same for requests that share a prefix, so that they reach the same cache."""
     is_summary: bool = False
 
+    @property
+    def start_tokens(self) -> int:
+        """An estimate of what comes before the turns."""
+        return text_tokens(self.system) + text_tokens(json_text(self.tools))
+
+    @property
+    def tokens(self) -> int:
+        return self.start_tokens + sum(map(tokens_estimate, self.turns))
+
 
 class Reply(msgspec.Struct, frozen=True):
     turn: Turn
     cut_off: bool
     """It ended at the token limit."""
+    bad_call: str = ""
+    """Why the provider could not read the tool call that the model wrote."""
+    effort: str | None = None
+    """The `reasoning_effort` that the model took, which is the nearest one that it has."""
 
 
 class ProviderError(HarnessError):
@@ -57,38 +76,9 @@ class RequestRefused(ProviderError):
 class ContextOverflow(RequestRefused):
     code = "context_overflow"
 
-
-class Failure(Exception):
-    """One attempt's failure, in the provider's words. It may quote the key, so it never leaves this package."""
-
-    def __init__(
-        self,
-        kind: Literal["refused", "unreachable", "broken"],
-        message: str,
-        *,
-        status: int = 0,
-        code: str = "",
-        retry_after: float = 0,
-    ) -> None:
+    def __init__(self, message: str, token_limit: int | None) -> None:
         super().__init__(message)
-        self.kind, self.message, self.status, self.code, self.retry_after = kind, message, status, code, retry_after
-
-    @classmethod
-    def filtered(cls) -> "Failure":
-        return cls("refused", "its content filter stopped the reply", status=200, code="content_filter")
-
-    @classmethod
-    def of(cls, body: Any, status: int = 0, retry_after: float = 0) -> "Failure":
-        """From an error's JSON, in any of the shapes in use. An error inside a stream has no status."""
-        error = body[0] if isinstance(body, list) and body else body
-        error = error.get("error") or error if isinstance(error, dict) else error
-        if not isinstance(error, dict):
-            return cls("refused" if status else "broken", str(error), status=status, retry_after=retry_after)
-        code = f"{error.get('type') or ''} {error.get('code') or ''}"
-        if not status:
-            status = error["code"] if isinstance(error.get("code"), int) else 400 if "invalid" in code else 503
-        message = str(error.get("message") or error.get("detail") or json_text(error))
-        return cls("refused", message, status=status, code=code, retry_after=retry_after)
+        self.token_limit = token_limit
 
 
 class Wire(ABC):
@@ -96,11 +86,17 @@ class Wire(ABC):
 
     sdk: ClassVar[Literal["openai", "anthropic"]]
     path: ClassVar[str]
+    adds_tools: ClassVar[bool] = False
+    """It can offer a tool from a place in the history on."""
 
-    def __init__(self, quirks: Quirks, emit: Callable[[DeltaKind, str], None]) -> None:
-        self.quirks, self.emit = quirks, emit
+    def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:
+        self.quirks, self._on_delta, self._attempt = quirks, on_delta, attempt
         self.usage: Usage | None = None
         self.ended = self.cut_off = False
+        self.characters = 0
+        """Of text, thinking and arguments, so far."""
+        self.failure: Failure | None = None
+        """Why the reply cannot be used. The stream is read to its end all the same, since the usage comes last."""
 
     @abstractmethod
     def body(self, model: str, request: Request) -> Json: ...
@@ -111,6 +107,10 @@ class Wire(ABC):
 
     @abstractmethod
     def turn(self) -> Turn: ...
+
+    def emit(self, kind: DeltaKind, text: str) -> None:
+        self.characters += len(text)
+        self._on_delta(kind, text, self._attempt)
 
     def call(self, name: str, arguments: str) -> ToolCall:
         if "\\u" in arguments:

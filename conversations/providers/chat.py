@@ -1,12 +1,13 @@
 """OpenAI's Chat Completions, as the many compatible servers really speak it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from conversations.messages import Image, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
+from conversations.providers.base import OnDelta, Request, Wire, replayed
+from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
 from harness_site.text import Json, json_decode, json_text
 
@@ -37,6 +38,8 @@ class _Choice(msgspec.Struct):
     message: _Delta | None = None
     """The whole reply, from a server that does not stream."""
     finish_reason: str | None = None
+    error: Any = None
+    """OpenRouter's, for a reply that failed after it began."""
 
 
 class _CacheDetails(msgspec.Struct):
@@ -54,9 +57,15 @@ class _Usage(msgspec.Struct):
     is_byok: bool | None = None
 
 
+class _Groq(msgspec.Struct):
+    usage: _Usage | None = None
+    error: str | None = None
+
+
 class _Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    x_groq: _Groq | None = None
     error: Any = None
 
 
@@ -72,10 +81,10 @@ class ChatWire(Wire):
     sdk = "openai"
     path = "/chat/completions"
 
-    def __init__(self, quirks: Quirks, emit: Callable[[DeltaKind, str], None]) -> None:
-        super().__init__(quirks, emit)
+    def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:
+        super().__init__(quirks, on_delta, attempt)
         self.text: list[str] = []
-        self.reasoning: list[str] = []
+        self.reasoning: dict[str, list[str]] = {"reasoning_content": [], "reasoning": []}
         self.details: list[Json] = []
         self.calls: list[_Call] = []
 
@@ -138,26 +147,34 @@ class ChatWire(Wire):
         chunk = msgspec.convert(json_decode(data), _Chunk, strict=False)
         if chunk.error:
             raise Failure.of(chunk.error)
-        if chunk.usage:
-            self.usage = _usage(chunk.usage, self.quirks) or self.usage
+        if chunk.x_groq and chunk.x_groq.error:
+            raise Failure("refused", f"it stopped with {chunk.x_groq.error}", status=503)
+        if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.usage):
+            self.usage = _usage(usage, self.quirks) or self.usage
         for choice in chunk.choices or ():
+            if choice.error:
+                raise Failure.of(choice.error)
             if choice.delta:
                 self._read(choice.delta)
             elif choice.message and not (self.text or self.calls):
                 self._read(choice.message)
                 self.ended = True
-            if choice.finish_reason in ("error", "insufficient_system_resource"):
-                raise Failure("refused", f"it stopped with {choice.finish_reason}", status=503)
-            if choice.finish_reason == "content_filter":
-                raise Failure.filtered()
             if choice.finish_reason:
-                # Some servers send no [DONE].
-                self.ended, self.cut_off = True, choice.finish_reason == "length"
+                self._finish(choice.finish_reason)
         return False
+
+    def _finish(self, reason: str) -> None:
+        self.ended, self.cut_off = True, reason == "length"  # Some servers send no [DONE].
+        # Gemini adds its own reason after a colon.
+        kind, _, detail = reason.partition(": ")
+        if kind == "content_filter":
+            self.failure = Failure.filtered(detail)
+        elif kind in ("error", "insufficient_system_resource", "function_call_filter"):
+            self.failure = Failure("refused", f"it stopped with {reason}", status=503)
 
     def _read(self, delta: _Delta) -> None:
         if thinking := delta.reasoning_content or delta.reasoning:
-            self.reasoning.append(delta.reasoning_content or "")
+            self.reasoning["reasoning_content" if delta.reasoning_content else "reasoning"].append(thinking)
             self.emit("thinking", thinking)
         if text := delta.content or delta.refusal:
             if not isinstance(text, str):
@@ -174,6 +191,7 @@ class ChatWire(Wire):
             if function.arguments is not None:
                 arguments = function.arguments
                 call.arguments.append(arguments if isinstance(arguments, str) else json_text(arguments))
+                self.characters += len(call.arguments[-1])
             if fragment.extra_content:
                 call.extra = {"extra_content": fragment.extra_content}
 
@@ -191,9 +209,11 @@ class ChatWire(Wire):
         return self.calls[-1]
 
     def turn(self) -> Turn:
-        fields = {"reasoning_content": "".join(self.reasoning), "reasoning_details": _joined(self.details)}
+        fields: Json = {name: "".join(pieces) for name, pieces in self.reasoning.items()}
+        if self.details:  # These hold the same text, with its signatures.
+            fields |= {"reasoning": "", "reasoning_details": _joined(self.details)}
         replay: Json = {}
-        if message := {name: fields[name] for name in self.quirks.replayed_fields if fields[name]}:
+        if message := {name: fields[name] for name in self.quirks.replayed_fields if fields.get(name)}:
             replay["message"] = message
         if any(call.extra for call in self.calls):
             replay["calls"] = [call.extra for call in self.calls]

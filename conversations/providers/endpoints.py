@@ -1,9 +1,12 @@
 """The places that serve models. A new compatible one is a row here, or a plugin's call to `endpoint_add`."""
 
 import functools
+import ipaddress
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 import msgspec
 from django.utils.module_loading import autodiscover_modules
@@ -45,14 +48,27 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     @property
     def is_moved(self) -> bool:
-        return bool(os.environ.get(self.url_variable, "").strip())
+        return self.url != self.default_url
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether it stands for any server that speaks its wire, and not for one company's service."""
+        return self.url_variable in (OPENAI.url_variable, ANTHROPIC.url_variable)
+
+    @property
+    def is_nearby(self) -> bool:
+        """Whether its address is on this machine or a private network, as far as the address itself shows."""
+        host = urlsplit(self.url).hostname or ""
+        with suppress(ValueError):
+            return not ipaddress.ip_address(host).is_global
+        return "." not in host or host.endswith((".localhost", ".local", ".internal", ".lan", ".home.arpa", ".ts.net"))
 
     @property
     def is_configured(self) -> bool:
         return bool(self.key) or self.is_moved or self.is_local
 
 
-OPENAI = Endpoint("openai", "https://api.openai.com/v1", ResponsesWire, "gpt-4.1-mini")
+OPENAI = Endpoint("openai", "https://api.openai.com/v1", ResponsesWire, "gpt-6.2-sol")
 # What `openai` means once OPENAI_BASE_URL is set: every compatible server speaks Chat Completions.
 COMPATIBLE = msgspec.structs.replace(OPENAI, wire=ChatWire)
 ANTHROPIC = Endpoint("anthropic", "https://api.anthropic.com", MessagesWire, "claude-sonnet-5-6")

@@ -1,12 +1,13 @@
 """Anthropic's Messages, with prompt caching and thinking."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
+from conversations.providers.base import OnDelta, Request, Wire, replayed
+from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
 from harness_site.text import Json, json_decode, json_text
 
@@ -33,6 +34,7 @@ class _Delta(msgspec.Struct):
     signature: str = ""
     partial_json: str = ""
     stop_reason: str | None = None
+    stop_details: Json | None = None
 
 
 class _Usage(msgspec.Struct, omit_defaults=True):
@@ -58,14 +60,15 @@ class _Event(msgspec.Struct):
 class MessagesWire(Wire):
     sdk = "anthropic"
     path = "/v1/messages"
+    adds_tools = True
 
-    def __init__(self, quirks: Quirks, emit: Callable[[DeltaKind, str], None]) -> None:
-        super().__init__(quirks, emit)
+    def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:
+        super().__init__(quirks, on_delta, attempt)
         self.blocks: dict[int, tuple[_Block, list[str]]] = {}
         self.counts: dict[str, int] = {}
 
     def body(self, model: str, request: Request) -> Json:
-        messages = _messages(request.turns)
+        messages = _messages(request.turns, {tool.name for tool in request.tools if tool.is_found})
         # The last mark writes the cache; the one before finds the previous request's, however many blocks lie between.
         for message in [] if request.is_summary else messages[-1:-4:-2]:
             message["content"][-1] = message["content"][-1] | _CACHED
@@ -75,6 +78,7 @@ class MessagesWire(Wire):
         if request.tools:
             body["tools"] = [
                 {"name": tool.name, "description": tool.description, "input_schema": _input_schema(tool.parameters)}
+                | ({"defer_loading": True} if tool.is_found else {})
                 for tool in request.tools
             ]
         return body | self._thinking(request.reasoning_effort, messages)
@@ -108,6 +112,7 @@ class MessagesWire(Wire):
             block, pieces = self.blocks[event.index]
             pieces.append(delta.text or delta.thinking or delta.partial_json)
             block.signature += delta.signature
+            self.characters += len(delta.partial_json)
             if delta.text or delta.thinking:
                 self.emit("text" if delta.text else "thinking", pieces[-1])
         elif event.type == "content_block_start" and event.content_block:
@@ -117,7 +122,7 @@ class MessagesWire(Wire):
         elif event.type == "message_delta" and delta:
             self._count(event.usage)
             if delta.stop_reason == "refusal":
-                raise Failure.filtered()
+                self.failure = Failure.filtered((delta.stop_details or {}).get("explanation"))
             self.cut_off = delta.stop_reason in ("max_tokens", "model_context_window_exceeded")
         elif event.type == "message_stop":
             self.ended = True
@@ -173,17 +178,17 @@ def _input_schema(schema: Json) -> Json:
     }
 
 
-def _messages(turns: Sequence[Turn]) -> list[Json]:
+def _messages(turns: Sequence[Turn], found: Container[str]) -> list[Json]:
     messages: list[Json] = []
     for turn in turns:
         role = "assistant" if turn.role == "assistant" else "user"
         if not messages or messages[-1]["role"] != role:
             messages.append({"role": role, "content": []})
-        messages[-1]["content"] += _blocks(turn)
+        messages[-1]["content"] += _blocks(turn, found)
     return messages
 
 
-def _blocks(turn: Turn) -> list[Json]:
+def _blocks(turn: Turn, found: Container[str]) -> list[Json]:
     if own := replayed(turn, "messages"):
         calls = iter(turn.tool_calls)
         return [_call(next(calls)) if block["type"] == "tool_use" else block for block in own]
@@ -193,6 +198,8 @@ def _blocks(turn: Turn) -> list[Json]:
             {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.data}}
         )
     if turn.role == "tool":
+        # The API puts each tool's definition in place of its reference, and refuses other content beside one.
+        blocks = [{"type": "tool_reference", "tool_name": name} for name in turn.found if name in found] or blocks
         return [{"type": "tool_result", "tool_use_id": turn.call_id, "content": blocks, "is_error": turn.is_error}]
     return blocks + [_call(call) for call in turn.tool_calls]
 

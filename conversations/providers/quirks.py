@@ -9,19 +9,25 @@ import msgspec
 class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     images: bool = True
     """False where it is known not to take them. Otherwise a refusal shows it."""
+    reasons: bool = True
+    """False where asking for an effort, or for its encrypted reasoning, is a 400."""
+    refused_efforts: tuple[str, ...] = ()
+    binds_thinking: bool = False
+    """Its thinking is refused once the system prompt, the tools or an earlier message has changed."""
+    adds_tools: bool = False
+    """It takes a tool that is added in the history, if its wire can do that."""
+    is_hosted: bool = False
+    """A local server passes its requests on to a paid service."""
     extra_body: dict[str, Any] = {}
 
     # Chat Completions
-    replayed_fields: tuple[str, ...] = ("reasoning_content", "reasoning_details")
+    replayed_fields: tuple[str, ...] = ("reasoning_content", "reasoning", "reasoning_details")
     """The fields of a reply that go back to the model that wrote them."""
     reports_cost: bool = False
     """`usage.cost` is what it charged, in US dollars."""
     message_stand_in: dict[str, Any] = {}
     call_stand_in: dict[str, Any] = {}
     """What it demands on an assistant message, or on its first call, when another model wrote it."""
-
-    # Responses
-    encrypted_reasoning: bool = True
 
     # Messages
     max_output_tokens: int = 32_000
@@ -31,9 +37,9 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
 
 # Each pattern is searched for in `provider/name`. Later rows win.
 _ROWS: list[tuple[str, dict[str, Any]]] = [
-    (r"^deepseek/|gpt-3\.5|gpt-oss|/o[13]-mini", {"images": False}),
-    # Asking a model that does not reason for its encrypted reasoning is a 400.
-    (r"/(ft:|chat)?gpt-[34]|-chat-latest", {"encrypted_reasoning": False}),
+    (r"^deepseek/(?!.*(flash|vision))|gpt-3\.5|gpt-oss|/o[13]-mini", {"images": False}),
+    (r"/(ft:|chat)?gpt-[34]|-chat-latest", {"reasons": False}),
+    (r"^openai(-responses)?/gpt-(5\.[4-9]|[6-9])", {"adds_tools": True}),
     # In thinking mode, a message with calls and no `reasoning_content` is a 400.
     (r"^deepseek/", {"message_stand_in": {"reasoning_content": ""}}),
     # It refuses message fields that it does not know.
@@ -43,10 +49,14 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         r"^gemini/",
         {"call_stand_in": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
     ),
+    (r"[:-]cloud$", {"is_hosted": True}),  # Ollama's.
     (r"^openrouter/", {"reports_cost": True}),
     # Claude caches only on request, through OpenRouter too.
     (r"^openrouter/anthropic/", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),
     (r"claude-(3-7|[a-z]+-4(-[015]\b|-20|$))", {"thinking_budget": True}),
+    (r"^anthropic/.*claude-[a-z]+-(4-[5-9]\b|[5-9])", {"adds_tools": True}),
+    # These think unless they are told how little, so no effort at all would be more than a low one.
+    (r"claude-[a-z]+-(5[-.][1-9]\b|[6-9])", {"binds_thinking": True, "refused_efforts": ("none",)}),
     (r"claude-3-5", {"max_output_tokens": 8192}),
 ]
 

@@ -14,15 +14,15 @@ from harness_site import home
 from harness_site.config import config
 from harness_site.errors import HarnessError, Invalid, Unavailable
 
-_NAME = re.compile(r"[^\s\0]{1,200}")
+_NAME = re.compile(r"[^\s\0\ud800-\udfff]{1,200}")
 _URL = re.compile(r"https?://([^\s/@\[\]]+@)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/\S*)?")
 
 
 def model_resolve(name: str = "") -> Model:
     """The model of that name, or the default one. Contacts nothing."""
     name = name.strip() or config.model
-    if name and not _NAME.fullmatch(name):
-        raise Invalid("A model is written name or provider/name, in at most 200 characters and without spaces.")
+    if name:
+        model_name_check(name)
     if config.provider.lower() == FAKE.name or name == FAKE.name:
         return FakeModel(name or FAKE.name, FAKE, name or FAKE.name)
     name = name or _default_name()
@@ -34,6 +34,11 @@ def model_resolve(name: str = "") -> Model:
     if not (endpoint.key.isascii() and endpoint.key.isprintable()):
         raise _not_configured(f"{endpoint.key_variable} holds a character that no key has")
     return Model(name, COMPATIBLE if endpoint is OPENAI and OPENAI.is_moved else endpoint, remote_name)
+
+
+def model_name_check(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise Invalid("A model is written name or provider/name, in at most 200 characters and without spaces.")
 
 
 def _not_configured(problem: str) -> Unavailable:
@@ -100,5 +105,5 @@ async def warm_up() -> None:
     with suppress(HarnessError):
         model = model_resolve()
         if model.endpoint is not FAKE:
-            await client_for(model.endpoint, model.endpoint.wire.sdk)
+            await client_for(model.endpoint)
             await asyncio.to_thread(importlib.import_module, "genai_prices.data")

@@ -1,13 +1,14 @@
 """OpenAI's Responses. Nothing is stored there: reasoning comes back encrypted, and is sent again."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import DeltaKind, Failure, Request, Wire, replayed
+from conversations.providers.base import DeltaKind, OnDelta, Request, ToolSpec, Wire, replayed
+from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
 from harness_site.text import Json, json_decode
 
@@ -59,9 +60,10 @@ class _Item(msgspec.Struct):
 class ResponsesWire(Wire):
     sdk = "openai"
     path = "/responses"
+    adds_tools = True
 
-    def __init__(self, quirks: Quirks, emit: Callable[[DeltaKind, str], None]) -> None:
-        super().__init__(quirks, emit)
+    def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:
+        super().__init__(quirks, on_delta, attempt)
         self.items: list[Json] = []
         self.parsed: list[_Item] = []
 
@@ -69,22 +71,12 @@ class ResponsesWire(Wire):
         body: Json = {
             "model": model,
             "instructions": request.system or None,
-            "input": [item for turn in request.turns for item in _items(turn)],
-            # Strict mode, the default here, would make every optional argument required.
-            "tools": [
-                {
-                    "type": "function",
-                    "name": t.name,
-                    "description": t.description,
-                    "parameters": t.parameters,
-                    "strict": False,
-                }
-                for t in request.tools
-            ],
+            "input": list(_input(request)),
+            "tools": [_tool(tool) for tool in request.tools if not tool.is_found],
             "stream": True,
             "store": False,
         }
-        if self.quirks.encrypted_reasoning:
+        if self.quirks.reasons:
             body["include"] = ["reasoning.encrypted_content"]
         if request.reasoning_effort:
             body["reasoning"] = {"effort": request.reasoning_effort}
@@ -97,6 +89,8 @@ class ResponsesWire(Wire):
         event = msgspec.convert(raw, _Event)
         if kind := _DELTAS.get(event.type):
             self.emit(kind, str(event.delta or ""))
+        elif event.type == "response.function_call_arguments.delta":
+            self.characters += len(str(event.delta))
         elif event.type == "response.output_item.done" and event.item:
             self.items.append(event.item)
         elif event.type == "error":
@@ -110,7 +104,7 @@ class ResponsesWire(Wire):
 
     def _end(self, response: _Response) -> None:
         if (response.incomplete_details or {}).get("reason") == "content_filter":
-            raise Failure.filtered()
+            self.failure = Failure.filtered()
         self.items = response.output or self.items
         self.parsed = msgspec.convert(self.items, list[_Item])
         if usage := response.usage:
@@ -135,6 +129,24 @@ class ResponsesWire(Wire):
             tool_calls=tuple(self.call(i.name, i.arguments) for i in self.parsed if i.type == "function_call"),
             replay={"responses": replay} if any(i["type"] == "reasoning" or i.get("phase") for i in replay) else None,
         )
+
+
+def _tool(tool: ToolSpec) -> Json:
+    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    # Strict mode, the default here, would make every optional argument required.
+    return {"type": "function", **described, "strict": False}
+
+
+def _input(request: Request) -> Iterator[Json]:
+    waiting = {tool.name: tool for tool in request.tools if tool.is_found}
+    added: set[str] = set()
+    for turn in request.turns:
+        for item in _items(turn):
+            # An added tool is in a namespace of its own name, and a call is refused without that.
+            yield item | {"namespace": item["name"]} if item.get("name") in added else item
+        if tools := [waiting.pop(name) for name in turn.found if name in waiting]:
+            added.update(tool.name for tool in tools)
+            yield {"type": "additional_tools", "role": "developer", "tools": list(map(_tool, tools))}
 
 
 def _items(turn: Turn) -> Iterator[Json]:

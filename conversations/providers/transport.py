@@ -14,13 +14,15 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-from conversations.providers.base import Failure, ProviderError
+from conversations.providers.base import ProviderError
 from conversations.providers.endpoints import OPENAI, Endpoint
+from conversations.providers.failures import Failure
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import json_decode
 
 CONNECT_SECONDS = 10
+GET_SECONDS = 5
 DRAIN_SECONDS = 0.5
 # Long enough for most tool calls, so that the next turn needs no new handshake.
 KEEP_ALIVE_SECONDS = 60
@@ -30,10 +32,10 @@ MAX_REPLY_BYTES = 128 * 1024 * 1024
 class Client:
     """One endpoint's SDK client and its open connections. Making one is slow, and is done in a thread."""
 
-    def __init__(self, endpoint: Endpoint, sdk_name: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         import httpx2
 
-        self.sdk = importlib.import_module(sdk_name)
+        self.sdk = importlib.import_module(endpoint.wire.sdk)
         self.has_answered = False
         limits = httpx2.Limits(
             max_connections=None,
@@ -50,12 +52,23 @@ class Client:
             "timeout": httpx2.Timeout(config.model_idle_seconds, connect=CONNECT_SECONDS),
             "http_client": httpx2.AsyncClient(limits=limits, transport=direct),
         }
-        if sdk_name == "anthropic":
+        if endpoint.wire.sdk == "anthropic":
             self.api = self.sdk.AsyncAnthropic(**options)
         elif endpoint.key_variable == OPENAI.key_variable:
             self.api = self.sdk.AsyncOpenAI(**options)
         else:
             self.api = self.sdk.AsyncOpenAI(**options, default_headers=dict.fromkeys(_openai_headers(), self.sdk.omit))
+
+    async def get(self, url: str, *, key_header: str = "") -> Any:
+        """The JSON at one of the endpoint's URLs, or None if there is none to be had."""
+        import httpx2
+
+        headers = {"Authorization": self.sdk.omit, key_header: self.api.api_key} if key_header else {}
+        with suppress(self.sdk.APIError, HarnessError, TimeoutError):
+            async with asyncio.timeout(GET_SECONDS):
+                response = await self.api.get(url, cast_to=httpx2.Response, options={"headers": headers})
+            return json_decode(response.content)
+        return None
 
     async def stream(self, path: str, body: bytes, feed: Callable[[bytes], bool]) -> None:
         """`feed` takes each event, and says whether it was the last."""
@@ -161,20 +174,20 @@ _Key = tuple[asyncio.AbstractEventLoop, str, str, str]
 _clients: dict[_Key, tuple["asyncio.Future[Client]", AsyncGenerator[Client, None]]] = {}
 
 
-async def client_for(endpoint: Endpoint, sdk_name: str) -> Client:
+async def client_for(endpoint: Endpoint) -> Client:
     key = (asyncio.get_running_loop(), endpoint.name, endpoint.url, endpoint.key)
     if key not in _clients:
-        life = _life(key, endpoint, sdk_name)
+        life = _life(key, endpoint)
         _clients[key] = asyncio.ensure_future(anext(life)), life
     # Shielded, since a run that is cancelled must not cancel the others' client.
     return await asyncio.shield(_clients[key][0])
 
 
-async def _life(key: _Key, endpoint: Endpoint, sdk_name: str) -> AsyncGenerator[Client, None]:
+async def _life(key: _Key, endpoint: Endpoint) -> AsyncGenerator[Client, None]:
     """Connections belong to one event loop. A loop closes its generators as it ends, and so this client."""
     try:
         try:
-            client = await asyncio.to_thread(Client, endpoint, sdk_name)
+            client = await asyncio.to_thread(Client, endpoint)
         except Exception as error:
             raise ProviderError(
                 f"Cannot set up a connection to {endpoint.name} ({type(error).__name__}). "

@@ -1,6 +1,7 @@
 """The compiler: a model writes the plan. It sees only the most relevant tools, and its plan is checked and cached."""
 
 import asyncio
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -158,12 +159,12 @@ async def _compile(intent: Intent, model: Model) -> Proposal:
 async def _ask(intent: Intent, model: Model, request: Request) -> Turn:
     if limit := await db(budget.limit_reached, intent.caller.lineage):
         raise Unavailable(limit, code="llm_unavailable")
+    on_lost = partial(budget.lost_reply_charge, model, intent.caller.lineage)
     try:
-        turn = (await model.complete(request, lambda *_: None)).turn
+        turn = (await model.complete(request, lambda *_: None, on_lost)).turn
     except HarnessError as error:
         raise Unavailable(error.message.replace("continue the run", "try again"), code="llm_unavailable") from None
-    sent = [Turn(role="user", content=request.system), *request.turns]
-    spend = budget.spend_of(turn, await pricing_get(model), sent)
+    spend = budget.spend_of(turn, await pricing_get(model))
     await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=intent.caller.lineage)
     return turn
 

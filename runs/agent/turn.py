@@ -1,61 +1,172 @@
-"""One turn of the model: what it is sent, and how its reply is logged and charged."""
+"""One turn of the model: what it is sent, how that is kept within its window, and how its reply is logged."""
 
 import time
 from collections.abc import Mapping
+from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
-from conversations.compaction import is_nearly_full
-from conversations.providers import ContextOverflow, Reply, Request, ToolSpec
+from conversations.compaction import compact, is_nearly_full, room_of
+from conversations.history import history_load
+from conversations.masking import Recall, outputs_shorten
+from conversations.messages import Turn
+from conversations.prices import pricing_get
+from conversations.providers import ContextOverflow, ProviderError, Reply, Request, ToolSpec
+from harness_site.db import db
+from runs.agent import spending, written_calls
 from runs.agent.session import RunSession
+from runs.notify.notices import notice_add
+from runs.policy.budget import CapReached
 from runs.toolkit.tool import Tool
 
 DELTA_EVENTS = {"text": "assistant.message.delta", "thinking": "assistant.thinking.delta"}
+MAX_OVERFLOWS = 4
+# Their outputs are instructions, a person's answers, or the place where a tool was added.
+NEVER_MASKED = ("skill", "AskUserQuestion", "find_tool")
 
 
-async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply:
+class _Learned:
+    """What this process has found out while it works on the run."""
+
+    def __init__(self) -> None:
+        self.window: int | None = None
+        """From the provider's refusals, where the window is smaller than it was said to be."""
+        self.notices: set[str] = set()
+
+
+async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply | None:
+    """None if there is nothing to act on: the model has been corrected, or its attempts have reached a cap."""
     run, journal = session.run, session.journal
-    if session.wants_compaction or is_nearly_full(session.history, session.pricing.context_window):
-        await session.compact()
-    # Found tools go last, in the order of finding, so that the prompt's start stays the same.
-    offered = [tool for tool in tools.values() if not tool.deferred or run.caller.allowed_tools is not None]
-    offered += [tools[name] for name in run.progress.activated if name in tools and tools[name] not in offered]
-    specs = [ToolSpec(tool.catalog_name, tool.description, tool.schema) for tool in offered]
-    step, started = run.steps + 1, time.monotonic()
-    journal.emit("run.step.started", step=step)
-
-    async def complete() -> Reply:
-        # Readers drop a step's deltas when a later attempt begins, so attempts also count on across owners.
-        first_attempt = run.progress.attempts
-
-        def on_delta(kind: str, text: str, attempt: int) -> None:
-            if run.progress.attempts != first_attempt + attempt:
-                run.progress.attempts = first_attempt + attempt
-                journal.changed("progress")
-            journal.emit_delta(DELTA_EVENTS[kind], text, step=step, attempt=run.progress.attempts)
-
-        journal.emit("llm.turn.requested", step=step, model=run.model)
-        effort = run.request.reasoning_effort or ""
-        request = Request(
-            system=system, turns=session.history, tools=specs, reasoning_effort=effort, cache_key=run.conversation_id
+    corrections = written_calls.corrections_running(session.history)
+    if corrections >= written_calls.MAX_CORRECTIONS:
+        raise ProviderError(
+            f"{session.model.name} made no tool call that could be run, {corrections} times running. Use a model "
+            "that can call tools, and turn on its server's support for that (--jinja for llama.cpp, "
+            "--enable-auto-tool-choice for vLLM)."
         )
-        return await session.model.complete(request, on_delta)
-
+    step, started = run.steps + 1, time.monotonic()
     try:
-        reply = await complete()
-    except ContextOverflow:
-        if not await session.compact(force=True):
-            raise
-        reply = await complete()
+        reply = await _ask_within_window(session, system, tools)
+    except CapReached:
+        return None
 
-    usage, duration_ms = reply.turn.usage, round((time.monotonic() - started) * 1000)
-    cost_usd = session.pricing.cost(usage) if usage else None
-    turn = msgspec.structs.replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=cost_usd)
+    duration_ms = round((time.monotonic() - started) * 1000)
+    turn = replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=session.pricing.cost(reply.turn.usage))
     run.steps, run.progress.attempts = step, 0
     journal.changed("steps", "progress")
     journal.emit("llm.turn.completed", tool_calls=len(turn.tool_calls), duration_ms=duration_ms)
-    session.charge(turn)
+    spending.charge(session, turn)
     session.add(turn)
     if turn.content.strip():
         journal.emit("assistant.message", content=turn.content)
-    return reply
+    problem = reply.bad_call
+    if tools and not (problem or turn.tool_calls):
+        is_written = written_calls.is_written_call(turn.content, tools, was_corrected=corrections > 0)
+        problem = written_calls.AS_TEXT if is_written else ""
+    if problem:
+        journal.emit("run.step.completed")
+        session.add(Turn(role="note", content=written_calls.correction(problem), step=step))
+        await session.commit_step()
+    await _tell(session, spending.unpriced_notice(session))
+    await _tell(session, _effort_notice(session, reply))
+    return None if problem else reply
+
+
+async def _ask_within_window(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply:
+    learned = session.state(_Learned)
+    await _pricing_load(session)
+    request = _request(session, system, tools)
+    start_tokens, window = request.start_tokens, session.pricing.context_window
+    if session.wants_compaction or is_nearly_full(request.turns, window, start_tokens):
+        await _compact(session, start_tokens)
+        request = _request(session, system, tools)
+    if start_tokens > window / 2:
+        await _tell(
+            session,
+            f"The window of {session.model.name} is only {window:,} tokens, and the instructions and tools take over "
+            "half. Give its server a larger one (OLLAMA_CONTEXT_LENGTH for Ollama), or name fewer allowed_tools.",
+        )
+    session.journal.emit("run.step.started", step=session.run.steps + 1)
+    for _ in range(MAX_OVERFLOWS):
+        try:
+            return await _complete(session, request)
+        except ContextOverflow as overflow:
+            refused_tokens, window = request.tokens, session.pricing.context_window
+            # The provider's count may be far above the estimate, so a limit that was known already does not help.
+            limit = overflow.token_limit
+            learned.window = limit if limit and limit < window else min(window, refused_tokens) * 2 // 3
+            await _pricing_load(session)
+            request = _request(session, system, tools)
+            is_smaller = request.tokens < refused_tokens
+            if not is_smaller or request.tokens > session.pricing.context_window * 0.8:
+                if not await _compact(session, start_tokens, force=True) and not is_smaller and learned.window != limit:
+                    raise
+                request = _request(session, system, tools)
+    return await _complete(session, request)
+
+
+async def _pricing_load(session: RunSession) -> None:
+    """For each step, since a local server may tell its window only once the model is loaded."""
+    pricing = await pricing_get(session.model)
+    window = min(pricing.context_window, session.state(_Learned).window or pricing.context_window)
+    session.pricing = replace(pricing, context_window=window)
+
+
+def _request(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Request:
+    run = session.run
+    core = [name for name, tool in tools.items() if not tool.deferred or run.caller.allowed_tools is not None]
+    # In the order of finding, so that the request's start stays the same. A fork's history has them, but not its run.
+    found = [*run.progress.activated, *(name for turn in session.history for name in turn.found)]
+    specs = [
+        ToolSpec(name, tools[name].description, tools[name].schema, is_found=name not in core)
+        for name in dict.fromkeys([*core, *(name for name in found if name in tools)])
+    ]
+    request = Request(system, (), specs, run.request.reasoning_effort or "", cache_key=run.conversation_id)
+    # Found tools are left out of the sum, or finding one would change how earlier outputs are cut.
+    room = room_of(session.pricing.context_window, replace(request, tools=specs[: len(core)]).start_tokens)
+    recall = Recall("read" in tools, {name for name, tool in tools.items() if tool.read_only}, NEVER_MASKED)
+    return replace(request, turns=outputs_shorten(session.history, room, recall))
+
+
+async def _complete(session: RunSession, request: Request) -> Reply:
+    run, journal, step = session.run, session.journal, session.run.steps + 1
+    # Readers drop a step's deltas when a later attempt begins, so attempts also count on across owners.
+    first_attempt = run.progress.attempts
+
+    def on_delta(kind: str, text: str, attempt: int) -> None:
+        if run.progress.attempts != first_attempt + attempt:
+            run.progress.attempts = first_attempt + attempt
+            journal.changed("progress")
+        journal.emit_delta(DELTA_EVENTS[kind], text, step=step, attempt=run.progress.attempts)
+
+    journal.emit("llm.turn.requested", step=step, model=run.model)
+    return await session.model.complete(request, on_delta, partial(spending.lost_reply_charge, session))
+
+
+async def _compact(session: RunSession, start_tokens: int, *, force: bool = False) -> bool:
+    """Summarize the older history. Says whether that changed anything."""
+    conversation_id, journal = session.run.conversation_id, session.journal
+    session.wants_compaction = False
+    journal.emit("auto_compact.started", messages=len(session.history))
+    await journal.commit()
+    room, on_lost = room_of(session.pricing.context_window, start_tokens), partial(spending.lost_reply_charge, session)
+    if summary := await compact(conversation_id, session.model, force=force, room=room, on_lost=on_lost):
+        if summary.model:
+            spending.charge(session, summary)
+        session.history = await db(history_load, conversation_id)
+    journal.emit("auto_compact.completed", messages=len(session.history), changed=bool(summary))
+    return bool(summary)
+
+
+def _effort_notice(session: RunSession, reply: Reply) -> str:
+    asked = session.run.request.reasoning_effort
+    if not asked or reply.effort in (asked, None):
+        return ""
+    instead = f"with {reply.effort!r}" if reply.effort else "without one"
+    return f"{session.model.name} does not take the reasoning_effort {asked!r}, so it ran {instead}."
+
+
+async def _tell(session: RunSession, notice: str) -> None:
+    if notice and notice not in (told := session.state(_Learned).notices):
+        told.add(notice)
+        await notice_add(session.run.caller, notice)

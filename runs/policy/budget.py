@@ -7,9 +7,11 @@ from typing import NamedTuple
 from django.db.models import F
 
 from conversations.messages import Turn, Usage
-from conversations.prices import Pricing
+from conversations.prices import Pricing, pricing_get
+from conversations.providers import Model
 from harness_site.config import config
-from harness_site.db import query
+from harness_site.db import db, query, transaction
+from harness_site.errors import HarnessError
 from runs.models import DailySpend, Run
 
 CostStatus = Run.CostStatus
@@ -28,18 +30,23 @@ class Spend(NamedTuple):
 
     usage: Usage
     usd: float
-    """What counts toward the caps. Unreported use is not free: a guess stands in, and is never shown as the cost."""
+    """What counts toward the caps. Where the price or the usage is unknown it is an estimate, and is not shown."""
     status: CostStatus
 
 
-def spend_of(turn: Turn, pricing: Pricing, sent: Sequence[Turn]) -> Spend:
-    usd = pricing.cost(turn.usage or Usage(_guess_tokens(sent), _guess_tokens([turn]))) or 0
-    status = CostStatus.AVAILABLE if turn.usage else CostStatus.PROVIDER_UNREPORTED
-    return Spend(turn.usage or Usage(), usd, status if pricing.known else CostStatus.UNPRICED_MODEL)
+class CapReached(HarnessError):
+    """Ends a model's attempts at a reply."""
+
+    status = 409
+    code = "cost_limit"
 
 
-def _guess_tokens(turns: Sequence[Turn]) -> int:
-    return sum(len(turn.content) + sum(len(call.arguments) for call in turn.tool_calls) for turn in turns) // 4
+def spend_of(turn: Turn, pricing: Pricing, _sent: object = None) -> Spend:
+    if pricing.cost(turn.usage) is not None:
+        status = CostStatus.AVAILABLE
+    else:
+        status = CostStatus.PROVIDER_UNREPORTED if pricing.known else CostStatus.UNPRICED_MODEL
+    return Spend(turn.usage or Usage(), pricing.counted(turn.usage or turn.estimate or Usage()), status)
 
 
 def spend_add(run: Run, spend: Spend) -> None:
@@ -71,6 +78,14 @@ def spend_store(spend: Spend, *, model: str, ancestors: Sequence[str] = ()) -> N
         "RETURNING 1",
         *(_today(), model, spend.usd, spend.usage.total_tokens),
     )
+
+
+async def lost_reply_charge(model: Model, lineage: Sequence[str], turn: Turn) -> None:
+    """An `OnLost`, for a request that is no step of a run."""
+    spend = spend_of(turn, await pricing_get(model))
+    await db(transaction()(spend_store), spend, model=model.name, ancestors=lineage)
+    if cap := await db(limit_reached, lineage):
+        raise CapReached(cap)
 
 
 def _today() -> str:

@@ -36,6 +36,9 @@ STREAMS = [stream(turn) for turn in range(READS + 1)]
 async def answer(reader, writer):
     try:
         while head := await reader.readuntil(b"\r\n\r\n"):
+            if head.startswith(b"GET"):
+                writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+                continue
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
             if wait := re.search(rb"wait ([\d.]+)", body):
                 await asyncio.sleep(float(wait[1]))

@@ -37,7 +37,7 @@ async def store(*turns, conversation="c", run="run_1"):
 
 async def test_a_summary_replaces_the_start_and_keeps_the_tasks_wording(served):
     script = served.script(prompt="Rename foo to bar, and nothing else.", summary=say("Read some files."))
-    await db(Price.objects.create, model="gpt-4.1-mini", context_window=4000)
+    await db(Price.objects.create, model="gpt-6.2-sol", context_window=4000)
     await store(user(script.prompt), *steps(20), user("Spare the tests."), *steps(10), *step("last", usage=Usage(3900)))
     assert is_nearly_full(await db(history_load, "c"), 4000)
     for _ in range(2):
@@ -82,7 +82,7 @@ async def test_what_a_run_appends_during_a_compaction_is_kept(served):
 @pytest.mark.parametrize(("count", "size"), [(40, 400), (1, 200_000)])
 async def test_a_history_far_past_the_real_window_is_brought_to_fit(served, summary, count, size):
     script = served.script(say("Done."), context_window=2000, summary=summary)
-    await store(user(script.prompt), *steps(count, size))
+    await store(user(script.prompt), *steps(count, size), *step("last"))
     with pytest.raises(ContextOverflow):
         await ask("", *await db(history_load, "c"))
     stored = await compact("c", model_resolve(), force=True)

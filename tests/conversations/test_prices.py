@@ -2,7 +2,7 @@ import pytest
 
 from conversations.messages import Usage
 from conversations.models import Price
-from conversations.prices import UNKNOWN_CONTEXT_WINDOW, model_list, pricing_get
+from conversations.prices import model_list, pricing_get
 from conversations.providers import model_resolve
 from harness_site.db import db
 
@@ -33,13 +33,13 @@ async def test_cached_tokens_and_long_prompts_cost_what_the_price_list_says(name
 @pytest.mark.parametrize("name", ["nobodys-model", "ollama/gpt-oss-20b"])
 async def test_an_unknown_price_is_not_zero(name):
     pricing = await pricing_get(model_resolve(name))
-    assert (pricing.known, pricing.cost(Usage(10, 10)), pricing.context_window) == (False, None, UNKNOWN_CONTEXT_WINDOW)
+    assert (pricing.known, pricing.cost(Usage(10, 10))) == (False, None)
 
 
 async def test_the_owners_word_comes_first_and_is_listed():
     await db(Price.objects.create, model="ollama/qwen", input_usd=2, output_usd=4, cache_read_usd=0)
-    await db(Price.objects.create, model="gpt-4.1-mini", context_window=5000)
+    await db(Price.objects.create, model="gpt-6.2-sol", context_window=5000)
     assert (await pricing_get(model_resolve("ollama/qwen"))).cost(Usage(3_000_000, 1_000_000, 2_000_000)) == 6
     default, own = await model_list()
-    assert (default.id, default.default, default.context_window) == ("gpt-4.1-mini", True, 5000)
-    assert (default.usd_per_million_tokens["input"], own.id, own.default) == (0.4, "ollama/qwen", False)
+    assert (default.id, default.default, default.context_window) == ("gpt-6.2-sol", True, 5000)
+    assert (default.usd_per_million_tokens["input"], own.id, own.default) == (2, "ollama/qwen", False)

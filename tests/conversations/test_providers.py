@@ -23,9 +23,9 @@ URL = {"OPENAI_BASE_URL": "http://127.0.0.1:9/v1"}
 @pytest.mark.parametrize(
     ("environment", "name", "expected"),
     [
-        ({"OPENAI_API_KEY": "k"}, "", ("openai/gpt-4.1-mini", "responses")),
+        ({"OPENAI_API_KEY": "k"}, "", ("openai/gpt-6.2-sol", "responses")),
         ({"ANTHROPIC_API_KEY": "k"}, "", ("anthropic/claude-sonnet-5-6", "messages")),
-        (URL, "", ("openai/gpt-4.1-mini", "chat")),
+        (URL, "", ("openai/gpt-6.2-sol", "chat")),
         (URL, "Qwen/Qwen3-8B", ("openai/Qwen/Qwen3-8B", "chat")),
         (URL, "anthropic/claude-opus-5", ("openai/anthropic/claude-opus-5", "chat")),
         (URL | {"ANTHROPIC_API_KEY": "k"}, "claude-opus-5", ("anthropic/claude-opus-5", "messages")),

@@ -25,7 +25,7 @@ def test_metrics_follow_a_run(daemon, model):
     after = scrape(daemon)
 
     assert min(during["harness_work", "run", "running"], during["harness_open_streams",]) >= 1
-    for name in (("harness_work", "completed", "run"), ("harness_cost_usd_total", "gpt-4.1-mini")):
+    for name in (("harness_work", "completed", "run"), ("harness_cost_usd_total", "gpt-6.2-sol")):
         assert after[name] > before.get(name, 0)
 
 

@@ -19,7 +19,10 @@ from tests.support.model_wires import WIRES, Refusal
 
 PROMPT_TOKENS = 100
 COMPLETION_TOKENS = 20
-TURN_COST = (PROMPT_TOKENS * 0.40 + COMPLETION_TOKENS * 1.60) / 1e6  # gpt-4.1-mini
+DEFAULT_MODEL = "gpt-6.2-sol"
+INPUT_USD, OUTPUT_USD = 2, 10
+"""For a million tokens of the default model, in a prompt that is not long enough to cost more."""
+TURN_COST = (PROMPT_TOKENS * INPUT_USD + COMPLETION_TOKENS * OUTPUT_USD) / 1e6
 
 MARKER = re.compile(r"\[script \w+\]")
 SUMMARY_REQUEST = "You write the summary"
@@ -115,7 +118,7 @@ class Script:
     @property
     def cost(self):
         """Of all the answers so far, on the default model and with nothing cached."""
-        return sum(prompt * 0.40 + completion * 1.60 for prompt, completion in self.usage) / 1e6
+        return sum(prompt * INPUT_USD + completion * OUTPUT_USD for prompt, completion in self.usage) / 1e6
 
     def next_turn(self, seen):
         self.requests.append(seen)
@@ -137,6 +140,10 @@ class ModelServer(ThreadingHTTPServer):
         self.url = f"{self.anthropic_url}/v1"
         self.refusals = []
         """Why each invalid request was refused. Scripted failures and overflows are not among them."""
+        self.pages = {}
+        """The JSON that a GET of each path is answered with."""
+        self.asked = []
+        """The path and headers of each GET."""
         self.connections = 0
         self._scripts = {}
         self._holds = []
@@ -205,6 +212,12 @@ class Handler(BaseHTTPRequestHandler):
         except ConnectionError:
             self.close_connection = True  # The client was cancelled or killed.
 
+    def do_GET(self):
+        """Only what a test has put in `pages`."""
+        self.server.asked.append((self.path, self.headers))
+        page = self.server.pages.get(self.path)
+        self.send_json(Answer(status=404 if page is None else 200), json.dumps(page).encode())
+
     def do_POST(self):
         length = int(self.headers["Content-Length"])
         if len(body := self.rfile.read(length)) < length:
@@ -222,7 +235,7 @@ class Handler(BaseHTTPRequestHandler):
         if not answer.hold_after:
             self.wait(answer.hold)
         if answer.status != 200:
-            return self.send_failure(answer, json.dumps(wire.error(answer)).encode())
+            return self.send_json(answer, json.dumps(wire.error(answer)).encode())
         return self.send_events(answer, list(wire.events(answer, seen) if answer.events is None else answer.events))
 
     def wait(self, hold):
@@ -230,7 +243,7 @@ class Handler(BaseHTTPRequestHandler):
             hold.reached.set()
             hold.released.wait()
 
-    def send_failure(self, answer, body):
+    def send_json(self, answer, body):
         self.send_response(answer.status)
         for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **answer.headers}.items():
             self.send_header(name, str(value))

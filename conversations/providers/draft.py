@@ -1,0 +1,121 @@
+"""A request in the form that one model takes, by its quirks and by what it has refused before."""
+
+import re
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+
+import msgspec
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from conversations.history import history_repair
+from conversations.messages import Turn
+from conversations.providers.base import Request, ToolSpec, Wire
+from conversations.providers.chat import ChatWire
+from conversations.providers.endpoints import Endpoint
+from conversations.providers.failures import Failure
+from conversations.providers.quirks import Quirks
+from conversations.providers.responses import ResponsesWire
+
+IMAGE_NOTE = "\n[An image is left out here: this model does not accept it.]"
+
+_NEXT_EFFORT = {"max": "xhigh", "xhigh": "high", "none": "minimal", "minimal": "low"}
+_ABOUT_RESPONSES = re.compile(r"v1/responses")
+_ABOUT_EFFORT = re.compile(r"effort|not support thinking|invalid (think|reasoning) value", re.IGNORECASE)
+_ABOUT_REASONING = re.compile(r"signature|thinking|reasoning|encrypted", re.IGNORECASE)
+_ABOUT_IMAGES = re.compile(r"image|multimodal|vision", re.IGNORECASE)
+_CHAT, _FOUND_TOOLS = "Chat Completions", "tools added in the history"
+
+# The parts of requests that a model refused, once it has taken the request without them.
+_refused: LRUCache[tuple[str, str, Hashable], bool] = LRUCache(10_000)
+_encode = msgspec.json.Encoder(order="sorted").encode
+
+
+class Draft:
+    wire: type[Wire]
+    request: Request
+    prefix: int
+    """The checksum of `request`, for a model that binds its thinking."""
+
+    def __init__(self, model_id: str, endpoint: Endpoint, quirks: Quirks, request: Request) -> None:
+        self._model_id, self._endpoint, self._url, self._quirks = model_id, endpoint, endpoint.url, quirks
+        self._whole = replace(request, turns=history_repair(request.turns))
+        self._left_out: set[Hashable] = set()
+        self._write()
+
+    def amend(self, failure: Failure) -> bool:
+        """Leave out what may be why the request was refused. Says whether there was any such part."""
+        suspects = self._suspects(failure) if failure.kind == "refused" else []
+        if suspects:
+            self._left_out.update(suspects)
+            self._write()
+        return bool(suspects)
+
+    def accepted(self) -> None:
+        """So that later requests do not fail on the same parts first."""
+        _refused.update({(self._model_id, self._url, part): True for part in self._left_out})
+
+    def _suspects(self, failure: Failure) -> Sequence[Hashable]:
+        request = self.request
+        # OpenAI's newer models take tools only through Responses, also behind a gateway.
+        if self.wire is ChatWire and failure.status in (400, 404) and failure.mentions(_ABOUT_RESPONSES):
+            return [_CHAT]
+        if failure.mentions(_ABOUT_IMAGES):
+            may_be_images = failure.is_bad_request or failure.status in (404, 500)
+        else:
+            may_be_images = failure.is_bad_request and not (failure.is_by_policy or failure.is_for_credit)
+        if not may_be_images:
+            return []
+        if failure.is_bad_request:
+            if request.reasoning_effort and failure.mentions(_ABOUT_EFFORT):
+                return [request.reasoning_effort]
+            if failure.mentions(_ABOUT_REASONING) and (reasoned := [_part(t) for t in request.turns if t.replay]):
+                return reasoned
+            if any(tool.is_found for tool in request.tools) and not failure.mentions(_ABOUT_IMAGES):
+                return [_FOUND_TOOLS]
+        with_images = [_part(turn) for turn in request.turns if turn.images]
+        # The older ones were probably accepted before.
+        return with_images if self._left_out else with_images[-1:]
+
+    def _takes(self, part: Hashable) -> bool:
+        return part not in self._left_out and (self._model_id, self._url, part) not in _refused
+
+    def _write(self) -> None:
+        self.wire = self._endpoint.wire if self._takes(_CHAT) else ResponsesWire
+        effort = self._whole.reasoning_effort if self._quirks.reasons else ""
+        while effort and (effort in self._quirks.refused_efforts or not self._takes(effort)):
+            effort = _NEXT_EFFORT.get(effort, "")
+        turns = [turn if self._takes_whole(turn) else _plain(turn) for turn in self._whole.turns]
+        # A found tool joins the others if the wire cannot add it later, or a summary covers the place for that.
+        adds = self.wire.adds_tools and self._quirks.adds_tools and self._takes(_FOUND_TOOLS)
+        placed = {name for turn in turns for name in turn.found} if adds else set()
+        tools = [replace(t, is_found=False) if t.is_found and t.name not in placed else t for t in self._whole.tools]
+        self.prefix = 0
+        if self._quirks.binds_thinking:
+            turns = list(self._with_valid_thinking(turns, tools))
+        self.request = replace(self._whole, turns=turns, tools=tools, reasoning_effort=effort)
+
+    def _takes_whole(self, turn: Turn) -> bool:
+        """Reasoning goes back only to the model that wrote it."""
+        if not turn.images and not turn.replay:
+            return True
+        return (turn.model == self._model_id if turn.replay else self._quirks.images) and self._takes(_part(turn))
+
+    def _with_valid_thinking(self, turns: Sequence[Turn], tools: Sequence[ToolSpec]) -> Iterator[Turn]:
+        """Thinking is refused unless all before it is as it was when it was written, so only such thinking is sent."""
+        found = {tool.name: tool for tool in tools if tool.is_found}
+        self.prefix = zlib.crc32(_encode((self._whole.system, [tool for tool in tools if not tool.is_found])))
+        for turn in turns:
+            sent = _plain(turn) if turn.replay and turn.prefix != self.prefix else turn
+            added = [found[name] for name in sent.found if name in found]
+            parts = (sent.content, sent.tool_calls, sent.call_id, sent.images, sent.replay, added)
+            self.prefix = zlib.crc32(_encode(parts), self.prefix)
+            yield sent
+
+
+def _part(turn: Turn) -> int:
+    return hash(turn.images or (turn.content, turn.tool_calls))
+
+
+def _plain(turn: Turn) -> Turn:
+    return replace(turn, content=turn.content + IMAGE_NOTE if turn.images else turn.content, images=(), replay=None)

@@ -1,0 +1,129 @@
+"""What a provider's error says, in any of the shapes in use, and what kind of failure that is."""
+
+import re
+from contextlib import suppress
+from typing import Any, Literal
+
+from harness_site.errors import HarnessError
+from harness_site.text import json_decode, json_text
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_OVERFLOW = _any_of(
+    r"context[ _](length|window|size|limit)",
+    r"(prompt|input) is too long",
+    r"maximum (prompt|model) length",
+    r"input token count",
+    r"range of input length",
+    r"model token limit",
+    r"reduce the length",
+    r"too many tokens",
+)
+# OpenAI and Groq say this of a request that is larger than the account may send in a minute, so waiting cannot help.
+_TOO_LARGE = _any_of(r"request[ _]too[ _]large")
+_TOKEN_LIMIT = re.compile(
+    r"(?:maximum (?:context|prompt|model) length (?:is|of)|context (?:size|length) (?:is only |of only |of )?\(?"
+    r"|tokens allowed \(|\blimit:?|\d (?:tokens )?>) ?(\d{4,8})\b(?! ?(?:\+|bytes))",
+    re.IGNORECASE,
+)
+_POLICY_CODE = _any_of(r"policy|content_filter|invalid_prompt|moderation")
+_POLICY_MESSAGE = _any_of(r"content filter|was flagged")
+_NO_CREDIT = _any_of(r"insufficient_quota", r"credit[ _]balance", r"billing_(error|not_active|hard_limit)")
+_BAD_CALL = _any_of(
+    r"tool_use_failed|output_parse_failed",  # Groq
+    r"malformed_function_call",  # Gemini
+    r"error parsing tool call|tool call parsing failed",  # Ollama
+    r"failed to parse (tool call|input at pos)",  # llama.cpp
+)
+# An error inside a stream has no status. With one of these codes it is the request's fault, and otherwise an outage.
+_LASTING_CODE = _any_of(r"invalid|image|mismatch|permission|authentication|not_found")
+
+
+class Failure(Exception):
+    """One attempt's failure, in the provider's words. It may quote the key, so it never leaves this package."""
+
+    def __init__(
+        self,
+        kind: Literal["refused", "unreachable", "broken"],
+        message: str,
+        *,
+        status: int = 0,
+        code: str = "",
+        retry_after: float = 0,
+    ) -> None:
+        super().__init__(message)
+        self.kind, self.message, self.status, self.code, self.retry_after = kind, message, status, code, retry_after
+        self.generation = ""
+        """What the model wrote, where the provider refused that and quotes it."""
+
+    @classmethod
+    def filtered(cls, explanation: str | None = None) -> "Failure":
+        message = f"its content filter stopped the reply{f' ({explanation})' if explanation else ''}"
+        return cls("refused", message, status=200, code="content_filter")
+
+    @classmethod
+    def of(cls, body: Any, status: int = 0, retry_after: float = 0) -> "Failure":
+        """From an error's JSON."""
+        error = body[0] if isinstance(body, list) and body else body
+        error = error.get("error") or error if isinstance(error, dict) else error
+        if not isinstance(error, dict):
+            return cls("refused" if status else "broken", str(error), status=status, retry_after=retry_after)
+        code = f"{error.get('type') or ''} {error.get('code') or ''}"
+        message = str(error.get("message") or error.get("detail") or json_text(error))
+        # OpenRouter says only "Provider returned error", and quotes that provider's own error here.
+        if isinstance(metadata := error.get("metadata"), dict) and (raw := metadata.get("raw")):
+            with suppress(HarnessError):
+                raw = json_decode(raw) if isinstance(raw, str) else raw
+            inner = cls.of(raw)
+            code, message = f"{code} {inner.code}", f"{message}: {inner.message}"
+        if not status:
+            status = error["code"] if isinstance(error.get("code"), int) else _status_of(code)
+        failure = cls("refused", message, status=status, code=code, retry_after=retry_after)
+        failure.generation = str(error.get("failed_generation") or "")
+        return failure
+
+    def mentions(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(f"{self.code} {self.message}"))
+
+    @property
+    def is_overflow(self) -> bool:
+        # Rate limits speak of too many tokens as well.
+        return self.status == 413 or self.mentions(_TOO_LARGE) or (self.status != 429 and self.mentions(_OVERFLOW))
+
+    @property
+    def token_limit(self) -> int | None:
+        """The size that an overflow says a request may have."""
+        found = _TOKEN_LIMIT.search(self.message)
+        return int(found[1]) if found else None
+
+    @property
+    def is_by_policy(self) -> bool:
+        return bool(_POLICY_CODE.search(self.code) or _POLICY_MESSAGE.search(self.message))
+
+    @property
+    def is_for_credit(self) -> bool:
+        return self.status == 402 or self.mentions(_NO_CREDIT)
+
+    @property
+    def is_bad_call(self) -> bool:
+        """The provider could not read the tool call that the model wrote."""
+        return self.mentions(_BAD_CALL)
+
+    @property
+    def is_bad_request(self) -> bool:
+        return self.status in (400, 413, 415, 422)
+
+    @property
+    def is_passing(self) -> bool:
+        if self.is_by_policy or self.is_for_credit:
+            return False
+        return self.kind != "refused" or self.status in (408, 409, 429) or self.status >= 500
+
+
+def _status_of(code: str) -> int:
+    if "rate_limit" in code:
+        return 429
+    return 400 if _LASTING_CODE.search(code) or _POLICY_CODE.search(code) else 503
