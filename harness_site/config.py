@@ -59,7 +59,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """The least severe message that is logged."""
 
     model: str = ""
-    """`name` or `provider/name`. Default: `gpt-4.1-mini`, or a Claude model with only an Anthropic key."""
+    """`name` or `provider/name`. Default: `gpt-6.2-sol`, or `claude-sonnet-5-6` with only an Anthropic key."""
     context_window: Count | None = None
     """The default model's window in tokens, where its server does not say."""
     provider: str = ""

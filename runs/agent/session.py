@@ -6,8 +6,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
-from conversations.compaction import compact
-from conversations.history import history_load
 from conversations.messages import Turn
 from conversations.prices import Pricing
 from conversations.providers import Model
@@ -61,39 +59,11 @@ class RunSession(Session):
         self.history.append(turn)
         self.journal.add(turn)
 
-    def charge(self, turn: Turn) -> None:
-        run, status_before = self.run, self.run.cost_status
-        spend = budget.spend_of(turn, self.pricing, self.history)
-        budget.spend_add(run, spend)
-        self.journal.changed(*budget.SPEND_FIELDS)
-        if run.cost_status != status_before:  # Or it would overwrite what a subagent has stored there.
-            self.journal.changed("cost_status")
-        self.journal.write(partial(budget.spend_store, spend, model=run.model, ancestors=run.caller.lineage[:-1]))
-        self.journal.emit(
-            "usage.delta",
-            usage=turn.usage,
-            turn_cost_usd=turn.cost_usd,
-            cumulative_cost_usd=run.cost_usd,
-            cost_status=run.cost_status,
-        )
-
     async def commit_step(self) -> None:
         """Commit, and in the same transaction look at the caps."""
         self.survived()
         caps = partial(budget.limit_reached, self.run.caller.lineage)
         self.cap_reached = await self.journal.commit(caps, shared=True)
-
-    async def compact(self, *, force: bool = False) -> bool:
-        """Summarise the older history. Says whether that changed anything."""
-        self.wants_compaction = False
-        self.journal.emit("auto_compact.started", messages=len(self.history))
-        await self.journal.commit()
-        if summary := await compact(self.run.conversation_id, self.model, force=force):
-            if summary.model:
-                self.charge(summary)
-            self.history = await db(history_load, self.run.conversation_id)
-        self.journal.emit("auto_compact.completed", messages=len(self.history), changed=bool(summary))
-        return bool(summary)
 
     async def write(self, function: Callable[[], T]) -> T:
         def attempt() -> T | HarnessError:

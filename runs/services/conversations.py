@@ -3,17 +3,19 @@
 import asyncio
 import logging
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from conversations.compaction import compact, tokens_used
+from conversations.compaction import compact
 from conversations.history import history_load
 from conversations.models import Conversation
 from conversations.prices import pricing_get
 from conversations.providers import model_resolve
 from conversations.services import conversation_get
+from conversations.tokens import tokens_used
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
@@ -48,12 +50,13 @@ async def conversation_compact(
     if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
         raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
     before, pricing = await db(history_load, conversation_id), await pricing_get(model)
-    turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary)
+    on_lost = partial(budget.lost_reply_charge, model, caller.lineage)
+    turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary, on_lost=on_lost)
 
     @transaction()
     def settle() -> int:
         if turn and turn.model:
-            budget.spend_store(budget.spend_of(turn, pricing, before), model=model.name, ancestors=caller.lineage)
+            budget.spend_store(budget.spend_of(turn, pricing), model=model.name, ancestors=caller.lineage)
         if turn and (active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first()):
             steer_post(active, "")
         return len(history_load(conversation_id))

@@ -7,7 +7,7 @@ import msgspec
 from django.utils import timezone
 
 from conversations.models import Conversation
-from conversations.prices import is_priced
+from conversations.prices import is_priced, price_command
 from conversations.providers import Model, model_resolve
 from conversations.services import conversation_ensure
 from harness_site import home
@@ -103,8 +103,8 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     above = Run.objects.filter(id__in=caller.lineage).values_list("request", flat=True) if caller.lineage else ()
     if any(each.max_cost_usd for each in (request, *above)) and not is_priced(model):
         raise Invalid(
-            f"{model.name} has no known price, so max_cost_usd cannot be enforced. Use another model, "
-            f"leave the cap out, or set the price at {home.base_url()}/admin/conversations/price/add/",
+            f"{model.name} has no known price, so its spending cannot be held to max_cost_usd. Leave the cap out, "
+            f"or set the price at {home.base_url()}/admin/conversations/price/add/ or with: {price_command(model)}",
             code="unpriced_model",
         )
     return model

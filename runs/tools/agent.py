@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from conversations.compaction import tokens_used
+from conversations.tokens import tokens_used
 from harness_site.auth.caller import Scope
 from harness_site.db import db
 from harness_site.errors import Invalid

@@ -27,7 +27,7 @@ def test_a_run_calls_tools_and_reports_its_answer_and_cost(daemon, model):
         "last_turn_tokens": 120,
     }
     assert [message["role"] for message in run["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
-    assert (run["model"], run["provider_name"], run["tenant_id"]) == ("gpt-4.1-mini", "openai", "default")
+    assert (run["model"], run["provider_name"], run["tenant_id"]) == ("gpt-6.2-sol", "openai", "default")
     assert run["cost_totals"]["last_turn_cost_usd"] == pytest.approx(TURN_COST)
     assert [each["id"] for each in daemon.get("/v1/models")["models"] if each["default"]] == [run["model"]]
     summary = daemon.get(f"/v1/runs/{run_id}/summary")
