@@ -4,7 +4,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import on_loop
 from harness_site.rest.api import endpoint
 from runs.services.diff import Diff, DiffQuery, run_diff
-from runs.services.undo import Undone, run_undo
+from runs.services.undo import Undone, UndoRequest, run_undo
 
 
 class DiffApi(APIView):
@@ -16,6 +16,6 @@ class DiffApi(APIView):
 
 class UndoApi(APIView):
     @endpoint()
-    def post(self, caller: Caller, run_id: str) -> Undone:
+    def post(self, caller: Caller, run_id: str, body: UndoRequest) -> Undone:
         """Put back the files that an ended run changed, except those that someone else changed too."""
-        return on_loop(run_undo(caller=caller, run_id=run_id))
+        return on_loop(run_undo(caller=caller, run_id=run_id, request=body))

@@ -1,12 +1,11 @@
 """Put back what a run changed, wherever nobody else has changed it too."""
 
 import asyncio
-import os
-import stat
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, transaction
@@ -16,11 +15,21 @@ from runs.models import FileChange, Run
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.services.diff import LeftOut, not_captured
 from runs.services.runs import run_get_to_direct
-from runs.workspace import paths
-from runs.workspace.changes import capture, records, storage, versions, worktrees
-from runs.workspace.changes.records import Stretch
+from runs.toolkit.tool import Args
+from runs.workspace import paths, worktrees
+from runs.workspace.changes import capture, files, restoring, storage
+from runs.workspace.changes.records import ROWS_AT_ONCE
+from runs.workspace.changes.work import Stretch, Work, is_under
+from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
 
-_BATCH = 200
+UNCERTAIN = "someone else may have made this change; include_uncertain undoes it too"
+
+Paths = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1000)]
+
+
+class UndoRequest(Args):
+    paths: Annotated[Paths, Meta(description="Only these files or folders.")] | None = None
+    include_uncertain: Annotated[bool, Meta(description="Also files that the diff marks uncertain.")] = False
 
 
 class Undone(Struct, omit_defaults=True):
@@ -30,91 +39,140 @@ class Undone(Struct, omit_defaults=True):
     """What stays as it is, because it was never recorded."""
     kept_in: str = ""
     """The folder that holds a copy of each file that was replaced or removed."""
+    incomplete: bool = False
+    """Something that was asked for did not come back. Caches, dependencies and new ignored files do not count."""
     next: str = ""
 
 
-async def run_undo(*, caller: Caller, run_id: str) -> Undone:
-    run, run_ids, keeper = await db(_undoable, caller, run_id)
-    root, result = paths.Root(Path(run.caller.workspace)), Undone([], [])
-    if not root.path.is_dir():
-        raise Conflict(f"The run's workspace {root.path} no longer exists.", code="workspace_gone")
-    kept = await asyncio.to_thread(storage.folder_of, run.conversation_id) / new_id("undone")
-    touched: set[Path] = set()
-    async with capture.alone(run.caller, touched):
-        found = await db(records.stretches, records.changes_of(run, run_ids).filter(undone=False))
-        # Removals first, since a file may have taken the place of a folder.
-        waiting = sorted(found.items(), key=lambda item: item[1][0][0].before is not None)
-        while waiting:
-            batch, waiting = waiting[:_BATCH], waiting[_BATCH:]
-            data = await db(records.contents, [of_file[0] for _, of_file in batch])
-            done = []
-            for (name, of_file), (before, _) in zip(batch, data, strict=True):
-                try:
-                    await asyncio.to_thread(_restore, root, Path(name), of_file, before, kept)
-                except HarnessError as error:
-                    result.skipped.append(LeftOut(root.show(Path(name)), error.message))
-                else:
-                    done.append(name)
-                    touched.add(Path(name))
-            await db(_mark_undone, run_ids, done)
-            result.restored += [root.show(Path(name)) for name in done]
-    result.restored.sort()
-    result.not_captured = await db(not_captured, run, run_ids)
-    result.kept_in = str(kept) if kept.exists() else ""
+async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None = None) -> Undone:
+    work, keeper = await db(_undoable, caller, run_id)
+    undo = _Undo(work, request or UndoRequest())
+    if not undo.root.path.is_dir():
+        raise Conflict(f"The run's workspace {undo.root.path} no longer exists.", code="workspace_gone")
+    await capture.recover(work.run.caller)
+    result = await undo.carry_out()
     if result.restored and keeper:
-        result.next = await worktrees.deliver(keeper, f"Undo {run.id}")
+        result.next = await worktrees.deliver(keeper, f"Undo {run_id}")
+        result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
     return result
 
 
-def _undoable(caller: Caller, run_id: str) -> tuple[Run, list[str], Run | None]:
-    run = run_get_to_direct(caller=caller, run_id=run_id)
-    run_ids, keeper = records.family([run.id]), worktrees.clone_keeper(run)
+def _undoable(caller: Caller, run_id: str) -> tuple[Work, Run | None]:
+    work = Work.of(run_get_to_direct(caller=caller, run_id=run_id))
+    keeper = worktrees.clone_keeper(work.run)
     # Delivering a clone's undo would also commit the half-done work of the conversation's next run.
     sharing = Run.objects.filter(conversation_id=keeper.conversation_id) if keeper else Run.objects.none()
-    if active := (Run.objects.filter(id__in=run_ids) | sharing).filter(status__in=Run.UNFINISHED).first():
+    if (
+        active := (Run.objects.filter(id__in=[run_id, *work.run_ids]) | sharing)
+        .filter(status__in=Run.UNFINISHED)
+        .first()
+    ):
         raise Conflict(
             f"Run {active.id} is {active.status}. Wait for it to end, or cancel it.", code="run_not_completed"
         )
-    return run, run_ids, keeper
+    return work, keeper
 
 
-def _restore(root: paths.Root, path: Path, stretches: list[Stretch], packed: bytes, kept: Path) -> None:
-    (first, last), *later = stretches
-    if later:
-        raise Conflict("someone else also changed it, between the run's own changes")
-    if last.doubt:
-        raise Conflict("something else that was running at the time may have made this change")
-    root.resolve(str(path.parent / "any"), write=True)  # The entry itself may be a link, which is not followed.
-    with paths.changing():
-        if (status := paths.status_of(path)) and stat.S_ISDIR(status.st_mode):
-            raise Conflict("a folder has taken its place")
-        now, data = versions.read(path)
-        if versions.same(now, first.before):
-            return
-        if not versions.same(now, last.after):
-            raise Conflict("someone else has changed it since")
-        if now:
-            versions.write(kept / path.relative_to(root.path), now, data)
-        versions.write(path, first.before, packed)
-        if not first.before:
-            _remove_emptied(path.parent, root.path)
+class _Undo:
+    def __init__(self, work: Work, request: UndoRequest) -> None:
+        self.root = paths.Root(Path(work.run.caller.workspace))
+        self._work, self._request, self._result = work, request, Undone([], [])
+        self._wanted = [work.relative(path) for path in request.paths or [""]]
+        self._kept = storage.undone_folder() / new_id("undone")
+        self._was_undone = False
+
+    async def carry_out(self) -> Undone:
+        work, result = self._work, self._result
+        names = [name for name in await db(work.names) if any(is_under(name, each) for each in self._wanted)]
+        folders = [name for name in await db(work.names, folders=True) if self._is_folder_wanted(name)]
+        # A file may have taken a folder's place, or a folder a file's. So what is new goes first, from the inside out.
+        await self._folders(folders, lambda each: bool(each.first.before and each.last.after))
+        await self._files(names, are_new=True)
+        await self._folders(folders[::-1], lambda each: not each.first.before)
+        await self._folders(folders, lambda each: not each.last.after and bool(each.first.before))
+        await self._files(names, are_new=False)
+
+        result.not_captured = await db(not_captured, work, self._wanted)
+        known = [*names, *(name.removesuffix("/") for name in folders)]
+        for path in filter(None, self._wanted):
+            if not any(is_under(name, path) for name in known):
+                missed = await db(not_captured, work, [path])
+                result.skipped.append(LeftOut(path, missed[-1].reason if missed else "the run did not change it"))
+        result.restored.sort()
+        result.skipped.sort(key=lambda each: each.path)
+        result.kept_in = str(self._kept) if self._kept.exists() else ""
+        result.incomplete = bool(result.skipped) or any(each.reason != IGNORED for each in result.not_captured)
+        if not result.restored and not result.skipped:
+            result.next = "That was already undone." if self._was_undone else "There was no file to put back."
+        return result
+
+    def _is_folder_wanted(self, name: str) -> bool:
+        """Also one above a wanted file, which may have been made for it, or removed with it."""
+        return any(is_under(name, each) or is_under(each, name.removesuffix("/")) for each in self._wanted)
+
+    def _outstanding(self, names: list[str]) -> list[tuple[str, list[Stretch]]]:
+        found = [(name, [e for e in stretches if not e.last.undone]) for name, stretches in self._work.stretches(names)]
+        self._was_undone |= not all(stretches for _, stretches in found)
+        return [(name, stretches) for name, stretches in found if stretches]
+
+    async def _files(self, names: list[str], *, are_new: bool) -> None:
+        for start in range(0, len(names), ROWS_AT_ONCE):
+            done: list[FileChange] = []
+            for name, stretches in await db(self._outstanding, names[start : start + ROWS_AT_ONCE]):
+                if (stretches[0].first.before is None) == are_new:
+                    try:
+                        await self._file(self.root.path / name, stretches)
+                    except HarnessError as error:
+                        self._result.skipped.append(LeftOut(name, error.message))
+                    else:
+                        self._result.restored.append(name)
+                        done += stretches[0].rows
+            await db(_mark_undone, done)
+
+    async def _file(self, path: Path, stretches: list[Stretch]) -> None:
+        stretch, *later = stretches
+        if later:
+            raise Conflict("someone else also changed it, between the run's own changes")
+        if stretch.doubt and not self._request.include_uncertain:
+            raise Conflict(UNCERTAIN)
+        first, old, new = stretch.first, stretch.first.before, stretch.last.after
+        in_row = await db(files.row_content, first, before=True) if old and old.is_in_row else None
+
+        def restore() -> None:
+            data = files.content(first.run_id, old) if old and not old.is_in_row else in_row
+            restoring.file_restore(self.root, path, old, new, data, self._kept)
+            if not old and new and new.is_in_row:
+                restoring.emptied_remove(path.parent, self.root.path)
+
+        await asyncio.to_thread(restore)
+
+    async def _folders(self, names: list[str], is_due: Callable[[Stretch], bool]) -> None:
+        def restore(found: list[tuple[str, list[Stretch]]]) -> list[FileChange]:
+            done = []
+            for name, stretches in found:
+                whole = Stretch([row for stretch in stretches for row in stretch.rows])
+                may_undo = is_due(whole) and (self._request.include_uncertain or not whole.doubt)
+                if may_undo and restoring.folder_restore(
+                    self.root, self.root.path / name, whole.first.before, whole.last.after
+                ):
+                    done += whole.rows
+            return done
+
+        for start in range(0, len(names), ROWS_AT_ONCE):
+            found = await db(self._outstanding, names[start : start + ROWS_AT_ONCE])
+            await db(_mark_undone, await asyncio.to_thread(restore, found))
 
 
-def _remove_emptied(folder: Path, top: Path) -> None:
-    with suppress(HarnessError):
-        while folder != top:
-            with paths.parent_of(folder) as parent:
-                os.rmdir(folder.name, dir_fd=parent)
-            folder = folder.parent
-
-
-@transaction()
-def _mark_undone(run_ids: list[str], names: list[str]) -> None:
-    FileChange.objects.filter(run_id__in=run_ids, path__in=names).update(undone=True)
+def _mark_undone(rows: list[FileChange]) -> None:
+    if rows:
+        with transaction():
+            FileChange.objects.filter(id__in=[row.id for row in rows]).update(undone=True)
 
 
 @transaction()
 def _save_branch(run: Run) -> None:
     run.save(update_fields=["branch"])
+    conversation = Run.objects.filter(conversation_id=run.conversation_id).values("id")
+    Run.objects.filter(id=run.parent_id, winner__in=conversation).update(branch=run.branch)
     bus.publish(ENDED_RUNS_TOPIC)

@@ -7,12 +7,17 @@ from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
 from runs.services.diff import Diff, DiffQuery, diff_finish, diff_gather
-from runs.services.undo import Undone, run_undo
+from runs.services.undo import Undone, UndoRequest, run_undo
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Tier
+from runs.workspace.secrets import masker_for
 
 
 class DiffArgs(DiffQuery, kw_only=True):
+    run_id: shapes.Id
+
+
+class UndoArgs(UndoRequest, kw_only=True):
     run_id: shapes.Id
 
 
@@ -21,14 +26,15 @@ async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
     """What a run changed, as a unified diff, with its commits and what was not captured. With a next_cursor there
     is more: pass it as cursor."""
     page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=shapes.MAX_RESULT_BYTES)
-    return await asyncio.to_thread(diff_finish, page)
+    # A model reads this one, so it is masked as a tool's output is. Over REST it is a patch that applies.
+    return await asyncio.to_thread(diff_finish, page, (await masker_for(page.caller)).mask)
 
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)
-async def undo_run(call: Call, args: shapes.RunRef) -> Undone:
+async def undo_run(call: Call, args: UndoArgs) -> Undone:
     """Put back the files that an ended run changed. Skips any that someone else also changed, leaves commits alone,
     and keeps a copy of what it replaces."""
-    result = await run_undo(caller=call.caller, run_id=args.run_id)
+    result = await run_undo(caller=call.caller, run_id=args.run_id, request=args)
     if shapes.size(result) > shapes.MAX_RESULT_BYTES:
         lists: dict[str, list[Any]] = {name: getattr(result, name) for name in ("restored", "skipped", "not_captured")}
         counts = ", ".join(f"{len(entries)} {name}" for name, entries in lists.items())

@@ -2,10 +2,10 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.auth.caller import owner
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
 from runs.management import terminal
+from runs.management.naming import run_argument_add, run_named
 from runs.services.diff import DiffQuery, run_diff
 
 
@@ -13,14 +13,18 @@ class Command(HarnessCommand):
     help = "Print what a run changed, as a patch."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("run_id", metavar="RUN")
+        run_argument_add(parser)
         parser.add_argument("--path", default="", help="Only this file or folder of its workspace.")
 
-    def handle(self, *, run_id: str, path: str, **options: Any) -> None:
+    def handle(self, *, run: str, path: str, **options: Any) -> None:
+        found, caller = run_named(run)
         cursor: str | None = ""
         while cursor is not None:
-            page = run_diff(caller=owner(), run_id=run_id, query=DiffQuery(path=path, cursor=cursor))
+            page = run_diff(caller=caller, run_id=found.id, query=DiffQuery(path=path, cursor=cursor))
             self.stdout.write(printable(page.diff) if sys.stdout.isatty() else page.diff, ending="")
+            for file in page.files:
+                if file.uncertain:
+                    terminal.show_line(f"Uncertain: {file.path} (someone else may have made this change)", dim=True)
             for missed in page.not_captured:
                 terminal.show_line(f"Not captured: {missed.path} ({missed.reason})", dim=True)
             cursor = page.next_cursor

@@ -3,33 +3,46 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.auth.caller import owner
+from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
+from harness_site.schemas import parser_for
 from harness_site.text import printable
-from runs.services.undo import Undone, run_undo
+from runs.management.naming import run_argument_add, run_named
+from runs.services.undo import Undone, UndoRequest, run_undo
 from runs.worker.supervisor import supervise
 
 
 class Command(HarnessCommand):
-    help = "Put back the files that an ended run changed. Exits 1 if any had to be skipped."
+    help = "Put back the files that an ended run changed. Exits 0 only if all that was asked for came back."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("run_id", metavar="RUN")
+        run_argument_add(parser)
+        parser.add_argument(
+            "--path", action="append", help="Only this file or folder of its workspace. It can be given several times."
+        )
+        parser.add_argument(
+            "--include-uncertain", action="store_true", help="Also the changes that someone else may have made."
+        )
 
-    def handle(self, *, run_id: str, **options: Any) -> None:
-        undone = asyncio.run(_undo(run_id))
+    def handle(self, *, run: str, path: list[str] | None, include_uncertain: bool, **options: Any) -> None:
+        found, caller = run_named(run)
+        request = parser_for(UndoRequest)({"paths": path, "include_uncertain": include_uncertain})
+        undone = asyncio.run(_undo(caller, found.id, request))
+        skipped = {
+            each.path: each.reason.replace("include_uncertain", "--include-uncertain") for each in undone.skipped
+        }
         lines = [
-            *(f"Restored {path}" for path in undone.restored),
-            *(f"Skipped {each.path}: {each.reason}" for each in undone.skipped),
-            *(f"Left {each.path}: {each.reason}" for each in undone.not_captured),
+            *(f"Restored {name}" for name in undone.restored),
+            *(f"Skipped {name}: {reason}" for name, reason in skipped.items()),
+            *(f"Left {each.path}: {each.reason}" for each in undone.not_captured if each.path not in skipped),
             undone.kept_in and f"What this replaced is kept in {undone.kept_in}",
             undone.next,
         ]
-        self.stdout.write(printable("\n".join(filter(None, lines))) or "There was nothing to put back.")
-        if undone.skipped:
+        self.stdout.write(printable("\n".join(filter(None, lines))))
+        if undone.incomplete:
             sys.exit(1)
 
 
-async def _undo(run_id: str) -> Undone:
+async def _undo(caller: Caller, run_id: str, request: UndoRequest) -> Undone:
     async with supervise():
-        return await run_undo(caller=owner(), run_id=run_id)
+        return await run_undo(caller=caller, run_id=run_id, request=request)

@@ -1,94 +1,190 @@
-"""Record what each of a run's calls changes, and nothing that happens between them.
+"""Record what each of a run's calls changes, and nothing that anyone else does.
 
-A file tool says which files it will change, so only those are read. For any other tool the workspace is scanned
-before and after, and what a scan finds goes to whoever had a watch open since the scan before it.
+A command's keeper hears of each write just before it happens, and a file tool says which files it will change. Both
+write a log, which is stored after the call. For other servers' tools, and for commands where there is no listener, the
+workspace is scanned. A record that cannot be made is named in the run's notices, and the run goes on.
 """
 
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from harness_site.auth.caller import Caller
-from harness_site.db import db
-from harness_site.errors import HarnessError, TooLarge
-from harness_site.text import json_text
-from runs.models import ChangeNote, FileChange
+from harness_site.db import OUTAGE, db
+from harness_site.errors import HarnessError
 from runs.toolkit.tool import HARNESS_APP, Call, Tool
 from runs.workspace import paths
-from runs.workspace.changes import records, versions, watches
-from runs.workspace.changes.shadow import TOO_LARGE, Delta, Shadow
-from runs.workspace.changes.watches import Held, Watch
-from runs.workspace.sandbox.shells import Shells
+from runs.workspace.changes import files, history, logs, naming, records, scan, storage, work
+from runs.workspace.changes.edits import Edit
+from runs.workspace.changes.logs import Log, News
+from runs.workspace.changes.naming import Named
+from runs.workspace.changes.scan import Scanner
+from runs.workspace.sandbox import Peer, enforcement
+from runs.workspace.sandbox.keeper.contents import Contents
+from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
+from runs.workspace.sandbox.keeper.writes import Spec, Writes
+from runs.workspace.sandbox.shells import Shell, Shells
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 500
-IN_BACKGROUND = "changed between calls, by a background shell or by someone else"
-OVERLAPPED = "changed while another run's command was running too"
-AFTER_CRASH = "changed after Harness stopped in the middle of a call"
+
+@asynccontextmanager
+async def _never_stopping(caller: Caller) -> AsyncIterator[None]:
+    """The work matters more than its record. An outage of the database is not hidden: the logs wait for its end."""
+    try:
+        yield
+    except OUTAGE:
+        raise
+    except Exception as error:
+        is_expected = isinstance(error, HarnessError | OSError)
+        logger.warning("Cannot record the changes in %s: %s", caller.workspace, error, exc_info=not is_expected)
+        cause = error.strerror if isinstance(error, OSError) else str(error) if is_expected else "see the log"
+        note = records.missed(caller.run_id, caller.workspace, f"recording failed ({cause})")
+        await db(records.store, caller.run_id, [], [note])
 
 
-class _Lingering:
-    """A session's watch for the shells that go on between its calls."""
-
-    held: Held | None = None
-    ends_with_session = False
-
-    def close(self) -> None:
-        if self.held:
-            self.held.close()
-        self.held = None
+async def _take_in(caller: Caller, news: News) -> None:
+    for git_dir, lines in news.reflogs.items():
+        async with _never_stopping(caller):
+            news.has_changes |= await history.follow(caller, git_dir, lines)
+    if news.has_changes:
+        await db(work.files_changed_refresh, caller.run_id)
 
 
-def around(call: Call, tool: Tool, args: Any) -> AbstractAsyncContextManager[None]:
-    """Surrounds every tool's handler."""
-    may_write = "shell" in tool.tags or tool.app != HARNESS_APP
-    if may_write and not tool.read_only and call.caller.run_id:
-        return _scanning(call, json_text(args).replace("\\n", " "))
-    return nullcontext()
+class _Recording:
+    """One session's part of a run's record."""
+
+    def __init__(self) -> None:
+        self.calls: set[str] = set()
+        """Those under way. A shell that starts outside them, such as a check's, is not the agent's work."""
+        self.is_open = False
+        self._turn = asyncio.Lock()
+        self._logs: list[Log] = []
+        self._used_bytes: list[int] = []
+        self._scanner: Scanner | None = None
+        self._scanned_calls: dict[str, Named] = {}
+        self._scanned_shells: list[tuple[Shell, Named]] = []
+
+    def open(self, call: Call) -> None:
+        self.is_open = True
+        call.session.state(Shells).peers[Writes.name] = self._before_shell
+        call.session.exits.push_async_callback(self._close, call.caller)
+
+    async def _contents(self, caller: Caller) -> tuple[str, tuple[int, int]]:
+        if not self._used_bytes:
+            self._used_bytes = [await asyncio.to_thread(files.used_bytes, caller.run_id), 0]
+        return str(files.contents_folder(caller.run_id)), (self._used_bytes[0], self._used_bytes[1])
+
+    async def _before_shell(self, call: Call, shell: Shell) -> Peer | None:
+        caller = call.caller
+        if call.id not in self.calls:
+            return None
+        # A listener takes away a command's means of gaining privileges, so one that is free of all else gets none.
+        is_free = shell.unsandboxed or (
+            caller.permissions.sandbox != "workspace" and caller.permissions.network == "allow"
+        )
+        async with _never_stopping(caller):
+            if is_free or not enforcement().listener:
+                named = await asyncio.to_thread(naming.in_command, caller.workspace, shell.command)
+                await self.scan(call, named)
+                self._scanned_shells.append((shell, named))
+                return None
+            tree, (contents, used_bytes) = await asyncio.to_thread(files.tree_of, caller), await self._contents(caller)
+            path = files.pending_path(caller.run_id, logs.SUFFIX)
+            peer = _Keeper(Spec(tree=tree, log=str(path), contents=contents, used_bytes=used_bytes), Log(caller, path))
+            self._logs.append(peer.log)
+            return peer
+        return None
+
+    async def scan(self, call: Call, named: Named) -> None:
+        """Watch the workspace until this call has ended."""
+        self._scanned_calls[call.id] = named
+        await self.collect(call.caller, rescan=True)
+
+    async def collect(self, caller: Caller, *, rescan: bool = False) -> None:
+        """Store what is known by now."""
+        if not (rescan or any(log.has_lost_writer or log.has_more() for log in self._logs)):
+            return
+        async with self._turn:
+            news = News()
+            async with _never_stopping(caller):
+                for log in list(self._logs):
+                    await (log.finish(news) if log.has_lost_writer else log.store(news))
+                    if log.is_closed:
+                        self._logs.remove(log)
+            if rescan:
+                async with _never_stopping(caller):
+                    await self._rescan(caller, news)
+            self._used_bytes = [used + kept for used, kept in zip(self._used_bytes, news.kept_bytes, strict=False)]
+            await _take_in(caller, news)
+
+    async def _rescan(self, caller: Caller, news: News) -> None:
+        if not self._scanner:
+            path = files.pending_path(caller.run_id, scan.SUFFIX)
+            self._scanner = Scanner(caller, Contents(*await self._contents(caller)), path)
+        # Asked before the scan, so that the last writes of a shell that ends during it are seen by the next.
+        self._scanned_shells = [(shell, named) for shell, named in self._scanned_shells if _is_running(shell)]
+        if was_watching := self._scanner.is_watching:
+            await self._scanner.end(news)
+        if writers := [*self._scanned_calls.values(), *(named for _, named in self._scanned_shells)]:
+            await self._scanner.begin(Named.joined(writers), is_fresh=was_watching)
+
+    async def call_ended(self, call: Call) -> None:
+        self.calls.discard(call.id)
+        was_scanned = self._scanned_calls.pop(call.id, None) is not None
+        await self.collect(call.caller, rescan=was_scanned or self._has_scanned_shell_ended())
+
+    def _has_scanned_shell_ended(self) -> bool:
+        return not all(_is_running(shell) for shell, _ in self._scanned_shells)
+
+    async def _close(self, caller: Caller) -> None:
+        """Usually the shells have ended by now. What those that have not do later is left for `recover`."""
+        self.is_open = False
+        try:
+            await self.collect(caller, rescan=bool(self._scanned_shells))
+        finally:
+            if self._scanner:
+                self._scanner.close(keep=self._scanner.is_watching)
+            self._scanner, self._scanned_shells, self._logs, self._used_bytes = None, [], [], []
+
+
+class _Keeper(Peer):
+    def __init__(self, spec: Spec, log: Log) -> None:
+        super().__init__(Writes.name, spec)
+        self.log = log
+
+    def ended(self) -> None:
+        self.log.has_lost_writer = True
+
+
+def _is_running(shell: Shell) -> bool:
+    return hasattr(shell, "process") and not shell.process.gone.is_set()
 
 
 @asynccontextmanager
-async def _scanning(call: Call, arguments: str) -> AsyncIterator[None]:
-    caller, folder = call.caller, watches.folder_for(call.caller.workspace)
-    lingering = call.session.state(_Lingering)
-
-    async def finish() -> None:
-        lingering.ends_with_session = False
-        if lingering.held:
-            lingering.held.release()
-            lingering.held = None
-            await recover(caller)
-
-    if not lingering.ends_with_session:
-        # Pushed ahead of the shells' own ending, so that it comes after it.
-        lingering.ends_with_session = True
-        call.session.exits.push_async_callback(finish)
-    async with watches.locked(folder):
-        is_ready = await _settle(caller, scan=True)
-        held = Held(folder, Watch(caller.run_id, watches.words_of(arguments))) if is_ready else None
-    if not held:
-        await db(records.store, [], [_missed(caller.run_id, Path(caller.workspace), "a scan failed; see the log")])
+async def around(call: Call, tool: Tool, args: Any) -> AsyncIterator[None]:
+    """Surrounds every tool's handler."""
+    if tool.read_only or not call.caller.run_id:
         yield
         return
+    recording = call.session.state(_Recording)
+    if not recording.is_open:
+        recording.open(call)
+    recording.calls.add(call.id)
     try:
-        yield
+        if not tool.writes and (tool.app != HARNESS_APP or tool.is_plugin):
+            await recording.scan(call, naming.in_arguments(call.caller.workspace, args))
+        else:
+            await recording.collect(call.caller)  # So that a background shell's earlier changes come first.
+        async with editing(call.caller, tool.writes(args)) if tool.writes else nullcontext():
+            yield
     finally:
-        try:
-            async with watches.locked(folder):
-                commands = call.session.state(Shells).running_commands()
-                await _settle(caller)
-                held.close()
-                lingering.close()
-                if commands:
-                    words = watches.words_of(" ".join(commands))
-                    lingering.held = Held(folder, Watch(caller.run_id, words, background=True))
-        finally:
-            held.release()
+        await recording.call_ended(call)
 
 
 @asynccontextmanager
@@ -98,153 +194,52 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
         yield
         return
     root = paths.Root.of(caller)
-    files = await asyncio.to_thread(lambda: {root.resolve(name, write=True) for name in names})
-    async with alone(caller, files):
-        before, missed = await asyncio.to_thread(_read_all, root, files)
-        watch = Watch(caller.run_id, before=before)
-        held = Held(watches.folder_for(caller.workspace), watch)
-        try:
-            yield
-            if missed:
-                await db(records.store, [], [_missed(caller.run_id, *each) for each in missed.items()])
-        finally:
-            try:
-                await _record_edit(root, watch)
-                held.close()
-            finally:
-                held.release()
-
-
-@asynccontextmanager
-async def alone(caller: Caller, files: set[Path]) -> AsyncIterator[None]:
-    """What happens to these files inside is charged to no command that is running meanwhile."""
-    async with watches.locked(watches.folder_for(caller.workspace)):
-        await _settle(caller)
-        try:
-            yield
-        finally:
-            await _settle(caller, leave_out=files)
+    targets = await asyncio.to_thread(lambda: {root.resolve(name, write=True) for name in names})
+    edit = None
+    async with _never_stopping(caller):
+        edit = await asyncio.to_thread(Edit, caller, targets)
+    try:
+        yield
+    finally:
+        if edit:
+            async with _never_stopping(caller):
+                await asyncio.to_thread(edit.end)
+                await edit.log.finish(news := News())
+                await _take_in(caller, news)
 
 
 async def recover(caller: Caller) -> None:
-    """Finish the work of any watch that a crash left open."""
-    if watches.files_in(folder := watches.folder_for(caller.workspace)):
-        async with watches.locked(folder):
-            if any(watch.ended_ns for watch in (await asyncio.to_thread(watches.watches_in, folder)).values()):
-                await _settle(caller)
+    """When no session of the run is at work: store what a crash, or its last shells, left, and tidy up."""
+    if not files.record_folder(caller.run_id).exists():
+        return
+    news = News()
+    for path in await asyncio.to_thread(files.pending_files, caller.run_id):
+        async with _never_stopping(caller):
+            await (_recover_log if path.suffix == logs.SUFFIX else _recover_scan)(caller, path, news)
+    await _take_in(caller, news)
+    async with _never_stopping(caller):
+        repository = (
+            (await asyncio.to_thread(files.tree_of, caller))["git_dir"] if os.path.isdir(caller.workspace) else ""
+        )
+        if repository and await history.follow_open_merge(caller, repository):
+            await db(work.files_changed_refresh, caller.run_id)
+    await storage.record_tidy(caller.run_id)
 
 
-def _missed(run_id: str, path: Path | str, reason: str) -> ChangeNote:
-    return ChangeNote(run_id=run_id, kind=ChangeNote.Kind.NOT_CAPTURED, subject=str(path), text=reason)
+async def _recover_log(caller: Caller, path: Path, news: News) -> None:
+    log, deadline = Log(caller, path, await db(logs.position_of, path)), time.monotonic() + GRACE_SECONDS + 3
+    # The keeper of a daemon that has just died is still ending its command.
+    while (has_writer := log.has_writer()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    await (log.store(news) if has_writer else log.finish(news))
 
 
-def _read_all(root: paths.Root, files: Iterable[Path]) -> tuple[dict[bytes, versions.Content], dict[Path, str]]:
-    contents, missed = {}, {}
-    # The lock waits out a write that goes on in its thread after its call was cancelled.
-    with paths.changing():
-        for path in files:
-            if not path.is_relative_to(root.path):
-                missed[path] = "outside the workspace"
-                continue
-            try:
-                contents[os.fsencode(path)] = versions.read(path)
-            except HarnessError as error:
-                missed[path] = TOO_LARGE if isinstance(error, TooLarge) else error.message
-    return contents, missed
-
-
-async def _record_edit(root: paths.Root, watch: Watch) -> None:
-    before = watch.before or {}
-    after, missed = await asyncio.to_thread(_read_all, root, [Path(os.fsdecode(name)) for name in before])
-    changes = []
-    for name, (version, data) in after.items():
-        if not versions.same(before[name][0], version):
-            path = Path(os.fsdecode(name))
-            if watch.ended_ns and watches.changed_at_ns(path) > watch.ended_ns:
-                missed[path] = AFTER_CRASH
-                continue
-            change = FileChange(run_id=watch.run_id, path=str(path), after=version, after_data=data)
-            change.before, change.before_data = before[name]
-            changes.append(change)
-    if changes or missed:
-        await db(records.store, changes, [_missed(watch.run_id, *each) for each in missed.items()])
-
-
-async def _settle(caller: Caller, *, scan: bool = False, leave_out: Iterable[Path] = ()) -> bool:
-    """Give out what has changed since the last scan. Without `scan`, that is skipped if no command is watching."""
-    folder, root = watches.folder_for(caller.workspace), paths.Root.of(caller)
-    found = await asyncio.to_thread(watches.watches_in, folder) if watches.files_in(folder) else {}
-    commands, accounted = [], set(leave_out)
-    for watch in found.values():
-        if watch.before is None:
-            commands.append(watch)
-        else:  # A file tool holds the lock for as long as its watch, so this one's process died.
-            await _record_edit(root, watch)
-            accounted |= {Path(os.fsdecode(name)) for name in watch.before}
-    succeeded = True
-    if commands or scan:
-        shadow = Shadow(folder, caller)
+async def _recover_scan(caller: Caller, path: Path, news: News) -> None:
+    with suppress(BlockingIOError):  # A job that the run started is still using it.
+        scanner = Scanner(caller, Contents(str(files.contents_folder(caller.run_id))), path)
         try:
-            await _scan(shadow, may_reset=not commands)
-            if commands:
-                await _give_out(root.path, shadow, commands, accounted)
-            await asyncio.to_thread(shadow.save)
-        except (HarnessError, OSError) as error:
-            # The work matters more than its record, so the call goes on.
-            logger.warning("Cannot scan %s for changes: %s", caller.workspace, error)
-            await db(records.store, [], [_missed(watch.run_id, root.path, str(error)) for watch in commands])
-            await asyncio.to_thread(shadow.forget)
-            succeeded = False
-    for path, watch in found.items():
-        if watch.ended_ns:
-            path.unlink()
-    return succeeded
-
-
-async def _scan(shadow: Shadow, *, may_reset: bool) -> None:
-    with suppress(HarnessError):  # Git gives up on a file that changes while it reads it.
-        return await shadow.scan(may_reset=may_reset)
-    return await shadow.scan(may_reset=False)
-
-
-async def _give_out(root: Path, shadow: Shadow, commands: list[Watch], accounted: set[Path]) -> None:
-    delta = await shadow.delta()
-    changes, notes = await asyncio.to_thread(_attribute, root, delta, commands, accounted)
-    while changes:
-        batch, changes = changes[:_BATCH], changes[_BATCH:]
-        data = await shadow.contents([each.digest for one in batch for each in (one.before, one.after) if each])
-        for change in batch:
-            change.before_data = data[change.before.digest] if change.before else b""
-            change.after_data = data[change.after.digest] if change.after else b""
-        await db(records.store, batch, [], since_ns=delta.since_ns, more=bool(changes))
-    if notes:
-        await db(records.store, [], notes)
-
-
-def _attribute(
-    root: Path, delta: Delta, commands: list[Watch], accounted: set[Path]
-) -> tuple[list[FileChange], list[ChangeNote]]:
-    runs = {watch.run_id for watch in commands}
-    changes = []
-    notes = [
-        _missed(run_id, os.path.join(root, name), reason)
-        for name, reason in delta.missed.items()
-        for run_id in runs
-        if root / name not in accounted
-    ]
-    for name, before, after in delta.changed:
-        if (path := root / name) in accounted:
-            continue
-        suspects = [each for each in commands if not each.ended_ns or watches.changed_at_ns(path) <= each.ended_ns]
-        run_id, is_certain = watches.author(suspects, path.name)
-        if run_id:
-            changes.append(FileChange(run_id=run_id, path=str(path), before=before, after=after, doubt=not is_certain))
-            continue
-        for watch in suspects or commands:
-            reason = AFTER_CRASH if not suspects else IN_BACKGROUND if watch.background else OVERLAPPED
-            notes.append(_missed(watch.run_id, path, reason))
-    if committer := watches.author(commands, "commit")[0]:
-        for commit in delta.commits:
-            digest, _, subject = commit.partition(" ")
-            notes.append(ChangeNote(run_id=committer, kind=ChangeNote.Kind.COMMIT, subject=digest, text=subject))
-    return changes, notes
+            await scanner.recover(news)
+        except BaseException as error:
+            scanner.close(keep=not isinstance(error, HarnessError | OSError))
+            raise
+        scanner.close()

@@ -1,11 +1,11 @@
 """What is kept in Harness's home for diffs, undo and clones, and when it goes."""
 
 import asyncio
+import os
 import shutil
-import time
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from django.utils import timezone
@@ -15,9 +15,9 @@ from harness_site.auth.keys import digest
 from harness_site.config import config
 from harness_site.db import db, transaction
 from runs.models import ChangeNote, FileChange, Run
-from runs.workspace.changes import watches
-
-SHADOW_IDLE_DAYS = 7
+from runs.models.changes import ChangeLog
+from runs.workspace.changes import files
+from runs.workspace.changes.records import ROWS_AT_ONCE
 
 
 def path_of(conversation_id: str) -> Path:
@@ -25,42 +25,105 @@ def path_of(conversation_id: str) -> Path:
 
 
 def folder_of(conversation_id: str) -> Path:
-    """Holds the conversation's clones, and the files that an undo replaced."""
+    """Holds the conversation's clones."""
     (folder := path_of(conversation_id)).mkdir(parents=True, exist_ok=True)
     if not (folder / "id").exists():
         home.write_private(folder / "id", conversation_id)
     return folder
 
 
+def undone_folder() -> Path:
+    """Holds a folder for each undo, with the files that it replaced. They are the user's, and outlast the run."""
+    return config.home / "undone"
+
+
 def conversations_forget(conversation_ids: Iterable[str]) -> None:
-    """For deleted conversations, whose rows have gone with their runs."""
+    """For deleted conversations, whose rows have gone with their runs. ORM code."""
     for conversation_id in conversation_ids:
-        shutil.rmtree(path_of(conversation_id), ignore_errors=True)
+        _conversation_remove(path_of(conversation_id))
+    _records_remove(_records_without_a_run())
+
+
+def _conversation_remove(folder: Path) -> None:
+    for kept in folder.glob("undone_*"):  # Where 1.0.0 kept what an undo replaced.
+        undone_folder().mkdir(exist_ok=True)
+        kept.rename(undone_folder() / kept.name)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _recorded_runs() -> list[str]:
+    return [path.name for path in config.home.glob(f"{files.RECORDS}/*")]
+
+
+def _records_without_a_run() -> set[str]:
+    run_ids = _recorded_runs()
+    return set(run_ids) - Run.objects.only("id").in_bulk(run_ids).keys()
+
+
+def _records_remove(run_ids: Iterable[str]) -> None:
+    for run_id in run_ids:
+        shutil.rmtree(files.record_folder(run_id), ignore_errors=True)
+
+
+async def record_tidy(run_id: str) -> None:
+    """Delete the contents that no row of the run refers to, unless something is still being recorded."""
+
+    def needed() -> set[str]:
+        with transaction():
+            ChangeLog.objects.filter(run_id=run_id).delete()
+        pairs = FileChange.objects.filter(run_id=run_id).values_list("before", "after").iterator()
+        return {version.digest for pair in pairs for version in pair if version}
+
+    def delete_others(digests: set[str]) -> None:
+        with suppress(OSError):
+            for name in set(os.listdir(folder := files.contents_folder(run_id))) - digests:
+                (folder / name).unlink()
+            folder.rmdir()
+        with suppress(OSError):
+            files.record_folder(run_id).rmdir()
+
+    if not files.pending_files(run_id):
+        await asyncio.to_thread(delete_others, await db(needed))
 
 
 async def changes_prune() -> None:
-    """Delete what belongs to old runs and deleted conversations, and the shadows of idle workspaces."""
+    """Delete what belongs to old runs and deleted conversations, and what old undos replaced."""
     while await db(_expire_rows):
         pass
+    await asyncio.to_thread(_records_remove, await db(_records_expired))
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
             if await db(_is_done_with, file.read_bytes().decode()):
-                await asyncio.to_thread(shutil.rmtree, file.parent, ignore_errors=True)
-    for state in await asyncio.to_thread(list, config.home.glob("changes/*/state")):
-        async with watches.locked(folder := state.parent):
-            if not watches.files_in(folder) and time.time() - state.stat().st_mtime > SHADOW_IDLE_DAYS * 86_400:
-                await asyncio.to_thread(shutil.rmtree, folder / "git", ignore_errors=True)
-                state.unlink()
+                await asyncio.to_thread(_conversation_remove, file.parent)
+    await asyncio.to_thread(_folders_prune)
+
+
+def _kept_since() -> datetime:
+    return timezone.now() - timedelta(days=min(config.keep_changes_days, 36_500))
+
+
+def _records_expired() -> list[str]:
+    run_ids, since = _recorded_runs(), _kept_since()
+    runs = Run.objects.only("ended_at").in_bulk(run_ids)
+    return [id for id in run_ids if id not in runs or (runs[id].ended_at or since) < since]
+
+
+def _folders_prune() -> None:
+    shutil.rmtree(config.home / "changes", ignore_errors=True)  # The copies of workspaces that 1.0.0 compared with.
+    for kept in undone_folder().glob("*"):
+        with suppress(FileNotFoundError):
+            if kept.stat().st_mtime < _kept_since().timestamp():
+                shutil.rmtree(kept, ignore_errors=True)
 
 
 @transaction()
 def _expire_rows() -> bool:
-    """One run's worth."""
-    before = timezone.now() - timedelta(days=config.keep_changes_days)
+    """A few of one run's."""
+    before = _kept_since()
     old = FileChange.objects.filter(updated_at__lt=before, run__ended_at__lt=before)
     if not (run := Run.objects.filter(id__in=old.values("run_id")[:1]).first()):
         return False
-    run.file_changes.all().delete()
+    FileChange.objects.filter(id__in=list(run.file_changes.values_list("id", flat=True)[:ROWS_AT_ONCE])).delete()
     reason = f"changes are kept for {config.keep_changes_days:g} days (HARNESS_KEEP_CHANGES_DAYS)"
     ChangeNote.objects.update_or_create(run=run, subject=run.caller.workspace, defaults={"text": reason})
     return True
@@ -70,7 +133,7 @@ def _is_done_with(conversation_id: str) -> bool:
     if not (last := Run.objects.filter(conversation_id=conversation_id).order_by("id").last()):
         return True
     is_undelivered = bool(last.request.workspace_type and last.caller.origin and not last.branch)
-    before = timezone.now() - timedelta(days=config.keep_changes_days)
-    # An undo adds to the folder after the last run has ended.
+    before = _kept_since()
+    # An undo changes a clone after the last run has ended.
     is_idle = path_of(conversation_id).stat().st_mtime < before.timestamp()
     return is_idle and last.ended_at is not None and last.ended_at < before and not is_undelivered

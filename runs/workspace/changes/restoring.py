@@ -1,0 +1,111 @@
+"""Puts one file or folder back as it was. All of this blocks, and raises `HarnessError` with the reason why not."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from harness_site.errors import Conflict, HarnessError
+from runs.workspace import paths
+from runs.workspace.changes import files
+from runs.workspace.changes.versions import Version, same
+from runs.workspace.sandbox.keeper.contents import EXECUTABLE, FOLDER, LINK, MAX_FILE_BYTES, Unrecorded
+
+CHANGED_SINCE = "someone else has changed it since"
+
+
+def _current(root: paths.Root, path: Path) -> Version | None:
+    root.resolve(str(path.parent / "any"), write=True)  # The entry itself may be a link, which is not followed.
+    try:
+        return files.current(path)
+    except Unrecorded as error:
+        raise Conflict(f"it is now {error}") from None
+
+
+def file_restore(
+    root: paths.Root, path: Path, old: Version | None, new: Version | None, data: bytes | None, kept: Path
+) -> None:
+    """If it is still `new`. What is there is first copied into `kept`."""
+    with paths.changing():
+        if (now := _current(root, path)) and now.mode == FOLDER:
+            if old:
+                raise Conflict("a folder has taken its place")
+            return
+        if same(now, old):
+            return
+        if not same(now, new):
+            raise Conflict(CHANGED_SINCE)
+        if old and data is None:
+            raise Conflict("its old content is no longer in Harness's home")
+        if now:
+            _write(kept / path.relative_to(root.path), now, _read(path, now), None)
+        if old:
+            _write(path, old, data or b"", now)
+        else:
+            paths.remove(path)
+
+
+def _read(path: Path, version: Version) -> bytes:
+    if version.mode != LINK:
+        return paths.read_bytes(path, max_bytes=MAX_FILE_BYTES)
+    with paths.parent_of(path) as folder:
+        return os.readlink(os.fsencode(path.name), dir_fd=folder)
+
+
+def _write(path: Path, version: Version, data: bytes, now: Version | None) -> None:
+    permissions = version.permissions
+    if permissions is None:
+        present = now.permissions if now and now.permissions and now.mode != LINK else 0o644
+        permissions = paths.with_execute(present & (0o700 if version.private else 0o777), version.mode == EXECUTABLE)
+    if now and LINK in (version.mode, now.mode):
+        paths.remove(path)
+        now = None
+    if version.mode == LINK:
+        with paths.parent_of(path, create=True) as folder:
+            os.symlink(data, path.name, dir_fd=folder)
+    elif now and (now.digest == version.digest or now.inode == version.inode != 0):
+        # In place, so that the file's other hard links come back too, and stay links.
+        _chmod(path, permissions | stat.S_IWUSR)
+        if now.digest != version.digest:
+            with paths.opened(path, append=True) as file:
+                file.truncate(0)
+                file.write(data)
+        _chmod(path, permissions)
+    else:
+        if now and not (now.permissions or 0) & stat.S_IWUSR:
+            paths.remove(path)
+        paths.write_bytes(path, data, mode=permissions)
+
+
+def _chmod(path: Path, permissions: int) -> None:
+    with paths.parent_of(path) as folder:
+        descriptor = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            os.fchmod(descriptor, permissions)
+        finally:
+            os.close(descriptor)
+
+
+def folder_restore(root: paths.Root, path: Path, old: Version | None, new: Version | None) -> bool:
+    """Says whether it is now as it was. A new folder stays while anything is in it."""
+    with suppress(HarnessError):
+        if same(now := _current(root, path), old):
+            return True
+        if now and not same(now, new):
+            return False
+        if not (old and now):
+            with paths.parent_of(path, create=True) as parent:
+                os.mkdir(path.name, 0o700, dir_fd=parent) if old else os.rmdir(path.name, dir_fd=parent)
+        if old:
+            _chmod(path, old.permissions or 0)
+        return True
+    return False
+
+
+def emptied_remove(folder: Path, top: Path) -> None:
+    """For a file that 1.0.0 recorded as new. It did not record whether the folders were."""
+    with suppress(HarnessError):
+        while folder != top:
+            with paths.parent_of(folder) as parent:
+                os.rmdir(folder.name, dir_fd=parent)
+            folder = folder.parent

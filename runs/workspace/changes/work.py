@@ -1,0 +1,178 @@
+"""Reads back what a run and its subagents changed, file by file. ORM code, but for `changed_paths`."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from django.db.models import QuerySet
+
+from harness_site.db import db, transaction
+from runs.models import ChangeNote, FileChange, Run
+from runs.workspace.changes import files
+from runs.workspace.changes.records import IGNORED_AND_CHANGED, ROWS_AT_ONCE
+from runs.workspace.changes.versions import same
+from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
+
+Status = Literal["added", "modified", "deleted"]
+
+
+class Stretch(NamedTuple):
+    """A file's changes that follow each other with nobody else's between them."""
+
+    rows: list[FileChange]
+
+    @property
+    def first(self) -> FileChange:
+        return self.rows[0]
+
+    @property
+    def last(self) -> FileChange:
+        return self.rows[-1]
+
+    @property
+    def doubt(self) -> bool:
+        return any(row.doubt for row in self.rows)
+
+
+def stretches_of(rows: Iterable[FileChange]) -> list[Stretch]:
+    """Of one file, in the order of time. One that ends as it began is left out."""
+    found: list[Stretch] = []
+    for row in rows:
+        last = found[-1].last if found else None
+        # Two commands that had a file open at once both saw how it ended.
+        if last and last.undone == row.undone and (same(last.after, row.before) or same(last.after, row.after)):
+            found[-1].rows.append(row)
+        else:
+            found.append(Stretch([row]))
+    return [each for each in found if not same(each.first.before, each.last.after)]
+
+
+def status_of(stretches: list[Stretch]) -> Status:
+    return "deleted" if not stretches[-1].last.after else "modified" if stretches[0].first.before else "added"
+
+
+def family(run_ids: list[str]) -> list[str]:
+    """With their subagents, whose work is theirs too."""
+    children = list(Run.objects.filter(parent_id__in=run_ids).values_list("id", flat=True))
+    return run_ids + (family(children) if children else [])
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Run
+    """The one in whose workspace the files lie."""
+    run_ids: list[str]
+    prefixes: tuple[str, ...]
+    """The folders that names are relative to. There are several if attempts worked in clones of their own."""
+
+    @classmethod
+    def of(cls, run: Run, *, with_conversation: bool = False) -> "Work":
+        """A run with attempts has only the winner's work."""
+        own = _workers(run)
+        others = Run.objects.filter(conversation_id=run.conversation_id).only("winner", "caller")
+        workers = [each for other in others for each in _workers(other)] if with_conversation else own
+        places = [own[-1], *(each for each in workers if each.caller.origin)]
+        prefixes = tuple({f"{each.caller.workspace}/": None for each in places})
+        return cls(own[-1], family([each.id for each in workers]), prefixes)
+
+    def name(self, path: str) -> str | None:
+        """None for a path elsewhere, where a subagent worked."""
+        return next((path[len(prefix) :] for prefix in self.prefixes if path.startswith(prefix)), None)
+
+    def relative(self, path: str) -> str:
+        """Of a path as a person gives it. Empty for the workspace itself."""
+        whole = os.path.normpath(os.path.join(self.prefixes[0], path))
+        return whole if (name := self.name(f"{whole}/")) is None else name.removesuffix("/")
+
+    def rows(self) -> QuerySet[FileChange]:
+        return FileChange.objects.filter(run_id__in=self.run_ids).defer("before_data", "after_data")
+
+    def names(self, *, folders: bool = False) -> list[str]:
+        """Of the changed files, or of the folders, sorted. It reads few rows whole, since there may be many."""
+        paths = self.rows().values_list("path", flat=True).iterator()
+        counts = Counter(name for path in paths if path.endswith("/") == folders and (name := self.name(path)))
+        repeated = [name for name, count in counts.items() if count > 1]
+        return sorted(counts.keys() - {name for name, stretches in self.stretches(repeated) if not stretches})
+
+    def stretches(self, names: list[str]) -> Iterator[tuple[str, list[Stretch]]]:
+        for start in range(0, len(names), ROWS_AT_ONCE):
+            found: dict[str | None, list[FileChange]] = {}
+            some = names[start : start + ROWS_AT_ONCE]
+            paths = [prefix + name for prefix in self.prefixes for name in some]
+            # By path alone, or SQLite would choose the run's index and read all of its rows for each batch.
+            rows = FileChange.objects.filter(path__in=paths).defer("before_data", "after_data")
+            for row in rows.order_by("updated_at", "id"):
+                if row.run_id in self.run_ids:
+                    found.setdefault(self.name(row.path), []).append(row)
+            yield from ((name, stretches_of(found.get(name, []))) for name in some)
+
+    def notes(self, kind: ChangeNote.Kind) -> dict[str, str]:
+        notes = ChangeNote.objects.filter(run_id__in=self.run_ids, kind=kind).order_by("id")
+        return dict(notes.values_list("subject", "text"))
+
+    def not_captured(self) -> dict[str, str]:
+        """The reasons, by name."""
+        found = {}
+        for path, reason in sorted(self.notes(ChangeNote.Kind.NOT_CAPTURED).items()):
+            name = "." if f"{path}/" in self.prefixes else self.name(path) or path
+            # Every Python package has one, and together they would crowd the changes off the page.
+            if not name.endswith("/__pycache__/"):
+                found[name] = reason
+        return found
+
+
+def _workers(run: Run) -> list[Run]:
+    if not run.winner:
+        return [run]
+    conversation = Run.objects.filter(id=run.winner).values("conversation_id")
+    return list(Run.objects.filter(conversation_id__in=conversation).order_by("id")) or [run]
+
+
+def is_under(name: str, wanted: str) -> bool:
+    return not wanted or f"{name}/".startswith(f"{wanted}/")
+
+
+def files_changed_of(run: Run) -> list[str]:
+    return Work.of(run).names()
+
+
+@transaction()
+def files_changed_refresh(run_id: str) -> None:
+    """For the run and those that started it."""
+    next_id: str | None = run_id
+    while next_id and (run := Run.objects.only("caller", "parent", "winner").filter(id=next_id).first()):
+        Run.objects.filter(id=run.id).update(files_changed=files_changed_of(run))
+        next_id = run.parent_id
+
+
+class ChangedPath(NamedTuple):
+    path: str
+    """Relative to the workspace. An ignored folder stands for all in it, and ends in a slash."""
+    status: Status
+    is_ignored: bool
+
+
+async def changed_paths(run: Run) -> list[ChangedPath]:
+    """What the run and its subagents have changed so far, with what could not be recorded."""
+
+    def stored() -> tuple[Work, dict[str, Status], dict[str, str]]:
+        work = Work.of(run)
+        return work, {name: status_of(each) for name, each in work.stretches(work.names())}, work.not_captured()
+
+    work, statuses, reasons = await db(stored)
+
+    def described() -> list[ChangedPath]:
+        ignores, top = files.ignores_of(work.run.caller), work.prefixes[0]
+        found = [ChangedPath(name, its, ignores.left_out(top + name, False) != "") for name, its in statuses.items()]
+        for name, reason in reasons.items():
+            if name not in statuses and not os.path.isabs(name):
+                status: Status = (
+                    "added" if reason == IGNORED else "modified" if os.path.lexists(top + name) else "deleted"
+                )
+                found.append(ChangedPath(name, status, reason in (IGNORED, IGNORED_AND_CHANGED)))
+        return sorted(found)
+
+    return await asyncio.to_thread(described) if statuses or reasons else []

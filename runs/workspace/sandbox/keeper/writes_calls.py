@@ -1,0 +1,69 @@
+"""The system calls that change a file, and the real paths that each is about to change."""
+
+import functools
+import os
+import struct
+
+from .request import Request
+from .seccomp import Rule, has_any, notify
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_MAX_LINKS = 40
+
+Place = tuple[int, int | None]
+"""The arguments that hold a path, and the folder that it is relative to."""
+IN_PLACE: dict[str, Place] = {
+    **dict.fromkeys(("open", "creat", "truncate", "chmod"), (0, None)),
+    **dict.fromkeys(("openat", "openat2", "fchmodat", "fchmodat2"), (1, 0)),
+}
+MAKES: dict[str, Place] = {
+    **dict.fromkeys(("mkdir", "mknod"), (0, None)),
+    **dict.fromkeys(("mkdirat", "mknodat"), (1, 0)),
+    "symlink": (1, None),
+    "symlinkat": (2, 1),
+}
+REMOVALS: dict[str, Place] = {"unlink": (0, None), "rmdir": (0, None), "unlinkat": (1, 0)}
+PAIRS: dict[str, tuple[Place, Place]] = {
+    **dict.fromkeys(("rename", "link"), ((0, None), (1, None))),
+    **dict.fromkeys(("renameat", "renameat2", "linkat"), ((1, 0), (3, 2))),
+}
+_PLACES = {name: (place,) for name, place in (IN_PLACE | MAKES | REMOVALS).items()} | PAIRS
+
+
+def write_rules() -> list[Rule]:
+    opens = notify("open", has_any(1, _WRITING)) + notify("openat", has_any(2, _WRITING))
+    return opens + notify(" ".join(sorted({*_PLACES, "fchmod"} - {"open", "openat"})))
+
+
+@functools.lru_cache(1)
+def written_paths(request: Request) -> list[str]:
+    """The source first, if there is one. Empty for a call that only reads. Raises if a path's folder is not there."""
+    if (name := request.call) == "fchmod":
+        return [os.readlink(request.link(request.integer(0)))]
+    if name == "openat2" and not struct.unpack("Q", request.read(request.args[2], 8))[0] & _WRITING:
+        return []
+    return [_real(request.path(*place), request.pid, follow=name in IN_PLACE) for place in _PLACES[name]]
+
+
+def _real(path: str, thread: int, *, follow: bool) -> str:
+    """With no link in its folders, or with `follow` at all."""
+    for _ in range(_MAX_LINKS):
+        for own, its in (("/proc/self/", ""), ("/proc/thread-self/", ""), ("/dev/fd/", "fd/")):
+            if path.startswith(own):
+                path = f"/proc/{thread}/{its}{path[len(own) :]}"
+        parent, _, name = path.rstrip("/").rpartition("/")
+        if name in (".", ".."):
+            parent, name = path, ""
+        folder = os.open(parent or "/", os.O_PATH | os.O_DIRECTORY)
+        try:
+            parent = os.readlink(f"/proc/self/fd/{folder}").rstrip("/")
+        finally:
+            os.close(folder)
+        path = f"{parent}/{name}" if name else parent
+        if not follow or not os.access(path, os.F_OK, follow_symlinks=False):
+            break
+        try:
+            path = os.path.join(f"{parent}/", os.readlink(path))
+        except OSError:
+            break
+    return path
