@@ -20,6 +20,7 @@ from harness_site.auth.caller import Caller
 from harness_site.config import ENV_FILES, config
 from harness_site.errors import Forbidden, Invalid, NotFound, TooLarge
 from harness_site.text import clean, shorten
+from runs.workspace.own_code import import_nothing_from, read_only_in, why_read_only
 
 # Where it exists, O_PATH passes through a folder that may be entered but not listed.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -61,6 +62,11 @@ class Root:
                 "Use git commands to change a repository.",
                 code="protected_path",
             )
+        if write:
+            import_nothing_from(str(self.path))
+            for own in read_only_in(str(self.path) if inside else "/"):
+                if _is_under(path, Path(own)):
+                    raise Forbidden(f"{name} is read-only. {why_read_only(own)}", code="protected_path")
         return path
 
     def show(self, path: Path) -> str:

@@ -10,17 +10,32 @@ from threading import Lock
 from cachetools import TTLCache, cached
 
 from harness_site import home
-from runs.workspace.sandbox.machine import Rule, carve, credentials_in, machine, read_text
-from runs.workspace.sandbox.repository import Repository, repository_of, settings_text, user_settings
+from runs.workspace.own_code import import_nothing_from
+from runs.workspace.sandbox.borrowed import borrowed_paths
+from runs.workspace.sandbox.environment import command_environment
+from runs.workspace.sandbox.machine import Machine, Rule, carve, credentials_in, is_under, machine
+from runs.workspace.sandbox.repository import (
+    Repository,
+    object_stores,
+    parts_elsewhere,
+    repositories_in,
+    repository_of,
+    settings_text,
+    user_settings,
+)
+from runs.workspace.sandbox.tool_settings import read_text, users_path
 
 # npm finds these files by their hash and checks it, so no run can change what another installs. Its index is private.
 _NPM_CONTENT = ".npm/_cacache/content-v2"
+_SIGNING = ("commit.gpgSign", "tag.gpgSign", "tag.forceSignAnnotated", "push.gpgSign")
 _SETUP_CACHES = ("PIP_CACHE_DIR", "UV_CACHE_DIR", "POETRY_CACHE_DIR", "COMPOSER_CACHE_DIR")
 
 
 @dataclass(frozen=True)
 class Layout:
     repository: Repository | None
+    outer_git: list[str]
+    """The git folders outside the workspace, and the parts of them, that its commands can write."""
     rules: list[Rule]
     hidden: frozenset[str]
     variables: dict[str, str]
@@ -59,16 +74,24 @@ def _in_use(cache: Path, part: str = "") -> str:
 # Working this out takes longer than most commands do, and they come in bursts.
 @cached(TTLCache(256, ttl=5), lock=Lock())
 def layout(workspace: str, origin: str) -> Layout:
-    given, repository, cache = machine(workspace), repository_of(workspace), _in_use(cache_folder(workspace))
+    import_nothing_from(workspace)
+    given, repository = machine(workspace), repository_of(workspace)
+    # A clone has one home, since its setup runs at the top and its agent perhaps in a subfolder.
+    cache = _in_use(cache_folder(repository.top if origin and repository else workspace))
     rules = [*given.rules, (cache, "write"), *carve(workspace, "write", given.hidden)]
-    if repository and repository.git_dir != f"{workspace}/.git":
-        rules += carve(repository.git_dir, "write", given.hidden)
+    # In a clone only a command can have pointed git elsewhere.
+    repositories = [*filter(None, [repository]), *([] if origin else repositories_in(workspace))]
+    git_parts = [(each.git_dir, "write") for each in repositories]
+    if not origin:
+        git_parts += (part for each in repositories for part in parts_elsewhere(each.git_dir))
+    git_parts = [(path, access) for path, access in git_parts if not is_under(path, workspace)]
+    rules += (rule for path, access in git_parts for rule in carve(path, access, given.hidden))
     if repository and repository.top != workspace:
         # Git compares the whole tree, and test runners read their settings from the folders above.
         above = [str(folder) for folder in Path(workspace).parents if folder.is_relative_to(repository.top)]
         rules += carve(repository.top, "read", given.hidden.union(*map(credentials_in, above)))
     if origin and (borrowed := repository_of(origin)):
-        rules.append((f"{borrowed.git_dir}/objects", "read"))
+        rules += ((path, "read") for path in (*borrowed_paths(borrowed), *object_stores(borrowed.git_dir)))
     links = dict(given.links)
     if origin:
         links[_NPM_CONTENT] = _in_use(shared_cache_folder(origin), "npm")
@@ -78,22 +101,37 @@ def layout(workspace: str, origin: str) -> Layout:
     if authority := settings.get("http.sslcainfo"):
         settings["http.sslcainfo"] = realpath(expanduser(authority))
         rules.append((settings["http.sslcainfo"], "read"))
-    ignored = read_text(expanduser(settings.pop("core.excludesfile", "~/.config/git/ignore")))
+    ignored = read_text(expanduser(settings.pop("core.excludesfile", users_path(".config/git/ignore"))))
     files = {".config/git/user": settings_text(settings.items()), ".config/git/ignore": ignored, "tmp/.keep": ""}
     return Layout(
         repository=repository,
+        outer_git=[path for path, access in git_parts if access == "write"],
         rules=rules,
         hidden=given.hidden,
-        variables={
-            "HOME": cache,
-            "TMPDIR": f"{cache}/tmp",
-            "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
-            # Java reads neither HOME nor TMPDIR.
-            "JAVA_TOOL_OPTIONS": f'-Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"',
-        },
+        variables=_variables(cache, given),
         files={f"{cache}/{name}": text for name, text in (given.files | files).items()},
         links={f"{cache}/{name}": target for name, target in links.items()},
     )
+
+
+def _variables(cache: str, given: Machine) -> dict[str, str]:
+    users_java = command_environment(confined=True).get("JAVA_TOOL_OPTIONS", "")
+    variables = {
+        "HOME": cache,
+        "TMPDIR": f"{cache}/tmp",
+        "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
+        # Java reads neither HOME nor TMPDIR.
+        "JAVA_TOOL_OPTIONS": f'{users_java} -Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"'.lstrip(),
+        **{name: f"{cache}/{place}" for name, place in given.variables.items()},
+    }
+    # No signing key is within reach. Only these variables come before a repository's own settings.
+    for number, key in enumerate(_SIGNING):
+        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": "false"}
+    variables["GIT_CONFIG_COUNT"] = str(len(_SIGNING))
+    if any(path.endswith("/gitconfig") for path in given.hidden):
+        # Cargo's built-in git always opens the system's settings, and fails if it may not.
+        variables |= {"CARGO_CARGO_NEW_VCS": "none", "CARGO_NET_GIT_FETCH_WITH_CLI": "true"}
+    return variables
 
 
 def git_ceiling(workspace: str, repository: Repository | None) -> str:

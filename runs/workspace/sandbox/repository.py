@@ -6,14 +6,17 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from os.path import basename, dirname, expanduser, realpath
 from pathlib import Path
 
 from harness_site.errors import Unavailable
+from runs.workspace.links import followed, is_users
 from runs.workspace.sandbox.environment import child_environment, without_secrets
-from runs.workspace.sandbox.machine import is_under, read_text
+from runs.workspace.sandbox.machine import Rule, harness_files, is_under
+from runs.workspace.sandbox.tool_settings import read_text
 
 # The user's PATH often starts with a virtualenv in the workspace, where a sandbox could put a git of its own.
 _SYSTEM_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/run/current-system/sw/bin"
@@ -21,6 +24,10 @@ _CARRIED_SETTINGS = re.compile(
     r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|safe\.directory|http\.(proxy|sslcainfo)|filter\.lfs\.\w+"
 )
+_LINKED_PARTS = {
+    **dict.fromkeys(("objects", "refs", "logs", "lfs", "rr-cache", "packed-refs", "shallow"), "write"),
+    **dict.fromkeys(("config", "hooks", "info"), "read"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,21 +58,59 @@ def repository_of(folder: str) -> Repository | None:
 
 def _git_dir(top: str) -> str | None:
     marker = f"{top}/.git"
-    if os.path.islink(marker):
-        return None
-    if os.path.isdir(marker):
+    if os.path.isdir(marker) and not os.path.islink(marker):
         return marker if os.path.exists(f"{marker}/HEAD") else None
-    # A sandbox can write this file, so it counts only if the folder that it names points back.
-    named = realpath(os.path.join(top, read_text(marker).removeprefix("gitdir:").replace("\0", "").strip()))
-    if is_under(named, top):
-        return None
-    if basename(dirname(named)) == "worktrees":
-        git_dir, back, expected = dirname(dirname(named)), read_text(f"{named}/gitdir"), marker
+    pointer = "" if os.path.isdir(marker) else read_text(marker).removeprefix("gitdir:").replace("\0", "").strip()
+    written = os.path.join(top, pointer) if pointer else marker
+    named = realpath(written)
+    if is_linked := basename(dirname(named)) == "worktrees":
+        git_dir, back = dirname(dirname(named)), read_text(f"{named}/gitdir").strip().removesuffix("/.git")
     else:
         setting = re.search(r"^\s*worktree = (.+)$", read_text(f"{named}/config"), re.MULTILINE)
-        git_dir, back, expected = named, setting[1] if setting else "", top
-    points_back = os.path.normpath(os.path.join(named, back.strip())) == expected
-    return git_dir if points_back and os.path.isdir(f"{git_dir}/objects") else None
+        git_dir, back = named, setting[1].strip() if setting else ""
+    if not (os.path.isdir(f"{git_dir}/objects") and os.path.isfile(f"{git_dir}/HEAD")):
+        return None
+    its_tree = os.path.normpath(os.path.join(named, back)) if back else ""
+    if is_under(git_dir, top) or its_tree == top:
+        return git_dir
+    # A command can write `.git`, and so can an archive that the user unpacks. Neither may claim another's repository.
+    is_beside_files = basename(git_dir) == ".git" and not is_linked and len(os.listdir(dirname(git_dir))) > 1
+    is_anothers = os.path.exists(its_tree) or is_beside_files
+    return git_dir if not is_anothers and _may_be_given(git_dir) and is_users(marker) and followed(written) else None
+
+
+def _may_be_given(path: str) -> bool:
+    return not is_under(realpath(expanduser("~")), path) and not any(is_under(path, own) for own in harness_files())
+
+
+def repositories_in(folder: str) -> list[Repository]:
+    """Those whose working tree is a direct subfolder."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        tops = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        return [Repository(top, found) for top in tops if os.path.lexists(f"{top}/.git") and (found := _git_dir(top))]
+    return []
+
+
+def parts_elsewhere(git_dir: str) -> list[Rule]:
+    """What the user has linked into a git folder, and the objects that it borrows."""
+    rules = []
+    for name, access in _LINKED_PARTS.items():
+        if os.path.islink(path := f"{git_dir}/{name}") and (real := followed(path)) and basename(real) == name:
+            rules.append((real, access))
+    rules += ((store, "read") for store in object_stores(git_dir)[1:])
+    return [rule for rule in rules if _may_be_given(rule[0])]
+
+
+def object_stores(git_dir: str) -> list[str]:
+    """Its own `objects` folder, and then those that git follows from there."""
+    stores = [own] if (own := followed(f"{git_dir}/objects")) and basename(own) == "objects" else []
+    for store in stores:
+        if (listing := followed(f"{store}/info/alternates")) and is_users(listing):
+            for line in read_text(listing).replace("\0", "").splitlines():
+                other = followed(os.path.join(store, line))
+                if other and basename(other) == "objects" and other not in stores and _may_be_given(other):
+                    stores.append(other)
+    return stores
 
 
 def embedded_in(top: Path, index: Path) -> list[Path]:

@@ -203,7 +203,7 @@ def test_the_doctor_asks_a_running_daemon_and_leaves_it_running(laptop, daemon):
 
     _, lines = laptop.doctor()
 
-    assert lines["daemon"] == ("ok", f"Running at {daemon.url} (process {daemon.process.pid}), with gpt-4.1-mini.")
+    assert lines["daemon"] == ("ok", f"Running at {daemon.url} (process {daemon.process.pid}), with gpt-6.2-sol.")
     assert (lines["model"][0], lines["Cursor"][0]) == ("warn", "ok")
     assert daemon.process.poll() is None
 
