@@ -189,7 +189,8 @@ class RunAdmin(RecordAdmin):
     def undo(self, request: HttpRequest, run: Run) -> str:
         undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id))
         count = len(undone.restored)
-        self.message_user(request, f"Put back {count} file{pluralize(count)}. {undone.next}", "success")
+        restored = f"Put back {count} file{pluralize(count)}. " if count else ""
+        self.message_user(request, restored + undone.next, "success" if count else "warning")
         if undone.skipped:
             reasons = shorten("; ".join(f"{each.path} ({each.reason})" for each in undone.skipped), 2000)
             self.message_user(request, f"Left {len(undone.skipped)} untouched: {reasons}", "warning")

@@ -13,6 +13,7 @@ from runs.notify.notices import notice_add, notices_of
 from runs.services.lifecycle import Ending, StopReason, inbox_topic
 from runs.services.runs import run_start, steer_post
 from runs.workspace import worktrees
+from runs.workspace.changes.work import files_changed_of
 
 
 async def attempts_run(session: RunSession) -> Ending:
@@ -107,7 +108,7 @@ async def _take(session: RunSession, winner: Run) -> Ending:
     run = session.run
     await _notices_copy(run, winner)
     run.winner, run.branch, run.checked = winner.id, winner.branch, winner.checked
-    run.files_changed = winner.files_changed
+    run.files_changed = await db(files_changed_of, run)
     session.journal.changed("winner", "branch", "checked", "files_changed")
     session.journal.emit("attempts.completed", winner=winner.id)
     session.add(Turn(role="assistant", content=winner.output))

@@ -49,7 +49,8 @@ async def command_run(
     )
     if at_top and (top := str(await asyncio.to_thread(project_top, caller.workspace))) != caller.workspace:
         command = f"cd {shlex.quote(top)} || exit; {command}"
-    tool = define(_run, name=name, tier=Tier.DANGEROUS, workspace=True, resumable=True, must_ask=_must_ask)
+    # `read_only` has it repeated after a crash, and keeps what it writes out of the agent's diff.
+    tool = define(_run, name=name, tier=Tier.DANGEROUS, workspace=True, read_only=True, must_ask=_must_ask)
     session.doing(f"{name} {command}")
     try:
         outcome: Outcome = (await gate.call(Call(caller, session, call_id), tool, {"command": command})).value

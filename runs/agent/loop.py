@@ -17,6 +17,7 @@ from harness_site.text import first_argument
 from runs.agent import crashes, inbox, repetition
 from runs.agent.attempts import attempts_run
 from runs.agent.calls import calls_close, calls_open, calls_run
+from runs.agent.check_files import check_files_note
 from runs.agent.checks import answer_judge
 from runs.agent.opening import run_open
 from runs.agent.prompt import system_prompt
@@ -60,6 +61,7 @@ async def _see_through(session: RunSession) -> None:
             async with session.exits:
                 ending = await unless_cancelled(_or_failure(run, partial(_work, session)))
             ending = await workspace_leave(session, ending)
+            await check_files_note(session)
             if run.request.deliver and ending.reason == StopReason.FINISHED:
                 publish = partial(workspace_publish, session, ending)
                 ending = await unless_cancelled(_or_failure(run, publish, ending.output))

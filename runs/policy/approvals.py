@@ -15,7 +15,7 @@ from harness_site.db import bus, db, transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.text import json_text, new_id, printable
-from runs.models import Approval, Run
+from runs.models import Approval, Grant, Run
 from runs.notify.announcements import approval_announce
 from runs.notify.events import status_topic
 from runs.policy.grants import grant_give
@@ -95,7 +95,12 @@ def _open(call: Call, need: Need) -> Approval:
     )
     if is_new:
         approval.runs.set(Run.objects.filter(id__in=call.caller.lineage).only("id"))
-        approval_announce(call.caller, approval)
+        # An answer for the whole run may have come since the gate looked for a grant.
+        terms = {"key": approval.key, "tool": approval.grant, "fingerprint": approval.fingerprint}
+        if grant := Grant.objects.filter(only_for__in=call.caller.lineage, **terms).first():
+            _close(Approval.objects.filter(id=approval.id), Status.APPROVED, decided_by=grant.given_by)
+        else:
+            approval_announce(call.caller, approval)
     if (approval.tool, approval.arguments, approval.fingerprint) != (need.tool, need.arguments, need.fingerprint):
         # The call has changed across a restart, and the old answer does not cover it.
         approval.delete()

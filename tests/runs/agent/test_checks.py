@@ -175,3 +175,29 @@ def test_a_live_run_shows_its_progress(daemon, model):
 
     assert progress == {"steps": 1, "current": "Waiting for the model", "todos": todos}
     assert "progress" not in daemon.wait(run_id)
+
+
+@pytest.mark.parametrize(
+    ("command", "notice"),
+    [
+        ("echo > tests/sum.py", "changed existing tests: tests/sum.py."),
+        ("git mv src/a.spec.ts src/a.off", "changed existing tests: src/a.spec.ts (deleted)."),
+        ("echo true > verify", "changed what its check runs: verify."),
+        ("touch conftest.py", "changed what its check runs: conftest.py."),
+        ("touch tests/new.py; echo > src/latest.py", None),
+    ],
+)
+def test_the_notices_name_changed_tests_and_what_the_check_runs(daemon, model, command, notice):
+    files = {"tests/sum.py": "1", "src/a.spec.ts": "2", "src/latest.py": "3", "verify": ":"}
+    script = model.script(call("bash", command=command), say("Done."))
+    status = daemon.run(script, workspace=repository(daemon.folder(), files), check="sh ./verify")
+
+    assert status["notices"] == ([f"The run {notice}"] if notice else [])
+
+
+def test_an_ignored_file_that_the_check_may_need_is_named_as_left_out(daemon, model):
+    folder = repository(daemon.folder(), {".gitignore": "local.*\n"})
+    script = model.script(call("write", path="local.cfg", content="on"), say("Done."))
+    status = daemon.run(script, workspace=folder, workspace_type="worktree", check="test -f local.cfg")
+
+    assert status["notices"] == ["Git ignores these, so they are not on the branch: local.cfg."]

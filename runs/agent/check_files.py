@@ -1,0 +1,63 @@
+"""A check proves no more than its tests do, so the person is told when a run has changed those."""
+
+import posixpath
+import re
+
+from harness_site.text import shorten
+from runs.agent.session import RunSession
+from runs.notify.notices import notice_add
+from runs.workspace.changes.work import ChangedPath, changed_paths
+
+SHOWN_NAMES = 8
+
+_TEST = re.compile(
+    r"(^|/)(tests?|specs?|__tests__|__snapshots__|testdata|e2e)/"
+    r"|(^|[/._-])(tests?|spec)([._-][^/]*)?\.\w+$"
+    r"|[a-z0-9](Tests?|Spec|IT)\.\w+$"
+)
+_SCRIPT = re.compile(r"(^|/)(\.ci/[^/]+|(scripts?|bin|tools)/[^/]*(test|check|ci|lint|verify)[^/]*)$")
+# A new one of these changes what runs as surely as an edited one.
+_RUNNER = re.compile(
+    r"(GNUm|[Mm])akefile|[Jj]ustfile|Taskfile\.ya?ml|Rakefile|CMakeLists\.txt|pom\.xml|build\.gradle(\.kts)?|Cargo\.toml"
+    r"|package\.json|(jest|vitest|playwright|ava)\.config\.\w+|\.mocharc\.\w+|\.rspec|phpunit\.xml(\.dist)?"
+    r"|pyproject\.toml|setup\.cfg|\.?pytest\.(ini|toml)|tox\.ini|noxfile\.py|conftest\.py|sitecustomize\.py|\.harness\.toml"
+)
+
+
+async def check_files_note(session: RunSession) -> None:
+    """When the run ends."""
+    run = session.run
+    if run.project is None or run.attempts:  # A subagent's work is its parent's, and attempts have their own notices.
+        return
+    changed = await changed_paths(run)
+    named = {posixpath.normpath(word) for word in re.findall(r"[\w./+-]+", run.check_command)}
+    tests = [each for each in changed if each.status != "added" and not each.is_ignored and _TEST.search(each.path)]
+    runners = [
+        each
+        for each in changed
+        if run.check_command and not each.is_ignored and each not in tests and _is_run_by_check(each, named)
+    ]
+    if tests:
+        await notice_add(run.caller, f"The run changed existing tests: {_listed(tests)}.")
+    if runners:
+        await notice_add(run.caller, f"The run changed what its check runs: {_listed(runners)}.")
+    if run.caller.origin and (ignored := [each for each in changed if each.is_ignored and _is_source(each)]):
+        await notice_add(run.caller, f"Git ignores these, so they are not on the branch: {_listed(ignored)}.")
+    if tests or runners:
+        run.progress.has_changed_tests = True
+        session.journal.changed("progress")
+
+
+def _is_run_by_check(changed: ChangedPath, named: set[str]) -> bool:
+    is_script = changed.status != "added" and _SCRIPT.search(changed.path)
+    return bool(is_script or _RUNNER.fullmatch(posixpath.basename(changed.path)) or changed.path in named)
+
+
+def _is_source(changed: ChangedPath) -> bool:
+    """A whole ignored folder is installed packages or build output."""
+    return changed.status != "deleted" and not changed.path.endswith("/")
+
+
+def _listed(paths: list[ChangedPath]) -> str:
+    names = [shorten(each.path, 60) + " (deleted)" * (each.status == "deleted") for each in paths[:SHOWN_NAMES]]
+    return ", ".join(names) + (f" and {len(paths) - SHOWN_NAMES} more" if paths[SHOWN_NAMES:] else "")
