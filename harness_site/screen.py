@@ -39,7 +39,7 @@ class Screen:
 
         Only a label starts a line, so a text cannot pass for another field.
         """
-        is_narrow = bool(self.width and self.width - indent < 1.5 * MIN_TEXT_COLUMNS)
+        is_narrow = bool(self.width and self.width - indent < MIN_TEXT_COLUMNS)
         indent = len(GAP) if is_narrow else indent
         lines = [self.paint(line, style) for text, style in parts for line in self.wrap(text, indent=indent)]
         head = self.paint(label, "bold")

@@ -72,9 +72,9 @@ async def _attend(start: Start, *, json: bool) -> Run:
             asyncio.get_running_loop().add_signal_handler(number, lambda: spawn(cancel()))
         if terminal.has_person():
             spawn(terminal.attend(start.caller, run_id))
-        await terminal.follow(run_id)
+        await terminal.follow(run_id, reply=(shown := terminal.Reply()))
         run = await db(run_get, caller=start.caller, run_id=run_id)
-        await db(result_print, run, json=json)  # Before supervision ends, which may wait for a notification.
+        await db(result_print, run, shown, json=json)  # Before supervision ends, which may wait for a notification.
         return run
 
 
@@ -93,13 +93,13 @@ def _start(start: Start) -> str:
     return run.id
 
 
-def result_print(run: Run, *, json: bool) -> None:
+def result_print(run: Run, shown: terminal.Reply, *, json: bool) -> None:
     """After a run was shown live: its answer on stdout, unless the terminal has just shown it, and its report."""
     terminal.show_line("")
     if json:
         print(report.as_json(run), flush=True)
     elif run.output and not sys.stdout.isatty():
         print(run.output.removesuffix("\n"), flush=True)
-    elif run.output and not (sys.stderr.isatty() and run.stop_reason == Run.StopReason.FINISHED):
+    elif run.output and not (sys.stderr.isatty() and run.output.strip() == shown.text.strip()):
         print(printable(run.output), end="\n\n", flush=True)
     print(report.as_text(run, sys.stderr, after_following=True), file=sys.stderr, flush=True)

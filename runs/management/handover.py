@@ -29,8 +29,14 @@ def daemon_ensure(model: str) -> None:
     """One that starts here has this shell's settings, as with `harness serve`."""
     if not home.daemon_running():
         model_resolve(model)  # Start none that could not do the run.
-        daemon_start(os.environ)
+        daemon_start(os.environ | _absolute_paths())
         show_line(f"Started the daemon. To end it: {command('stop')}", dim=True)
+
+
+def _absolute_paths() -> dict[str, str]:
+    """The settings that may name a path from this folder, since the daemon runs in another."""
+    names = ("HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_WORKSPACE", "HARNESS_FAKE_TURNS")
+    return {name: os.path.abspath(path) for name in names if os.path.exists(path := os.environ.get(name, ""))}
 
 
 def daemon_post(caller: Caller, path: str, body: object) -> str:

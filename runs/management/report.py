@@ -18,7 +18,7 @@ from runs import shapes
 from runs.management.naming import command, short_id
 from runs.models import Run
 from runs.notify.notices import notices_of
-from runs.notify.outcome import check_label, status_label
+from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
 from runs.services.reports import RunDetail, attempts_of, progress_of
 
@@ -95,7 +95,7 @@ def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
         return
     if progress := progress_of(run):
         todos: list[Part] = [(f"{TODO_MARKS[todo.status]} {gist(todo.text, 200)}", "") for todo in progress.todos]
-        yield "Progress", [(progress.current, "busy"), *todos]
+        yield "Progress", [("" if run.status in Run.WAITING else progress.current, "busy"), *todos]
     for asked in status.question.questions if status and status.question else ():
         options: list[Part] = [(f"- {option.label}", "") for option in asked.options]
         yield "Question", [(asked.question, "wait"), *options]
@@ -110,8 +110,10 @@ def _outcome(run: Run) -> Iterator[Field]:
         rounds = f", in round {check.rounds}" if check.rounds > 1 else ""
         output = "" if check.passed else "\n".join(check.output.rstrip().split("\n")[-SHOWN_CHECK_LINES:])
         yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
+    elif run.check_command and not run.has_ended:
+        yield "Check", [(f"to come: {run.check_command}", style)]
     else:
-        yield "Check", [(label, "wait" if run.files_changed else style)]
+        yield "Check", [(NOT_CHECKED, "wait" if run.files_changed else style)]
     yield "Attempts", [_attempt(run, attempt) for attempt in attempts_of(run)]
     for notice in notices_of(run.id):
         yield "Notice", [(notice, "wait")]

@@ -124,37 +124,44 @@ async def attend(caller: Caller, run_id: str) -> None:
                 await _question_ask(caller, status.question)
 
 
-async def follow(run_id: str, start: int = 0, *, label: str = "") -> None:
-    """Show a run's events as they come, to its end. With a label, only whole lines, since others go on beside it."""
-    tries: dict[int, int] = {}
+class Reply:
+    """What has been shown of the model's latest reply."""
+
+    def __init__(self) -> None:
+        self.step = self.attempt = -1
+        self.text = ""
+
+    def show(self, delta: Json) -> None:
+        if (delta["step"], delta["attempt"]) != (self.step, self.attempt):
+            if delta["step"] == self.step:
+                show_line("(The reply broke off. Trying again.)", dim=True)
+            show("" if _at_line_start else "\n")
+            self.step, self.attempt, self.text = delta["step"], delta["attempt"], ""
+        self.text += delta["content"]
+        show(delta["content"])
+
+
+async def follow(run_id: str, start: int = 0, *, reply: Reply | None = None, label: str = "") -> None:
+    """Show a run's events as they come, to its end.
+
+    With a label it shows only whole lines, since other runs are shown beside it.
+    """
+    reply = reply or Reply()
     async with asyncio.TaskGroup() as tasks:
-        followed: set[str] = set()
         async for batch in events_follow(run_id, start):
             async with _asking:
                 for event in batch:
                     payload = msgspec.json.decode(event.data)["payload"]
                     if event.type == "attempts.started":
                         for number, attempt_id in enumerate(payload["run_ids"], 1):
-                            if attempt_id not in followed:
-                                followed.add(attempt_id)
-                                show_line(f"[{number}] Attempt {short_id(attempt_id)}", style="bold")
-                                tasks.create_task(follow(attempt_id, label=f"[{number}] "))
+                            show_line(f"[{number}] Attempt {short_id(attempt_id)}", style="bold")
+                            tasks.create_task(follow(attempt_id, label=f"[{number}] "))
                     elif not event.type.endswith(".delta"):
                         _step_show(event.type, payload, label)
-                    elif not label:
-                        _delta_show(event.type, payload, tries)
-
-
-def _delta_show(type: str, payload: Json, tries: dict[int, int]) -> None:
-    if type == "tool.output.delta":
-        show(payload["content"], dim=True)
-    elif type == "assistant.message.delta":
-        if payload["step"] not in tries and not _at_line_start:
-            show("\n")
-        if tries.setdefault(payload["step"], payload["attempt"]) != payload["attempt"]:
-            tries[payload["step"]] = payload["attempt"]
-            show_line("(The reply broke off. Trying again.)", dim=True)
-        show(payload["content"])
+                    elif event.type == "tool.output.delta" and not label:
+                        show(payload["content"], dim=True)
+                    elif event.type == "assistant.message.delta" and not label:
+                        reply.show(payload)
 
 
 def _step_show(type: str, payload: Json, label: str) -> None:

@@ -2,18 +2,14 @@
 
 import asyncio
 import html
-import logging
 import os
 import shutil
 import subprocess
 import sys
 
-from harness_site.config import config, desktop_address
+from harness_site.config import desktop_address
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
-from runs.worker.supervisor import spawn
-
-logger = logging.getLogger(__name__)
 
 _APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
 
@@ -48,16 +44,3 @@ def show_blocking(title: str, body: str) -> None:
     except subprocess.SubprocessError as error:
         reason = (getattr(error, "stderr", None) or b"no answer").decode(errors="replace").strip()
         raise Unavailable(f"The desktop did not take the notification: {reason}") from None
-
-
-def notify(title: str, body: str) -> None:
-    """Tell the person if that is possible, without waiting."""
-
-    async def attempt() -> None:
-        try:
-            await show(title, body)
-        except Unavailable as error:
-            logger.debug("%s", error)
-
-    if config.desktop_notifications and _command("", ""):
-        spawn(attempt())

@@ -3,6 +3,7 @@
 from harness_site.ui.markup import LABELS
 from runs.models import Run
 
+NOT_CHECKED = "not checked"
 STOP_LABELS: dict[str, str] = {
     Run.StopReason.COST_LIMIT: "cost limit",
     Run.StopReason.MAX_STEPS_REACHED: "step limit",
@@ -18,4 +19,4 @@ def status_label(run: Run) -> str:
 def check_label(run: Run) -> str:
     if run.checked:
         return "passed" if run.checked.passed else "failed"
-    return "not checked" if run.has_ended else ""
+    return NOT_CHECKED if run.has_ended else ""

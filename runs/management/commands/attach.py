@@ -27,20 +27,21 @@ class Command(HarnessCommand):
             terminal.show_line(f"It goes on once a daemon runs: {command('serve')}")
         elif not run.has_ended and terminal.has_person():
             terminal.show_line("Ctrl-C leaves, and the run goes on.", dim=True)
+        shown = terminal.Reply()
         try:
-            asyncio.run(_follow(caller, run))
+            asyncio.run(_follow(caller, run, shown))
         except KeyboardInterrupt:
             terminal.show_line(f"\nThe run goes on. To stop it: {command('cancel', short_id(run.id))}", dim=True)
             raise
         run, _ = run_named(run.id)
-        result_print(run, json=json)
+        result_print(run, shown, json=json)
         if run.stop_reason != Run.StopReason.FINISHED:
             sys.exit(1)
 
 
-async def _follow(caller: Caller, run: Run) -> None:
+async def _follow(caller: Caller, run: Run, reply: terminal.Reply) -> None:
     if start := max(0, run.event_count - REPLAYED_EVENTS):
         terminal.show_line(f"(The earlier steps are at {run.admin_url})", dim=True)
     async with supervise():
         spawn(terminal.attend(caller, run.id))
-        await terminal.follow(run.id, start)
+        await terminal.follow(run.id, start, reply=reply)

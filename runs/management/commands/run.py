@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any, get_args
 
 from harness_site.auth.caller import Permissions, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, count_argument
 from harness_site.config import config
 from harness_site.schemas import parser_for
 from harness_site.text import clean
@@ -28,14 +28,16 @@ class Command(HarnessCommand):
 
         start_arguments_add(parser, "The task")
         parser.add_argument("--check", metavar="CMD", help="Must pass before the run counts as done. '' for none.")
-        parser.add_argument("--attempts", type=int, metavar="N", help="Up to 5 tries side by side. Needs a check.")
+        parser.add_argument(
+            "--attempts", type=int, choices=range(1, 6), metavar="N", help="Up to 5 tries side by side. Needs a check."
+        )
         switch("--worktree", "workspace_type", "worktree", "Work in a clone, on a branch.")
         switch("--include-uncommitted", "include_uncommitted", True, "Start the clone with your uncommitted changes.")
         switch("--push", "push", "push", "Push the branch, once any check has passed. Implies --worktree.")
         switch("--pull-request", "deliver", "pull_request", "Push it, and open a pull request with gh or glab.")
         parser.add_argument("--model", help="name or provider/name.")
         parser.add_argument("--conversation", dest="conversation_id", metavar="ID", help="Go on in this conversation.")
-        parser.add_argument("--max-steps", type=int, metavar="N", help="Stop after this many model turns.")
+        parser.add_argument("--max-steps", type=count_argument, metavar="N", help="Stop after this many model turns.")
         parser.add_argument("--max-cost-usd", type=float, metavar="USD", help="Stop at this cost.")
         for name, text in PERMISSIONS.items():
             parser.add_argument(f"--{name}", choices=get_args(Permissions.__annotations__[name]), help=text)
