@@ -1,7 +1,9 @@
 """`write`, `edit` and `apply_patch`."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
@@ -11,20 +13,33 @@ from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Call, Tier
 from runs.workspace import paths, textfile
 from runs.workspace.changes import capture
-from runs.workspace.patch.apply import apply
+from runs.workspace.patch.apply import Change, apply
 from runs.workspace.patch.parse import parse
 from runs.workspace.secrets import MASK_START, Masker, masker_for
+from runs.workspace.seen import Seen, version_of
+from runs.workspace.syntax import syntax_note
 
-FilePath = Annotated[str, Meta(min_length=1, description="Relative to the workspace, or absolute.")]
+MAX_SYNTAX_NOTES = 10
+
+FilePath = Annotated[str, Meta(min_length=1)]
+Work = Callable[[paths.Root, Masker], tuple[str, list[Change]]]
 
 
-async def _change(call: Call, names: list[str], text: str, work: Callable[[paths.Root, Masker], str]) -> str:
-    """`text` is all that the model has sent to be matched or written."""
+async def _change(call: Call, names: list[str], work: Work, *, replaced: list[str], text: str) -> str:
+    """Of the files in `replaced` nothing is kept. `text` is all that the model has sent, to match or to write."""
     masker = await masker_for(call.caller) if MASK_START in text else Masker()
+    root, seen = paths.Root.of(call.caller), call.session.state(Seen)
 
     def locked() -> str:
         with paths.changing():
-            return work(paths.Root.of(call.caller), masker)
+            for path in (root.resolve(name, write=True) for name in replaced):
+                seen.require_current(path, root.show(path))
+            # Changing one part of a file does not show the model what someone else did to another.
+            outdated = set(filter(seen.is_outdated, (root.resolve(name, write=True) for name in names)))
+            report, changes = work(root, masker)
+            seen.note({path: version_of(path) for path, _, _ in changes if path not in outdated})
+        notes = filter(None, (syntax_note(path, root.show(path), old, new) for path, old, new in changes))
+        return report + "".join(itertools.islice(notes, MAX_SYNTAX_NOTES))
 
     async with capture.editing(call.caller, names):
         return await asyncio.to_thread(locked)
@@ -33,56 +48,66 @@ async def _change(call: Call, names: list[str], text: str, work: Callable[[paths
 class WriteArgs(Args):
     path: FilePath
     content: str
-    append: Annotated[bool, Meta(description="Add to the end instead of replacing.")] = False
+    append: bool = False
 
 
 @registry.tool(tier=Tier.SENSITIVE, tags=("files", "write"), workspace=True)
 async def write(call: Call, args: WriteArgs) -> str:
-    """Create a file or replace all of it, as UTF-8, making any missing folders. To change part of a file, use edit."""
+    """Create a file, with its folders, or replace all of it. To change a part, use edit."""
     if args.path.endswith("/"):
         raise Invalid(f"{args.path} names a folder. Name a file in it; the folder is made along with it.")
 
-    def work(root: paths.Root, masker: Masker) -> str:
-        path, content = root.resolve(args.path, write=True), args.content
-        if MASK_START in content:
-            old = paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES) if paths.status_of(path) else b""
-            content = masker.unmasking(textfile.decode(old, args.path))(content)
+    def work(root: paths.Root, masker: Masker) -> tuple[str, list[Change]]:
+        path = root.resolve(args.path, write=True)
+        name, exists = root.show(path), paths.status_of(path)
+        old = _start_of(path) if exists else b""
+        old_text = old.decode(errors="surrogateescape")
+        content = masker.unmasking(old_text)(args.content)
         data = textfile.encode(content)
         if args.append:
+            textfile.require_one_encoding(old_text, textfile.decode(old, name) + content, name)
             with paths.opened(path, append=True) as file:
                 file.write(data)
-            return f"Appended {len(data):,} bytes to {root.show(path)}."
-        verb = "Replaced" if paths.status_of(path) else "Created"
+            return f"Appended {len(data):,} bytes to {name}.", [Change(path, old, old + data)]
+        if "\ufffd" in content:  # As `read` shows the bytes that are not UTF-8.
+            textfile.require_one_encoding(old_text, old_text + "\ufffd", name)
         paths.write_bytes(path, data)
-        return f"{verb} {root.show(path)} ({len(data):,} bytes)."
+        return f"{'Replaced' if exists else 'Created'} {name} ({len(data):,} bytes).", [Change(path, old, data)]
 
-    return await _change(call, [args.path], args.content, work)
+    return await _change(call, [args.path], work, replaced=[] if args.append else [args.path], text=args.content)
+
+
+def _start_of(path: Path) -> bytes:
+    with paths.opened(path) as file:
+        return file.read(textfile.MAX_EDIT_BYTES)
 
 
 class EditArgs(Args):
     path: FilePath
-    old_text: Annotated[str, Meta(description="Copied exactly from the file, without line numbers.")]
+    old_text: str
     new_text: str
-    replace_all: Annotated[bool, Meta(description="Replace every occurrence.")] = False
+    replace_all: bool = False
 
 
 @registry.tool(tier=Tier.SENSITIVE, tags=("files", "write"), workspace=True)
 async def edit(call: Call, args: EditArgs) -> str:
-    """Replace exact text in a file of up to 10 MiB. old_text must appear once unless replace_all is set, so include
-    enough of the lines around it. Indentation must match; line endings need not, and the file keeps its own."""
+    """Replace exact text in a file. old_text must appear once, unless replace_all is set."""
     if not args.old_text:
         raise Invalid("old_text is empty. Quote the text to replace, or use write to create or append to a file.")
 
-    def work(root: paths.Root, masker: Masker) -> str:
+    def work(root: paths.Root, masker: Masker) -> tuple[str, list[Change]]:
         path = root.resolve(args.path, write=True)
-        name = root.show(path)
-        text = textfile.decode(paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES), name)
+        name, old_data = root.show(path), paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES)
+        text = textfile.decode(old_data, name)
         old, new = map(masker.unmasking(text), (args.old_text, args.new_text))
-        text, count, line = textfile.replace(text, old, new, everywhere=args.replace_all, name=name)
-        paths.write_bytes(path, textfile.encode(text))
-        return f"Edited {name} " + (f"in {count} places, from line {line}." if count > 1 else f"at line {line}.")
+        textfile.require_one_encoding(text, text if old in text else text + old, name)
+        changed, count, line = textfile.replace(text, old, new, everywhere=args.replace_all, name=name)
+        textfile.require_one_encoding(text, changed, name)
+        paths.write_bytes(path, data := textfile.encode(changed))
+        where = f"in {count} places, from line {line}" if count > 1 else f"at line {line}"
+        return f"Edited {name} {where}.", [Change(path, old_data, data)]
 
-    return await _change(call, [args.path], args.old_text + args.new_text, work)
+    return await _change(call, [args.path], work, replaced=[], text=args.old_text + args.new_text)
 
 
 class PatchArgs(Args):
@@ -94,20 +119,22 @@ class PatchArgs(Args):
     tags=("files", "write", "patch"),
     workspace=True,
     description=(
-        "Add, change, move and delete several text files at once: all of the patch applies, or none. Give each hunk "
-        "about three lines of context. Takes a unified diff (line numbers may be off), or this form:\n"
-        "*** Begin Patch\n*** Update File: app.py\n*** Move to: main.py\n@@ def greet():\n context\n-old\n+new\n"
-        "*** Add File: notes.txt\n+first line\n*** Delete File: old.py\n*** End Patch"
+        "Change several files at once, all or none. Takes a unified diff, or:\n"
+        "*** Begin Patch\n*** Update File: a.py\n*** Move to: b.py\n@@ def f():\n context\n-old\n+new\n"
+        "*** Add File: c.txt\n+line\n*** Delete File: d.py\n*** End Patch"
     ),
 )
 async def apply_patch(call: Call, args: PatchArgs) -> str:
+    def work(root: paths.Root, masker: Masker) -> tuple[str, list[Change]]:
+        lines, changes = apply(root, files, masker)
+        report = truncate.head("\n".join(lines))
+        more = f"[and {len(files) - report.lines} more]" if report.omitted_bytes else ""
+        return f"Applied the patch:\n{report.text}{more}", changes
+
     try:
         files = await asyncio.to_thread(parse, args.patch)
         names = [name for file in files for name in (file.path, file.move_to) if name]
-        report = truncate.head(
-            await _change(call, names, args.patch, lambda root, masker: "\n".join(apply(root, files, masker)))
-        )
+        deleted = [file.path for file in files if file.action == "delete"]
+        return await _change(call, names, work, replaced=deleted, text=args.patch)
     except HarnessError as error:
         raise type(error)(f"{error.message} No file was changed.", code=error.code) from None
-    more = f"[and {len(files) - report.lines} more]" if report.omitted_bytes else ""
-    return f"Applied the patch:\n{report.text}{more}"

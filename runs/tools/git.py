@@ -19,7 +19,7 @@ Offset = Annotated[int, Meta(ge=1, description="The first line of the answer to 
 
 _FOLDERS_WHOLE = ("--directory", "--no-empty-directory")
 _PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color")
-_reads_git = {"tier": Tier.SAFE, "workspace": True, "read_only": True}
+_reads_git = {"tier": Tier.SAFE, "workspace": True, "read_only": True, "deferred": True}
 
 
 async def _git(call: Call, *arguments: str) -> str:
@@ -98,7 +98,7 @@ class LogSearchArgs(Args):
     limit: Annotated[int, Meta(ge=1, le=200, description="The most commits of each kind.")] = 20
 
 
-@registry.tool(tags=("git", "history", "log", "search"), deferred=True, **_reads_git)
+@registry.tool(tags=("git", "history", "log", "search", "introduced"), **_reads_git)
 async def git_log_search(call: Call, args: LogSearchArgs) -> str:
     """Search git history for commits by their message, or for when a piece of code was added or removed."""
     path = await _path(call, args.path)
@@ -125,7 +125,7 @@ class BlameArgs(Args):
     end_line: Annotated[int, Meta(ge=1, description=f"At most {MAX_BLAME_LINES} lines are shown.")] | None = None
 
 
-@registry.tool(tags=("git", "history", "blame"), deferred=True, **_reads_git)
+@registry.tool(tags=("git", "history", "blame", "author", "wrote"), **_reads_git)
 async def git_blame_context(call: Call, args: BlameArgs) -> str:
     """Show who last changed each line of a file and when, with those commits' messages, which say why."""
     if args.end_line and args.end_line < args.start_line:

@@ -4,24 +4,32 @@ import asyncio
 import io
 import itertools
 import os
+import re
 import stat
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, BinaryIO
 
 from msgspec import Meta
 
-from harness_site.errors import Invalid
+from conversations.messages import Turn
+from harness_site.errors import Invalid, NotFound
+from harness_site.text import shorten
+from runs.agent.session import RunSession
 from runs.toolkit import images, registry, truncate
 from runs.toolkit.tool import Args, Call, Result, Tier
 from runs.workspace import paths, textfile
+from runs.workspace.seen import Seen, version_of
 
 MAX_LINE_CHARACTERS = 2_000
 MAX_ENTRIES = 500
+OUTPUT_PREFIX = "output:"
 
 
 class ReadArgs(Args):
-    path: Annotated[str, Meta(description="Relative to the workspace, or absolute.")]
-    offset: Annotated[int, Meta(ge=0, le=2**31, description="The first line to show, counted from 1.")] = 1
-    limit: Annotated[int, Meta(ge=0, description="How many lines to show.")] | None = None
+    path: str
+    offset: Annotated[int, Meta(ge=0, le=2**31, description="The first line.")] = 1
+    limit: Annotated[int, Meta(ge=0, description="How many lines.")] | None = None
 
 
 @registry.tool(
@@ -29,18 +37,33 @@ class ReadArgs(Args):
     tags=("files", "read"),
     workspace=True,
     read_only=True,
-    description=(
-        "Read a text file, or look at a PNG, JPEG, GIF or WebP image. Each line comes after its number and a tab, "
-        f"which are not in the file. Shows at most {truncate.LIMITS}, and {MAX_LINE_CHARACTERS:,} characters of a "
-        "line; a note then gives the offset to go on from. Read several files in one turn when you can."
-    ),
+    description=f"Read an image, or up to {truncate.LIMITS} of a text file, each line after its number and a tab.",
 )
 async def read(call: Call, args: ReadArgs) -> str | Result:
-    return await asyncio.to_thread(_read, paths.Root.of(call.caller), args)
+    if args.path.startswith(OUTPUT_PREFIX) and isinstance(call.session, RunSession):
+        return _earlier_output(call.session.history, args)
+
+    def work() -> str | Result:
+        version = version_of(path := root.resolve(args.path))  # First, so that a change meanwhile counts as unseen.
+        shown = _read(root, path, args)
+        call.session.state(Seen).note({path: version})
+        return shown
+
+    root = paths.Root.of(call.caller)
+    return await asyncio.to_thread(work)
 
 
-def _read(root: paths.Root, args: ReadArgs) -> str | Result:
-    path = root.resolve(args.path)
+def _earlier_output(history: Sequence[Turn], args: ReadArgs) -> Result:
+    """A result that is no longer sent whole. Long lines are wrapped, since no command could show their rest."""
+    call_id = args.path.removeprefix(OUTPUT_PREFIX).strip()
+    if not (turn := next((turn for turn in history if turn.role == "tool" and turn.call_id == call_id), None)):
+        raise NotFound(f"There is no output of {shorten(call_id, 60)} since the latest summary. Repeat the call.")
+    text = re.sub(f"(.{{{MAX_LINE_CHARACTERS}}})(?=.)", r"\1\n", turn.content)
+    blocks = tuple({"type": "image", "mimeType": image.media_type, "data": image.data} for image in turn.images)
+    return Result(_page(io.BytesIO(text.encode()), args), blocks=blocks)
+
+
+def _read(root: paths.Root, path: Path, args: ReadArgs) -> str | Result:
     with paths.opened(path) as file:
         start = file.read(8000)
         if images.is_image(start):
@@ -52,13 +75,14 @@ def _read(root: paths.Root, args: ReadArgs) -> str | Result:
                 code="binary",
             )
         file.seek(0)
-        # Whoever asks for a number of lines is ready for more than the default.
-        room = max(truncate.MAX_BYTES, truncate.ROOMY_BYTES if args.limit else 0)
-        return _page(file, max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES), room)
+        return _page(file, args)
 
 
-def _page(file: BinaryIO, first: int, limit: int, room: int) -> str:
+def _page(file: BinaryIO, args: ReadArgs) -> str:
     """Reads no further than it shows, and never holds a whole line, so a file of any size is safe."""
+    first, limit = max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES)
+    # Whoever asks for a number of lines is ready for more than the default.
+    room = max(truncate.MAX_BYTES, truncate.ROOMY_BYTES if args.limit else 0)
     shown: list[str] = []
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="\n") as text:
         for number in itertools.count(1):
@@ -83,8 +107,8 @@ def _page(file: BinaryIO, first: int, limit: int, room: int) -> str:
 
 
 class LsArgs(Args):
-    path: Annotated[str, Meta(description="A folder. Default: the workspace.")] = "."
-    offset: Annotated[int, Meta(ge=0, description="How many entries to skip.")] = 0
+    path: str = "."
+    offset: Annotated[int, Meta(ge=0)] = 0
 
 
 @registry.tool(
@@ -92,10 +116,7 @@ class LsArgs(Args):
     tags=("files", "list"),
     workspace=True,
     read_only=True,
-    description=(
-        "List one folder by name, hidden entries included: folders end in /, and files show their size. "
-        f"Shows at most {MAX_ENTRIES} entries. To look through a whole tree, use glob."
-    ),
+    description="List one folder, with its files' sizes.",
 )
 async def ls(call: Call, args: LsArgs) -> str:
     return await asyncio.to_thread(_ls, paths.Root.of(call.caller), args)

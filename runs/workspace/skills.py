@@ -10,14 +10,14 @@ from typing import NamedTuple
 from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from harness_site.text import clean, shorten
-from runs.toolkit import truncate
-from runs.workspace import paths
+from runs.workspace import paths, textfile
+from runs.workspace.sandbox.repository import repository_of
 
 PLACES = (".agents/skills", ".claude/skills", ".codex/skills", ".cursor/skills", ".github/skills")
 MAX_FILE_BYTES = MIB
 MAX_LISTED = 100
 
-_FRONT_MATTER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 class Skill(NamedTuple):
@@ -27,10 +27,19 @@ class Skill(NamedTuple):
     file: Path
 
 
-def skills_in(workspace: str) -> dict[str, Skill]:
-    """By name. A workspace's skill hides the user's of the same name."""
-    found: dict[str, Skill] = {}
-    for base in filter(None, (workspace, os.path.expanduser("~"))):
+def _bases(workspace: str) -> list[str]:
+    """The workspace, and the folders above it in its repository."""
+    if not workspace:
+        return []
+    top = repository.top if (repository := repository_of(workspace)) else workspace
+    return [workspace, *(str(folder) for folder in Path(workspace).parents if folder.is_relative_to(top))]
+
+
+def skills_in(workspace: str, problems: list[str] | None = None) -> dict[str, Skill]:
+    """Those that a model may use, by name. A nearer skill hides one of the same name. Adds to `problems`."""
+    found: dict[str, Skill | None] = {}
+    project = _bases(workspace)
+    for base in (*project, os.path.expanduser("~")):
         for place in PLACES:
             try:
                 folders = sorted(os.listdir(f"{base}/{place}"))
@@ -39,21 +48,23 @@ def skills_in(workspace: str) -> dict[str, Skill]:
             for name in folders:
                 folder = Path(base, place, name)
                 # The user may link a skill in from anywhere. A workspace's links are the model's, and must stay in it.
-                bound = paths.Root(Path(base if base == workspace else os.path.realpath(folder)))
+                bound = paths.Root(Path(project[-1] if base in project else os.path.realpath(folder)))
                 with suppress(HarnessError, OSError):
                     root = paths.Root(bound.resolve(str(folder)))
                     spellings = (each for each in os.listdir(root.path) if each.lower() == "skill.md")
                     file = bound.resolve(str(folder / min(spellings, default="SKILL.md")))
                     if status := paths.status_of(file):
-                        title, description = _summary(file, status.st_mtime_ns, status.st_size)
+                        title, description, problem = _summary(file, status.st_ctime_ns, status.st_size)
                         title = title or clean(name)
-                        found.setdefault(title, Skill(title, description, root, file))
-    return found
+                        found.setdefault(title, None if description is None else Skill(title, description, root, file))
+                        if problem and problems is not None:
+                            problems.append(f"The skill {title} was not offered to the model. {problem}")
+    return {name: skill for name, skill in found.items() if skill}
 
 
-def skill_list(workspace: str) -> str:
+def skill_list(workspace: str, problems: list[str] | None = None) -> str:
     """A line for each skill, with its name and description. Empty if there are none."""
-    found = sorted(skills_in(workspace).items())
+    found = sorted(skills_in(workspace, problems).items())
     lines = [f"- {name}: {skill.description}" for name, skill in found[:MAX_LISTED]]
     if others := [name for name, _ in found[MAX_LISTED:]]:
         lines.append(shorten(f"- And {len(others)} more: {', '.join(others)}", 4000))
@@ -61,26 +72,31 @@ def skill_list(workspace: str) -> str:
 
 
 def text_of(file: Path) -> str:
-    text = truncate.decode(paths.read_bytes(file, max_bytes=MAX_FILE_BYTES))
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return textfile.prose(paths.read_bytes(file, max_bytes=MAX_FILE_BYTES), str(file))
 
 
 @functools.lru_cache(maxsize=1024)
-def _summary(file: Path, *_version: int) -> tuple[str, str]:
-    """The name and description in the front matter. The first line of text stands in for a missing description."""
+def _summary(file: Path, *_version: int) -> tuple[str, str | None, str]:
+    """Its name; its description, or None if it is not for models; and why it cannot be read, if so."""
     import yaml
 
-    text = text_of(file)
+    try:
+        text = text_of(file)
+    except HarnessError as error:
+        return "", None, error.message
     fields = {}
     if front := _FRONT_MATTER.match(text):
         text = text[front.end() :]
         try:
-            fields = dict(yaml.load(front[1][:10_000], yaml.BaseLoader))
-        except (yaml.YAMLError, TypeError, ValueError, RecursionError):
+            pairs = yaml.load(front[1][:10_000], yaml.BaseLoader).items()
+        except (yaml.YAMLError, AttributeError, RecursionError):
             # "description: Use when: ..." is not YAML, and is common.
-            fields = dict(re.findall(r"^(\w+): *(.*)", front[1], re.MULTILINE))
+            pairs = [(key, value.strip("\"' ")) for key, value in re.findall(r"(?m)^([\w-]+): *(.*)", front[1])]
+        fields = {key.lower(): value for key, value in pairs}
 
     def field(key: str) -> str:
         return clean(" ".join(value.split())) if isinstance(value := fields.get(key), str) else ""
 
-    return field("name")[:64], shorten(field("description") or text.strip().partition("\n")[0].lstrip("# "), 400)
+    description = shorten(field("description") or text.strip().partition("\n")[0].lstrip("# "), 400)
+    is_for_people = re.match(r"(true|yes|on|1)\b", field("disable-model-invocation"), re.IGNORECASE)
+    return field("name")[:64], None if is_for_people else description, ""

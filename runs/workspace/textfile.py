@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import Counter
 
 from harness_site.config import MIB
 from harness_site.errors import Invalid
@@ -10,6 +11,7 @@ from harness_site.text import clean, shorten
 MAX_EDIT_BYTES = 10 * MIB
 BOM = "\ufeff"
 _HINT_LINES = 5_000
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 def is_binary(data: bytes) -> bool:
@@ -26,9 +28,29 @@ def encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
+def require_one_encoding(old: str, new: str, name: str) -> None:
+    """Refuse to add UTF-8 to a file in another encoding. A UTF-8 file with a stray byte or two is not one."""
+    if old.isascii() or not (others := len(_NOT_UTF8.findall(old))):
+        return
+    letters, new_letters = (Counter(re.findall("[^\0-\x7f\udc80-\udcff]", text)) for text in (old, new))
+    if others > letters.total() and (added := new_letters - letters):
+        raise Invalid(
+            f"{name} is not UTF-8 (it may be Windows-1252), and {next(iter(added))!r} would be written as UTF-8, "
+            "which leaves a file in two encodings. Keep to ASCII, or use a command that writes the file's encoding.",
+            code="not_utf8",
+        )
+
+
 def as_saved(data: bytes) -> str:
     """A file that people write, to be read and not changed: with no BOM, and with LF for each line ending."""
     return clean(data.decode("utf-8-sig", errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def prose(data: bytes, name: str) -> str:
+    """`as_saved`, for what goes into a prompt."""
+    if is_binary(data):
+        raise Invalid(f"{name} is UTF-16 or binary. Save it as UTF-8.", code="binary")
+    return as_saved(data)
 
 
 def split_lines(text: str) -> list[str]:

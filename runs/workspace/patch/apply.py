@@ -20,6 +20,14 @@ class _File(NamedTuple):
     mode: int | None
 
 
+class Change(NamedTuple):
+    """A file that is there after a call, with what it held before. For a moved file that is the old one's content."""
+
+    path: Path
+    old: bytes
+    new: bytes
+
+
 def patched(text: str, hunks: list[Hunk], name: str) -> str:
     bom = BOM if text.startswith(BOM) else ""
     lines = textfile.split_lines(text.removeprefix(bom))
@@ -97,8 +105,8 @@ def _occurrences(lines: list[str], wanted: list[str], start: int) -> Iterator[in
             start += 1
 
 
-def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> list[str]:
-    """Returns a line for each file. The caller holds `paths.changing()`."""
+def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> tuple[list[str], list[Change]]:
+    """Returns a line for each file, and what has changed. The caller holds `paths.changing()`."""
     before: dict[Path, _File | None] = {}
     after: dict[Path, _File | None] = {}
 
@@ -111,7 +119,7 @@ def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> list[str]
                 before[path] = after[path] = _File(data, stat.S_IMODE(status.st_mode))
         return path
 
-    report = []
+    report, sources = [], dict[Path, Path]()
     for file in files:
         path = load(file.path)
         target = load(file.move_to) if file.move_to else path
@@ -125,7 +133,7 @@ def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> list[str]
         after[path] = None
         new = _changed(old or _File(b"", None), file, masker)
         if file.action != "delete":
-            after[target] = new
+            after[target], sources[target] = new, sources.get(path, path)
         elif file.hunks and new.data.removeprefix(BOM.encode()):
             raise Invalid(f"{file.path} has lines that the patch does not delete. Read it first.", code="no_match")
         verb = "moved" if file.move_to else {"add": "added", "update": "updated", "delete": "deleted"}[file.action]
@@ -142,7 +150,10 @@ def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> list[str]
             _put(path, after[path])
             rollback.callback(_put, path, before[path])
         rollback.pop_all()
-    return report
+    olds = {path: before[source] for path, source in sources.items()}
+    return report, [
+        Change(path, old.data if old else b"", now.data) for path, old in olds.items() if (now := after[path])
+    ]
 
 
 def _changed(old: _File, file: FilePatch, masker: Masker) -> _File:
@@ -154,7 +165,9 @@ def _changed(old: _File, file: FilePatch, masker: Masker) -> _File:
             hunk.anchors = list(map(unmasked, hunk.anchors))
             for line in hunk.lines:
                 line.text = unmasked(line.text)
-        data = textfile.encode(patched(text, file.hunks, file.path))
+        changed = patched(text, file.hunks, file.path)
+        textfile.require_one_encoding(text, changed, file.path)
+        data = textfile.encode(changed)
     if file.executable or (file.executable is False and mode):
         mode = paths.with_execute(mode or 0o644, file.executable)
     return _File(data, mode)

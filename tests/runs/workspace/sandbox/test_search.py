@@ -49,7 +49,7 @@ async def test_grep_finds_a_line_after_a_bom_and_in_a_named_file_that_git_does_n
     assert await agent.text("grep", pattern="^using.*;$", glob="*.cs") == "a.cs:1:using A;"
     assert await agent.text("grep", pattern="^using", files_only=True) == "a.cs\nlatin"
     assert await agent.text("grep", pattern="pinned", path="a.lock") == "a.lock:1:pinned"
-    assert await agent.text("grep", pattern="using", path="image") == "No matches."
+    assert await agent.text("grep", pattern="using", path="image") == "image:1:\ufffdusing"
 
 
 async def test_grep_searches_what_is_on_disk_and_not_ignored(agent, tree):
@@ -64,7 +64,7 @@ async def test_grep_searches_what_is_on_disk_and_not_ignored(agent, tree):
         ({"pattern": "needle", "path": "vendor/nested"}, ["vendor/nested/inner.py:1:needle"]),
         ({"pattern": "needle", "path": "build/out.py"}, ["build/out.py:1:needle"]),
         ({"pattern": "needle", "path": "build", "include_ignored": True}, ["build/out.py:1:needle"]),
-        ({"pattern": "import", "context": 1}, ["app.py:1:import os", "app.py-2-needle = 1"]),
+        ({"pattern": "import", "context": 1}, ["app.py", "1:import os", "2-needle = 1"]),
     ]:
         assert (await agent.text("grep", **arguments)).splitlines() == expected, arguments
     assert (await agent.text("grep", pattern="--version")).startswith("No matches")
