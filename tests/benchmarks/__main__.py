@@ -24,6 +24,7 @@ PARTS = {
     "growth": "growth",
     "history": "growth",
     "memory": "growth",
+    "commands": "terminal",
     "survey": "survey",
 }
 BY_NAME_ONLY = {"survey"}
