@@ -4,11 +4,11 @@ import asyncio
 import functools
 import socket
 import ssl
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness_site.config import MIB, config
 from harness_site.errors import Forbidden, Invalid, Unavailable
@@ -21,8 +21,19 @@ Address = IPv4Address | IPv6Address
 
 MAX_REDIRECTS = 5
 CONNECT_SECONDS = 5
+NOT_AN_HTTP_PROXY = "HTTPS_PROXY and the like must name an HTTP proxy."
 _NAT64 = ip_network("64:ff9b::/96")
 _IPV6_UNICAST = ip_network("2000::/3")
+
+
+class Route(NamedTuple):
+    proxy: str | None
+    hosts: list[str]
+    """What to connect to, or to ask the proxy for: addresses that were checked, where that can be."""
+
+
+Router = Callable[[str, str, int], Awaitable[Route]]
+"""Decides whether and how a scheme, host and port are reached."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +69,18 @@ def is_public(address: Address) -> bool:
 
 def is_allowed(host: str, port: int, address: Address, allowed_private_hosts: str) -> bool:
     """May `host`, which resolved to `address`, be reached?"""
+    return is_public(address) or is_named(host, port, address, allowed_private_hosts)
+
+
+def is_named(host: str, port: int, address: Address | None, allowed_private_hosts: str) -> bool:
+    """Whether the setting names the host or, if that is known, its address."""
     entries = allowed_private_hosts.lower().replace(",", " ").split()
     for entry in entries:
         with suppress(ValueError):
-            if address in ip_network(entry.strip("[]"), strict=False):
+            if address and address in ip_network(entry.strip("[]"), strict=False):
                 return True
-    names = {f"[{name}]" if ":" in name else name for name in (host.lower().rstrip("."), str(address))}
-    return is_public(address) or any(name in entries or f"{name}:{port}" in entries for name in names)
+    names = {f"[{name}]" if ":" in name else name for name in (host.lower().rstrip("."), str(address or host))}
+    return any(name in entries or f"{name}:{port}" in entries for name in names)
 
 
 def parse_url(url: str) -> "httpx2.URL":
@@ -86,56 +102,63 @@ def port_of(url: "httpx2.URL") -> int:
     return url.port if url.port is not None else 443 if url.scheme == "https" else 80
 
 
-async def addresses_of(url: "httpx2.URL") -> list[Address]:
-    """The host's addresses that may be reached. Raises `Forbidden` if there are none."""
-    host, port = url.raw_host.decode(), port_of(url)
+async def resolve(host: str, port: int) -> list[Address]:
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise Unavailable(f"Cannot find the host {host}: {error}", code="unreachable") from None
-    addresses = dict.fromkeys(ip_address(entry[4][0]) for entry in found)
+    return list(dict.fromkeys(ip_address(entry[4][0]) for entry in found))
+
+
+def only_allowed(host: str, port: int, addresses: list[Address]) -> list[Address]:
+    """Those of the host's addresses that may be reached. Raises `Forbidden` if there are none."""
     if allowed := [address for address in addresses if is_allowed(host, port, address, config.allowed_private_hosts)]:
         return allowed
+    named = (f"[{host}]" if ":" in host else host) + ("" if port in (80, 443) else f":{port}")
     raise Forbidden(
         f"{host} is a private or local address. The owner can allow it by adding "
-        f"{url.netloc.decode()} to HARNESS_ALLOWED_PRIVATE_HOSTS.",
+        f"{named} to HARNESS_ALLOWED_PRIVATE_HOSTS.",
         code="private_address",
     )
 
 
-async def _route(url: "httpx2.URL") -> tuple[str | None, list[str]]:
-    """The proxy to go through, if any, and the hosts to ask for: addresses that were checked, where that can be."""
+def proxy_for(scheme: str, host: str, port: int) -> str | None:
+    """The URL of the user's own proxy, with its login, unless the host is exempt from it."""
     from urllib.request import getproxies, proxy_bypass
 
-    proxies, name = getproxies(), url.raw_host.decode()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if proxy and proxy_bypass(f"{name}:{port_of(url)}"):
-        proxy = None
+    proxies = getproxies()
+    if not (proxy := proxies.get(scheme) or proxies.get("all")) or proxy_bypass(f"{host}:{port}"):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+async def public_route(scheme: str, host: str, port: int) -> Route:
+    proxy = proxy_for(scheme, host, port)
     # Proxies filter by name, and often only they can look one up. Whatever one finds must show that name's certificate.
-    by_name = bool(proxy) and url.scheme == "https"
+    by_name = bool(proxy) and scheme == "https"
     try:
-        addresses = await addresses_of(url)
+        addresses = only_allowed(host, port, await resolve(host, port))
     except Unavailable as error:
         if by_name:
-            return proxy, [name]
+            return Route(proxy, [host])
         advice = " Only an https:// URL is left to the proxy to look up." if proxy else ""
         raise Unavailable(error.message + advice, code=error.code) from None
     if not all(map(is_public, addresses)):  # The owner has allowed it, and a proxy's network is not ours.
-        return None, list(map(str, addresses))
-    return proxy, [name] if by_name else list(map(str, addresses))
+        return Route(None, list(map(str, addresses)))
+    return Route(proxy, [host] if by_name else list(map(str, addresses)))
 
 
 def _transport(tls: ssl.SSLContext, proxy: str | None) -> "httpx2.AsyncHTTPTransport":
     import httpx2
 
     try:
-        return httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy if not proxy or "://" in proxy else f"http://{proxy}")
+        return httpx2.AsyncHTTPTransport(verify=tls, proxy=proxy)
     except (ValueError, ImportError, httpx2.InvalidURL):  # The library's own message would quote the proxy's password.
-        raise Unavailable("HTTPS_PROXY and the like must name an HTTP proxy.", code="unreachable") from None
+        raise Unavailable(NOT_AN_HTTP_PROXY, code="unreachable") from None
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     import httpx2
 
     return httpx2.create_ssl_context()
@@ -149,18 +172,23 @@ async def request(
     content: bytes | None = None,
     timeout_seconds: float = 30,
     max_bytes: int = 5 * MIB,
+    router: Router | None = None,
 ) -> Reply:
-    """Any status is a reply. Only GET and HEAD follow redirects, so a body goes to no one but the host named."""
-    tls = await asyncio.to_thread(_tls)  # Also keeps the first, slow import off the event loop.
+    """Any status is a reply. Only GET and HEAD follow redirects, so a body goes to no one but the host named.
+
+    `router` is asked before each hop. It may wait for a person, so its time does not count.
+    """
+    tls = await asyncio.to_thread(tls_context)  # Also keeps the first, slow import off the event loop.
     import httpx2
 
     target = parse_url(url)
     sent = httpx2.Headers({"user-agent": "Harness"})
     sent.update(headers)
     try:
-        async with asyncio.timeout(timeout_seconds):
+        async with asyncio.timeout(timeout_seconds) as limit:
             for _ in range(MAX_REDIRECTS + 1):
-                proxy, addresses = await _route(target)
+                hop = target.scheme, target.raw_host.decode(), port_of(target)
+                proxy, addresses = await (_untimed(limit, router(*hop)) if router else public_route(*hop))
                 # A transport for each hop: a pooled connection would be reused for any name at the same address.
                 async with (
                     _transport(tls, proxy) as transport,
@@ -179,6 +207,15 @@ async def request(
     raise Unavailable(f"{target.host} redirects more than {MAX_REDIRECTS} times.", code="too_many_redirects")
 
 
+async def _untimed(limit: asyncio.Timeout, routing: Awaitable[Route]) -> Route:
+    now = asyncio.get_running_loop().time
+    left = (limit.when() or 0) - now()
+    limit.reschedule(None)
+    route = await routing
+    limit.reschedule(now() + left)
+    return route
+
+
 async def _send(
     transport: "httpx2.AsyncHTTPTransport",
     method: str,
@@ -187,7 +224,7 @@ async def _send(
     headers: "httpx2.Headers",
     content: bytes | None,
 ) -> "httpx2.Response":
-    """Connect to what `_route` chose. Looked up again, the name could give another answer."""
+    """Connect to what the router chose. Looked up again, the name could give another answer."""
     import httpx2
 
     async def send_to(address: str) -> httpx2.Response:

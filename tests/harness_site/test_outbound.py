@@ -95,7 +95,7 @@ async def test_a_certificate_is_checked_against_the_name_not_the_pinned_address(
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     (file := tmp_path / "site.pem").write_bytes(certificate.public_bytes(pem) + secret)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(file)
-    monkeypatch.setattr(outbound, "_tls", lambda: ssl.create_default_context(cafile=file))
+    monkeypatch.setattr(outbound, "tls_context", lambda: ssl.create_default_context(cafile=file))
     with web_server(tls) as server:
         monkeypatch.setattr(config, "allowed_private_hosts", server.address)
         assert (await outbound.request("GET", f"https://docs.test:{server.server_port}/")).status == 404
