@@ -17,6 +17,8 @@ from runs.signals import tool_call_starting
 from runs.toolkit import registry
 from runs.toolkit.tool import Ask, Call, Result, Tier, Tool
 from runs.workspace.changes import capture
+from runs.workspace.secrets.calls import arguments_masked, handle_masked
+from runs.workspace.seen import around_command
 
 logger = logging.getLogger(__name__)
 
@@ -34,19 +36,19 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             decision, note = await _consent(call, tool, args, arguments)
         except Forbidden as error:
             decision = Decision.DENIED if isinstance(error, ConsentDenied) else Decision.REFUSED
-            await audit_record(call, tool, decision, arguments, error.code)
+            await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), error.code)
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
-            await audit_record(call, tool, decision, arguments, note)
-        async with capture.around(call, tool, args):
+            await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
+        async with capture.around(call, tool, args), around_command(call, tool, args):
             await call.session.starting(call, tool)
-            value = await tool.handler(call, args)
+            result = await handle_masked(call, tool, args)
     except (HarnessError, ConsentNeeded, *OUTAGE):
         raise
     except Exception:
         logger.exception("%s failed for %s", tool.full_name, call.session.id)
         raise internal_error() from None
-    return Result.of(value)
+    return result
 
 
 def check(call: Call, tool: Tool) -> None:

@@ -1,3 +1,4 @@
+from runs.models.briefing import Briefing
 from runs.models.changes import ChangeNote, FileChange
 from runs.models.consent import Approval, AuditEntry, Grant
 from runs.models.delivery import Delivery
@@ -10,6 +11,7 @@ __all__ = [
     "AllowedHost",
     "Approval",
     "AuditEntry",
+    "Briefing",
     "ChangeNote",
     "DailySpend",
     "Delivery",

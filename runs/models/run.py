@@ -27,6 +27,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     activated: list[str] = []
     """Deferred tools that the model has found."""
     todos: list[shapes.Todo] = []
+    seen: dict[str, str] = {}
+    """The version of each file that the model knows, by path."""
     current: str = ""
     """What the run is doing, for a person."""
     gave_up: str = ""

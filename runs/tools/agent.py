@@ -28,9 +28,7 @@ class AskArgs(Args):
 
 
 class TodosArgs(Args):
-    todos: (
-        Annotated[list[shapes.Todo], Meta(max_length=100, description="The whole list. Leave out to read it.")] | None
-    ) = None
+    todos: Annotated[list[shapes.Todo], Meta(max_length=100)] | None = None
 
 
 class GiveUpArgs(Args):
@@ -57,8 +55,7 @@ def _run_of(call: Call, otherwise: str) -> RunSession:
 
 @registry.tool(name=TOOL_NAME, tier=Tier.SAFE, tags=("agent",), read_only=True, workspace=True)
 async def ask_user_question(call: Call, args: AskArgs) -> str:
-    """Ask the user, and wait for the answer, which may take hours. Only for a choice that is theirs to make.
-    Offer options where you can; they may also answer in their own words."""
+    """Ask the user and wait, perhaps for hours. Only for a choice that is theirs, where a wrong guess is costly."""
     session = _run_of(call, "You are already talking to the user: ask them yourself.")
     if call.caller.unattended or session.run.parent_id:
         return "Nobody can answer in this run. Make the most sensible choice, and say in your answer what you assumed."
@@ -71,7 +68,7 @@ async def ask_user_question(call: Call, args: AskArgs) -> str:
 
 @registry.tool(tier=Tier.SAFE, tags=("agent",), read_only=True, workspace=True)
 async def todos(call: Call, args: TodosArgs) -> str:
-    """Keep your plan for a task of several steps. The user can see it. Send the whole list each time it changes."""
+    """Keep your plan for a long task, which the user sees. Send the whole list, or none to read it."""
     session = call.session
     progress = session.run.progress if isinstance(session, RunSession) else session.state(Progress)
     if args.todos is not None:
