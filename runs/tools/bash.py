@@ -1,7 +1,6 @@
 """Shell commands, in the foreground and the background."""
 
 import asyncio
-import re
 import signal
 from typing import Annotated
 
@@ -10,16 +9,14 @@ from msgspec import Meta
 from harness_site.errors import Invalid, TooLarge
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Ask, Call, Result, Tier
-from runs.workspace.sandbox import unenforced
-from runs.workspace.sandbox.programs import is_confined
-from runs.workspace.sandbox.shells import KEPT_BYTES, Shell, Shells, wait
+from runs.workspace.sandbox import enforcement, unenforced
+from runs.workspace.sandbox.shell import Shell
+from runs.workspace.sandbox.shells import Shells, wait
 
 DEFAULT_TIMEOUT_SECONDS = 120
 MAX_TIMEOUT_SECONDS = 3600
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
 UNCONFINED_GRANT = "bash.unconfined"
-
-_REFUSED = re.compile(r"permission denied|operation not permitted|EACCES", re.IGNORECASE)
 
 
 class BashArgs(Args):
@@ -27,28 +24,19 @@ class BashArgs(Args):
     timeout_seconds: (
         Annotated[
             float,
-            Meta(
-                gt=0,
-                le=MAX_TIMEOUT_SECONDS,
-                description=f"The command is stopped after this. Default: {DEFAULT_TIMEOUT_SECONDS}; in the "
-                "background, no limit.",
-            ),
+            Meta(gt=0, le=MAX_TIMEOUT_SECONDS, description=f"Default {DEFAULT_TIMEOUT_SECONDS}; none in the background."),
         ]
         | None
     ) = None
-    run_in_background: Annotated[bool, Meta(description="Return a shell_id at once. For servers and long jobs.")] = (
-        False
-    )
-    unsandboxed: Annotated[
-        bool, Meta(description="Run outside the sandbox, as for git push. A person must approve each such command.")
-    ] = False
+    run_in_background: bool = False
+    unsandboxed: Annotated[bool, Meta(description="Asks the user. For git push and the like.")] = False
 
 
 async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
     if args.unsandboxed:
         return Ask("This command would run outside the sandbox, with access to all of the user's files.")
     if gaps := unenforced(call.caller.permissions):
-        reason = f"This machine cannot fully confine a command: it can {' and '.join(gaps)}."
+        reason = f"This machine cannot fully confine a command: it can {' and '.join(gaps)}. {enforcement().remedy}"
         return Ask(reason, grant=UNCONFINED_GRANT)
     return None
 
@@ -59,11 +47,8 @@ async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
     workspace=True,
     must_ask=_must_ask,
     description=(
-        "Run a shell command in the workspace and return its output, stdout and stderr together. Each call is a new "
-        "shell with no input or terminal: cd, variables and an activated virtualenv do not carry over. The sandbox "
-        "lets it write the workspace, $TMPDIR (not /tmp) and a private $HOME, and read those and the toolchains; it "
-        "has none of the user's credentials. So install packages into the workspace, as in a virtualenv. "
-        f"You get the last {truncate.LIMITS}, and job_output has the rest. For files prefer read, edit, grep and glob."
+        "Run a command in a new shell in the workspace, with no input. Its sandbox can write only the workspace, "
+        "$TMPDIR and a private $HOME, and has no credentials. Every shell ends with the run."
     ),
 )
 async def bash(call: Call, args: BashArgs) -> Result:
@@ -74,7 +59,7 @@ async def bash(call: Call, args: BashArgs) -> Result:
     shell = await shells.start(call, args.command, timeout_seconds=timeout_seconds, unsandboxed=args.unsandboxed)
     try:
         if args.run_in_background:
-            return Result(f"Started shell_id {shell.id}. Read it with job_output, and end it with job_kill.")
+            return Result(f"Started shell_id {shell.id}. Read it with job_output. It ends with job_kill or the run.")
         await wait(shell.process.exited, call.max_wait_seconds)
         if shell.stopped_because:
             await shell.process.stop()
@@ -92,11 +77,9 @@ async def bash(call: Call, args: BashArgs) -> Result:
         notes.append(_state(shell, is_plan=is_plan))
     if shell.stopped_because.startswith("timed out"):
         notes.append("If it needs longer, raise timeout_seconds or use run_in_background.")
-    if failed and _REFUSED.search(text):
-        notes += _sandbox_hints(call, args)
     if shell.process.gone.is_set() and not cut:
         shells.forget(shell)
-    return Result(_answer(shells, shell, text, notes), failed=failed)
+    return Result(await _answer(shells, shell, text, notes), failed=failed)
 
 
 class ShellRef(Args):
@@ -104,22 +87,14 @@ class ShellRef(Args):
 
 
 class JobOutputArgs(ShellRef):
-    wait_seconds: Annotated[float, Meta(ge=0, le=600, description="First wait this long for the shell to exit.")] = 0
-    offset: Annotated[int, Meta(ge=0, description="Read on from this byte, rather than what is new.")] | None = None
-    containing: Annotated[str, Meta(description="Show only lines with this text in any case, from all output.")] = ""
+    wait_seconds: Annotated[float, Meta(ge=0, le=600, description="For it to exit.")] = 0
+    offset: Annotated[int, Meta(ge=0, description="In bytes.")] | None = None
+    containing: Annotated[str, Meta(description="Only such lines.")] = ""
 
 
-@registry.tool(
-    tier=Tier.SAFE,
-    tags=("shell", "background"),
-    workspace=True,
-    read_only=True,
-    description=(
-        "Get a shell's state and what it has printed since you last looked, or the part of a long output that bash "
-        f"left out. Shows {truncate.LIMITS} at a time; a shell's last {KEPT_BYTES >> 20} MiB are kept."
-    ),
-)
+@registry.tool(tier=Tier.SAFE, tags=("shell", "background"), workspace=True, read_only=True)
 async def job_output(call: Call, args: JobOutputArgs) -> str:
+    """Get a shell's state and new output, or search or page its earlier output."""
     shells = call.session.state(Shells)
     shell = shells.get(args.shell_id)
     await wait(shell.process.exited, min(args.wait_seconds, call.max_wait_seconds or args.wait_seconds))
@@ -128,18 +103,18 @@ async def job_output(call: Call, args: JobOutputArgs) -> str:
         text, notes, _ = _unread(shell)
     else:
         text, notes = await _page(shell, args.offset or 0, args.containing)
-    return _answer(shells, shell, text, [*notes, _state(shell)])
+    return await _answer(shells, shell, text, [*notes, _state(shell)])
 
 
 @registry.tool(tier=Tier.CAUTION, tags=("shell", "background"), workspace=True)
 async def job_kill(call: Call, args: ShellRef) -> str:
-    """Stop a shell and everything that it started, and get its remaining output. kill in bash cannot reach it."""
+    """Stop a shell and all that it started."""
     shells = call.session.state(Shells)
     shell = shells.get(args.shell_id)
     await shell.stop("stopped")
     await shells.settle(shell)
     text, notes, _ = _unread(shell)
-    return _answer(shells, shell, text, [*notes, _state(shell)])
+    return await _answer(shells, shell, text, [*notes, _state(shell)])
 
 
 def _whole(shell: Shell) -> tuple[str, list[str], bool]:
@@ -191,35 +166,15 @@ def _state(shell: Shell, *, is_plan: bool = False) -> str:
     code = shell.process.exit_code
     if code is None:
         return f"Still running as shell_id {shell.id}. Wait for it with job_output."
-    if shell.stopped_because:
-        return f"The command {'' if 'timed out' in shell.stopped_because else 'was '}{shell.stopped_because}."
+    if reason := shell.stopped_because:
+        return f"The command {'' if 'timed out' in reason else 'was '}{reason}. {shell.advice}".strip()
     ended = f"Exit code {code}." if code >= 0 else f"Ended by signal {-code} ({signal.strsignal(-code)})."
     if shell.process.gone.is_set():
         return ended
-    until = ", until this call or plan ends" if is_plan else ": see job_output and job_kill"
+    until = ", until this call or plan ends" if is_plan else ", until job_kill or the run's end"
     return f"{ended} What it started still runs as shell_id {shell.id}{until}."
 
 
-def _sandbox_hints(call: Call, args: BashArgs) -> list[str]:
-    hints = []
-    if call.caller.permissions.network == "deny":
-        hints.append("This run may not use the network, not even localhost.")
-    if is_confined(call.caller, unsandboxed=args.unsandboxed):
-        hints.append(
-            "The sandbox may have refused this. Keep to the workspace, $TMPDIR and $HOME; if the task needs more, "
-            "unsandboxed asks a person."
-        )
-    return hints
-
-
-def _answer(shells: Shells, shell: Shell, text: str, notes: list[str]) -> str:
-    notes = [*notes, *dict.fromkeys(shell.process.notes)]
-    shell.process.notes.clear()
-    if set_aside := shells.take_notes():
-        notes = [
-            *notes,
-            *set_aside,
-            "Git would run these later, outside the sandbox. Tell the user if they are wanted.",
-        ]
+async def _answer(shells: Shells, shell: Shell, text: str, notes: list[str]) -> str:
     output = text.removesuffix("\n") or "(no output)"
-    return "\n".join([output, *(f"[{note}]" for note in notes)])
+    return "\n".join([output, *(f"[{note}]" for note in (*notes, *await shell.notes(text), *shells.take_notes(shell)))])

@@ -1,5 +1,6 @@
 """What this machine's kernel can hold a program to."""
 
+import errno
 import functools
 import os
 import subprocess
@@ -7,11 +8,19 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs.workspace.sandbox.keeper import linux, seccomp
 from runs.workspace.sandbox.keeper.syscalls import NUMBERS
+from runs.workspace.sandbox.process import keeper_command
+
+
+class Protection(NamedTuple):
+    name: str
+    holds: bool
+    text: str
 
 
 @dataclass(frozen=True)
@@ -28,16 +37,67 @@ class Enforcement:
     """Whether a keeper can be notified of its command's system calls, and read their arguments."""
     copies_descriptors: bool = False
     """Whether it can also take a copy of a command's socket. Docker's default profile forbids that."""
+    private_mounts: bool = False
+    """Whether a command can have a mount namespace. Ubuntu 24.04 and Docker do not allow that."""
+    no_listener_because: str = ""
+
+    @property
+    def remedy(self) -> str:
+        """Why there are gaps, or what closes them."""
+        if not self.mechanism:
+            return "The sandbox needs macOS, or Linux 5.13 or later with Landlock on."
+        return f"Harness has no seccomp listener: {self.no_listener_because}."
 
     @property
     def summary(self) -> str:
         if not self.mechanism:
-            return "No kernel sandbox: bash asks before each command. It needs macOS, or Linux with Landlock on."
+            return f"No kernel sandbox: bash asks before each command. {self.remedy}"
         if self.gaps:
-            return f"{self.mechanism}, but a command can {' and '.join(self.gaps)}, so bash asks. Update the kernel."
+            return f"{self.mechanism}, but a command can {' and '.join(self.gaps)}, so bash asks. {self.remedy}"
         network = "can be denied" if self.denies_network else "cannot be denied, so bash asks in runs that deny it"
-        sockets = " Commands cannot use Unix sockets of their own either." * ("sockets" in self.stand_ins)
-        return f"{self.mechanism}: files, signals and Unix sockets are confined; the network {network}.{sockets}"
+        return f"{self.mechanism}: files, signals and Unix sockets are confined; the network {network}."
+
+    @property
+    def protections(self) -> list[Protection]:
+        """What `summary` leaves out."""
+        limits = Protection("limits", True, "A command that passes a run's memory, processes or disk is stopped.")
+        if not self.abi:
+            return [limits]
+
+        def either(name: str, holds: bool, yes: str, no: str) -> Protection:
+            return Protection(name, holds, yes if holds else no)
+
+        return [
+            either(
+                "metadata",
+                self.listener,
+                "Modes, owners and times outside the workspace cannot be changed.",
+                f"A command can change the modes and times of the user's files. {self.remedy}",
+            ),
+            either(
+                "terminals",
+                self.listener,
+                "Commands have pseudo-terminals, and cannot reach the user's.",
+                f"Commands have no pseudo-terminals{' and cannot rename across folders' * (self.abi == 1)}. {self.remedy}",
+            ),
+            either(
+                "sockets",
+                self.abi >= linux.UNIX_SOCKETS_ABI or self.copies_descriptors,
+                "Commands can use their own run's Unix sockets.",
+                'With the network at "allow", commands cannot use Unix sockets: pidfd_getfd is refused, as Docker does '
+                "without --cap-add SYS_PTRACE."
+                if self.listener
+                else f"Commands cannot use Unix sockets. {self.remedy}",
+            ),
+            either(
+                "temporary files",
+                self.private_mounts,
+                "A run has its own /tmp and /dev/shm.",
+                "Mount namespaces are not allowed here. So /tmp is closed to commands, and they can open what the user "
+                "has in /dev/shm or System V memory.",
+            ),
+            limits,
+        ]
 
 
 _NONE = ("read and change all of the user's files, and reach the user's other programs",)
@@ -63,22 +123,45 @@ def _enforcement(max_version: int | None, may_listen: bool) -> Enforcement:
         return Enforcement("", _NONE, denies_network=False)
     abi, filters = linux.landlock_abi(), seccomp.available()
     abi = abi if max_version is None else min(abi, max_version)
-    listener = filters and may_listen and _can_listen()
-    copies = listener and _can_copy_descriptors()
-    if not abi:
-        return Enforcement("", _NONE, denies_network=filters, listener=listener, copies_descriptors=copies)
-    lacking = [name for name, (since, _) in _NEWER.items() if abi < since]
+    problem = _listener_problem() if may_listen else "HARNESS_SANDBOX_LISTENER is false"
+    listener = not problem
+    lacking = [name for name, (since, _) in _NEWER.items() if 0 < abi < since]
     stand_ins = tuple(name for name in lacking if filters and (name != "signals" or listener))
-    gaps = tuple(_NEWER[name][1] for name in lacking if name not in stand_ins)
-    return Enforcement(f"Landlock {abi}{' and seccomp' * filters}", gaps, filters, abi, stand_ins, listener, copies)
+    return Enforcement(
+        mechanism=f"Landlock {abi}{' and seccomp' * filters}" if abi else "",
+        gaps=tuple(_NEWER[name][1] for name in lacking if name not in stand_ins) if abi else _NONE,
+        denies_network=filters,
+        abi=abi,
+        stand_ins=stand_ins,
+        listener=listener,
+        copies_descriptors=listener and _can_copy_descriptors(),
+        private_mounts=bool(abi) and _can_mount(),
+        no_listener_because=problem,
+    )
 
 
-def _can_listen() -> bool:
-    """Not where a container's runtime holds the one seccomp listener. A filter binds only its thread, which ends."""
-    with ThreadPoolExecutor(1) as thread, suppress(OSError):
-        os.close(thread.submit(seccomp.install, [], listen=True, is_guard=False).result())
-        return True
-    return False
+def _listener_problem() -> str:
+    if not seccomp.available():
+        return "this kernel or processor has no seccomp filters that Harness knows"
+    if int(linux.read("/proc/sys/kernel/yama/ptrace_scope") or 0) >= (2 if os.geteuid() else 3):
+        return "kernel.yama.ptrace_scope keeps it from reading a command's calls"
+    with ThreadPoolExecutor(1) as thread:  # A filter binds only its thread, which ends.
+        try:
+            os.close(thread.submit(seccomp.install, [], listen=True, is_guard=False).result())
+        except OSError as error:
+            if error.errno != errno.EBUSY:
+                return f"the kernel refused it ({os.strerror(error.errno or 0)})"
+            return (
+                "a process can have only one, and what started Harness holds it. "
+                "WSL does so with networkingMode=mirrored, as do some containers and sandboxes"
+            )
+    return ""
+
+
+@functools.cache
+def _can_mount() -> bool:
+    probe = keeper_command("from keeper.mounts import mount_privately; mount_privately({'/dev': '/dev'})")
+    return subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
 def _can_copy_descriptors() -> bool:

@@ -5,8 +5,10 @@ import atexit
 import functools
 import logging
 import os
+import resource
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -23,21 +25,30 @@ Sink = Callable[[bytes], None]
 
 _CHUNK_BYTES = 1024 * 1024
 _LAUNCH_SECONDS = 30
-# As the top-level package `keeper`, so that the packages above it are not loaded.
-_SERVE = "import sys; sys.path.append(sys.argv[1]); from keeper.launcher import serve; serve()"
+_OPEN_FILES = 10_240
 
 may_go_on: ContextVar[Callable[[], bool]] = ContextVar("may_go_on", default=lambda: True)
 """Leased work sets this. While it is false, or this process is frozen, the programs that the work started pause."""
 
 
+def keeper_command(code: str, *arguments: str) -> list[str]:
+    """Runs code that imports `keeper` as a top-level package, so that the packages above it are not loaded."""
+    code = f"import sys; sys.path.append(sys.argv.pop()); {code}"
+    return [sys.executable, "-I", "-S", "-c", code, *arguments, os.path.dirname(__file__)]
+
+
 @functools.cache
 def _launcher() -> socket.socket:
+    # macOS starts with 256, which is too few for the daemon's pipes and for many a build.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES, hard))
     ours, theirs = socket.socketpair()
     atexit.register(ours.close)
     with theirs:
         os.posix_spawn(
             sys.executable,
-            [sys.executable, "-I", "-S", "-c", _SERVE, os.path.dirname(__file__)],
+            keeper_command("from keeper.launcher import serve; serve(sys.argv[1])", tempfile.gettempdir()),
             {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "LANG") if name in os.environ},
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), 0),
@@ -79,7 +90,8 @@ class Peer:
 class Process:
     """A program and all that it starts. Whoever starts one must `stop` it."""
 
-    def __init__(self, control: socket.socket, peers: Sequence[Peer]) -> None:
+    def __init__(self, control: socket.socket, launch: Launch, peers: Sequence[Peer]) -> None:
+        self.launch = launch
         self.exit_code: int | None = None
         """Negative if a signal ended the program."""
         self.exited = asyncio.Event()
@@ -102,7 +114,7 @@ class Process:
         """Without a sink of its own, stderr shares stdout's pipe, which keeps their order."""
         control, theirs = socket.socketpair()
         control.setblocking(False)
-        process, outputs = cls(control, peers), []
+        process, outputs = cls(control, launch, peers), []
         try:
             with theirs:
                 for sink in filter(None, (stdout, stderr)):

@@ -25,6 +25,7 @@ from runs.workspace.sandbox.layout import git_ceiling, layout
 from runs.workspace.sandbox.machine import Rule, carve, harness_files, is_under
 from runs.workspace.sandbox.process import Peer, Process, Sink
 from runs.workspace.sandbox.repository import system_git
+from runs.workspace.sandbox.temporary import Temporary
 from runs.workspace.workspaces import Extras, workspace_extras
 
 
@@ -37,6 +38,7 @@ class Setup(TypedDict, total=False):
     """Further paths, which must exist and hold no link. They may lie in Harness's home."""
     variables: Mapping[str, str]
     unsandboxed: bool
+    temporary: Temporary
     run: str
     """Commands of one run may signal and connect to each other."""
     peers: Sequence[Peer]
@@ -155,6 +157,8 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
         files=place.files if confined else {},
         links=place.links if confined else {},
     )
+    if "temporary" in setup:
+        setup["temporary"].give_to(launch)
     if confined and "run" in setup:
         launch["run"] = linux.RUN_PREFIX + hashlib.sha256(setup["run"].encode()).hexdigest()[:8]
     return launch

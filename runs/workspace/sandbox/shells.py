@@ -1,32 +1,31 @@
 """A session's shells: their output, their time limits, and their end when the session ends."""
 
 import asyncio
-import codecs
-import os
-import secrets
 import shutil
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from harness_site.auth.caller import Caller
-from harness_site.config import MIB
+from harness_site.config import config
 from harness_site.errors import Busy, HarnessError, NotFound
-from harness_site.text import clean, shorten
+from harness_site.text import gist, shorten
+from runs.notify.notices import notice_add
 from runs.toolkit import truncate
 from runs.toolkit.tool import Call
 from runs.workspace.paths import Root
+from runs.workspace.sandbox.enforcement import enforcement
 from runs.workspace.sandbox.git_guard import GitGuard
 from runs.workspace.sandbox.layout import layout
-from runs.workspace.sandbox.process import Peer, Process
-from runs.workspace.sandbox.programs import Setup, start
+from runs.workspace.sandbox.process import Peer
+from runs.workspace.sandbox.programs import Setup, is_confined, start
+from runs.workspace.sandbox.limits import Limits
+from runs.workspace.sandbox.shell import Shell, Stream
+from runs.workspace.sandbox.temporary import Temporary
 
-KEPT_BYTES = 4 * MIB
 MAX_RUNNING = 16
 MAX_ENDED = 8
 _SWEEP_SECONDS = 2
-_STREAM_SECONDS = 0.05
 
 
 async def wait(event: asyncio.Event, seconds: float | None) -> bool:
@@ -34,66 +33,6 @@ async def wait(event: asyncio.Event, seconds: float | None) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
-
-
-class Stream:
-    """Shows the start of a command's output as it comes, in a few pieces rather than one for each write."""
-
-    def __init__(self, show: Callable[[str], None]) -> None:
-        self._show = show
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._room = truncate.MAX_BYTES
-        self._pending = b""
-
-    def add(self, data: bytes) -> None:
-        if data := data[: self._room]:
-            if not self._pending:
-                asyncio.get_running_loop().call_later(_STREAM_SECONDS, self._flush)
-            self._pending += data
-            self._room -= len(data)
-
-    def close(self) -> None:
-        self._room = 0
-        self._flush()
-
-    def _flush(self) -> None:
-        text, self._pending = self._decoder.decode(self._pending), b""
-        if text:
-            self._show(clean(text))
-
-
-class Shell:
-    process: Process
-    watch: asyncio.Task[None]
-
-    def __init__(self, command: str, stream: Stream, *, unsandboxed: bool) -> None:
-        # Random, so that an id from before a restart names no other shell.
-        self.id = f"sh_{secrets.token_hex(3)}"
-        self.command = command
-        self.unsandboxed = unsandboxed
-        self.stream = stream
-        self.output = bytearray()
-        self.dropped_bytes = 0
-        self.read_bytes = 0
-        """How far the model has read."""
-        self.stopped_because = ""
-
-    @property
-    def total_bytes(self) -> int:
-        return self.dropped_bytes + len(self.output)
-
-    def add(self, data: bytes) -> None:
-        self.stream.add(data)
-        self.output += data
-        if (excess := len(self.output) - KEPT_BYTES) > 0:
-            del self.output[:excess]
-            self.dropped_bytes += excess
-            self.process.pause_output(0.002)
-
-    async def stop(self, reason: str) -> None:
-        if not self.process.exited.is_set():
-            self.stopped_because = self.stopped_because or reason
-        await self.process.stop()
 
 
 @dataclass(frozen=True)
@@ -121,7 +60,8 @@ class Shells:
         self._shells: dict[str, Shell] = {}
         self._guards: dict[str, GitGuard] = {}
         self._notes: list[str] = []
-        self._temp = ""
+        self._stopped: list[Shell] = []
+        self._temporary: Temporary | None = None
         self._starting = asyncio.Lock()
 
     def get(self, shell_id: str) -> Shell:
@@ -140,9 +80,10 @@ class Shells:
     def running_commands(self) -> list[str]:
         return [shell.command for shell in self._shells.values() if not shell.process.gone.is_set()]
 
-    def take_notes(self) -> list[str]:
-        """What has been put aside since the model was last told."""
-        notes, self._notes = self._notes, []
+    def take_notes(self, shown: Shell) -> list[str]:
+        """What has been put aside since the model was last told, and which other shells passed a limit."""
+        notes = [f"Shell {each.id} was {each.stopped_because}. {each.advice}" for each in self._stopped if each != shown]
+        notes, self._notes, self._stopped = notes + self._notes, [], []
         return notes
 
     async def start(
@@ -161,19 +102,21 @@ class Shells:
         async with self._starting:
             if not is_own:
                 self._make_room()
-            if not self._temp:
-                self._temp = os.path.realpath(tempfile.mkdtemp(prefix="harness-"))
-                call.session.exits.push_async_callback(self._close)
+            if not self._temporary:
+                self._temporary = Temporary()
+                call.session.exits.push_async_callback(self._close, call.caller, self._temporary)
+                await _notify_of_gaps(call.caller)
             await self._guard(call.caller, trusted=unsandboxed)
             shell.process = await start(
                 call.caller,
                 ["bash" if shutil.which("bash") else "sh", "-c", command],
                 stdout=shell.add,
-                write_paths=[self._temp, *extras.get("write_paths", ())],
-                variables={"TMPDIR": self._temp, **extras.get("variables", {})},
+                write_paths=extras.get("write_paths", ()),
+                variables=extras.get("variables", {}),
+                temporary=self._temporary,
                 unsandboxed=unsandboxed,
-                run=run_of(call),
-                peers=[peer for make in list(self.peers.values()) if (peer := await make(call, shell))],
+                run=_run_of(call),
+                peers=await self._peers(call, shell, self._temporary),
             )
             shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
             self._shells[shell.id] = shell
@@ -192,7 +135,7 @@ class Shells:
             await self.settle(shell)
             self.forget(shell)
         output = truncate.tail(truncate.decode(bytes(shell.output[-truncate.MAX_BYTES - 1 :]))).text
-        notes = [*shell.process.notes, *self.take_notes()]
+        notes = [*await shell.notes(output), *self.take_notes(shell)]
         return Outcome(shell.process.exit_code or 0, output, shell.stopped_because, notes)
 
     async def settle(self, shell: Shell) -> None:
@@ -201,6 +144,14 @@ class Shells:
             await asyncio.shield(shell.watch)
         else:
             await self._sweep()
+
+    async def _peers(self, call: Call, shell: Shell, temporary: Temporary) -> list[Peer]:
+        confined = is_confined(call.caller, unsandboxed=shell.unsandboxed)
+        folders = [str(Root.of(call.caller).path), *temporary.paths, str(config.home)]
+        peers: list[Peer] = [Limits(_run_of(call), folders, is_confined=confined, stopped=shell.passed_limit)]
+        if enforcement().listener:
+            peers.append(shell.denials)
+        return peers + [peer for make in list(self.peers.values()) if (peer := await make(call, shell))]
 
     def _make_room(self) -> None:
         ended = [shell for shell in self._shells.values() if shell.watch.done()]
@@ -224,6 +175,8 @@ class Shells:
                 notes = await asyncio.to_thread(guard.sweep)
             except HarnessError as error:
                 notes = [f"Git's hooks and settings could NOT be checked; the user must do so. {error.message}"]
+            if notes:
+                notes = [*notes, "Git would run these later, outside the sandbox. Tell the user if they are wanted."]
             self._notes += [note for note in notes if note not in self._notes]
 
     async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:
@@ -235,21 +188,34 @@ class Shells:
             group.create_task(limit())
             while not await wait(shell.process.gone, _SWEEP_SECONDS):
                 await self._sweep()
+        if shell.advice:
+            self._stopped.append(shell)
+            await notice_add(caller, f"The command `{gist(shell.command, 80)}` was {shell.stopped_because}.")
         if trusted and caller.permissions.sandbox == "workspace":
             # What it installed is wanted. Shells that still run are watched from here on.
             self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
         else:
             await self._sweep()
 
-    async def _close(self) -> None:
-        shells = list(self._shells.values())
+    async def _close(self, caller: Caller, temporary: Temporary) -> None:
+        shells, running = list(self._shells.values()), self.running_commands()
         await asyncio.gather(*(shell.stop("stopped") for shell in shells))
-        await asyncio.gather(*map(self.settle, shells))
-        temp, self._temp = self._temp, ""
-        await asyncio.to_thread(shutil.rmtree, temp, ignore_errors=True)
+        try:
+            await asyncio.gather(*map(self.settle, shells))
+        finally:
+            self._temporary = None
+            await asyncio.to_thread(temporary.remove)
+        for command in running:
+            await notice_add(caller, f"The shell `{gist(command, 80)}` still ran, and was stopped with the run.")
 
 
-def run_of(call: Call) -> str:
+async def _notify_of_gaps(caller: Caller) -> None:
+    for protection in enforcement().protections:
+        if protection.name == "metadata" and not protection.holds and is_confined(caller):
+            await notice_add(caller, protection.text)
+
+
+def _run_of(call: Call) -> str:
     """Subagents count as the run that started them."""
     return call.caller.lineage[0] if call.caller.lineage else call.session.id
 

@@ -14,6 +14,7 @@ from . import linux, seatbelt, seccomp
 from .denials import NETWORK_SOCKET
 from .handler import Handler
 from .messages import Launch
+from .mounts import mount_privately
 from .seccomp import Rule, differs, equals, has_any, refuse
 
 _SET_DUMPABLE = 4
@@ -49,7 +50,9 @@ def _restrict_files(launch: Launch) -> None:
     if linux.IS_LINUX:
         linux.die_with_parent()
         if rules is not None:
-            linux.restrict_files(rules, launch["abi"])
+            if mounts := launch.get("mounts", {}):
+                mount_privately(mounts)
+            linux.restrict_files([*rules, *((target, "write") for target in mounts)], launch["abi"])
     elif rules is not None or not network:
         seatbelt.restrict(rules, network=network)
 

@@ -4,13 +4,15 @@ import importlib
 import os
 import signal
 import socket
+import time
 import traceback
 from contextlib import suppress
 
 from .keeper import Keeper
+from .temporary import SHARED_MEMORY, remove_abandoned
 
 
-def serve() -> None:
+def serve(temporary_folder: str) -> None:
     """Fork a keeper for each request on stdin: its control socket, and the program's three streams."""
     requests = socket.socket(fileno=0)
     os.setsid()
@@ -20,6 +22,11 @@ def serve() -> None:
     for name in os.listdir(os.path.dirname(__file__)):  # Each handler is loaded once, here.
         if name.endswith(".py") and name[0].isalpha():
             importlib.import_module(f".{name.removesuffix('.py')}", __package__)
+    if os.fork() == 0:  # For a launcher that was killed along with its daemon.
+        os.dup2(1, 0)
+        with suppress(OSError):
+            remove_abandoned([temporary_folder, SHARED_MEMORY])
+        os._exit(0)
     while descriptors := socket.recv_fds(requests, 1, 4)[1]:
         with suppress(OSError):  # The daemon gave up, or there are too many processes: it sees its socket close.
             os.write(descriptors[0], b".")
@@ -33,3 +40,8 @@ def serve() -> None:
                     os._exit(0)
         for descriptor in descriptors:
             os.close(descriptor)
+    # The daemon has ended. With SIGCHLD ignored, this waits for every keeper.
+    with suppress(ChildProcessError):
+        os.wait()
+    time.sleep(0.1)  # The kernel closes a killed daemon's files one by one, and its locks may come last.
+    remove_abandoned([temporary_folder, SHARED_MEMORY])

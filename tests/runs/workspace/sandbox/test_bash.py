@@ -10,6 +10,7 @@ from harness_site.errors import Busy, Invalid, NotFound, TooLarge
 from runs.toolkit import truncate
 from runs.workspace import sandbox
 from runs.workspace.sandbox import shells
+from runs.workspace.sandbox.shell import KEPT_BYTES
 from tests.runs.workspace.sandbox.conftest import git, process_in, repository, shell_id, until, write
 from tests.support.daemon import MODEL_KEY
 from tests.support.model_server import call, say
@@ -54,7 +55,7 @@ async def test_endless_output_is_bounded_and_times_out(agent):
     assert "timed out after 0.3 s" in result.text
     assert len(result.text) < truncate.MAX_BYTES
     assert len("".join(agent.streamed)) <= truncate.MAX_BYTES
-    assert len(agent.state(shells.Shells).get(shell_id(result.text)).output) <= shells.KEPT_BYTES
+    assert len(agent.state(shells.Shells).get(shell_id(result.text)).output) <= KEPT_BYTES
 
 
 async def test_all_of_a_long_output_can_be_read_without_running_it_again(agent):
