@@ -24,7 +24,9 @@ class BashArgs(Args):
     timeout_seconds: (
         Annotated[
             float,
-            Meta(gt=0, le=MAX_TIMEOUT_SECONDS, description=f"Default {DEFAULT_TIMEOUT_SECONDS}; none in the background."),
+            Meta(
+                gt=0, le=MAX_TIMEOUT_SECONDS, description=f"Default {DEFAULT_TIMEOUT_SECONDS}; none in the background."
+            ),
         ]
         | None
     ) = None

@@ -2,7 +2,6 @@
 
 from runs.workspace.sandbox.enforcement import Enforcement, enforcement, unenforced
 from runs.workspace.sandbox.environment import child_environment
-from runs.workspace.sandbox.keeper import linux
 from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.process import Peer, Process
 from runs.workspace.sandbox.programs import Finished, git, run, start
@@ -16,7 +15,6 @@ __all__ = [
     "child_environment",
     "enforcement",
     "git",
-    "linux",
     "run",
     "start",
     "unenforced",

@@ -37,7 +37,7 @@ _SENTENCES = {
     "change": f"The sandbox refused to change the mode, owner, times or attributes of {{}}. {_WRITABLE}",
     "read": f"The sandbox refused to read {{}}. If the task needs it, {_ASK}",
     "home": f"The sandbox has its own $HOME, without the user's {{}}. If the task needs it, {_ASK}",
-    "socket": f"The sandbox refused to connect to the socket {{}}, which is not this run's. If the task needs it, {_ASK}",
+    "socket": f"The sandbox refused the socket {{}}, which is not this run's. If the task needs it, {_ASK}",
     "signal": f"The sandbox refused to signal process {{}}, which is not this run's. If the task needs it, {_ASK}",
     "network": "The sandbox refused the network: this run may not use it, not even localhost. Work without it.",
     "privileges": f"The sandbox does not let a program become root. If the task needs it, {_ASK}",

@@ -78,7 +78,7 @@ class Enforcement:
                 "terminals",
                 self.listener,
                 "Commands have pseudo-terminals, and cannot reach the user's.",
-                f"Commands have no pseudo-terminals{' and cannot rename across folders' * (self.abi == 1)}. {self.remedy}",
+                f"Commands have no pseudo-terminals{', and no moves across folders' * (self.abi == 1)}. {self.remedy}",
             ),
             either(
                 "sockets",

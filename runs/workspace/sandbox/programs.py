@@ -24,6 +24,7 @@ from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.layout import git_ceiling, layout
 from runs.workspace.sandbox.machine import Rule, carve, harness_files, is_under
 from runs.workspace.sandbox.process import Peer, Process, Sink
+from runs.workspace.sandbox.protection import protected, protection_peers
 from runs.workspace.sandbox.repository import system_git
 from runs.workspace.sandbox.temporary import Temporary
 from runs.workspace.workspaces import Extras, workspace_extras
@@ -82,8 +83,8 @@ async def start(
     caller: Caller, argv: Sequence[str], *, stdout: Sink, stderr: Sink | None = None, **setup: Unpack[Setup]
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
-    launch = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
-    peers = _peers(launch, setup.get("peers", ()))
+    launch, own = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
+    peers = [*own, *_peers(launch, setup.get("peers", ()))]
     data = setup.get("stdin")
     with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
         if data:
@@ -127,7 +128,7 @@ async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Fi
     return await run(caller, [program, *(word for each in settings for word in ("-c", each)), *arguments], **options)
 
 
-def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -> Launch:
+def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -> tuple[Launch, list[Peer]]:
     workspace = str(Root.of(caller).path)
     if not os.path.isdir(workspace):
         raise NotFound(f"The workspace {workspace} no longer exists.")
@@ -140,6 +141,7 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
     rules = [*place.rules, *_owners_rules(workspace, extras, place.hidden)]
     for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
         rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))
+    rules = protected(rules)
     launch = Launch(
         argv=[program, *argv[1:]],
         folder=str(setup.get("folder", workspace)),
@@ -161,7 +163,7 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
         setup["temporary"].give_to(launch)
     if confined and "run" in setup:
         launch["run"] = linux.RUN_PREFIX + hashlib.sha256(setup["run"].encode()).hexdigest()[:8]
-    return launch
+    return launch, protection_peers(rules, [workspace, *place.outer_git, *extras.write_paths]) if confined else []
 
 
 def _peers(launch: Launch, given: Sequence[Peer]) -> list[Peer]:

@@ -17,10 +17,11 @@ from runs.workspace.paths import Root
 from runs.workspace.sandbox.enforcement import enforcement
 from runs.workspace.sandbox.git_guard import GitGuard
 from runs.workspace.sandbox.layout import layout
+from runs.workspace.sandbox.limits import Limits
 from runs.workspace.sandbox.process import Peer
 from runs.workspace.sandbox.programs import Setup, is_confined, start
-from runs.workspace.sandbox.limits import Limits
-from runs.workspace.sandbox.shell import Shell, Stream
+from runs.workspace.sandbox.shell import Shell as Shell
+from runs.workspace.sandbox.shell import Stream
 from runs.workspace.sandbox.temporary import Temporary
 
 MAX_RUNNING = 16
@@ -82,7 +83,9 @@ class Shells:
 
     def take_notes(self, shown: Shell) -> list[str]:
         """What has been put aside since the model was last told, and which other shells passed a limit."""
-        notes = [f"Shell {each.id} was {each.stopped_because}. {each.advice}" for each in self._stopped if each != shown]
+        notes = [
+            f"Shell {each.id} was {each.stopped_because}. {each.advice}" for each in self._stopped if each != shown
+        ]
         notes, self._notes, self._stopped = notes + self._notes, [], []
         return notes
 

@@ -1,4 +1,4 @@
-"""A session's temporary folders. Each is locked while its process lives, so that any launcher can remove a dead one's."""
+"""A session's temporary folders. Each is locked while its process lives, so that a launcher can remove the rest."""
 
 import fcntl
 import os
