@@ -57,7 +57,7 @@ def system_prompt(run: Run) -> str:
 
 
 def _skills(caller: Caller) -> str:
-    listed = skills.skill_list(caller.workspace) if registry.is_allowed(caller, registry.get("skill")) else ""
+    listed = skills.skill_list([Path(caller.workspace)]) if registry.is_allowed(caller, registry.get("skill")) else ""
     return listed and f"Skills. When one covers the task, load it with the skill tool first:\n{listed}"
 
 

@@ -11,7 +11,7 @@ from harness_site.errors import NotFound
 from harness_site.text import shorten
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Call, Tier
-from runs.workspace import skills
+from runs.workspace import overview, skills
 
 MAX_FILES_NAMED = 50
 
@@ -30,9 +30,10 @@ async def skill(call: Call, args: SkillArgs) -> str:
 
 
 def _skill(workspace: str, args: SkillArgs) -> str:
+    project = overview.project_folders(workspace) if workspace else []
     if not args.name:
-        return skills.skill_list(workspace) or f"There are no skills. One would be {skills.PLACES[0]}/NAME/SKILL.md."
-    known = skills.skills_in(workspace)
+        return skills.skill_list(project) or f"There are no skills. One would be {skills.PLACES[0]}/NAME/SKILL.md."
+    known = skills.skills_in(project)
     if not (found := known.get(args.name)):
         choices = shorten(", ".join(sorted(known)), 2000) or "none"
         raise NotFound(f"No skill is named {shorten(args.name, 100)!r}. The skills are: {choices}.")

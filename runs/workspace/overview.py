@@ -6,11 +6,13 @@ import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from harness_site.auth.caller import Caller
 from harness_site.errors import HarnessError
 from harness_site.text import printable, shorten
 from runs.workspace.sandbox import git
+from runs.workspace.sandbox.repository import repository_of
 
 MAX_MAP_CHARACTERS = 2_000
 MAX_TOP_ENTRIES = 50
@@ -20,6 +22,12 @@ MAX_WALKED_ENTRIES = 500
 GIT_SECONDS = 10
 INSTALLED = frozenset({"node_modules", "site-packages", "__pycache__", "venv", ".venv", ".git"})
 """Folders whose files are not the project's own."""
+
+
+def project_folders(workspace: str) -> list[Path]:
+    """From the top of its repository, if it is in one, down to the workspace. This blocks."""
+    top = repository.top if (repository := repository_of(workspace)) else workspace
+    return [folder for folder in (*reversed(Path(workspace).parents), Path(workspace)) if folder.is_relative_to(top)]
 
 
 async def _git(caller: Caller, *arguments: str) -> str | None:

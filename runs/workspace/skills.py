@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from harness_site.text import clean, shorten
 from runs.workspace import paths, textfile
-from runs.workspace.sandbox.repository import repository_of
 
 PLACES = (".agents/skills", ".claude/skills", ".codex/skills", ".cursor/skills", ".github/skills")
 MAX_FILE_BYTES = MIB
@@ -27,19 +27,13 @@ class Skill(NamedTuple):
     file: Path
 
 
-def _bases(workspace: str) -> list[str]:
-    """The workspace, and the folders above it in its repository."""
-    if not workspace:
-        return []
-    top = repository.top if (repository := repository_of(workspace)) else workspace
-    return [workspace, *(str(folder) for folder in Path(workspace).parents if folder.is_relative_to(top))]
+def skills_in(project: Sequence[Path], problems: list[str] | None = None) -> dict[str, Skill]:
+    """Those that a model may use, by name. Adds to `problems`.
 
-
-def skills_in(workspace: str, problems: list[str] | None = None) -> dict[str, Skill]:
-    """Those that a model may use, by name. A nearer skill hides one of the same name. Adds to `problems`."""
+    `project` is the folders from the repository's top to the workspace. A nearer skill hides one of the same name.
+    """
     found: dict[str, Skill | None] = {}
-    project = _bases(workspace)
-    for base in (*project, os.path.expanduser("~")):
+    for base in (*reversed(project), Path.home()):
         for place in PLACES:
             try:
                 folders = sorted(os.listdir(f"{base}/{place}"))
@@ -48,7 +42,7 @@ def skills_in(workspace: str, problems: list[str] | None = None) -> dict[str, Sk
             for name in folders:
                 folder = Path(base, place, name)
                 # The user may link a skill in from anywhere. A workspace's links are the model's, and must stay in it.
-                bound = paths.Root(Path(project[-1] if base in project else os.path.realpath(folder)))
+                bound = paths.Root(project[0] if base in project else Path(os.path.realpath(folder)))
                 with suppress(HarnessError, OSError):
                     root = paths.Root(bound.resolve(str(folder)))
                     spellings = (each for each in os.listdir(root.path) if each.lower() == "skill.md")
@@ -62,9 +56,9 @@ def skills_in(workspace: str, problems: list[str] | None = None) -> dict[str, Sk
     return {name: skill for name, skill in found.items() if skill}
 
 
-def skill_list(workspace: str, problems: list[str] | None = None) -> str:
+def skill_list(project: Sequence[Path], problems: list[str] | None = None) -> str:
     """A line for each skill, with its name and description. Empty if there are none."""
-    found = sorted(skills_in(workspace, problems).items())
+    found = sorted(skills_in(project, problems).items())
     lines = [f"- {name}: {skill.description}" for name, skill in found[:MAX_LISTED]]
     if others := [name for name, _ in found[MAX_LISTED:]]:
         lines.append(shorten(f"- And {len(others)} more: {', '.join(others)}", 4000))
