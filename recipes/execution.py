@@ -216,6 +216,7 @@ class Execution(Session):
 
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
+        await self.become_job()  # A command that already runs can ask for a connection.
         await self._save(Job.Status.CONSENT_PENDING)
         async with self.awaiting_work():
             yield

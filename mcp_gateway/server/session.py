@@ -101,7 +101,8 @@ class HostSession(Session):
             return
         is_own = view.asked_by == self.id
         request.progress(f"Waiting for approval: {view.admin_url}")
-        dialog = dialogs.approval_dialog(view, request.client, stateless=request.stateless)
+        can_show = not (request.stateless and call.consent == "wait")
+        dialog = dialogs.approval_dialog(view, request.client, stateless=request.stateless) if can_show else None
         try:
             answered = dialog and dialogs.show(request, dialog, LocalRuns(call))
         except dialogs.InputRequired:

@@ -21,6 +21,7 @@ class Approval(models.Model):
     class Remember(models.TextChoices):
         ONCE = "once"
         RUN = "run"
+        WORKSPACE = "workspace"
         ALWAYS = "always"
 
     id = models.CharField(max_length=40, primary_key=True)

@@ -19,6 +19,7 @@ from runs.models import Approval, Grant, Run
 from runs.notify.announcements import approval_announce
 from runs.notify.events import status_topic
 from runs.policy.grants import grant_give
+from runs.policy.hosts import NETWORK, host_allow
 from runs.shapes import ApprovalView
 from runs.toolkit.tool import HARNESS_APP, Call, Tier
 
@@ -180,6 +181,12 @@ def approval_approve(*, caller: Caller, approval_id: str, remember: str = Rememb
     if remember != Remember.ONCE and not approval.grant:
         raise Invalid(f"This kind of call to {approval.tool} is asked each time. Approve it once.")
     terms = {"key": approval.key, "tool": approval.grant, "fingerprint": approval.fingerprint, "given_by": by}
+    if remember == Remember.WORKSPACE and not (approval.tool == NETWORK and approval.arguments["workspace"]):
+        raise Invalid("Only a host that a workspace's command asks for can be remembered for that workspace.")
+    if approval.tool == NETWORK and remember in (Remember.WORKSPACE, Remember.ALWAYS):
+        workspace = approval.arguments["workspace"] if remember == Remember.WORKSPACE else ""
+        host_allow(caller=caller, host=approval.arguments["host"], workspace=workspace, by=by)
+        return approval
     if remember != Remember.ONCE:
         # For "always" too: a run's own approval policy overrides the key's grants, and only this quiets it.
         grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)

@@ -120,8 +120,11 @@ class Call:
     session: Session
     id: str = field(default_factory=lambda: new_id("call"))
     """Unique in its session, and the same when a run or job repeats the call after a crash."""
-    consent: Literal["ask", "raise", "deny"] = "ask"
-    """When consent is needed: ask and wait, raise `ConsentNeeded` before anything is stored, or refuse."""
+    consent: Literal["ask", "wait", "raise", "deny"] = "ask"
+    """When consent is needed: ask and wait, raise `ConsentNeeded` before anything is stored, or refuse.
+
+    "wait" asks for a command that already runs, so the host must not be told to repeat the call.
+    """
     max_wait_seconds: float | None = None
     """How long the host waits for an answer. A blocking tool returns before then, with the id to wait on."""
     output: Callable[[str], None] = field(default=lambda _: None, compare=False)

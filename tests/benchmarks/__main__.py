@@ -20,6 +20,7 @@ PARTS = {
     "idling": "latency",
     "finding": "tool_search",
     "files": "files",
+    "tokens": "tokens",
     "workers": "workers",
     "growth": "growth",
     "history": "growth",
