@@ -15,8 +15,13 @@ from runs import gate
 from runs.agent.session import RunSession
 from runs.toolkit.tool import Call, Result, Tool
 from runs.worker.leases import UNKNOWN_OUTCOME
+from runs.workspace.seen import Seen
 
 MAX_RESULT_CHARACTERS = 100_000
+
+
+class Found(dict[str, tuple[str, ...]]):
+    """Kept in `Session.state`: the deferred tools that a `find_tool` call has found, by its id."""
 
 
 def calls_open(history: Sequence[Turn]) -> list[ToolCall]:
@@ -93,6 +98,7 @@ def _finish(session: RunSession, call: ToolCall, result: Result, duration_ms: in
     run = session.run
     run.progress.logged.pop(call.id, None)
     run.progress.begun.discard(call.id)
+    run.progress.seen = session.state(Seen).versions
     session.add(
         Turn(
             role="tool",
@@ -100,6 +106,7 @@ def _finish(session: RunSession, call: ToolCall, result: Result, duration_ms: in
             call_id=call.id,
             is_error=result.failed,
             images=images,
+            found=session.state(Found).pop(call.id, ()),
             duration_ms=duration_ms,
             step=run.steps,
         )

@@ -19,11 +19,19 @@ MAX_WORDS = 40
 INDEX_WAIT_SECONDS = 8
 """Thousands of new tools take longer than this to embed. That goes on, and keywords serve meanwhile."""
 LIKE_WORD_COSINE = 0.55
+WEAK_MATCH = 0.35
+GOOD_MATCH = 0.45
 LEADERS = 10
 LEADERS_WEIGHT = 0.2
 KEYWORD_WEIGHT = 0.02
 HALF_KEYWORD_SCORE = 3
 """The BM25 score, about that of one rare word, that earns half of the keywords' weight."""
+
+_ACTIONS = re.compile(
+    "add|call|check|create|delete|find|get|list|look|make|open|query|read|run|search|send|set|show|tools?|update|use"
+    "|view|want|write"
+)
+"""Words that fit tools on any subject."""
 
 _NAME_BREAK = re.compile(r"[_.\-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?:])\s+")
@@ -58,6 +66,17 @@ async def words_unexplained(query: str, tool: Tool) -> list[str]:
         return [word for word in asked if words.nearest([_vector(encoder, word)])[0] < LIKE_WORD_COSINE]
 
     return await asyncio.to_thread(work)
+
+
+async def is_about(query: str, tool: Tool, score: float) -> bool:
+    """A ranking always has a first. This says whether that tool has to do with the query's subject at all."""
+    subject = [word for word in _words(query) if not _ACTIONS.fullmatch(word)] or _words(query)
+    named, described = (set(_stems(text)) for text in (_NAME_BREAK.sub(" ", tool.catalog_name), _text(tool)))
+    if not named.isdisjoint(map(_stem, subject)):
+        return True
+    unexplained = await words_unexplained(" ".join(subject), tool)
+    share = 1 - sum(_stem(word) not in described for word in unexplained) / len(subject)
+    return share > 0 and score >= (WEAK_MATCH if share > 1 / 2 else GOOD_MATCH)
 
 
 @functools.lru_cache(maxsize=4_096)

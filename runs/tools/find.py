@@ -5,23 +5,23 @@ from typing import Annotated
 from msgspec import Meta
 
 from harness_site.text import shorten
+from runs.agent.calls import Found
 from runs.agent.session import RunSession
 from runs.toolkit import registry
-from runs.toolkit.search import tool_search
+from runs.toolkit.search import is_about, tool_search
 from runs.toolkit.tool import Args, Call, Tier
 
 MAX_FOUND = 5
 
 
 class FindArgs(Args):
-    query: Annotated[str, Meta(min_length=1, description="What you want to do, in a few words, or a tool's name.")]
+    query: Annotated[str, Meta(min_length=1, description="A few words, or a tool's name.")]
 
 
 @registry.tool(tier=Tier.SAFE, tags=("tools", "search"), read_only=True, workspace=True)
 async def find_tool(call: Call, args: FindArgs) -> str:
-    """Find more tools, which you can then call. There are tools to delegate to subagents, search git history and
-    blame, search earlier conversations, schedule runs, run saved recipes, and check or compact your context, and all
-    those of the user's MCP servers (issue trackers, browsers, databases...). Look here before you do without."""
+    """Load more tools: subagents, git status, diff and history, earlier conversations, schedules, recipes, your
+    context, and the user's MCP servers (issue trackers, browsers, databases)."""
     session, catalog = call.session, await registry.catalog(call.caller)
     # A run has the core tools already. A host may have hidden any of them from its model.
     tools = [tool for tool in catalog.values() if tool.deferred or not isinstance(session, RunSession)]
@@ -30,10 +30,13 @@ async def find_tool(call: Call, args: FindArgs) -> str:
     else:
         ranked = await tool_search(args.query, tools, MAX_FOUND)
         # Each tool that is found stays in the prompt, so those far behind the best are left out.
-        found = [tool for tool, score in ranked if score >= ranked[0][1] / 2]
+        close = {tool: score for tool, score in ranked if score >= ranked[0][1] * 0.8}
+        found = [tool for tool, score in close.items() if await is_about(args.query, tool, score)]
     if not found:
-        return f"No tool matches. Try other words, or a name: {shorten(', '.join(t.catalog_name for t in tools), 2000)}"
+        names = shorten(", ".join(dict.fromkeys(tool.catalog_name for tool in (*close, *tools))), 1000)
+        return f"There is no such tool, and none was loaded. Do without it, or ask for one of these by name: {names}"
     if isinstance(session, RunSession):
+        session.state(Found)[call.id] = tuple(tool.catalog_name for tool in found if tool.deferred)
         activated = session.run.progress.activated
         for tool in found:
             if tool.deferred and tool.catalog_name not in activated:

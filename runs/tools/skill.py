@@ -22,10 +22,9 @@ class SkillArgs(Args):
     offset: Annotated[int, Meta(ge=0, description="How many characters to skip.")] = 0
 
 
-@registry.tool(tier=Tier.SAFE, tags=("skills",), workspace=True, read_only=True)
+@registry.tool(tier=Tier.SAFE, tags=("skills",), workspace=True, read_only=True, deferred=True)
 async def skill(call: Call, args: SkillArgs) -> str:
-    """Load a skill: the project's or the user's instructions for one kind of task. Load it before you start on a
-    task that its description covers."""
+    """Load a skill: the project's or the user's instructions for one kind of task."""
     return await asyncio.to_thread(_skill, call.caller.workspace, args)
 
 

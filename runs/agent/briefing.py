@@ -1,0 +1,122 @@
+"""Keep the model informed, and the start of its requests unchanged.
+
+Providers cache that start, and some bind a model's thinking to it. So what a conversation is first told is stored,
+and whatever differs later is added to the history as a note.
+"""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from conversations.messages import Turn
+from harness_site.db import db
+from runs.agent import prompt
+from runs.agent.session import RunSession
+from runs.models import Briefing, Run
+from runs.toolkit import registry
+from runs.toolkit.tool import Tool
+from runs.workspace import mentions
+from runs.workspace.instructions import Instructions
+from runs.workspace.overview import INSTALLED
+from runs.workspace.seen import Seen
+
+UPDATE = "[From Harness: this replaces the section of the same name.]\n"
+NESTED = "[From Harness: instructions for a folder in which you work. Follow them there.]\n"
+
+
+class Briefer:
+    def __init__(self, session: RunSession, sections: dict[str, str], *, is_current: bool) -> None:
+        self._session = session
+        self._sections = sections
+        self._is_current = is_current
+        self._history_start = session.history[0]
+        parts = (f"# {heading}\n{sections[heading]}" for heading in prompt.HEADINGS if sections.get(heading))
+        self.system = "\n\n".join(filter(None, [prompt.GUIDE, *parts, session.run.request.system_prompt]))
+
+    @classmethod
+    async def open(cls, session: RunSession) -> "Briefer":
+        run = session.run
+        sections, seen = await db(_load, run)
+        session.state(Seen).versions = run.progress.seen = seen
+        if seen:
+            session.journal.changed("progress")
+        if sections is not None:
+            return cls(session, sections, is_current=bool(run.steps))
+        sections = await prompt.sections_read(run, with_files=True)
+        briefing = Briefing(conversation_id=run.conversation_id, sections=sections)
+        session.journal.write(partial(briefing.save, force_insert=True))
+        return cls(session, sections, is_current=True)
+
+    async def tools(self) -> Mapping[str, Tool]:
+        """The run's tools, as the model is shown them."""
+        tools, built_in = await registry.catalog(self._session.run.caller), registry.built_in()
+        for name, tool in tools.items():
+            if built_in.get((tool.app, tool.name)) is tool and not tool.deferred:
+                tools[name] = prompt.tool_shortened(tool)
+        if "skill" in tools and self._sections.get(prompt.SKILLS):
+            tools["skill"] = replace(prompt.tool_shortened(tools["skill"]), deferred=False)
+        return tools
+
+    async def update(self) -> None:
+        """Before each request, add the notes that the model lacks."""
+        session = self._session
+        # A summary takes the place of notes too.
+        if not self._is_current or session.history[0] != self._history_start:
+            self._is_current, self._history_start = True, session.history[0]
+            now = await prompt.sections_read(session.run, with_files=False)
+            for heading in (prompt.ENVIRONMENT, prompt.INSTRUCTIONS, prompt.SKILLS):
+                opening = f"{UPDATE}# {heading}\n"
+                told = [note.removeprefix(opening) for note in self._notes() if note.startswith(opening)]
+                if (text := now[heading] or "None.") != [self._sections.get(heading) or "None.", *told][-1]:
+                    self._note(opening + text)
+        if nested := await self._nested():
+            self._note(NESTED + "\n\n".join(nested))
+
+    async def _nested(self) -> list[str]:
+        """The instructions of the folders that the latest calls named, unless the history has them."""
+        session, problems = self._session, list[str]()
+        calls = next((turn.tool_calls for turn in reversed(session.history) if turn.role == "assistant"), ())
+        if not calls:
+            return []
+        workspace = Path(session.run.caller.workspace)
+
+        def read() -> list[str]:
+            named = (path for call in calls for path in mentions.in_call(workspace, call.arguments))
+            if not (folders := _folders_to(workspace, named)):
+                return []
+            found = Instructions(workspace, workspace)
+            for folder in folders:
+                found.add_folder(folder)
+            texts = found.texts()
+            problems.extend(found.problems)
+            return texts
+
+        if not (texts := await asyncio.to_thread(read)) and not problems:
+            return []
+        told = [self.system, *self._notes()]
+        texts = await prompt.texts_deliver(session.run.caller, texts, problems)
+        return [text for text in texts if not any(text in each for each in told)]
+
+    def _notes(self) -> list[str]:
+        return [turn.content for turn in self._session.history if turn.is_briefing]
+
+    def _note(self, text: str) -> None:
+        self._session.add(Turn(role="note", content=text, is_briefing=True, step=self._session.run.steps))
+
+
+def _load(run: Run) -> tuple[dict[str, str] | None, dict[str, str]]:
+    """The conversation's stored sections, and the versions of files that its model has seen so far."""
+    sections = Briefing.objects.filter(pk=run.conversation_id).values_list("sections", flat=True).first()
+    progress = run.progress
+    if progress.follows and not progress.seen:  # Only now, since this run may have been queued while that one worked.
+        progress = Run.objects.filter(id=progress.follows).values_list("progress", flat=True).first() or progress
+    return sections, progress.seen
+
+
+def _folders_to(workspace: Path, named: Iterable[Path]) -> list[Path]:
+    """From the top down. What a dependency tells its own developers is no instruction here."""
+    inside = (path.relative_to(workspace) for path in named)
+    folders = {folder for path in inside for folder in (path, *path.parents) if INSTALLED.isdisjoint(folder.parts)}
+    return [workspace / folder for folder in sorted(folders) if folder.parts]
