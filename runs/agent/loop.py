@@ -3,7 +3,6 @@
 All that it knows is in the database, so any process can pick a run up after any commit.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -16,11 +15,11 @@ from harness_site.errors import HarnessError, internal_error
 from harness_site.text import first_argument
 from runs.agent import crashes, inbox, repetition
 from runs.agent.attempts import attempts_run
+from runs.agent.briefing import Briefer
 from runs.agent.calls import calls_close, calls_open, calls_run
 from runs.agent.check_files import check_files_note
 from runs.agent.checks import answer_judge
 from runs.agent.opening import run_open
-from runs.agent.prompt import system_prompt
 from runs.agent.session import RunSession
 from runs.agent.turn import model_ask
 from runs.agent.workspace import workspace_leave, workspace_prepare, workspace_publish
@@ -95,7 +94,7 @@ async def _work(session: RunSession) -> Ending:
     await workspace_prepare(session)
     if run.request.attempts > 1:
         return await attempts_run(session)
-    system = await asyncio.to_thread(system_prompt, run)
+    briefer = await Briefer.open(session)
     cut_off = False
 
     while True:
@@ -116,7 +115,8 @@ async def _work(session: RunSession) -> Ending:
             return ending
 
         session.doing("Waiting for the model")
-        reply = await model_ask(session, system, await registry.catalog(run.caller))
+        await briefer.update()
+        reply = await model_ask(session, briefer.system, await briefer.tools())
         if reply is None:  # The model has been corrected, or a cap was reached between attempts.
             continue
         cut_off = reply.cut_off
