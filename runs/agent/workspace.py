@@ -1,22 +1,32 @@
 """Make the workspace ready for a run, and hand over its work when it ends."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from harness_site.db import db
 from harness_site.errors import Invalid
+from runs.agent.commands import command_run
+from runs.agent.publishing import publish, publishing_forecast
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.services.lifecycle import Ending, StopReason
 from runs.toolkit.tool import Call
 from runs.workspace import worktrees
 from runs.workspace.changes import capture
+from runs.workspace.sandbox.layout import setup_cache
+from runs.workspace.sandbox.programs import Setup
+from runs.workspace.secrets import masked
 from runs.workspace.workspaces import workspace_obtain
-from runs.workspace.worktrees import commits
+from runs.workspace.worktrees import commits, making
 from runs.workspace.worktrees.clones import Clone
-from runs.workspace.worktrees.making import clone_enter
 from runs.workspace.worktrees.messages import commit_message
+from runs.workspace.worktrees.parts import Part
+from runs.workspace.worktrees.setup import clone_set_up
+
+SETUP_CALL = "setup"
 
 
 async def workspace_prepare(session: RunSession) -> None:
@@ -28,19 +38,51 @@ async def workspace_prepare(session: RunSession) -> None:
     # Another run may have put a link in its place since it was checked.
     if not (folder := Path(run.workspace)).is_dir() or folder.resolve() != folder:
         raise Invalid(f"The workspace {folder} is no longer a folder.")
+    if run.request.deliver and not run.steps:
+        await publishing_forecast(session)
     if run.request.workspace_type == "worktree" and run.request.attempts == 1 and not run.caller.origin:
-        run.caller = await clone_enter(run)
+        session.doing("making the worktree")
+        run.caller = await making.clone_enter(run)
         session.journal.changed("caller")
         await session.journal.commit()
     if worktrees.has_clone(run):
-        await commits.check_clean_up(run)
+        await _clone_prepare(session, Clone.of(run))
     await capture.recover(run.caller)
+
+
+async def _clone_prepare(session: RunSession, clone: Clone) -> None:
+    """Also after a restart."""
+    await making.clone_upgrade(clone)
+    await commits.check_clean_up(clone)
+    if clone.state.needs_setup and (project := session.run.project):
+        session.emit_once("setup.started", call_id=SETUP_CALL, command=project.setup)
+        is_reused = await clone_set_up(clone, partial(_setup_run, session, clone, project.setup))
+        session.run.progress.logged.pop(SETUP_CALL, None)
+        session.journal.emit("setup.completed", call_id=SETUP_CALL, reused=is_reused)
+
+
+async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
+    extras: Setup = {}
+    if clone.state.is_users_start:
+        cache, variables = await asyncio.to_thread(setup_cache, session.run.workspace)
+        extras = {"write_paths": [cache], "variables": variables}
+    outcome = await command_run(session, "setup", command, call_id=SETUP_CALL, at_top=True, extras=extras)
+    if not outcome.ok:
+        is_slow = outcome.stopped_because.startswith("timed out")
+        how = (
+            f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
+        )
+        fix = "Correct it in .harness.toml" + (", or raise HARNESS_MAX_CHECK_SECONDS," if is_slow else "")
+        lines = [f"The setup `{command}` {how}. {fix} and start a new run.", outcome.output.rstrip(), *outcome.notes]
+        raise Invalid("\n".join(filter(None, lines)), code="setup_failed")
 
 
 async def workspace_commit(session: RunSession, answer: str) -> str:
     """Commit what is left in the run's own clone, if it has one, and return the commit."""
     run = session.run
-    return await commits.commit_rest(run, _message(run, answer)) if worktrees.has_clone(run) else ""
+    if not worktrees.has_clone(run):
+        return ""
+    return await commits.commit_rest(await Part.top_of(Clone.of(run)), await _message(run, answer))
 
 
 @asynccontextmanager
@@ -52,10 +94,10 @@ async def workspace_checking(session: RunSession) -> AsyncIterator[list[str]]:
     """
     run, changed = session.run, list[str]()
     if has_clone := worktrees.has_clone(run):
-        commits.check_begin(run)
+        commits.check_begin(Clone.of(run))
     yield changed
     if has_clone:
-        changed += await commits.check_clean_up(run)
+        changed += await commits.check_clean_up(Clone.of(run))
 
 
 async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
@@ -64,21 +106,26 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
     await capture.recover(run.caller)
     if not (run.caller.origin and (keeper := await db(worktrees.deliverer_for, run))):
         return ending
-    await commits.check_clean_up(keeper)
-    has_passed = keeper is run and ending.reason == StopReason.FINISHED and run.checked and run.checked.passed
-    checked = Clone.of(run).state.commit if has_passed else ""
-    problem = await worktrees.deliver(keeper, _message(run, ending.output), commit=checked)
+    has_passed = keeper is run and ending.reason == StopReason.FINISHED and bool(run.checked and run.checked.passed)
+    told = worktrees.branch_of(keeper)
+    problem = await worktrees.deliver(keeper, await _message(run, ending.output), as_checked=has_passed)
     run.branch = keeper.branch
     session.journal.changed("branch")
-    return Ending(StopReason.ERROR, ending.output, f"{ending.error} {problem}".strip()) if problem else ending
+    output = ending.output.replace(told, run.branch) if told and run.branch else ending.output
+    if not problem:
+        return Ending(ending.reason, output, ending.error)
+    # The commit for a check may have failed for the same reason.
+    return Ending(StopReason.ERROR, output, problem if ending.error in problem else f"{ending.error} {problem}")
 
 
 async def workspace_publish(session: RunSession, ending: Ending) -> Ending:
     """After `workspace_leave`: push the branch and open its pull request, if that was asked for. Safe to repeat."""
-    if session.run.request.deliver and ending.reason == StopReason.FINISHED:
-        return Ending(StopReason.ERROR, ending.output, f"Harness cannot push yet. The work is on {session.run.branch}.")
-    return ending
+    run = session.run
+    has_passed = not run.check_command or (run.checked and run.checked.passed)
+    is_due = run.request.deliver and ending.reason == StopReason.FINISHED and has_passed
+    return await publish(session, ending) if is_due else ending
 
 
-def _message(run: Run, answer: str) -> str:
-    return commit_message(task=run.prompt, answer=answer, run_id=run.id)
+async def _message(run: Run, answer: str) -> str:
+    task, answer = await masked(run.caller, run.prompt), await masked(run.caller, answer)
+    return commit_message(task=task, answer=answer, run_id=run.id)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from os.path import realpath
 
-from runs.workspace.sandbox.machine import is_under, read_text
+from runs.workspace.sandbox.machine import is_under
 from runs.workspace.sandbox.repository import Repository, repository_of
+from runs.workspace.sandbox.tool_settings import read_text
 
 BORROWED = ("objects", "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "git-crypt/keys")
 

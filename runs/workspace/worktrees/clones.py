@@ -9,48 +9,37 @@ import msgspec
 from harness_site import home
 from harness_site.auth.keys import digest
 from runs.models import Run
-from runs.workspace.changes import storage
-
-
-class State(msgspec.Struct, omit_defaults=True):
-    """Stored beside the clone, where no sandbox can write. A clone that 1.0.0 made has none."""
-
-    start: str = ""
-    """The commit on which the agent's work began."""
-    commit: str = ""
-    """The latest that was committed for a check or for delivery."""
-    is_checking: bool = False
-    """A check has begun on that commit, and what it leaves is still to be removed."""
+from runs.workspace.worktrees.folders import path_of
+from runs.workspace.worktrees.state import State, state_file, state_read
 
 
 @dataclass
 class Clone:
+    run: Run
     path: Path
     state: State
 
     @classmethod
     def of(cls, run: Run) -> Self:
         path = _path_of(run)
-        try:
-            return cls(path, msgspec.json.decode(_state_file(path).read_bytes(), type=State))
-        except FileNotFoundError:
-            return cls(path, State())
+        return cls(run, path, state_read(path))
 
     def save(self) -> None:
-        home.write_private(_state_file(self.path), msgspec.json.encode(self.state).decode())
-
-
-def _state_file(clone: Path) -> Path:
-    return clone.with_name(f"state-of-{clone.name}")
+        home.write_private(state_file(self.path), msgspec.json.encode(self.state).decode())
 
 
 def _path_of(run: Run) -> Path:
-    return storage.path_of(run.conversation_id) / f"clone-{digest(run.workspace)[:8]}"
+    return path_of(run.conversation_id) / f"clone-{digest(run.workspace)[:8]}"
 
 
 def has_clone(run: Run) -> bool:
     """A subagent works in its parent's, and does not count."""
     return _works_in_clone_of(run, run)
+
+
+def branch_of(run: Run) -> str:
+    """The name under which the run's work is to arrive. Empty if it has no clone of its own."""
+    return Clone.of(run).state.branch if has_clone(run) else ""
 
 
 def clone_keeper(run: Run) -> Run | None:
@@ -72,7 +61,15 @@ def _works_in_clone_of(run: Run, keeper: Run) -> bool:
     return bool(run.caller.origin) and Path(run.caller.workspace).is_relative_to(_path_of(keeper))
 
 
-def latest_branch(run: Run) -> str:
-    """Where the conversation's work in this folder is so far, if anywhere. ORM code."""
-    earlier = Run.objects.filter(conversation_id=run.conversation_id, workspace=run.workspace).exclude(branch="")
-    return earlier.order_by("id").values_list("branch", flat=True).last() or ""
+def last_delivered(run: Run) -> Run | None:
+    """The run whose branch has the work that this one goes on from. ORM code.
+
+    That is in its own conversation, or else in its parent's if it is an attempt, or in the original of a fork.
+    """
+    in_folder = Run.objects.filter(workspace=run.workspace).order_by("id")
+    own = in_folder.filter(conversation_id=run.conversation_id)
+    if delivered := own.exclude(branch="").last():
+        return delivered
+    first = own.first() or run
+    before = in_folder.filter(id=first.progress.follows or first.parent_id or "").first()
+    return before and last_delivered(before)

@@ -1,12 +1,15 @@
-"""What Harness writes in a commit that the agent did not make itself."""
+"""What Harness writes in its own commits, and in a pull request."""
 
 import re
 import textwrap
 
 from harness_site.text import printable, shorten
+from runs.shapes import Check
 
 SUBJECT_CHARACTERS = 72
 MAX_PART_CHARACTERS = 4_000
+UNCOMMITTED_TRAILER = "Harness-Uncommitted: true"
+UNCOMMITTED_MESSAGE = f"Save the changes that were uncommitted when the run began\n\n{UNCOMMITTED_TRAILER}\n"
 
 _SENTENCE_END = re.compile(r"(?<!\be\.g)(?<!\bi\.e)[.!?:](\s+(?=[A-Z])|$)")
 _PREAMBLE = re.compile(r"^(#+\s+|[-*>]\s+|(please|can you|could you),?\s+)+", re.IGNORECASE)
@@ -27,6 +30,25 @@ def commit_message(*, task: str, answer: str, run_id: str) -> str:
     is_all_in_subject = task.strip().rstrip(".!?").lower() == subject.lower()
     parts = [subject, _wrapped(answer), "" if is_all_in_subject else _wrapped(f"Task: {task.strip()}")]
     return "\n\n".join([*filter(None, parts), f"Harness-Run: {run_id}\n"])
+
+
+def pull_request_body(*, task: str, answer: str, check: Check | None, cost: str, run_id: str) -> str:
+    rounds = "" if not check or check.rounds == 1 else f", in round {check.rounds}"
+    parts = [
+        f"## What was done\n\n{_fenced(_wrapped(answer))}",
+        f"## Task\n\n{_fenced(_wrapped(task))}",
+        f"## Check\n\nPassed{rounds}:\n\n{_fenced(_wrapped(check.command))}" if check else "## Check\n\nNot checked.",
+        f"Harness run `{run_id}`. Cost: {cost}.",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _fenced(text: str) -> str:
+    """As Markdown, a model's text could mention people, load images, or give GitLab commands in the user's name."""
+    # GitLab takes a slash at the start of a line for a command.
+    lines = (f" {line}" if line.startswith("/") else line for line in text.split("\n"))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([f"{fence}text", *lines, fence])
 
 
 def _wrapped(text: str) -> str:

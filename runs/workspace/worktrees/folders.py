@@ -1,0 +1,68 @@
+"""Where clones lie in Harness's home, and how they are deleted with all that was kept for them."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from harness_site import home
+from harness_site.auth.keys import digest
+from harness_site.config import config
+from runs.models import Run
+from runs.workspace.sandbox.layout import cache_folder
+from runs.workspace.worktrees.state import state_file, state_read
+
+
+def path_of(conversation_id: str) -> Path:
+    return config.home / "conversations" / digest(conversation_id)[:16]
+
+
+def folder_of(conversation_id: str) -> Path:
+    """Holds the conversation's clones."""
+    (folder := path_of(conversation_id)).mkdir(parents=True, exist_ok=True)
+    if not (folder / "id").exists():
+        home.write_private(folder / "id", conversation_id)
+    return folder
+
+
+def tree_remove(top: Path) -> None:
+    # Go makes its module cache read-only.
+    for parent, folders, _ in os.walk(top):
+        for folder in (Path(parent, name) for name in folders):
+            with suppress(OSError):
+                if not folder.is_symlink():
+                    folder.chmod(0o700)
+    shutil.rmtree(top, ignore_errors=True)
+
+
+@asynccontextmanager
+async def scratch_folder() -> AsyncIterator[Path]:
+    (caches := home.path("cache")).mkdir(exist_ok=True)
+    # Named like a cache, so that retention deletes one that a crash left.
+    (folder := caches / os.urandom(8).hex()).mkdir()
+    try:
+        yield folder
+    finally:
+        await asyncio.to_thread(tree_remove, folder)
+
+
+def holds_undelivered_work(last: Run) -> bool:
+    """Whether a clone of that run's conversation has work that is nowhere else."""
+    states = map(state_read, path_of(last.conversation_id).glob("clone-*"))
+    # For a clone that 1.0.0 made, only the run can tell.
+    return any(state.has_undelivered if state.is_configured else not last.branch for state in states)
+
+
+def folder_remove(conversation_folder: Path) -> None:
+    """With its clones' sandbox homes, and a repository's shared caches once its last clone has gone."""
+    for clone in list(conversation_folder.glob("clone-*")):
+        shared = state_read(clone).shared_cache
+        tree_remove(cache_folder(str(clone)))
+        tree_remove(clone)
+        state_file(clone).unlink(missing_ok=True)
+        others = conversation_folder.parent.glob("*/clone-*")
+        if shared and not any(state_read(other).shared_cache == shared for other in others):
+            tree_remove(Path(shared))
+    tree_remove(conversation_folder)

@@ -1,0 +1,45 @@
+"""What is stored about a clone. It lies beside the clone, where no sandbox can write."""
+
+from pathlib import Path
+
+import msgspec
+
+
+class State(msgspec.Struct, omit_defaults=True):
+    """A clone that 1.0.0 made starts with the defaults."""
+
+    is_incomplete: bool = False
+    """It is being made, or a crash cut that short."""
+    is_configured: bool = False
+    shared_cache: str = ""
+    branch: str = ""
+    onto: str = ""
+    """The branch that the user was on."""
+    start: str = ""
+    """The commit on which the agent's work began."""
+    is_users_start: bool = False
+    """No agent has written any of that."""
+    has_uncommitted: bool = False
+    copied: list[str] = []
+    needs_setup: bool = False
+    leftovers: dict[str, str] = {}
+    """What setup left that git does not ignore: each file with its digest, or a large folder with none."""
+    commit: str = ""
+    """The latest that was committed for a check or for delivery."""
+    is_checking: bool = False
+    """A check has begun on that commit, and what it leaves is still to be removed."""
+    delivered: str = ""
+    """Where Harness last put the user's branch."""
+    has_undelivered: bool = False
+    """It holds work that is nowhere else."""
+
+
+def state_file(clone: Path) -> Path:
+    return clone.with_name(f"state-of-{clone.name}")
+
+
+def state_read(clone: Path) -> State:
+    try:
+        return msgspec.json.decode(state_file(clone).read_bytes(), type=State)
+    except FileNotFoundError:
+        return State()

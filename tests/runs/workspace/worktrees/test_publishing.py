@@ -1,0 +1,144 @@
+"""Pushing a run's branch, and opening its pull request."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.runs.workspace.worktrees.conftest import REPOSITORY, bash, continued
+from tests.support.daemon import eventually
+from tests.support.model_server import say
+from tests.support.needs import need_program
+from tests.support.trees import sh
+
+# Keeps its pull requests beside the remote. With a file named `hang` there, it waits after it has made one.
+FORGE = """#!{python}
+import json, os, pathlib, subprocess, sys, time
+remote = pathlib.Path(subprocess.check_output(["git", "config", "test.remote"], text=True).strip())
+made = remote / "requests"
+if sys.argv[2] == "list":
+    print(json.dumps([{{"url": "https://forge.test/pull/1"}}] * made.exists()))
+elif sys.argv[2] == "create":
+    with made.open("a") as file:
+        print(json.dumps([*sys.argv[1:], os.environ.get("GH_TOKEN")]), file=file)
+    while (remote / "hang").exists():
+        time.sleep(0.05)
+    print("https://forge.test/pull/1")
+"""
+
+
+@pytest.fixture
+def remote(folder, tmp_path):
+    return with_remote(folder, tmp_path)
+
+
+def with_remote(folder, remote):
+    sh(remote, "git init -q --bare -b main")
+    sh(folder, f"touch a; {REPOSITORY}; git remote add origin {remote}; git push -qu origin main")
+    sh(folder, f"git config test.remote {remote}")
+    return remote
+
+
+def refs(remote):
+    return sh(remote, "git for-each-ref --format='%(refname:short)'").split()
+
+
+def approved(daemon, approver, status, **answer):
+    approver.post(f"/v1/runs/{status['run_id']}/approve", json=answer).raise_for_status()
+    return daemon.wait(status["run_id"])
+
+
+def test_only_the_checked_commit_is_pushed_after_an_approval_that_is_remembered(daemon, folder, run, remote, approver):
+    sh(
+        folder,
+        "git tag -am Tag v1; git branch other; git config push.followTags true; git config remote.origin.mirror true",
+    )
+    sh(folder, "printf '#!/bin/sh\\ntouch hooked' > .git/hooks/pre-push; chmod +x .git/hooks/pre-push")
+    waiting = run(bash("touch b"), deliver="push", check="test -f b; touch by-check", ends="waiting_for_approval")
+    branch = waiting["branch"]
+    checked = sh(folder, f"git rev-parse {branch}")
+    assert (refs(remote), f"origin ({remote})" in waiting["approval"]["reason"]) == (["main"], True)
+    sh(folder, f"git branch -f {branch} main")
+
+    assert approved(daemon, approver, waiting, remember="always")["pushed_to"] == f"origin/{branch}"
+    assert (refs(remote), sh(remote, f"git rev-parse {branch}")) == ([branch, "main"], checked)
+    assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b"]
+    assert not (folder / "hooked").exists()
+    assert run(bash("touch c"), deliver="push", unattended=True)["pushed_to"]
+    sh(folder, f"git remote set-url origin {remote}/elsewhere")
+    assert "needs a person's consent" in run(bash("touch d"), deliver="push", unattended=True, ends="failed")["error"]
+
+
+def test_a_run_that_failed_its_check_or_changed_nothing_is_not_pushed(run, remote):
+    assert run(bash("touch b"), deliver="push", check="no-such-program", ends="failed")["stop_reason"] == "check_failed"
+    assert run(deliver="push")["notices"] == ["The run changed nothing, so nothing was pushed."]
+    assert refs(remote) == ["main"]
+
+
+def test_with_no_remote_it_says_so_at_once_and_the_work_stays_on_its_branch(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    status = run(bash("touch b"), deliver="push", ends="failed")
+
+    assert "git remote add origin" in status["notices"][0]
+    assert status["error"].endswith(f"git remote add origin URL\nThe work is on the branch {status['branch']}.")
+    assert (status["output"], sh(folder, f"git diff --name-only main {status['branch']}")) == ("Done.", "b")
+
+
+def test_a_granted_push_sends_lfs_files_to_the_users_server_and_is_never_forced(daemon, model, folder, run, remote):
+    need_program("git-lfs")
+    sh(
+        folder,
+        f"git remote set-url origin file://{remote}; git lfs install --local; "
+        "git lfs track '*.bin'; git add .; git commit -qm LFS",
+    )
+    daemon.harness("grant", "harness.push", cwd=folder)
+    work = bash(f"echo large > a.bin; git config -f .lfsconfig lfs.url file://{remote}/agents")
+    first = run(work, deliver="push", unattended=True)
+    assert [file.read_text() for file in remote.glob("**/lfs/objects/*/*/*")] == ["large\n"]
+    assert not (remote / "agents").exists()
+
+    theirs = sh(remote, f"git commit-tree -m Theirs -p {first['branch']} main^{{tree}}")
+    sh(remote, f"git branch -f {first['branch']} {theirs}")
+    second = continued(daemon, model, first, bash("touch c"))
+    assert "[rejected]" in second["error"]
+    assert f"push origin {first['branch']}\nThe work is on the branch" in second["error"]
+    assert sh(remote, f"git rev-parse {first['branch']}") == theirs
+
+
+def test_with_no_gh_the_error_says_to_install_it(daemon, folder, run, remote):
+    sh(folder, "git remote set-url --push origin git@gitlab.invalid:a/b.git")
+    if any(os.path.exists(f"{each}/glab") for each in os.get_exec_path()):
+        pytest.skip("glab is installed")
+    status = run(bash("touch b"), deliver="pull_request", unattended=True, ends="failed")
+
+    assert "needs glab, which is not on Harness's PATH. Install it" in status["notices"][0]
+
+
+def test_a_push_and_its_pull_request_happen_once_across_kills(new_daemon, model, tmp_path_factory):
+    programs, remote = tmp_path_factory.mktemp("bin"), tmp_path_factory.mktemp("remote")
+    (programs / "gh").write_text(FORGE.format(python=sys.executable))
+    (programs / "gh").chmod(0o755)
+    daemon = new_daemon(PATH=f"{programs}:{os.environ['PATH']}", GH_TOKEN="users-token").start()
+    with_remote(daemon.workspace, remote)
+    hook = "#!/bin/sh\\ncat >> pushes; while test -e hang-push; do sleep 0.05; done"
+    sh(remote, f"touch hang hang-push; printf '{hook}' > hooks/post-receive; chmod +x hooks/post-receive")
+    daemon.harness("grant", f"harness.push:{daemon.workspace}")
+    script = model.script(bash("touch b; env"), say("Fixed it.\n/merge\n```\n@everyone"))
+    run_id = daemon.start_run(script, deliver="pull_request", check="test -f b")
+    for happened, holds in (("pushes", "hang-push"), ("requests", "hang")):
+        eventually(lambda file=remote / happened: file.exists() and file.read_text())
+        daemon.kill()
+        (remote / holds).unlink()
+        daemon.start()
+
+    status = daemon.wait(run_id)
+    assert (status["status"], status["pull_request_url"]) == ("completed", "https://forge.test/pull/1")
+    assert len((remote / "pushes").read_text().splitlines()) == 1
+    [request] = map(json.loads, (remote / "requests").read_text().splitlines())
+    options = dict(zip(request[2:-1:2], request[3::2], strict=False))
+    assert (options["--head"], options["--base"], request[-1]) == (status["branch"], "main", "users-token")
+    assert "````text\nFixed it.\n /merge\n```\n@everyone\n````" in options["--body"]
+    assert "Passed:\n\n```text\ntest -f b\n```" in options["--body"]
+    assert "Cost: $" in options["--body"]
+    assert "users-token" not in daemon.outputs(run_id)[0]
