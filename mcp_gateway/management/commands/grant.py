@@ -15,6 +15,7 @@ from runs.toolkit import registry
 from runs.toolkit.names import tool_resolve
 from runs.toolkit.tool import HARNESS_APP
 from runs.tools.bash import UNCONFINED_GRANT
+from runs.workspace.worktrees.remotes import is_push_grant, push_grant
 
 # What a tool asks under a name of its own.
 SPECIAL_GRANTS = {f"{HARNESS_APP}.{UNCONFINED_GRANT}"}
@@ -24,7 +25,9 @@ class Command(HarnessCommand):
     help = "Let a key call a tool without asking. With no tool, list the grants."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        parser.add_argument("tools", nargs="*", metavar="APP.TOOL")
+        parser.add_argument(
+            "tools", nargs="*", metavar="APP.TOOL", help="harness.push:FOLDER lets runs push that repository."
+        )
         parser.add_argument("--key", metavar="NAME", help="Default: the home's token, which local hosts use.")
         mode = parser.add_mutually_exclusive_group()
         mode.add_argument("--read-only", action="store_true", help="Name a server, and allow its read-only tools.")
@@ -52,6 +55,8 @@ class Command(HarnessCommand):
                 if not (readers := server_readers(await server_get(caller=caller, name=name))):
                     self.stdout.write(f"{name} has no read-only tool that asks.")
                 grants |= {tool.full_name: tool.fingerprint for tool in readers}
+            elif is_push_grant(name):
+                grants.update([await push_grant(caller, name)])
             elif name in SPECIAL_GRANTS:
                 grants[name] = ""
             else:
