@@ -74,7 +74,7 @@ ALL = Surface(
     "takes the changes back, and fork_conversation tries another way.\n\n" + _GATEWAY,
     tools=(
         *RUNS.tools,
-        *("wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "fork_conversation"),
+        *("wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "apply_run", "fork_conversation"),
         *GATEWAY.tools,
     ),
 )  # fmt: skip

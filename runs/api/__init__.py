@@ -2,7 +2,7 @@
 
 from django.urls import path
 
-from runs.api import changes, consent, conversations, runs
+from runs.api import apply, changes, consent, conversations, runs
 
 urlpatterns = [
     path("runs", runs.RunsApi.as_view()),
@@ -20,6 +20,7 @@ urlpatterns = [
     path("runs/<str:run_id>/context", runs.ContextApi.as_view()),
     path("runs/<str:run_id>/diff", changes.DiffApi.as_view()),
     path("runs/<str:run_id>/undo", changes.UndoApi.as_view()),
+    path("runs/<str:run_id>/apply", apply.ApplyApi.as_view()),
     path("runs/<str:run_id>/approve", consent.RunApproveApi.as_view()),
     path("runs/<str:run_id>/deny", consent.RunDenyApi.as_view()),
     path("approvals", consent.ApprovalsApi.as_view()),

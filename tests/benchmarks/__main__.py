@@ -26,6 +26,7 @@ PARTS = {
     "history": "growth",
     "memory": "growth",
     "commands": "terminal",
+    "worktrees": "worktrees",
     "survey": "survey",
 }
 BY_NAME_ONLY = {"survey"}
