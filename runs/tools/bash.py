@@ -12,6 +12,7 @@ from runs.toolkit.tool import Args, Ask, Call, Result, Tier
 from runs.workspace.sandbox import enforcement, unenforced
 from runs.workspace.sandbox.shell import Shell
 from runs.workspace.sandbox.shells import Shells, wait
+from runs.workspace.secrets import masks_refuse
 
 DEFAULT_TIMEOUT_SECONDS = 120
 MAX_TIMEOUT_SECONDS = 3600
@@ -35,6 +36,7 @@ class BashArgs(Args):
 
 
 async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
+    masks_refuse(args.command)  # Here, so that nobody is asked first.
     if args.unsandboxed:
         return Ask("This command would run outside the sandbox, with access to all of the user's files.")
     if gaps := unenforced(call.caller.permissions):
@@ -49,8 +51,8 @@ async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
     workspace=True,
     must_ask=_must_ask,
     description=(
-        "Run a command in a new shell in the workspace, with no input. Its sandbox can write only the workspace, "
-        "$TMPDIR and a private $HOME, and has no credentials. Every shell ends with the run."
+        "Run a command in a new shell in the workspace, with no input; cd and variables do not carry over. "
+        f"You get the last {truncate.LIMITS}. For files prefer read, edit, grep and glob."
     ),
 )
 async def bash(call: Call, args: BashArgs) -> Result:

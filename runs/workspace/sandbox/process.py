@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from harness_site.config import config
 from harness_site.errors import Unavailable
+from runs.workspace.sandbox.clock import Clock
 from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
 from runs.workspace.sandbox.keeper.messages import EXITED, HEARTBEAT, LAUNCH, STOP, Channel, Launch
 
@@ -86,6 +87,10 @@ class Peer:
     def ended(self) -> None:
         """Called after the last message, also if the keeper was killed or could not start."""
 
+    def current_notes(self) -> list[str]:
+        """Sentences for the model that hold only now, unlike `Process.notes`."""
+        return []
+
 
 class Process:
     """A program and all that it starts. Whoever starts one must `stop` it."""
@@ -100,6 +105,10 @@ class Process:
         """Set once nothing that it started runs either."""
         self.notes: list[str] = []
         """Sentences for the model, which `bash` shows after the output."""
+        self.clock = Clock()
+        """For its time limit."""
+        self.cleanups: list[asyncio.Task[None]] = []
+        """What its peers still do once it is gone. `stop` waits for these."""
         self._channel = Channel(control)
         self._loop = asyncio.get_running_loop()
         self._sinks: dict[int, Sink] = {}
@@ -153,6 +162,13 @@ class Process:
         with suppress(TimeoutError):
             async with asyncio.timeout(GRACE_SECONDS + 3):
                 await self.gone.wait()
+                if self.cleanups:
+                    await asyncio.wait(self.cleanups)
+
+    def take_notes(self) -> list[str]:
+        notes = [*self.notes, *(note for peer in self._peers.values() for note in peer.current_notes())]
+        self.notes.clear()
+        return list(dict.fromkeys(notes))
 
     def pause_output(self, seconds: float) -> None:
         """Let the pipes fill, which holds back a program that floods them."""

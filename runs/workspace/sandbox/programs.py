@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypedDict, Unpack
@@ -107,9 +106,7 @@ async def run(caller: Caller, argv: Sequence[str], **options: Unpack[Options]) -
         caller, argv, stdout=lambda data: collect(stdout, data), stderr=lambda data: collect(stderr, data), **setup
     )
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_seconds):
-                await process.exited.wait()
+        await process.clock.wait(process.exited, timeout_seconds)
         timed_out = process.exit_code is None
     finally:
         await process.stop()

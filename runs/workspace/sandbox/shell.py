@@ -91,7 +91,7 @@ class Shell:
     async def notes(self, shown: str) -> list[str]:
         """What the sandbox has refused since the last call. `shown` is the output that goes with them."""
         process = self.process
-        notes, process.notes[:] = list(dict.fromkeys(process.notes)), []
+        notes = process.take_notes()
         failed = bool(process.exit_code or self.stopped_because)
         if failed or looks_refused(shown):
             notes += await asyncio.to_thread(self.denials.explain, process.launch, self.command, shown, failed=failed)

@@ -100,7 +100,7 @@ class Shells:
         extras: Setup | None = None,
     ) -> Shell:
         """A command that is Harness's own starts however many the model has left running."""
-        shell = Shell(command, Stream(lambda text: call.session.output(call, text)), unsandboxed=unsandboxed)
+        shell = Shell(command, Stream(call.output), unsandboxed=unsandboxed)
         extras = extras or {}
         async with self._starting:
             if not is_own:
@@ -184,13 +184,14 @@ class Shells:
 
     async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:
         async def limit() -> None:
-            if not await wait(shell.process.exited, timeout_seconds):
+            if not await shell.process.clock.wait(shell.process.exited, timeout_seconds):
                 await shell.stop(f"timed out after {timeout_seconds:g} s")
 
         async with asyncio.TaskGroup() as group:
             group.create_task(limit())
             while not await wait(shell.process.gone, _SWEEP_SECONDS):
                 await self._sweep()
+        await shell.process.stop()
         if shell.advice:
             self._stopped.append(shell)
             await notice_add(caller, f"The command `{gist(shell.command, 80)}` was {shell.stopped_because}.")

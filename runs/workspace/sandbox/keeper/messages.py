@@ -24,6 +24,8 @@ class Launch(TypedDict):
     where it does not.
     """
     network: bool
+    proxy_port: NotRequired[int]
+    """On macOS, the only port that it may reach."""
     abi: int
     """The version of Landlock to use."""
     stand_ins: list[str]
