@@ -6,6 +6,7 @@ The keeper reports most refusals. It does not see reads, so for those the paths 
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from harness_site.text import shorten
@@ -35,7 +36,7 @@ _WRITABLE = f"Use the workspace, $TMPDIR or $HOME. If the task needs more, {_ASK
 _SENTENCES = {
     "write": f"The sandbox refused to write {{}}. {_WRITABLE}",
     "change": f"The sandbox refused to change the mode, owner, times or attributes of {{}}. {_WRITABLE}",
-    "read": f"The sandbox refused to read {{}}. If the task needs it, {_ASK}",
+    "open": f"The sandbox refused to open {{}}. If the task needs it, {_ASK}",
     "home": f"The sandbox has its own $HOME, without the user's {{}}. If the task needs it, {_ASK}",
     "socket": f"The sandbox refused the socket {{}}, which is not this run's. If the task needs it, {_ASK}",
     "signal": f"The sandbox refused to signal process {{}}, which is not this run's. If the task needs it, {_ASK}",
@@ -88,7 +89,7 @@ def _in_output(launch: Launch, command: str, output: str, *, failed: bool) -> It
         named |= set(_paths(launch, command[:10_000]))  # The program did not say which file.
     for path in sorted(named):
         if kind := _refusal(launch, path):
-            yield kind, path
+            yield kind, os.path.realpath(path)
     home, users = launch["variables"].get("HOME", ""), os.path.expanduser("~")
     missing = [line for line in lines if home in line and _MISSING.search(line)][-_MAX_LINES:] if failed else []
     for path in sorted({path for line in missing for path in _paths(launch, line) if is_under(path, home)}):
@@ -100,19 +101,20 @@ def _paths(launch: Launch, text: str) -> Iterator[str]:
     for pattern in _PATHS:
         for path in pattern.findall(text)[:_MAX_LINES]:
             if not any(is_under(path, mounted) for mounted in launch.get("mounts", ())):
-                yield os.path.realpath(os.path.join(launch["folder"], path))
+                yield os.path.normpath(os.path.join(launch["folder"], path))
 
 
-def _refusal(launch: Launch, path: str) -> str:
+def _refusal(launch: Launch, named: str) -> str:
     """What the sandbox refuses of this path, that the user's own rights would allow."""
+    path = os.path.realpath(named)
     accesses = {
         access for top, access in launch["rules"] or () if is_under(path, top) and (access != "list" or path == top)
     }
     if os.access(path, os.R_OK):
         is_private = re.fullmatch(r"/proc/\d+/(environ|maps|mem|io|fd)", path)
         if is_private or not accesses - {"protect"}:
-            return "read"
-    # With a listener, the keeper reports these.
-    if enforcement().listener or accesses & {"write", "share"}:
+            return "socket" if Path(path).is_socket() else "open"
+    # A keeper with a listener reports the writes that follow no link.
+    if (enforcement().listener and path == named) or accesses & {"write", "share"}:
         return ""
     return "write" if os.access(path if os.path.exists(path) else os.path.dirname(path), os.W_OK) else ""

@@ -25,9 +25,6 @@ class Agent(Session):
         self.caller = HOME_CALLER.replace(workspace=str(workspace))
         self.streamed = []
 
-    def output(self, call, text):
-        self.streamed.append(text)
-
     def move(self, workspace, **changes):
         self.caller = self.caller.replace(workspace=str(workspace), **changes)
 
@@ -36,7 +33,8 @@ class Agent(Session):
 
     async def use(self, name, /, max_wait_seconds=None, **arguments):
         tool = registry.get(name)
-        answer = await tool.handler(Call(self.caller, self, max_wait_seconds=max_wait_seconds), tool.parse(arguments))
+        call = Call(self.caller, self, max_wait_seconds=max_wait_seconds, output=self.streamed.append)
+        answer = await tool.handler(call, tool.parse(arguments))
         return answer if isinstance(answer, Result) else Result(answer)
 
     async def text(self, name, /, **arguments):

@@ -26,6 +26,14 @@ async def test_output_comes_in_order_and_is_streamed(agent):
     assert "".join(agent.streamed).startswith("a\nb\né")
 
 
+async def test_terminal_codes_are_left_out_even_when_split_between_writes(agent):
+    command = (
+        r"printf '\033[1;31mred\033(B\033[m \033]8;;http://a\033\\link\033]8;;\a \033[3'; sleep 0.05; printf '2mgreen'"
+    )
+    assert await agent.bash(command) == "red link green"
+    assert "".join(agent.streamed) == "red link green"
+
+
 async def test_a_failure_keeps_its_output_and_names_its_cause(agent):
     result = await agent.use("bash", command="echo oops; exit 3")
     assert (result.failed, result.text) == (True, "oops\n[Exit code 3.]")
@@ -96,10 +104,13 @@ async def test_cancelling_a_call_ends_even_what_ignores_sigterm(agent, workspace
     assert not child.is_running()
 
 
-async def test_no_shell_outlives_a_killed_daemon(new_daemon, model):
-    daemon = new_daemon().start()
-    daemon.start_run(model.script(call("bash", command=f"{CHILD}; sleep 60")))
+async def test_no_shell_or_temporary_folder_outlives_a_killed_daemon(new_daemon, model):
+    daemon = new_daemon(HARNESS_MAX_RUN_PROCESSES="20").start()
+    many = call("bash", command="for n in $(seq 40); do sleep 60 & done; wait")
+    lasting = call("bash", command=f"mkdir $TMPDIR/a; chmod 0 $TMPDIR/a; echo $TMPDIR > temp; {CHILD}; sleep 60")
+    run_id = daemon.start_run(model.script(many, lasting))
     child = await process_in(daemon.workspace / "pid")
+    assert "HARNESS_MAX_RUN_PROCESSES" in daemon.get(f"/v1/runs/{run_id}")["notices"][0]
     started = [child, *psutil.Process(daemon.process.pid).children(recursive=True)]
     daemon.kill()
 
@@ -110,6 +121,7 @@ async def test_no_shell_outlives_a_killed_daemon(new_daemon, model):
             return True
 
     await until(lambda: all(map(ended, started)))
+    assert not os.path.exists((daemon.workspace / "temp").read_text().strip())
 
 
 def test_a_run_sees_no_keys_and_leaves_the_sandbox_only_when_a_person_agrees(daemon, model, approver):

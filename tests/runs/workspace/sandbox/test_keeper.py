@@ -4,7 +4,9 @@ import os
 import pty
 import socket
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -132,3 +134,22 @@ async def test_a_command_can_end_an_earlier_one_of_its_run_but_not_another_runs(
         assert await other.refused("kill $(cat pid)")
     await agent.bash("kill $(cat pid)")
     await until(lambda: not earlier.is_running())
+
+
+async def test_shared_memory_is_the_runs_own(agent):
+    need(sandbox.enforcement().private_mounts, "mount namespaces")
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as users:
+        await agent.bash(f"test ! -e {users.name} && echo run > {users.name}")
+        assert await agent.bash(f"cat {users.name}") == "run"
+        assert users.read() == b""
+
+
+async def test_tmp_is_the_runs_own(agent, monkeypatch):
+    need(sandbox.enforcement().private_mounts, "mount namespaces")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder, tempfile.NamedTemporaryFile(dir="/tmp") as users:
+        monkeypatch.setattr(config, "home", write(Path(folder), {"work/a": ""}) / "home")
+        agent.move(f"{folder}/work")
+        name = users.name
+        await agent.bash(f"test ! -e {name} && echo 'echo run' > {name} && ln -s {name} link && chmod 755 link")
+        assert await agent.bash(f"{name} && mv $TMPDIR/{os.path.basename(name)} kept") == "run"
+        assert (users.read(), os.stat(name).st_mode & 0o777) == (b"", 0o600)
