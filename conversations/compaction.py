@@ -11,8 +11,7 @@ from conversations.messages import Turn
 from conversations.models import Conversation, Message
 from conversations.prices import Pricing, pricing_get
 from conversations.providers import ContextOverflow, Model, OnLost, ProviderError, Request, RequestRefused
-from conversations.tokens import clip, text_tokens, tokens_estimate
-from conversations.tokens import tokens_used as tokens_used
+from conversations.tokens import clip, text_tokens, tokens_estimate, tokens_used
 from harness_site.db import db, transaction
 from harness_site.errors import Invalid
 

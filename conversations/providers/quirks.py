@@ -17,7 +17,7 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     adds_tools: bool = False
     """It takes a tool that is added in the history, if its wire can do that."""
     is_hosted: bool = False
-    """A local server passes its requests on to a paid service."""
+    """A paid service runs it, even behind a server on this machine, as with Ollama's cloud models."""
     extra_body: dict[str, Any] = {}
 
     # Chat Completions
@@ -49,7 +49,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
         r"^gemini/",
         {"call_stand_in": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
     ),
-    (r"[:-]cloud$", {"is_hosted": True}),  # Ollama's.
+    (r"^anthropic/claude-|[:-]cloud$", {"is_hosted": True}),
     (r"^openrouter/", {"reports_cost": True}),
     # Claude caches only on request, through OpenRouter too.
     (r"^openrouter/anthropic/", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),

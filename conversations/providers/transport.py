@@ -94,7 +94,10 @@ class Client:
 
 
 async def _read_events(response: Any, feed: Callable[[bytes], bool]) -> None:
-    """Feed each `data:` line. Every wire puts one whole JSON value on one."""
+    """Feed each `data:` line. Every wire puts one whole JSON value on one.
+
+    `httpx2.EventSource` takes more CPU for each reply, and hides the comments that a silent server may still send.
+    """
     if "json" in (kind := response.headers.get("content-type", "")) or "html" in kind:
         body = _error_body(await response.aread())
         if isinstance(body, dict) and body.get("error"):

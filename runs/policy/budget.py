@@ -41,7 +41,7 @@ class CapReached(HarnessError):
     code = "cost_limit"
 
 
-def spend_of(turn: Turn, pricing: Pricing, _sent: object = None) -> Spend:
+def spend_of(turn: Turn, pricing: Pricing) -> Spend:
     if pricing.cost(turn.usage) is not None:
         status = CostStatus.AVAILABLE
     else:

@@ -17,4 +17,5 @@ def served(model, monkeypatch):
     prices._cache.clear()
     before = len(model.refusals)
     yield model
+    model.pages.clear()
     assert model.refusals[before:] == []

@@ -59,6 +59,8 @@ class Answer:
     status: int = 200
     headers: dict = field(default_factory=dict)
     code: str | None = None
+    error: dict | None = None
+    """A failure's error object, where the wire's plain one will not do."""
 
     @property
     def repeats(self):
@@ -235,7 +237,7 @@ class Handler(BaseHTTPRequestHandler):
         if not answer.hold_after:
             self.wait(answer.hold)
         if answer.status != 200:
-            return self.send_json(answer, json.dumps(wire.error(answer)).encode())
+            return self.send_json(answer, json.dumps({"error": answer.error} if answer.error else wire.error(answer)).encode())
         return self.send_events(answer, list(wire.events(answer, seen) if answer.events is None else answer.events))
 
     def wait(self, hold):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 MAX_IMAGE_BYTES = 5 * 1024 * 1024
 IMAGE_STARTS = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8", "image/gif": b"GIF8", "image/webp": b"RIFF"}
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+BINDS_THINKING = ("claude-sonnet-5-5", "claude-sonnet-5-6", "claude-opus-5-5", "claude-opus-5-6", "claude-fable-5-1")
 
 
 class Refusal(Exception):
@@ -50,6 +51,13 @@ class Seen:
     messages: list = field(default_factory=list)
     """Each has a `role` (user, assistant or tool) and its text as `content`; a reply's calls are messages too."""
     images: int = 0
+    size: int = 0
+    """Of the body, in bytes."""
+    thoughts: list = field(default_factory=list)
+    """The text of each thinking block that was sent back."""
+    _prefix: object = field(default_factory=hashlib.sha256)
+    _signature: str = ""
+    _deferred: dict = field(default_factory=dict)
     _open: list = field(default_factory=list)
     _ids: set = field(default_factory=set)
 
@@ -124,7 +132,7 @@ class Wire:
         json.dumps(body, ensure_ascii=False).encode()  # Fails on half a surrogate pair.
         only(body, self.fields)
         require(body["model"] and body["stream"] is True, "A model and stream: true are required")
-        seen = Seen(self.name, body, headers)
+        seen = Seen(self.name, body, headers, size=len(data))
         self.check(seen, body)
         require(not seen._open, f"Tool calls without results: {seen._open}")
         require(seen.messages and seen.messages[0]["role"] == "user", "The first message must be the user's")
@@ -137,7 +145,7 @@ class Wire:
 
 
 class Chat(Wire):
-    """A model named deepseek… or gemini… has that service's rule on reasoning."""
+    """A model named deepseek…, gemini… or gpt… has that service's rules on reasoning."""
 
     name = "chat"
     path = "/v1/chat/completions"
@@ -148,6 +156,10 @@ class Chat(Wire):
 
     def check(self, seen, body):
         require(body.get("tools") != [], "tools must not be empty")
+        if seen.model.startswith("gpt-4"):
+            require("reasoning_effort" not in body, "Unrecognized request argument supplied: reasoning_effort")
+        if seen.model.endswith("-astra"):
+            require("tools" not in body, "Function tools with reasoning_effort are not supported. Use /v1/responses.")
         for tool in body.get("tools", ()):
             only(tool["function"], "name description parameters strict")
             seen.add_tool(tool["function"]["name"], tool["function"]["parameters"])
@@ -174,7 +186,9 @@ class Chat(Wire):
 
     def check_reply(self, seen, message):
         is_deepseek, is_gemini = seen.model.startswith("deepseek"), seen.model.startswith("gemini")
-        only(message, "role content tool_calls" + " reasoning_content" * (not is_gemini and "gpt" not in seen.model))
+        is_open = not (is_gemini or is_deepseek or "gpt" in seen.model)
+        reasoning = "reasoning_content reasoning reasoning_details" if is_open else "reasoning_content" * is_deepseek
+        only(message, f"role content tool_calls {reasoning}")
         require(not seen._open, f"Tool calls without results: {seen._open}")
         require(message.get("tool_calls") != [], "tool_calls must not be empty")
         if message["content"] is not None or "tool_calls" not in message:
@@ -233,7 +247,9 @@ class Responses(Wire):
 
     def check(self, seen, body):
         require(len(body.get("prompt_cache_key", "")) <= 64, "prompt_cache_key is too long")
-        require(not (body.get("include") and seen.model.startswith("gpt-4")), "Encrypted content is not supported")
+        if seen.model.startswith("gpt-4"):
+            require(not body.get("include"), "Encrypted content is not supported")
+            require("reasoning" not in body, "Unsupported parameter: 'reasoning.effort' is not supported.")
         seen.system = body.get("instructions") or ""
         for tool in body.get("tools", ()):
             only(tool, "type name description parameters strict")
@@ -245,8 +261,16 @@ class Responses(Wire):
                 thinking = "".join(part["text"] for part in item["summary"])
                 require(item["encrypted_content"] == sign(seen.model, thinking), "The encrypted content is not valid")
                 require(following.get("id"), "A reasoning item came without its required following item")
+            elif kind == "additional_tools":
+                only(item, "type role tools")
+                require(item["role"] == "developer", "Only the developer adds tools")
+                for tool in item["tools"]:
+                    seen.add_tool(tool["name"], tool["parameters"])
+                    seen._deferred[tool["name"]] = tool
             elif kind == "function_call":
-                only(item, "type id call_id name arguments status")
+                only(item, "type id call_id name namespace arguments status")
+                namespace = item["name"] if item["name"] in seen._deferred else None
+                require(item.get("namespace") == namespace, f"Missing namespace for function_call {item['name']!r}")
                 seen.add_call(item["call_id"], item["name"], json.loads(item["arguments"]))
             elif kind == "function_call_output":
                 only(item, "type call_id output")
@@ -313,10 +337,15 @@ class Messages(Wire):
         require(sum("cache_control" in block for block in blocks) <= 4, "At most 4 blocks may have cache_control")
         seen.system = "".join(block["text"] for block in body.get("system", ()))
         for tool in body.get("tools", ()):
-            only(tool, "name description input_schema cache_control")
-            seen.add_tool(tool["name"], tool["input_schema"])
+            only(tool, "name description input_schema cache_control defer_loading")
+            if tool.get("defer_loading"):
+                seen._deferred[tool["name"]] = tool
+            else:
+                self.add_tool(seen, tool)
             for key in tool["input_schema"].get("properties", ()):
                 require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), "Property keys should match pattern")
+        require(seen.tools or not seen._deferred, "At least one tool must have defer_loading=false")
+        self.bind(seen, seen.system)
         opening = None
         for message in body["messages"]:
             only(message, "role content")
@@ -324,6 +353,8 @@ class Messages(Wire):
             require(message["content"][-1]["type"] != "thinking", "A message must not end in thinking")
             for block in message["content"]:
                 self.check_block(seen, message["role"], block)
+                if block["type"] != "thinking":
+                    self.bind(seen, [message["role"], block | {"cache_control": None}])
             first = message["content"][0]["type"]
             if message["role"] == "assistant":
                 opening = opening or first
@@ -333,10 +364,29 @@ class Messages(Wire):
         if body.get("thinking", {}).get("type") == "enabled":
             require(opening in (None, "thinking"), "With thinking enabled, the turn must start with a thinking block")
 
+    def add_tool(self, seen, tool):
+        seen.add_tool(tool["name"], tool["input_schema"])
+        self.bind(seen, tool)
+
+    def bind(self, seen, part):
+        seen._prefix.update(json.dumps(part).encode())
+
+    def signature(self, seen, thinking):
+        """Some models bind thinking to all that is before it, and to the thinking before it unless that is all gone."""
+        if seen.model not in BINDS_THINKING:
+            return sign(seen.model, thinking)
+        return f"{sign(seen.model, seen._prefix.hexdigest() + thinking)}.{seen._signature[:16]}"
+
     def check_block(self, seen, role, block):
         if block["type"] == "thinking":
             only(block, "type thinking signature")
-            require(block["signature"] == sign(seen.model, block["thinking"]), "Invalid signature in thinking block")
+            expected = self.signature(seen, block["thinking"])
+            require(
+                block["signature"] == expected or (not seen.thoughts and block["signature"].startswith(expected)),
+                "Invalid `signature` in `thinking` block. The block is bound to a different conversation.",
+            )
+            seen._signature = block["signature"]
+            seen.thoughts.append(block["thinking"])
         elif block["type"] == "tool_use":
             only(block, "type id name input cache_control")
             seen.add_call(block["id"], block["name"], block["input"])
@@ -344,7 +394,14 @@ class Messages(Wire):
             only(block, "type tool_use_id content is_error cache_control")
             for image in (part for part in block["content"] if part["type"] == "image"):
                 self.check_block(seen, role, image)
-            seen.add_result(block["tool_use_id"], "".join(part.get("text", "") for part in block["content"]))
+            names = [part["tool_name"] for part in block["content"] if part["type"] == "tool_reference"]
+            require(len(names) in (0, len(block["content"])), "Tool definitions cannot be mixed with other content")
+            for name in names:
+                require(name in seen._deferred, f"Tool reference {name!r} not found in available tools")
+                if name not in seen.tools:
+                    self.add_tool(seen, seen._deferred[name])
+            text = "".join(part.get("text", "") for part in block["content"])
+            seen.add_result(block["tool_use_id"], text or " ".join(names))
         elif block["type"] == "image":
             seen.add_image(block["source"]["media_type"], block["source"]["data"])
         else:
@@ -362,7 +419,7 @@ class Messages(Wire):
         blocks = []
         if answer.thinking:
             deltas = [{"type": "thinking_delta", "thinking": word} for word in words(answer.thinking)]
-            deltas.append({"type": "signature_delta", "signature": sign(seen.model, answer.thinking)})
+            deltas.append({"type": "signature_delta", "signature": self.signature(seen, answer.thinking)})
             blocks.append(({"type": "thinking", "thinking": "", "signature": ""}, deltas))
         if answer.text:
             blocks.append(
