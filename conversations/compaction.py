@@ -11,7 +11,7 @@ from conversations.messages import Turn
 from conversations.models import Conversation, Message
 from conversations.prices import Pricing, pricing_get
 from conversations.providers import ContextOverflow, Model, OnLost, ProviderError, Request, RequestRefused
-from conversations.tokens import clip, text_tokens, tokens_estimate, tokens_used
+from conversations.tokens import IMAGE_TOKENS, clip, text_tokens, tokens_estimate, tokens_used
 from harness_site.db import db, transaction
 from harness_site.errors import Invalid
 
@@ -23,6 +23,7 @@ KEPT = 0.25
 SUMMARY = 0.1
 TASK = 0.15
 SUMMARY_INPUT = 0.6
+UNREAD = 0.5
 
 FEWEST_MESSAGES = 4
 SMALLEST_WINDOW = 1000
@@ -79,6 +80,8 @@ async def compact(
     turn = None
     while not turn:
         wanted = _tail_start(turns, KEPT * min(window, size)) if keep_from_step is None else keep_from_step - start
+        if keep_from_step is None:
+            wanted = min(wanted, _unread_results_start(turns, UNREAD * room))
         cut = _whole_pairs(turns, wanted)
         covered = with_summary(previous, turns[:cut])
         if summary:
@@ -110,19 +113,28 @@ def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
     return start
 
 
+def _unread_results_start(turns: Sequence[Turn], tokens: float) -> int:
+    """Where the last reply is, if its results are still to be read and can be cut to fit in `tokens`."""
+    for index in reversed(range(len(turns))):
+        if (reply := turns[index]).role == "assistant":
+            images = IMAGE_TOKENS * sum(len(turn.images) for turn in turns[index:])
+            return index if reply.tool_calls and tokens_estimate(reply) + images <= tokens else len(turns)
+    return len(turns)
+
+
 def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
-    """The nearest cut at or before this one that parts no call from its result, and keeps what is still unread."""
+    """The nearest cut at or before this one that parts no call from its result, and keeps what awaits an answer."""
     cut = max(0, min(cut, len(turns)))
     results = {turn.call_id: index for index, turn in enumerate(turns) if turn.role == "tool"}
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
     last_reply = replies[-1] if replies else -1
-    if replies and turns[last_reply].tool_calls:
-        cut = min(cut, last_reply)
     for role in ("user", "note"):
         if unread := [index for index in range(last_reply + 1, len(turns)) if turns[index].role == role]:
             cut = min(cut, unread[-1])
     for index in reversed(replies):
-        if index < cut and any(results.get(call.id, index) >= cut for call in turns[index].tool_calls):
+        # A run may yet append the results of the last reply's calls.
+        missing = len(turns) if index == last_reply else index
+        if index < cut and any(results.get(call.id, missing) >= cut for call in turns[index].tool_calls):
             cut = index
     return cut
 

@@ -37,6 +37,8 @@ class Pricing(msgspec.Struct, frozen=True):
     own: Price | None = None
     published: "ModelInfo | None" = None
     is_local: bool = False
+    truncates: bool = False
+    """Its server drops what is past the window, and reports no error."""
 
     @property
     def known(self) -> bool:
@@ -96,11 +98,12 @@ async def pricing_get(model: Model) -> Pricing:
         is_listed = published and published.context_window and not (endpoint.is_moved or setting)
         serving = Serving() if is_listed else await serving_get(model)
     is_local = _is_local(model, serving)
-    if is_local and serving.is_local_server:
+    if is_local and serving.server:
         published = None  # A hosted model of the same name has another price and another window.
     window = (own and own.context_window) or serving.window or setting or (published and published.context_window)
     assumed = LOCAL_CONTEXT_WINDOW if is_local else HOSTED_CONTEXT_WINDOW
-    pricing = Pricing(window or assumed, own if own and own.input_usd is not None else None, published, is_local)
+    own_price = own if own and own.input_usd is not None else None
+    pricing = Pricing(window or assumed, own_price, published, is_local, serving.truncates)
     if not serving.awaits_loading:
         _cache[model.id] = pricing
     return pricing
@@ -127,7 +130,7 @@ def _is_local(model: Model, serving: Serving) -> bool:
     endpoint = model.endpoint
     if model.quirks.is_hosted or endpoint.is_local:
         return not model.quirks.is_hosted
-    return endpoint.is_nearby and (serving.is_local_server or (endpoint.is_generic and not endpoint.key))
+    return endpoint.is_nearby and (bool(serving.server) or (endpoint.is_generic and not endpoint.key))
 
 
 def _own(model: Model) -> Price | None:
@@ -162,8 +165,9 @@ class ModelEntry(msgspec.Struct, frozen=True):
 
 async def model_list() -> list[ModelEntry]:
     """The default model, those that the owner has priced, and a usual one of each provider that has a key."""
-    entries = []
-    for model, is_default in models_configured(price.model for price in await db(price_list)):
-        pricing = await pricing_get(model)
-        entries.append(ModelEntry(model.name, model.provider, is_default, pricing.context_window, pricing.rates()))
-    return entries
+    models = models_configured(price.model for price in await db(price_list))
+    pricings = await asyncio.gather(*(pricing_get(model) for model, _ in models))
+    return [
+        ModelEntry(model.name, model.provider, is_default, pricing.context_window, pricing.rates())
+        for (model, is_default), pricing in zip(models, pricings, strict=True)
+    ]

@@ -64,6 +64,7 @@ class Model(msgspec.Struct, frozen=True):
     async def complete(self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None) -> Reply:
         client = await client_for(self.endpoint)
         draft, patience, attempts = Draft(self.id, self.endpoint, self.quirks, request), _Patience(), count(1)
+        earlier = ""
         while True:
             wire = draft.wire(self.quirks, on_delta, next(attempts))
             try:
@@ -79,10 +80,11 @@ class Model(msgspec.Struct, frozen=True):
                     fix = "Shorten the prompt, compact the conversation, or use a model with a larger window."
                     raise ContextOverflow(f"{self._describe(failure)} {fix}", failure.token_limit) from None
                 if draft.amend(failure):
+                    earlier = earlier or f" It had refused the request's first form: {self._reason(failure)}."
                     continue
                 if (delay := patience.delay(failure, client, is_charged)) is None:
                     error = RequestRefused if failure.status in (200, 400, 422) else ProviderError
-                    raise error(f"{self._describe(failure)} {self._fix(failure)}") from None
+                    raise error(f"{self._describe(failure)}{earlier} {self._fix(failure)}") from None
                 logger.warning("%s Trying again in %.1f s.", self._describe(failure), delay)
                 await asyncio.sleep(delay)
             else:

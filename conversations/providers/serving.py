@@ -36,13 +36,18 @@ _LOCAL_SERVERS = {
 
 class Serving(NamedTuple):
     window: int | None = None
-    is_local_server: bool = False
-    """It is one of the programs that run a model on the user's own hardware."""
+    server: str = ""
+    """Its name, if it is one of the programs that run a model on the user's own hardware."""
+
+    @property
+    def truncates(self) -> bool:
+        """It drops a part of a request that is past this window, and reports no error."""
+        return self.server == "ollama" and bool(self.window)
 
     @property
     def awaits_loading(self) -> bool:
         """Ollama and LM Studio give a window only while the model is loaded, which the first request causes."""
-        return self.is_local_server and not self.window
+        return bool(self.server) and not self.window
 
 
 _answers: LRUCache[tuple[str, str], tuple[Serving, float]] = LRUCache(256)
@@ -72,7 +77,7 @@ async def _ask(endpoint: Endpoint, name: str) -> Serving:
     listed = _entry(await get(f"{endpoint.url}/models"), name)
     server = _LOCAL_SERVERS.get(str(listed.get("owned_by")), endpoint.name if endpoint.is_local else "")
     if window := _window(listed):
-        return Serving(window, bool(server))
+        return Serving(window, server)
     root = endpoint.url.removesuffix("/v1")
     if server == "ollama":
         window = _window(_entry(await get(f"{root}/api/ps"), name))
@@ -80,7 +85,7 @@ async def _ask(endpoint: Endpoint, name: str) -> Serving:
         window = _window(_entry(await get(f"{root}/api/v0/models"), name))
     elif server == "llama.cpp":
         window = _number(await get(f"{root}/props"), "default_generation_settings", "n_ctx")
-    return Serving(window, bool(server))
+    return Serving(window, server)
 
 
 def _entry(listing: Any, name: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from conversations.compaction import compact, is_nearly_full, room_of
+from conversations.compaction import NEARLY_FULL, compact, is_nearly_full, room_of
 from conversations.history import history_load
 from conversations.masking import Recall, outputs_shorten
 from conversations.messages import Turn
@@ -73,40 +73,35 @@ async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool])
 
 
 async def _ask_within_window(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply:
-    learned = session.state(_Learned)
     await _pricing_load(session)
     request = _request(session, system, tools)
-    start_tokens, window = request.start_tokens, session.pricing.context_window
-    if session.wants_compaction or is_nearly_full(request.turns, window, start_tokens):
+    start_tokens = request.start_tokens
+    if session.wants_compaction or is_nearly_full(request.turns, session.pricing.context_window, start_tokens):
         await _compact(session, start_tokens)
         request = _request(session, system, tools)
-    if start_tokens > window / 2:
-        await _tell(
-            session,
-            f"The window of {session.model.name} is only {window:,} tokens, and the instructions and tools take over "
-            "half. Give its server a larger one (OLLAMA_CONTEXT_LENGTH for Ollama), or name fewer allowed_tools.",
-        )
     session.journal.emit("run.step.started", step=session.run.steps + 1)
     for _ in range(MAX_OVERFLOWS):
+        window = session.pricing.context_window
         try:
             return await _complete(session, request)
         except ContextOverflow as overflow:
-            refused_tokens, window = request.tokens, session.pricing.context_window
             # The provider's count may be far above the estimate, so a limit that was known already does not help.
-            limit = overflow.token_limit
-            learned.window = limit if limit and limit < window else min(window, refused_tokens) * 2 // 3
+            limit, refused_tokens = overflow.token_limit or window, request.tokens
+            session.state(_Learned).window = limit if limit < window else min(window, refused_tokens) * 2 // 3
             await _pricing_load(session)
             request = _request(session, system, tools)
             is_smaller = request.tokens < refused_tokens
-            if not is_smaller or request.tokens > session.pricing.context_window * 0.8:
-                if not await _compact(session, start_tokens, force=True) and not is_smaller and learned.window != limit:
-                    raise
+            if is_smaller and request.tokens <= NEARLY_FULL * session.pricing.context_window:
+                continue
+            if await _compact(session, start_tokens, force=True):
                 request = _request(session, system, tools)
+            elif not is_smaller and not request.tokens < limit < window:
+                raise
     return await _complete(session, request)
 
 
 async def _pricing_load(session: RunSession) -> None:
-    """For each step, since a local server may tell its window only once the model is loaded."""
+    """Often, since a local server may tell its window only once the model is loaded."""
     pricing = await pricing_get(session.model)
     window = min(pricing.context_window, session.state(_Learned).window or pricing.context_window)
     session.pricing = replace(pricing, context_window=window)
@@ -140,7 +135,21 @@ async def _complete(session: RunSession, request: Request) -> Reply:
         journal.emit_delta(DELTA_EVENTS[kind], text, step=step, attempt=run.progress.attempts)
 
     journal.emit("llm.turn.requested", step=step, model=run.model)
-    return await session.model.complete(request, on_delta, partial(spending.lost_reply_charge, session))
+    await _window_check(session, request)
+    reply = await session.model.complete(request, on_delta, partial(spending.lost_reply_charge, session))
+    if session.pricing.is_local:
+        await _pricing_load(session)
+        await _window_check(session, request)
+    return reply
+
+
+async def _window_check(session: RunSession, request: Request) -> None:
+    name, window = session.model.name, session.pricing.context_window
+    fix = "Give its server a larger one (OLLAMA_CONTEXT_LENGTH for Ollama), or name fewer allowed_tools."
+    if session.pricing.is_local and request.start_tokens > window / 2:
+        await _tell(session, f"The instructions and tools take over half of the window of {name}. {fix}")
+    if session.pricing.truncates and request.tokens > window:
+        raise ContextOverflow(f"The request does not fit in the window of {name}, {window:,} tokens. {fix}", window)
 
 
 async def _compact(session: RunSession, start_tokens: int, *, force: bool = False) -> bool:

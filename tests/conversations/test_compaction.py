@@ -128,3 +128,11 @@ async def test_any_run_of_cancels_steers_crashes_and_compactions_leaves_a_histor
             assert {turn.call_id for turn in history if turn.role == "tool"} <= asked
             for name in WIRES if action == "request" else ():
                 assert (await ask(name, *history)).turn.content == "Done."
+
+
+@pytest.mark.parametrize(("call_size", "is_kept"), [(10, True), (20_000, False)])
+async def test_results_that_are_still_unread_are_kept_unless_their_call_fills_the_window(served, call_size, is_kept):
+    reply = Turn(role="assistant", tool_calls=(ToolCall("w", "write", "x" * call_size),))
+    await store(user(served.script().prompt), *steps(3), reply, Turn(role="tool", call_id="w", content="x" * 50_000))
+    await compact("c", model_resolve(), force=True, room=4000)
+    assert len(await db(history_load, "c")) == (3 if is_kept else 1)

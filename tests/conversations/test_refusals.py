@@ -117,9 +117,7 @@ async def test_a_deepseek_model_that_takes_images_is_sent_them(served):
     assert script.requests[0].images == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "taken"), [("", "high"), ("gpt-4.1-mini", ""), ("openai-responses/gpt-4.1-mini", "")]
-)
+@pytest.mark.parametrize(("name", "taken"), [("", "high"), ("gpt-4.1-mini", ""), ("openai-responses/gpt-4.1-mini", "")])
 async def test_an_effort_works_with_the_default_model_and_with_one_that_does_not_reason(served, name, taken):
     assert (await ask(name, user("Hello."), reasoning_effort="high")).effort == taken
 

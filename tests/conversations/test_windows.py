@@ -27,7 +27,11 @@ LLAMA = {"id": "file.gguf", "owned_by": "llamacpp"}
     [
         ("", listing(LLAMA | {"meta": {"n_ctx": 9000, "n_ctx_train": 131072}}), True),
         ("m", listing(LLAMA) | {"/props": {"default_generation_settings": {"n_ctx": 9000}}}, True),
-        ("a/m", listing({"id": "n", "max_model_len": 5}, {"id": "a/m", "owned_by": "vllm", "max_model_len": 9000}), True),
+        (
+            "a/m",
+            listing({"id": "n", "max_model_len": 5}, {"id": "a/m", "owned_by": "vllm", "max_model_len": 9000}),
+            True,
+        ),
         ("ollama/m", LOADED, True),
         ("m", OLLAMA | LOADED, True),
         ("lmstudio/m", LM_STUDIO, True),

@@ -237,7 +237,9 @@ class Handler(BaseHTTPRequestHandler):
         if not answer.hold_after:
             self.wait(answer.hold)
         if answer.status != 200:
-            return self.send_json(answer, json.dumps({"error": answer.error} if answer.error else wire.error(answer)).encode())
+            return self.send_json(
+                answer, json.dumps({"error": answer.error} if answer.error else wire.error(answer)).encode()
+            )
         return self.send_events(answer, list(wire.events(answer, seen) if answer.events is None else answer.events))
 
     def wait(self, hold):

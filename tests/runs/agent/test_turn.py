@@ -124,6 +124,17 @@ def test_large_outputs_reach_a_model_whose_window_only_its_refusal_tells(daemon,
         assert "does not fit in your window" in result
 
 
+def test_a_request_that_ollama_would_shorten_without_a_word_fails_the_run(daemon, model, monkeypatch):
+    def load(seen):
+        monkeypatch.setitem(model.pages, "/api/ps", {"models": [{"name": "small:1b", "context_length": 4096}]})
+        return say("An answer to a part of it.")
+
+    monkeypatch.setitem(model.pages, "/v1/models", {"data": [{"id": "small:1b", "owned_by": "library"}]})
+    status = daemon.run(model.script(load, prompt="word " * 4000), model="small:1b")
+
+    assert (status["status"], "OLLAMA_CONTEXT_LENGTH" in status["error"]) == ("failed", True)
+
+
 def test_a_long_run_under_claude_keeps_its_start_through_found_tools_masking_a_restart_and_a_later_run(
     new_daemon, model
 ):
