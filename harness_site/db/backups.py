@@ -24,6 +24,8 @@ from harness_site.text import clean
 MARK = b"Harness backup 1"
 SQLITE, POSTGRES = "db.sqlite3", "postgres.dump"
 SECRETS = ("token", "secret_key", "vault_key", "webhook_key", ".env")
+RECORDS = "records"
+"""The folder in the home with the contents of the files that runs changed."""
 RECIPES = config.webharness_home / "recipes"
 
 
@@ -61,6 +63,10 @@ def backup_write(target: Path) -> list[Path]:
                     archive.write(file, clean(f"recipes/{file.name}"))
             for file in config.home.glob("apps/*/*.sqlite3"):
                 _add_database(archive, file, str(file.relative_to(config.home)), scratch)
+            # After the database, so that every change in it finds its contents. These files never change.
+            for file in config.home.glob(f"{RECORDS}/*/contents/[0-9a-f][0-9a-f]*"):
+                with suppress(FileNotFoundError):
+                    archive.write(file, str(file.relative_to(config.home)))
             skipped = [each for folder in config.home.glob("apps/*/files") for each in _add_folder(archive, folder)]
         draft.flush()
         os.fsync(draft.fileno())
@@ -121,7 +127,7 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
     database = Path(connection.settings_dict["NAME"])
     with _scratch(config.home) as unpacked:
         _unpack(source, unpacked)
-        places = {name: config.home / name for name in (*SECRETS, "apps")}
+        places = {name: config.home / name for name in (*SECRETS, "apps", RECORDS)}
         places |= {f"recipes/{file.name}": RECIPES / file.name for file in unpacked.glob("recipes/*")}
         if IS_SQLITE:
             snapshots.sqlite_check_unused(database)

@@ -13,9 +13,10 @@ from harness_site.auth.caller import Caller
 from harness_site.auth.keys import callers
 from harness_site.config import config
 from harness_site.db import explained
-from harness_site.errors import Busy, Forbidden, HarnessError, internal_error
+from harness_site.errors import Busy, Forbidden, HarnessError, Unavailable, internal_error
 from harness_site.serving import guard
 from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, sender_check
+from harness_site.serving.health import storage_problem
 
 logger = logging.getLogger(__name__)
 
@@ -146,4 +147,6 @@ def open_streams() -> int:
 
 class HealthConsumer(LeanConsumer):
     async def handle(self, body: bytes) -> None:
+        if problem := await storage_problem():
+            raise Unavailable(problem, code="storage_unavailable")
         await self.send_json({"status": "ok"})

@@ -13,6 +13,7 @@ from django.utils.safestring import SafeString, mark_safe
 
 from harness_site.text import printable
 from harness_site.ui.markup import pretty
+from runs.workspace.changes.patches import COMMENT
 
 TONES = {"+": "good", "-": "bad", "@": "busy", "*": "busy"}
 # Comparing takes quadratic time at worst.
@@ -56,7 +57,11 @@ def diff_files(patch: str) -> list[FileDiff]:
             old, new, in_header = int(hunk[1]), int(hunk[2]), False
             file.lines.append(_line(line, " "))
         elif in_header:
-            if line.startswith(("Binary", "old mode", "new mode")):
+            if line.startswith(COMMENT):  # How a file reads whose patch is in binary form.
+                file.lines.append(_line(line.removeprefix(COMMENT)))
+                file.added += line.startswith(f"{COMMENT}+")
+                file.removed += line.startswith(f"{COMMENT}-")
+            elif line.startswith(("Binary ", "old mode", "new mode")):
                 file.lines.append(_line(line))
         else:
             in_old, in_new = line.startswith((" ", "-")), line.startswith((" ", "+"))

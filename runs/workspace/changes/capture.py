@@ -25,7 +25,7 @@ from runs.workspace.changes.logs import Log, News
 from runs.workspace.changes.naming import Named
 from runs.workspace.changes.scan import Scanner
 from runs.workspace.sandbox import Peer, enforcement
-from runs.workspace.sandbox.keeper.contents import Contents
+from runs.workspace.sandbox.keeper.contents import Contents, Unrecorded
 from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
 from runs.workspace.sandbox.keeper.writes import Spec, Writes
 from runs.workspace.sandbox.shells import Shell, Shells
@@ -63,6 +63,8 @@ class _Recording:
         self.calls: set[str] = set()
         """Those under way. A shell that starts outside them, such as a check's, is not the agent's work."""
         self.is_open = False
+        self.written: dict[str, str] | None = None
+        """Since the last command began, as in `News`. None if no listener heard it."""
         self._turn = asyncio.Lock()
         self._logs: list[Log] = []
         self._used_bytes: list[int] = []
@@ -84,6 +86,7 @@ class _Recording:
         caller = call.caller
         if call.id not in self.calls:
             return None
+        self.written = None
         # A listener takes away a command's means of gaining privileges, so one that is free of all else gets none.
         is_free = shell.unsandboxed or (
             caller.permissions.sandbox != "workspace" and caller.permissions.network == "allow"
@@ -92,12 +95,14 @@ class _Recording:
             if is_free or not enforcement().listener:
                 named = await asyncio.to_thread(naming.in_command, caller.workspace, shell.command)
                 await self.scan(call, named)
-                self._scanned_shells.append((shell, named))
+                # A shell that goes on in the background runs for too long for its names to prove anything.
+                self._scanned_shells.append((shell, Named(runs_git=named.runs_git)))
                 return None
             tree, (contents, used_bytes) = await asyncio.to_thread(files.tree_of, caller), await self._contents(caller)
             path = files.pending_path(caller.run_id, logs.SUFFIX)
             peer = _Keeper(Spec(tree=tree, log=str(path), contents=contents, used_bytes=used_bytes), Log(caller, path))
             self._logs.append(peer.log)
+            self.written = {}
             return peer
         return None
 
@@ -121,6 +126,8 @@ class _Recording:
                 async with _never_stopping(caller):
                     await self._rescan(caller, news)
             self._used_bytes = [used + kept for used, kept in zip(self._used_bytes, news.kept_bytes, strict=False)]
+            if self.written is not None:
+                self.written |= news.written
             await _take_in(caller, news)
 
     async def _rescan(self, caller: Caller, news: News) -> None:
@@ -206,6 +213,16 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
                 await asyncio.to_thread(edit.end)
                 await edit.log.finish(news := News())
                 await _take_in(caller, news)
+
+
+def may_have_written(call: Call, path: Path) -> bool:
+    """False if the file, as it is now, is known not to be the work of the command that has just run. Blocks."""
+    if (written := call.session.state(_Recording).written) is None or not path.is_relative_to(call.caller.workspace):
+        return True
+    if digest := written.get(str(path)):
+        with suppress(Unrecorded):
+            return (now := files.current(path)) is not None and now.digest == digest
+    return str(path) in written or any(f"{folder}/" in written for folder in path.parents)
 
 
 async def recover(caller: Caller) -> None:

@@ -11,6 +11,7 @@ from cachetools import TTLCache, cached
 
 from harness_site.auth.caller import HOME_CALLER, Caller
 from harness_site.config import config
+from harness_site.db.backups import RECORDS
 from harness_site.errors import HarnessError, NotFound
 from runs.models import FileChange
 from runs.workspace import paths
@@ -19,8 +20,6 @@ from runs.workspace.sandbox.keeper.contents import UNREADABLE, Contents, Purpose
 from runs.workspace.sandbox.keeper.ignores import Ignores, Tree
 from runs.workspace.sandbox.layout import layout
 from runs.workspace.sandbox.repository import system_git, user_settings
-
-RECORDS = "records"
 
 
 def record_folder(run_id: str) -> Path:
@@ -32,9 +31,9 @@ def contents_folder(run_id: str) -> Path:
 
 
 def pending_files(run_id: str) -> list[Path]:
-    """Logs and scans whose changes are not yet all in the database, oldest first."""
+    """Logs and scans whose changes are not yet all in the database."""
     with suppress(FileNotFoundError):
-        return sorted(path for path in record_folder(run_id).iterdir() if path.suffix)
+        return [path for path in record_folder(run_id).iterdir() if path.suffix]
     return []
 
 

@@ -29,6 +29,8 @@ class News:
 
     has_changes: bool = False
     kept_bytes: list[int] = field(default_factory=lambda: [0, 0])
+    written: dict[str, str] = field(default_factory=dict)
+    """By path, the digest that each file was left with. Empty for one that was not recorded."""
     reflogs: dict[str, list[str]] = field(default_factory=dict)
     """By git folder, the lines that the run's commands added."""
 
@@ -68,8 +70,11 @@ class Log:
                     case writes_log.END, path, before, after, doubt, time_ns:
                         old, new = version_of(before), version_of(after)
                         changes += records.rows_for(run_id, path, old, new, doubt=doubt, time_ns=time_ns)
+                        if new and not doubt:
+                            news.written[path] = new.digest
                     case writes_log.MISSED, path, reason, existed:
                         notes.append(records.missed(run_id, path, reason, existed=existed))
+                        news.written[path] = ""
                     case writes_log.HEAD, git_dir, line:
                         news.reflogs.setdefault(git_dir, []).append(line)
                     case writes_log.KEPT, old_bytes, new_bytes:

@@ -16,6 +16,8 @@ _WRITE_WITH_OPTION = {"sed": re.compile(r"-\w*i|--in-place"), "perl": re.compile
 _KEYWORDS = {"{", "}", "!", "do", "then", "else", "if", "elif", "while", "until", "time", "command", "exec"}
 _HERE_DOCUMENT = re.compile(r"(<<-?\s*['\"\\]?(\w+)['\"]?[^\n]*\n).*?^\t*\2$", re.DOTALL | re.MULTILINE)
 _EXPANSION = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}|\$\w+|`[^`]*`")
+_QUOTED_OR_SKIPPED = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)(?:#[^\n]*|\[\[ .*? \]\]|\(\(.*?\)\))""")
+_OPERATORS = "();<>|&\n"
 _UNKNOWN = "\0"
 
 
@@ -98,13 +100,16 @@ def in_command(workspace: str, command: str) -> Named:
 
 def _simple_commands(command: str) -> Iterator[tuple[list[str], list[str]]]:
     """Each one's words, and the files that it redirects to."""
-    text = _EXPANSION.sub(_UNKNOWN, _HERE_DOCUMENT.sub(r"\1", command).replace("\\\n", ""))
-    tokens = shlex.shlex(text, posix=True, punctuation_chars="();<>|&\n")
+    text = _HERE_DOCUMENT.sub(r"\1", command).replace("\\\n", "")
+    # Comments and comparisons go, and so does a quoted operator, which `shlex` would hand on as a real one.
+    text = _QUOTED_OR_SKIPPED.sub(lambda found: found[0] * bool((found[1] or "").strip(_OPERATORS + "'\"\\")), text)
+    text = _EXPANSION.sub(_UNKNOWN, text)
+    tokens = shlex.shlex(text, posix=True, punctuation_chars=_OPERATORS)
     tokens.whitespace, tokens.whitespace_split, tokens.commenters = " \t\r", True, ""
     words, targets, operator = list[str](), list[str](), ""
     try:
         for token in tokens:
-            if token and not token.strip(tokens.punctuation_chars):
+            if token and not token.strip(_OPERATORS):
                 if token.strip("<>") != token and not token.strip("<>&|"):
                     operator = token
                     if words and words[-1] in ("1", "2"):

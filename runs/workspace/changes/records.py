@@ -110,7 +110,9 @@ def _is_news(change: FileChange, known: list[FileChange]) -> bool:
 
 def _add_notes(run: Run, notes: list[ChangeNote]) -> None:
     if lost := [note for note in notes if note.text not in (IGNORED, IGNORED_AND_CHANGED)]:
-        reasons = {note.text: os.path.relpath(note.subject, run.caller.workspace) for note in reversed(lost)}
+        reasons: dict[str, str] = {}
+        for note in lost:
+            reasons.setdefault(note.text, os.path.relpath(note.subject, run.caller.workspace))
         told = set(run.change_notes.filter(text__in=reasons).values_list("text", flat=True))
         for reason, name in reasons.items():
             if reason not in told:

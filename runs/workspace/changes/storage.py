@@ -14,6 +14,7 @@ from harness_site import home
 from harness_site.auth.keys import digest
 from harness_site.config import config
 from harness_site.db import db, transaction
+from harness_site.db.backups import RECORDS
 from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files
@@ -52,7 +53,7 @@ def _conversation_remove(folder: Path) -> None:
 
 
 def _recorded_runs() -> list[str]:
-    return [path.name for path in config.home.glob(f"{files.RECORDS}/*")]
+    return [path.name for path in config.home.glob(f"{RECORDS}/*")]
 
 
 def _records_without_a_run() -> set[str]:

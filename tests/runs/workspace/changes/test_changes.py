@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs.workspace.changes.helpers import DONE, REPOSITORY, bash, diff, names, undo
+from tests.runs.workspace.changes.helpers import DONE, REPOSITORY, bash, both, diff, names, undo
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls
 from tests.support.trees import sh, tree
 
 
+@both
 @pytest.mark.parametrize("setup", ["true", REPOSITORY], ids=["plain folder", "repository"])
 def test_every_kind_of_change_is_shown_and_then_undone_exactly(server, folder, run, setup):
     sh(
@@ -53,6 +54,7 @@ def test_every_kind_of_change_is_shown_and_then_undone_exactly(server, folder, r
     assert undo(server, run_id) == {"restored": [], "skipped": [], "next": "That was already undone."}
 
 
+@both
 def test_the_users_edits_are_neither_charged_to_the_run_nor_undone(server, model, folder):
     sh(folder, "for name in between later mine runs; do echo 0 > $name; done")
     hold = Hold()
@@ -71,6 +73,7 @@ def test_the_users_edits_are_neither_charged_to_the_run_nor_undone(server, model
     assert sh(folder, "paste -sd ' ' between later mine runs") == "0 1 user 2\n0 1 user\n0 user\n0"
 
 
+@both
 def test_what_is_left_out_is_named_and_never_deleted(server, folder, run):
     sh(folder, r"printf '.env\nold.log\nout/\n' > .gitignore; mkdir out; touch .env old.log out/a out/tracked grows")
     sh(folder, f"{REPOSITORY}; git add -f out/tracked")
@@ -85,6 +88,7 @@ def test_what_is_left_out_is_named_and_never_deleted(server, folder, run):
     assert all((folder / name).exists() for name in (".env", "old.log", "out/a", "grows"))
 
 
+@both
 def test_undo_does_not_delete_what_was_moved_out_of_an_ignored_place(server, folder, run):
     sh(folder, r"printf '.env\ndata/\n' > .gitignore; mkdir data; echo key > .env; echo rows > data/a; echo 1 > old")
     sh(folder, "touch -t 202001010000 .env data/a old")
@@ -103,6 +107,7 @@ def test_a_file_made_private_after_it_was_scanned_comes_back_private(server, fol
     assert (folder / "key").stat().st_mode & 0o777 == 0o600
 
 
+@both
 def test_commits_are_listed_and_left_alone(server, folder, run):
     sh(folder, f"echo 1 > a; {REPOSITORY}")
     run_id = run(bash("echo 2 > a; git commit -qam 'Make it two'"))
@@ -125,6 +130,7 @@ def test_a_conversations_diff_joins_its_runs_and_applies_with_git(server, folder
     assert sh(folder, "cat *") == "1"
 
 
+@both
 def test_a_cancelled_commands_changes_are_recorded(server, model, folder):
     run_id = server.start_run(model.script(bash("touch half; sleep 60")), workspace=folder)
     eventually((folder / "half").exists)
