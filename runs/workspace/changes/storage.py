@@ -10,8 +10,6 @@ from pathlib import Path
 
 from django.utils import timezone
 
-from harness_site import home
-from harness_site.auth.keys import digest
 from harness_site.config import config
 from harness_site.db import db, transaction
 from harness_site.db.backups import RECORDS
@@ -19,18 +17,7 @@ from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files
 from runs.workspace.changes.records import ROWS_AT_ONCE
-
-
-def path_of(conversation_id: str) -> Path:
-    return config.home / "conversations" / digest(conversation_id)[:16]
-
-
-def folder_of(conversation_id: str) -> Path:
-    """Holds the conversation's clones."""
-    (folder := path_of(conversation_id)).mkdir(parents=True, exist_ok=True)
-    if not (folder / "id").exists():
-        home.write_private(folder / "id", conversation_id)
-    return folder
+from runs.workspace.worktrees.folders import folder_remove, holds_undelivered_work, path_of
 
 
 def undone_folder() -> Path:
@@ -49,7 +36,7 @@ def _conversation_remove(folder: Path) -> None:
     for kept in folder.glob("undone_*"):  # Where 1.0.0 kept what an undo replaced.
         undone_folder().mkdir(exist_ok=True)
         kept.rename(undone_folder() / kept.name)
-    shutil.rmtree(folder, ignore_errors=True)
+    folder_remove(folder)
 
 
 def _recorded_runs() -> list[str]:
@@ -133,8 +120,7 @@ def _expire_rows() -> bool:
 def _is_done_with(conversation_id: str) -> bool:
     if not (last := Run.objects.filter(conversation_id=conversation_id).order_by("id").last()):
         return True
-    is_undelivered = bool(last.request.workspace_type and last.caller.origin and not last.branch)
     before = _kept_since()
     # An undo changes a clone after the last run has ended.
     is_idle = path_of(conversation_id).stat().st_mtime < before.timestamp()
-    return is_idle and last.ended_at is not None and last.ended_at < before and not is_undelivered
+    return is_idle and last.ended_at is not None and last.ended_at < before and not holds_undelivered_work(last)
