@@ -6,6 +6,8 @@ import io
 import os
 import sys
 
+import harness_site
+
 
 def _run(arguments: list[str]) -> None:
     if sys.argv[1:] in (["version"], ["--version"]):
@@ -22,6 +24,7 @@ def _run(arguments: list[str]) -> None:
 
         if run_without_django(arguments[1:]):
             return
+    harness_site.reads_settings = arguments not in (["stop"], ["service", "remove"])
     from harness_site import home
 
     try:

@@ -4,6 +4,7 @@ import asyncio
 import sys
 import termios
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from runs import shapes
 from runs.management.naming import command, short_id
 from runs.management.report import check_exit
 from runs.models import Run
-from runs.notify.events import events_follow, status_topic
+from runs.notify.events import events_follow
 from runs.policy import approvals
 from runs.services.questions import question_answer
 from runs.services.status import run_wait
@@ -47,8 +48,8 @@ def show_line(text: str, *, dim: bool = False, style: Style = "") -> None:
     show(("" if _at_line_start else "\n") + text + "\n", dim=dim, style=style)
 
 
-async def _read_line(prompt: str, *, unless: str) -> str | None:
-    """The line typed, or None if the topic is published first: it was answered elsewhere.
+async def _read_line(prompt: str, *unless: str) -> str | None:
+    """The line typed, or None if one of the topics is published first: it was answered elsewhere.
 
     The end of the input is no answer, since closing the terminal causes it too.
     """
@@ -56,7 +57,7 @@ async def _read_line(prompt: str, *, unless: str) -> str | None:
     termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
     show(prompt)
     loop = asyncio.get_running_loop()
-    with bus.listen(unless) as listener:
+    with bus.listen(*unless) as listener:
         loop.add_reader(sys.stdin, listener.wake, "typed")
         try:
             is_typed = "typed" in await listener.wait()
@@ -75,12 +76,8 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     approval = await db(approvals.approval_get, caller=caller, approval_id=approval_id)
     choices = {"y": Remember.ONCE} | ({"r": Remember.RUN, "a": Remember.ALWAYS} if approval.grant else {})
     hint = "[y]es, for this [r]un, [a]lways, " if approval.grant else "[y]es, "
-    if approval.status != approvals.Status.PENDING:
-        return
     show_line(approvals.approval_describe(approval), style="wait")
-    line = await _read_line(
-        f"Allow it? {hint}[n]o, or a reason why not: ", unless=approvals.approval_topic(approval.id)
-    )
+    line = await _read_line(f"Allow it? {hint}[n]o, or a reason why not: ", approvals.approval_topic(approval.id))
     if line is None:
         return
     word = line.strip().lower()
@@ -99,7 +96,7 @@ async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
         labels = {str(number): option.label for number, option in enumerate(asked.options, 1)}
         for number, option in enumerate(asked.options, 1):
             show_line(f"  {number}. {option.label}" + (f": {option.description}" if option.description else ""))
-        if (line := await _read_line("> ", unless=status_topic(pending.run_id))) is None:
+        if (line := await _read_line("> ")) is None:
             return
         picked = line.replace(",", " ").split()
         is_choice = picked and all(number in labels for number in picked)
@@ -110,18 +107,26 @@ async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
 
 async def attend(caller: Caller, run_id: str) -> None:
     """Ask the person whatever the run and its subagents wait for, until it ends. With no terminal, only name it."""
-    seen = ""
-    while (status := await run_wait(caller=caller, run_id=run_id, seconds=None, seen=seen)).status not in Run.ENDED:
-        await asyncio.sleep(0.1)  # Let the events that lead up to it be shown first.
-        async with _asking:
-            if not has_person():
-                seen = status.awaited
-                what = f"approval of {status.approval.tool}" if status.approval else "an answer"
-                show_line(f"It waits for {what}: {command('show', short_id(run_id))}")
-            elif status.approval:
-                await approval_ask(caller, status.approval.id)
-            elif status.question:
-                await _question_ask(caller, status.question)
+    wait = partial(run_wait, caller=caller, run_id=run_id, seconds=None)
+    while (status := await wait()).status not in Run.ENDED:
+        async with asyncio.TaskGroup() as tasks:
+            asking = tasks.create_task(_ask(caller, status))
+            answered_elsewhere = tasks.create_task(wait(until=tuple(Run.Status.values), seen=status.awaited))
+            if has_person():
+                asking.add_done_callback(answered_elsewhere.cancel)  # Ask again, should it still be open.
+            answered_elsewhere.add_done_callback(asking.cancel)
+
+
+async def _ask(caller: Caller, status: shapes.RunStatus) -> None:
+    await asyncio.sleep(0.1)  # Let the events that lead up to it be shown first.
+    async with _asking:
+        if not has_person():
+            what = f"approval of {status.approval.tool}" if status.approval else "an answer"
+            show_line(f"It waits for {what}: {command('show', short_id(status.run_id))}")
+        elif status.approval:
+            await approval_ask(caller, status.approval.id)
+        elif status.question:
+            await _question_ask(caller, status.question)
 
 
 class Reply:

@@ -76,7 +76,10 @@ def _to_url(url: str, message: Message) -> None:
         service.asset.app_id = "Harness"
         if not service.add([url]):
             raise Invalid("Apprise does not know that URL. Write it as Apprise's documentation shows.")
-    result = service.notify(title=message.title, body=message.at_urls, body_format=apprise.NotifyFormat.TEXT)
+    # The text holds no markup. Apprise would escape it for Markdown all the same, and so break the link.
+    text, markdown = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
+    form = markdown if service[0].resolve_format(text) == markdown else text
+    result = service.notify(title=message.title, body=message.at_urls, body_format=form)
     if not result:
         status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
         raise Unavailable(f"it answered {status[1]}." if status else "it refused, or did not answer in time.")

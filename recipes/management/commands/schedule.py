@@ -7,11 +7,13 @@ from zoneinfo import ZoneInfo
 from harness_site import home
 from harness_site.auth.caller import TOKEN_SCOPES, owner
 from harness_site.commands import HarnessCommand
+from harness_site.errors import Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
 from recipes import schedules
 from recipes.management.params import params_parse
 from recipes.services import recipe_get
+from runs.management.options import run_options_add, run_options_given
 from runs.models import Schedule
 from runs.workspace.workspaces import workspace_add, workspace_resolve
 
@@ -28,6 +30,7 @@ class Command(HarnessCommand):
         work.add_argument("--recipe", metavar="NAME", help="Or the recipe to run.")
         add.add_argument("--param", action="append", default=[], metavar="K=V", help="Text; K:=V gives JSON.")
         add.add_argument("--timezone", help="Such as Europe/Paris. Default: this machine's.")
+        run_options_add(add)
         actions.add_parser("list", help="List the schedules.")
         actions.add_parser("remove", help="Delete a schedule.").add_argument("id")
 
@@ -43,10 +46,14 @@ class Command(HarnessCommand):
             self.write_table(("ID", "NAME", "CRON", "NEXT", "LAST"), rows, if_empty="There are no schedules.")
 
     def _add(self, *, cron: str, prompt: str | None, recipe: str | None, param: list[str], **options: Any) -> None:
-        caller = owner().replace(scopes=TOKEN_SCOPES)
+        if (given := run_options_given(options)) and recipe:
+            raise Invalid("The options of a run go with --prompt. A recipe takes --param.")
+        # It keeps the terminal's rights only if its run may need them.
+        caller = owner() if "permissions" in given else owner().replace(scopes=TOKEN_SCOPES)
         folder, is_known = workspace_resolve(caller=caller, wanted=os.getcwd())
         defaults = recipe_get(caller=caller, name=recipe).definition.params if recipe else {}
-        work = {"prompt": clean(prompt or ""), "recipe": recipe, "params": params_parse(param, defaults)}
+        work: dict[str, Any] = {"params": params_parse(param, defaults)}
+        work |= {"recipe": recipe} if recipe else {"run": {"prompt": clean(prompt or ""), **given}}
         zone = options["timezone"] or os.path.realpath("/etc/localtime").partition("zoneinfo/")[2] or "UTC"
         request = parser_for(schedules.ScheduleRequest)(
             {"cron": cron, "timezone": zone, "workspace": str(folder), **work}
@@ -57,7 +64,7 @@ class Command(HarnessCommand):
             workspace_add(caller=owner(), path=str(folder))
             self.stdout.write("That folder is now a workspace.")
         if not home.daemon_running():
-            self.stdout.write(f"It needs the daemon, and none is running: {home.command('serve')}")
+            self.stdout.write(f"It needs the daemon, and none is running: {home.command('service', 'install')}")
 
 
 def _next(schedule: Schedule) -> str:

@@ -13,7 +13,7 @@ from django.core import signing
 from harness_site.auth import keys
 from harness_site.auth.caller import owner
 from harness_site.errors import Unauthorized
-from tests.support.daemon import BIN
+from tests.support.daemon import BIN, eventually
 from tests.support.model_server import Hold, call, say
 from tests.support.terminal import Terminal
 
@@ -126,3 +126,14 @@ def test_cost_counts_a_subagent_once(daemon, model):
 
     assert cost["by_workspace"][str(folder)] == pytest.approx(status["cost_usd"])
     assert sum(cost["by_model"].values()) == pytest.approx(sum(cost["by_day"].values()))
+
+
+def test_a_schedule_takes_the_options_of_run_with_the_terminals_rights(daemon, model):
+    script, folder = model.script(call("write", path="a", content="x"), say("Wrote it.")), daemon.folder()
+    options = ("--prompt", script.prompt, "--check", "test -f a", "--sandbox", "local")
+    schedule_id = daemon.harness("schedule", "add", "@monthly", *options, cwd=folder).stdout.split()[0]
+    daemon.sql("UPDATE runs_schedule SET next_at = '2001-01-01 00:00:00' WHERE id = %s", schedule_id)
+    daemon.wait(eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["last_id"]))
+    daemon.http.delete(f"/v1/schedules/{schedule_id}")
+
+    assert "Check     passed: test -f a" in daemon.harness("show", "last").stdout

@@ -18,7 +18,7 @@ def test_each_question_approval_and_end_is_told_once_as_text_with_a_link_and_no_
     with web_server() as server, socket.create_server(("127.0.0.1", 0)) as silent:
         server.pages["/good"] = (200, {}, b"")
         urls = f"json://127.0.0.1:{silent.getsockname()[1]}/topic-1?rto=60, nothing://topic-2,json://{server.address}/"
-        urls += f"topic-3 json://{server.address}/good"
+        urls += f"topic-3 json://{server.address}/good?format=markdown"
         daemon = new_daemon(HARNESS_NOTIFY_URLS=urls, HARNESS_LEASE_SECONDS=3).start()
         script = model.script(
             call("spawn_agent", prompt=model.script(say("From the child.")).prompt),
