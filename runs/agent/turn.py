@@ -37,8 +37,7 @@ class _Learned:
 async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply | None:
     """None if there is nothing to act on: the model has been corrected, or its attempts have reached a cap."""
     run, journal = session.run, session.journal
-    corrections = written_calls.corrections_running(session.history)
-    if corrections >= written_calls.MAX_CORRECTIONS:
+    if (corrections := written_calls.corrections_running(session.history)) >= written_calls.MAX_CORRECTIONS:
         raise ProviderError(
             f"{session.model.name} made no tool call that could be run, {corrections} times running. Use a model "
             "that can call tools, and turn on its server's support for that (--jinja for llama.cpp, "
@@ -61,8 +60,9 @@ async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool])
         journal.emit("assistant.message", content=turn.content)
     problem = reply.bad_call
     if tools and not (problem or turn.tool_calls):
-        is_written = written_calls.is_written_call(turn.content, tools, was_corrected=corrections > 0)
-        problem = written_calls.AS_TEXT if is_written else ""
+        has_called = any(each.tool_calls for each in session.history)
+        if written_calls.is_written_call(turn.content, tools, has_called=has_called):
+            problem = "it was written as text"
     if problem:
         journal.emit("run.step.completed")
         session.add(Turn(role="note", content=written_calls.correction(problem), step=step))

@@ -2,34 +2,40 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
 from conversations.messages import Turn
+from harness_site.text import Json
 
 MAX_CORRECTIONS = 3
-MAX_OBJECTS = 50
+MAX_MATCHES = 50
 OPENING = "[Your tool call was not run"
-AS_TEXT = "it was written as text"
 
-# The marks of the open models' templates, which a server passes on when it has no parser for them.
-_MARKED = re.compile(
-    r"""(?:<tool_call>\s*|<function=|<[\w:|\uff5c]*invoke name="|\[TOOL_CALLS\]\s*|to=functions\."""
-    r"""|tool_call_begin\|>\s*functions\.|tool\u2581call\u2581begin\uff5c>|<\|tool_call>call:|<\|python_tag\|>)([\w-]+)"""
-)
-_NAMED = re.compile(
-    r"""\{\s*["'](?:name|tool|tool_name)["']\s*:\s*["'](?:functions\.)?([\w.-]+)["']\s*,\s*"""
-    r"""["'](?:arguments|parameters|args|input)["']\s*:"""
-)
-_OBJECT = re.compile(r'\{\s*"(?:arguments|parameters|type|id|function)"')
-_AROUND = re.compile(r"```\w*|</?\w+>|[\s\[\],]")
+# Each has the tool's name as its group. Most are the marks of open models' templates, which a server passes on when it
+# has no parser for them.
+_FORMS = [
+    re.compile(form)
+    for form in (
+        r"""\{\s*["']name["']\s*:\s*["'](?:\w+\.)?([\w-]+)["']\s*,\s*["'](?:arguments|parameters|args|input)\b""",
+        r"""\{\s*"(?:tool|tool_name|action)"\s*:\s*"([\w-]+)"\s*,""",
+        r"(?:<tool_call>\s*|<function=|\[TOOL_CALLS\]\s*|<\|python_tag\|>|<\|tool_call>call:)([\w-]+)",
+        r"""<[\w:|\uff5c]{0,20}invoke name="([\w-]+)""",
+        r"(?:to=|tool_call_begin\|>\s*)functions\.([\w-]+)",
+        r"tool\u2581call\u2581begin\uff5c>(?:function<\S{1,12}>)?([\w-]+)",
+        r"\A\s*(?:```\w*\s+)?\[?(?:print\(default_api\.)?([\w-]+)\((?:\w+=|\{)",
+    )
+]
+_NAME_LAST = re.compile(r'\{\s*"(?:arguments|parameters|type|id)"')
+_WRAPPING = re.compile(r"(?:```\w*|</?\w+>|\W)*+")
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
 def correction(reason: str) -> str:
     return (
         f"{OPENING}: {reason}. Make the call through the tool-calling interface, with valid JSON arguments. "
-        "If you meant no call, give your answer again in words.]"
+        "If you meant no call, give your whole answer again without quoting one.]"
     )
 
 
@@ -43,33 +49,32 @@ def corrections_running(history: Sequence[Turn]) -> int:
     return count
 
 
-def is_written_call(text: str, tools: Collection[str], *, was_corrected: bool) -> bool:
-    """An answer may quote a call. So once the model has been told, it counts only at the start of the text."""
-    for position, name in _calls(text):
-        is_first = not _AROUND.sub("", text[:position])
-        if (name in tools and not was_corrected) or (is_first and (name in tools or _is_alone(text, position))):
+def is_written_call(text: str, tools: Container[str], *, has_called: bool) -> bool:
+    """A model that has made real calls may quote one in its answer, with words before it and after."""
+    for start, name in _calls(text):
+        value, end = _json_at(text, start)
+        is_first = bool(_WRAPPING.fullmatch(text, 0, start))
+        is_last = bool(_WRAPPING.fullmatch(text, end)) if value else not text.endswith("`", 0, start)
+        if name in tools and (is_first or is_last or not has_called):
+            return True
+        # A reply that is only a call is one, even to a tool that does not exist.
+        if is_first and is_last and value.keys() == {"name", "arguments"}:
             return True
     return False
 
 
 def _calls(text: str) -> Iterator[tuple[int, str]]:
-    for pattern in (_MARKED, _NAMED):
-        yield from ((found.start(), found[1]) for found in pattern.finditer(text))
-    for found, _ in zip(_OBJECT.finditer(text), range(MAX_OBJECTS), strict=False):
-        if isinstance(value := _object_at(text, found.start())[0], dict):
-            call = value["function"] if isinstance(value.get("function"), dict) else value
-            if call.keys() & {"arguments", "parameters", "input"}:
-                yield found.start(), str(call.get("name"))
+    for form in _FORMS:
+        yield from ((found.start(), found[1]) for found in islice(form.finditer(text), MAX_MATCHES))
+    for found in islice(_NAME_LAST.finditer(text), MAX_MATCHES):
+        value = _json_at(text, found.start())[0]
+        if value.keys() & {"arguments", "parameters", "input"}:
+            yield found.start(), str(value.get("name"))
 
 
-def _object_at(text: str, position: int) -> tuple[Any, int]:
-    try:
-        return _decode(text, position)
-    except (ValueError, RecursionError):
-        return None, position
-
-
-def _is_alone(text: str, position: int) -> bool:
-    """A reply that is only a call is one, even to a tool that does not exist."""
-    value, end = _object_at(text, position)
-    return isinstance(value, dict) and value.keys() == {"name", "arguments"} and not _AROUND.sub("", text[end:])
+def _json_at(text: str, start: int) -> tuple[Json, int]:
+    """The object that begins there, or an empty one, and where it ends."""
+    with suppress(ValueError, RecursionError):
+        if text.startswith("{", start):
+            return _decode(text, start)
+    return {}, start

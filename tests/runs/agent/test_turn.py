@@ -23,7 +23,7 @@ def files(folder, count, lines):
     "text",
     [
         WRITE,
-        f"I will write it.\n```json\n{WRITE}\n```\nThat creates the file.",
+        f"I will write it.\n```json\n{WRITE}\n```",
         f"<tool_call>\n{WRITE}\n</tool_call>",
         f"[TOOL_CALLS][{WRITE}]",
         WRITE[:-9],
@@ -31,13 +31,16 @@ def files(folder, count, lines):
         '{"parameters": {"path": "a"}, "name": "write"}',
         '{"type": "function", "function": {"name": "write", "arguments": "{}"}}',
         '{"name": "create_file", "arguments": {}}',
+        '[write(path="a")]',
+        '{"tool": "write", "path": "a"}',
+        f'{{"tool_calls": [{{"function": {WRITE}}}]}}',
         "<tool_call>\n<function=write>\n<parameter=path>a</parameter>",
         '<function_calls><invoke name="write">',
         "<|channel|>commentary to=functions.write <|message|>{}",
     ],
 )
 def test_a_call_is_recognized_in_each_form_that_models_write(text):
-    assert is_written_call(text, ["write"], was_corrected=False)
+    assert is_written_call(text, ["write"], has_called=True)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +55,7 @@ def test_a_call_is_recognized_in_each_form_that_models_write(text):
     ids=range(5),
 )
 def test_an_answer_that_only_resembles_a_call_is_an_answer(text):
-    assert not is_written_call(text, ["write"], was_corrected=False)
+    assert not is_written_call(text, ["write"], has_called=False)
 
 
 def test_a_model_that_writes_a_call_as_text_is_corrected(daemon, model):
@@ -70,10 +73,10 @@ def test_a_model_that_keeps_writing_calls_as_text_fails_the_run(daemon, model):
     assert (status["status"], "--jinja" in status["error"]) == ("failed", True)
 
 
-def test_an_answer_that_quotes_a_call_stands_once_it_is_confirmed(daemon, model):
-    answer = say(f"A call looks like this: {WRITE}")
-
-    assert daemon.run(model.script(answer, answer))["output"] == answer.text
+@pytest.mark.parametrize("text", [f"It takes {WRITE}, as I found.", "It parses `<function=write>` now."])
+@pytest.mark.parametrize("has_called", [True, False])
+def test_a_call_among_words_is_a_quotation_only_from_a_model_that_has_made_real_calls(text, has_called):
+    assert is_written_call(text, ["write"], has_called=has_called) != has_called
 
 
 def test_a_call_that_the_provider_refused_goes_back_to_the_model(daemon, model):
