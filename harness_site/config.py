@@ -4,13 +4,14 @@ Free of Django, so that the proxy and the bridge read the same settings and stil
 """
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
+
+import harness_site
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
@@ -187,7 +188,7 @@ def _read_env_file(path: Path) -> dict[str, str]:
 def _load() -> tuple[Config, list[Path]]:
     beside_checkout = _read_env_file(CHECKOUT / ".env") if (CHECKOUT / "manage.py").exists() else {}
     home = Path(os.environ.get("HARNESS_HOME") or beside_checkout.get("HARNESS_HOME") or "~/.harnessd").expanduser()
-    if sys.argv[1:] == ["stop"]:  # It needs only the home, and must work while a setting is wrong.
+    if not harness_site.reads_settings:
         return Config(home=home.resolve()), []
     # Into the environment, since provider keys and proxies are looked up there. Children get an allowlist of it.
     for name, value in (beside_checkout | _read_env_file(home / ".env")).items():

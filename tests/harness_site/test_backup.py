@@ -75,6 +75,8 @@ def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no
     assert restored.get("/v1/conversations/search", q="zanzibar")["results"]
     assert restored.wait(live.unfinished)["status"] == "cancelled"
     assert (live.workspace / "log").read_text() == "once"
+    (live.workspace / "log").unlink()  # So that the diff can come only from the backup.
+    assert "+once" in restored.get(f"/v1/runs/{live.unfinished}/diff")["diff"]
     assert use(restored, "vault.read", key="word") == SECRET
     assert use(restored, "sql.query", sql="SELECT text FROM notes") == [{"text": "kept"}]
     assert (restored.home / "apps" / APP / "files/deep/note.txt").read_text() == "kept too"
