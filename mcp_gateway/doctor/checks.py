@@ -25,6 +25,7 @@ from mcp_gateway.apps.relay import RelayedApp
 from mcp_gateway.apps.services import app_list, app_problems
 from mcp_gateway.doctor.finding import Finding
 from mcp_gateway.doctor.hosts import HostChecks
+from mcp_gateway.doctor.toolchains import toolchain_findings
 from mcp_gateway.hosts.saved import ENV_FILE
 from mcp_gateway.server.daemon import Daemon, Interrupted
 from runs.workspace import sandbox
@@ -36,7 +37,8 @@ DAEMON_SECONDS = 10
 async def findings() -> AsyncIterator[Finding]:
     daemon, its_model = await _daemon()
     yield await _model(its_model)
-    yield await _sandbox()
+    for finding in await _sandbox():
+        yield finding
     yield daemon
     for finding in _misspelt():
         yield finding
@@ -68,16 +70,17 @@ async def _model(of_daemon: str) -> Finding:
     return Finding("ok", "model", f"{model.name} answered in {time.monotonic() - began:.1f} s.")
 
 
-async def _sandbox() -> Finding:
+async def _sandbox() -> list[Finding]:
     (folder := home.path("doctor")).mkdir(exist_ok=True)
+    caller = owner().replace(workspace=str(folder))
     try:
-        done = await sandbox.git(owner().replace(workspace=str(folder)), "--version")
+        done = await sandbox.git(caller, "--version")
     except HarnessError as error:
-        return Finding("FAIL", "sandbox", error.message)
+        return [Finding("FAIL", "sandbox", error.message)]
     if not done.ok:
-        return Finding("FAIL", "sandbox", f"git does not run in it: {done.error} Check that git runs outside it.")
+        return [Finding("FAIL", "sandbox", f"git does not run in it: {done.error} Check that git runs outside it.")]
     here = sandbox.enforcement()
-    return Finding("warn" if here.gaps else "ok", "sandbox", here.summary)
+    return [Finding("warn" if here.gaps else "ok", "sandbox", here.summary), *await toolchain_findings(caller)]
 
 
 async def _daemon_list(things: str) -> list[Json]:

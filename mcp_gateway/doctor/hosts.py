@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from harness_site.db import db
 from harness_site.errors import HarnessError
 from mcp_gateway.doctor.finding import Finding
 from mcp_gateway.doctor.probe import entry_probe
-from mcp_gateway.hosts.entry import NAME, Entry, is_foreign
+from mcp_gateway.doctor.toolchains import finds_same_toolchains
+from mcp_gateway.hosts import wsl
+from mcp_gateway.hosts.entry import NAME, Entry, entry_inside_wsl, is_foreign
 from mcp_gateway.hosts.files import servers_read
-from mcp_gateway.hosts.saved import model_settings_unsaved, settings_saved
+from mcp_gateway.hosts.saved import model_settings_unsaved, settings_saved, toolchain_settings_unsaved
 from mcp_gateway.hosts.table import HOSTS, Host, Machine
 from runs.models import Leased, Schedule
 
@@ -40,34 +43,42 @@ class HostChecks:
         was_running = home.daemon_running()
         # A daemon would take up that work, and be stopped in the middle of it.
         self.may_start = bool(was_running) or not await db(_work_waits)
+        machines, found = [Machine()], []
         try:
-            found = [finding for host in HOSTS.values() for finding in await self._host(host)]
+            machines += filter(None, [await asyncio.to_thread(wsl.windows)])
+        except HarnessError as error:
+            found.append(Finding("warn", "Windows", error.message))
+        try:
+            for host, machine in product(HOSTS.values(), machines):
+                found += await self._host(host, machine)
         finally:
             if self.probes and not was_running and self.may_start:
                 await asyncio.to_thread(call_command, "stop", stdout=io.StringIO())
         if not found:
             return [Finding("warn", "hosts", f"None was found. Once one is installed: {home.command('init_hosts')}")]
-        unsaved = [*model_settings_unsaved(), *{"PATH"} - settings_saved().keys()]
+        unsaved = [*(model_settings_unsaved() | toolchain_settings_unsaved())]
+        if not (path := settings_saved().get("PATH")) or not finds_same_toolchains(path):
+            unsaved.append("PATH")
         if self.probes and unsaved:
             problem = f"A daemon that a host starts will lack this shell's {', '.join(unsaved)}."
             found.append(Finding("warn", "settings", f"{problem} At a terminal, run: {home.command('init_hosts')}"))
         return found
 
-    async def _host(self, host: Host) -> list[Finding]:
+    async def _host(self, host: Host, machine: Machine) -> list[Finding]:
         try:
-            entries = {path: servers_read(path=path, key=host.key).get(NAME) for path in host.files(Machine())}
+            entries = {path: servers_read(path=path, key=host.key).get(NAME) for path in host.files(machine)}
         except HarnessError as error:
             return [Finding("FAIL", host.title, error.message)]
-        return [await self._entry(host, path, written) for path, written in entries.items()]
+        return [await self._entry(host, machine, path, written) for path, written in entries.items()]
 
-    async def _entry(self, host: Host, path: Path, written: Any) -> Finding:
+    async def _entry(self, host: Host, machine: Machine, path: Path, written: Any) -> Finding:
         register = home.command("init_hosts", "--host", host.name)
         if written is None:
             return Finding("warn", host.title, f"Harness is not in {path}. To add it: {register}")
-        if is_foreign(written):
+        if is_foreign(written, machine.distribution):
             return Finding("warn", host.title, f'"{NAME}" in {path} is not our bridge. Rename it, then: {register}')
         try:
-            entry = msgspec.convert(written, Entry)
+            entry = entry_inside_wsl(msgspec.convert(written, Entry))
         except msgspec.ValidationError as error:
             return Finding("FAIL", host.title, f"The entry in {path} is wrong: {error}. To rewrite it: {register}")
         if written.get("enabled") is False or written.get("disabled") is True:

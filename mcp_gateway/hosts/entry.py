@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +23,8 @@ from mcp_gateway.hosts.files import config_bytes, config_parse, config_save, is_
 from mcp_gateway.hosts.table import SCRIPTS, Host
 
 NAME = "harness"
+WSL = "wsl.exe"
+_ENV = "/usr/bin/env"
 OUR_VARIABLES = frozenset({"HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_ADDR"})
 
 
@@ -36,8 +39,8 @@ class Change(NamedTuple):
     backup: Path | None = None
 
 
-def entry_wanted() -> Entry:
-    """It finds this home from any folder, with nothing in its environment."""
+def entry_wanted(distribution: str = "") -> Entry:
+    """It finds this home from any folder, with nothing in its environment. With `distribution`, from Windows too."""
     script, defaults = home.script("harness-mcp"), Config()
     command = [str(script)] if script.exists() else [sys.executable, "-P", "-m", "harness_site", "mcp_stdio"]
     settings = {
@@ -50,7 +53,21 @@ def entry_wanted() -> Entry:
     for value in (command[0], *variables.values()):
         if re.search(r"\$[\w{]", value):
             raise Invalid(f"Some hosts would read the $ in {value} as a variable. Use a folder without one.")
-    return Entry(command[0], [*command[1:], "--all", "--start"], variables)
+    command += ["--all", "--start"]
+    if distribution:
+        # Windows passes no variables on, and the host's folder there is no workspace.
+        where = ["--distribution", distribution, "--user", pwd.getpwuid(os.getuid()).pw_name, "--cd", "/"]
+        return Entry(WSL, [*where, "--exec", _ENV, *map("=".join, variables.items()), *command])
+    return Entry(command[0], command[1:], variables)
+
+
+def entry_inside_wsl(entry: Entry) -> Entry:
+    """What an entry that was written for Windows launches in WSL. Any other entry is returned as it is."""
+    if entry.command != WSL or _ENV not in entry.args[:-1]:
+        return entry
+    words = entry.args[entry.args.index(_ENV) + 1 :]
+    variables = dict(word.split("=", 1) for word in takewhile(re.compile(r"\w+=").match, words[:-1]))
+    return Entry(words[len(variables)], words[len(variables) + 1 :], variables)
 
 
 def _account_home() -> Path | None:
@@ -60,35 +77,38 @@ def _account_home() -> Path | None:
     return None
 
 
-def is_foreign(entry: Any) -> bool:
+def is_foreign(entry: Any, distribution: str = "") -> bool:
     """Another product is called Harness too. An entry that launches nothing is taken for an old one of ours."""
     if not isinstance(entry, dict):
         return False
     if not isinstance(command := entry.get("command"), str):
         return any(name.lower().endswith("url") for name in entry)
-    return not (Path(command).name in SCRIPTS or "mcp_stdio" in str(entry.get("args"))) and bool(shutil.which(command))
+    arguments = str(entry.get("args"))
+    is_ours = Path(command).name in SCRIPTS or "mcp_stdio" in arguments
+    if distribution:  # Whether a program exists on Windows cannot be told from here.
+        return not (is_ours or ("wsl" in command.lower() and any(f"/{name}" in arguments for name in SCRIPTS)))
+    return not is_ours and bool(shutil.which(command))
 
 
-def entry_register(*, host: Host, path: Path, dry_run: bool = False) -> Change:
+def entry_register(*, host: Host, path: Path, distribution: str = "", dry_run: bool = False) -> Change:
     file = _File(host, path)
-    if is_foreign(file.entry):
+    if is_foreign(file.entry, distribution):
         raise Conflict(f'{path} has a server named "{NAME}" that is not our bridge. Rename or remove that one first.')
-    merged = _merged(host, file.entry if isinstance(file.entry, dict) else {})
+    merged = _merged(host, file.entry if isinstance(file.entry, dict) else {}, entry_wanted(distribution))
     if merged == file.entry:
         return Change("none")
     return Change("update" if NAME in file.servers else "add", file.change(merged, dry_run=dry_run))
 
 
-def entry_unregister(*, host: Host, path: Path, dry_run: bool = False) -> Change:
+def entry_unregister(*, host: Host, path: Path, distribution: str = "", dry_run: bool = False) -> Change:
     file = _File(host, path)
-    if NAME not in file.servers or is_foreign(file.entry):
+    if NAME not in file.servers or is_foreign(file.entry, distribution):
         return Change("none")
     return Change("remove", file.change(None, dry_run=dry_run))
 
 
-def _merged(host: Host, old: Json) -> Json:
+def _merged(host: Host, old: Json, wanted: Entry) -> Json:
     """What the user has added to the entry stays, and so does the address that goes with a key of theirs."""
-    wanted = entry_wanted()
     variables = old["env"] if isinstance(old.get("env"), dict) else {}
     ours = OUR_VARIABLES - {"HARNESS_ADDR"} if "HARNESS_API_KEY" in variables else OUR_VARIABLES
     kind = {"type": "stdio"} if host.typed else {}

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 from collections.abc import Mapping
 
 from dotenv import dotenv_values
@@ -13,10 +12,9 @@ from harness_site import home
 from harness_site.config import ENV_FILES, config
 from harness_site.errors import HarnessError
 from mcp_gateway.hosts.files import config_bytes, config_save, newline_of
-from runs.workspace.sandbox.environment import CERTIFICATES
+from runs.workspace.sandbox.environment import CERTIFICATES, PROXIES, toolchain_variables, without_login
 
 ENV_FILE = config.home / ".env"
-PROXIES = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)
 
 
 def settings_saved() -> dict[str, str]:
@@ -51,6 +49,17 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys(filter(os.path.isabs, folders)))
 
 
+def toolchain_settings_unsaved() -> dict[str, str]:
+    """What makes this shell's tools behave as they do, and a host's daemon would lack. None of it is secret."""
+    saved, unsaved = settings_saved(), {}
+    for name, value in toolchain_variables().items():
+        plain = without_login(name, value)
+        # A proxy is of no use without its login, so that one is saved only if the user agrees.
+        if value and saved.get(name) not in (value, plain) and (plain == value or not PROXIES.fullmatch(name)):
+            unsaved[name] = plain
+    return unsaved
+
+
 def model_settings_unsaved() -> dict[str, str]:
     """What this shell needs to reach its model, and a host's daemon would lack. A key never goes without its URL."""
     try:
@@ -58,10 +67,12 @@ def model_settings_unsaved() -> dict[str, str]:
     except HarnessError:
         return {}
     names = [endpoint.key_variable, endpoint.url_variable, "HARNESS_MODEL", "HARNESS_PROVIDER", "HARNESS_FAKE_TURNS"]
+    names.append("HARNESS_CONTEXT_WINDOW")
     saved = settings_saved()
 
     def unsaved(names: list[str]) -> dict[str, str]:
         return {name: value for name in names if (value := os.environ.get(name)) and value != saved.get(name)}
 
     network = [name for name in os.environ if PROXIES.fullmatch(name) or CERTIFICATES.fullmatch(name)]
-    return unsaved(names + network) if unsaved(names) else {}
+    logins = [name for name in network if without_login(name, os.environ[name]) != os.environ[name]]
+    return unsaved(names + network) if unsaved(names + logins) else {}

@@ -17,6 +17,8 @@ SCRIPTS = frozenset({"harness-mcp", "webharness-mcp", "harnessd"})
 class Machine:
     platform: str = sys.platform
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    distribution: str = ""
+    """Set for Windows as seen from WSL: the one in which Harness runs."""
 
     def folder(self, variable: str, default: Path) -> Path:
         return Path(self.environ.get(variable) or default).expanduser().absolute()
@@ -48,6 +50,11 @@ class Host:
     """Its command, if that being on `PATH` shows that it is installed."""
     typed: bool = False
     """Whether an entry says `"type": "stdio"`."""
+
+    @property
+    def is_in_terminal(self) -> bool:
+        """From WSL, such a host is taken to be in WSL too, and any other on Windows."""
+        return self.name in ("claude-code", "gemini-cli", "codex")
 
     def files(self, machine: Machine) -> list[Path]:
         """The config files of the editions that are installed, whether or not they exist yet."""

@@ -13,12 +13,24 @@ from harness_site.auth.login import login_link_create
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError
-from mcp_gateway.hosts.entry import NAME, entry_register, entry_unregister, entry_wanted
-from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, search_path, settings_save, settings_saved
+from mcp_gateway.hosts import wsl
+from mcp_gateway.hosts.entry import NAME, Entry, entry_register, entry_unregister, entry_wanted
+from mcp_gateway.hosts.saved import (
+    ENV_FILE,
+    model_settings_unsaved,
+    search_path,
+    settings_save,
+    settings_saved,
+    toolchain_settings_unsaved,
+)
 from mcp_gateway.hosts.table import HOSTS, Host, Machine
 from mcp_gateway.server.daemon import Daemon
 
 DONE = {"add": "added to", "update": "updated in", "remove": "removed from"}
+
+
+def _as_json(entry: Entry) -> str:
+    return msgspec.json.format(msgspec.json.encode(entry), indent=0).decode()
 
 
 class Command(HarnessCommand):
@@ -38,7 +50,12 @@ class Command(HarnessCommand):
 
     def handle(self, *, dry_run: bool, remove: bool, host: list[str] | None, **options: Any) -> None:
         self.dry_run, self.remove = dry_run, remove
-        entry = "" if remove else msgspec.json.format(msgspec.json.encode(entry_wanted()), indent=0).decode()
+        entry = "" if remove else _as_json(entry_wanted())
+        self.machines = [Machine()]
+        try:
+            self.machines += filter(None, [wsl.windows()])
+        except HarnessError as error:
+            self.stdout.write(error.message)
         outcomes = {HOSTS[name]: self._edit(HOSTS[name], named=bool(host)) for name in dict.fromkeys(host or HOSTS)}
         is_failure = any("failed" in kinds for kinds in outcomes.values())
 
@@ -46,6 +63,8 @@ class Command(HarnessCommand):
             self.stdout.write(f"Not found: {', '.join(missing)}.")
         if entry and (dry_run or is_failure or not any(outcomes.values())):
             self.stdout.write(f'\nThe entry, to add to any host by hand: "{NAME}": {entry}')
+            for windows in self.machines[1:]:
+                self.stdout.write(f'To a host on Windows: "{NAME}": {_as_json(entry_wanted(windows.distribution))}')
         if not dry_run and (changed := [each for each, kinds in outcomes.items() if kinds & DONE.keys()]):
             self.stdout.write("\nFor this to take effect:")
             self.stdout.write("\n".join(f"  {each.title}: {each.restart}." for each in changed))
@@ -63,15 +82,16 @@ class Command(HarnessCommand):
             kinds.add(kind)
 
         try:
-            files = host.files(Machine())
+            files = {path: machine for machine in self.machines for path in host.files(machine)}
             if named and not files:
-                files = host.places(Machine())[:1]
+                machine = self.machines[0 if host.is_in_terminal else -1]
+                files = {host.places(machine)[0]: machine}
         except HarnessError as error:
             report("failed", f"FAILED: {error.message}")
             return kinds
-        for path in files:
+        for path, machine in files.items():
             try:
-                kind, backup = edit(host=host, path=path, dry_run=self.dry_run)
+                kind, backup = edit(host=host, path=path, distribution=machine.distribution, dry_run=self.dry_run)
             except HarnessError as error:
                 report("failed", f"FAILED: {error.message}")
                 continue
@@ -84,12 +104,14 @@ class Command(HarnessCommand):
         if config.host not in LOOPBACK_HOSTS:
             self.stdout.write(f"\nHosts start no daemon for {config.url}. They need one that runs, and its key.")
             return
-        before, path = settings_saved(), search_path()
-        if path != before.get("PATH"):
+        before, values = settings_saved(), toolchain_settings_unsaved()
+        if (path := search_path()) != before.get("PATH"):
+            values = {"PATH": path} | values
+        if values:
             if not self.dry_run:
-                settings_save(values={"PATH": path})
+                settings_save(values=values)
             verb = "Would save" if self.dry_run else "Saved"
-            self.stdout.write(f"\n{verb} this shell's PATH in {ENV_FILE}, so that runs find your tools.")
+            self.stdout.write(f"\n{verb} this shell's {', '.join(values)} in {ENV_FILE}, so that runs have your tools.")
         if self.dry_run:
             return
         # Many hosts pass none of it on. XAUTHORITY is left out, since it often names a new file at each login.

@@ -179,6 +179,8 @@ def _links_in(folder: str) -> list[str]:
 def _beside_bin(prefix: str) -> Iterator[str]:
     """What the programs in a `bin` folder need. Not all that is there, which may be a project of the user's."""
     yield from (f"{prefix}/{name}" for name in ("bin", *_BESIDE_BIN))
+    if os.path.isdir(f"{prefix}/conda-meta"):
+        yield prefix
     for program, names in _BESIDE_PROGRAM.items():
         if os.path.exists(path := f"{prefix}/bin/{program}") and not os.path.islink(path):
             yield from (found for name in names.split() for found in glob.glob(f"{glob.escape(prefix)}/{name}"))

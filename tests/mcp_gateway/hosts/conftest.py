@@ -5,6 +5,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from mcp_gateway.hosts.saved import ENV_FILE
+from runs.workspace.sandbox.environment import toolchain_variables
 
 
 @pytest.fixture
@@ -13,6 +14,8 @@ def user(tmp_path, monkeypatch):
     (folder := tmp_path / "user").mkdir()
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    for name in toolchain_variables():
+        monkeypatch.delenv(name)
     yield folder
     ENV_FILE.unlink(missing_ok=True)
 

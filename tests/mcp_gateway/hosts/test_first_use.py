@@ -45,7 +45,10 @@ class Laptop(Daemon):
         variables |= EMBEDDED
         super().__init__(root, HARNESS_HOME=None, WEBHARNESS_HOME=None, HARNESS_WORKSPACE=None, **variables)
         self.tools = self.user_home / "tools/bin"
-        self.env["PATH"] = f"{self.tools}{os.pathsep}{Path(shutil.which('git')).parent}{os.pathsep}{os.defpath}"
+        self.tools.mkdir(parents=True)
+        for name in ("git", "sh"):  # The doctor would try each toolchain in the system's folders.
+            (self.tools / name).symlink_to(shutil.which(name))
+        self.env["PATH"] = str(self.tools)
         self.cursor = write(self.user_home / ".cursor/mcp.json", "")
         self.codex = write(self.user_home / ".codex/config.toml", "")
 
@@ -89,7 +92,10 @@ def installer_at_terminal(laptop):
 async def test_the_entry_works_from_the_root_folder_with_an_empty_environment(laptop, model):
     modules = node_modules()
     laptop.env["PATH"] += f"{os.pathsep}{Path(shutil.which('npm', path=os.environ['PATH'])).parent}"
-    laptop.program("only-on-my-path", "#!/bin/sh\necho 3 tests passed\n")
+    laptop.env["PATH"] += f"{os.pathsep}{os.defpath}"
+    laptop.program("only-on-my-path", '#!/bin/sh\necho $(cat "$PYENV_ROOT/count") tests passed $PIP_INDEX_URL\n')
+    pyenv = write(laptop.user_home / "pythons/count", "3").parent
+    laptop.env |= {"PYENV_ROOT": str(pyenv), "PIP_INDEX_URL": "https://me:hush@index.example"}
     (laptop.tools / "node").symlink_to(node())
     project, notes = laptop.user_home / "harness-workspace/shop", laptop.user_home / "notes"
     write(project / "package.json", json.dumps({"scripts": {"test": "only-on-my-path"}}))
@@ -110,7 +116,8 @@ async def test_the_entry_works_from_the_root_folder_with_an_empty_environment(la
         started = await host.call("start_run", prompt=script.prompt, workspace=str(project))
         ended = await host.call("wait_for_run", run_id=started["run_id"])
         assert (ended["status"], ended["output"]) == ("completed", "They pass.")
-        assert "3 tests passed" in script.requests[-1].results[-1]
+        assert "3 tests passed https://index.example" in script.requests[-1].results[-1]
+        assert "hush" not in (laptop.home / ".env").read_text()
         assert (await host.call("wh_call", tool="notes.home"))["value"] == str(laptop.user_home)
 
 
@@ -145,6 +152,10 @@ def test_at_a_terminal_a_typed_key_is_saved_unseen_and_no_means_no(laptop):
 def test_the_doctor_finds_a_good_setup_well_and_leaves_no_daemon(laptop, model):
     laptop.save(OPENAI_BASE_URL=model.url, HARNESS_MCP_SERVERS=json.dumps([stdio("notes")]))
     laptop.harness("init_hosts")
+    laptop.program("cargo", "#!/bin/sh\necho cargo 1\n")
+    laptop.program("python3", '#!/bin/sh\necho Python "${OWN_CHOICE:-2}"\n')
+    laptop.program("mvn", f"#!/bin/sh\n. {write(laptop.user_home / 'maven/start', 'echo Maven 3')}\n")
+    laptop.env |= {"OWN_CHOICE": "3", "COREPACK_ENABLE_STRICT": "0"}
     connections = model.connections
 
     code, lines = laptop.doctor()
@@ -152,6 +163,10 @@ def test_the_doctor_finds_a_good_setup_well_and_leaves_no_daemon(laptop, model):
     assert code == 0, lines
     assert {lines[subject][0] for subject in ("model", "daemon", "Cursor", "Codex CLI", "notes")} == {"ok"}
     assert model.connections > connections
+    assert lines["toolchains"] == ("ok", "These start in the sandbox: cargo.")
+    assert '"Python 3" in this shell, and "Python 2" in the sandbox' in lines["python3"][1]
+    assert "works in this shell, and fails in the sandbox" in lines["mvn"][1]
+    assert "lack this shell's COREPACK_ENABLE_STRICT." in lines["settings"][1]
     assert f"{laptop.cursor} launches" in lines["Cursor"][1]
     assert (laptop.home / "daemon.log").exists()
     assert not laptop.processes()

@@ -84,8 +84,8 @@ def test_the_interpreter_environment_and_packages_are_found_and_a_projects_folde
     venv.create(tmp_path / "env", symlinks=True)
     (tmp_path / "current").symlink_to("env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    write(tmp_path, {"plugin/own_plugin.py": "", "shop/yaml.py": "raise SystemExit(3)", "shop/copy.py": ""})
-    os.link(tmp_path / "shop/copy.py", packages / "linked.py")
+    write(tmp_path, {"plugin/own_plugin.py": "", "shop/yaml.py": "raise SystemExit(3)", "shop/twin.py": ""})
+    os.link(tmp_path / "shop/twin.py", packages / "linked.py")
     write(packages, {"rest.pth": "\n".join([str(CHECKOUT), *sys.path])})
     program = f"""import linked, own_plugin, runs.workspace.own_code as own
 own.import_nothing_from({str(tmp_path)!r}); own.unshare_own_files(); import yaml
