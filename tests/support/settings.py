@@ -19,7 +19,7 @@ for name in ("DATABASE_URL", "REDIS_URL", "DISPLAY", "WAYLAND_DISPLAY", "DBUS_SE
     os.environ.pop(name, None)
 # These would lead the installer out of that home, to the real hosts' configs.
 for name in list(os.environ):
-    if name.startswith(("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "VSCODE_", "FLATPAK_")):
+    if name.startswith(("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "VSCODE_", "FLATPAK_", "WSL_")):
         del os.environ[name]
 # The tests start many processes, each of which would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
