@@ -18,6 +18,7 @@ from runs.toolkit.tool import Tool
 from runs.workspace import overview, skills
 from runs.workspace.instructions import PERSONAL_NAMES, Instructions
 from runs.workspace.secrets import masker_for
+from runs.workspace.worktrees import branch_of
 
 ENVIRONMENT, FILES, INSTRUCTIONS, SKILLS = HEADINGS = ("Environment", "Files", "Instructions", "Skills")
 
@@ -43,8 +44,8 @@ NETWORK = {
 }
 
 CLONE = """\
-The workspace is a clone of the user's repository, on the branch that they will receive. Stay on it. What you leave is \
-committed for you; do not push. `git fetch` gives their current branches as origin/NAME."""
+The workspace is a clone of the user's repository, whose branches `git fetch` gives as origin/NAME. Stay on this \
+branch. What you leave is committed for you; do not push."""
 
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "minLength", "maxLength", "minItems", "maxItems", "pattern"}
 
@@ -73,6 +74,7 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
     def read() -> tuple[dict[str, str], bool]:
         project = overview.project_folders(caller.workspace)
         found = {
+            ENVIRONMENT: "\n".join(filter(None, _environment(run))),
             FILES: overview.folder_map(caller.workspace) if with_files else "",
             INSTRUCTIONS: _instructions(caller, project, problems),
             SKILLS: _skills(caller, project, problems),
@@ -85,7 +87,7 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
         sections[FILES] = tracked or sections[FILES]
     elif is_repository:
         state = await overview.git_state(caller)
-    sections[ENVIRONMENT] = "\n".join(filter(None, [*_environment(run), state]))
+    sections[ENVIRONMENT] = f"{sections[ENVIRONMENT]}\n{state}".rstrip()
     return dict(zip(sections, await texts_deliver(caller, sections.values(), problems), strict=True))
 
 
@@ -105,6 +107,7 @@ def _environment(run: Run) -> list[str]:
         NETWORK.get(caller.permissions.network, ""),
         "Nobody is there to answer questions or approve calls." if caller.unattended else "",
         CLONE if caller.origin else "",
+        f"The user gets the work as the branch {branch}." if (branch := branch_of(run)) else "",
         f"Already run in it: {setup}" if caller.origin and setup else "",
         f"When you finish, Harness runs this check, and the task is done only if it passes: {check}" if check else "",
     ]
@@ -129,7 +132,3 @@ def _skills(caller: Caller, project: list[Path], problems: list[str]) -> str:
         return ""
     listed = skills.skill_list(project, problems)
     return listed and f"When one covers the task, load it with the skill tool first:\n{listed}"
-
-
-def system_prompt(run: Run) -> str:
-    return "\n\n".join(filter(None, [GUIDE, *_environment(run), run.request.system_prompt]))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from harness_site.errors import HarnessError, Invalid
+from harness_site.errors import Conflict, HarnessError, Invalid
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Call, Tier
 from runs.workspace import paths, textfile
@@ -16,7 +16,7 @@ from runs.workspace.changes import capture
 from runs.workspace.patch.apply import Change, apply
 from runs.workspace.patch.parse import parse
 from runs.workspace.secrets import MASK_START, Masker, masker_for
-from runs.workspace.seen import Seen, version_of
+from runs.workspace.seen import Seen, background_changes_note, version_of
 from runs.workspace.syntax import syntax_note
 
 MAX_SYNTAX_NOTES = 10
@@ -29,14 +29,20 @@ async def _change(call: Call, names: list[str], work: Work, *, replaced: list[st
     """Of the files in `replaced` nothing is kept. `text` is all that the model has sent, to match or to write."""
     masker = await masker_for(call.caller) if MASK_START in text else Masker()
     root, seen = paths.Root.of(call.caller), call.session.state(Seen)
+    files = await asyncio.to_thread(lambda: {name: root.resolve(name, write=True) for name in names})
+    await background_changes_note(call, files.values())
 
     def locked() -> str:
         with paths.changing():
-            for path in (root.resolve(name, write=True) for name in replaced):
-                seen.require_current(path, root.show(path))
-            # Changing one part of a file does not show the model what someone else did to another.
-            outdated = set(filter(seen.is_outdated, (root.resolve(name, write=True) for name in names)))
+            outdated = seen.outdated(files.values())
+            if lost := [files[name] for name in replaced if files[name] in outdated]:
+                raise Conflict(
+                    f"{root.show(lost[0])} has changed since you saw it, and this could lose someone's work. "
+                    "Read it again, and keep their changes.",
+                    code="changed_since_read",
+                )
             report, changes = work(root, masker)
+            # Changing one part of a file does not show the model what someone else did to another.
             seen.note({path: version_of(path) for path, _, _ in changes if path not in outdated})
         notes = filter(None, (syntax_note(path, root.show(path), old, new) for path, old, new in changes))
         return report + "".join(itertools.islice(notes, MAX_SYNTAX_NOTES))

@@ -1,19 +1,22 @@
 """Which version of each file a model knows, so that it does not overwrite what someone else has written since."""
 
 import asyncio
-import hashlib
 import os
 import stat
 import threading
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from harness_site.errors import Conflict, HarnessError
+from harness_site.db import db
+from harness_site.errors import HarnessError
+from runs.models import FileChange
 from runs.toolkit.tool import Call, Tool
 from runs.workspace import mentions, paths, textfile
+from runs.workspace.changes.capture import may_have_written
+from runs.workspace.sandbox.keeper.contents import digest_of
 
-MAX_FILES = 1000
+MAX_FILES = 500
 
 
 def _stamp(path: Path | str) -> str:
@@ -28,8 +31,7 @@ def version_of(path: Path) -> str:
     """Its stamp, then a digest: a file that is saved again unchanged is still known. Empty if there is no file."""
     if stamp := _stamp(path):
         with suppress(HarnessError):
-            data = paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES)
-            return f"{stamp} {hashlib.sha256(data).hexdigest()[:16]}"
+            return f"{stamp} {digest_of(paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES))}"
     return stamp
 
 
@@ -51,40 +53,63 @@ class Seen:
             kept = [item for item in self.versions.items() if item[0] not in new]
             self.versions = dict([*kept, *new.items()][-MAX_FILES:])
 
-    def is_outdated(self, path: Path) -> bool:
-        """A file that the model has never looked at is not: it has chosen to replace whatever is there."""
-        if (known := self.versions.get(str(path))) is None:
-            return False
-        return _content(version_of(path)) not in ("", _content(known))
+    def outdated(self, files: Iterable[Path]) -> dict[Path, str]:
+        """With their new versions. A file that the model never looked at is not: it replaces whatever is there."""
+        now = {path: version_of(path) for path in files if str(path) in self.versions}
+        return {path: new for path, new in now.items() if _content(new) not in ("", self.content_of(path))}
 
-    def require_current(self, path: Path, name: str) -> None:
-        if self.is_outdated(path):
-            raise Conflict(
-                f"Someone else has changed {name} since you saw it, and this would lose their work. "
-                "Read it again, and keep their changes.",
-                code="changed_since_read",
-            )
+    def content_of(self, path: Path) -> str:
+        return _content(self.versions.get(str(path), ""))
 
-    def before_command(self) -> dict[Path, str]:
+    def current(self) -> dict[Path, str]:
         """The stamps of the files that the model knows as they are."""
         stamps = {Path(name): (_stamp(name), version) for name, version in self.versions.items()}
-        moved = [path for path, (stamp, version) in stamps.items() if stamp != version.partition(" ")[0]]
-        outdated = set(filter(self.is_outdated, moved))
+        outdated = self.outdated(
+            path for path, (stamp, version) in stamps.items() if stamp != version.partition(" ")[0]
+        )
         return {path: stamp for path, (stamp, _) in stamps.items() if path not in outdated}
 
-    def after_command(self, before: dict[Path, str], named: Iterable[Path]) -> None:
-        changed = [path for path, stamp in before.items() if _stamp(path) != stamp]
-        shown = [path for path in named if str(path) not in self.versions and _stamp(path)]
-        self.note({path: version_of(path) for path in (*changed, *shown)})
+
+def _recorded(run_id: str, files: Collection[Path]) -> dict[Path, tuple[str, str]]:
+    """The digests before and after the run's latest unbroken series of changes to each file. ORM code."""
+    rows = FileChange.objects.filter(run_id=run_id, path__in=list(map(str, files))).order_by("updated_at", "id")
+    return {
+        Path(path): (before.digest if before else "", after.digest if after else "")
+        for path, before, after in rows.values_list("path", "before", "after")
+    }
+
+
+async def background_changes_note(call: Call, files: Collection[Path]) -> None:
+    """Count as known what the run's own shells have made of these files between its calls."""
+    seen = call.session.state(Seen)
+    if call.caller.run_id and (outdated := await asyncio.to_thread(seen.outdated, files)):
+        recorded = await db(_recorded, call.caller.run_id, outdated)
+        seen.note(
+            {
+                path: new
+                for path, new in outdated.items()
+                if recorded.get(path) == (seen.content_of(path), _content(new))
+            }
+        )
 
 
 @asynccontextmanager
 async def around_command(call: Call, tool: Tool, args: object) -> AsyncIterator[None]:
-    """Surrounds each call. If it runs a command, the model knows what that changes, and the files that it names."""
+    """Surrounds each call and its record. The model knows what its command changes, and the files that it names.
+
+    Where there is no record of its writes, all that changes while a command runs counts as the command's.
+    """
     if not (tool.workspace and (command := getattr(args, "command", ""))):
         yield
         return
-    seen, workspace = call.session.state(Seen), Path(call.caller.workspace)
-    before = await asyncio.to_thread(seen.before_command) if seen.versions else {}
+    seen = call.session.state(Seen)
+    stamps = await asyncio.to_thread(seen.current) if seen.versions else {}
     yield
-    await asyncio.to_thread(lambda: seen.after_command(before, mentions.in_command(workspace, command)))
+
+    def look() -> None:
+        changed = [path for path, stamp in stamps.items() if _stamp(path) != stamp and may_have_written(call, path)]
+        named = mentions.in_command(Path(call.caller.workspace), command)
+        shown = [path for path in named if str(path) not in seen.versions and _stamp(path)]
+        seen.note({path: version_of(path) for path in (*changed, *shown)})
+
+    await asyncio.to_thread(look)

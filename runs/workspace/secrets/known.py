@@ -53,8 +53,8 @@ class _Known:
             real, readable = Path(os.path.realpath(file)), (Path(self.top), *extras.read_paths, *extras.write_paths)
             if caller.permissions.sandbox != "workspace" or any(map(real.is_relative_to, readable)):
                 with suppress(HarnessError):
-                    text = textfile.as_saved(paths.read_bytes(real, max_bytes=MAX_FILE_BYTES))
-                    if (secrets := list(secrets_in_file(os.path.basename(file), text))) != self._in_file.get(file, []):
+                    secrets = _secrets_in(os.path.basename(file), paths.read_bytes(real, max_bytes=MAX_FILE_BYTES))
+                    if secrets != self._in_file.get(file, []):
                         found[file] = secrets
         return stamps, found
 
@@ -63,6 +63,13 @@ class _Known:
             self._secrets |= new
             self.masker = Masker(self._secrets)
             logs.conceal(*(secret.value for secret in new if not secret.is_common))
+
+
+def _secrets_in(name: str, data: bytes) -> list[Secret]:
+    found = list(secrets_in_file(name, textfile.as_saved(data.replace(b"\0", b"")).lstrip("\ufffd")))
+    # PowerShell writes UTF-16. A command that prints such a file shows a mark for the NUL after each letter.
+    spaced = [each._replace(value="\ufffd".join(each.value)) for each in found if textfile.is_binary(data)]
+    return found + spaced
 
 
 async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[str]:

@@ -8,6 +8,8 @@ import functools
 import importlib
 import json
 import re
+import shutil
+import subprocess
 import sys
 import tomllib
 from collections.abc import Callable
@@ -37,6 +39,19 @@ _WITHOUT_COMMENTS = re.compile(r"(package|composer)(-lock)?\.json")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
+# What the grammars lack, and something of the same shape that they know.
+_TYPESCRIPT_GAPS = (
+    ("&", "|"),  # In JSX they take it only as the start of an entity.
+    (r"([<,]\s*|\n\s*)(?:in out|in|out) (?=[A-Z])", r"\1"),
+    (r"""\bimport\(["'][^"'\n]*["']\)""", "imported"),
+    (r"\bexport type \*", "export *"),
+    (r"\bexport default function\s?(?=[(<])", "export default function f"),
+)
+_C_NOT_CODE = re.compile(
+    r"""R"(\w*)\(.*?\)\1"|"(?:[^"\\\n]|\\.)*+"|(?<!\d)'(?:[^'\\\n]|\\.){1,8}'|//[^\n]*|/\*.*?\*/"""
+    r"|^[ \t]*#[ \t]*if 0\b.*?^[ \t]*#[ \t]*e[^\n]*|^[ \t]*#(?:/\*.*?\*/|\\\n|[^\n])*+",
+    re.DOTALL | re.MULTILINE,
+)
 _TEMPLATE = re.compile(r"\{%[-+]?\s*\w|<%[=-]?\s|<%=|(?<![$=])\{\{[-~]?\s*[.\w$#/>][^{}\n]*\}\}")
 _PLACEHOLDER = re.compile(r"""(?<![\w"'`])(\$\{\w+[^}]*\}|@\w+@)(?!["'`])""")
 
@@ -122,32 +137,78 @@ def _by_grammar(grammars: tuple[str, ...], _path: PurePath, text: str) -> Proble
     return problems[0]
 
 
+def _typescript(grammars: tuple[str, ...], path: PurePath, text: str) -> Problem | None:
+    if "@flow" in text[:2000]:
+        return None
+    for pattern, stand_in in _TYPESCRIPT_GAPS:
+        text = re.sub(pattern, stand_in, text)
+    return _by_grammar(grammars, path, text)
+
+
+def _c(path: PurePath, text: str) -> Problem | None:
+    """A macro can stand for anything, so near one the grammar is wrong about half of all files. Brackets still pair."""
+    code = _C_NOT_CODE.sub(lambda found: "0" * (found[0][0] in "R\"'") + "\n" * found[0].count("\n"), text)
+    if problem := _unpaired(code):
+        return None if re.search(r"(?m)^\s*#\s*el", text) else problem  # Each branch may open the same bracket.
+    problem = _by_grammar(("c", "cpp") if path.suffix == ".c" else ("cpp", "c"), path, code)
+    if not problem or problem.message != "missing ;":
+        return None
+    near = "\n".join(text.split("\n")[max(problem.line - 2, 0) : problem.line + 1])
+    is_statement = re.match(
+        r"\s+.*(=|\breturn\b|^\s+[a-z][\w.>:-]*\().*[^;{},\s]\s*$", code.split("\n")[problem.line - 1]
+    )
+    return problem if is_statement and not re.search(r"\b[A-Z_]{2}\w*\s*\(|\b__|#", near) else None
+
+
+def _unpaired(code: str) -> Problem | None:
+    opened: list[tuple[str, int]] = []
+    for number, line in enumerate(code.split("\n"), 1):
+        for bracket in re.findall(r"[][(){}]", line):
+            if bracket in "([{":
+                opened.append((bracket, number))
+            elif not opened or opened[-1][0] + bracket not in ("()", "[]", "{}"):
+                return Problem(
+                    number,
+                    f"{bracket} closes nothing"
+                    if not opened
+                    else f"{bracket} does not close the {opened[-1][0]} of line {opened[-1][1]}",
+                )
+            else:
+                opened.pop()
+    return Problem(opened[-1][1], f"{opened[-1][0]} is never closed") if opened else None
+
+
+def _shell(_path: PurePath, text: str) -> Problem | None:
+    """With -n, bash only parses."""
+    if not (bash := shutil.which("bash")) or not re.match(r"(?!#!)|#!.*\b(ba|da)?sh\b", text):
+        return None
+    done = subprocess.run([bash, "-O", "extglob", "-n"], input=text.encode(), capture_output=True, env={}, timeout=5)
+    found = re.search(r"line (\d+): (?!warning)(?:syntax error:? )?(.*)", done.stderr.decode(errors="replace"))
+    return Problem(int(found[1]), found[2]) if done.returncode and found else None
+
+
 def _grammars(*names: str) -> Check:
     return functools.partial(_by_grammar, names)
 
 
-CHECKS: dict[str, Check] = {
-    f".{suffix}": check
-    for suffixes, check in {
-        "py pyi": _python,
-        "json jsonc": _json,
-        "yaml yml": _yaml,
-        "toml": _toml,
-        "js mjs cjs jsx": _grammars("javascript", "typescript.tsx"),
-        "ts mts cts": _grammars("typescript.typescript"),
-        "tsx": _grammars("typescript.tsx"),
-        "go": _grammars("go"),
-        "rs": _grammars("rust"),
-        "java": _grammars("java"),
-        "cs": _grammars("c_sharp"),
-        "rb": _grammars("ruby"),
-        "php": _grammars("php.php"),
-        "sh bash": _grammars("bash"),
-        "c": _grammars("c"),
-        "h cc cpp cxx hh hpp": _grammars("cpp", "c"),
-    }.items()
-    for suffix in suffixes.split()
+_BY_SUFFIXES: dict[str, Check] = {
+    "py pyi": _python,
+    "json jsonc": _json,
+    "yaml yml": _yaml,
+    "toml": _toml,
+    "js mjs cjs jsx": functools.partial(_typescript, ("javascript", "typescript.tsx")),
+    "ts mts cts": functools.partial(_typescript, ("typescript.typescript",)),
+    "tsx": functools.partial(_typescript, ("typescript.tsx",)),
+    "go": _grammars("go"),
+    "rs": _grammars("rust"),
+    "java": _grammars("java"),
+    "cs": _grammars("c_sharp"),
+    "rb": _grammars("ruby"),
+    "php": _grammars("php.php"),
+    "sh bash": _shell,
+    "c h cc cpp cxx hh hpp": _c,
 }
+CHECKS = {f".{suffix}": check for suffixes, check in _BY_SUFFIXES.items() for suffix in suffixes.split()}
 
 
 def problem_made(path: PurePath, old: str, new: str) -> Problem | None:

@@ -145,3 +145,24 @@ async def test_history_is_searched_by_message_and_content_and_blame_says_why(age
     assert "First" not in blame
     with pytest.raises(Invalid, match="has only 2 lines"):
         await agent.use("git_blame_context", path="a.py", start_line=9)
+
+
+async def test_grep_finds_source_that_holds_a_nul_and_names_what_it_skipped(agent, workspace):
+    source = 'END = "\0"\ndef parse(): pass\n'
+    write(workspace, {"a.py": source, "image": b"\0pixel", ".gitignore": "real", "real/b.py": "linked\n"})
+    write(workspace, {"wide.txt": "wide".encode("utf-16")})
+    (workspace / "link").symlink_to("real")
+
+    for arguments in ({}, {"path": "a.py"}, {"glob": "*.py"}):
+        assert await agent.text("grep", pattern="def", **arguments) == "a.py:2:def parse(): pass"
+    assert await agent.text("grep", pattern="def", files_only=True) == "a.py"
+    assert "were left out: image." in await agent.text("grep", pattern="pixel")
+    assert "Links were not followed: link." in await agent.text("grep", pattern="linked", glob="link/**")
+    assert await agent.text("grep", pattern="linked", path="link", include_ignored=True) == "real/b.py:1:linked"
+    assert "UTF-16" in await agent.text("grep", pattern="wide", path="wide.txt")
+
+
+async def test_grep_with_context_names_each_file_once(agent, workspace):
+    write(workspace, {"a": "hit\n2\n3\n4\nhit\n", "b": "1\nhit\n"})
+
+    assert await agent.text("grep", pattern="hit", context=1) == "a\n1:hit\n2-2\n--\n4-4\n5:hit\nb\n1-1\n2:hit"
