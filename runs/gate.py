@@ -40,7 +40,7 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
-        async with capture.around(call, tool, args), around_command(call, tool, args):
+        async with around_command(call, tool, args), capture.around(call, tool, args):
             await call.session.starting(call, tool)
             result = await handle_masked(call, tool, args)
     except (HarnessError, ConsentNeeded, *OUTAGE):
