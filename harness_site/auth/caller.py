@@ -23,18 +23,25 @@ class Scope(StrEnum):
 TOKEN_SCOPES = frozenset({Scope.RUNS_READ, Scope.RUNS_WRITE, Scope.TOOLS_CALL})
 
 
+NETWORKS = ("deny", "ask", "allow")
+"""From the strictest."""
+
+
 class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sandbox: Literal["workspace", "local", "unrestricted"] = "workspace"
     approval: Literal["none", "destructive", "all"] = "none"
-    network: Literal["allow", "deny"] = "allow"
+    network: Literal["ask", "allow", "deny"] = "allow"
 
     def within(self, limit: "Permissions") -> "Permissions":
         """The stricter of the two on each count."""
         return Permissions(
             sandbox=min(self.sandbox, limit.sandbox, key=("workspace", "local", "unrestricted").index),
             approval=min(self.approval, limit.approval, key=("all", "destructive", "none").index),
-            network=min(self.network, limit.network, key=("deny", "allow").index),
+            network=min(self.network, limit.network, key=NETWORKS.index),
         )
+
+    def has_more_network_than(self, network: str) -> bool:
+        return NETWORKS.index(self.network) > NETWORKS.index(network)
 
 
 class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True):

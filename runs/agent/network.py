@@ -1,0 +1,18 @@
+"""Make the network ready for a run that starts or is taken up again."""
+
+from harness_site.db import db
+from runs.agent.calls import calls_open
+from runs.agent.session import RunSession
+from runs.toolkit.tool import Call
+from runs.workspace.sandbox.network.asking import network_obtain, questions_drop
+
+
+async def network_prepare(session: RunSession) -> None:
+    run, wanted = session.run, session.run.request.permissions
+    if session.lease.epoch > 1:
+        repeated = {call.id for call in calls_open(session.history)} - run.progress.begun
+        await db(questions_drop, run.id, repeated_calls=repeated)
+    # What a run starts has been narrowed to that run's network, and stays so.
+    if wanted and len(run.caller.lineage) == 1 and wanted.has_more_network_than(run.caller.permissions.network):
+        run.caller = await network_obtain(Call(run.caller, session, "network"), wanted)
+        session.journal.changed("caller")

@@ -1,0 +1,165 @@
+"""Ask the user's package tools which indexes they use. Only they know their settings and their built-in default."""
+
+import ensurepip
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from os.path import expanduser, realpath
+from pathlib import Path
+
+from runs.workspace.sandbox.machine import is_under
+from runs.workspace.sandbox.tool_settings import read_text, users_path
+
+ANSWER_SECONDS = 20
+
+_URL = r"""https?://[^\s"'`<>(),|\\]+"""
+_NO_CRATE = "no-such-crate"
+_MANIFEST = f'[package]\nname = "a"\nversion = "0.1.0"\n[lib]\npath = "a.rs"\n[dependencies]\n{_NO_CRATE} = "1"\n'
+_OFFLINE = {
+    "COREPACK_ENABLE_NETWORK": "0",
+    "RUSTUP_AUTO_INSTALL": "0",
+    "GOTOOLCHAIN": "local",
+    "UV_PYTHON_DOWNLOADS": "never",
+    "npm_config_logs_max": "0",
+    # No command prints cargo's index. With a proxy that it cannot use, its error names what it would have fetched.
+    "CARGO_HTTP_PROXY": "none://none",
+    "CARGO_NET_RETRY": "0",
+    "COLUMNS": "1000",
+}
+_PROXY_SETTING = re.compile(r"""^\s*(?:https?-)?proxy\s*=\s*["']?([^\s"']+)""", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class PackageTool:
+    programs: str
+    """The first that is found is asked."""
+    kind: str
+    """The protocol of its indexes."""
+    commands: tuple[str, ...]
+    """Arguments. None of them uses the network. {} is a temporary folder."""
+    answer: str
+    """Matches the parts of their output in which each URL is an index."""
+    settings: str
+    """The files that it reads, by their usual place in a home, with commas between."""
+
+    @property
+    def files(self) -> list[str]:
+        return [realpath(users_path(name)) for name in self.settings.split(", ")]
+
+
+_PIP_FILES = ".config/pip/pip.conf, .pip/pip.conf, Library/Application Support/pip/pip.conf"
+_NPM_ANSWER = r'^\s*"(@[^"]+:)?registry":.*'
+TOOLS = (
+    PackageTool(
+        "pip pip3",
+        "python",
+        ("download --help", "config list"),
+        rf"Package Index \(default\s+{_URL}|^\S*(index-url|find-links)=.*",
+        _PIP_FILES,
+    ),
+    PackageTool("npm", "npm", ("config list --json",), _NPM_ANSWER, ".npmrc"),
+    PackageTool(
+        "uv",
+        "python",
+        ("pip compile - --emit-index-url --emit-find-links --offline --no-cache",),
+        r"^--(\S*index-url|find-links) .*",
+        ".config/uv/uv.toml",
+    ),
+    PackageTool(
+        "pnpm", "npm", ("config list --json",), _NPM_ANSWER, ".npmrc, .config/pnpm/rc, .config/pnpm/config.yaml"
+    ),
+    PackageTool(
+        "yarn",
+        "npm",
+        ("config get registry", "config get npmRegistryServer"),
+        rf"^{_URL}",
+        ".npmrc, .yarnrc, .yarnrc.yml",
+    ),
+    PackageTool(
+        "cargo",
+        "cargo",
+        ("fetch --manifest-path {}/Cargo.toml",),
+        rf"failed to download from `{_URL}|sparse\+{_URL}",
+        ".cargo/config.toml, .cargo/config",
+    ),
+    PackageTool("go", "go", ("env GOPROXY GOSUMDB",), r"^.*", ".config/go/env, Library/Application Support/go/env"),
+    PackageTool(
+        "mvn",
+        "maven",
+        ("--offline --batch-mode --quiet -Dmaven.repo.local={} none:none:1:none",),
+        rf"Cannot access \S+ \({_URL}",
+        ".m2/settings.xml, .mavenrc",
+    ),
+    PackageTool("conda mamba micromamba", "conda", ("info --json",), r'"channels": \[[^\]]*', ".condarc, .mambarc"),
+)
+
+
+def trusted_variables(variables: Mapping[str, str], writable: Sequence[str]) -> dict[str, str]:
+    """Without what leads to a folder that a sandbox can write, or to any project's own environment."""
+
+    def is_writable(path: str) -> bool:
+        return any(is_under(each, folder) for each in (path, realpath(path)) for folder in writable)
+
+    def is_a_projects(folder: str) -> bool:
+        return "node_modules" in Path(folder).parts or os.path.exists(f"{folder}/../pyvenv.cfg")
+
+    folders = [each for each in variables.get("PATH", "").split(os.pathsep) if os.path.isabs(each)]
+    kept = {
+        name: value
+        for name, value in variables.items()
+        if not any(is_writable(expanduser(path)) for path in re.findall(r"~?/[^\s:=\"']*", value))
+    }
+    path = os.pathsep.join(each for each in folders if not is_writable(each) and not is_a_projects(each))
+    return kept | _OFFLINE | {"PATH": path}
+
+
+def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequence[str]) -> list[str]:
+    """URLs. There are none if the tool is missing, or if a sandbox could have changed it or its settings."""
+    found = (shutil.which(name, path=variables["PATH"]) for name in tool.programs.split())
+    program = [each] if (each := next(filter(None, found), None)) else _bundled_pip(tool)
+    read = [*map(realpath, program), *tool.files]
+    if not program or any(is_under(path, folder) for path in read for folder in writable):
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "Cargo.toml").write_text(_MANIFEST)
+        said = "\n".join(
+            _output([*program, *(word.format(scratch) for word in command.split())], variables)
+            for command in tool.commands
+        )
+    if tool.kind == "cargo":  # Its other registries are only in its settings.
+        said = re.sub(rf"config\.json|../../{_NO_CRATE}", "", said) + "\n".join(map(read_text, tool.files))
+    elif tool.kind == "go":  # The checksum database is named by its host.
+        said = re.sub(r"^([a-z0-9-]+(\.[a-z0-9-]+)+)", r"https://\1 ", said, flags=re.MULTILINE)
+    elif tool.programs == "npm":
+        said += f'\n"registry": {variables.get("COREPACK_NPM_REGISTRY", "")}'
+    parts = (part[0] for part in re.finditer(tool.answer, said, re.MULTILINE))
+    return list(dict.fromkeys(url.rstrip("/") for part in parts for url in re.findall(_URL, part)))
+
+
+def _bundled_pip(tool: PackageTool) -> list[str]:
+    """With no pip on PATH, `python -m venv` still installs one."""
+    wheels = Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl") if tool is TOOLS[0] else ()
+    return next(([realpath(sys.executable), "-I", f"{wheel}/pip"] for wheel in wheels), [])
+
+
+def _output(argv: list[str], variables: Mapping[str, str]) -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        # In /, since tools also read settings from the current folder and those above it.
+        done = subprocess.run(
+            argv, cwd="/", env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS
+        )
+        return (done.stdout + done.stderr).decode(errors="replace")
+    return ""
+
+
+def proxies_in_settings(writable: Sequence[str]) -> list[str]:
+    """The proxies that the user's tools are set to use, with their logins."""
+    files = {realpath(expanduser("~/.gitconfig")), *(file for tool in TOOLS for file in tool.files)}
+    safe = (file for file in sorted(files) if not any(is_under(file, folder) for folder in writable))
+    return [url for file in safe for url in _PROXY_SETTING.findall(read_text(file))]
