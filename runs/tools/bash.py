@@ -19,6 +19,8 @@ MAX_TIMEOUT_SECONDS = 3600
 MAX_COMMAND_BYTES = 100_000  # Linux takes 128 KiB in one argument.
 UNCONFINED_GRANT = "bash.unconfined"
 
+_HELPERS_SECONDS = 0.1  # Many programs have a helper process that ends just after them.
+
 
 class BashArgs(Args):
     command: Annotated[str, Meta(min_length=1)]
@@ -67,6 +69,8 @@ async def bash(call: Call, args: BashArgs) -> Result:
         await wait(shell.process.exited, call.max_wait_seconds)
         if shell.stopped_because:
             await shell.process.stop()
+        elif shell.process.exited.is_set():
+            await wait(shell.process.gone, _HELPERS_SECONDS)
     except asyncio.CancelledError:
         await shell.stop("cancelled")
         await shells.settle(shell)

@@ -37,7 +37,7 @@ _SENTENCES = {
     "write": f"The sandbox refused to write {{}}. {_WRITABLE}",
     "change": f"The sandbox refused to change the mode, owner, times or attributes of {{}}. {_WRITABLE}",
     "open": f"The sandbox refused to open {{}}. If the task needs it, {_ASK}",
-    "home": f"The sandbox has its own $HOME, without the user's {{}}. If the task needs it, {_ASK}",
+    "own": f"The sandbox has its own $HOME and temporary folders, without {{}}. If the task needs it, {_ASK}",
     "socket": f"The sandbox refused the socket {{}}, which is not this run's. If the task needs it, {_ASK}",
     "signal": f"The sandbox refused to signal process {{}}, which is not this run's. If the task needs it, {_ASK}",
     "network": "The sandbox refused the network: this run may not use it, not even localhost. Work without it.",
@@ -90,23 +90,33 @@ def _in_output(launch: Launch, command: str, output: str, *, failed: bool) -> It
     for path in sorted(named):
         if kind := _refusal(launch, path):
             yield kind, os.path.realpath(path)
-    home, users = launch["variables"].get("HOME", ""), os.path.expanduser("~")
-    missing = [line for line in lines if home in line and _MISSING.search(line)][-_MAX_LINES:] if failed else []
-    for path in sorted({path for line in missing for path in _paths(launch, line) if is_under(path, home)}):
-        if not os.path.lexists(path) and os.path.exists(users + path.removeprefix(home)):
-            yield "home", "~" + path.removeprefix(home)
+    if failed:
+        yield from _elsewhere(launch, [line for line in lines if _MISSING.search(line)][-_MAX_LINES:])
+
+
+def _elsewhere(launch: Launch, lines: list[str]) -> Iterator[tuple[str, str]]:
+    """What is missing from a folder of the sandbox's own, and is in the user's folder of that name."""
+    home = launch["variables"].get("HOME", "")
+    folders = [(home, home, os.path.expanduser("~"))]
+    folders += ((target, source, target) for target, source in launch.get("mounts", {}).items())
+    for path in sorted({path for line in lines for path in _paths(launch, line)}):
+        for seen, own, users in folders:
+            rest = path.removeprefix(seen)
+            if is_under(path, seen) and not os.path.lexists(own + rest) and os.path.exists(users + rest):
+                yield "own", users + rest
 
 
 def _paths(launch: Launch, text: str) -> Iterator[str]:
     for pattern in _PATHS:
         for path in pattern.findall(text)[:_MAX_LINES]:
-            if not any(is_under(path, mounted) for mounted in launch.get("mounts", ())):
-                yield os.path.normpath(os.path.join(launch["folder"], path))
+            yield os.path.normpath(os.path.join(launch["folder"], path))
 
 
 def _refusal(launch: Launch, named: str) -> str:
     """What the sandbox refuses of this path, that the user's own rights would allow."""
     path = os.path.realpath(named)
+    if any(is_under(named, target) for target in launch.get("mounts", ())):
+        return ""
     accesses = {
         access for top, access in launch["rules"] or () if is_under(path, top) and (access != "list" or path == top)
     }

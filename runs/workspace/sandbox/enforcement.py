@@ -93,8 +93,8 @@ class Enforcement:
                 "temporary files",
                 self.private_mounts,
                 "A run has its own /tmp and /dev/shm.",
-                "Mount namespaces are not allowed here. So /tmp is closed to commands, and they can open what the user "
-                "has in /dev/shm or System V memory.",
+                "Mount namespaces are not allowed here. So /tmp is closed to commands, and they can reach the user's "
+                "System V memory and read files in /dev/shm whose names they know.",
             ),
             limits,
         ]
@@ -160,7 +160,7 @@ def _listener_problem() -> str:
 
 @functools.cache
 def _can_mount() -> bool:
-    probe = keeper_command("from keeper.mounts import mount_privately; mount_privately({'/dev': '/dev'})")
+    probe = keeper_command("from keeper.mounts import mount_privately; mount_privately({})")
     return subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 

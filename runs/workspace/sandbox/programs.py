@@ -158,6 +158,8 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
     )
     if "temporary" in setup:
         setup["temporary"].give_to(launch)
+    if enforcement().listener:  # The keeper writes there for the command.
+        rules[:] = [(path, "peek" if access == "share" else access) for path, access in rules]
     if confined and "run" in setup:
         launch["run"] = linux.RUN_PREFIX + hashlib.sha256(setup["run"].encode()).hexdigest()[:8]
     return launch, protection_peers(rules, [workspace, *place.outer_git, *extras.write_paths]) if confined else []
@@ -169,6 +171,8 @@ def _peers(launch: Launch, given: Sequence[Peer]) -> list[Peer]:
     own = []
     if here.listener and launch["rules"] is not None:
         own += [Peer("signals"), Peer("metadata"), Peer("terminals"), *[Peer("moves")] * (here.abi < linux.MOVES_ABI)]
+    if any(access == "peek" for _, access in launch["rules"] or ()):
+        own.append(Peer("shared_memory"))
     # Without copies the keeper cannot connect a TCP socket, unless the network's handler made it.
     can_connect = here.listener and (here.copies_descriptors or not launch["network"])
     if "network" in names or ("sockets" in launch["stand_ins"] and can_connect):

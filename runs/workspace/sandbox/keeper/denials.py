@@ -48,7 +48,7 @@ class Denials(Handler):
         """Whether Landlock will refuse a call that would work outside the sandbox."""
         command = self.command
         path = command.outside_path(os.path.normpath(path) if "/.." in path else path)
-        if command.write_access(path) or path.startswith(("/dev/", "/proc/")):
+        if command.write_access(path) or path.startswith(("/dev/std", "/dev/fd/", "/proc/")):
             return False
         if command.write_access(real := os.path.realpath(path)):
             return False

@@ -43,13 +43,13 @@ class Command:
 
     def write_access(self, path: str) -> str:
         """Of a real path: write, carved, share, or "" where the command may not write. The nearest rule decides."""
-        while path and path not in self._write_rules:
+        while path and path not in self.write_rules:
             path = path.rpartition("/")[0]
-        access = self._write_rules.get(path or "/", "")
+        access = self.write_rules.get(path or "/", "")
         return "" if access == "protect" else access
 
     @cached_property
-    def _write_rules(self) -> dict[str, str]:
+    def write_rules(self) -> dict[str, str]:
         rules = self.launch["rules"] or ()
         return {path: kind for kind in ("share", "carved", "write", "protect") for path, its in rules if its == kind}
 

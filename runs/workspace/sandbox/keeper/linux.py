@@ -26,6 +26,7 @@ _RIGHTS = {
     "read": _EXECUTE | _READ_FILE | _READ_DIR,
     "carved": _EXECUTE | _READ_FILE | _READ_DIR,
     "protect": 0,
+    "peek": _READ_FILE,
     "write": ~(_MAKE_CHAR | _MAKE_BLOCK),
     "share": ~(_MAKE_CHAR | _MAKE_BLOCK | _READ_DIR | _RESOLVE_UNIX),
 }
@@ -101,6 +102,10 @@ def status_of(pid: int) -> Status | None:
 
 def process_of(thread: int) -> int:
     return numbers_in(f"/proc/{thread}/status", b"Tgid")[0]
+
+
+def umask_of(thread: int) -> int:
+    return int(str(numbers_in(f"/proc/{thread}/status", b"Umask")[0]), 8)
 
 
 def is_descendant(pid: int) -> bool:

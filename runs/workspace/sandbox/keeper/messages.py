@@ -20,8 +20,8 @@ class Launch(TypedDict):
     rules: list[tuple[str, str]] | None
     """Each real path with its access. None leaves files unconfined.
 
-    The accesses are list, read, write and share; carved, where only the keeper writes for the command; and protect,
-    where it does not.
+    The accesses are list, read and write; peek and share, which are read and write without listing; carved, where
+    only the keeper writes for the command; and protect, where it does not.
     """
     network: bool
     proxy_port: NotRequired[int]

@@ -27,7 +27,7 @@ pytestmark = [
         ("cat '{home}/my notes' | head", "refused to open {home}/my notes."),
         ("ls ../user", "refused to open {home}."),
         ("cat {home}/.profile 2> /dev/null", "refused to open {home}/.profile."),
-        ("cat ~/'my notes'", "its own $HOME, without the user's ~/my notes."),
+        ("cat ~/'my notes'", "temporary folders, without {home}/my notes."),
         ("(cd {home}; echo a > new) 2> /dev/null || (echo Not saved; false)", "refused to write {home}/new."),
         ("mkdir -p {home}/a/b", "refused to write {home}/a."),
         ("ln -s {home}/.pyenv/version link; echo a > link", "refused to write {home}/.pyenv/version."),

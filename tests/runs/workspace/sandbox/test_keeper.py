@@ -12,7 +12,7 @@ import pytest
 
 from harness_site.config import config
 from runs.workspace import sandbox
-from runs.workspace.sandbox import programs
+from runs.workspace.sandbox import programs, temporary
 from tests.runs.workspace.sandbox.conftest import Agent, process_in, python, shell_id, until, write
 from tests.support.needs import need
 
@@ -150,6 +150,21 @@ async def test_tmp_is_the_runs_own(agent, monkeypatch):
         monkeypatch.setattr(config, "home", write(Path(folder), {"work/a": ""}) / "home")
         agent.move(f"{folder}/work")
         name = users.name
+        assert f"without {name}" in await agent.text("bash", command=f"cat {name}")
         await agent.bash(f"test ! -e {name} && echo 'echo run' > {name} && ln -s {name} link && chmod 755 link")
         assert await agent.bash(f"{name} && mv $TMPDIR/{os.path.basename(name)} kept") == "run"
         assert (users.read(), os.stat(name).st_mode & 0o777) == (b"", 0o600)
+
+
+async def test_without_mounts_a_command_changes_only_its_own_shared_memory(agent, monkeypatch):
+    here = replace(sandbox.enforcement(), private_mounts=False)
+    monkeypatch.setattr(temporary, "enforcement", lambda: here)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as users:
+        own = f"{users.name}-own"
+        lock = python("import _multiprocessing; _multiprocessing.SemLock(1, 1, 1, '/harness-test', True)")
+        assert (
+            await agent.bash(f"echo a > {own} && echo b >> {own} && chmod 600 {own} && cat {own} && {lock}") == "a\nb"
+        )
+        assert not os.path.exists(own)
+        for command in ("echo a >", "rm -f", "chmod 666"):
+            assert await agent.refused(f"{command} {users.name}")
