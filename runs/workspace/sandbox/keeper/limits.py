@@ -17,9 +17,10 @@ from .seccomp import Rule, notify
 THREADS_PER_PROCESS = 8
 """So many threads count as a process."""
 
-_TICK_SECONDS = 0.025 if linux.IS_LINUX else 0.5
+_SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = (0.005 if linux.IS_LINUX else 0.5), 0.5
 _COUNT_SECONDS = 5 if linux.IS_LINUX else 0
 _MIB = 1024 * 1024
+_FASTEST_BYTES_PER_SECOND, _FASTEST_FORKS_PER_SECOND = 8192 * _MIB, 40_000
 _MOST_RESERVED_BYTES, _LEAST_RESERVED_BYTES = 1024 * _MIB, 4 * _MIB
 
 
@@ -74,7 +75,7 @@ class Limits(Handler):
         for folder in spec["folders"]:
             with suppress(OSError):
                 self._disks.setdefault(os.stat(folder).st_dev, Disk(folder))
-        self.loop.later(_TICK_SECONDS / 5, self._tick)
+        self._tick_later()
 
     def rules(self) -> list[Rule]:
         return notify("fallocate") if self.spec["listener"] else []
@@ -105,8 +106,14 @@ class Limits(Handler):
         if (is_due or filling) and (passed := self._count(filling)):
             self._end(passed)
             return
-        is_tight = any(disk.free - disk.reserved < 256 * _MIB for disk in self._disks.values())
-        self.loop.later(_TICK_SECONDS / 5 if is_tight else _TICK_SECONDS, self._tick)
+        self._tick_later()
+
+    def _tick_later(self) -> None:
+        """Before the fastest command could have used what is left."""
+        memory, processes = (limit - used for limit, used in zip(self._allowed, self._used, strict=True))
+        room = min([memory, *(disk.free - disk.reserved for disk in self._disks.values())])
+        seconds = min(room / _FASTEST_BYTES_PER_SECOND, processes / _FASTEST_FORKS_PER_SECOND, _LONGEST_TICK_SECONDS)
+        self.loop.later(max(seconds, _SHORTEST_TICK_SECONDS), self._tick)
 
     def _count(self, filling: list[Disk]) -> str:
         """Which limit has been passed, if any."""
