@@ -13,7 +13,14 @@ from harness_site.daemon_start import START_SECONDS
 from harness_site.errors import Unavailable
 from harness_site.login_service import Manager, manager_find
 from harness_site.text import json_text
-from mcp_gateway.hosts.saved import ENV_FILE, model_settings_unsaved, search_path, settings_save, settings_saved
+from mcp_gateway.hosts.saved import (
+    ENV_FILE,
+    model_settings_unsaved,
+    search_path,
+    settings_save,
+    settings_saved,
+    toolchain_settings_unsaved,
+)
 
 
 class Command(HarnessCommand):
@@ -61,7 +68,8 @@ class Command(HarnessCommand):
     def _settle_settings(self, given: dict[str, str]) -> None:
         """Any of them may be a secret, so they go into the home's private file and never into the service's."""
         saved, names = settings_saved(), {field.encode_name for field in msgspec.structs.fields(Config)} - given.keys()
-        unsaved = model_settings_unsaved() | {
+        unsaved = toolchain_settings_unsaved() | model_settings_unsaved()
+        unsaved |= {
             name: value for name in sorted(names) if (value := os.environ.get(name)) and value != saved.get(name)
         }
         if unsaved:
