@@ -29,6 +29,7 @@ from mcp_gateway.doctor.toolchains import toolchain_findings
 from mcp_gateway.hosts.saved import ENV_FILE
 from mcp_gateway.server.daemon import Daemon, Interrupted
 from runs.workspace import sandbox
+from runs.workspace.sandbox.protection import workspace_protections
 
 MODEL_SECONDS = 60
 DAEMON_SECONDS = 10
@@ -80,7 +81,10 @@ async def _sandbox() -> list[Finding]:
     if not done.ok:
         return [Finding("FAIL", "sandbox", f"git does not run in it: {done.error} Check that git runs outside it.")]
     here = sandbox.enforcement()
-    return [Finding("warn" if here.gaps else "ok", "sandbox", here.summary), *await toolchain_findings(caller)]
+    found = [Finding("warn" if here.gaps else "ok", "sandbox", here.summary)]
+    for name, holds, text in (*here.protections, *workspace_protections()):
+        found.append(Finding("ok" if holds else "warn", f"sandbox: {name}", text))
+    return found + await toolchain_findings(caller)
 
 
 async def _daemon_list(things: str) -> list[Json]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runs.workspace.links import activity_logs
 from runs.workspace.own_code import read_only_in, unshare_own_files, why_read_only
-from runs.workspace.sandbox.enforcement import enforcement
+from runs.workspace.sandbox.enforcement import Protection, enforcement
 from runs.workspace.sandbox.machine import Rule, is_under
 from runs.workspace.sandbox.process import Peer
 
@@ -51,3 +51,18 @@ def protection_peers(rules: list[Rule], writable: Iterable[str | Path]) -> list[
     """The handlers of a confined command that can write in these folders. This blocks."""
     needs_keeper = enforcement().listener and any(access == "protect" for _, access in rules)
     return [Peer("activity", activity_logs(map(str, writable))), *([_Carved("carved")] if needs_keeper else ())]
+
+
+def workspace_protections() -> list[Protection]:
+    """What holds inside a workspace on this machine, for `doctor`."""
+    here = enforcement()
+    if not here.mechanism:
+        return []
+    code = "No run can write the code or the environment that Harness runs from."
+    if sys.platform == "linux" and not here.listener:
+        code += " In a workspace that holds them, only the file tools can make new entries at the top."
+    hooks = "Git hooks and settings that a command adds are put aside"
+    if here.listener:
+        return [Protection("own code", True, code), Protection("hooks", True, f"{hooks}.")]
+    scanned = f"{hooks} only near the workspace's top, and so are those that you add while a command runs."
+    return [Protection("own code", True, code), Protection("hooks", False, scanned)]
