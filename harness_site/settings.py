@@ -46,6 +46,7 @@ HARNESS_DUTIES: list[str] = [
     "mcp_gateway.apps.configured.servers_keep_up",
     "recipes.schedules.schedules_fire",
     "runs.services.retention.prune_hourly",
+    "runs.workspace.sandbox.hooks.guard.finish_abandoned_hourly",
     "recipes.retention.prune_hourly",
 ]
 
