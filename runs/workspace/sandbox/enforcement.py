@@ -42,6 +42,11 @@ class Enforcement:
     no_listener_because: str = ""
 
     @property
+    def guards_network(self) -> bool:
+        """Whether `network: "ask"` holds for a program that ignores the proxy variables."""
+        return self.listener or self.mechanism == "Seatbelt"
+
+    @property
     def remedy(self) -> str:
         """Why there are gaps, or what closes them."""
         if not self.mechanism:
@@ -62,7 +67,7 @@ class Enforcement:
         """What `summary` leaves out."""
         limits = Protection("limits", True, "A command that passes a run's memory, processes or disk is stopped.")
         if not self.abi:
-            return [limits]
+            return [limits, self._network]
 
         def either(name: str, holds: bool, yes: str, no: str) -> Protection:
             return Protection(name, holds, yes if holds else no)
@@ -97,7 +102,21 @@ class Enforcement:
                 "System V memory and read files in /dev/shm whose names they know.",
             ),
             limits,
+            self._network,
         ]
+
+    @property
+    def _network(self) -> Protection:
+        asks = 'With the network at "ask", '
+        if not self.guards_network:
+            text = f"a program that ignores the proxy variables reaches any host, so bash asks. {self.remedy}"
+        elif not self.listener:
+            text = "commands reach hosts, and their own servers, only through the proxy."
+        elif not self.copies_descriptors:
+            text = "TCP and DNS are guarded, and commands have no UDP: pidfd_getfd is refused, as it is by Docker."
+        else:
+            text = "TCP, UDP and DNS are guarded, also for programs that ignore the proxy variables."
+        return Protection("network", self.guards_network, asks + text)
 
 
 _NONE = ("read and change all of the user's files, and reach the user's other programs",)
@@ -174,5 +193,9 @@ def _can_copy_descriptors() -> bool:
 def unenforced(permissions: Permissions) -> tuple[str, ...]:
     """What these permissions forbid and a command could do all the same."""
     here = enforcement()
-    network = ("use the network",) if permissions.network == "deny" and not here.denies_network else ()
+    network: tuple[str, ...] = ()
+    if permissions.network == "deny" and not here.denies_network:
+        network = ("use the network",)
+    elif permissions.network == "ask" and not here.guards_network:
+        network = ("reach any host if it ignores the proxy variables",)
     return (here.gaps if permissions.sandbox == "workspace" else ()) + network

@@ -14,6 +14,7 @@ from typing import TypedDict, Unpack
 from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Invalid, NotFound, Unavailable
+from runs.toolkit.tool import Call
 from runs.toolkit.truncate import decode
 from runs.workspace.paths import Root
 from runs.workspace.sandbox.enforcement import enforcement
@@ -22,6 +23,7 @@ from runs.workspace.sandbox.keeper import linux
 from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.layout import git_ceiling, layout
 from runs.workspace.sandbox.machine import Rule, carve, harness_files, is_under
+from runs.workspace.sandbox.network.command import network_give
 from runs.workspace.sandbox.process import Peer, Process, Sink
 from runs.workspace.sandbox.protection import protected, protection_peers
 from runs.workspace.sandbox.repository import system_git
@@ -41,6 +43,10 @@ class Setup(TypedDict, total=False):
     temporary: Temporary
     run: str
     """Commands of one run may signal and connect to each other."""
+    call: Call
+    """Under `network: "ask"`, who asks for its connections. Without it the program has no network."""
+    public_hosts: bool
+    """It reaches every public host with no question."""
     peers: Sequence[Peer]
     """Further handlers for the keeper. One that is notified of calls needs `Enforcement.listener`."""
 
@@ -83,7 +89,10 @@ async def start(
 ) -> Process:
     """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
     launch, own = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
-    peers = [*own, *_peers(launch, setup.get("peers", ()))]
+    network = []
+    if "call" in setup and not setup.get("unsandboxed"):
+        network = network_give(launch, setup["call"], public_hosts=setup.get("public_hosts", False))
+    peers = [*own, *_peers(launch, [*setup.get("peers", ()), *network])]
     data = setup.get("stdin")
     with tempfile.TemporaryFile(buffering=0) if data else io.FileIO(os.devnull) as stdin:
         if data:
@@ -139,6 +148,8 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
     for access, paths in (("read", setup.get("read_paths", ())), ("write", setup.get("write_paths", ()))):
         rules += (rule for path in paths for rule in carve(str(path), access, place.hidden))
     rules = protected(rules)
+    may_ask = caller.permissions.network == "ask" and ("call" in setup or setup.get("unsandboxed", False))
+    has_network = caller.permissions.network == "allow" or may_ask
     launch = Launch(
         argv=[program, *argv[1:]],
         folder=str(setup.get("folder", workspace)),
@@ -150,7 +161,7 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
             **setup.get("variables", {}),
         },
         rules=rules if confined else None,
-        network=caller.permissions.network == "allow" or not enforcement().denies_network,
+        network=has_network or not enforcement().denies_network,
         abi=enforcement().abi,
         stand_ins=list(enforcement().stand_ins) if confined else [],
         files=place.files if confined else {},
@@ -175,7 +186,7 @@ def _peers(launch: Launch, given: Sequence[Peer]) -> list[Peer]:
         own.append(Peer("shared_memory"))
     # Without copies the keeper cannot connect a TCP socket, unless the network's handler made it.
     can_connect = here.listener and (here.copies_descriptors or not launch["network"])
-    if "network" in names or ("sockets" in launch["stand_ins"] and can_connect):
+    if ("network" in names and here.listener) or ("sockets" in launch["stand_ins"] and can_connect):
         own.append(Peer("sockets", here.copies_descriptors))
     return sorted([*own, *given], key=lambda peer: peer.name == "denials")
 

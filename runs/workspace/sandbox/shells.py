@@ -119,6 +119,8 @@ class Shells:
                 temporary=self._temporary,
                 unsandboxed=unsandboxed,
                 run=_run_of(call),
+                call=call,
+                public_hosts=extras.get("public_hosts", False),
                 peers=await self._peers(call, shell, self._temporary),
             )
             shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))

@@ -53,8 +53,8 @@ def _restrict_files(launch: Launch) -> None:
             if mounts := launch.get("mounts", {}):
                 mount_privately(mounts)
             linux.restrict_files([*rules, *((target, "write") for target in mounts)], launch["abi"])
-    elif rules is not None or not network:
-        seatbelt.restrict(rules, network=network)
+    elif rules is not None or not network or "proxy_port" in launch:
+        seatbelt.restrict(rules, network=network, proxy_port=launch.get("proxy_port", 0))
 
 
 def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper: socket.socket) -> None:
