@@ -8,15 +8,14 @@ from dataclasses import dataclass
 
 from harness_site.auth.caller import Caller
 from harness_site.config import config
-from harness_site.errors import Busy, HarnessError, NotFound
+from harness_site.errors import Busy, NotFound
 from harness_site.text import gist, shorten
 from runs.notify.notices import notice_add
 from runs.toolkit import truncate
 from runs.toolkit.tool import Call
 from runs.workspace.paths import Root
 from runs.workspace.sandbox.enforcement import enforcement
-from runs.workspace.sandbox.git_guard import GitGuard
-from runs.workspace.sandbox.layout import layout
+from runs.workspace.sandbox.hooks.guard import GitGuard
 from runs.workspace.sandbox.limits import Limits
 from runs.workspace.sandbox.process import Peer
 from runs.workspace.sandbox.programs import Setup, is_confined, start
@@ -59,8 +58,7 @@ class Shells:
         self.peers: dict[str, Callable[[Call, Shell], Awaitable[Peer | None]]] = {}
         """Each is asked for a handler before a shell starts."""
         self._shells: dict[str, Shell] = {}
-        self._guards: dict[str, GitGuard] = {}
-        self._notes: list[str] = []
+        self._guard = GitGuard()
         self._stopped: list[Shell] = []
         self._temporary: Temporary | None = None
         self._starting = asyncio.Lock()
@@ -86,8 +84,8 @@ class Shells:
         notes = [
             f"Shell {each.id} was {each.stopped_because}. {each.advice}" for each in self._stopped if each != shown
         ]
-        notes, self._notes, self._stopped = notes + self._notes, [], []
-        return notes
+        self._stopped = []
+        return notes + self._guard.take_notes()
 
     async def start(
         self,
@@ -109,7 +107,6 @@ class Shells:
                 self._temporary = Temporary()
                 call.session.exits.push_async_callback(self._close, call.caller, self._temporary)
                 await _notify_of_gaps(call.caller)
-            await self._guard(call.caller, trusted=unsandboxed)
             shell.process = await start(
                 call.caller,
                 ["bash" if shutil.which("bash") else "sh", "-c", command],
@@ -123,7 +120,7 @@ class Shells:
                 public_hosts=extras.get("public_hosts", False),
                 peers=await self._peers(call, shell, self._temporary),
             )
-            shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds, trusted=unsandboxed))
+            shell.watch = asyncio.create_task(self._watch(shell, call.caller, timeout_seconds))
             self._shells[shell.id] = shell
         return shell
 
@@ -148,7 +145,7 @@ class Shells:
         if shell.process.gone.is_set():
             await asyncio.shield(shell.watch)
         else:
-            await self._sweep()
+            await self._guard.sweep()
 
     async def _peers(self, call: Call, shell: Shell, temporary: Temporary) -> list[Peer]:
         confined = is_confined(call.caller, unsandboxed=shell.unsandboxed)
@@ -156,6 +153,8 @@ class Shells:
         peers: list[Peer] = [Limits(_run_of(call), folders, is_confined=confined, stopped=shell.passed_limit)]
         if enforcement().listener:
             peers.append(shell.denials)
+        if guard := await self._guard.peer(call.caller, unsandboxed=shell.unsandboxed):
+            peers.append(guard)
         return peers + [peer for make in list(self.peers.values()) if (peer := await make(call, shell))]
 
     def _make_room(self) -> None:
@@ -165,26 +164,7 @@ class Shells:
         if len(running := [shell.id for shell in self._shells.values() if not shell.watch.done()]) >= MAX_RUNNING:
             raise Busy(f"{MAX_RUNNING} shells are still running: {', '.join(running)}. End one with job_kill.")
 
-    async def _guard(self, caller: Caller, *, trusted: bool) -> None:
-        if all(shell.watch.done() for shell in self._shells.values()):
-            self._guards.clear()  # What changed between commands is the user's doing.
-        if trusted:
-            await self._sweep()
-            self._guards.pop(caller.workspace, None)
-        elif caller.permissions.sandbox == "workspace" and caller.workspace not in self._guards:
-            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
-
-    async def _sweep(self) -> None:
-        for guard in list(self._guards.values()):
-            try:
-                notes = await asyncio.to_thread(guard.sweep)
-            except HarnessError as error:
-                notes = [f"Git's hooks and settings could NOT be checked; the user must do so. {error.message}"]
-            if notes:
-                notes = [*notes, "Git would run these later, outside the sandbox. Tell the user if they are wanted."]
-            self._notes += [note for note in notes if note not in self._notes]
-
-    async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None, *, trusted: bool) -> None:
+    async def _watch(self, shell: Shell, caller: Caller, timeout_seconds: float | None) -> None:
         async def limit() -> None:
             if not await shell.process.clock.wait(shell.process.exited, timeout_seconds):
                 await shell.stop(f"timed out after {timeout_seconds:g} s")
@@ -192,16 +172,12 @@ class Shells:
         async with asyncio.TaskGroup() as group:
             group.create_task(limit())
             while not await wait(shell.process.gone, _SWEEP_SECONDS):
-                await self._sweep()
+                await self._guard.sweep()
         await shell.process.stop()
         if shell.advice:
             self._stopped.append(shell)
             await notice_add(caller, f"The command `{gist(shell.command, 80)}` was {shell.stopped_because}.")
-        if trusted and caller.permissions.sandbox == "workspace":
-            # What it installed is wanted. Shells that still run are watched from here on.
-            self._guards[caller.workspace] = await asyncio.to_thread(_new_guard, caller)
-        else:
-            await self._sweep()
+        await self._guard.sweep()
 
     async def _close(self, caller: Caller, temporary: Temporary) -> None:
         shells, running = list(self._shells.values()), self.running_commands()
@@ -224,8 +200,3 @@ async def _notify_of_gaps(caller: Caller) -> None:
 def _run_of(call: Call) -> str:
     """Subagents count as the run that started them."""
     return call.caller.lineage[0] if call.caller.lineage else call.session.id
-
-
-def _new_guard(caller: Caller) -> GitGuard:
-    workspace = str(Root.of(caller).path)
-    return GitGuard(workspace, layout(workspace, caller.origin).repository)
