@@ -23,11 +23,11 @@ TEN = {
     *("list_conversations", "get_conversation", "search_conversations", "compact_conversation"),
 }
 FOUR = {"wh_discover", "wh_call", "wh_do", "wh_cortex"}
-TWENTY = TEN | FOUR | {"wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "fork_conversation"}
+MORE = {"wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "apply_run", "fork_conversation"}
 EXPECTED = {
     "/mcp": ("go-agent-harness", "1.0", TEN),
     **dict.fromkeys(("/mcp/gateway", "gateway bridge"), ("webharness-mcp", "1.0.0", FOUR)),
-    **dict.fromkeys(("/mcp/all", "all bridge"), ("harness", "1.0.0", TWENTY)),
+    **dict.fromkeys(("/mcp/all", "all bridge"), ("harness", "1.0.0", TEN | FOUR | MORE)),
     "proxy": ("harness-mcp", "1.0.0", {"start_run", "get_run_status", "wait_for_run", "continue_run", "list_runs"}),
 }
 
