@@ -77,7 +77,9 @@ async def _publish(session: RunSession, answer: str) -> None:
 
     async def ask(call: Call, args: PushArgs) -> Ask:
         more = " and open a pull request" * (run.request.deliver == "pull_request")
-        unpushed = state.is_users_start and await users.git("rev-list", "-1", state.start, "--not", f"--remotes={remote.name}")
+        unpushed = state.is_users_start and await users.git(
+            "rev-list", "-1", state.start, "--not", f"--remotes={remote.name}"
+        )
         holds = " It includes work of yours that is not there yet." * bool(unpushed)
         return Ask(f"This would push {run.branch} to {remote.shown}{more}, with your login.{holds}", remote.grant)
 

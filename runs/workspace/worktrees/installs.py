@@ -50,11 +50,12 @@ def _names(top: Part) -> list[bytes]:
     return [os.fsencode(Path(*folder.parts[-2:])) for folder in _folders(top).values()]
 
 
-async def place_for(top: Part) -> Path:
+async def place_for(parts: list[Part]) -> Path:
     """Named for all that the result of setup depends on."""
+    top = parts[-1]
     run, state = top.clone.run, top.clone.state
     commits = await top.git("rev-parse", BASE_REF, f"{state.start}^{{tree}}")
-    submodules = [part.name_of() for part in await top.with_submodules()]
+    submodules = [part.name_of() for part in parts]
     variables = command_environment(confined=True) | (await workspace_extras(run.caller)).variables
 
     def on_disk() -> object:
@@ -124,8 +125,8 @@ def _store(draft: Path, place: Path) -> None:
 
 
 async def restore(top: Part, place: Path) -> bool:
-    """False if there is nothing to reuse. Setup then runs over whatever this has left."""
-    if not is_confined(top.clone.run.caller):
+    """Into a clone in which nothing has run yet. If this is false, setup runs over whatever it has left."""
+    if not (top.users and is_confined(top.clone.run.caller)):
         return False
     with suppress(OSError):
         if time.time() - (place / "mentions").stat().st_mtime > MAX_AGE_SECONDS:
@@ -134,7 +135,10 @@ async def restore(top: Part, place: Path) -> bool:
         renames = list(zip(mentions.names, _names(top), strict=True))
         for kind, folder in _folders(top).items():
             tar = ("tar", "-xpf", f"{place}/{kind}.tar", "--no-same-owner")
-            if not (await top.git.run(*tar, folder=folder, read_paths=[place])).ok:
+            # The sandbox checks each change of a mode or a time, which would take longer than the unpacking.
+            # The clone is as the archive's own was, so no link there lies on an entry's path. A home's links differ.
+            runner = top.users.users_git if kind == "clone" else top.git
+            if not (await runner.run(*tar, folder=folder, read_paths=[place])).ok:
                 return False
             await asyncio.to_thread(_rename_in, [folder / os.fsdecode(name) for name in mentions.files[kind]], renames)
         return True

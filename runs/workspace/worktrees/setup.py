@@ -19,19 +19,23 @@ _running: dict[Path, asyncio.Event] = {}
 async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]]) -> bool:
     """Says whether the command was spared. After a failure or a crash, the next call starts it again."""
     top = await Part.top_of(clone)
-    kept = await installs.place_for(top)
+    checked_out = await top.with_submodules()
+    kept, is_repeated = await installs.place_for(checked_out), clone.state.has_setup_begun
+    clone.state.has_setup_begun = True
+    clone.save()
     # Attempts start together, and all but the first may need no install of their own.
     if first := _running.get(kept):
         await first.wait()
     else:
         _running[kept] = asyncio.Event()
     try:
-        if not (is_reused := await installs.restore(top, kept)):
+        if not (is_reused := not is_repeated and await installs.restore(top, kept)):
             await run_command()
         if changed := await commits.tracked_restore(top, clone.state.start):
             await notice_add(clone.run.caller, f"setup changed {some(changed)}, which git tracks. That was taken back.")
         parts = await top.with_submodules()
-        if not is_reused:
+        # A submodule that setup has checked out would be missing from the copy.
+        if not (is_reused or is_repeated) and len(parts) == len(checked_out):
             await installs.keep(parts, kept)
     finally:
         if not first:

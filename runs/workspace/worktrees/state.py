@@ -22,6 +22,7 @@ class State(msgspec.Struct, omit_defaults=True):
     has_uncommitted: bool = False
     copied: list[str] = []
     needs_setup: bool = False
+    has_setup_begun: bool = False
     leftovers: dict[str, str] = {}
     """What setup left that git does not ignore: each file with its digest, or a large folder with none."""
     commit: str = ""
