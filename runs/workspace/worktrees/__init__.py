@@ -4,6 +4,6 @@ A real `git worktree` would have to write the user's `.git`. A clone only reads 
 """
 
 from runs.workspace.worktrees.clones import branch_of, clone_keeper, deliverer_for, has_clone
-from runs.workspace.worktrees.delivery import branch_size, deliver
+from runs.workspace.worktrees.delivery import branch_lacks, branch_size, deliver
 
-__all__ = ["branch_of", "branch_size", "clone_keeper", "deliver", "deliverer_for", "has_clone"]
+__all__ = ["branch_lacks", "branch_of", "branch_size", "clone_keeper", "deliver", "deliverer_for", "has_clone"]

@@ -1,6 +1,8 @@
 """Bring a clone's commits into the user's repository, as a branch."""
 
 import asyncio
+import os
+from pathlib import Path
 
 from harness_site.errors import Conflict, HarnessError
 from runs.models import Run
@@ -9,6 +11,7 @@ from runs.workspace.worktrees import commits
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.folders import scratch_folder
+from runs.workspace.worktrees.git import Git
 from runs.workspace.worktrees.lfs import lfs_deliver
 from runs.workspace.worktrees.making import clone_upgrade, new_branch_name
 from runs.workspace.worktrees.parts import NOT_USERS, Part
@@ -142,3 +145,11 @@ async def branch_size(run: Run) -> int:
     rows = await users.git("diff-tree", "-r", "-M", "--numstat", start, f"refs/heads/{run.branch}")
     counts = (row.split("\t")[:2] for row in rows.split("\n") if row)
     return sum(1 if added == "-" else int(added) + int(removed) for added, removed in counts)
+
+
+async def branch_lacks(run: Run, names: list[str]) -> list[str]:
+    """Those of these files, named from the run's folder, that its branch does not hold."""
+    git = Git.confined(run, Path(run.workspace))
+    listed = await git.attempt("ls-tree", "-r", "-z", "--name-only", f"refs/heads/{run.branch}")
+    held = set(os.fsdecode(listed.stdout).split("\0"))
+    return [name for name in names if name not in held]
