@@ -7,6 +7,7 @@ from harness_site.text import shorten
 from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
 from runs.workspace.changes.work import ChangedPath, changed_paths
+from runs.workspace.worktrees import branch_lacks
 
 SHOWN_NAMES = 8
 
@@ -41,8 +42,9 @@ async def check_files_note(session: RunSession) -> None:
         await notice_add(run.caller, f"The run changed existing tests: {_listed(tests)}.")
     if runners:
         await notice_add(run.caller, f"The run changed what its check runs: {_listed(runners)}.")
-    if run.caller.origin and (ignored := [each for each in changed if each.is_ignored and _is_source(each)]):
-        await notice_add(run.caller, f"Git ignores these, so they are not on the branch: {_listed(ignored)}.")
+    ignored = {each.path: each for each in changed if run.branch and each.is_ignored and _is_source(each)}
+    if ignored and (lacking := [ignored[path] for path in await branch_lacks(run, list(ignored))]):
+        await notice_add(run.caller, f"Git ignores these, so they are not on the branch: {_listed(lacking)}.")
     if tests or runners:
         run.progress.has_changed_tests = True
         session.journal.changed("progress")

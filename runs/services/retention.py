@@ -2,10 +2,8 @@
 
 import asyncio
 import os
-import shutil
 from contextlib import suppress
 from datetime import datetime, timedelta
-from pathlib import Path
 from typing import Any
 
 from django.contrib.sessions.models import Session
@@ -17,6 +15,7 @@ from harness_site.db import db, transaction
 from harness_site.models import LoginLink
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
 from runs.workspace.changes.storage import changes_prune
+from runs.workspace.worktrees.folders import tree_remove
 
 EVERY_SECONDS = 3600
 ROWS_AT_ONCE = 500
@@ -55,17 +54,7 @@ def _caches_prune() -> None:
                 # Out of the way first: a command that starts now gets an empty cache, not half of one.
                 folder.rename(folder.with_name(f"{folder.name}.{os.urandom(4).hex()}.old"))
     for folder in config.home.glob("cache/*.old"):
-        _tree_remove(folder)
-
-
-def _tree_remove(top: Path) -> None:
-    # Go makes its module cache read-only.
-    for parent, folders, _ in os.walk(top):
-        for folder in (Path(parent, name) for name in folders):
-            with suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-    shutil.rmtree(top, ignore_errors=True)
+        tree_remove(folder)
 
 
 async def prune() -> None:
