@@ -1,6 +1,7 @@
 """A real daemon in a home of its own, driven over HTTP and by its commands."""
 
 import copy
+import functools
 import json
 import os
 import secrets
@@ -8,6 +9,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -35,6 +37,15 @@ def read_events(response):
     for line in response.iter_lines():
         if line.startswith("data: "):
             yield json.loads(line[6:])
+
+
+@functools.cache
+def _migrated_database():
+    with tempfile.TemporaryDirectory() as home:
+        subprocess.run([BIN / "harness", "migrate", "-v0"], env=os.environ | {"HARNESS_HOME": home}, check=True)
+        with closing(sqlite3.connect(Path(home, "db.sqlite3"))) as database:
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return Path(home, "db.sqlite3").read_bytes()
 
 
 class Daemon:
@@ -91,6 +102,9 @@ class Daemon:
 
     def start(self, server=None, *options):
         """Also after `stop` or `kill`, on the same port."""
+        if not (self.home.exists() or {"DATABASE_URL", "PYTHONPATH"} & self.env.keys()):
+            self.home.mkdir(mode=0o700)
+            (self.home / "db.sqlite3").write_bytes(_migrated_database())  # Migrating is a third of a first start.
         server = server or os.environ.get("TEST_SERVER", "daphne")
         self.launch([BIN / "harnessd", "--server", server, *options], b"is serving at")
         self.url = self.log.rpartition("is serving at ")[2].split()[0]
