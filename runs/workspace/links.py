@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 
-from harness_site import home
 from harness_site.config import config
 
 _MAX_LINKS = 40
@@ -28,10 +27,14 @@ def _log_of(folder: str) -> Path:
     return config.home / "cache" / hashlib.sha256(os.fsencode(f"{folder}\0commands")).hexdigest()[:16] / "times"
 
 
+def _is_in_home(path: str) -> bool:
+    """No link in a clone or a cache is the user's."""
+    return path.startswith(f"{config.home}/")
+
+
 def activity_logs(writable: Iterable[str]) -> list[str]:
     """The spec of the keeper's `activity` handler, for a command that can write in these folders."""
-    home.path("cache")
-    logs = [_log_of(folder) for folder in writable]
+    logs = [_log_of(folder) for folder in writable if not _is_in_home(folder)]
     for log in logs:
         log.parent.mkdir(parents=True, exist_ok=True)
         os.utime(log.parent)
@@ -41,7 +44,7 @@ def activity_logs(writable: Iterable[str]) -> list[str]:
 def is_users(path: str) -> bool:
     """Whether this entry, itself and not what it leads to, last changed while no command could write it."""
     try:
-        return _is_users(path, os.lstat(path).st_ctime)
+        return not _is_in_home(path) and _is_users(path, os.lstat(path).st_ctime)
     except OSError:
         return False
 
