@@ -44,8 +44,8 @@ class Forge:
             return installed[1]
         return installed[0]
 
-    async def _run(self, *arguments: str, stdin: bytes = b"") -> Finished:
-        return await self.remote.git.run(self.program, *arguments, stdin=stdin, variables=_QUIET, timeout_seconds=120)
+    async def _run(self, *arguments: str) -> Finished:
+        return await self.remote.git.run(self.program, *arguments, variables=_QUIET, timeout_seconds=120)
 
     @property
     def _repository(self) -> list[str]:
@@ -70,6 +70,8 @@ class Forge:
         else:
             arguments = ["mr", "create", "--yes", "--source-branch", branch, "--description", body]
             arguments += ["--target-branch", onto] if onto else []
+            # Despite `--repo`, it would look for the branch in a remote named upstream.
+            arguments += [option.replace("--repo", "--head", 1) for option in self._repository]
         done = await self._run(*arguments, "--title", title, *self._repository)
         if done.ok and (addresses := re.findall(r"https?://\S+", done.text)):
             return str(addresses[-1])
