@@ -21,6 +21,7 @@ _MAX_LINES = 40
 _REFUSED = re.compile(r"permission denied|not permitted|EACCES|EPERM\b|AccessDenied|access is denied", re.IGNORECASE)
 _MISSING = re.compile(r"no such file|ENOENT", re.IGNORECASE)
 _OFFLINE = re.compile(r"resolve host|name resolution|EAI_AGAIN|socket|connect", re.IGNORECASE)
+_UNIX_SOCKET = re.compile(r"unix|\.(sock|pipe)\b", re.IGNORECASE)
 _PATHS = (  # In quotes, between colons, and as a word.
     re.compile(r"""['"`\u2018]([^'"`\u2019\n]+)['"`\u2019]"""),
     re.compile(r"(?:^|: )([^:\n]+)(?=: )"),
@@ -42,25 +43,30 @@ _SENTENCES = {
     "signal": f"The sandbox refused to signal process {{}}, which is not this run's. If the task needs it, {_ASK}",
     "network": "The sandbox refused the network: this run may not use it, not even localhost. Work without it.",
     "privileges": f"The sandbox does not let a program become root. If the task needs it, {_ASK}",
+    "unix": f"On this machine the sandbox has no Unix sockets. If the task needs one, {_ASK}",
     "terminal": f"On this machine the sandbox has no pseudo-terminals. If the task needs one, {_ASK}",
 }
 
 
 class Denials(Peer):
     def __init__(self) -> None:
-        super().__init__("denials")
+        super().__init__("denials", enforcement().listener)
         self._reported: list[tuple[str, str]] = []
 
     def receive(self, message: Any) -> None:
         if not _OPTIONAL.search(message[1]):
             self._reported.append(message)
 
-    def explain(self, launch: Launch, command: str, output: str, *, failed: bool) -> list[str]:
+    def explain(self, command: str, output: str, *, failed: bool) -> list[str]:
         """Sentences about this part of the command's output. It looks at files, so call it on a thread."""
+        launch = self.process.launch
         found, self._reported = self._reported, []
         if launch["rules"] is not None:
             known = {target for _, target in found}
             found += (each for each in _in_output(launch, command, output, failed=failed) if each[1] not in known)
+        has_sockets = "sockets" not in launch["stand_ins"] or "sockets" in self.process.peers
+        if failed and not has_sockets and any(map(_UNIX_SOCKET.search, filter(looks_refused, output.splitlines()))):
+            found.append(("unix", ""))
         if not launch["network"] and not enforcement().listener and failed and _OFFLINE.search(output):
             found.append(("network", ""))
         targets: dict[str, dict[str, None]] = {}

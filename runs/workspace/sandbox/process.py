@@ -112,7 +112,7 @@ class Process:
         self._channel = Channel(control)
         self._loop = asyncio.get_running_loop()
         self._sinks: dict[int, Sink] = {}
-        self._peers = {peer.name: peer for peer in peers}
+        self.peers = {peer.name: peer for peer in peers}
         for peer in peers:
             peer.process = self
 
@@ -166,7 +166,7 @@ class Process:
                     await asyncio.wait(self.cleanups)
 
     def take_notes(self) -> list[str]:
-        notes = [*self.notes, *(note for peer in self._peers.values() for note in peer.current_notes())]
+        notes = [*self.notes, *(note for peer in self.peers.values() for note in peer.current_notes())]
         self.notes.clear()
         return list(dict.fromkeys(notes))
 
@@ -215,7 +215,7 @@ class Process:
                 self._exit(*body)
             else:
                 try:
-                    self._peers[name].receive(body)
+                    self.peers[name].receive(body)
                 except Exception:
                     logger.exception("A message from the keeper's %s handler failed", name)
         if self._channel.is_closed:
@@ -238,5 +238,5 @@ class Process:
         self._loop.remove_writer(self._channel.socket.fileno())
         self._channel.socket.close()
         self.gone.set()
-        for peer in self._peers.values():
+        for peer in self.peers.values():
             peer.ended()

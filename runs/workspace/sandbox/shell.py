@@ -94,7 +94,7 @@ class Shell:
         notes = process.take_notes()
         failed = bool(process.exit_code or self.stopped_because)
         if failed or looks_refused(shown):
-            notes += await asyncio.to_thread(self.denials.explain, process.launch, self.command, shown, failed=failed)
+            notes += await asyncio.to_thread(self.denials.explain, self.command, shown, failed=failed)
         return notes
 
     async def stop(self, reason: str) -> None:

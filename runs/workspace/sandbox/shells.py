@@ -150,9 +150,10 @@ class Shells:
     async def _peers(self, call: Call, shell: Shell, temporary: Temporary) -> list[Peer]:
         confined = is_confined(call.caller, unsandboxed=shell.unsandboxed)
         folders = [str(Root.of(call.caller).path), *temporary.paths, str(config.home)]
-        peers: list[Peer] = [Limits(_run_of(call), folders, is_confined=confined, stopped=shell.passed_limit)]
-        if enforcement().listener:
-            peers.append(shell.denials)
+        peers: list[Peer] = [
+            Limits(_run_of(call), folders, is_confined=confined, stopped=shell.passed_limit),
+            shell.denials,
+        ]
         if guard := await self._guard.peer(call.caller, unsandboxed=shell.unsandboxed):
             peers.append(guard)
         return peers + [peer for make in list(self.peers.values()) if (peer := await make(call, shell))]
@@ -188,7 +189,9 @@ class Shells:
             self._temporary = None
             await asyncio.to_thread(temporary.remove)
         for command in running:
-            await notice_add(caller, f"The shell `{gist(command, 80)}` still ran, and was stopped with the run.")
+            await notice_add(
+                caller, f"The shell `{gist(command, 80)}` still ran, and was stopped: shells end with their run."
+            )
 
 
 async def _notify_of_gaps(caller: Caller) -> None:

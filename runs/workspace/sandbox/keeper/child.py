@@ -62,7 +62,7 @@ def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper
     is_guard = launch["rules"] is not None or not launch["network"]
     is_guard |= any(its_rules and not handler.is_record for handler, its_rules in handlers.items())
     if is_guard:
-        rules += _refusals(launch, {handler.name for handler in handlers})
+        rules += _refusals(launch, {handler.name for handler, its_rules in handlers.items() if its_rules})
     if all(rule.error for rule in rules):
         if rules:
             seccomp.install(rules, listen=False, is_guard=is_guard)

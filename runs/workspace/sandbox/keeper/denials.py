@@ -7,7 +7,8 @@ from .handler import Handler
 from .request import Request
 from .seccomp import Rule, differs, has_any, notify
 
-NETWORK_SOCKET = (differs(0, socket.AF_UNIX), differs(0, socket.AF_NETLINK))
+_NETLINK = 16  # macOS loads this too, and has no such constant.
+NETWORK_SOCKET = (differs(0, socket.AF_UNIX), differs(0, _NETLINK))
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _PATHS = {  # For each path of a call, its index and its folder's.
@@ -22,11 +23,13 @@ _PATHS = {  # For each path of a call, its index and its folder's.
 
 
 class Denials(Handler):
-    """It goes last, and so sees what no other handler did for the command."""
+    """It goes last, and so sees what no other handler did for the command. Its spec says if there is a listener."""
 
     name = "denials"
 
     def rules(self) -> list[Rule]:
+        if not self.spec:
+            return []
         rules = [] if self.command.launch["network"] else notify("socket", *NETWORK_SOCKET)
         if self.command.launch["rules"] is not None:
             rules += notify("open", has_any(1, _WRITES)) + notify("openat", has_any(2, _WRITES))

@@ -14,7 +14,7 @@ from .seccomp import Rule
 _MAX_DENIALS = 200
 
 
-@dataclass(frozen=True)
+@dataclass
 class Command:
     """What all the handlers of one keeper share."""
 
@@ -25,6 +25,8 @@ class Command:
     send: Callable[[str, Any], None]
     kill: Callable[[], None]
     """Ends all of its processes at once."""
+    pid: int = 0
+    """Of the program, and of its process group."""
     _denied: set[tuple[str, str]] = field(default_factory=set)
 
     def deny(self, kind: str, target: str, error: int = errno.EACCES) -> OSError:

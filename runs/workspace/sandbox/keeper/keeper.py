@@ -46,7 +46,7 @@ class Keeper:
         self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
         rules = {handler: handler.rules() for handler in self._handlers.values()}
         ours, theirs = socket.socketpair()
-        self._pid = os.fork()
+        self._pid = command.pid = os.fork()
         if self._pid == 0:
             control.close()
             exec_confined(launch, rules, streams, theirs)

@@ -1,5 +1,6 @@
 """A small process of its own, which starts every program so that the large, threaded daemon never forks."""
 
+import gc
 import importlib
 import os
 import signal
@@ -22,6 +23,7 @@ def serve(temporary_folder: str) -> None:
     for name in os.listdir(os.path.dirname(__file__)):  # Each handler is loaded once, here.
         if name.endswith(".py") and name[0].isalpha():
             importlib.import_module(f".{name.removesuffix('.py')}", __package__)
+    gc.freeze()  # A collection in a keeper would copy the pages that it shares with this process.
     if os.fork() == 0:  # For a launcher that was killed along with its daemon.
         os.dup2(1, 0)
         with suppress(OSError):

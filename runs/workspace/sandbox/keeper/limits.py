@@ -117,7 +117,7 @@ class Limits(Handler):
 
     def _count(self, filling: list[Disk]) -> str:
         """Which limit has been passed, if any."""
-        used, written = _linux_usage(self._allowed) if linux.IS_LINUX else (_macos_usage(), None)
+        used, written = _linux_usage(self._allowed) if linux.IS_LINUX else (_macos_usage(self.command.pid), None)
         self.send(("usage", tuple(used)))  # The daemon answers with what is allowed now.
         self._used, self._growth, self._counted_at = used, [0, 0], time.monotonic()
         for disk in filling:
@@ -159,10 +159,7 @@ def _linux_usage(allowed: Usage) -> tuple[Usage, int]:
     return Usage(memory, processes), written
 
 
-def _macos_usage() -> Usage:
-    """Of the program's process group. Its leader is this keeper's child."""
-    with os.popen("exec /bin/ps -axo pid=,ppid=,pgid=,rss=") as listing:
-        rows = [tuple(map(int, line.split())) for line in listing]
-    leaders = {pid for pid, parent, group, _ in rows if parent == os.getpid() and pid == group}
-    sizes = [kilobytes for _, _, group, kilobytes in rows if group in leaders]
+def _macos_usage(group: int) -> Usage:
+    with os.popen("exec /bin/ps -A -o pgid= -o rss=") as listing:
+        sizes = [int(kilobytes) for its_group, kilobytes in map(str.split, listing) if int(its_group) == group]
     return Usage(1024 * sum(sizes), len(sizes))

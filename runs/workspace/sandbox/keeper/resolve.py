@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from . import linux
@@ -51,8 +52,14 @@ def write_access(command: Command, request: Request, opened: Opened) -> str:
     if not (access := command.write_access(command.outside_path(opened.path))):
         return ""
     # A file of another mount namespace can have the same path.
-    there = os.lstat(f"/proc/{request.pid}/root{opened.path}")
-    return access if os.path.samestat(there, opened.status) and request.is_waiting() else ""
+    path, is_same = f"/proc/{request.pid}/root{opened.path}", False
+    with suppress(FileNotFoundError):
+        is_same = os.path.samestat(os.lstat(path), opened.status)
+    if not is_same:  # It may have lost that name since it was opened.
+        [mount] = linux.numbers_in(f"/proc/self/fdinfo/{opened.descriptor}", b"mnt_id")
+        with open(f"/proc/{request.pid}/mountinfo", "rb") as mounts:
+            is_same = any(line.startswith(b"%d " % mount) for line in mounts)
+    return access if is_same and request.is_waiting() else ""
 
 
 def _open(request: Request, path: str, flags: int) -> Opened:

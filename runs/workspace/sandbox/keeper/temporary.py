@@ -21,7 +21,7 @@ class Folder:
         os.rename(draft, self.path)
 
     def remove(self) -> None:
-        _remove(self.path)
+        tree_remove(self.path)
         os.close(self._lock)
 
 
@@ -32,7 +32,7 @@ def remove_abandoned(parents: Iterable[str]) -> None:
                 if (status := os.lstat(path)).st_uid == os.getuid() and stat.S_ISDIR(status.st_mode):
                     os.chmod(path, 0o700)
                     lock = _lock(path)
-                    _remove(path)
+                    tree_remove(path)
                     os.close(lock)
 
 
@@ -46,12 +46,14 @@ def _lock(path: str) -> int:
     return descriptor
 
 
-def _remove(top: str) -> None:
+def tree_remove(top: str | os.PathLike[str]) -> None:
+    """As much as can be removed, also of the read-only folders that Go and others make."""
     with suppress(OSError):
         os.chmod(top, 0o700)
-    for parent, folders, _ in os.walk(top):  # Go and others make read-only folders.
-        for folder in (f"{parent}/{name}" for name in folders):
-            with suppress(OSError):
-                if not os.path.islink(folder):
-                    os.chmod(folder, 0o700)
-    shutil.rmtree(top, ignore_errors=True)
+    with suppress(RecursionError):
+        for parent, folders, _ in os.walk(top):
+            for folder in (f"{parent}/{name}" for name in folders):
+                with suppress(OSError):
+                    if not os.path.islink(folder):
+                        os.chmod(folder, 0o700)
+        shutil.rmtree(top, ignore_errors=True)

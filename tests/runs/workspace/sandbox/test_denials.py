@@ -73,6 +73,8 @@ async def test_without_a_listener_refusals_are_still_named_and_doctor_learns_wha
 ):
     monkeypatch.setattr(config, "sandbox_listener", False)
     assert f"refused to write {user_home}/new" in await agent.text("bash", command=f"touch {user_home}/new")
+    agent.permit(network="deny")
+    assert "refused the network" in await agent.text("bash", command=": > /dev/tcp/127.0.0.1/9")
     assert {"metadata", "terminals"} <= {each.name for each in sandbox.enforcement().protections if not each.holds}
 
 

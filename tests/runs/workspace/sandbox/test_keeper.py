@@ -3,6 +3,7 @@
 import os
 import pty
 import socket
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -13,6 +14,7 @@ import pytest
 from harness_site.config import config
 from runs.workspace import sandbox
 from runs.workspace.sandbox import programs, temporary
+from runs.workspace.sandbox.process import keeper_command
 from tests.runs.workspace.sandbox.conftest import Agent, process_in, python, shell_id, until, write
 from tests.support.needs import need
 
@@ -71,6 +73,10 @@ async def test_metadata_in_the_workspace_is_changed_as_asked(agent, workspace):
         "ln -s /etc/passwd out && touch -h -d @5 out && touch /dev/null && cp -a a $TMPDIR/c && chmod 700 ."
     )
     assert (workspace / "out").lstat().st_mtime == 5
+    await agent.bash(
+        python("import os; f = open('a/b'); os.link('a/b', 'c'); os.unlink('a/b'); os.fchmod(f.fileno(), 0)")
+    )
+    assert (workspace / "c").stat().st_mode & 0o777 == 0
     assert "No such file" in await agent.text("bash", command="chmod 600 missing")
 
 
@@ -153,6 +159,7 @@ async def test_tmp_is_the_runs_own(agent, monkeypatch):
         assert f"without {name}" in await agent.text("bash", command=f"cat {name}")
         await agent.bash(f"test ! -e {name} && echo 'echo run' > {name} && ln -s {name} link && chmod 755 link")
         assert await agent.bash(f"{name} && mv $TMPDIR/{os.path.basename(name)} kept") == "run"
+        assert (await agent.use("bash", command=f"ln -s {name} {name} && chmod 666 {name}")).failed
         assert (users.read(), os.stat(name).st_mode & 0o777) == (b"", 0o600)
 
 
@@ -168,3 +175,14 @@ async def test_without_mounts_a_command_changes_only_its_own_shared_memory(agent
         assert not os.path.exists(own)
         for command in ("echo a >", "rm -f", "chmod 666"):
             assert await agent.refused(f"{command} {users.name}")
+
+
+def test_the_launcher_starts_without_what_only_linux_has():
+    lacking = """os.O_PATH os.O_TMPFILE os.pidfd_open os.setxattr socket.AF_NETLINK socket.SOCK_CLOEXEC socket.SO_DOMAIN
+        socket.SOCK_NONBLOCK socket.SO_PEERCRED fcntl.F_SETLEASE fcntl.F_SETSIG select.epoll select.POLLRDHUP"""
+    code = f"import fcntl, os, select, socket; del {', '.join(lacking.split())}\n"
+    code += "from keeper.launcher import serve; serve('')"
+    ours, theirs = socket.socketpair()
+    ours.close()
+    with theirs:
+        subprocess.run(keeper_command(code), stdin=theirs, check=True)

@@ -71,5 +71,5 @@ async def test_a_command_is_stopped_before_the_disk_is_full_and_can_then_clean_u
 def test_the_notices_name_a_shell_that_ended_with_the_run(daemon, model):
     server = call("bash", command="sleep 60", run_in_background=True)
     status = daemon.run(model.script(server, say("It runs.")), workspace=daemon.folder())
-    assert "The shell `sleep 60` still ran, and was stopped with the run." in status["notices"]
+    assert "The shell `sleep 60` still ran, and was stopped: shells end with their run." in status["notices"]
     assert "ends with job_kill or the run" in daemon.outputs(status["run_id"])[0]
