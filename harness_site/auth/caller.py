@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import msgspec
 
+from harness_site.config import config
 from harness_site.errors import Forbidden
 
 DEFAULT_TENANT = "default"
@@ -30,7 +31,7 @@ NETWORKS = ("deny", "ask", "allow")
 class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sandbox: Literal["workspace", "local", "unrestricted"] = "workspace"
     approval: Literal["none", "destructive", "all"] = "none"
-    network: Literal["ask", "allow", "deny"] = "allow"
+    network: Literal["ask", "allow", "deny"] = msgspec.field(default_factory=lambda: config.network)
 
     def within(self, limit: "Permissions") -> "Permissions":
         """The stricter of the two on each count."""

@@ -28,6 +28,7 @@ MENU = {
     "Access": {
         "harness_site.ApiKey": "key",
         "runs.Grant": "verified_user",
+        "runs.AllowedHost": "public",
         "runs.AuditEntry": "history_edu",
         "auth.User": "person",
         "auth.Group": "group",

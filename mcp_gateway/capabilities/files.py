@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from dataclasses import replace
 from typing import Annotated, Any
 
 from msgspec import Meta, structs
@@ -92,7 +93,11 @@ async def shell(call: Call, args: ShellArgs, app: str) -> Result:
     root = await asyncio.to_thread(_root, app)
     caller = call.caller.replace(workspace=str(root.path), origin="", permissions=_confined(call.caller))
     done = await sandbox.run(
-        caller, ["bash", "-c", args.command], timeout_seconds=args.timeout_seconds, max_output_bytes=MAX_OUTPUT_BYTES
+        caller,
+        ["bash", "-c", args.command],
+        call=replace(call, caller=caller),
+        timeout_seconds=args.timeout_seconds,
+        max_output_bytes=MAX_OUTPUT_BYTES,
     )
     value = {"exitCode": done.exit_code, "stdout": done.text, "stderr": truncate.decode(done.stderr)}
     if done.truncated:

@@ -4,13 +4,14 @@ from typing import Any, Literal
 
 from harness_site import outbound
 from harness_site.config import MIB
-from harness_site.errors import Forbidden, Invalid
+from harness_site.errors import Invalid
 from harness_site.text import clean
 from mcp_gateway.capabilities.base import capability
 from runs import gate
 from runs.toolkit.names import tool_resolve
 from runs.toolkit.tool import Args, Call, Result, Tier
 from runs.workspace import textfile
+from runs.workspace.sandbox.network.reach import router_for
 
 MAX_BODY_BYTES = MIB
 
@@ -31,14 +32,19 @@ class McpArgs(Args):
 @capability("network.connect", Tier.DANGEROUS, tags=("web", "api", "download"))
 async def connect(call: Call, args: ConnectArgs, app: str) -> dict[str, Any]:
     """Send an HTTP request to a public URL. Returns status, contentType and body, whatever the status."""
-    if call.caller.permissions.network == "deny":
-        raise Forbidden("The network is off for this run.", code="network_denied")
+    # For a run, a grant of this capability must not open every host.
+    router = router_for(call, args.url) if call.caller.lineage or call.caller.permissions.network == "deny" else None
     for name, value in args.headers.items():
         # Checked here, since the client's own error would quote the value, which may be a secret.
         if not ((name + value).isascii() and (name + value).isprintable() and value == value.strip()):
             raise Invalid(f"The header {name!r} must be printable ASCII, with no space or line end round its value.")
     reply = await outbound.request(
-        args.method, args.url, headers=args.headers, content=args.body.encode() or None, max_bytes=MAX_BODY_BYTES
+        args.method,
+        args.url,
+        headers=args.headers,
+        content=args.body.encode() or None,
+        max_bytes=MAX_BODY_BYTES,
+        router=router,
     )
     return {
         "url": clean(reply.url),

@@ -3,6 +3,7 @@
 from harness_site.db import db
 from runs.agent.calls import calls_open
 from runs.agent.session import RunSession
+from runs.models import Run
 from runs.toolkit.tool import Call
 from runs.workspace.sandbox.network.asking import network_obtain, questions_drop
 
@@ -16,3 +17,12 @@ async def network_prepare(session: RunSession) -> None:
     if wanted and len(run.caller.lineage) == 1 and wanted.has_more_network_than(run.caller.permissions.network):
         run.caller = await network_obtain(Call(run.caller, session, "network"), wanted)
         session.journal.changed("caller")
+
+
+async def is_a_persons(run: Run) -> bool:
+    """Whether no model started it. A model could write a `setup`, and then start a run to have it reach any host."""
+    *above, _ = run.caller.lineage
+    if len(above) != 1:
+        return not above
+    starter = await db(Run.objects.filter(id=above[0]).only("request").first)
+    return bool(starter and starter.request.attempts > 1)

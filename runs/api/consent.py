@@ -21,7 +21,7 @@ class ApprovalPage(Struct):
 
 
 class ApproveBody(Args):
-    remember: Literal["once", "run", "always"] = "once"
+    remember: Literal["once", "run", "workspace", "always"] = "once"
 
 
 class DenyBody(Args):

@@ -59,7 +59,9 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
         indexes = await _once(key, partial(_ask_tool, tool, variables, writable))
         if destination in indexes.values():
             return True
-        probes = (_once((tool.kind, url), partial(_download_hosts, tool.kind, url)) for url in indexes)
+        # Only an index that is written as a private address is believed to send downloads to one.
+        urls = (url for url, index in indexes.items() if index.is_private or not destination.is_private)
+        probes = (_once((tool.kind, url), partial(_download_hosts, tool.kind, url)) for url in urls)
         return any(destination in found.values() for found in await asyncio.gather(*probes))
 
     for tools in (named, [tool for tool in TOOLS if tool not in named]):
