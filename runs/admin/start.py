@@ -58,7 +58,7 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         {"workspace": "On", "local": "Off for commands", "unrestricted": "Off for commands and file tools"},
         help_text="Only a superuser can turn it off.",
     )
-    network = _choice({"allow": "Allow", "deny": "Deny"})
+    network = _choice({"ask": "Ask", "allow": "Allow", "deny": "Deny"}, initial=config.network)
     reasoning_effort = _choice({"": "The model's default"} | {effort: effort for effort in EFFORTS})
     system_prompt = TextField(rows=3, required=False)
     conversation_id = line_field(label="Conversation", help_text="The id of one to go on with.")

@@ -19,6 +19,7 @@ from runs.agent.briefing import Briefer
 from runs.agent.calls import calls_close, calls_open, calls_run
 from runs.agent.check_files import check_files_note
 from runs.agent.checks import answer_judge
+from runs.agent.network import network_prepare
 from runs.agent.opening import run_open
 from runs.agent.session import RunSession
 from runs.agent.turn import model_ask
@@ -91,6 +92,7 @@ async def _work(session: RunSession) -> Ending:
     session.pricing = await pricing_get(session.model)
     if run.request.allowed_tools and not run.steps:
         await registry.server_names_check(run.caller, run.request.allowed_tools)
+    await network_prepare(session)
     await workspace_prepare(session)
     if run.request.attempts > 1:
         return await attempts_run(session)

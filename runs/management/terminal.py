@@ -20,6 +20,7 @@ from runs.management.report import check_exit
 from runs.models import Run
 from runs.notify.events import events_follow
 from runs.policy import approvals
+from runs.policy.hosts import NETWORK
 from runs.services.questions import question_answer
 from runs.services.status import run_wait
 
@@ -76,6 +77,8 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     approval = await db(approvals.approval_get, caller=caller, approval_id=approval_id)
     choices = {"y": Remember.ONCE} | ({"r": Remember.RUN, "a": Remember.ALWAYS} if approval.grant else {})
     hint = "[y]es, for this [r]un, [a]lways, " if approval.grant else "[y]es, "
+    if approval.tool == NETWORK:
+        choices["w"], hint = Remember.WORKSPACE, "[y]es, for this [r]un, this [w]orkspace, [a]lways, "
     show_line(approvals.approval_describe(approval), style="wait")
     line = await _read_line(f"Allow it? {hint}[n]o, or a reason why not: ", approvals.approval_topic(approval.id))
     if line is None:
@@ -83,7 +86,7 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     word = line.strip().lower()
     answer: dict[str, Any] = {"caller": caller, "approval_id": approval.id, "by": DECIDED_BY}
     with suppress(Conflict):
-        if remember := choices.get({"yes": "y", "run": "r", "always": "a"}.get(word, word)):
+        if remember := choices.get({"yes": "y", "run": "r", "workspace": "w", "always": "a"}.get(word, word)):
             await db(approvals.approval_approve, remember=remember, **answer)
         else:
             await db(approvals.approval_deny, reason="" if word in ("n", "no") else line.strip(), **answer)

@@ -21,6 +21,7 @@ from runs.models import Run, Steer
 from runs.models.run import Progress
 from runs.notify.events import event_next, events_store
 from runs.notify.webhooks import webhook_check
+from runs.policy.hosts import webhook_host_check
 from runs.services import lifecycle
 from runs.shapes import Project, RunRequest
 from runs.toolkit import registry
@@ -65,6 +66,8 @@ def run_get_to_direct(*, caller: Caller, run_id: str) -> Run:
     """To tell a run what to do is to use its permissions, so it takes the scope that starting it took."""
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     _permissions_check(caller, run.caller.permissions)
+    if _needs_network_approval(caller, run.caller.permissions) and not run.has_ended and caller.key != run.caller.key:
+        raise Forbidden("Only its own key or an admin can direct a run that has more network than the default.")
     if caller.lineage and caller.run_id not in run.caller.lineage:
         raise Forbidden("A run can direct only the runs that it started.")
     return run
@@ -89,6 +92,13 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     _permissions_check(caller, request.permissions or caller.permissions)
     if request.webhook_url:
         webhook_check(caller, request.webhook_url)
+        webhook_host_check(caller, request.webhook_url)
+    if _needs_network_approval(caller, request.permissions) and (request.unattended or caller.unattended):
+        raise Forbidden(
+            f"An unattended run with more network than {config.network!r} (HARNESS_NETWORK) needs a key with the admin "
+            f"scope. Or allow the hosts that it needs: {home.command('network', 'allow', 'HOST')}",
+            code="insufficient_scope",
+        )
     text_check(request.prompt, "prompt")
     size_check(request.system_prompt, "system_prompt")
     _isolation_check(caller, request)
@@ -237,9 +247,17 @@ def _permissions_check(caller: Caller, permissions: Permissions) -> None:
         )
 
 
+def _needs_network_approval(caller: Caller, permissions: Permissions | None) -> bool:
+    is_wider = bool(permissions and permissions.has_more_network_than(config.network))
+    return is_wider and not caller.lineage and not caller.can(Scope.ADMIN)
+
+
 def _narrowed(caller: Caller, request: RunRequest) -> Caller:
     """The run's own caller: never more than the one who starts it."""
     permissions = request.permissions or caller.permissions
+    # Always a new object: `Caller` leaves its default out when stored, and the default can change.
+    network = config.network if _needs_network_approval(caller, permissions) else permissions.network
+    permissions = msgspec.structs.replace(permissions, network=network)
     tools = caller.allowed_tools
     if request.allowed_tools is not None:
         tools = frozenset(request.allowed_tools) if tools is None else tools & frozenset(request.allowed_tools)

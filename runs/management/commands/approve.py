@@ -15,8 +15,11 @@ class Command(HarnessCommand):
         parser.add_argument("id", nargs="?", help="An approval's id, or a RUN or a job with one pending.")
         lasting = parser.add_mutually_exclusive_group()
         remember: dict[str, Any] = {"dest": "remember", "action": "store_const", "default": Remember.ONCE}
-        lasting.add_argument("--always", const=Remember.ALWAYS, help="Allow this key the tool from now on.", **remember)
+        lasting.add_argument(
+            "--always", const=Remember.ALWAYS, help="Allow the tool or the host from now on.", **remember
+        )
         lasting.add_argument("--for-run", const=Remember.RUN, help="Allow it until the run or job ends.", **remember)
+        lasting.add_argument("--for-workspace", const=Remember.WORKSPACE, help="Allow a host there.", **remember)
 
     def handle(self, *, id: str | None, remember: str, **options: Any) -> None:
         if id:
