@@ -150,7 +150,10 @@ def _published(model: Model) -> "ModelInfo | None":
         searches = [(name, None, endpoint.url), *searches, (name, None, None), (name.rpartition("/")[2], None, None)]
     for reference, provider, url in searches:
         with suppress(LookupError):
-            return get_snapshot().find_provider_model(reference, None, provider, url)[1]
+            found = get_snapshot().find_provider_model(reference, None, provider, url)[1]
+            # That one host gives a model away says nothing of what another charges for it.
+            if not endpoint.is_moved or name.endswith(":free") or found.get_prices(datetime.now(UTC)).input_mtok:
+                return found
     return None
 
 

@@ -38,8 +38,8 @@ async def lost_reply_charge(session: RunSession, turn: Turn) -> None:
         raise budget.CapReached(session.cap_reached)
 
 
-def unpriced_notice(session: RunSession) -> str:
-    if session.run.cost_status != Run.CostStatus.UNPRICED_MODEL or session.pricing.known or session.pricing.is_local:
+def unpriced_notice(session: RunSession, turn: Turn) -> str:
+    if session.pricing.is_local or budget.spend_of(turn, session.pricing).status != Run.CostStatus.UNPRICED_MODEL:
         return ""
     return (
         f"{session.model.name} has no known price, so it counts toward the caps at ${HIGH_PRICE.input_usd:g} for a "

@@ -48,6 +48,8 @@ async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool])
         reply = await _ask_within_window(session, system, tools)
     except CapReached:
         return None
+    await _tell(session, spending.unpriced_notice(session, reply.turn))
+    await _tell(session, _effort_notice(session, reply))
 
     duration_ms = round((time.monotonic() - started) * 1000)
     turn = replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=session.pricing.cost(reply.turn.usage))
@@ -67,8 +69,6 @@ async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool])
         journal.emit("run.step.completed")
         session.add(Turn(role="note", content=written_calls.correction(problem), step=step))
         await session.commit_step()
-    await _tell(session, spending.unpriced_notice(session))
-    await _tell(session, _effort_notice(session, reply))
     return None if problem else reply
 
 

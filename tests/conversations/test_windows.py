@@ -85,7 +85,13 @@ async def test_the_setting_is_the_default_models_window_where_nobody_else_says(
 
 @pytest.mark.parametrize(
     ("name", "key", "is_free"),
-    [("m", "", True), ("m", "a-gateways-key", False), ("xai/m", "", False), ("ollama/m:120b-cloud", "", False)],
+    [
+        ("m", "", True),
+        ("m", "a-gateways-key", False),
+        ("google/gemma-4-31b-it", "a-hosts-key", False),
+        ("xai/m", "", False),
+        ("ollama/m:120b-cloud", "", False),
+    ],
 )
 async def test_a_model_with_no_price_counts_toward_the_caps_unless_it_is_local(served, monkeypatch, name, key, is_free):
     monkeypatch.setenv("OPENAI_API_KEY", key)
