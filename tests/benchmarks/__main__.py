@@ -20,6 +20,7 @@ PARTS = {
     "idling": "latency",
     "finding": "tool_search",
     "files": "files",
+    "builds": "builds",
     "tokens": "tokens",
     "workers": "workers",
     "growth": "growth",
