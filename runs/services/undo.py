@@ -49,7 +49,8 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     undo = _Undo(work, request or UndoRequest())
     if not undo.root.path.is_dir():
         raise Conflict(f"The run's workspace {undo.root.path} no longer exists.", code="workspace_gone")
-    await capture.recover(work.run.caller)
+    if files.pending_files(work.run.id):  # The run ended while one of its keepers was frozen.
+        await capture.recover(work.run.caller)
     result = await undo.carry_out()
     if result.restored and keeper:
         result.next = await worktrees.deliver(keeper, f"Undo {run_id}")

@@ -42,5 +42,4 @@ class Edit:
         for path, (reason, seen) in self._missed.items():
             if signature(status_of(str(path))) != seen:
                 self._writer.add(writes_log.MISSED, str(path), reason, True)
-        self._writer.add(writes_log.CLOSED)
         self._writer.close()

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from harness_site.auth.caller import Caller
@@ -19,6 +19,7 @@ from runs.models import ChangeNote
 from runs.workspace.changes import rebasing
 from runs.workspace.changes.checkout import Checkout
 from runs.workspace.changes.work import family
+from runs.workspace.sandbox.keeper.ignores import GIT_FOLDER, Tree
 
 Kind = ChangeNote.Kind
 
@@ -79,7 +80,7 @@ def _moves(lines: list[str]) -> Iterator[Move]:
 
 
 def _stored(caller: Caller) -> tuple[list[str], dict[str, str]]:
-    run_ids = family([caller.lineage[0]])
+    run_ids = family(list(caller.lineage))
     notes = ChangeNote.objects.filter(run_id__in=run_ids, kind__in=(Kind.COMMIT, Kind.REPLACED_COMMIT))
     return run_ids, dict(notes.values_list("subject", "run_id"))
 
@@ -116,11 +117,32 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
     return has_changed
 
 
-async def follow_open_merge(caller: Caller, git_dir: str) -> bool:
+async def reftable_length(caller: Caller, git_dir: str) -> int | None:
+    """Of HEAD's reflog, in a repository that keeps it in no file that could be read. None for any other."""
+    if not (git_dir and os.path.exists(f"{git_dir}/reftable")):
+        return None
+    return int(await Checkout(caller, caller.workspace).git("rev-list", "-g", "--count", "HEAD", may_fail=True) or 0)
+
+
+async def reftable_lines(caller: Caller, git_dir: str, length: int) -> tuple[list[str], int]:
+    """The lines that such a reflog has gained since it had that length, and its length now."""
+    now = await reftable_length(caller, git_dir) or 0
+    if now <= length:
+        return [], now
+    options = ("-g", "--no-show-signature", f"-n{now - length + 1}", "--format=%H \t%gs")
+    entries = (await Checkout(caller, caller.workspace).git("log", *options, "HEAD")).split("\n")[-2::-1]
+    entries = ["0" * 40] * (length == 0) + entries
+    return [f"{earlier.split()[0]} {entry}" for earlier, entry in pairwise(entries)], now
+
+
+async def follow_open_merge(caller: Caller, tree: Tree) -> bool:
     """At a run's end: a merge that is not committed has brought files too."""
-    if not os.path.exists(f"{git_dir}/MERGE_HEAD") or not (checkout := await Checkout.of(caller, git_dir)):
+    checkout, git_dir = Checkout(caller, tree["top"]), tree["git_dir"]
+    is_linked = not os.path.isdir(f"{checkout.top}/{GIT_FOLDER}")  # Its MERGE_HEAD lies elsewhere.
+    if not git_dir or not (is_linked or os.path.exists(f"{git_dir}/MERGE_HEAD")):
         return False
-    start = (await checkout.git("merge-base", "HEAD", "MERGE_HEAD", may_fail=True)).strip()
+    if not (start := (await checkout.git("merge-base", "HEAD", "MERGE_HEAD", may_fail=True)).strip()):
+        return False
     return await rebasing.bring(checkout, (await db(_stored, caller))[0], start, "MERGE_HEAD", if_present=True)
 
 

@@ -61,7 +61,7 @@ def _walk(caller: Caller, old: Picture) -> tuple[Picture, list[bytes]]:
     # A repository keeps its place in the list, since entries refer to it.
     tops = dict.fromkeys([*old.tops, *([os.fsencode(tree["top"])] if tree["git_dir"] else [])])
     for path, status, left_out in Ignores(tree).walk(caller.workspace):
-        if left_out is None:
+        if left_out is None or kept.is_special(status):
             if path.endswith(f"/{GIT_FOLDER}"):
                 tops[os.fsencode(os.path.dirname(path))] = None
             continue

@@ -100,7 +100,7 @@ class _Merger:
                 return []
             first.before = self._merged(first.run_id, first.before)
         except _Conflict:
-            first.doubt |= not if_present
+            first.doubt |= not (if_present or self._was_in_conflict())
             return [first]
         for earlier, later in zip(self._stretch.rows, self._stretch.rows[1:], strict=False):
             try:
@@ -109,6 +109,11 @@ class _Merger:
                 continue
             earlier.after, later.before = between
         return self._stretch.rows
+
+    def _was_in_conflict(self) -> bool:
+        """Then the user began the merge, and all that the run did to the file is its own."""
+        first = self._stretch.first
+        return b"\n>>>>>>> " in ((first.before and files.content(first.run_id, first.before)) or b"")
 
     def _merged(self, run_id: str, version: Version | None) -> Version | None:
         """That version with git's change, kept among the run's contents."""

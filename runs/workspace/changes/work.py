@@ -55,8 +55,8 @@ def status_of(stretches: list[Stretch]) -> Status:
 
 
 def family(run_ids: list[str]) -> list[str]:
-    """With their subagents, whose work is theirs too."""
-    children = list(Run.objects.filter(parent_id__in=run_ids).values_list("id", flat=True))
+    """With their subagents, whose work is theirs too. Attempts are not among those."""
+    children = list(Run.objects.filter(parent_id__in=run_ids, parent__attempts=[]).values_list("id", flat=True))
     return run_ids + (family(children) if children else [])
 
 

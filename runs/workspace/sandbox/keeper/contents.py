@@ -51,6 +51,11 @@ def signature(status: os.stat_result | None) -> Signature:
     return status.st_ino, status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def is_special(status: os.stat_result | None) -> bool:
+    """A socket, a pipe or a device, none of which has a content."""
+    return status is not None and stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+
+
 def status_of(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -97,7 +102,7 @@ class Contents:
             if stat.S_ISLNK(status.st_mode):
                 target = os.readlink(os.fsencode(name), dir_fd=parent)
                 return described(status, *self.add(io.BytesIO(target), len(target), purpose))
-            if not stat.S_ISREG(status.st_mode):
+            if is_special(status):
                 raise Unrecorded(UNREADABLE)
             with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent), "rb", 0) as file:
                 status = os.fstat(file.fileno())

@@ -1,30 +1,24 @@
-"""Which of a workspace's files the record of changes leaves out: what git ignores, and dependency folders.
+"""Which of a workspace's files the record of changes leaves out: what git ignores, and dependency folders."""
 
-A keeper asks this while a command waits, thousands of times a second, so it cannot ask git about each path.
-"""
-
-import ctypes
 import os
-import re
 import select
 import signal
 import stat
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypedDict
+
+from .gitignore import IgnoreFile
 
 DEPENDENCY_FOLDERS = frozenset(
     ("node_modules", ".venv", "venv", "site-packages", ".tox", ".nox", ".gradle", ".terraform", ".next")
 ) | {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 GIT_FOLDER = ".git"
 
-_MAX_RULES_BYTES = 1024 * 1024
 _MAX_CACHED_FOLDERS = 50_000
 _GIT_SECONDS = 10
-_TRAILING_SPACES = re.compile(rb"((?:\\.|[^\\])*?) *", re.DOTALL)
-_fnmatch = ctypes.CDLL(None).fnmatch
 
 
 class Tree(TypedDict):
@@ -40,19 +34,9 @@ class Tree(TypedDict):
     """A git that no command could have written."""
 
 
-class Pattern(NamedTuple):
-    parts: list[bytes]
-    literal: bytes
-    """Part of every name that matches, which rules most patterns out quickly."""
-    is_negated: bool
-    is_for_folders: bool
-    base: int
-    """The length of the path of the folder that it is relative to, or 0 if it matches a name at any depth."""
-
-
 class Folder(NamedTuple):
     top: str
-    patterns: list[Pattern]
+    files: list[IgnoreFile]
     """The first that matches decides."""
     is_ignored: bool = False
     """Only the files that git tracks count."""
@@ -60,46 +44,14 @@ class Folder(NamedTuple):
     """This folder or one above it, in which nothing counts."""
 
 
-def _patterns(path: str, base: str) -> list[Pattern]:
-    """As gitignore(5) describes them."""
-    try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            text = file.read(_MAX_RULES_BYTES) or b""
-    except OSError:
-        return []
-    found = []
-    for line in reversed(text.removeprefix(b"\xef\xbb\xbf").splitlines()):
-        if line.endswith(b" ") and (trimmed := _TRAILING_SPACES.fullmatch(line)):
-            line = trimmed[1]
-        if line.startswith(b"#") or not (glob := line.removeprefix(b"!").removesuffix(b"/")):
-            continue
-        parts = glob.removeprefix(b"/").split(b"/")
-        if parts[-1] == b"**" and b"/" in glob:
-            parts.append(b"*")  # What is inside the folder, and not the folder.
-        plain = parts[-1].partition(b"[")[0].partition(b"\\")[0]
-        literal = max(plain.replace(b"?", b"*").split(b"*"), key=len)
-        start = len(os.fsencode(base)) + 1 if b"/" in glob else 0
-        found.append(Pattern(parts, literal, line.startswith(b"!"), line.endswith(b"/"), start))
-    return found
+def _ignore_files(folder: str, *paths: str) -> list[IgnoreFile]:
+    return [file for path in paths if (file := IgnoreFile(path, folder)).patterns]
 
 
-def _parts_match(parts: Sequence[bytes], names: Sequence[bytes]) -> bool:
-    reached = {0}
-    for part in parts:
-        if part == b"**":
-            reached = set(range(min(reached), len(names) + 1))
-        elif not (reached := {at + 1 for at in reached if at < len(names) and not _fnmatch(part, names[at], 0)}):
-            return False
-    return len(names) in reached
-
-
-def _is_matched(patterns: list[Pattern], path: str, is_folder: bool) -> bool:
-    whole = os.fsencode(path)
-    name = whole.rpartition(b"/")[2]
-    for parts, literal, is_negated, is_for_folders, base in patterns:
-        may_match = literal in name and (is_folder or not is_for_folders)
-        if may_match and _parts_match(parts, whole[base:].split(b"/") if base else [name]):
-            return not is_negated
+def _is_matched(files: list[IgnoreFile], path: str, name: str, is_folder: bool) -> bool:
+    for file in files:
+        if (verdict := file.verdict(path, name, is_folder)) is not None:
+            return verdict
     return False
 
 
@@ -149,7 +101,7 @@ class Ignores:
         folder = self._folder(path if is_folder else parent)
         if found := folder.left_out:
             return None if found.endswith(f"/{GIT_FOLDER}/") or found[:-1] in self._hidden else found
-        if is_folder or not (folder.is_ignored or _is_matched(folder.patterns, path, False)):
+        if is_folder or not (folder.is_ignored or _is_matched(folder.files, path, name, False)):
             return ""
         return "" if self._is_tracked(folder.top, path) else path
 
@@ -184,17 +136,16 @@ class Ignores:
         if name == GIT_FOLDER or path in self._hidden:
             return Folder(parent.top, [], left_out=f"{path}/")
         is_inside = path.startswith(self._inside)
-        is_ignored = is_inside and (parent.is_ignored or _is_matched(parent.patterns, path, True))
+        is_ignored = is_inside and (parent.is_ignored or _is_matched(parent.files, path, name, True))
         if is_inside and (is_ignored or name in DEPENDENCY_FOLDERS) and not self._is_tracked(parent.top, path):
             return Folder(parent.top, [], left_out=f"{path}/")
         if os.path.lexists(f"{path}/{GIT_FOLDER}"):
             return self._read_top(path, f"{path}/{GIT_FOLDER}")
-        own = _patterns(f"{path}/.gitignore", path)
-        return Folder(parent.top, own + parent.patterns if own else parent.patterns, is_ignored)
+        return Folder(parent.top, _ignore_files(path, f"{path}/.gitignore") + parent.files, is_ignored)
 
     def _read_top(self, top: str, git_dir: str) -> Folder:
         files = (f"{top}/.gitignore", f"{git_dir}/info/exclude", self._tree["users_rules"])
-        return Folder(top, [pattern for file in files for pattern in _patterns(file, top)])
+        return Folder(top, _ignore_files(top, *files))
 
     def _is_tracked(self, top: str, path: str) -> bool:
         """It, or anything in it."""

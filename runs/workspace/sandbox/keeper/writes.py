@@ -1,8 +1,9 @@
 """Hears each system call with which a command changes a file, just before it happens. It is a record and no guard."""
 
 import os
-import stat
 import time
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypedDict
 
@@ -15,6 +16,8 @@ from .seccomp import Rule
 from .syscalls import NUMBERS
 from .writes_calls import MAKES, PAIRS, REMOVALS, write_rules, written_paths
 from .writes_recorder import Call, Recorder
+
+CLOSED_PROGRAM = "a program ran whose system calls Harness may not read"
 
 _RENAME_EXCHANGE = 2
 _SETTLE_SECONDS = 0.02
@@ -33,30 +36,40 @@ class Writes(Handler):
 
     def __init__(self, command: Command, spec: Spec) -> None:
         super().__init__(command, spec)
-        self._recorder: Recorder | None = None
-        self._log: log.Writer | None = None
         self._is_settling = False
-        self._reflog: dict[str, tuple[int, Call]] = {}
-        """By git folder, where the line that git is adding starts."""
-        self._git_dirs: set[str] = set()
-        with suppress(OSError):  # The daemon finds no record, and says so.
-            self._log, tree = log.Writer(spec["log"]), spec["tree"]
-            ignores = Ignores(tree)
-            contents = Contents(spec["contents"], spec["used_bytes"])
-            self._recorder = Recorder(tree["workspace"], ignores, contents, self._log, os.stat(spec["log"]).st_ctime_ns)
+        self._log, tree = log.Writer(spec["log"]), spec["tree"]
+        self._git = _GitMoves(self._log)
+        self._recorder = Recorder(
+            tree["workspace"], Ignores(tree), Contents(spec["contents"], spec["used_bytes"]), self._log
+        )
 
     def rules(self) -> list[Rule]:
         return write_rules()
 
     def handle(self, request: Request) -> None:
-        name, recorder = request.call, self._recorder
-        if not (recorder and self._log) or self._log.has_failed:
+        try:
+            paths = written_paths(request)
+        except PermissionError as error:
+            if str(error.filename).endswith("/mem"):
+                self._recorder.name(self.spec["tree"]["workspace"], CLOSED_PROGRAM, existed=True)
             return
-        paths = written_paths(request)
-        if all(map(recorder.is_in_ignored_folder, paths)):
+        self._safely(self._record, request, paths)
+
+    def _safely(self, work: Callable[..., object], *arguments: object) -> None:
+        """A failure ends the record, which the daemon then reports, and never the command."""
+        if not self._log.has_failed:
+            try:
+                work(*arguments)
+            except Exception:
+                traceback.print_exc()
+                self._log.has_failed = True
+
+    def _record(self, request: Request, paths: list[str]) -> None:
+        name, recorder = request.call, self._recorder
+        if all(map(recorder.is_in_ignored_folder, paths)) or name.startswith("mknod"):
             return
         call, path = Call(request.pid, NUMBERS[name] or 0, time.monotonic()), paths[-1]
-        self._read_reflogs(request.pid)
+        self._git.read_lines(request.pid)
         recorder.settle(request.pid)
         if name.startswith("rename"):
             recorder.move(paths[0], path, call)
@@ -68,52 +81,57 @@ class Writes(Handler):
             recorder.change(path, call, makes_folder=name.startswith("mkdir"))
         elif name not in REMOVALS or status_of(path):
             recorder.change(path, call, in_place=name not in REMOVALS)
-        self._notice_git(path, call)
+        self._git.notice(path, request.pid)
         self._settle_soon()
 
-    def _notice_git(self, path: str, call: Call) -> None:
-        """The lines that this command adds to a reflog tell its commits and merges from the user's."""
-        assert self._log
-        if path.endswith("/logs/HEAD"):
-            status = status_of(path)
-            if not status or stat.S_ISREG(status.st_mode):
-                self._reflog.setdefault(path.removesuffix("/logs/HEAD"), (status.st_size if status else 0, call))
-        elif path.endswith("/MERGE_HEAD") or "/refs/heads/" in path:
-            git_dir = path.removesuffix("/MERGE_HEAD").partition("/refs/heads/")[0].removesuffix("/logs")
-            if git_dir not in self._git_dirs:
-                self._git_dirs.add(git_dir)
-                self._log.add(log.HEAD, git_dir, "")
-
-    def _read_reflogs(self, thread: int | None) -> None:
-        """Git has written its line by its next call. None means that all its processes have ended."""
-        assert self._log
-        for git_dir, (start, call) in list(self._reflog.items()):
-            if thread in (None, call.thread) or not os.path.exists(f"/proc/{call.thread}"):
-                del self._reflog[git_dir]
-                with suppress(OSError), open(os.open(f"{git_dir}/logs/HEAD", os.O_NONBLOCK), "rb") as file:
-                    file.seek(start)
-                    self._log.add(log.HEAD, git_dir, os.fsdecode(file.readline(4096)))
-
     def _settle_soon(self) -> None:
-        if self._recorder and (self._recorder.pending or self._reflog) and not self._is_settling:
+        if self._recorder.pending and not self._is_settling:
             self._is_settling = True
-            self.loop.later(_SETTLE_SECONDS * (1 + len(self._recorder.pending) / 50), self._settle)
+            self.loop.later(
+                _SETTLE_SECONDS * (1 + len(self._recorder.pending) / 50), lambda: self._safely(self._settle)
+            )
 
     def _settle(self) -> None:
-        assert self._recorder
         self._is_settling = False
-        self._read_reflogs(0)
         self._recorder.settle()
         self._settle_soon()
 
+    def _flush(self, is_last: bool) -> None:
+        self._git.read_lines(None if is_last else 0)
+        self._recorder.flush(is_last=is_last)
+
     def exited(self) -> None:
-        if self._recorder:
-            self._read_reflogs(0)
-            self._recorder.flush(is_last=False)
+        self._safely(self._flush, False)
 
     def ended(self) -> None:
-        if self._recorder and self._log:
-            self._read_reflogs(None)
-            self._recorder.flush(is_last=True)
-            self._log.add(log.CLOSED)
-            self._log.close()
+        self._safely(self._flush, True)
+        self._log.close()
+
+
+class _GitMoves:
+    """The lines that a command adds to HEAD's reflog tell its commits and merges from the user's."""
+
+    def __init__(self, writer: log.Writer) -> None:
+        self._log = writer
+        self._coming: dict[str, tuple[int, int]] = {}
+        """By git folder, where the line that git is adding starts, and git's thread."""
+        self._changed: set[str] = set()
+
+    def notice(self, path: str, thread: int) -> None:
+        if path.endswith("/logs/HEAD"):
+            status = status_of(path)
+            self._coming.setdefault(path.removesuffix("/logs/HEAD"), (status.st_size if status else 0, thread))
+        elif "/refs/heads/" in path or path.endswith("/reftable/tables.list"):
+            git_dir = path.partition("/refs/heads/")[0].removesuffix("/logs").removesuffix("/reftable/tables.list")
+            if git_dir not in self._changed:
+                self._changed.add(git_dir)
+                self._log.add(log.HEAD, git_dir, "")
+
+    def read_lines(self, thread: int | None) -> None:
+        """Git has written its line by its next call, or its end. None means that all threads have ended."""
+        for git_dir, (start, writer) in list(self._coming.items()):
+            if thread in (None, writer) or not os.path.exists(f"/proc/{writer}"):
+                del self._coming[git_dir]
+                with suppress(OSError), open(os.open(f"{git_dir}/logs/HEAD", os.O_NONBLOCK), "rb") as file:
+                    file.seek(start)
+                    self._log.add(log.HEAD, git_dir, os.fsdecode(file.readline(4096)))

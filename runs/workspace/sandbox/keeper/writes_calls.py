@@ -54,16 +54,21 @@ def _real(path: str, thread: int, *, follow: bool) -> str:
         parent, _, name = path.rstrip("/").rpartition("/")
         if name in (".", ".."):
             parent, name = path, ""
-        folder = os.open(parent or "/", os.O_PATH | os.O_DIRECTORY)
+        # From the command's root, since its /tmp may not be the keeper's.
+        folder = os.open(f"/proc/{thread}/root{parent}/", os.O_PATH | os.O_DIRECTORY)
         try:
             parent = os.readlink(f"/proc/self/fd/{folder}").rstrip("/")
+            target = _link_target(folder, name) if follow else ""
         finally:
             os.close(folder)
-        path = f"{parent}/{name}" if name else parent
-        if not follow or not os.access(path, os.F_OK, follow_symlinks=False):
-            break
-        try:
-            path = os.path.join(f"{parent}/", os.readlink(path))
-        except OSError:
-            break
+        if not target:
+            return f"{parent}/{name}" if name else parent
+        path = os.path.join(f"{parent}/", target)
     return path
+
+
+def _link_target(folder: int, name: str) -> str:
+    try:
+        return os.readlink(name, dir_fd=folder)
+    except OSError:
+        return ""

@@ -5,7 +5,7 @@ Its writer holds a lock on it. Each record is a tuple that starts with its kind:
     BEGIN   path, before, time          A file is about to change. Its old content has been kept.
     END     path, before, after, doubt, time
     MISSED  path, reason, existed       It changed, and cannot be put back.
-    HEAD    git folder, reflog line     Git moved HEAD. Without a line, it changed a branch or began a merge.
+    HEAD    git folder, reflog line     Git moved HEAD. Without a line, it changed a branch.
     KEPT    bytes for undo, for a diff  Since the last such record.
     CLOSED                              The record is whole.
 """
@@ -14,6 +14,7 @@ import fcntl
 import marshal
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 BEGIN, END, MISSED, HEAD, KEPT, CLOSED = "begin", "end", "missed", "head", "kept", "closed"
@@ -23,27 +24,30 @@ Record = tuple[Any, ...]
 
 
 class Writer:
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-        self._room = MAX_BYTES
+    """It raises nothing. After a failure the log stays without CLOSED, which is how the daemon knows."""
 
-    @property
-    def has_failed(self) -> bool:
-        """It then stays without CLOSED, which is how the daemon knows."""
-        return self._room < 0
+    def __init__(self, path: str) -> None:
+        self.has_failed, self.opened_ns = True, 0
+        self._room = MAX_BYTES
+        self._file: BinaryIO | None = None
+        with suppress(OSError):
+            self._file = open(path, "ab", 0)  # noqa: SIM115
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self.has_failed, self.opened_ns = False, os.fstat(self._file.fileno()).st_ctime_ns
 
     def add(self, *record: Any) -> None:
-        data = marshal.dumps(tuple(tuple(each) if isinstance(each, tuple) else each for each in record))
-        self._room -= len(data)
-        try:
-            if not self.has_failed and os.write(self._descriptor, data) < len(data):
-                self._room = -1
-        except OSError:
-            self._room = -1
+        if self._file and not self.has_failed:
+            data = marshal.dumps(tuple(tuple(each) if isinstance(each, tuple) else each for each in record))
+            self._room -= len(data)
+            try:
+                self.has_failed = self._room < 0 or self._file.write(data) < len(data)
+            except OSError:
+                self.has_failed = True
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        self.add(CLOSED)
+        if self._file:
+            self._file.close()
 
 
 def read(file: BinaryIO) -> Iterator[tuple[Record, int]]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from . import writes_log as log
-from .contents import MIB, Contents, Purpose, Saved, Signature, Unrecorded, signature, status_of
+from .contents import MIB, Contents, Purpose, Saved, Signature, Unrecorded, is_special, signature, status_of
 from .ignores import GIT_FOLDER, Ignores, entries
 
 MAX_FILES = 100_000
@@ -82,9 +82,8 @@ def _is_open_for_writing(path: str, status: os.stat_result | None) -> bool:
 
 
 class Recorder:
-    def __init__(self, workspace: str, ignores: Ignores, contents: Contents, writer: log.Writer, since_ns: int) -> None:
+    def __init__(self, workspace: str, ignores: Ignores, contents: Contents, writer: log.Writer) -> None:
         self._workspace, self._ignores, self._contents, self._log = workspace, ignores, contents, writer
-        self._started_ns = since_ns
         self._files: dict[str, File] = {}
         self.pending: dict[str, File] = {}
         self._named: set[str] = set()
@@ -118,14 +117,14 @@ class Recorder:
             is_folder = stat.S_ISDIR(status.st_mode)
             moved, made = self._follow(old, status, is_folder, call), self._follow(new, status_of(new), is_folder, call)
             reason = moved.reason if moved else IGNORED if self._ignores.left_out(old, is_folder) else ""
-            is_old = status.st_ctime_ns < self._started_ns
+            is_old = status.st_ctime_ns < self._log.opened_ns
             if made and not is_folder and (reason == MOVED_IN or (reason and is_old)):
                 # Undo would delete the only copy.
                 made.doubt = True
                 if not made.before:
                     made.reason = made.reason or MOVED_IN
             elif old != source and old.endswith(f"/{GIT_FOLDER}") and new.startswith(f"{self._workspace}/"):
-                self._name(f"{new}/", "a repository's own folder, which moved with the folder above it", existed=True)
+                self.name(f"{new}/", "a repository's own folder, which moved with the folder above it", existed=True)
 
     def _moving(self, source: str, target: str) -> Iterator[tuple[str, os.stat_result, str]]:
         waiting = [(source, status)] if (status := status_of(source)) else []
@@ -138,13 +137,13 @@ class Recorder:
 
     def _follow(self, path: str, status: os.stat_result | None, is_folder: bool, call: Call) -> File | None:
         if not (file := self._files.get(path)):
-            if (left_out := self._ignores.left_out(path, is_folder)) is None:
+            if (left_out := self._ignores.left_out(path, is_folder)) is None or is_special(status):
                 return None
             if left_out.endswith("/"):
-                self._name(left_out, IGNORED, existed=os.path.lexists(left_out))
+                self.name(left_out, IGNORED, existed=os.path.lexists(left_out))
                 return None
             if len(self._files) >= MAX_FILES:
-                self._name(self._workspace, TOO_MANY, existed=True)
+                self.name(self._workspace, TOO_MANY, existed=True)
                 return None
             file = self._files[path] = File(status)
             if left_out:
@@ -162,7 +161,8 @@ class Recorder:
             self.pending[path] = file
         return file
 
-    def _name(self, path: str, reason: str, *, existed: bool) -> None:
+    def name(self, path: str, reason: str, *, existed: bool) -> None:
+        """As changed, and not recorded."""
         if path not in self._named:
             self._named.add(path)
             self._log.add(log.MISSED, path, reason, existed)
@@ -248,7 +248,7 @@ class Recorder:
             if path not in self.pending:
                 self._end(path, file)
             if file.reason and path not in self._named and file.seen != signature(status_of(path)):
-                self._name(path, file.reason, existed=bool(file.seen))
+                self.name(path, file.reason, existed=bool(file.seen))
         added = self._contents.added_bytes["undo"], self._contents.added_bytes["diff"]
         self._log.add(log.KEPT, *(now - earlier for now, earlier in zip(added, self._reported_bytes, strict=True)))
         self._reported_bytes = added

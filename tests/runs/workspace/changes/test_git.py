@@ -1,5 +1,7 @@
 """What git brings in from existing commits is not the run's work."""
 
+import subprocess
+
 import pytest
 
 from tests.runs.workspace.changes.helpers import REPOSITORY, bash, both, certain, diff, names, undo
@@ -50,6 +52,16 @@ def test_only_the_runs_own_work_is_shown_and_undone(server, listens, folder, run
     assert sh(folder, "git diff --name-only theirs-tip -- . ':!users'") == ""
 
 
+def test_a_reflog_that_lies_in_a_reftable_is_followed_too(server, folder, run):
+    if subprocess.run(
+        ["git", "init", "-qb", "main", "--ref-format=reftable"], cwd=folder, capture_output=True
+    ).returncode:
+        pytest.skip("needs git 2.45")
+    sh(folder, COLLEAGUE.format(setup="true", repository="git add -A; git commit -qm first"))
+    shown = diff(server, run(bash(OWN_WORK), bash("git rebase colleague")))
+    assert (edits(shown), subjects(shown)) == (["-9", "+mine", "-0", "+1"], ["Mine"])
+
+
 def test_a_colleagues_files_are_known_through_gits_line_ending_conversion(server, folder, run, repository):
     repository("echo '* text eol=crlf' > .gitattributes")
     sh(folder, "rm both mine theirs gone users; git checkout -q .")
@@ -67,6 +79,13 @@ def test_a_resolved_conflict_is_the_runs_change_to_the_colleagues_version(server
     )
     shown = diff(server, run_id)
     assert (certain(shown), edits(shown), subjects(shown)) == (["theirs"], ["-1", "+3"], ["Mine"])
+
+
+def test_finishing_a_merge_that_the_user_began_is_the_runs_work(server, folder, run, repository):
+    repository()
+    sh(folder, "echo 2 > theirs; git commit -qam Two; ! git merge colleague")
+    shown = diff(server, run(bash("echo 3 > theirs; git commit -qam Merged")))
+    assert (certain(shown), edits(shown)[-1], subjects(shown)) == (["theirs"], "+3", ["Merged"])
 
 
 def test_a_merge_that_is_left_open_is_not_the_runs_work(server, run, repository):
