@@ -7,7 +7,7 @@ and whatever differs later is added to the history as a note.
 import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from conversations.messages import Turn
@@ -19,10 +19,11 @@ from runs.toolkit import registry
 from runs.toolkit.tool import Tool
 from runs.workspace import mentions
 from runs.workspace.instructions import Instructions
-from runs.workspace.overview import INSTALLED
+from runs.workspace.overview import INSTALLED, project_folders
 from runs.workspace.seen import Seen
 
 UPDATE = "[From Harness: this replaces the section of the same name.]\n"
+NOTHING = "None."
 NESTED = "[From Harness: instructions for a folder in which you work. Follow them there.]\n"
 
 
@@ -31,7 +32,7 @@ class Briefer:
         self._session = session
         self._sections = sections
         self._is_current = is_current
-        self._history_start = session.history[0]
+        session.state(_Opened).briefer = self
         parts = (f"# {heading}\n{sections[heading]}" for heading in prompt.HEADINGS if sections.get(heading))
         self.system = "\n\n".join(filter(None, [prompt.GUIDE, *parts, session.run.request.system_prompt]))
 
@@ -43,7 +44,7 @@ class Briefer:
         if seen:
             session.journal.changed("progress")
         if sections is not None:
-            return cls(session, sections, is_current=bool(run.steps))
+            return cls(session, sections, is_current=bool(run.steps) and session.history[0].role != "summary")
         sections = await prompt.sections_read(run, with_files=True)
         briefing = Briefing(conversation_id=run.conversation_id, sections=sections)
         session.journal.write(partial(briefing.save, force_insert=True))
@@ -59,20 +60,25 @@ class Briefer:
             tools["skill"] = replace(prompt.tool_shortened(tools["skill"]), deferred=False)
         return tools
 
-    async def update(self) -> None:
+    async def update(self, *, anew: bool = False) -> None:
         """Before each request, add the notes that the model lacks."""
-        session = self._session
-        # A summary takes the place of notes too.
-        if not self._is_current or session.history[0] != self._history_start:
-            self._is_current, self._history_start = True, session.history[0]
-            now = await prompt.sections_read(session.run, with_files=False)
-            for heading in (prompt.ENVIRONMENT, prompt.INSTRUCTIONS, prompt.SKILLS):
-                opening = f"{UPDATE}# {heading}\n"
-                told = [note.removeprefix(opening) for note in self._notes() if note.startswith(opening)]
-                if (text := now[heading] or "None.") != [self._sections.get(heading) or "None.", *told][-1]:
-                    self._note(opening + text)
+        if anew or not self._is_current:
+            self._is_current = True
+            await self._tell_differences()
         if nested := await self._nested():
             self._note(NESTED + "\n\n".join(nested))
+
+    async def _tell_differences(self) -> None:
+        run, told = self._session.run, dict(self._sections)
+        for note in self._notes():
+            if note.startswith(UPDATE):
+                heading, _, text = note.removeprefix(f"{UPDATE}# ").partition("\n")
+                told[heading] = text
+        # The model follows changes to the files by itself, so it needs a new map only of a new workspace.
+        has_moved = f" {run.caller.workspace}\n" not in f"{told[prompt.ENVIRONMENT]}\n"
+        for heading, text in (await prompt.sections_read(run, with_files=has_moved)).items():
+            if (text or NOTHING) != (told.get(heading) or NOTHING):
+                self._note(f"{UPDATE}# {heading}\n{text or NOTHING}")
 
     async def _nested(self) -> list[str]:
         """The instructions of the folders that the latest calls named, unless the history has them."""
@@ -86,7 +92,7 @@ class Briefer:
             named = (path for call in calls for path in mentions.in_call(workspace, call.arguments))
             if not (folders := _folders_to(workspace, named)):
                 return []
-            found = Instructions(workspace, workspace)
+            found = Instructions(self._top, workspace)
             for folder in folders:
                 found.add_folder(folder)
             texts = found.texts()
@@ -99,11 +105,24 @@ class Briefer:
         texts = await prompt.texts_deliver(session.run.caller, texts, problems)
         return [text for text in texts if not any(text in each for each in told)]
 
+    @cached_property
+    def _top(self) -> Path:
+        return project_folders(self._session.run.caller.workspace)[0]
+
     def _notes(self) -> list[str]:
         return [turn.content for turn in self._session.history if turn.is_briefing]
 
     def _note(self, text: str) -> None:
         self._session.add(Turn(role="note", content=text, is_briefing=True, step=self._session.run.steps))
+
+
+class _Opened:
+    briefer: Briefer
+
+
+async def briefing_renew(session: RunSession) -> None:
+    """After a summary, which takes the place of notes too."""
+    await session.state(_Opened).briefer.update(anew=True)
 
 
 def _load(run: Run) -> tuple[dict[str, str] | None, dict[str, str]]:

@@ -75,7 +75,7 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
         project = overview.project_folders(caller.workspace)
         found = {
             ENVIRONMENT: "\n".join(filter(None, _environment(run))),
-            FILES: overview.folder_map(caller.workspace) if with_files else "",
+            **({FILES: overview.folder_map(caller.workspace)} if with_files else {}),
             INSTRUCTIONS: _instructions(caller, project, problems),
             SKILLS: _skills(caller, project, problems),
         }
@@ -88,15 +88,18 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
     elif is_repository:
         state = await overview.git_state(caller)
     sections[ENVIRONMENT] = f"{sections[ENVIRONMENT]}\n{state}".rstrip()
-    return dict(zip(sections, await texts_deliver(caller, sections.values(), problems), strict=True))
+    written = (INSTRUCTIONS, SKILLS)
+    return sections | dict(
+        zip(written, await texts_deliver(caller, [sections[h] for h in written], problems), strict=True)
+    )
 
 
-async def texts_deliver(caller: Caller, texts: Iterable[str], problems: Iterable[str]) -> list[str]:
+async def texts_deliver(caller: Caller, texts: list[str], problems: Iterable[str]) -> list[str]:
     """The texts without secrets, which an instruction file can import. The problems become notices."""
     for problem in problems:
         await notice_add(caller, problem)
-    masker = await masker_for(caller)
-    return await asyncio.to_thread(list, map(masker.mask, texts)) if masker else list(texts)
+    masker = await masker_for(caller) if any(texts) else None
+    return await asyncio.to_thread(list, map(masker.mask, texts)) if masker else texts
 
 
 def _environment(run: Run) -> list[str]:

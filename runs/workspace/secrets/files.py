@@ -18,7 +18,8 @@ _SECRET_FILE = re.compile(
     r"\.env([._-].*|rc(\..*)?)?|.*\.env|\.flaskenv|\.dev\.vars(\..*)?|[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials)"
     r"|\.yarnrc\.yml|\.secrets?(\.\w+)?|credentials|.*\.(pem|key|p8|secret|token|tfvars)|id_(rsa|dsa|ecdsa|ed25519)\w*"
     r"|.*(secrets?|credentials?|service[_-]?account|adminsdk)([._-].*|key)?\.(json|ya?ml|toml|ini|cfg|properties|txt)"
-    r"|auth\.json|local\.settings\.json|(local|key|keystore)\.properties",
+    r"|auth\.json|\.mcp\.json|database\.ya?ml|appsettings\..+\.json|(key|keystore)\.properties|.*\.tfstate|kubeconfig"
+    r"|(.*\.)?local(\.settings)?\.(json|ya?ml|toml|properties)",
     re.IGNORECASE,
 )
 _NOT_SECRET = re.compile(

@@ -20,7 +20,7 @@ from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
 from runs.workspace.workspaces import Extras, workspace_extras
 
-MAX_FILE_BYTES = MIB
+MAX_FILE_BYTES = MIB // 4
 
 
 class _Known:

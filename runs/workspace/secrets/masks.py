@@ -1,10 +1,10 @@
 """Replace secrets in a text by masks, and put them back where a model edits the file that holds them."""
 
+import itertools
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -37,7 +37,7 @@ class Masker:
 
     def __init__(self, secrets: Iterable[Secret] = ()) -> None:
         self._labels: dict[str, str] = {}
-        self._common: list[tuple[str, re.Pattern[str], str]] = []
+        self._common: list[tuple[str, str, str]] = []
         uses: Counter[str] = Counter()
 
         def label_for(name: str) -> str:
@@ -47,8 +47,8 @@ class Masker:
         for name, value, is_common in secrets:
             if is_common:
                 named = rf"""\b{re.escape(name)}["']?[ \t]*[=: ][ \t]*["']?({re.escape(value)})(?![\w.(\[-])"""
-                in_url = rf"://[^\s:/@]*:({re.escape(value)})@"
-                self._common.append((value, re.compile(f"{named}|{in_url}"), label_for(name)))
+                in_url = rf"://[^\s:/@]*+:({re.escape(value)})@"
+                self._common.append((value, f"{named}|{in_url}", label_for(name)))
                 continue
             for spelling in (value, json.dumps(value)[1:-1], quote(value, safe="")):
                 if spelling not in self._labels:
@@ -100,7 +100,7 @@ class Masker:
         found = [*self._whole(text), *self._parts(text)]
         for value, pattern, label in self._common:
             if value in text:
-                found += (_Span(*match.span(match.lastindex or 0), label) for match in pattern.finditer(text))
+                found += (_Span(*match.span(match.lastindex or 0), label) for match in re.finditer(pattern, text))
         found += (_Span(*mask.span(), "") for mask in _MASK.finditer(text))  # So that masking twice changes nothing.
         spans: list[_Span] = []
         for start, end, label in sorted(found, key=lambda span: (span.start, -span.end)):
@@ -113,51 +113,48 @@ class Masker:
 
     def _whole(self, text: str) -> Iterator[_Span]:
         for value, label in self._labels.items():
-            yield from (_Span(start, start + len(value), label) for start in _places(value, text))
+            end = 0
+            while (start := text.find(value, end)) >= 0:
+                yield _Span(start, end := start + len(value), label)
 
     def _parts(self, text: str) -> Iterator[_Span]:
         """What is left of a secret that was cut or wrapped. A part that is only words may be innocent."""
-        for block in self._index.keys() & _BLOCKS.findall(text):
-            for position in (place for place in _places(block, text) if not place % _BLOCK):
-                for value, offset in self._index[block]:
-                    shift = position - offset
-                    # The block before this one finds the same part.
-                    if (
-                        offset >= _BLOCK
-                        and position
-                        and text.startswith(value[offset - _BLOCK : offset], position - _BLOCK)
-                    ):
-                        continue
-                    first, last = offset, offset + _BLOCK
-                    while first and first + shift and value[first - 1] == text[first + shift - 1]:
-                        first -= 1
-                    with suppress(IndexError):
-                        while value[last] == text[last + shift]:
-                            last += 1
-                    start, end = first + shift, last + shift
-                    if not SHORTEST_PART <= last - first < len(value):
-                        continue
-                    is_cut = (first == 0 and _CUT_AFTER.match(text, end)) or (
-                        last == len(value) and _CUT_BEFORE.search(text, max(start - 3, 0), start)
-                    )
-                    if is_cut or looks_random(value[first:last]):
-                        yield _Span(start, end, f"{self._labels[value]}@{first}-{last}")
+        blocks = _BLOCKS.findall(text)
+        reached: dict[tuple[str, int], int] = {}  # So that a long part is followed once, and not from each block.
+        for number in itertools.compress(itertools.count(), map(self._index.__contains__, blocks)):
+            for value, offset in self._index[blocks[number]].items():
+                if reached.get((value, shift := number * _BLOCK - offset), 0) > offset:
+                    continue
+                first, last = _extent(value, offset, text, shift)
+                start, end, reached[value, shift] = first + shift, last + shift, last
+                if not SHORTEST_PART <= last - first < len(value):
+                    continue
+                is_cut_after = first == 0 and _CUT_AFTER.match(text, end)
+                is_cut_before = last == len(value) and _CUT_BEFORE.search(text, max(start - 3, 0), start)
+                if is_cut_after or is_cut_before or looks_random(value[first:last]):
+                    yield _Span(start, end, f"{self._labels[value]}@{first}-{last}")
 
     @cached_property
-    def _index(self) -> dict[str, list[tuple[str, int]]]:
-        index: dict[str, list[tuple[str, int]]] = {}
+    def _index(self) -> dict[str, dict[str, int]]:
+        """For each block, the secrets that have it, and where they first do."""
+        index: dict[str, dict[str, int]] = {}
         room = MAX_INDEXED_CHARACTERS
         for value in self._labels:
             if len(value) > SHORTEST_PART and (room := room - len(value)) >= 0:
                 for offset in range(len(value) - _BLOCK + 1):
-                    index.setdefault(value[offset : offset + _BLOCK], []).append((value, offset))
+                    if len(set(block := value[offset : offset + _BLOCK])) > 1:  # Texts are full of 0000 and ----.
+                        index.setdefault(block, {}).setdefault(value, offset)
         return index
 
 
-def _places(wanted: str, text: str) -> Iterator[int]:
-    position = -1
-    while (position := text.find(wanted, position + 1)) >= 0:
-        yield position
+def _extent(value: str, offset: int, text: str, shift: int) -> tuple[int, int]:
+    """How far round `offset` the value agrees with the text, in which it would start at `shift`."""
+    first, last, lowest, highest = offset, offset, max(-shift, 0), min(len(value), len(text) - shift)
+    while first > lowest and value[first - 1] == text[first + shift - 1]:
+        first -= 1
+    while last < highest and value[last] == text[last + shift]:
+        last += 1
+    return first, last
 
 
 def masks_refuse(command: str) -> None:

@@ -21,14 +21,17 @@ _SETTING = re.compile(
 _WHOLE_LINE = re.compile(r"""[\s-]*+([\w.-]++)[ \t]*+[=:][ \t]*+([^\s"'{\[]\S*+(?: [^\s#;]\S*+)+)""")
 _NETRC = re.compile(r"\b(password)\s+(\S+)")
 _PGPASS = re.compile(r"^(?:[^:\n#]*:){4}(.+)", re.MULTILINE)
-_URL_PASSWORD = re.compile(r"://[^\s:/@]*+:([^\s]+)@")
+_URL_PASSWORD = re.compile(r"://[^\s:/@]*+:(\S{1,256})@")
 _URL_PARAMETER = re.compile(r"(?:^|[?&;\s])([\w.-]++)=([^\s&;]+)")
 _URL_PIECE = re.compile(r"[\w%+~-]{16,}")
 _NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PASSWORD_WORD = re.compile(r"\w*(secret|password|passwd|passphrase|token|apikey)s?|pass|pwd|pw|pin|salt|pepper")
 _KEY_WORD = re.compile(r"\w*keys?|auth|authorization|credentials?|creds|cookie|signature|sig|private")
+_SURELY_SECRET = re.compile(r"(secret|token|pass(word|wd|phrase)?|pwd?|(api|access|secret|private).?key)$", re.I)
+_PLAIN = re.compile(r"[A-Za-z][a-z_.-]{0,14}|\d{1,11}")
+"""Under a name such as SORT_KEY or AUTH_GUARD, a value like this is more likely a setting."""
 _NO_SECRET = re.compile(r"true|false|yes|no|on|off|null|none|\d?|\$\{?\w+\}?|\$\(.*|<.*>|[|>][+-]?", re.IGNORECASE)
-_PATH = re.compile(r"(~|\.\.?)?(/[a-z0-9_. -]+)+/?|[\w./-]+\.(pem|key|json|crt|p12|pfx|jks|txt|ya?ml|db|sqlite3?)")
+_PATH = re.compile(r"(~|\.\.?)?(/[a-z0-9_. -]++)++/?|[\w./-]+\.(pem|key|json|crt|p12|pfx|jks|txt|ya?ml|db|sqlite3?)")
 
 
 def _words(text: str) -> frozenset[str]:
@@ -40,6 +43,7 @@ _ABOUT = _words("""
     url uri path file dir name id ttl expiry expires expiration lifetime in at timeout length size algorithm alg type
     prefix header enabled required provider method mode host port domain issuer audience endpoint region user username
     email limit count seconds minutes hours days rounds version format alias driver store backend scope scopes
+    tokens
 """)
 # Defaults and placeholders are made of these. Masking them everywhere would make code unreadable.
 _COMMON = _words("""
@@ -105,8 +109,7 @@ def secrets_among(settings: Iterable[tuple[str, str]]) -> Iterator[Secret]:
     for name, value in settings:
         for found in _secret_parts(name, value):
             for line in filter(None, map(str.strip, found.split("\n"))):
-                is_identifier = not _has_word(name, _PASSWORD_WORD) and re.fullmatch(r"[a-z]+(_[a-z]+)+", line)
-                is_setting = bool(is_identifier) and len(line) < 16 and found == value
+                is_setting = found == value and not _SURELY_SECRET.search(name) and bool(_PLAIN.fullmatch(line))
                 yield Secret(name, line, is_setting or line in plain or _is_common(line))
 
 
@@ -124,7 +127,7 @@ def _secret_parts(name: str, value: str) -> Iterator[str]:
         login, _, place = value.partition("://")[2].rpartition("@")
         pieces = _URL_PIECE.findall(f"{login.partition(':')[0]} {place.partition('/')[2]}")
         yield from filter(looks_random, pieces)
-    elif value.startswith("{"):
+    elif value.startswith("{") and value.count("{") < 20:
         inner = ((found[1], found[found.lastindex or 0]) for found in _SETTING.finditer(value))
         yield from itertools.chain.from_iterable(itertools.starmap(_secret_parts, inner))
     elif not _PATH.fullmatch(value) and (_is_secret_name(name) or looks_random(value)):

@@ -93,6 +93,26 @@ def test_a_later_run_starts_the_same_and_is_told_what_has_changed(daemon, model)
     assert (fourth.text.count("Git branch: other"), fourth.text.count("Use spaces.")) == (1, 1)
 
 
+def test_a_run_in_another_workspace_is_told_of_that_one(daemon, model):
+    _, status = first_request(daemon, model, project(daemon, {"AGENTS.md": "Use tabs."}))
+    later, _ = first_request(daemon, model, project(daemon, {"other.py": ""}), conversation_id=status["run_id"])
+
+    assert "# Files\n./: other.py" in later.text
+    assert "# Instructions\nNone." in later.text
+
+
+def test_changed_instructions_outlast_a_summary(daemon, model):
+    _, status = first_request(daemon, model, folder := project(daemon, {"AGENTS.md": "Use tabs."}))
+    (folder / "AGENTS.md").write_text("Use spaces.")
+    script = model.script(
+        *(call("bash", command=f"seq {n}") for n in (900, 901)), call("compact_history"), say("Done.")
+    )
+    daemon.run(script, conversation_id=status["run_id"])
+
+    assert script.summary_requests
+    assert [each.text.count("Use spaces.") for each in script.requests] == [1] * 4
+
+
 def test_instructions_that_cannot_be_given_are_named_in_the_notices(daemon, model, tmp_path):
     (tmp_path / "private.md").write_text("hunter2")
     files = {

@@ -66,6 +66,7 @@ def test_harmless_values_are_not_masked():
         ADMIN_EMAIL=me@example.com
         DB_PASSWORD=${POSTGRES_PASSWORD}
         OTHER_TOKEN=
+        MAX_TOKENS=4096
     """
     assert masker_of(text).mask(text) == text
 
@@ -77,6 +78,12 @@ def test_an_ordinary_word_is_masked_only_where_it_is_given_as_the_password(value
     assert masker.mask(f"import {value}") == f"import {value}"
     assert masker.mask(f"DB_PASSWORD={value}") == "DB_PASSWORD=[masked-secret:DB_PASSWORD]"
     assert masker.mask(f"db://me:{value}@db") == "db://me:[masked-secret:DB_PASSWORD]@db"
+
+
+def test_a_setting_whose_name_only_sounds_secret_is_not_masked_in_code():
+    text = "order_by(created_at) if session else strict"
+
+    assert masker_of("SORT_KEY=created_at\nAUTH_GUARD=session\nCOOKIE_SAMESITE=strict").mask(text) == text
 
 
 @pytest.mark.parametrize("secret", [KEY, "correct-horse-battery-staple"])
