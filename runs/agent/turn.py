@@ -14,6 +14,7 @@ from conversations.prices import pricing_get
 from conversations.providers import ContextOverflow, ProviderError, Reply, Request, ToolSpec
 from harness_site.db import db
 from runs.agent import spending, written_calls
+from runs.agent.briefing import briefing_renew
 from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
 from runs.policy.budget import CapReached
@@ -163,6 +164,7 @@ async def _compact(session: RunSession, start_tokens: int, *, force: bool = Fals
         if summary.model:
             spending.charge(session, summary)
         session.history = await db(history_load, conversation_id)
+        await briefing_renew(session)
     journal.emit("auto_compact.completed", messages=len(session.history), changed=bool(summary))
     return bool(summary)
 
