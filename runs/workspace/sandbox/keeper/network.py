@@ -26,7 +26,7 @@ from .network_messages import (
     report_sent,
 )
 from .network_names import Names
-from .network_owners import OwnSockets, receivers, unmapped
+from .network_owners import OwnSockets, is_in_other_namespace, receivers, unmapped
 from .request import Request, failure
 from .seccomp import Rule, differs, equals, has_any, notify, refuse
 
@@ -123,9 +123,11 @@ class Network(Handler):
         self._asked[id := next(self._ids)] = request, meant, go_on
         self.send((kind, id, self._names.name_of(meant[0]), meant[1], *more))
 
-    def _own_target(self, kind: int, host: str, port: int) -> Target | None:
+    def _own_target(self, sock: socket.socket, host: str, port: int) -> Target | None:
         """Where to go without asking, if anywhere. Raises `ConnectionRefusedError` if nothing listens."""
-        is_local = _is_local(host)
+        if is_in_other_namespace(sock):
+            return host, port
+        kind, is_local = sock.type, _is_local(host)
         found = receivers(kind, host, port) if is_local else []
         if found and self._own.holds(found):
             return host if unmapped(host).is_loopback else loopback_like(host), port
@@ -169,7 +171,7 @@ class Network(Handler):
             # Programs call again to learn how a connection went. The kernel then ignores the address.
             go_on((loopback_like(meant[0]), 0))
             return
-        if target := self._own_target(socket.SOCK_STREAM, *meant):
+        if target := self._own_target(sock, *meant):
             go_on(target)
             return
         if not sock.getsockname()[1]:
@@ -183,7 +185,7 @@ class Network(Handler):
             request.succeed()
 
         try:
-            target = self._own_target(socket.SOCK_DGRAM, host, port)
+            target = self._own_target(sock, host, port)
         except ConnectionRefusedError:
             if 0 < port < _FIRST_FREE_PORT:
                 raise
@@ -194,7 +196,7 @@ class Network(Handler):
             self._ask(request, "probe", (host, port), go_on)
 
     def _listen(self, request: Request, sock: socket.socket) -> None:
-        if sock.family in _INTERNET:
+        if sock.family in _INTERNET and not is_in_other_namespace(sock):
             host = unmapped(sock.getsockname()[0].partition("%")[0])
             if not (host.is_loopback or host.is_unspecified):
                 self.send(("note", f"The sandbox refused a server on {host}. Listen on 127.0.0.1 or 0.0.0.0."))
@@ -221,7 +223,7 @@ class Network(Handler):
                 self._deliver(request, sock, message, address_for(sock, *target))
 
             try:
-                target = self._own_target(socket.SOCK_DGRAM, *meant)
+                target = self._own_target(sock, *meant)
             except ConnectionRefusedError:  # Such a datagram is lost without an error.
                 report_sent(request, len(message.data))
                 return

@@ -4,6 +4,7 @@ The kernel gives each socket a number, its cookie, which it never uses again.
 """
 
 import errno
+import functools
 import os
 import socket
 import struct
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-_SO_COOKIE = 57
+_SO_COOKIE, _SO_NETNS_COOKIE = 57, 71
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
 _ERROR, _DONE = 2, 3
 _HEADER = struct.Struct("IHHII")
@@ -25,6 +26,19 @@ def unmapped(address: str | bytes) -> IPv4Address | IPv6Address:
 
 def cookie_of(sock: socket.socket) -> int:
     return int(struct.unpack("Q", sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8))[0])
+
+
+def is_in_other_namespace(sock: socket.socket) -> bool:
+    """A network namespace that a command made has no way out. Before Linux 5.14 the kernel does not tell."""
+    with suppress(OSError):
+        return sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8) != _own_namespace()
+    return False
+
+
+@functools.cache
+def _own_namespace() -> bytes:
+    with socket.socket(socket.AF_UNIX) as sock:
+        return sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)
 
 
 def receivers(kind: int, host: str, port: int) -> list[int]:

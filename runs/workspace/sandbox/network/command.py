@@ -55,6 +55,7 @@ class CommandNetwork(Peer):
         call = replace(call, consent="deny" if call.consent == "deny" else "wait", max_wait_seconds=None)
         self.reach = Reach(call, command, public_hosts=public_hosts, clock=lambda: self.process.clock)
         self.proxy = Proxy(self.reach, self._tell)
+        self._users_proxies: list[str] | None = None
         self._told: set[str] = set()
         self._if_it_fails: list[str] = []
 
@@ -145,8 +146,10 @@ class CommandNetwork(Peer):
         return str(min(addresses, key=lambda address: address.version)), port
 
     async def _users_proxy_at(self, destination: Destination) -> str | None:
-        in_settings = proxies_in_settings(await writable_folders(self.reach.call.caller))
-        for text in (*(url for scheme, url in getproxies().items() if scheme != "no"), *in_settings):
+        if self._users_proxies is None:
+            in_settings = proxies_in_settings(await writable_folders(self.reach.call.caller))
+            self._users_proxies = [*(url for scheme, url in getproxies().items() if scheme != "no"), *in_settings]
+        for text in self._users_proxies:
             with suppress(ValueError, HarnessError):
                 url = urlsplit(text := text if "://" in text else f"http://{text}")
                 names = (destination.host, *_names_in_hosts_file(destination))

@@ -79,10 +79,8 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
 async def writable_folders(caller: Caller) -> list[str]:
     """Where the sandbox of this run, or of another, can write."""
     registered = await db(lambda: list(Workspace.objects.values_list("path", "write_paths")))
-    folders = [caller.workspace, caller.origin, str(config.home)]
+    folders = [caller.workspace, caller.origin, str(config.home), str(workspace_default())]
     folders += (line.strip() for row in registered for text in row for line in text.splitlines())
-    if config.workspace or config.default_workspace:
-        folders.append(str(workspace_default()))
     return [os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder]
 
 

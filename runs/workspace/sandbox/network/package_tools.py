@@ -1,11 +1,11 @@
 """Ask the user's package tools which indexes they use. Only they know their settings and their built-in default."""
 
-import ensurepip
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -144,7 +144,8 @@ def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequen
 
 def _bundled_pip(tool: PackageTool) -> list[str]:
     """With no pip on PATH, `python -m venv` still installs one."""
-    wheels = Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl") if tool is TOOLS[0] else ()
+    folder = sysconfig.get_config_var("WHEEL_PKG_DIR") or f"{sysconfig.get_path('stdlib')}/ensurepip/_bundled"
+    wheels = Path(folder).glob("pip-*.whl") if tool is TOOLS[0] else ()
     return next(([realpath(sys.executable), "-I", f"{wheel}/pip"] for wheel in wheels), [])
 
 

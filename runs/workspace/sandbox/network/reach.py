@@ -24,6 +24,12 @@ Decision = AuditEntry.Decision
 
 MAX_AUDITED = 200
 """For one call."""
+MAX_NOTICES = 10
+"""For one run, so that they leave room for its other notices."""
+
+
+class _Noticed(set[str]):
+    """Kept in `Session.state`."""
 
 
 class Reach:
@@ -40,6 +46,7 @@ class Reach:
         self._clock = clock
         self._public_hosts = public_hosts
         self._approved: set[str] = set()
+        self._indexes: set[Destination] = set()
         self._audited: set[tuple[Destination, bool]] = set()
 
     async def route(self, scheme: str, destination: Destination, *, proxy: str | None = None) -> Route:
@@ -66,7 +73,7 @@ class Reach:
             return Route(None, list(map(str, outbound.only_allowed(host, port, addresses))))
         except Forbidden as error:
             await self._audit(destination, Decision.REFUSED, "it leads to a private address")
-            await notice_add(self.call.caller, f"A connection to {destination.entry} was refused. {error.message}")
+            await self._notify(destination, error.message)
             raise
 
     async def permit(self, destination: Destination, *, may_ask: bool = True) -> None:
@@ -89,7 +96,9 @@ class Reach:
             await self._ask(destination)
 
     async def is_index(self, destination: Destination) -> bool:
-        return await is_index(self.call.caller, destination, hint=self._asker)
+        if destination not in self._indexes and await is_index(self.call.caller, destination, hint=self._asker):
+            self._indexes.add(destination)
+        return destination in self._indexes
 
     async def _ask(self, destination: Destination) -> None:
         entry, call = destination.entry, self.call
@@ -104,7 +113,7 @@ class Reach:
             is_denied = isinstance(error, ConsentDenied)
             await self._audit(destination, Decision.DENIED if is_denied else Decision.REFUSED, error.message)
             fix = f"To allow it, a person can run: {self._fix(destination)}"
-            await notice_add(call.caller, f"A connection to {entry} was refused. {fix}")
+            await self._notify(destination, fix)
             advice = "" if is_denied else f" Do without it, or tell the user. {fix}"
             raise Forbidden(
                 f"The sandbox refused a connection to {entry}. {error.message}{advice}", code="network_refused"
@@ -115,6 +124,14 @@ class Reach:
             await self._audit(destination, Decision.APPROVED, f"{approval.id} by {approval.decided_by}")
         else:
             await self._audit(destination, Decision.GRANTED, "allowed while it waited")
+
+    async def _notify(self, destination: Destination, way_on: str) -> None:
+        told = self.call.session.state(_Noticed)
+        if destination.entry not in told and len(told) <= MAX_NOTICES:
+            told.add(destination.entry)
+            text = f"A connection to {destination.entry} was refused. {way_on}"
+            more = "Connections to more hosts were refused. The audit log has them."
+            await notice_add(self.call.caller, text if len(told) <= MAX_NOTICES else more)
 
     def _fix(self, destination: Destination) -> str:
         return allow_command(self.call.caller, destination)
