@@ -58,7 +58,7 @@ def _earlier_output(history: Sequence[Turn], args: ReadArgs) -> Result:
     call_id = args.path.removeprefix(OUTPUT_PREFIX).strip()
     if not (turn := next((turn for turn in history if turn.role == "tool" and turn.call_id == call_id), None)):
         raise NotFound(f"There is no output of {shorten(call_id, 60)} since the latest summary. Repeat the call.")
-    text = re.sub(f"(.{{{MAX_LINE_CHARACTERS}}})(?=.)", r"\1\n", turn.content)
+    text = "\n".join(re.findall(f"(?m).{{1,{MAX_LINE_CHARACTERS}}}|^$", turn.content))
     blocks = tuple({"type": "image", "mimeType": image.media_type, "data": image.data} for image in turn.images)
     return Result(_page(io.BytesIO(text.encode()), args), blocks=blocks)
 

@@ -27,7 +27,11 @@ _NOT_SECRET = re.compile(
     re.IGNORECASE,
 )
 _OTHERS_FILES = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
-_SECRET_FOLDERS = frozenset({"secrets", ".secrets"})
+
+
+def is_secret_file(folder: str, name: str) -> bool:
+    is_named_so = _SECRET_FILE.fullmatch(name) or folder.endswith(("/secrets", "/.secrets"))
+    return bool(is_named_so) and not _NOT_SECRET.search(name)
 
 
 def stamp_of(path: str) -> int | None:
@@ -65,7 +69,6 @@ class SecretFiles:
                 continue
             self._stamps[folder] = stamp
             self._files.pop(folder, None)
-            is_for_secrets = os.path.basename(folder) in _SECRET_FOLDERS
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
@@ -73,5 +76,5 @@ class SecretFiles:
                         if is_new and len(self._stamps) < MAX_FOLDERS:
                             self._stamps[entry.path] = None
                             folders.append(entry.path)
-                    elif (is_for_secrets or _SECRET_FILE.fullmatch(entry.name)) and not _NOT_SECRET.search(entry.name):
+                    elif is_secret_file(folder, entry.name):
                         self._files.setdefault(folder, []).append(entry.path)

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from harness_site.errors import HarnessError
 from runs.workspace import paths, textfile
 from runs.workspace.sandbox import git
 from runs.workspace.sandbox.repository import repository_of
-from runs.workspace.secrets.files import SecretFiles
+from runs.workspace.secrets.files import SecretFiles, is_secret_file
 from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
 from runs.workspace.workspaces import Extras, workspace_extras
@@ -70,6 +70,16 @@ def _secrets_in(name: str, data: bytes) -> list[Secret]:
     # PowerShell writes UTF-16. A command that prints such a file shows a mark for the NUL after each letter.
     spaced = [each._replace(value="\ufffd".join(each.value)) for each in found if textfile.is_binary(data)]
     return found + spaced
+
+
+def masker_with(masker: Masker, versions: Iterable[tuple[str, Callable[[], bytes | None]]]) -> Masker:
+    """Also for the secrets in earlier versions of files, each given by its path and how to load it. This blocks."""
+    found = []
+    for path, load in versions:
+        folder, name = os.path.split(f"/{path}")
+        if is_secret_file(folder, name):
+            found += _secrets_in(name, (load() or b"")[:MAX_FILE_BYTES])
+    return Masker(dict.fromkeys([*masker.secrets, *found])) if found else masker
 
 
 async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[str]:

@@ -36,6 +36,7 @@ class Masker:
     """A label stands for one text only, and stays the same when further secrets follow these."""
 
     def __init__(self, secrets: Iterable[Secret] = ()) -> None:
+        self.secrets = tuple(secrets)
         self._labels: dict[str, str] = {}
         self._common: list[tuple[str, str, str]] = []
         uses: Counter[str] = Counter()
@@ -44,7 +45,7 @@ class Masker:
             uses[name := re.sub(r"[^\w.-]", "_", name)[:64]] += 1
             return name if uses[name] == 1 else f"{name}#{uses[name]}"
 
-        for name, value, is_common in secrets:
+        for name, value, is_common in self.secrets:
             if is_common:
                 named = rf"""\b{re.escape(name)}["']?[ \t]*[=: ][ \t]*["']?({re.escape(value)})(?![\w.(\[-])"""
                 in_url = rf"://[^\s:/@]*+:({re.escape(value)})@"

@@ -39,14 +39,38 @@ _WITHOUT_COMMENTS = re.compile(r"(package|composer)(-lock)?\.json")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
-# What the grammars lack, and something of the same shape that they know.
 _TYPESCRIPT_GAPS = (
     ("&", "|"),  # In JSX they take it only as the start of an entity.
-    (r"([<,]\s*|\n\s*)(?:in out|in|out) (?=[A-Z])", r"\1"),
+    (r"(?m)([<,] *|^ *(?!in [A-Z]))(?:in out|in|out) (?=[A-Z])", r"\1"),
     (r"""\bimport\(["'][^"'\n]*["']\)""", "imported"),
-    (r"\bexport type \*", "export *"),
+    (r"\b(export|import) (?:type|defer) \*", r"\1 *"),
     (r"\bexport default function\s?(?=[(<])", "export default function f"),
+    (r"""(["']) with ?\{[^{}\n]*\}""", r"\1"),
+    (r"(?<=\w)<[^`;()\n]{1,200}>`", "`"),
+    (r"(?<!declare )\bglobal \{", "namespace g {"),
+    (r"\b(abstract|using)(?= ?[=,.;)])", "name"),
 )
+_GAPS = {
+    "javascript": _TYPESCRIPT_GAPS,
+    "typescript": _TYPESCRIPT_GAPS,
+    "python": (
+        (r"(?m)^( *)lazy (?=import|from)", r"\1"),
+        (r"(?m)^( *(?:async def|def|class|type) \w+)\[.*?=.*?\]", r"\1"),
+    ),
+    "rust": (
+        (r"\bunsafe (?=extern\b[^;(]*\{)|\bsafe (?=fn|static)", ""),
+        (r"#\[cfg\([^\]\n]*\]", ""),
+        (r"\bstr!", "m!"),
+        ("~", "!"),
+    ),
+    "java": (
+        (r"\bimport module ", "import "),
+        (r"@\w+ (?=\.\.\.)", ""),
+        (r"\b(instanceof|case) (?:\w+\.)+(?=\w+\()", r"\1 "),
+    ),
+    "go": ((r"\bnew\((?![\[*]|map\b|chan\b|struct\b|func\b|interface\b)", "f("),),
+}
+"""By grammar: valid code that it lacks, and something of the same shape that it knows."""
 _C_NOT_CODE = re.compile(
     r"""R"(\w*)\(.*?\)\1"|"(?:[^"\\\n]|\\.)*+"|(?<!\d)'(?:[^'\\\n]|\\.){1,8}'|//[^\n]*|/\*.*?\*/"""
     r"|^[ \t]*#[ \t]*if 0\b.*?^[ \t]*#[ \t]*e[^\n]*|^[ \t]*#(?:/\*.*?\*/|\\\n|[^\n])*+",
@@ -65,7 +89,7 @@ def _python(path: PurePath, text: str) -> Problem | None:
         may_be_newer = _NEWER_PYTHON.match(lines[min(problem.line, len(lines)) - 1]) or "f-string" in error.msg
         if isinstance(error, IndentationError) or not may_be_newer:
             return problem
-        if (found := _by_grammar(("python",), path, text)) and not re.search(r"(?m)^lazy |\[\w+[^\]]* = ", text):
+        if found := _by_grammar(("python",), path, text):
             return problem if abs(found.line - problem.line) <= 1 else found
     return None
 
@@ -125,6 +149,10 @@ def _parser(grammar: str) -> "tree_sitter.Parser":
 
 def _by_grammar(grammars: tuple[str, ...], _path: PurePath, text: str) -> Problem | None:
     """The first grammar's error, if none of them accepts the text."""
+    if "@flow" in text[:2000] or text.startswith("<?xml"):  # Typed JavaScript, and Qt's translations in .ts files.
+        return None
+    for pattern, stand_in in _GAPS.get(grammars[0].partition(".")[0], ()):
+        text = re.sub(pattern, stand_in, text)
     data, problems = f"{text}\n".encode(), []
     for grammar in grammars:
         if not (node := _parser(grammar).parse(data).root_node).has_error:
@@ -135,14 +163,6 @@ def _by_grammar(grammars: tuple[str, ...], _path: PurePath, text: str) -> Proble
         span = f"the code from here to line {last} does not parse" if last > first else "this does not parse"
         problems.append(Problem(first, f"missing {node.type}" if node.is_missing else span))
     return problems[0]
-
-
-def _typescript(grammars: tuple[str, ...], path: PurePath, text: str) -> Problem | None:
-    if "@flow" in text[:2000]:
-        return None
-    for pattern, stand_in in _TYPESCRIPT_GAPS:
-        text = re.sub(pattern, stand_in, text)
-    return _by_grammar(grammars, path, text)
 
 
 def _c(path: PurePath, text: str) -> Problem | None:
@@ -166,13 +186,10 @@ def _unpaired(code: str) -> Problem | None:
         for bracket in re.findall(r"[][(){}]", line):
             if bracket in "([{":
                 opened.append((bracket, number))
-            elif not opened or opened[-1][0] + bracket not in ("()", "[]", "{}"):
-                return Problem(
-                    number,
-                    f"{bracket} closes nothing"
-                    if not opened
-                    else f"{bracket} does not close the {opened[-1][0]} of line {opened[-1][1]}",
-                )
+            elif not opened:
+                return Problem(number, f"{bracket} closes nothing")
+            elif opened[-1][0] + bracket not in ("()", "[]", "{}"):
+                return Problem(number, f"{bracket} does not close the {opened[-1][0]} of line {opened[-1][1]}")
             else:
                 opened.pop()
     return Problem(opened[-1][1], f"{opened[-1][0]} is never closed") if opened else None
@@ -196,9 +213,9 @@ _BY_SUFFIXES: dict[str, Check] = {
     "json jsonc": _json,
     "yaml yml": _yaml,
     "toml": _toml,
-    "js mjs cjs jsx": functools.partial(_typescript, ("javascript", "typescript.tsx")),
-    "ts mts cts": functools.partial(_typescript, ("typescript.typescript",)),
-    "tsx": functools.partial(_typescript, ("typescript.tsx",)),
+    "js mjs cjs jsx": _grammars("javascript", "typescript.tsx"),
+    "ts mts cts": _grammars("typescript.typescript"),
+    "tsx": _grammars("typescript.tsx"),
     "go": _grammars("go"),
     "rs": _grammars("rust"),
     "java": _grammars("java"),

@@ -76,6 +76,8 @@ async def test_a_file_that_was_broken_before_raises_no_alarm(use, tmp_path):
         ("view.js", "export const A = ({ b }: Props) => <p style={{ b }} />;\n"),
         ("macros.h", "BEGIN_DECLS\nAPI int WINAPI f(void) NOTHROW;\n#define OPEN {\nEND_DECLS\n"),
         ("a.sh", "#!/bin/zsh\nfor a (1 2) echo $a\n"),
+        ("a.ts", 'export { a } from "a" with { type: "json" };\nconst rows = sql<Row[]>`x`;\n'),
+        ("a.rs", 'unsafe extern "C" {\n    pub safe fn f();\n}\n'),
         ("notes.txt", "def f(:"),
     ],
 )

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runs.workspace import textfile
-from runs.workspace.secrets import Masker
+from runs.workspace.secrets import Masker, masker_with
 from runs.workspace.secrets.values import secrets_in_file
 
 KEY = "sk_live_9fQ2xLm7Zp4Rt8Vb1NcK6dWy"
@@ -99,6 +99,12 @@ def test_words_that_a_secret_shares_with_code_are_not_masked():
     text = 'if key.startswith("sk_live_"): return "django-insecure-" + rest\n'
 
     assert masker_of(f"A_KEY={KEY}\nSECRET_KEY=django-insecure-x8Kq2LmZ7").mask(text) == text
+
+
+def test_a_value_that_only_an_earlier_version_of_a_file_had_is_masked():
+    versions = [("api/.env", lambda: b"TOKEN=wintermute"), ("a.py", lambda: b"token = neuromancer")]
+
+    assert masker_with(Masker(), versions).mask("wintermute neuromancer") == "[masked-secret:TOKEN] neuromancer"
 
 
 PIECES = st.lists(st.sampled_from([KEY, KEY[:20], KEY[9:], "hunter22", "22hunter", "PIN=1234", "\n", " ", "a", "sk_"]))
