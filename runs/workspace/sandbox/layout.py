@@ -11,6 +11,7 @@ from cachetools import TTLCache, cached
 
 from harness_site import home
 from runs.workspace.own_code import import_nothing_from
+from runs.workspace.sandbox.above import Above, above
 from runs.workspace.sandbox.borrowed import borrowed_paths
 from runs.workspace.sandbox.environment import command_environment
 from runs.workspace.sandbox.machine import Machine, Rule, carve, credentials_in, is_under, machine
@@ -41,6 +42,7 @@ class Layout:
     variables: dict[str, str]
     files: dict[str, str]
     links: dict[str, str]
+    above: Above
 
 
 def cache_folder(workspace: str) -> Path:
@@ -88,14 +90,17 @@ def layout(workspace: str, origin: str) -> Layout:
     rules += (rule for path, access in git_parts for rule in carve(path, access, given.hidden))
     if repository and repository.top != workspace:
         # Git compares the whole tree, and test runners read their settings from the folders above.
-        above = [str(folder) for folder in Path(workspace).parents if folder.is_relative_to(repository.top)]
-        rules += carve(repository.top, "read", given.hidden.union(*map(credentials_in, above)))
+        parents = [str(folder) for folder in Path(workspace).parents if folder.is_relative_to(repository.top)]
+        rules += carve(repository.top, "read", given.hidden.union(*map(credentials_in, parents)))
     if origin and (borrowed := repository_of(origin)):
         rules += ((path, "read") for path in (*borrowed_paths(borrowed), *object_stores(borrowed.git_dir)))
     links = dict(given.links)
     if origin:
         links[_NPM_CONTENT] = _in_use(shared_cache_folder(origin), "npm")
         rules.append((links[_NPM_CONTENT], "write"))
+
+    nearby = above(workspace, given.hidden)
+    rules += ((path, "read") for path in nearby.readable)
 
     settings = user_settings(origin or workspace)
     if authority := settings.get("http.sslcainfo"):
@@ -111,6 +116,7 @@ def layout(workspace: str, origin: str) -> Layout:
         variables=_variables(cache, given),
         files={f"{cache}/{name}": text for name, text in (given.files | files).items()},
         links={f"{cache}/{name}": target for name, target in links.items()},
+        above=nearby,
     )
 
 
@@ -128,9 +134,6 @@ def _variables(cache: str, given: Machine) -> dict[str, str]:
     for number, key in enumerate(_SIGNING):
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": "false"}
     variables["GIT_CONFIG_COUNT"] = str(len(_SIGNING))
-    if any(path.endswith("/gitconfig") for path in given.hidden):
-        # Cargo's built-in git always opens the system's settings, and fails if it may not.
-        variables |= {"CARGO_CARGO_NEW_VCS": "none", "CARGO_NET_GIT_FETCH_WITH_CLI": "true"}
     return variables
 
 

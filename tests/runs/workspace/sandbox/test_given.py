@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from runs.workspace import sandbox
 from runs.workspace.sandbox import machine
 from runs.workspace.sandbox.environment import for_sandbox
 from runs.workspace.sandbox.layout import layout
@@ -114,6 +115,24 @@ async def test_shared_settings_are_hidden_only_for_a_login_and_then_replaced(age
     assert await agent.bash(f"cat {etc}/gitconfig") == helper.strip()
     assert await agent.refused(f"cat {etc}/pip.conf")
     assert await agent.bash("cat $XDG_CONFIG_DIRS/pip/pip.conf") == "[global]\nindex-url=https://own.example/"
+
+
+async def test_tools_that_look_in_the_folders_above_can_read_their_files_without_logins(agent, user_home):
+    files = {".cargo/config.toml": "plain", ".npmrc": "_authToken=hush\nfund=false", "code/package.json": "{}"}
+    agent.move(write(user_home, files | {"code/notes": "hush", "code/shop/yarn.lock": ""}) / "code/shop")
+    assert await agent.bash(f"cat {user_home}/.cargo/config.toml ../package.json") == "plain{}"
+    assert await agent.refused("cat ../notes")
+    assert await agent.refused("cat ../../.npmrc")
+    if sandbox.enforcement().listener:
+        assert await agent.bash(f"cat {user_home}/.npmrc") == "\nfund=false"
+
+
+async def test_rusts_built_in_git_gets_the_systems_settings_without_their_logins(agent, tmp_path, monkeypatch):
+    etc = write(tmp_path / "etc", {"gitconfig": "[http]\nextraHeader = hush\n[core]\neol = lf"})
+    monkeypatch.setattr(machine, "SYSTEM_SETTINGS", str(etc))
+    assert await agent.refused(f"cat {etc}/gitconfig")
+    if sandbox.enforcement().listener:
+        assert await agent.bash(f"cat {etc}/gitconfig # as cargo does") == "[http]\n\n[core]\neol = lf"
 
 
 async def test_toolchain_variables_arrive_without_logins_and_unwritable_places(agent, user_home, monkeypatch):

@@ -1,0 +1,1 @@
+"""Real projects, built and tested in the sandbox: `make toolchains`."""
