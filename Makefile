@@ -27,7 +27,7 @@ test-cluster: install
 
 # Builds a project with each toolchain in the sandbox. Needs those toolchains and the package registries.
 toolchains: install
-	$(BIN)/pytest --verbose tests/toolchains
+	$(BIN)/python -m tests.toolchains $(TESTS)
 
 faults: install
 	TEST_KILLS=200 $(BIN)/python -m tests.support.servers $(BIN)/pytest --capture=no tests/faults
