@@ -65,7 +65,7 @@ async def test_a_denied_network_holds_for_tcp_and_udp(agent, level):
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind(("127.0.0.1", 0))
         commands = [f"echo hi > /dev/{kind}/127.0.0.1/{s.getsockname()[1]}" for kind, s in (("tcp", tcp), ("udp", udp))]
-        agent.permit(sandbox=level)
+        agent.permit(sandbox=level, network="allow")
         await agent.bash(" && ".join(commands))
         agent.permit(sandbox=level, network="deny")
         for command in commands:
@@ -127,6 +127,7 @@ async def test_keys_stay_out_of_the_environment_and_settings_get_in(agent, monke
 
 
 async def test_package_settings_arrive_without_their_logins(agent, user_home, monkeypatch):
+    agent.permit(network="allow")
     npmrc = f"\ufeffregistry=https://npm.example/\r\n//npm.example/:_authToken=hush\r\ncafile={user_home}/ca.pem\r\n"
     pip = "[global]\nindex-url = https://me:hush@pip.example/simple\nfind-links = https://pip.example/?token=hush"
     write(user_home, {".npmrc": npmrc, ".config/pip/pip.conf": pip, "ca.pem": "AUTHORITY"})
