@@ -72,7 +72,8 @@ async def is_about(query: str, tool: Tool, score: float) -> bool:
     """A ranking always has a first. This says whether that tool has to do with the query's subject at all."""
     subject = [word for word in _words(query) if not _ACTIONS.fullmatch(word)] or _words(query)
     named, described = (set(_stems(text)) for text in (_NAME_BREAK.sub(" ", tool.catalog_name), _text(tool)))
-    if not named.isdisjoint(map(_stem, subject)):
+    stems = list(map(_stem, subject))
+    if not named.isdisjoint(stems) or sum(stem in described for stem in stems) > len(stems) / 2:
         return True
     unexplained = await words_unexplained(" ".join(subject), tool)
     share = 1 - sum(_stem(word) not in described for word in unexplained) / len(subject)
