@@ -25,7 +25,7 @@ _UNIX_SOCKET = re.compile(r"unix|\.(sock|pipe)\b", re.IGNORECASE)
 _PATHS = (  # In quotes, between colons, and as a word.
     re.compile(r"""['"`\u2018]([^'"`\u2019\n]+)['"`\u2019]"""),
     re.compile(r"(?:^|: )([^:\n]+)(?=: )"),
-    re.compile(r"""((?:\.\.)?/[^\s'"`:;,()<>|&\u2019]+)"""),
+    re.compile(r"""(?<![\w:/])((?:\.\.)?/[^\s'"`:;,()<>|&\u2019]+)"""),
 )
 # Programs try these on their own, and go on without them.
 _OPTIONAL = re.compile(

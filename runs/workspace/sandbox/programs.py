@@ -173,7 +173,12 @@ def _launch(caller: Caller, argv: Sequence[str], extras: Extras, setup: Setup) -
         rules[:] = [(path, "peek" if access == "share" else access) for path, access in rules]
     if confined and "run" in setup:
         launch["run"] = linux.RUN_PREFIX + hashlib.sha256(setup["run"].encode()).hexdigest()[:8]
-    return launch, protection_peers(rules, [workspace, *place.outer_git, *extras.write_paths]) if confined else []
+    if not confined:
+        return launch, []
+    peers = protection_peers(rules, [workspace, *place.outer_git, *extras.write_paths])
+    if enforcement().listener and (copies := place.above.copies_for(workspace, " ".join(argv))):
+        peers.append(Peer("copies", copies))
+    return launch, peers
 
 
 def _peers(launch: Launch, given: Sequence[Peer]) -> list[Peer]:

@@ -3,7 +3,7 @@
 import os
 import socket
 
-from .handler import Handler
+from .handler import Command, Handler
 from .request import Request
 from .seccomp import Rule, differs, has_any, notify
 
@@ -27,6 +27,12 @@ class Denials(Handler):
 
     name = "denials"
 
+    def __init__(self, command: Command, spec: bool) -> None:
+        super().__init__(command, spec)
+        # Most writes go to the workspace, and need no closer look.
+        folder = command.launch["folder"]
+        self._writable = (f"{folder}/",) if command.write_access(folder) else ()
+
     def rules(self) -> list[Rule]:
         if not self.spec:
             return []
@@ -44,7 +50,7 @@ class Denials(Handler):
                 path = request.path(*indexes)
             except OSError:  # The kernel says what is wrong.
                 return
-            if self._is_refused(request.call, path):
+            if (not path.startswith(self._writable) or "/.." in path) and self._is_refused(request.call, path):
                 self.command.deny("write", os.path.normpath(path))
 
     def _is_refused(self, call: str, path: str) -> bool:

@@ -37,6 +37,7 @@ _RIGHTS_KNOWN = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
 _KEPT_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 10))
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_VECTOR, _ONE = struct.Struct("2Q"), ctypes.c_ulong(1)
 
 
 def call(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
@@ -81,6 +82,18 @@ def read(path: str) -> bytes:
         finally:
             os.close(file)
     return b""
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """As much of it as is mapped."""
+    data = (ctypes.c_char * size)()
+    here, there = _VECTOR.pack(ctypes.addressof(data), size), _VECTOR.pack(address, size)
+    if (count := _libc.process_vm_readv(pid, here, _ONE, there, _ONE, None)) >= 0:
+        return data.raw[:count]
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:  # Slower, but older containers refuse the call above.
+        with suppress(OSError, OverflowError):
+            return os.pread(memory.fileno(), size, address)
+        return b""
 
 
 def numbers_in(path: str, *names: bytes) -> list[int]:

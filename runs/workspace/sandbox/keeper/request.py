@@ -5,6 +5,7 @@ import fcntl
 import os
 import socket
 import struct
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from .syscalls import NUMBERS
 AT_FDCWD = -100
 
 _MAX_PATH_BYTES = 4096
+_PATH_ENCODING = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
 _SEND, _ID_VALID, _ADD_DESCRIPTOR = 0xC0182101, 0x40082102, 0x40182103
 _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1
@@ -54,7 +56,7 @@ class Request:
         return ((self.args[argument] & 0xFFFFFFFF) ^ 0x80000000) - 0x80000000
 
     def read(self, address: int, size: int) -> bytes:
-        if len(data := self._read(address, size) if size else b"") < size:
+        if len(data := linux.read_memory(self.pid, address, size) if size else b"") < size:
             raise failure(errno.EFAULT)
         return data
 
@@ -69,9 +71,9 @@ class Request:
         if argument in self._strings:
             return self._strings[argument]
         for size in (256, _MAX_PATH_BYTES):
-            text, end, _ = self._read(self.args[argument], size).partition(b"\0")
+            text, end, _ = linux.read_memory(self.pid, self.args[argument], size).partition(b"\0")
             if end:
-                return self._strings.setdefault(argument, os.fsdecode(text))
+                return self._strings.setdefault(argument, text.decode(*_PATH_ENCODING))
         raise failure(errno.ENAMETOOLONG if len(text) == _MAX_PATH_BYTES else errno.EFAULT)
 
     def link(self, descriptor: int) -> str:
@@ -154,15 +156,6 @@ class Request:
             if self._is_held or not self._is_open:
                 return
         self._answer(0, 0, _CONTINUE)
-
-    def _read(self, address: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, address)
-        except (OSError, OverflowError):
-            return b""
-        finally:
-            os.close(memory)
 
     def _answer(self, value: int, error: int, flags: int) -> None:
         if not self._is_open:

@@ -57,6 +57,7 @@ async def test_a_refused_socket_and_a_denied_network_are_named(agent, tmp_path):
     "command",
     [
         "echo > script; ./script",
+        "echo 'http://host.test/ and etc/new: Permission denied'; false",
         "echo 'git@host: Permission denied (publickey).'; /usr/bin/false",
         "cat {home}/missing ~/missing; mkdir {home} {home}/missing/a; false",
     ],
