@@ -17,7 +17,6 @@ from runs.workspace import skills
 from runs.workspace.links import followed
 from runs.workspace.sandbox import tool_settings
 from runs.workspace.sandbox.environment import CERTIFICATES, SEARCH_PATHS, TOOLCHAIN_FOLDERS
-from runs.workspace.sandbox.tool_settings import read_text as read_text
 from runs.workspace.sandbox.tool_settings import users_path
 
 Rule = tuple[str, str]
@@ -101,6 +100,8 @@ def carve(root: str, access: str, hidden: Iterable[str]) -> Iterator[Rule]:
                 yield from carve(entry.path, access, inside)
 
 
+# This is most of the cost of starting a command, and it rarely changes.
+@cached(TTLCache(256, ttl=60), lock=Lock())
 def machine(workspace: str) -> Machine:
     home = realpath(expanduser("~"))
     folders = _outside(workspace, os.get_exec_path())
