@@ -87,7 +87,10 @@ async def _publish(session: RunSession, answer: str) -> None:
         push, tier=Tier.DANGEROUS, workspace=True, resumable=True, must_ask=ask, fingerprint=remote.fingerprint
     )
     arguments = {"repository": str(users.top), "remote": remote.shown, "branch": run.branch, "commit": commit}
-    await gate.call(Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL), tool, arguments)
+    try:
+        await gate.call(Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL), tool, arguments)
+    except ConsentDenied as denial:
+        raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
     if not run.pushed_to:
         run.pushed_to = f"{remote.name}/{run.branch}"
         session.journal.changed("pushed_to")

@@ -9,6 +9,7 @@ from pathlib import Path
 from harness_site.db import db
 from harness_site.errors import Invalid
 from runs.agent.commands import command_run
+from runs.agent.network import is_a_persons
 from runs.agent.publishing import publish, publishing_forecast
 from runs.agent.session import RunSession
 from runs.models import Run
@@ -62,10 +63,11 @@ async def _clone_prepare(session: RunSession, clone: Clone) -> None:
 
 
 async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
-    extras: Setup = {}
-    if clone.state.is_users_start:
+    # Husky would install hooks, which the sandbox then puts aside and reports.
+    extras: Setup = {"variables": (no_hooks := {"HUSKY": "0"})}
+    if clone.state.is_users_start and await is_a_persons(session.run):
         cache, variables = await asyncio.to_thread(setup_cache, session.run.workspace)
-        extras = {"write_paths": [cache], "variables": variables}
+        extras = {"write_paths": [cache], "variables": variables | no_hooks, "public_hosts": True}
     outcome = await command_run(session, "setup", command, call_id=SETUP_CALL, at_top=True, extras=extras)
     if not outcome.ok:
         is_slow = outcome.stopped_because.startswith("timed out")

@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import msgspec
-
-from harness_site import home
 from harness_site.auth.keys import digest
 from runs.models import Run
 from runs.workspace.worktrees.folders import path_of
-from runs.workspace.worktrees.state import State, state_file, state_read
+from runs.workspace.worktrees.state import State, state_read, state_write
 
 
 @dataclass
@@ -25,7 +22,7 @@ class Clone:
         return cls(run, path, state_read(path))
 
     def save(self) -> None:
-        home.write_private(state_file(self.path), msgspec.json.encode(self.state).decode())
+        state_write(self.path, self.state)
 
 
 def _path_of(run: Run) -> Path:

@@ -55,8 +55,15 @@ def _changed_leftovers(part: Part) -> list[str]:
     return part.own(changed)
 
 
+def _unlock(part: Part) -> None:
+    """The run's commands have ended. A git that was killed among them has left its lock."""
+    with suppress(HarnessError):
+        paths.remove(part.git_dir / "index.lock")
+
+
 async def _stage(part: Part) -> None:
     git = part.git
+    _unlock(part)
     await git("add", "--update", *(["--sparse"] if (part.git_dir / "info/sparse-checkout").exists() else []))
     # Of a repository that the agent made in the clone, git would deliver a bare link and none of the files.
     declared = await asyncio.to_thread(read_text, str(part.path / ".gitmodules"))
@@ -108,7 +115,7 @@ async def _commit(part: Part, message: str) -> None:
         await _stage(part)
     except Unavailable as error:
         raise filter_failure(error) from None
-    if await part.git.changes("diff-index", "--cached", "HEAD"):
+    if await part.git("diff", "--cached", "--name-only", "--no-renames", "--ignore-submodules=none"):
         await part.git("commit", "--quiet", "--no-gpg-sign", "--cleanup=whitespace", "--file=-", stdin=message.encode())
 
 
@@ -159,6 +166,7 @@ async def tracked_restore(part: Part, commit: str) -> list[str]:
     """Put the tracked files back as that commit has them, in submodules too. Returns those that differed."""
     differing = ("diff", "--name-only", "--no-renames", "--diff-filter=a", "--ignore-submodules=all", commit, "--")
     changed = [part.name_of(path) for path in await part.git.names(*differing)]
+    _unlock(part)
     await part.git("reset", "--quiet", "--hard", commit)
     for submodule in await part.submodules():
         if submodule.is_checked_out:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from harness_site.errors import Conflict, HarnessError
+from harness_site.text import clean
 from runs.models import Run
 from runs.notify.notices import notice_add
 from runs.workspace.worktrees import commits
@@ -31,7 +32,7 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
             await commits.commit_rest(top, message)
         await _deliver_all(top, clone.state.commit)
     except HarnessError as error:
-        problem = f"The work is in {clone.path}, and not all of it reached {run.workspace}: {error.message}"
+        problem = clean(f"The work is in {clone.path}, and not all of it reached {run.workspace}: {error.message}")
     else:
         problem = ""
     clone.state.has_undelivered = bool(problem)

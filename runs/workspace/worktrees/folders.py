@@ -2,15 +2,15 @@
 
 import asyncio
 import os
-import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from harness_site import home
 from harness_site.auth.keys import digest
 from harness_site.config import config
 from runs.models import Run
+from runs.workspace.sandbox.keeper.temporary import tree_remove as tree_remove
 from runs.workspace.sandbox.layout import cache_folder
 from runs.workspace.worktrees.state import state_file, state_read
 
@@ -25,16 +25,6 @@ def folder_of(conversation_id: str) -> Path:
     if not (folder / "id").exists():
         home.write_private(folder / "id", conversation_id)
     return folder
-
-
-def tree_remove(top: Path) -> None:
-    # Go makes its module cache read-only.
-    for parent, folders, _ in os.walk(top):
-        for folder in (Path(parent, name) for name in folders):
-            with suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(0o700)
-    shutil.rmtree(top, ignore_errors=True)
 
 
 @asynccontextmanager

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, Unpack
 from harness_site.auth.caller import Caller, Permissions
 from harness_site.config import MIB
 from harness_site.errors import Unavailable
+from harness_site.text import clean
 from runs.models import Run
 from runs.workspace import sandbox
 from runs.workspace.sandbox.environment import without_secrets
@@ -145,5 +146,5 @@ def without_logins(text: str) -> str:
 
 def some(paths: Iterable[str], limit: int = 8) -> str:
     """For a sentence."""
-    names = sorted(paths)
+    names = sorted(map(clean, paths))
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

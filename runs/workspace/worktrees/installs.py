@@ -16,12 +16,13 @@ from pathlib import Path
 import msgspec
 
 from runs.workspace.sandbox.environment import command_environment
+from runs.workspace.sandbox.keeper.temporary import tree_remove
 from runs.workspace.sandbox.layout import cache_folder
 from runs.workspace.sandbox.programs import is_confined
 from runs.workspace.sandbox.tool_settings import read_text
 from runs.workspace.workspaces import workspace_extras
 from runs.workspace.worktrees.commits import digest_of
-from runs.workspace.worktrees.folders import scratch_folder, tree_remove
+from runs.workspace.worktrees.folders import scratch_folder
 from runs.workspace.worktrees.git import listing
 from runs.workspace.worktrees.parts import BASE_REF, Part
 

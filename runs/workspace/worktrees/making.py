@@ -11,11 +11,12 @@ from harness_site.errors import Invalid
 from runs.models import Run
 from runs.notify.notices import notice_add
 from runs.workspace import paths, project
+from runs.workspace.sandbox.keeper.temporary import tree_remove
 from runs.workspace.sandbox.layout import shared_cache_folder
 from runs.workspace.worktrees import commits, files, settings
 from runs.workspace.worktrees.checkout import Checkout, no_repository
 from runs.workspace.worktrees.clones import Clone, last_delivered
-from runs.workspace.worktrees.folders import folder_of, tree_remove
+from runs.workspace.worktrees.folders import folder_of
 from runs.workspace.worktrees.git import some
 from runs.workspace.worktrees.messages import UNCOMMITTED_MESSAGE
 from runs.workspace.worktrees.parts import BASE_REF, Part

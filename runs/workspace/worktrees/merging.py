@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness_site.errors import Conflict, Unavailable
+from harness_site.text import clean
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.commits import unfinished_operation
 from runs.workspace.worktrees.folders import scratch_folder
@@ -53,7 +54,7 @@ class _Merge:
     """Git's folder for this working tree."""
 
     def _shown(self, paths: list[str]) -> list[str]:
-        return sorted({str((self.users.top / path).relative_to(self.root)) for path in paths})
+        return sorted({clean(str((self.users.top / path).relative_to(self.root))) for path in paths})
 
     def _refusal(self, problem: str, paths: list[str], fix: str) -> Conflict:
         shown = self._shown(paths)

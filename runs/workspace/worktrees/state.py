@@ -1,8 +1,11 @@
 """What is stored about a clone. It lies beside the clone, where no sandbox can write."""
 
+import json
 from pathlib import Path
 
 import msgspec
+
+from harness_site import home
 
 
 class State(msgspec.Struct, omit_defaults=True):
@@ -41,6 +44,11 @@ def state_file(clone: Path) -> Path:
 
 def state_read(clone: Path) -> State:
     try:
-        return msgspec.json.decode(state_file(clone).read_bytes(), type=State)
+        return msgspec.convert(json.loads(state_file(clone).read_bytes()), State)
     except FileNotFoundError:
         return State()
+
+
+def state_write(clone: Path, state: State) -> None:
+    # Unlike msgspec, json can write a file name that is not UTF-8.
+    home.write_private(state_file(clone), json.dumps(msgspec.to_builtins(state)))

@@ -1,5 +1,7 @@
 """Merging a run's branch into the user's checkout."""
 
+import sys
+
 import pytest
 
 from tests.runs.workspace.worktrees.conftest import REPOSITORY, apply, bash, continued
@@ -89,6 +91,12 @@ def test_a_run_in_a_subfolder_cannot_change_the_rest_through_its_branch(daemon, 
     )
 
     assert apply(daemon, status).json()["error"]["paths"] == ["a"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")
+def test_odd_file_names_are_applied(daemon, run):
+    status = run(bash("touch -- $'a\\n\\xe9*' ':(x)' -n"))
+    assert apply(daemon, status).json()["files"] == ["-n", ":(x)", "a\n\ufffd*"]
 
 
 def test_a_run_with_no_branch_to_apply_says_why(daemon, folder, run):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash
+from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, files_on
 from tests.support.daemon import eventually
-from tests.support.model_server import call
+from tests.support.model_server import call, say
 from tests.support.trees import sh, tree
 
 
@@ -127,3 +127,26 @@ def test_a_worktree_needs_a_commit(daemon, folder, setup):
     assert (
         "needs a git repository with a commit" in daemon.run("Go", workspace=folder, workspace_type="worktree")["error"]
     )
+
+
+def test_a_later_run_takes_in_the_users_commits_and_names_the_agents_own_branch(daemon, model, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    first = run(bash("touch b .git/index.lock"))
+    sh(folder, f"git switch -q {first['branch']}; touch mine; git add .; git commit -qm Mine; git switch -q main")
+    second = continued(daemon, model, first, bash("git switch -qc own; touch c"))
+
+    assert files_on(folder, first["branch"]) == ["a", "b", "c", "mine"]
+    assert second["notices"] == [f"The work on the agent's branch own arrived as {first['branch']}."]
+
+
+def test_the_answer_names_the_new_branch_when_the_user_takes_the_old_one_meanwhile(daemon, model, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    first = run(bash("touch b"))
+
+    def answer(request):
+        sh(folder, f"git switch -q {first['branch']}")
+        return say(f"It is on {first['branch']}.")
+
+    second = daemon.run(model.script(bash("touch c"), answer), conversation_id=first["conversation_id"])
+    assert second["branch"] != first["branch"]
+    assert second["output"] == f"It is on {second['branch']}."

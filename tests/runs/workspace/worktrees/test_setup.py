@@ -90,7 +90,7 @@ def test_copied_files_are_there_for_setup_and_are_never_delivered(daemon, folder
 
 def test_deleting_the_conversations_leaves_no_clone_and_no_cache(daemon, folder, run):
     def kept():
-        return {*daemon.home.glob("conversations/*"), *daemon.home.glob("cache/*/[!t]*")}
+        return {*daemon.home.glob("conversations/*"), *daemon.home.glob("cache/*")}
 
     sh(folder, f"mkdir app; touch app/a; {project(setup='mkdir -p ~/go/mod/x; chmod -R a-w ~/go')}; {REPOSITORY}")
     run(bash("true"), workspace=folder / "app", workspace_type=None)
