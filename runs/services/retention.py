@@ -15,7 +15,7 @@ from harness_site.db import db, transaction
 from harness_site.models import LoginLink
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
 from runs.workspace.changes.storage import changes_prune
-from runs.workspace.worktrees.folders import tree_remove
+from runs.workspace.sandbox.keeper.temporary import tree_remove
 
 EVERY_SECONDS = 3600
 ROWS_AT_ONCE = 500
