@@ -23,6 +23,10 @@ class Temporary:
 
     def give_to(self, launch: Launch) -> None:
         """As `$TMPDIR`, and where possible in place of /tmp and /dev/shm."""
+        for target, folder in self._folders.items():
+            if not os.path.isdir(folder.path):  # Something outside the sandbox cleared it away.
+                self._folders[target] = Folder(os.path.dirname(folder.path))
+                folder.remove()
         launch["variables"]["TMPDIR"] = self._folders["/tmp"].path
         if (rules := launch["rules"]) is None:
             return

@@ -63,4 +63,4 @@ class Listener:
         except OSError:  # The caller was interrupted meanwhile.
             return
         call = self._calls[number]
-        Request(self._descriptor, id, pid, call.name, args, iter(call.handlers(args))).resume()
+        Request(self._descriptor, id, pid, call.name, args, iter(call.handlers(args))).start()

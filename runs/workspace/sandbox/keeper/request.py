@@ -22,6 +22,9 @@ _SEND, _ID_VALID, _ADD_DESCRIPTOR = 0xC0182101, 0x40082102, 0x40182103
 _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1
 
+_interrupted: dict[int, tuple["Request", int]] = {}
+"""By thread, a call that the keeper made and its result, which a signal kept from arriving."""
+
 
 class Receiver(Protocol):
     @property
@@ -142,6 +145,17 @@ class Request:
         """Leave the call waiting, until it is answered or resumed."""
         self._is_held = True
 
+    def start(self) -> None:
+        """Before Linux 5.19 a signal can restart a call that the keeper has made. It must not be made twice."""
+        if self.pid in _interrupted:
+            earlier, value = _interrupted.pop(self.pid)
+            if (earlier.call, earlier.args) == (self.call, self.args):
+                with suppress(OSError):
+                    if all(self.string(index) == text for index, text in earlier._strings.items()):
+                        self.succeed(value)
+                        return
+        self.resume()
+
     def resume(self) -> None:
         """Pass the call to the remaining handlers, and then to the kernel."""
         self._is_held = False
@@ -165,10 +179,11 @@ class Request:
             copy.detach()
         for descriptor in self._owned:
             os.close(descriptor)
-        try:  # noqa: SIM105 - `suppress` costs a microsecond of each call.
+        try:
             fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, value, error, flags))
-        except OSError:  # The caller has ended meanwhile.
-            pass
+        except OSError:
+            if self._strings and not error and not flags:
+                _interrupted[self.pid] = (self, value)
 
 
 def failure(number: int) -> OSError:

@@ -57,6 +57,11 @@ async def test_a_command_returns_while_its_child_holds_the_pipe_and_the_child_en
     assert not os.path.exists(text.split()[1])
 
 
+async def test_a_temporary_folder_that_the_user_removed_is_made_again(agent):
+    os.rmdir(await agent.bash("echo $TMPDIR"))
+    await agent.bash("touch $TMPDIR/a")
+
+
 async def test_endless_output_is_bounded_and_times_out(agent):
     result = await agent.use("bash", command="yes", timeout_seconds=0.3)
     assert result.failed
