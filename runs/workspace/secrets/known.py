@@ -13,8 +13,10 @@ from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from runs.workspace import paths, textfile
+from runs.workspace.overview import project_folders
 from runs.workspace.sandbox import git
-from runs.workspace.sandbox.repository import repository_of
+from runs.workspace.sandbox.layout import layout
+from runs.workspace.sandbox.machine import credentials_in
 from runs.workspace.secrets.files import SecretFiles, is_secret_file
 from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
@@ -27,8 +29,8 @@ class _Known:
     """A secret is never forgotten: its file may have been moved, or its value may be in a log."""
 
     def __init__(self, workspace: str) -> None:
-        repository = repository_of(workspace)
-        self.top = repository.top if repository else workspace
+        self._project = project_folders(workspace)
+        self.top = str(self._project[0])
         self.files = SecretFiles(self.top)
         self.masker = Masker()
         self._secrets: dict[Secret, None] = {}
@@ -49,9 +51,7 @@ class _Known:
     def _look(self, caller: Caller, extras: Extras) -> tuple[dict[str, int], dict[str, list[Secret]]]:
         stamps, found = self.files.look(), {}
         for file in (file for file, stamp in stamps.items() if stamp != self._stamps.get(file)):
-            # Masks would let a command test guesses at a file that it can link to and cannot read.
-            real, readable = Path(os.path.realpath(file)), (Path(self.top), *extras.read_paths, *extras.write_paths)
-            if caller.permissions.sandbox != "workspace" or any(map(real.is_relative_to, readable)):
+            if _is_readable(caller, extras, self._project, real := Path(os.path.realpath(file))):
                 with suppress(HarnessError):
                     secrets = _secrets_in(os.path.basename(file), paths.read_bytes(real, max_bytes=MAX_FILE_BYTES))
                     if secrets != self._in_file.get(file, []):
@@ -63,6 +63,15 @@ class _Known:
             self._secrets |= new
             self.masker = Masker(self._secrets)
             logs.conceal(*(secret.value for secret in new if not secret.is_common))
+
+
+def _is_readable(caller: Caller, extras: Extras, project: list[Path], file: Path) -> bool:
+    """By the caller's commands. Masks would let them test guesses at any other file."""
+    if caller.permissions.sandbox != "workspace" or file.is_relative_to(caller.workspace):
+        return True
+    hidden = layout(caller.workspace, caller.origin).hidden.union(*(credentials_in(str(each)) for each in project[:-1]))
+    granted = (project[0], *extras.read_paths, *extras.write_paths)
+    return any(map(file.is_relative_to, granted)) and not any(map(file.is_relative_to, hidden))
 
 
 def _secrets_in(name: str, data: bytes) -> list[Secret]:

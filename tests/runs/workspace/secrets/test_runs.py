@@ -108,6 +108,15 @@ def test_a_link_to_a_file_outside_the_sandbox_tells_nothing_of_it(daemon, model,
     assert daemon.outputs(run_id) == ["x8Kq2LmZ7pRw4"]
 
 
+def test_in_a_subfolder_only_the_secrets_that_its_commands_can_read_are_known(daemon, model, shop, key):
+    sh(shop, "mkdir api web; touch api/a; echo TOKEN=x8Kq2LmZ7pRw4 > web/.env")
+    run_id = daemon.run(model.script(bash(f"cat ../web/.env; echo {key}"), say("Done.")), workspace=shop / "api")[
+        "run_id"
+    ]
+
+    assert daemon.outputs(run_id) == [f"TOKEN=[masked-secret:TOKEN]\n{key}"]
+
+
 def test_a_file_in_utf_16_is_masked_as_a_command_prints_it(daemon, model, key):
     (folder := daemon.folder()).joinpath(".env").write_text(f"STRIPE_KEY={key}\r\n", encoding="utf-16")
     run_id = daemon.run(model.script(bash("cat .env; tr -d '\\0' < .env"), say("Done.")), workspace=folder)["run_id"]
