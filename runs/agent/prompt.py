@@ -47,7 +47,7 @@ CLONE = """\
 The workspace is a clone of the user's repository, whose branches `git fetch` gives as origin/NAME. Stay on this \
 branch. What you leave is committed for you; do not push."""
 
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "minLength", "maxLength", "minItems", "maxItems", "pattern"}
+_BOUNDS = {"minimum", "exclusiveMinimum", "minLength", "maxLength", "minItems", "pattern"}
 
 
 @functools.cache

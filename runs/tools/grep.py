@@ -35,7 +35,7 @@ class GrepArgs(Args):
     path: str = "."
     glob: Annotated[str, Meta(max_length=1000, description="Like *.{c,h}")] = ""
     ignore_case: bool = False
-    context: Annotated[int, Meta(ge=0, le=50)] = 0
+    context: Annotated[int, Meta(ge=0, le=truncate.MAX_LINES)] = 0
     files_only: bool = False
     include_ignored: bool = False
     limit: Annotated[int, Meta(ge=1, le=truncate.MAX_LINES)] = 200

@@ -12,6 +12,7 @@ from typing import Annotated, BinaryIO
 
 from msgspec import Meta
 
+from conversations.masking import OUTPUT_PREFIX
 from conversations.messages import Turn
 from harness_site.errors import Invalid, NotFound
 from harness_site.text import shorten
@@ -23,7 +24,6 @@ from runs.workspace.seen import Seen, version_of
 
 MAX_LINE_CHARACTERS = 2_000
 MAX_ENTRIES = 500
-OUTPUT_PREFIX = "output:"
 
 
 class ReadArgs(Args):
@@ -57,7 +57,7 @@ def _earlier_output(history: Sequence[Turn], args: ReadArgs) -> Result:
     """A result that is no longer sent whole. Long lines are wrapped, since no command could show their rest."""
     call_id = args.path.removeprefix(OUTPUT_PREFIX).strip()
     if not (turn := next((turn for turn in history if turn.role == "tool" and turn.call_id == call_id), None)):
-        raise NotFound(f"There is no output of {shorten(call_id, 60)} since the latest summary. Repeat the call.")
+        raise NotFound(f"There is no output of {shorten(call_id, 60)} since the latest summary.")
     text = "\n".join(re.findall(f"(?m).{{1,{MAX_LINE_CHARACTERS}}}|^$", turn.content))
     blocks = tuple({"type": "image", "mimeType": image.media_type, "data": image.data} for image in turn.images)
     return Result(_page(io.BytesIO(text.encode()), args), blocks=blocks)
