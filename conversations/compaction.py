@@ -90,6 +90,8 @@ async def compact(
             turn = Turn(role="summary", content=opening + summary, cost_usd=0)
         elif not covered or (covered == [previous] and not force):
             return None
+        elif len(covered) == 1 and must_shrink and tokens_estimate(covered[0]) <= TASK * window:
+            return None  # A summary repeats the task, so it would be no shorter.
         else:
             summarize = _summarize(model, covered, window, pricing, on_lost)
             turn = await _summarize_or_trim(summarize, covered, window, force=force, must_shrink=must_shrink)

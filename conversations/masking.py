@@ -38,7 +38,7 @@ class Recall(NamedTuple):
     """The tools whose outputs are never masked."""
 
 
-def outputs_shorten(turns: Sequence[Turn], room: int, recall: Recall) -> list[Turn]:
+def outputs_shorten(turns: Sequence[Turn], room: float, recall: Recall) -> list[Turn]:
     """`room` is in tokens."""
     sent = list(turns)
     calls = {call.id: call for turn in turns for call in turn.tool_calls}

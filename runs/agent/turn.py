@@ -32,6 +32,8 @@ class _Learned:
     def __init__(self) -> None:
         self.window: int | None = None
         """From the provider's refusals, where the window is smaller than it was said to be."""
+        self.output_share = 1.0
+        """Lowered when the window was right and the estimate was not: digits or base64 take far more tokens."""
         self.notices: set[str] = set()
 
 
@@ -81,22 +83,26 @@ async def _ask_within_window(session: RunSession, system: str, tools: Mapping[st
         await _compact(session, start_tokens)
         request = _request(session, system, tools)
     session.journal.emit("run.step.started", step=session.run.steps + 1)
-    for _ in range(MAX_OVERFLOWS):
+    learned = session.state(_Learned)
+    for overflows in range(MAX_OVERFLOWS):
         window = session.pricing.context_window
         try:
             return await _complete(session, request)
         except ContextOverflow as overflow:
-            # The provider's count may be far above the estimate, so a limit that was known already does not help.
-            limit, refused_tokens = overflow.token_limit or window, request.tokens
-            session.state(_Learned).window = limit if limit < window else min(window, refused_tokens) * 2 // 3
+            limit, refused_tokens = overflow.token_limit, request.tokens
+            if limit and limit >= window:
+                learned.output_share /= 2
+            else:
+                learned.window = limit or min(window, refused_tokens) * 2 // 3
             await _pricing_load(session)
             request = _request(session, system, tools)
             is_smaller = request.tokens < refused_tokens
-            if is_smaller and request.tokens <= NEARLY_FULL * session.pricing.context_window:
+            seems_to_fit = is_smaller and request.tokens <= NEARLY_FULL * session.pricing.context_window
+            if seems_to_fit and overflows < MAX_OVERFLOWS / 2:
                 continue
             if await _compact(session, start_tokens, force=True):
                 request = _request(session, system, tools)
-            elif not is_smaller and not request.tokens < limit < window:
+            elif not is_smaller and not request.tokens < (limit or window) < window:
                 raise
     return await _complete(session, request)
 
@@ -121,7 +127,7 @@ def _request(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Req
     # Found tools are left out of the sum, or finding one would change how earlier outputs are cut.
     room = room_of(session.pricing.context_window, replace(request, tools=specs[: len(core)]).start_tokens)
     recall = Recall("read" in tools, {name for name, tool in tools.items() if tool.read_only}, NEVER_MASKED)
-    return replace(request, turns=outputs_shorten(session.history, room, recall))
+    return replace(request, turns=outputs_shorten(session.history, room * session.state(_Learned).output_share, recall))
 
 
 async def _complete(session: RunSession, request: Request) -> Reply:

@@ -127,6 +127,19 @@ def test_large_outputs_reach_a_model_whose_window_only_its_refusal_tells(daemon,
         assert "does not fit in your window" in result
 
 
+def test_an_output_that_takes_more_tokens_than_estimated_is_cut_further_with_no_summary(daemon, model, monkeypatch):
+    def count(seen):
+        if len(seen.results[0]) > 2000:
+            return fail(400, "request (9000 tokens) exceeds the available context size (4096 tokens)")
+        return say("Done.")
+
+    monkeypatch.setitem(model.pages, "/v1/models", {"data": [{"id": "dense", "max_model_len": 4096}]})
+    script = model.script(*files(folder := daemon.folder(), 1, 900), *[count] * 3)
+    status = daemon.run(script, workspace=folder, model="dense", allowed_tools=["read"])
+
+    assert (status["output"], script.summary_requests) == ("Done.", [])
+
+
 def test_a_request_that_ollama_would_shorten_without_a_word_fails_the_run(daemon, model, monkeypatch):
     def load(seen):
         monkeypatch.setitem(model.pages, "/api/ps", {"models": [{"name": "small:1b", "context_length": 4096}]})
