@@ -1,6 +1,6 @@
 """What a run changed, as a patch that `git apply` takes, a page at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -14,6 +14,7 @@ from runs.services.runs import run_get
 from runs.toolkit.tool import Args
 from runs.workspace.changes import patches
 from runs.workspace.changes.work import Status, Stretch, Work, is_under, status_of
+from runs.workspace.secrets import Masker
 
 MAX_ENTRIES = 1_000
 MAX_PAGE_BYTES = 4 * MIB
@@ -114,16 +115,17 @@ def _described(name: str, stretches: list[Stretch]) -> ChangedFile:
     return ChangedFile(name, status_of(stretches), uncertain=uncertain, undone=stretches[-1].last.undone)
 
 
-def diff_finish(gathered: Gathered, mask: Callable[[str], str] = str) -> Diff:
+def diff_finish(gathered: Gathered, masker: Masker | None = None) -> Diff:
     """Blocks, and needs no database."""
-    page, text = gathered.page, mask(patches.patch_of(gathered.pairs))
+    page, text, room = gathered.page, patches.patch_of(gathered.pairs), max(gathered.room, 100)
+    if masker:
+        text = masker.mask(text.decode()).encode()
     if gathered.offset > len(text):
         raise Invalid("That cursor is past the end, as the changes are no longer the same. Start again without it.")
-    room = max(gathered.room, 100)
-    page.diff = shapes.head(text[gathered.offset : gathered.offset + room], room)
-    if gathered.offset + len(page.diff) < len(text):
+    page.diff = shapes.head(text[gathered.offset : gathered.offset + room].decode(errors="ignore"), room)
+    if gathered.offset + len(page.diff.encode()) < len(text):
         page.diff = page.diff[: page.diff.rfind("\n") + 1] or page.diff
-        page.next_cursor = f"{gathered.skip}-{gathered.offset + len(page.diff)}"
+        page.next_cursor = f"{gathered.skip}-{gathered.offset + len(page.diff.encode())}"
     return page
 
 

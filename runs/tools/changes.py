@@ -27,7 +27,7 @@ async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
     is more: pass it as cursor."""
     page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=shapes.MAX_RESULT_BYTES)
     # A model reads this one, so it is masked as a tool's output is. Over REST it is a patch that applies.
-    return await asyncio.to_thread(diff_finish, page, (await masker_for(page.caller)).mask)
+    return await asyncio.to_thread(diff_finish, page, await masker_for(page.caller))
 
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)

@@ -95,7 +95,7 @@ async def recover(caller: Caller) -> None:
     async with never_stopping(caller):
         tree = await asyncio.to_thread(files.tree_of, caller) if os.path.isdir(caller.workspace) else None
         if tree and await history.follow_open_merge(caller, tree):
-            await db(work.files_changed_refresh, caller.run_id)
+            await db(work.files_changed_refresh, caller)
     await storage.record_tidy(caller.run_id)
 
 

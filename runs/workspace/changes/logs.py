@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from harness_site.auth.caller import Caller
-from harness_site.db import db, transaction
+from harness_site.db import db, insert_rows, transaction
 from harness_site.home import try_lock
-from runs.models import ChangeNote, FileChange, Run
+from runs.models import ChangeNote, FileChange
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files, records
 from runs.workspace.changes.versions import Version, version_of
@@ -27,7 +27,8 @@ _LAST_WRITE_NS = 10**9
 class News:
     """What was read from a run's logs and scans, besides the rows."""
 
-    has_changes: bool = False
+    has_other_files: bool = False
+    """The list of changed files must be made again."""
     kept_bytes: list[int] = field(default_factory=lambda: [0, 0])
     written: dict[str, str] = field(default_factory=dict)
     """By path, the digest that each file was left with. Empty for one that was not recorded."""
@@ -40,6 +41,7 @@ class Log:
         self.path = path
         self.is_closed = self.has_lost_writer = False
         self._caller, self._position = caller, position
+        self._is_marked = bool(position)
 
     def has_more(self) -> bool:
         return (status := status_of(str(self.path))) is not None and status.st_size > self._position
@@ -55,8 +57,8 @@ class Log:
             if position == self._position:  # Half a record.
                 break
             if changes or notes:
-                await db(self._store, changes, notes, position)
-            news.has_changes |= bool(changes)
+                news.has_other_files |= await db(self._store, changes, notes, position)
+                self._is_marked = True
             self._position = position
         if self.is_closed:
             self.path.unlink(missing_ok=True)
@@ -84,13 +86,14 @@ class Log:
         return changes, notes, position
 
     @transaction()
-    def _store(self, changes: list[FileChange], notes: list[ChangeNote], position: int) -> None:
-        records.store(self._caller.run_id, changes, notes)
-        mark = ChangeLog(name=self.path.name, run_id=self._caller.run_id, position=position)
-        if Run.objects.filter(id=mark.run_id).exists():
-            ChangeLog.objects.bulk_create(
-                [mark], update_conflicts=True, update_fields=["position"], unique_fields=["name"]
-            )
+    def _store(self, changes: list[FileChange], notes: list[ChangeNote], position: int) -> bool:
+        if not records.exists(run_id := self._caller.run_id):
+            return False
+        if self._is_marked:
+            ChangeLog.objects.filter(name=self.path.name).update(position=position)
+        else:
+            insert_rows(ChangeLog, ("name", "run_id", "position"), [(self.path.name, run_id, position)])
+        return records.store(run_id, changes, notes)
 
     async def finish(self, news: News) -> None:
         """Its writer has gone. If that did not close it, the files that it had begun with are read now."""
@@ -99,8 +102,7 @@ class Log:
             return
         changes, notes = await asyncio.to_thread(self._unfinished) if self.path.exists() else ([], [])
         notes.append(records.missed(self._caller.run_id, self._caller.workspace, INCOMPLETE))
-        await store_all(self._caller.run_id, changes, notes)
-        news.has_changes |= bool(changes)
+        await store_all(self._caller.run_id, changes, notes, news)
         self.is_closed = True
         self.path.unlink(missing_ok=True)
 
@@ -126,10 +128,13 @@ class Log:
         return changes, notes
 
 
-async def store_all(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, scanned_ns: int = 0) -> None:
+async def store_all(
+    run_id: str, changes: list[FileChange], notes: list[ChangeNote], news: News, *, scanned_ns: int = 0
+) -> None:
     """In transactions so small that other runs do not wait."""
     for start in range(0, len(changes), records.ROWS_AT_ONCE):
-        await db(records.store, run_id, changes[start : start + records.ROWS_AT_ONCE], [], scanned_ns=scanned_ns)
+        some = changes[start : start + records.ROWS_AT_ONCE]
+        news.has_other_files |= await db(records.store, run_id, some, [], scanned_ns=scanned_ns)
     if notes:
         await db(records.store, run_id, [], notes)
 

@@ -68,10 +68,10 @@ def _content(run_id: str, path: Path, version: Version) -> bytes | None:
     return data
 
 
-def patch_of(pairs: list[Pair]) -> str:
-    """Blocks."""
+def patch_of(pairs: list[Pair]) -> bytes:
+    """In UTF-8, which takes up to four times less memory than a string. Blocks."""
     if not pairs:
-        return ""
+        return b""
     with tempfile.TemporaryDirectory(prefix="harness-diff-") as folder:
         variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": folder, "GIT_CONFIG_NOSYSTEM": "1"}
         # Or a small pack would be spread into files, by one more process.
@@ -101,13 +101,14 @@ def patch_of(pairs: list[Pair]) -> str:
         stream = b"".join(_commits(pair, None if n in hidden else contents[n]) for n, pair in enumerate(pairs))
         del contents
         commits = git("fast-import", "--quiet", stdin=stream).decode().split()
+        del stream
         texts = compared(list(range(len(pairs))))
         exact: dict[int, bytes] = {}
         if unfit := [number for number, text in texts.items() if not _is_fit_for_json(text)]:
             os.mkdir(f"{folder}/info")
             Path(folder, "info/attributes").write_text("* -diff\n")
             exact = compared(unfit, "--binary")
-    return "".join(_text(pair, texts[n], exact.get(n), is_hidden=n in hidden) for n, pair in enumerate(pairs))
+    return b"".join(_text(pair, texts[n], exact.get(n), is_hidden=n in hidden) for n, pair in enumerate(pairs))
 
 
 def _commits(pair: Pair, contents: list[bytes | None] | None) -> bytes:
@@ -124,18 +125,24 @@ def _commits(pair: Pair, contents: list[bytes | None] | None) -> bytes:
 
 
 def _is_fit_for_json(text: bytes) -> bool:
-    decoded = text.decode(errors="surrogateescape")
-    return clean(decoded) == decoded
+    with suppress(UnicodeDecodeError):
+        return b"\0" not in text and (text.isascii() or bool(text.decode()))
+    return False
 
 
-def _text(pair: Pair, text: bytes, exact: bytes | None, *, is_hidden: bool) -> str:
+def _text(pair: Pair, text: bytes, exact: bytes | None, *, is_hidden: bool) -> bytes:
     if exact:
         hunks = clean(text[text.find(b"\n@@") + 1 :].decode(errors="backslashreplace")).removesuffix("\n")
         about = "This file is not UTF-8, so its patch is in git's binary form. It reads:"
-        return exact.decode() + "".join(f"{COMMENT}{line}\n" for line in (about, *hunks.split("\n")))
+        return (
+            exact
+            + f"{COMMENT}{about}\n{COMMENT}".encode()
+            + hunks.encode().replace(b"\n", f"\n{COMMENT}".encode())
+            + b"\n"
+        )
     if is_hidden:
         old, new = (side.version.digest[:7] if side else "0" * 7 for side in pair[1:])
         text = _INDEX_LINE.sub(f"index {old}..{new}".encode(), text)
         if all(side.version.is_text for side in pair[1:] if side):
             text += f"{COMMENT}This is text, but there was no room to keep it.\n".encode()
-    return text.decode()
+    return text

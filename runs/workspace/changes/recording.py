@@ -39,9 +39,9 @@ async def never_stopping(caller: Caller) -> AsyncIterator[None]:
 async def take_in(caller: Caller, news: News) -> None:
     for git_dir, lines in news.reflogs.items():
         async with never_stopping(caller):
-            news.has_changes |= await history.follow(caller, git_dir, lines)
-    if news.has_changes:
-        await db(work.files_changed_refresh, caller.run_id)
+            news.has_other_files |= await history.follow(caller, git_dir, lines)
+    if news.has_other_files:
+        await db(work.files_changed_refresh, caller)
 
 
 class Recording:

@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from harness_site.db import transaction
+from django.db.models import Q
+
+from harness_site.db import query, transaction
 from harness_site.text import clean, shorten
 from runs.models import ChangeNote, FileChange, Run
 from runs.notify.notices import notice_store
@@ -42,10 +44,13 @@ def missed(run_id: str, path: str, reason: str, *, existed: bool = True) -> Chan
 
 
 @transaction()
-def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, scanned_ns: int = 0) -> None:
-    """At most about `ROWS_AT_ONCE`. For changes that a scan found, `scanned_ns` is when the scan before it began."""
-    if not (run := Run.objects.only("caller").filter(id=run_id).first()):  # A crashed run may have been deleted since.
-        return
+def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, scanned_ns: int = 0) -> bool:
+    """At most about `ROWS_AT_ONCE`. Says whether the list of changed files may be another now.
+
+    For changes that a scan found, `scanned_ns` is when the scan before it began.
+    """
+    if not exists(run_id):  # A job that the run started can outlast it.
+        return False
     storable = []
     for change in changes:
         if clean(change.path) != change.path:
@@ -54,47 +59,50 @@ def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, sc
             notes.append(missed(run_id, change.path, "its path is too long"))
         else:
             storable.append(change)
-    if storable:
-        _merge(run_id, storable, moment(scanned_ns) if scanned_ns else None)
     if notes:
-        _add_notes(run, notes)
+        _add_notes(Run.objects.only("caller").get(id=run_id), notes)
+    return bool(storable) and _merge(run_id, storable, moment(scanned_ns) if scanned_ns else None)
 
 
-def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) -> None:
+def exists(run_id: str) -> bool:
+    return bool(query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s", run_id))
+
+
+def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) -> bool:
     """A run that changes a file again extends its last row, so only the first and the latest content are kept."""
-    same_paths = FileChange.objects.filter(path__in={change.path for change in changes}, undone=False)
-    light = same_paths.defer("before_data", "after_data").order_by("updated_at", "id")
     began_at = scanned_at or min(change.updated_at for change in changes)
+    wanted = Q(run_id=run_id) | Q(updated_at__gte=began_at), Q(path__in={each.path for each in changes}, undone=False)
     latest: dict[str, FileChange] = {}
     recent: dict[str, list[FileChange]] = {}
-    for row in light.filter(run_id=run_id) | light.filter(updated_at__gte=began_at):
+    for row in FileChange.objects.filter(*wanted).defer("before_data", "after_data").order_by("updated_at", "id"):
         if row.run_id == run_id:
             latest[row.path] = row
         if row.updated_at >= began_at:
             recent.setdefault(row.path, []).append(row)
 
     new: list[FileChange] = []
-    guesses: list[int] = []
+    obsolete: list[int] = []
     for change in changes:
         meanwhile, last = recent.get(change.path, []), latest.get(change.path)
         if scanned_at and not _is_news(change, [row for row in meanwhile if not row.doubt or row.run_id == run_id]):
             continue
         if not change.doubt:  # Another run's scan may have seen this change first.
-            guesses += (row.id for row in meanwhile if row.doubt and row.run_id != run_id)
+            obsolete += (row.id for row in meanwhile if row.doubt and row.run_id != run_id)
         if last and last.doubt == change.doubt and same(last.after, change.before):
             last.after, last.after_data, last.updated_at = change.after, b"", change.updated_at
             if same(last.before, last.after):
                 del latest[change.path]
                 if last.id:
-                    last.delete()
+                    obsolete.append(last.id)
             elif last.id:
                 last.save(update_fields=("after", "after_data", "updated_at"))
         else:
             new.append(change)
             latest[change.path] = change
     FileChange.objects.bulk_create(row for row in new if not same(row.before, row.after))
-    if guesses:
-        FileChange.objects.filter(id__in=guesses).delete()
+    if obsolete:
+        FileChange.objects.filter(id__in=obsolete).delete()
+    return bool(new or obsolete)
 
 
 def _is_news(change: FileChange, known: list[FileChange]) -> bool:

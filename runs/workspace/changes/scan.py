@@ -65,8 +65,7 @@ class Scanner:
         old, (new, changed) = self._picture, await pictures.take(self._caller, self._picture)
         await pictures.fetch_contents(self._caller, old, changed, self._contents)
         changes, notes = await asyncio.to_thread(self._compare, old, new, changed)
-        await logs.store_all(self._caller.run_id, changes, notes, scanned_ns=old.at_ns)
-        news.has_changes |= bool(changes)
+        await logs.store_all(self._caller.run_id, changes, notes, news, scanned_ns=old.at_ns)
         if self._named.runs_git or self._caller.origin:
             await asyncio.to_thread(_read_reflogs, old, new, news)
         self._picture = new

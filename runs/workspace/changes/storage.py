@@ -57,7 +57,7 @@ async def record_tidy(run_id: str) -> None:
     """Delete the contents that no row of the run refers to, unless something is still being recorded."""
 
     def needed() -> set[str]:
-        with transaction():
+        with transaction(shared=True):
             ChangeLog.objects.filter(run_id=run_id).delete()
         pairs = FileChange.objects.filter(run_id=run_id).values_list("before", "after").iterator()
         return {version.digest for pair in pairs for version in pair if version}

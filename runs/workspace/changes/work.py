@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from django.db.models import QuerySet
 
+from harness_site.auth.caller import Caller
 from harness_site.db import db, transaction
 from runs.models import ChangeNote, FileChange, Run
 from runs.workspace.changes import files
@@ -71,9 +72,10 @@ class Work:
     @classmethod
     def of(cls, run: Run, *, with_conversation: bool = False) -> "Work":
         """A run with attempts has only the winner's work."""
-        own = _workers(run)
-        others = Run.objects.filter(conversation_id=run.conversation_id).only("winner", "caller")
-        workers = [each for other in others for each in _workers(other)] if with_conversation else own
+        workers = own = _workers(run)
+        if with_conversation:
+            others = Run.objects.filter(conversation_id=run.conversation_id).only("winner", "caller")
+            workers = [each for other in others for each in _workers(other)]
         places = [own[-1], *(each for each in workers if each.caller.origin)]
         prefixes = tuple({f"{each.caller.workspace}/": None for each in places})
         return cls(own[-1], family([each.id for each in workers]), prefixes)
@@ -140,12 +142,10 @@ def files_changed_of(run: Run) -> list[str]:
 
 
 @transaction()
-def files_changed_refresh(run_id: str) -> None:
+def files_changed_refresh(caller: Caller) -> None:
     """For the run and those that started it."""
-    next_id: str | None = run_id
-    while next_id and (run := Run.objects.only("caller", "parent", "winner").filter(id=next_id).first()):
+    for run in Run.objects.filter(id__in=caller.lineage).only("caller", "winner"):
         Run.objects.filter(id=run.id).update(files_changed=files_changed_of(run))
-        next_id = run.parent_id
 
 
 class ChangedPath(NamedTuple):

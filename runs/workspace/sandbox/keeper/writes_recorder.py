@@ -115,7 +115,11 @@ class Recorder:
         self._links = None
         for old, status, new in self._moving(source, target):
             is_folder = stat.S_ISDIR(status.st_mode)
-            moved, made = self._follow(old, status, is_folder, call), self._follow(new, status_of(new), is_folder, call)
+            moved, there = self._follow(old, status, is_folder, call), status_of(new)
+            # What counts still does where it is ignored, or undo would leave it in both places.
+            made = self._follow(
+                new, there, is_folder, call, even_ignored=bool(moved and not moved.reason and not there)
+            )
             reason = moved.reason if moved else IGNORED if self._ignores.left_out(old, is_folder) else ""
             is_old = status.st_ctime_ns < self._log.opened_ns
             if made and not is_folder and (reason == MOVED_IN or (reason and is_old)):
@@ -135,10 +139,13 @@ class Recorder:
             if is_folder and "" in (self._ignores.left_out(old, True), self._ignores.left_out(new, True)):
                 waiting += entries(old)
 
-    def _follow(self, path: str, status: os.stat_result | None, is_folder: bool, call: Call) -> File | None:
+    def _follow(
+        self, path: str, status: os.stat_result | None, is_folder: bool, call: Call, *, even_ignored: bool = False
+    ) -> File | None:
         if not (file := self._files.get(path)):
             if (left_out := self._ignores.left_out(path, is_folder)) is None or is_special(status):
                 return None
+            left_out = "" if even_ignored else left_out
             if left_out.endswith("/"):
                 self.name(left_out, IGNORED, existed=os.path.lexists(left_out))
                 return None

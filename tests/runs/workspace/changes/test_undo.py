@@ -25,6 +25,13 @@ def test_folders_come_back_as_they_were(server, listens, folder, run):
     assert (tree(folder), sh(folder, "ls -ld private")[:10]) == (before, "drwx------")
 
 
+def test_tracked_files_that_move_to_where_they_are_ignored_are_not_left_in_both_places(server, folder, run):
+    sh(folder, f"mkdir -p old/node_modules; touch old/node_modules/fixture; {REPOSITORY}")
+    before = tree(folder)
+    undo(server, run(bash("mv old new")))
+    assert tree(folder) == before
+
+
 def test_a_write_through_a_link_is_recorded_where_it_lands(server, folder, run):
     sh(folder, "mkdir real; echo 1 | tee real/a > hard; ln hard twin; ln -s real linked; ln -s real/new dangling")
     before = tree(folder)
