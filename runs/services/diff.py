@@ -1,5 +1,6 @@
 """What a run changed, as a patch that `git apply` takes, a page at a time."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -14,7 +15,7 @@ from runs.services.runs import run_get
 from runs.toolkit.tool import Args
 from runs.workspace.changes import patches
 from runs.workspace.changes.work import Status, Stretch, Work, is_under, status_of
-from runs.workspace.secrets import Masker
+from runs.workspace.secrets import Masker, masker_for, masker_with
 
 MAX_ENTRIES = 1_000
 MAX_PAGE_BYTES = 4 * MIB
@@ -127,6 +128,13 @@ def diff_finish(gathered: Gathered, masker: Masker | None = None) -> Diff:
         page.diff = page.diff[: page.diff.rfind("\n") + 1] or page.diff
         page.next_cursor = f"{gathered.skip}-{gathered.offset + len(page.diff.encode())}"
     return page
+
+
+async def diff_finish_masked(gathered: Gathered) -> Diff:
+    """For a model or a page to show: without the workspace's secrets, so not a patch to apply."""
+    versions = [(pair.name, side.load) for pair in gathered.pairs for side in (pair.old, pair.new) if side]
+    masker = await asyncio.to_thread(masker_with, await masker_for(gathered.caller), versions)
+    return await asyncio.to_thread(diff_finish, gathered, masker)
 
 
 def run_diff(*, caller: Caller, run_id: str, query: DiffQuery) -> Diff:

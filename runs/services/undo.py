@@ -1,7 +1,6 @@
 """Put back what a run changed, wherever nobody else has changed it too."""
 
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -88,11 +87,12 @@ class _Undo:
         names = [name for name in await db(work.names) if any(is_under(name, each) for each in self._wanted)]
         folders = [name for name in await db(work.names, folders=True) if self._is_folder_wanted(name)]
         # A file may have taken a folder's place, or a folder a file's. So what is new goes first, from the inside out.
-        await self._folders(folders, lambda each: bool(each.first.before and each.last.after))
+        opened = await self._folders_open(folders, were_removed=False)
         await self._files(names, are_new=True)
-        await self._folders(folders[::-1], lambda each: not each.first.before)
-        await self._folders(folders, lambda each: not each.last.after and bool(each.first.before))
+        await self._folders_close([each for each in opened if not each.first.before])
+        opened += await self._folders_open(folders, were_removed=True)
         await self._files(names, are_new=False)
+        await self._folders_close([each for each in opened if each.first.before])
 
         result.not_captured = await db(not_captured, work, self._wanted)
         known = [*names, *(name.removesuffix("/") for name in folders)]
@@ -109,7 +109,6 @@ class _Undo:
         return result
 
     def _is_folder_wanted(self, name: str) -> bool:
-        """Also one above a wanted file, which may have been made for it, or removed with it."""
         return any(is_under(name, each) or is_under(each, name.removesuffix("/")) for each in self._wanted)
 
     def _outstanding(self, names: list[str]) -> list[tuple[str, list[Stretch]]]:
@@ -148,21 +147,35 @@ class _Undo:
 
         await asyncio.to_thread(restore)
 
-    async def _folders(self, names: list[str], is_due: Callable[[Stretch], bool]) -> None:
-        def restore(found: list[tuple[str, list[Stretch]]]) -> list[FileChange]:
-            done = []
-            for name, stretches in found:
-                whole = Stretch([row for stretch in stretches for row in stretch.rows])
-                may_undo = is_due(whole) and (self._request.include_uncertain or not whole.doubt)
-                if may_undo and restoring.folder_restore(
-                    self.root, self.root.path / name, whole.first.before, whole.last.after
-                ):
-                    done += whole.rows
-            return done
+    async def _folders_open(self, names: list[str], *, were_removed: bool) -> list[Stretch]:
+        def is_opened(name: str, whole: Stretch) -> bool:
+            old, new = whole.first.before, whole.last.after
+            # A folder above a wanted file may have been made for it, or removed with it. Its permissions are no part.
+            is_wanted = not (old and new) or any(is_under(name, each) for each in self._wanted)
+            is_due = (
+                is_wanted and (new is None) == were_removed and (self._request.include_uncertain or not whole.doubt)
+            )
+            return is_due and restoring.folder_open(self.root, self.root.path / name, old, new)
 
+        def open_all(found: list[tuple[str, list[Stretch]]]) -> list[Stretch]:
+            joined = ((name, Stretch([row for each in stretches for row in each.rows])) for name, stretches in found)
+            return [whole for name, whole in joined if is_opened(name, whole)]
+
+        opened = []
         for start in range(0, len(names), ROWS_AT_ONCE):
-            found = await db(self._outstanding, names[start : start + ROWS_AT_ONCE])
-            await db(_mark_undone, await asyncio.to_thread(restore, found))
+            opened += await asyncio.to_thread(
+                open_all, await db(self._outstanding, names[start : start + ROWS_AT_ONCE])
+            )
+        return opened
+
+    async def _folders_close(self, opened: list[Stretch]) -> None:
+        def close_all(some: list[Stretch]) -> list[FileChange]:
+            closed = (each for each in some if restoring.folder_close(Path(each.last.path), each.first.before))
+            return [row for each in closed for row in each.rows]
+
+        opened.sort(key=lambda each: each.last.path, reverse=True)
+        for start in range(0, len(opened), ROWS_AT_ONCE):
+            await db(_mark_undone, await asyncio.to_thread(close_all, opened[start : start + ROWS_AT_ONCE]))
 
 
 def _mark_undone(rows: list[FileChange]) -> None:

@@ -1,16 +1,14 @@
 """`get_run_diff` and `undo_run`."""
 
-import asyncio
 from typing import Any
 
 from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
-from runs.services.diff import Diff, DiffQuery, diff_finish, diff_gather
+from runs.services.diff import Diff, DiffQuery, diff_finish_masked, diff_gather
 from runs.services.undo import Undone, UndoRequest, run_undo
 from runs.toolkit import registry
 from runs.toolkit.tool import Call, Tier
-from runs.workspace.secrets import masker_for
 
 
 class DiffArgs(DiffQuery, kw_only=True):
@@ -26,8 +24,7 @@ async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
     """What a run changed, as a unified diff, with its commits and what was not captured. With a next_cursor there
     is more: pass it as cursor."""
     page = await db(diff_gather, caller=call.caller, run_id=args.run_id, query=args, max_bytes=shapes.MAX_RESULT_BYTES)
-    # A model reads this one, so it is masked as a tool's output is. Over REST it is a patch that applies.
-    return await asyncio.to_thread(diff_finish, page, await masker_for(page.caller))
+    return await diff_finish_masked(page)
 
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)

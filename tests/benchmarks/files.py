@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from tests.benchmarks import rig
 from tests.benchmarks.rig import Row
+from tests.runs.workspace.changes.helpers import SCANNING
 from tests.support.daemon import BIN
 from tests.support.model_server import ModelServer, call, say
 from tests.support.needs import need
@@ -84,7 +85,8 @@ def megabytes_in(folder):
 
 def first_command(daemon, model, *, is_target):
     """In a folder that this daemon has not seen. Disk is measured while the run is live, when it takes the most."""
-    daemon.run(model.script(call("bash", command="true"), say(".")), workspace=daemon.folder())
+    warm = daemon.run(model.script(call("bash", command="true"), say(".")), workspace=daemon.workspace / "package0")
+    assert warm["status"] == "completed", warm
     status_ms = statistics.median(program_ms(["git", "status"], daemon.workspace) for _ in range(5))
     before, taken = megabytes_in(daemon.home), []
     first, _ = steps_ms(
@@ -160,7 +162,7 @@ async def files():
         writes = [call("write", path=LAST_FILE, content=str(number)) for number in range(ROUNDS)]
         yield Row("`write`, a run's whole step", f"{statistics.median(steps_ms(daemon, model, *writes)):.3g} ms")
 
-        with rig.harness(model, HARNESS_SANDBOX_LISTENER=False, HARNESS_WORKSPACE=daemon.workspace) as scanning:
+        with rig.harness(model, **SCANNING, HARNESS_WORKSPACE=daemon.workspace) as scanning:
             scanning.workspace = daemon.workspace
             for each in first_command(scanning, model, is_target=False):
                 yield each

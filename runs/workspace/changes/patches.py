@@ -1,5 +1,6 @@
 """Turns recorded changes into a patch that `git apply` takes. Git compares, in a repository made for the purpose."""
 
+import codecs
 import os
 import re
 import subprocess
@@ -8,8 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from harness_site.text import clean
 from runs.models import FileChange
@@ -73,60 +75,59 @@ def patch_of(pairs: list[Pair]) -> bytes:
     if not pairs:
         return b""
     with tempfile.TemporaryDirectory(prefix="harness-diff-") as folder:
-        variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": folder, "GIT_CONFIG_NOSYSTEM": "1"}
-        # Or a small pack would be spread into files, by one more process.
-        settings = ("core.quotePath=false", "core.fsync=none", "core.compression=0", "fastimport.unpackLimit=0")
-        command = [system_git(), *(word for setting in settings for word in ("-c", setting))]
-
-        def git(*arguments: str, stdin: bytes = b"") -> bytes:
-            return subprocess.run(
-                [*command, *arguments], input=stdin, env=variables, capture_output=True, check=True
-            ).stdout
-
-        def compared(numbers: list[int], *options: str) -> dict[int, bytes]:
-            wanted = "".join(f"{commits[number]}\n" for number in numbers).encode()
-            # No line of a patch starts with a NUL.
-            text = git(
-                "diff-tree", "--stdin", "--always", "-p", "--no-renames", "--format=%x00", *options, stdin=wanted
-            )
-            return dict(zip(numbers, (part.lstrip(b"\n") for part in re.split(rb"(?m)^\0", text)[1:]), strict=True))
-
-        git("init", "--bare", "--template=")
-        contents = [[side and side.load() for side in pair[1:]] for pair in pairs]
-        hidden = {
-            n
-            for n, pair in enumerate(pairs)
-            if any(s and c is None for s, c in zip(pair[1:], contents[n], strict=True))
-        }
-        stream = b"".join(_commits(pair, None if n in hidden else contents[n]) for n, pair in enumerate(pairs))
-        del contents
-        commits = git("fast-import", "--quiet", stdin=stream).decode().split()
-        del stream
-        texts = compared(list(range(len(pairs))))
+        _git(folder, "init", "--quiet", "--bare", "--initial-branch=all", "--template=")
+        with open(f"{folder}/stream", "w+b") as stream:
+            shown = [_write_commits(stream, pair) for pair in pairs]
+            stream.seek(0)
+            commits = _git(folder, "fast-import", "--quiet", stdin=stream).decode().split()
+        texts = _compared(folder, commits)
         exact: dict[int, bytes] = {}
-        if unfit := [number for number, text in texts.items() if not _is_fit_for_json(text)]:
+        if unfit := [number for number, text in enumerate(texts) if not _is_fit_for_json(text)]:
             os.mkdir(f"{folder}/info")
             Path(folder, "info/attributes").write_text("* -diff\n")
-            exact = compared(unfit, "--binary")
-    return b"".join(_text(pair, texts[n], exact.get(n), is_hidden=n in hidden) for n, pair in enumerate(pairs))
+            exact = dict(zip(unfit, _compared(folder, [commits[number] for number in unfit], "--binary"), strict=True))
+    return b"".join(_text(pair, texts[n], exact.get(n), is_hidden=not shown[n]) for n, pair in enumerate(pairs))
 
 
-def _commits(pair: Pair, contents: list[bytes | None] | None) -> bytes:
-    """For fast-import: the old file, then the new one, and a request for that commit's name."""
-    parts = []
+def _git(folder: str, *arguments: str, stdin: IO[bytes] | None = None) -> bytes:
+    variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": folder, "GIT_CONFIG_NOSYSTEM": "1"}
+    # Without the last, a small pack would be spread into files, by one more process.
+    settings = ("core.quotePath=false", "core.fsync=none", "core.compression=0", "fastimport.unpackLimit=0")
+    command = [system_git(), *(word for setting in settings for word in ("-c", setting)), *arguments]
+    with open(f"{folder}/output", "w+b") as output:
+        subprocess.run(command, stdin=stdin or subprocess.DEVNULL, stdout=output, env=variables, check=True)
+        output.seek(0)
+        return output.read()
+
+
+def _compared(folder: str, commits: list[str], *options: str) -> list[bytes]:
+    """Each commit's patch."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as wanted:
+        os.pwrite(wanted.fileno(), "\n".join([*commits, ""]).encode(), 0)
+        text = _git(
+            folder, "diff-tree", "--stdin", "--always", "-p", "--no-renames", "--format=%x00", *options, stdin=wanted
+        )
+    return re.split(rb"(?m)^\0\n+", text)[1:]  # No line of a patch starts with a NUL.
+
+
+def _write_commits(stream: IO[bytes], pair: Pair) -> bool:
+    """For fast-import: the old file, the new one, and a request for that commit's name. False if they are not shown."""
+    contents = [side.load() if side else b"" for side in pair[1:]]
     quoted = pair.name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    for number, side in enumerate(pair[1:]):
-        parts.append(b"commit refs/heads/all\nmark :1\ncommitter Harness <> 0 +0000\ndata 0\ndeleteall\n")
+    for side, content in zip(pair[1:], contents, strict=True):
+        stream.write(b"commit refs/heads/all\nmark :1\ncommitter Harness <> 0 +0000\ndata 0\ndeleteall\n")
         if side:
             # In place of a content that is not shown, something that git takes for a binary file.
-            data = (contents[number] or b"") if contents else b"\0" + side.version.digest.encode()
-            parts += [f'M {side.version.mode} inline "{quoted}"\ndata {len(data)}\n'.encode(), data, b"\n"]
-    return b"".join([*parts, b"\nget-mark :1\n"])
+            data = b"\0" + side.version.digest.encode() if None in contents else content or b""
+            stream.writelines([f'M {side.version.mode} inline "{quoted}"\ndata {len(data)}\n'.encode(), data, b"\n"])
+    stream.write(b"\nget-mark :1\n")
+    return None not in contents
 
 
 def _is_fit_for_json(text: bytes) -> bool:
+    chunks = (text[start : start + MIB] for start in range(0, len(text), MIB))
     with suppress(UnicodeDecodeError):
-        return b"\0" not in text and (text.isascii() or bool(text.decode()))
+        return not any("\0" in chunk for chunk in codecs.iterdecode(chunks, "utf-8"))
     return False
 
 

@@ -16,7 +16,8 @@ from runs.workspace.changes.scan import Scanner
 from runs.workspace.sandbox import Peer, enforcement
 from runs.workspace.sandbox.keeper.contents import Contents
 from runs.workspace.sandbox.keeper.writes import Spec, Writes
-from runs.workspace.sandbox.shells import Shell, Shells
+from runs.workspace.sandbox.shell import Shell
+from runs.workspace.sandbox.shells import Shells
 
 logger = logging.getLogger(__name__)
 

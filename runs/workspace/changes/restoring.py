@@ -86,18 +86,29 @@ def _chmod(path: Path, permissions: int) -> None:
             os.close(descriptor)
 
 
-def folder_restore(root: paths.Root, path: Path, old: Version | None, new: Version | None) -> bool:
-    """Says whether it is now as it was. A new folder stays while anything is in it."""
+def folder_open(root: paths.Root, path: Path, old: Version | None, new: Version | None) -> bool:
+    """Make it if it was removed, and let its files be put back. False if someone else has changed it since."""
     with suppress(HarnessError):
-        if same(now := _current(root, path), old):
-            return True
-        if now and not same(now, new):
-            return False
-        if not (old and now):
+        now = _current(root, path)
+        if old and not now and not new:
             with paths.parent_of(path, create=True) as parent:
-                os.mkdir(path.name, 0o700, dir_fd=parent) if old else os.rmdir(path.name, dir_fd=parent)
+                os.mkdir(path.name, stat.S_IRWXU, dir_fd=parent)
+        elif not now or not same(now, new):
+            return False
+        elif ~(permissions := now.permissions or 0) & stat.S_IRWXU:
+            _chmod(path, permissions | stat.S_IRWXU)
+        return True
+    return False
+
+
+def folder_close(path: Path, old: Version | None) -> bool:
+    """After `folder_open`. Says whether it is now as it was. A new folder stays while anything is in it."""
+    with suppress(HarnessError):
         if old:
             _chmod(path, old.permissions or 0)
+        else:
+            with paths.parent_of(path) as parent:
+                os.rmdir(path.name, dir_fd=parent)
         return True
     return False
 

@@ -3,14 +3,14 @@ import secrets
 import pytest
 
 from runs.workspace.sandbox import enforcement
-from tests.runs.workspace.changes.helpers import DONE, bash
+from tests.runs.workspace.changes.helpers import DONE, SCANNING, bash
 from tests.support.daemon import Daemon, eventually
 from tests.support.needs import need
 
 
 @pytest.fixture(scope="session")
 def scanning_daemon(model, tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("scanning"), model, HARNESS_SANDBOX_LISTENER="false").serving() as shared:
+    with Daemon(tmp_path_factory.mktemp("scanning"), model, **SCANNING).serving() as shared:
         yield shared
 
 

@@ -3,6 +3,8 @@ import pytest
 from tests.support.model_server import call, say
 
 DONE = say("Done.")
+# Without a listener, bash would ask about the network before each command.
+SCANNING = {"HARNESS_SANDBOX_LISTENER": "false", "HARNESS_NETWORK": "allow"}
 REPOSITORY = "git init -q -b main; git add -A; git commit -qm first"
 
 

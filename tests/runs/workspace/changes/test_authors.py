@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runs.workspace.changes.scan import POLL_SECONDS
-from tests.runs.workspace.changes.helpers import DONE, REPOSITORY, bash, both, certain, diff, names, undo
+from tests.runs.workspace.changes.helpers import DONE, REPOSITORY, SCANNING, bash, both, certain, diff, names, undo
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.trees import sh, tree
@@ -130,7 +130,7 @@ def test_in_a_clone_of_its_own_every_change_is_the_runs(server, folder, run):
 
 @both
 def test_changes_survive_a_crash_in_the_middle_of_a_command(new_daemon, model, listens):
-    daemon = new_daemon(HARNESS_LEASE_SECONDS=1, HARNESS_SANDBOX_LISTENER=listens).start()
+    daemon = new_daemon(HARNESS_LEASE_SECONDS=1, **{} if listens else SCANNING).start()
     sh(folder := daemon.workspace, "echo 1 > a")
     run_id = daemon.start_run(model.script(bash("echo 2 > a; exec 3> open; touch b; sleep 60"), DONE))
     eventually((folder / "b").exists)
@@ -184,7 +184,9 @@ class Actor:
 
 @both
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", "2"))))
-def test_after_undo_the_users_changes_are_all_there_and_the_runs_are_gone_or_named(server, model, folder, gate, seed):
+def test_after_undo_the_users_changes_are_all_there_and_the_runs_are_gone_or_named(
+    server, listens, model, folder, gate, seed
+):
     chance = random.Random(seed)
     user, main, shell, *children = (Actor(name, chance) for name in ("user", "main", "shell", "one", "two"))
     sh(
@@ -229,5 +231,5 @@ def test_after_undo_the_users_changes_are_all_there_and_the_runs_are_gone_or_nam
     for name in (before.keys() | after.keys()) - users.keys():
         is_named = any(Path(each).is_relative_to(name) for each in named)
         assert name.startswith(("user/", "gates")) or is_named or after.get(name, 0) == before.get(name, 0), name
-    if server.env.get("HARNESS_SANDBOX_LISTENER") != "false":
+    if listens:
         assert all(name.startswith("shared/") for name in named), undone

@@ -12,17 +12,20 @@ from tests.support.trees import sh, tree
 
 @both
 def test_folders_come_back_as_they_were(server, listens, folder, run):
+    sh(folder, "mkdir -p empty also-empty old/deep/hollow private; echo 1 > old/deep/a")
     sh(
         folder,
-        "mkdir -p empty also-empty old/deep/hollow private; echo 1 > old/deep/a; touch private/b; chmod 700 private",
+        "touch private/b; chmod 500 private",
     )
     before = tree(folder)
     run_id = run(
         call("write", path="empty/file", content=""),
-        bash("touch also-empty/file; mv old new; echo 2 >> new/deep/a; rm -r private; mkdir -p made/deep"),
+        bash(
+            "touch also-empty/file; mv old new; echo 2 >> new/deep/a; chmod u+w private; rm -r private; mkdir -p made/deep"
+        ),
     )
     assert not undo(server, run_id).get("incomplete")
-    assert (tree(folder), sh(folder, "ls -ld private")[:10]) == (before, "drwx------")
+    assert (tree(folder), sh(folder, "ls -ld private")[:10]) == (before, "dr-x------")
 
 
 def test_tracked_files_that_move_to_where_they_are_ignored_are_not_left_in_both_places(server, folder, run):
