@@ -5,20 +5,15 @@ import socket
 
 from .handler import Command, Handler
 from .request import Request
-from .seccomp import Rule, differs, has_any, notify
+from .seccomp import Rule, differs, notify
+from .writes_calls import IN_PLACE, MAKES, PAIRS, REMOVALS, Place, write_rules
 
 _NETLINK = 16  # macOS loads this too, and has no such constant.
 NETWORK_SOCKET = (differs(0, socket.AF_UNIX), differs(0, _NETLINK))
 
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
-_PATHS = {  # For each path of a call, its index and its folder's.
-    **dict.fromkeys(("open", "creat", "mkdir", "rmdir", "unlink"), ((0, None),)),
-    **dict.fromkeys(("openat", "mkdirat", "unlinkat"), ((1, 0),)),
-    **dict.fromkeys(("link", "symlink"), ((1, None),)),
-    **dict.fromkeys(("renameat", "renameat2"), ((1, 0), (3, 2))),
-    "rename": ((0, None), (1, None)),
-    "linkat": ((3, 2),),
-    "symlinkat": ((2, 1),),
+_PLACES: dict[str, tuple[Place, ...]] = {
+    **{call: (place,) for call, place in (IN_PLACE | MAKES | REMOVALS).items() if "chmod" not in call},
+    **{call: places if call.startswith("rename") else places[1:] for call, places in PAIRS.items()},
 }
 
 
@@ -38,14 +33,13 @@ class Denials(Handler):
             return []
         rules = [] if self.command.launch["network"] else notify("socket", *NETWORK_SOCKET)
         if self.command.launch["rules"] is not None:
-            rules += notify("open", has_any(1, _WRITES)) + notify("openat", has_any(2, _WRITES))
-            rules += notify(" ".join(call for call in _PATHS if not call.startswith("open")))
+            rules += (rule for rule in write_rules() if rule.call in _PLACES and rule.call != "openat2")
         return rules
 
     def handle(self, request: Request) -> None:
         if request.call == "socket":
             raise self.command.deny("network", "")
-        for indexes in _PATHS[request.call]:
+        for indexes in _PLACES[request.call]:
             try:
                 path = request.path(*indexes)
             except OSError:  # The kernel says what is wrong.

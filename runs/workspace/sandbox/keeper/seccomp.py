@@ -10,6 +10,8 @@ from typing import NamedTuple
 from . import linux
 from .syscalls import ARCHITECTURE, NUMBERS
 
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
 _ALL_BITS = 0xFFFFFFFF
 _X32_CALLS = 0x40000000
 _NEW_LISTENER, _WAIT_KILLABLE_RECV = 8, 32
@@ -54,6 +56,10 @@ class Rule(NamedTuple):
 def notify(calls: str, *tests: Test) -> list[Rule]:
     """For each of these calls, with spaces between, when all the tests hold."""
     return refuse(calls, *tests, error=0)
+
+
+def notify_writing_opens() -> list[Rule]:
+    return notify("open", has_any(1, WRITING)) + notify("openat", has_any(2, WRITING))
 
 
 def refuse(calls: str, *tests: Test, error: int = errno.EACCES) -> list[Rule]:

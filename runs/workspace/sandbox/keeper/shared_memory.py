@@ -9,10 +9,8 @@ from contextlib import suppress
 from . import linux
 from .handler import Command, Handler
 from .request import Request
-from .seccomp import Rule, has_any, notify
+from .seccomp import Rule, notify, notify_writing_opens
 from .temporary import SHARED_MEMORY
-
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 
 class SharedMemory(Handler):
@@ -23,8 +21,7 @@ class SharedMemory(Handler):
         self._made: dict[str, os.stat_result] = {}
 
     def rules(self) -> list[Rule]:
-        opens = notify("open", has_any(1, _WRITES)) + notify("openat", has_any(2, _WRITES))
-        return opens + notify("link linkat unlink unlinkat")
+        return notify_writing_opens() + notify("link linkat unlink unlinkat")
 
     def handle(self, request: Request) -> None:
         first = int(request.call.endswith("at"))

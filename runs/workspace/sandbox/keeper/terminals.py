@@ -9,10 +9,9 @@ from typing import Any
 from . import linux, resolve
 from .handler import Command, Handler
 from .request import Request
-from .seccomp import Rule, equals, has_any, notify
+from .seccomp import Rule, equals, notify, notify_writing_opens
 
 _GET_NUMBER, _OPEN_PEER = 0x80045430, 0x5441  # TIOCGPTN, TIOCGPTPEER
-_WRITES = os.O_WRONLY | os.O_RDWR
 
 
 class Terminals(Handler):
@@ -24,8 +23,7 @@ class Terminals(Handler):
         """By path, an `O_PATH` descriptor. It leads nowhere once that terminal has closed and its number is reused."""
 
     def rules(self) -> list[Rule]:
-        opens = notify("open", has_any(1, _WRITES)) + notify("openat", has_any(2, _WRITES))
-        return opens + notify("ioctl", equals(1, _OPEN_PEER))
+        return notify_writing_opens() + notify("ioctl", equals(1, _OPEN_PEER))
 
     def handle(self, request: Request) -> None:
         if request.call == "ioctl":
