@@ -16,8 +16,8 @@ PYTEST = "pytest==8.3.5"
 MINI_SWE_AGENT = "mini-swe-agent==2.4.6"
 NODE_TOOLS = ("tape@5.9.0", "es-value-fixtures@1.4.2", "iconv-lite@0.4.24", "safer-buffer@2.1.2", "jsonify@0.0.1")
 
-# A bundle is a second copy of the source.
-_LEFT_OUT = ("dist/*", "*.egg-info/*", "PKG-INFO", ".*")
+# A bundle is a second copy of the source, and an index of tests would name the hidden ones.
+_LEFT_OUT = ("dist/*", "test/index.js", "*.egg-info/*", "PKG-INFO", ".*")
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ def _verified(package, name, mutation):
 
 def _examples(failures, count):
     """The shortest failing tests, but never all of them: code that is fitted to the examples must not pass."""
-    by_source = {each["source"]: each for each in failures if len(each["source"]) <= _MAX_EXAMPLE_CHARACTERS}
+    by_source = {each["source"]: each for each in failures if 0 < len(each["source"]) <= _MAX_EXAMPLE_CHARACTERS}
     return sorted(by_source.values(), key=lambda each: len(each["source"]))[: min(count, len(failures) // 2)]
 
 
@@ -112,6 +112,8 @@ def _prompt(package, request, examples):
     for each in examples:
         error = each["error"][:_MAX_ERROR_CHARACTERS]
         parts.append(f"This test fails:\n```\n{each['source'].strip()}\n```\nIts error: {error}")
+    if "src/*" in package.sources:
+        parts.append("Outside of pytest, importing it takes PYTHONPATH=src.")
     parts.append(
         f"`{package.test_command}` runs the tests that are here. Your work is judged by those and by others that you "
         "cannot see. There is no network, and nothing needs installing."

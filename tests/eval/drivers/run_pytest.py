@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 import textwrap
 from collections import Counter
@@ -27,6 +28,7 @@ def source_of(item):
 
 
 folder, output = sys.argv[1:]
+os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 pytest.main([folder, "-q", "--tb=no", "--continue-on-collection-errors", "-p", "no:cacheprovider"], [Recorder()])
 # The cases of a test are numbered, since their own ids can differ from one process to the next.
 counts, numbered = Counter(), {}
