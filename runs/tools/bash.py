@@ -28,7 +28,9 @@ class BashArgs(Args):
         Annotated[
             float,
             Meta(
-                gt=0, le=MAX_TIMEOUT_SECONDS, description=f"Default {DEFAULT_TIMEOUT_SECONDS}; none in the background."
+                gt=0,
+                le=MAX_TIMEOUT_SECONDS,
+                description=f"Default {DEFAULT_TIMEOUT_SECONDS}, up to {MAX_TIMEOUT_SECONDS}; none in the background.",
             ),
         ]
         | None
@@ -95,7 +97,7 @@ class ShellRef(Args):
 
 
 class JobOutputArgs(ShellRef):
-    wait_seconds: Annotated[float, Meta(ge=0, le=600, description="For it to exit.")] = 0
+    wait_seconds: Annotated[float, Meta(ge=0, le=600, description="For it to exit. At most 600.")] = 0
     offset: Annotated[int, Meta(ge=0, description="In bytes.")] | None = None
     containing: Annotated[str, Meta(description="Only such lines.")] = ""
 
