@@ -25,8 +25,8 @@ from runs.workspace.sandbox.network.package_tools import TOOLS, PackageTool, ind
 from runs.workspace.workspaces import workspace_default, workspace_extras
 
 KEEP_SECONDS = 3600
-RETRY_SECONDS = 60
-PROBE_SECONDS = 5
+RETRY_SECONDS = 30
+PROBE_SECONDS = 15
 PROBE_BYTES = 64 * 1024
 
 _FILE_LINK = r"""href=["']?([^"'\s>]+\.(?:whl|tar\.gz|zip))"""
@@ -51,10 +51,15 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
     writable = await writable_folders(caller)
     given = command_environment(confined=False) | (await workspace_extras(caller)).variables
     variables = trusted_variables(given, writable)
-    words = set(re.findall(r"[a-z]+", hint))
-    named = [tool for tool in TOOLS if words & set(tool.programs.split())]
+    named = [tool for tool in TOOLS if tool.is_named_in(hint)]
 
     async def has(tool: PackageTool) -> bool:
+        if (
+            tool.only_for
+            and tool not in named
+            and not await asyncio.to_thread(tool.is_used_in, caller.workspace or "/")
+        ):
+            return False
         key = (tool, frozenset(variables.items()), tuple(_state_of(file, writable) for file in tool.files))
         indexes = await _once(key, partial(_ask_tool, tool, variables, writable))
         if destination in indexes.values():
@@ -144,6 +149,8 @@ class _Probe:
     async def link(self, url: str, pattern: str) -> str:
         with suppress(Forbidden, ValueError):
             reply = await self.get(url, max_bytes=PROBE_BYTES)
+            if reply.status == 429 or reply.status >= 500:
+                raise Unavailable(f"{url} answered {reply.status}.")
             if reply.status == 200 and (found := re.search(pattern, reply.text)):
                 return urljoin(reply.url, html.unescape(found[1]))
         return ""
@@ -158,7 +165,7 @@ class _Probe:
         destination, proxy = Destination.of(host, port), outbound.proxy_for(scheme, host, port)
         addresses = []
         with suppress(Unavailable, TimeoutError):
-            addresses = await asyncio.wait_for(outbound.resolve(host, port), PROBE_SECONDS)
+            addresses = await asyncio.wait_for(outbound.resolve(host, port), outbound.CONNECT_SECONDS)
         is_private = not all(map(outbound.is_public, addresses))
         self._is_private |= is_private and destination == self._index
         if is_private and not self._is_private:

@@ -8,15 +8,15 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from os.path import expanduser, realpath
 from pathlib import Path
 
+from harness_site.errors import Unavailable
 from runs.workspace.sandbox.machine import is_under
 from runs.workspace.sandbox.tool_settings import read_text, users_path
 
-ANSWER_SECONDS = 20
+ANSWER_SECONDS = 60
 
 _URL = r"""https?://[^\s"'`<>(),|\\]+"""
 _NO_CRATE = "no-such-crate"
@@ -30,6 +30,7 @@ _OFFLINE = {
     # No command prints cargo's index. With a proxy that it cannot use, its error names what it would have fetched.
     "CARGO_HTTP_PROXY": "none://none",
     "CARGO_NET_RETRY": "0",
+    "MAVEN_OPTS": "-XX:TieredStopAtLevel=1",
     "COLUMNS": "1000",
 }
 _PROXY_SETTING = re.compile(r"""^\s*(?:https?-)?proxy\s*=\s*["']?([^\s"']+)""", re.MULTILINE | re.IGNORECASE)
@@ -42,11 +43,21 @@ class PackageTool:
     kind: str
     """The protocol of its indexes."""
     commands: tuple[str, ...]
-    """Arguments. None of them uses the network. {} is a temporary folder."""
+    """Arguments. None of them uses the network. {scratch} is a temporary folder, and {settings} the first file."""
     answer: str
     """Matches the parts of their output in which each URL is an index."""
     settings: str
     """The files that it reads, by their usual place in a home, with commas between."""
+
+    only_for: str = ""
+    """A tool that is slow to start is asked only if a command names it, or the workspace has one of these files."""
+
+    def is_named_in(self, command: str) -> bool:
+        return any(re.search(rf"\b{name}[wx]?\b", command) for name in self.programs.split())
+
+    def is_used_in(self, workspace: str) -> bool:
+        found = (Path(workspace).glob(f"{folder}{name}") for name in self.only_for.split() for folder in ("", "*/"))
+        return not self.only_for or any(map(any, found))
 
     @property
     def files(self) -> list[str]:
@@ -54,7 +65,7 @@ class PackageTool:
 
 
 _PIP_FILES = ".config/pip/pip.conf, .pip/pip.conf, Library/Application Support/pip/pip.conf"
-_NPM_ANSWER = r'^\s*"(@[^"]+:)?registry":.*'
+_NPM_ANSWER = r'^\s*"?(@[^"\n]+:)?registry"?\s*[:=].*'
 TOOLS = (
     PackageTool(
         "pip pip3",
@@ -84,7 +95,7 @@ TOOLS = (
     PackageTool(
         "cargo",
         "cargo",
-        ("fetch --manifest-path {}/Cargo.toml",),
+        ("fetch --manifest-path {scratch}/Cargo.toml",),
         rf"failed to download from `{_URL}|sparse\+{_URL}",
         ".cargo/config.toml, .cargo/config",
     ),
@@ -92,9 +103,10 @@ TOOLS = (
     PackageTool(
         "mvn",
         "maven",
-        ("--offline --batch-mode --quiet -Dmaven.repo.local={} none:none:1:none",),
+        ("--offline --batch-mode --quiet --settings={settings} -Dmaven.repo.local={scratch} none:none:1:none",),
         rf"Cannot access \S+ \({_URL}",
         ".m2/settings.xml, .mavenrc",
+        only_for="pom.xml build.gradle build.gradle.kts build.sbt",
     ),
     PackageTool("conda mamba micromamba", "conda", ("info --json",), r'"channels": \[[^\]]*', ".condarc, .mambarc"),
 )
@@ -128,16 +140,19 @@ def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequen
         return []
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "Cargo.toml").write_text(_MANIFEST)
+        Path(scratch, "none.xml").write_text("<settings/>")
+        places = {"scratch": scratch, "settings": next(filter(os.path.exists, [tool.files[0], f"{scratch}/none.xml"]))}
         said = "\n".join(
-            _output([*program, *(word.format(scratch) for word in command.split())], variables)
+            _output([*program, *(word.format(**places) for word in command.split())], variables)
             for command in tool.commands
         )
     if tool.kind == "cargo":  # Its other registries are only in its settings.
         said = re.sub(rf"config\.json|../../{_NO_CRATE}", "", said) + "\n".join(map(read_text, tool.files))
     elif tool.kind == "go":  # The checksum database is named by its host.
         said = re.sub(r"^([a-z0-9-]+(\.[a-z0-9-]+)+)", r"https://\1 ", said, flags=re.MULTILINE)
-    elif tool.programs == "npm":
-        said += f'\n"registry": {variables.get("COREPACK_NPM_REGISTRY", "")}'
+    elif tool.programs == "npm":  # It does not print a URL that holds a login.
+        given = (f"registry={value}" for name, value in variables.items() if name.upper().endswith("_REGISTRY"))
+        said = "\n".join([said, *map(read_text, tool.files), *given])
     parts = (part[0] for part in re.finditer(tool.answer, said, re.MULTILINE))
     return list(dict.fromkeys(url.rstrip("/") for part in parts for url in re.findall(_URL, part)))
 
@@ -150,13 +165,14 @@ def _bundled_pip(tool: PackageTool) -> list[str]:
 
 
 def _output(argv: list[str], variables: Mapping[str, str]) -> str:
-    with suppress(OSError, subprocess.TimeoutExpired):
+    try:
         # In /, since tools also read settings from the current folder and those above it.
         done = subprocess.run(
             argv, cwd="/", env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=ANSWER_SECONDS
         )
-        return (done.stdout + done.stderr).decode(errors="replace")
-    return ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(f"{argv[0]} gave no answer: {error}") from None
+    return (done.stdout + done.stderr).decode(errors="replace")
 
 
 def proxies_in_settings(writable: Sequence[str]) -> list[str]:
