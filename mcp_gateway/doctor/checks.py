@@ -83,7 +83,7 @@ async def _sandbox() -> list[Finding]:
     here = sandbox.enforcement()
     found = [Finding("warn" if here.gaps else "ok", "sandbox", here.summary)]
     for name, holds, text in (*here.protections, *workspace_protections()):
-        found.append(Finding("ok" if holds else "warn", f"sandbox: {name}", text))
+        found.append(Finding("ok" if holds else "warn", f"  {name}", text))
     return found + await toolchain_findings(caller)
 
 

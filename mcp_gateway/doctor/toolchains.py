@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness_site.auth.caller import Caller
 from harness_site.text import clean, shorten
+from harness_site.writable import is_trusted
 from mcp_gateway.doctor.finding import Finding
 from mcp_gateway.hosts.saved import search_path
 from runs.workspace import sandbox
@@ -40,6 +41,8 @@ async def _problem(caller: Caller, name: str, path: str) -> str:
     inside = await sandbox.run(caller, command, timeout_seconds=SECONDS)
     if inside.ok and os.path.dirname(path) in _SYSTEM_FOLDERS:  # No version manager chooses these.
         return ""
+    if not is_trusted(os.path.dirname(path)):  # A run may have written it, so it is not started outside.
+        return "" if inside.ok else f"{path} fails in the sandbox: {shorten(inside.error, 200)}"
     outside = await asyncio.to_thread(_in_this_shell, command)
     if outside is None:
         return "" if inside.ok else f"{path} fails, and not only in the sandbox: {shorten(inside.error, 200)}"

@@ -6,16 +6,15 @@ program can set, is compared with that. All of this blocks.
 """
 
 import functools
-import hashlib
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from harness_site.config import config
+from harness_site.writable import is_in_home, mark_writable, record_of
 
 _MAX_LINKS = 40
 _CLOCK_TICK_SECONDS = 0.01  # Files are stamped from a clock that can be this far behind.
@@ -23,28 +22,20 @@ _UNFINISHED_SECONDS = 86_400
 
 
 def _log_of(folder: str) -> Path:
-    """Beside the caches, and deleted as they are once the folder has been idle."""
-    return config.home / "cache" / hashlib.sha256(os.fsencode(f"{folder}\0commands")).hexdigest()[:16] / "times"
+    return record_of(folder) / "times"
 
 
-def _is_in_home(path: str) -> bool:
-    """No link in a clone or a cache is the user's."""
-    return path.startswith(f"{config.home}/")
-
-
-def activity_logs(writable: Iterable[str]) -> list[str]:
+def activity_logs(writable: Sequence[str]) -> list[str]:
     """The spec of the keeper's `activity` handler, for a command that can write in these folders."""
-    logs = [_log_of(folder) for folder in writable if not _is_in_home(folder)]
-    for log in logs:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        os.utime(log.parent)
-    return list(map(str, logs))
+    for folder in writable:
+        mark_writable(folder)
+    return [str(_log_of(folder)) for folder in writable if not is_in_home(folder)]
 
 
 def is_users(path: str) -> bool:
     """Whether this entry, itself and not what it leads to, last changed while no command could write it."""
     try:
-        return not _is_in_home(path) and _is_users(path, os.lstat(path).st_ctime)
+        return not is_in_home(path) and _is_users(path, os.lstat(path).st_ctime)
     except OSError:
         return False
 

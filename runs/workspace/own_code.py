@@ -10,6 +10,7 @@ import sysconfig
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from os.path import dirname
 from pathlib import Path
 
@@ -59,10 +60,15 @@ def _read_only_in(folder: str, own: OwnCode) -> list[str]:
 
 def import_nothing_from(workspace: str) -> None:
     """With `PYTHONPATH=.`, a module that a run wrote would be found before one that Harness loads only on first use."""
-    for entry in list(sys.path):
-        if (real := _real(entry)).is_relative_to(workspace) and read_only_in(str(real)) != [str(real)]:
-            with suppress(ValueError):
-                sys.path.remove(entry)
+
+    def is_writable(entry: str) -> bool:
+        return (real := _real(entry)).is_relative_to(workspace) and read_only_in(str(real)) != [str(real)]
+
+    for entry in list(filter(is_writable, sys.path)):
+        with suppress(ValueError):
+            sys.path.remove(entry)
+    if any(map(is_writable, entries := os.environ.get("PYTHONPATH", "").split(os.pathsep))) and any(entries):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filterfalse(is_writable, entries))  # For Harness's own helpers.
 
 
 @functools.cache

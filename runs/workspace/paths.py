@@ -20,6 +20,7 @@ from harness_site.auth.caller import Caller
 from harness_site.config import ENV_FILES, config
 from harness_site.errors import Forbidden, Invalid, NotFound, TooLarge
 from harness_site.text import clean, shorten
+from harness_site.writable import mark_writable
 from runs.workspace.own_code import import_nothing_from, read_only_in, why_read_only
 
 # Where it exists, O_PATH passes through a folder that may be entered but not listed.
@@ -63,6 +64,7 @@ class Root:
                 code="protected_path",
             )
         if write:
+            mark_writable(str(self.path))
             import_nothing_from(str(self.path))
             for own in read_only_in(str(self.path) if inside else "/"):
                 if _is_under(path, Path(own)):

@@ -50,7 +50,7 @@ def _beside(folder: str, own: list[str]) -> Iterator[Rule]:
 def protection_peers(rules: list[Rule], writable: Iterable[str | Path]) -> list[Peer]:
     """The handlers of a confined command that can write in these folders. This blocks."""
     needs_keeper = enforcement().listener and any(access == "protect" for _, access in rules)
-    return [Peer("activity", activity_logs(map(str, writable))), *([_Carved("carved")] if needs_keeper else ())]
+    return [Peer("activity", activity_logs([*map(str, writable)])), *([_Carved("carved")] if needs_keeper else ())]
 
 
 def workspace_protections() -> list[Protection]:

@@ -9,6 +9,7 @@ import pytest
 
 from harness_site.config import CHECKOUT, config
 from harness_site.errors import Forbidden
+from harness_site.writable import trusted_path
 from runs.workspace import own_code
 from runs.workspace.sandbox.keeper.seatbelt import profile
 from tests.runs.workspace.sandbox.conftest import git, repository, write
@@ -80,6 +81,17 @@ async def test_in_its_own_checkout_a_run_can_write_only_a_plain_subfolder_and_gi
     await agent.bash("touch new")
 
 
+async def test_harness_starts_no_program_from_a_folder_that_a_run_could_write(agent, tmp_path, monkeypatch):
+    folders = [write(tmp_path / name, {"bin/tool": ""}) for name in ("commands", "edits", "env", "users")]
+    write(tmp_path, {"env/pyvenv.cfg": ""})
+    monkeypatch.setenv("PATH", os.pathsep.join([*(f"{each}/bin" for each in folders), ".", "/usr/bin", "/bin"]))
+    agent.move(folders[0])
+    await agent.bash("true")
+    agent.move(folders[1])
+    await agent.use("write", path="new", content="x")
+    assert trusted_path() == f"{tmp_path}/users/bin:/usr/bin:/bin"
+
+
 def test_the_interpreter_environment_and_packages_are_found_and_a_projects_folder_is_not(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     (tmp_path / "current").symlink_to("env")
@@ -88,7 +100,8 @@ def test_the_interpreter_environment_and_packages_are_found_and_a_projects_folde
     os.link(tmp_path / "shop/twin.py", packages / "linked.py")
     write(packages, {"rest.pth": "\n".join([str(CHECKOUT), *sys.path])})
     program = f"""import linked, own_plugin, runs.workspace.own_code as own
-own.import_nothing_from({str(tmp_path)!r}); own.unshare_own_files(); import yaml
+own.import_nothing_from({str(tmp_path)!r}); own.unshare_own_files(); import os, yaml
+assert os.environ['PYTHONPATH'] == '{tmp_path}/plugin'
 print(*own.read_only_in({str(tmp_path)!r}), *own.read_only_in({str(CHECKOUT)!r}))"""
     variables = os.environ | {"PYTHONPATH": f"{tmp_path}/shop:{tmp_path}/plugin"}
     found = subprocess.check_output([tmp_path / "current/bin/python", "-c", program], env=variables, text=True)
