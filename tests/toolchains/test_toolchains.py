@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -97,5 +98,5 @@ async def test_a_project_is_built_and_tested_with_no_question(user, model, name)
     print(*outputs, sep="\n\n")
     assert status["status"] == "completed", status
     assert success in outputs[-1]
-    assert not [output for output in outputs if "[Exit code" in output or "The sandbox" in output]
+    assert not [output for output in outputs if re.search(r"\[Exit code [1-9]|The sandbox", output)]
     assert [notice for notice in status.get("notices", ()) if "server.js" not in notice] == []
