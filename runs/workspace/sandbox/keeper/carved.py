@@ -148,8 +148,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 @contextmanager
 def _umask_of(thread: int) -> Iterator[None]:
-    with open(f"/proc/{thread}/status", "rb", buffering=0) as file:
-        own = os.umask(int(file.read(512).partition(b"\nUmask:")[2].split()[0], 8))
+    own = os.umask(linux.umask_of(thread))
     try:
         yield
     finally:
