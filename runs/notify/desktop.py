@@ -10,20 +10,22 @@ import sys
 from harness_site.config import desktop_address
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
+from harness_site.writable import trusted_path
 
 _APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
 
 
 def environment() -> dict[str, str]:
     """What a program needs to find the desktop, and no secret."""
-    return desktop_address() | {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
+    own = {name: os.environ[name] for name in ("HOME", "LANG") if name in os.environ}
+    return desktop_address() | own | {"PATH": trusted_path()}
 
 
 def _command(title: str, body: str) -> list[str] | None:
     """The text is passed as arguments, so that it is never read as a script, an option or markup."""
     if sys.platform == "darwin":
         return ["osascript", "-e", _APPLESCRIPT, "--", title, body]
-    if desktop_address() and shutil.which("notify-send"):
+    if desktop_address() and shutil.which("notify-send", path=trusted_path()):
         return ["notify-send", "--app-name=Harness", "--", title, html.escape(body, quote=False).replace("\\", "\\\\")]
     return None
 
