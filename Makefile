@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-cluster toolchains faults check docs bench fuzz pins
+.PHONY: run install test test-cluster toolchains faults check docs bench eval fuzz pins
 
 run: .venv/runnable
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -49,6 +49,10 @@ docs: install
 
 bench: install
 	$(BIN)/python -m tests.benchmarks $(ROWS)
+
+# Needs a model, node and the package registries. See docs/eval.md.
+eval: install
+	$(BIN)/python -m tests.eval $(EVAL)
 
 fuzz: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[fuzz]'

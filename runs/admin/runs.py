@@ -29,7 +29,7 @@ from runs.admin.transcript import message_whole, transcript_add_streamed, transc
 from runs.models import DailySpend, Question, Run, Workspace
 from runs.notify.events import events_topic, status_topic
 from runs.policy.approvals import approvals_pending
-from runs.services.diff import DiffQuery, diff_finish, diff_gather
+from runs.services.diff import DiffQuery, diff_finish_masked, diff_gather
 from runs.services.questions import question_answer, question_pending
 from runs.services.runs import run_cancel, run_continue, run_start, run_steer
 from runs.services.undo import run_undo
@@ -153,7 +153,8 @@ class RunAdmin(RecordAdmin):
     def changes(self, request: HttpRequest, run: Run) -> HttpResponse:
         query = parser_for(DiffQuery)({"cursor": request.GET.get("cursor", "")})
         caller = caller_of(request, run.tenant)
-        diff = diff_finish(diff_gather(caller=caller, run_id=run.id, query=query, max_bytes=DIFF_PAGE_BYTES))
+        gathered = diff_gather(caller=caller, run_id=run.id, query=query, max_bytes=DIFF_PAGE_BYTES)
+        diff = on_loop(diff_finish_masked(gathered))
         listed = {file.path: file for file in diff.files}
         files = [(file, listed.get(file.path)) for file in diff_files(diff.diff)]
         can_undo = run.has_ended and not all(file.undone for file in diff.files)
