@@ -15,6 +15,7 @@ class FileChange(models.Model):
     after: StructField[Version | None] = StructField(Version, null=True)
     doubt = models.BooleanField(default=False, help_text="Someone else may have made it.")
     undone = models.BooleanField(default=False)
+    began_at = models.DateTimeField(null=True, help_text="Unknown for what a scan found.")
     updated_at = models.DateTimeField(default=timezone.now, db_index=True)
     before_data = models.BinaryField(help_text="Only in rows of 1.0.0, compressed. Contents are now kept in files.")
     after_data = models.BinaryField(help_text="Only in rows of 1.0.0, compressed. Contents are now kept in files.")

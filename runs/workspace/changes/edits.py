@@ -36,7 +36,7 @@ class Edit:
             for path, before in self._before.items():
                 try:
                     after = files.read(self._contents, path, "diff")
-                    self._writer.add(writes_log.END, str(path), before, after, False, self._since_ns)
+                    self._writer.add(writes_log.END, str(path), before, after, False, self._since_ns, time.time_ns())
                 except Unrecorded as error:
                     self._writer.add(writes_log.MISSED, str(path), str(error), True)
         for path, (reason, seen) in self._missed.items():

@@ -69,9 +69,9 @@ class Log:
             file.seek(position)
             for record, position in islice(writes_log.read(file), 2 * records.ROWS_AT_ONCE):  # noqa: B007
                 match record:
-                    case writes_log.END, path, before, after, doubt, time_ns:
+                    case writes_log.END, path, before, after, doubt, since_ns, until_ns:
                         old, new = version_of(before), version_of(after)
-                        changes += records.rows_for(run_id, path, old, new, doubt=doubt, time_ns=time_ns)
+                        changes += records.rows_for(run_id, path, old, new, doubt=doubt, times_ns=(since_ns, until_ns))
                         if new and not doubt:
                             news.written[path] = new.digest
                     case writes_log.MISSED, path, reason, existed:
@@ -124,7 +124,7 @@ class Log:
                 continue
             status = status_of(path) or status_of(str(Path(path).parent))
             doubt = (status.st_ctime_ns if status else time.time_ns()) > ended_ns
-            changes += records.rows_for(run_id, path, before, after, doubt=doubt, time_ns=time_ns)
+            changes += records.rows_for(run_id, path, before, after, doubt=doubt, times_ns=(time_ns, ended_ns))
         return changes, notes
 
 

@@ -10,10 +10,11 @@ from pathlib import Path
 import msgspec
 
 from harness_site.db import db, transaction
+from harness_site.text import clean
 from runs.models import FileChange
 from runs.workspace.changes import files
 from runs.workspace.changes.checkout import Blob, Checkout
-from runs.workspace.changes.records import ROWS_AT_ONCE
+from runs.workspace.changes.records import ROWS_AT_ONCE, in_order
 from runs.workspace.changes.versions import Version, same, version_of
 from runs.workspace.changes.work import Stretch, stretches_of
 from runs.workspace.sandbox.keeper.contents import EXECUTABLE, LINK, PLAIN, Contents, Unrecorded
@@ -63,9 +64,8 @@ def _is_all_gits(stretch: Stretch, pair: Pair) -> bool:
 
 def _last_stretches(run_ids: list[str], paths: list[str]) -> dict[str, Stretch]:
     found: dict[str, list[FileChange]] = {}
-    storable = [path for path in paths if path.encode(errors="replace").decode() == path]
-    rows = FileChange.objects.filter(path__in=storable).defer("before_data", "after_data")
-    for row in rows.order_by("updated_at", "id"):
+    storable = [path for path in paths if clean(path) == path]
+    for row in in_order(FileChange.objects.filter(path__in=storable)):
         if row.run_id in run_ids and not row.undone and not any(v and v.is_in_row for v in (row.before, row.after)):
             found.setdefault(row.path, []).append(row)
     return {path: stretches[-1] for path, its in found.items() if (stretches := stretches_of(its))}

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import cache
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from harness_site.db import query, transaction
 from harness_site.text import clean, shorten
@@ -27,14 +29,29 @@ def moment(time_ns: int) -> datetime:
 
 
 def rows_for(
-    run_id: str, path: str, before: Version | None, after: Version | None, *, doubt: bool, time_ns: int
+    run_id: str, path: str, before: Version | None, after: Version | None, *, doubt: bool, times_ns: tuple[int, int]
 ) -> Iterable[FileChange]:
-    """One for a file and one for a folder, since either may have taken the other's place."""
+    """One for a file and one for a folder, since either may have taken the other's place.
+
+    The times are when the change began, or 0 if that is not known, and when it had ended.
+    """
     for end, is_folder in (("", False), ("/", True)):
         old, new = (each if each and (each.mode == FOLDER) == is_folder else None for each in (before, after))
         if not same(old, new):
-            at = moment(time_ns)
-            yield FileChange(run_id=run_id, path=path + end, before=old, after=new, doubt=doubt, updated_at=at)
+            times = {"began_at": moment(times_ns[0]) if times_ns[0] else None, "updated_at": moment(times_ns[1])}
+            yield FileChange(run_id=run_id, path=path + end, before=old, after=new, doubt=doubt, **times)
+
+
+def in_order(rows: QuerySet[FileChange]) -> QuerySet[FileChange]:
+    """Of time, and without the contents that rows of 1.0.0 hold."""
+    return rows.defer("before_data", "after_data").order_by(Coalesce("began_at", "updated_at"), "id")
+
+
+def overlap(one: FileChange, other: FileChange) -> bool:
+    """Two calls were writing the file at once, so each row may hold the other's change too."""
+    return bool(
+        one.began_at and other.began_at and max(one.began_at, other.began_at) < min(one.updated_at, other.updated_at)
+    )
 
 
 def missed(run_id: str, path: str, reason: str, *, existed: bool = True) -> ChangeNote:
@@ -70,16 +87,17 @@ def exists(run_id: str) -> bool:
 
 def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) -> bool:
     """A run that changes a file again extends its last row, so only the first and the latest content are kept."""
-    began_at = scanned_at or min(change.updated_at for change in changes)
+    began_at = scanned_at or min(change.began_at or change.updated_at for change in changes)
     wanted = Q(run_id=run_id) | Q(updated_at__gte=began_at), Q(path__in={each.path for each in changes}, undone=False)
     latest: dict[str, FileChange] = {}
     recent: dict[str, list[FileChange]] = {}
-    for row in FileChange.objects.filter(*wanted).defer("before_data", "after_data").order_by("updated_at", "id"):
+    for row in in_order(FileChange.objects.filter(*wanted)):
         if row.run_id == run_id:
             latest[row.path] = row
         if row.updated_at >= began_at:
             recent.setdefault(row.path, []).append(row)
 
+    root_of = cache(lambda run_id: Run.objects.only("caller").get(id=run_id).caller.lineage[0])
     new: list[FileChange] = []
     obsolete: list[int] = []
     for change in changes:
@@ -87,9 +105,12 @@ def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) 
         if scanned_at and not _is_news(change, [row for row in meanwhile if not row.doubt or row.run_id == run_id]):
             continue
         if not change.doubt:  # Another run's scan may have seen this change first.
-            obsolete += (row.id for row in meanwhile if row.doubt and row.run_id != run_id)
+            obsolete += (row.id for row in meanwhile if row.doubt and not row.began_at and row.run_id != run_id)
+        if rivals := [row.id for row in meanwhile if overlap(row, change) and root_of(row.run_id) != root_of(run_id)]:
+            change.doubt = True
+            FileChange.objects.filter(id__in=rivals).update(doubt=True)
         if last and last.doubt == change.doubt and same(last.after, change.before):
-            last.after, last.after_data, last.updated_at = change.after, b"", change.updated_at
+            last.after, last.after_data, last.updated_at = change.after, b"", max(last.updated_at, change.updated_at)
             if same(last.before, last.after):
                 del latest[change.path]
                 if last.id:

@@ -131,7 +131,7 @@ class Scanner:
                 missed[path] = str(error), True
                 continue
             before, doubt = version_of(was.saved if was else None), not self._is_pinned(path)
-            changes += records.rows_for(run_id, path, before, after, doubt=doubt, time_ns=now_ns)
+            changes += records.rows_for(run_id, path, before, after, doubt=doubt, times_ns=(0, now_ns))
 
         sources = (
             path for path, (_, existed) in missed.items() if existed and Path(path).name not in DEPENDENCY_FOLDERS

@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from django.db.models import QuerySet
-
 from harness_site.auth.caller import Caller
 from harness_site.db import db, transaction
 from runs.models import ChangeNote, FileChange, Run
 from runs.workspace.changes import files
-from runs.workspace.changes.records import IGNORED_AND_CHANGED, ROWS_AT_ONCE
+from runs.workspace.changes.records import IGNORED_AND_CHANGED, ROWS_AT_ONCE, in_order, overlap
 from runs.workspace.changes.versions import same
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
 
@@ -31,7 +29,7 @@ class Stretch(NamedTuple):
 
     @property
     def last(self) -> FileChange:
-        return self.rows[-1]
+        return max(reversed(self.rows), key=lambda row: row.updated_at)
 
     @property
     def doubt(self) -> bool:
@@ -43,8 +41,9 @@ def stretches_of(rows: Iterable[FileChange]) -> list[Stretch]:
     found: list[Stretch] = []
     for row in rows:
         last = found[-1].last if found else None
-        # Two commands that had a file open at once both saw how it ended.
-        if last and last.undone == row.undone and (same(last.after, row.before) or same(last.after, row.after)):
+        # Two scans may have found the same change.
+        follows = last and (same(last.after, row.before) or same(last.after, row.after) or overlap(last, row))
+        if last and follows and last.undone == row.undone:
             found[-1].rows.append(row)
         else:
             found.append(Stretch([row]))
@@ -89,12 +88,9 @@ class Work:
         whole = os.path.normpath(os.path.join(self.prefixes[0], path))
         return whole if (name := self.name(f"{whole}/")) is None else name.removesuffix("/")
 
-    def rows(self) -> QuerySet[FileChange]:
-        return FileChange.objects.filter(run_id__in=self.run_ids).defer("before_data", "after_data")
-
     def names(self, *, folders: bool = False) -> list[str]:
         """Of the changed files, or of the folders, sorted. It reads few rows whole, since there may be many."""
-        paths = self.rows().values_list("path", flat=True).iterator()
+        paths = FileChange.objects.filter(run_id__in=self.run_ids).values_list("path", flat=True).iterator()
         counts = Counter(name for path in paths if path.endswith("/") == folders and (name := self.name(path)))
         repeated = [name for name, count in counts.items() if count > 1]
         return sorted(counts.keys() - {name for name, stretches in self.stretches(repeated) if not stretches})
@@ -105,8 +101,7 @@ class Work:
             some = names[start : start + ROWS_AT_ONCE]
             paths = [prefix + name for prefix in self.prefixes for name in some]
             # By path alone, or SQLite would choose the run's index and read all of its rows for each batch.
-            rows = FileChange.objects.filter(path__in=paths).defer("before_data", "after_data")
-            for row in rows.order_by("updated_at", "id"):
+            for row in in_order(FileChange.objects.filter(path__in=paths)):
                 if row.run_id in self.run_ids:
                     found.setdefault(self.name(row.path), []).append(row)
             yield from ((name, stretches_of(found.get(name, []))) for name in some)

@@ -5,9 +5,8 @@ import os
 import struct
 
 from .request import Request
-from .seccomp import Rule, has_any, notify
+from .seccomp import WRITING, Rule, notify, notify_writing_opens
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAX_LINKS = 40
 
 Place = tuple[int, int | None]
@@ -31,8 +30,7 @@ _PLACES = {name: (place,) for name, place in (IN_PLACE | MAKES | REMOVALS).items
 
 
 def write_rules() -> list[Rule]:
-    opens = notify("open", has_any(1, _WRITING)) + notify("openat", has_any(2, _WRITING))
-    return opens + notify(" ".join(sorted({*_PLACES, "fchmod"} - {"open", "openat"})))
+    return notify_writing_opens() + notify(" ".join(sorted({*_PLACES, "fchmod"} - {"open", "openat"})))
 
 
 @functools.lru_cache(1)
@@ -40,7 +38,7 @@ def written_paths(request: Request) -> list[str]:
     """The source first, if there is one. Empty for a call that only reads. Raises if a path's folder is not there."""
     if (name := request.call) == "fchmod":
         return [os.readlink(request.link(request.integer(0)))]
-    if name == "openat2" and not struct.unpack("Q", request.read(request.args[2], 8))[0] & _WRITING:
+    if name == "openat2" and not struct.unpack("Q", request.read(request.args[2], 8))[0] & WRITING:
         return []
     return [_real(request.path(*place), request.pid, follow=name in IN_PLACE) for place in _PLACES[name]]
 

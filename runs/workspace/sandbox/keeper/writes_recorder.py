@@ -20,6 +20,7 @@ MAX_FILES = 100_000
 
 IGNORED = "ignored, or a dependency folder"
 MOVED_IN = "it may have been moved here from a place that is left out"
+MOVED_REPOSITORY = "a repository's own folder, which moved with the folder above it"
 TOO_MANY = f"one command changed more than {MAX_FILES:,} files, and the rest are not recorded"
 
 # A file that is written again and again is read at once only so often, and then when the command ends.
@@ -47,7 +48,7 @@ class Call(NamedTuple):
 
 
 class File:
-    __slots__ = ("before", "call", "doubt", "inode", "is_due", "reads", "reason", "seen", "since_ns")
+    __slots__ = ("before", "call", "doubt", "inode", "is_due", "reads", "reason", "seen", "since_ns", "until_ns")
 
     def __init__(self, status: os.stat_result | None) -> None:
         self.before: Saved | None = None
@@ -60,7 +61,7 @@ class File:
         self.inode = 0
         """While it is open for writing."""
         self.is_due = self.doubt = False
-        self.since_ns = self.reads = 0
+        self.since_ns = self.until_ns = self.reads = 0
 
 
 def _is_open_for_writing(path: str, status: os.stat_result | None) -> bool:
@@ -128,7 +129,7 @@ class Recorder:
                 if not made.before:
                     made.reason = made.reason or MOVED_IN
             elif old != source and old.endswith(f"/{GIT_FOLDER}") and new.startswith(f"{self._workspace}/"):
-                self.name(f"{new}/", "a repository's own folder, which moved with the folder above it", existed=True)
+                self._files.setdefault(new, File(status_of(new))).reason = MOVED_REPOSITORY
 
     def _moving(self, source: str, target: str) -> Iterator[tuple[str, os.stat_result, str]]:
         waiting = [(source, status)] if (status := status_of(source)) else []
@@ -213,7 +214,7 @@ class Recorder:
             file.reason, file.seen = str(error), (0,)
             return
         doubt = file.doubt or file.seen != signature(status_of(path))
-        self._log.add(log.END, path, file.before, after, doubt, file.since_ns)
+        self._log.add(log.END, path, file.before, after, doubt, file.since_ns, file.until_ns)
         file.before = after
 
     def settle(self, thread: int = 0) -> None:
@@ -241,7 +242,7 @@ class Recorder:
         if path.endswith("/.gitignore"):
             self._ignores.forget()
         if not file.reason:
-            file.seen = signature(status_of(path))
+            file.seen, file.until_ns = signature(status_of(path)), time.time_ns()
             if file.reads < _MAX_READS and file.reads * (status.st_size if status else 0) < _MAX_READ_BYTES:
                 self._end(path, file)
 

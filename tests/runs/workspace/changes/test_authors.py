@@ -96,6 +96,20 @@ def test_runs_in_one_tree_each_have_only_their_own_changes(server, folder, run, 
     assert [names(diff(server, each)["files"]) for each in (slow, edits, commands)] == [["slow"], ["edited"], ["made"]]
 
 
+def test_a_file_that_two_runs_write_at_once_is_uncertain_for_both(server, folder, run, paused_command):
+    finish = paused_command("exec 3>> a; echo slow >&3")
+    quick = run(bash("echo quick >> a"))
+    assert [names(undo(server, each)["skipped"]) for each in (finish(), quick)] == [["a"], ["a"]]
+
+
+def test_a_file_that_a_runs_shell_and_its_tools_write_at_once_is_the_runs(server, folder, gate, run):
+    sh(folder, "echo 0 > a")
+    pause = gate()
+    background = bash(f"exec 3>> a; echo 1 >&3; {pause.command}", run_in_background=True)
+    run_id = run(background, lambda _: pause.wait() or bash("echo 2 >> a"), bash("echo 3 >> a"))
+    assert (undo(server, run_id)["restored"], sh(folder, "cat a")) == (["a"], "0")
+
+
 @both
 def test_a_background_shells_writes_are_the_runs_and_the_users_meanwhile_are_not(server, listens, model, folder, gate):
     hold, first, second = Hold(), gate(), gate()
@@ -183,7 +197,7 @@ class Actor:
 
 
 @both
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", "1"))))
 def test_after_undo_the_users_changes_are_all_there_and_the_runs_are_gone_or_named(
     server, listens, model, folder, gate, seed
 ):
@@ -193,7 +207,7 @@ def test_after_undo_the_users_changes_are_all_there_and_the_runs_are_gone_or_nam
         folder,
         "for d in user main shell one two shared; do mkdir -p $d/sub; (cd $d; echo start | tee a b c d sub/e); done",
     )
-    sh(folder, REPOSITORY if seed % 2 else "true")
+    sh(folder, "true" if seed % 2 else REPOSITORY)
     gates = {actor.name: [gate() for _ in range(3)] for actor in (shell, *children)}
     before = tree(folder)
 

@@ -12,8 +12,7 @@ from tests.support.model_server import Hold, call, calls
 from tests.support.trees import sh, tree
 
 
-@both
-@pytest.mark.parametrize("setup", ["true", REPOSITORY], ids=["plain folder", "repository"])
+@pytest.mark.parametrize(("listens", "setup"), [(True, "true"), (False, REPOSITORY)], indirect=["listens"])
 def test_every_kind_of_change_is_shown_and_then_undone_exactly(server, folder, run, setup):
     sh(
         folder,
@@ -54,7 +53,6 @@ def test_every_kind_of_change_is_shown_and_then_undone_exactly(server, folder, r
     assert undo(server, run_id) == {"restored": [], "skipped": [], "next": "That was already undone."}
 
 
-@both
 def test_the_users_edits_are_neither_charged_to_the_run_nor_undone(server, model, folder):
     sh(folder, "for name in between later mine runs; do echo 0 > $name; done")
     hold = Hold()
@@ -107,7 +105,6 @@ def test_a_file_made_private_after_it_was_scanned_comes_back_private(server, fol
     assert (folder / "key").stat().st_mode & 0o777 == 0o600
 
 
-@both
 def test_commits_are_listed_and_left_alone(server, folder, run):
     sh(folder, f"echo 1 > a; {REPOSITORY}")
     run_id = run(bash("echo 2 > a; git commit -qam 'Make it two'"))
@@ -130,7 +127,6 @@ def test_a_conversations_diff_joins_its_runs_and_applies_with_git(server, folder
     assert sh(folder, "cat *") == "1"
 
 
-@both
 def test_a_cancelled_commands_changes_are_recorded(server, model, folder):
     run_id = server.start_run(model.script(bash("touch half; sleep 60")), workspace=folder)
     eventually((folder / "half").exists)

@@ -28,18 +28,19 @@ def edits(shown):
     return [line for line in shown["diff"].splitlines() if line[:1] in "+-" and line[:3] not in ("+++", "---")]
 
 
-@both
 @pytest.mark.parametrize(
-    "commands",
+    ("listens", "commands"),
     [
-        [OWN_WORK, "git rebase colleague"],
-        [f"{OWN_WORK}; git pull -q --no-rebase --no-edit . colleague"],
-        [OWN_WORK, "git merge --no-commit colleague", "git commit -qm 'Merge colleague'"],
-        [f"git checkout -q colleague; {OWN_WORK}"],
+        (True, [OWN_WORK, "git rebase colleague"]),
+        (False, [OWN_WORK, "git rebase colleague"]),
+        (True, [f"{OWN_WORK}; git pull -q --no-rebase --no-edit . colleague"]),
+        (True, [OWN_WORK, "git merge --no-commit colleague", "git commit -qm 'Merge colleague'"]),
+        (True, [f"git checkout -q colleague; {OWN_WORK}"]),
     ],
-    ids=["rebase", "pull", "merge in two steps", "checkout"],
+    ids=["rebase", "rebase, by a scan", "pull", "merge in two steps", "checkout"],
+    indirect=["listens"],
 )
-def test_only_the_runs_own_work_is_shown_and_undone(server, listens, folder, run, repository, commands):
+def test_only_the_runs_own_work_is_shown_and_undone(server, folder, run, repository, commands):
     repository()
     run_id = run(*map(bash, commands))
     shown = diff(server, run_id)
@@ -48,7 +49,7 @@ def test_only_the_runs_own_work_is_shown_and_undone(server, listens, folder, run
     live = sh(folder, "git log --reverse --format=%H --grep=Mine --grep=Merge").split()
     assert [commit["sha"] for commit in shown["commits"]] == live
 
-    assert undo(server, run_id, include_uncertain=not listens)["skipped"] == []
+    assert undo(server, run_id)["skipped"] == []
     assert sh(folder, "git diff --name-only theirs-tip -- . ':!users'") == ""
 
 

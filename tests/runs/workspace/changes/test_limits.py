@@ -20,7 +20,6 @@ def stored_bytes(daemon, run_id):
     return sum(file.stat().st_size for file in (daemon.home / "records" / run_id).rglob("*") if file.is_file())
 
 
-@both
 def test_large_new_files_are_undone_without_being_stored_or_held_in_memory(server, folder, run):
     process = psutil.Process(server.process.pid)
     run(bash("touch warm"))

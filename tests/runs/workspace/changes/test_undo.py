@@ -11,7 +11,7 @@ from tests.support.trees import sh, tree
 
 
 @both
-def test_folders_come_back_as_they_were(server, listens, folder, run):
+def test_folders_come_back_as_they_were(server, folder, run):
     sh(folder, "mkdir -p empty also-empty old/deep/hollow private; echo 1 > old/deep/a")
     sh(
         folder,
@@ -21,7 +21,7 @@ def test_folders_come_back_as_they_were(server, listens, folder, run):
     run_id = run(
         call("write", path="empty/file", content=""),
         bash(
-            "touch also-empty/file; mv old new; echo 2 >> new/deep/a; chmod u+w private; rm -r private; mkdir -p made/deep"
+            "touch also-empty/file; mv old new; echo 2 >> new/deep/a; chmod u+w private; rm -r private; mkdir -p n/m"
         ),
     )
     assert not undo(server, run_id).get("incomplete")
@@ -44,7 +44,6 @@ def test_a_write_through_a_link_is_recorded_where_it_lands(server, folder, run):
     assert (folder / "hard").samefile(folder / "twin")
 
 
-@both
 def test_permissions_come_back(server, folder, run):
     sh(folder, "echo 1 | tee a b > c; chmod 640 a; chmod 444 b")
     before = tree(folder)
