@@ -69,7 +69,7 @@ def evaluate(root, chosen, options):
             print(f"{task.name}: judged by {len(task.must_pass)} tests", flush=True)
         return None
     logs = Path(tempfile.mkdtemp(prefix="logs-", dir=packages.CACHE))
-    print(f"{len(chosen)} tasks, seed {options.seed}. The results and conversations go to {logs}", flush=True)
+    print(f"Tasks: {len(chosen)}. Seed: {options.seed}. The results and conversations go to {logs}", flush=True)
     if options.prove:
         return "\n".join(proof.prove(root, list(tasks()), options, logs)) or print("\nEvery score is as it must be.")
     try:

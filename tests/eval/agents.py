@@ -23,18 +23,22 @@ def harness(root, model, meter, options):
         "HARNESS_MODEL": f"{provider}/{model.remote_name}",
         "HARNESS_CONTEXT_WINDOW": meter.pricing.context_window,
         "HARNESS_MODEL_IDLE_SECONDS": 1800,
+        # The meter's limits must be the only ones.
+        "HARNESS_MAX_STEPS": meter.max_steps + 1,
+        "HARNESS_MAX_COST_PER_RUN_USD": 1e9,
+        "HARNESS_MAX_COST_PER_DAY_USD": 1e9,
     }
     daemon = Daemon(root, **variables)
 
     def work(task, folder, log):
+        has_tests = any(map(task.package.is_test, task.files))
         run_id = daemon.start_run(
             task.prompt,
             workspace=folder,
             permissions={"network": "deny"},
             unattended=True,
-            max_steps=meter.max_steps + 1,  # The meter's limit comes first.
             workspace_type="worktree" if options.worktree else None,
-            check=task.package.test_command if options.check else None,
+            check=task.package.test_command if options.check and has_tests else None,
         )
         while (status := daemon.get(f"/v1/runs/{run_id}/status", wait_seconds=25))["timed_out"]:
             pass
@@ -72,10 +76,9 @@ def mini(root, model, meter, options):
     def work(task, folder, log):
         asked = exchange(prompt=task.prompt, folder=str(folder), model=settings, log=str(log))
         while "command" in asked:
-            done = confined(folder, "bash", "-c", f"exec 2>&1; {asked['command']}", seconds=asked["seconds"])
-            asked = exchange(
-                output=done.text + done.stderr.decode(), exit_code=done.exit_code, timed_out=done.timed_out
-            )
+            script = "exec 2>&1\n" + asked["command"].replace("\0", "")
+            done = confined(folder, "bash", "-c", script, seconds=asked["seconds"])
+            asked = exchange(output=done.text, exit_code=done.exit_code, timed_out=done.timed_out)
         return asked["ended"]
 
     with errors.open("w") as stderr, subprocess.Popen(command, env=env, cwd=root, stderr=stderr, **pipes) as process:

@@ -10,6 +10,7 @@ import httpx2
 
 from conversations.messages import Usage
 
+SPENT = "the limit of steps or cost was reached"
 _NOT_PASSED_ON = {"host", "content-length", "connection", "accept-encoding", "authorization", "x-api-key"}
 
 
@@ -89,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         if meter.key not in self.headers.get(key_header, ""):
             self.refuse("That is not the evaluation's key.")
         elif meter.is_spent():
-            self.refuse("This task has reached its limit of steps or cost.")
+            self.refuse(SPENT)
         else:
             headers = {name: value for name, value in self.headers.items() if name.lower() not in _NOT_PASSED_ON}
             if meter.endpoint.key:

@@ -12,7 +12,7 @@ from conversations.providers import model_resolve
 from conversations.providers.endpoints import FAKE
 from tests.eval import judge
 from tests.eval.agents import AGENTS
-from tests.eval.meter import Meter, serving
+from tests.eval.meter import SPENT, Meter, serving
 
 _ROW = "{:<30} {:<8} {:>7} {:>6} {:>10} {:>10} {:>8} {:>9}  {}"
 HEADER = _ROW.format("task", "agent", "solved", "steps", "input", "cached", "output", "USD", "ended")
@@ -56,7 +56,7 @@ def agents_started(root, options):
             cached_tokens=sum(usage.cache_read_tokens for usage in steps if usage),
             output_tokens=sum(usage.completion_tokens for usage in steps if usage),
             cost_usd=_total(costs),
-            ended=ended,
+            ended=SPENT if SPENT in ended else ended,
             changed_files=[path for path in sorted(before) if before[path] != after.get(path)],
         )
 
