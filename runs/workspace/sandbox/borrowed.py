@@ -11,10 +11,14 @@ from runs.workspace.sandbox.tool_settings import read_text
 BORROWED = ("objects", "refs", "packed-refs", "reftable", "shallow", "lfs/objects", "git-crypt/keys")
 
 
+def declared_submodules(top: str) -> list[str]:
+    return re.findall(r'^\s*path\s*=\s*"?(.+?)"?\s*$', read_text(f"{top}/.gitmodules"), re.MULTILINE)
+
+
 def submodules_of(top: str) -> dict[str, Repository]:
     """Those that are checked out directly in that working tree, by their paths there."""
     found = {}
-    for path in re.findall(r'^\s*path\s*=\s*"?(.+?)"?\s*$', read_text(f"{top}/.gitmodules"), re.MULTILINE):
+    for path in declared_submodules(top):
         folder = f"{top}/{path}"
         is_inside = "\0" not in path and folder == realpath(folder) and is_under(folder, top)
         if is_inside and (repository := repository_of(folder)) and repository.top == folder:

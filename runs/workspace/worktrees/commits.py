@@ -11,8 +11,8 @@ from typing import cast
 from harness_site.errors import Conflict, HarnessError, Unavailable
 from runs.notify.notices import notice_add
 from runs.workspace import paths
+from runs.workspace.sandbox.borrowed import declared_submodules
 from runs.workspace.sandbox.keeper.ignores import DEPENDENCY_FOLDERS
-from runs.workspace.sandbox.tool_settings import read_text
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import Change, Git, listing, some
 from runs.workspace.worktrees.parts import NOT_USERS, Part
@@ -66,7 +66,7 @@ async def _stage(part: Part) -> None:
     _unlock(part)
     await git("add", "--update", *(["--sparse"] if (part.git_dir / "info/sparse-checkout").exists() else []))
     # Of a repository that the agent made in the clone, git would deliver a bare link and none of the files.
-    declared = await asyncio.to_thread(read_text, str(part.path / ".gitmodules"))
+    declared = await asyncio.to_thread(declared_submodules, str(part.path))
     if undeclared := [
         path for path in await git.gitlinks() if path not in declared and (part.path / path / ".git").exists()
     ]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self, Unpack
 
+from harness_site.writable import is_trusted
+
 from harness_site.auth.caller import Caller, Permissions
 from harness_site.config import MIB
 from harness_site.errors import Unavailable
@@ -56,7 +58,7 @@ class Git:
         """With the user's settings and logins. Only for what reads no working files and so starts no filter."""
         variables = {name: value for name, value in os.environ.items() if _LOGINS.fullmatch(name)}
         # Git looks up ssh and credential helpers there, and a run could have written one into the workspace.
-        safe = (each for each in os.get_exec_path() if os.path.isabs(each) and not Path(each).is_relative_to(top))
+        safe = (each for each in os.get_exec_path() if is_trusted(each) and not Path(each).is_relative_to(top))
         variables |= {"PATH": os.pathsep.join(safe), "GIT_CEILING_DIRECTORIES": str(top.parent)}
         caller = caller.replace(permissions=Permissions(sandbox="local", network="allow"))
         return cls(caller, top, options={"variables": variables})

@@ -149,7 +149,9 @@ class _Merge:
         (tree := self.scratch / f"tree-{secrets.token_hex(4)}").mkdir()
         git = (await self._with_index_of(ours)).with_settings(*self.users.no_filters, *self._no_merge_drivers)
         git = git.with_options(folder=tree, variables={"GIT_DIR": self.own_dir, "GIT_WORK_TREE": str(tree)})
-        if (done := await git.attempt("merge-recursive", *bases, "--", ours, theirs)).ok:
+        done = await git.attempt("merge-recursive", *bases, "--", ours, theirs)
+        await git.attempt("update-ref", "-d", "AUTO_MERGE")  # Newer gits leave this.
+        if done.ok:
             return await git("write-tree", "--missing-ok"), []
         if not (unmerged := await git.names("ls-files", "--unmerged")):
             raise Conflict(f"Nothing was changed. git could not merge {self.branch}: {done.error or done.text}")

@@ -65,7 +65,10 @@ def test_a_worktree_delivers_source_named_like_dependencies_even_beside_a_branch
 
 def test_a_repository_made_in_a_worktree_arrives_with_its_files(daemon, folder, run):
     sh(folder, f"touch a; {REPOSITORY}")
-    made = bash("git init -q app; git init -q app/inner; touch app/main.py app/inner/lib.py")
+    made = bash(
+        "git init -q app; git init -q app/inner; touch app/main.py app/inner/lib.py; "
+        "git -C app add main.py; git -C app commit -qm Main; git add app"
+    )
     branch = run(made)["branch"]
 
     assert sh(folder, f"git ls-tree -r --name-only {branch}").split() == ["a", "app/inner/lib.py", "app/main.py"]

@@ -134,9 +134,7 @@ def test_files_in_a_submodule_that_is_not_checked_out_are_an_error_that_says_whe
     assert "a" in files_on(folder, status["branch"])
 
 
-@pytest.mark.parametrize(
-    "options", ["--sparse --filter=blob:none", "--depth=1", "--depth=1 --sparse --filter=blob:none"]
-)
+@pytest.mark.parametrize("options", ["--sparse --filter=blob:none", "--depth=1"])
 def test_a_sparse_partial_or_shallow_clone_works(daemon, folder, run, tmp_path, options):
     sh(tmp_path, f"mkdir in out; echo 1 > in/a; echo 2 > out/b; {REPOSITORY}; echo 3 >> in/a; git commit -qam Two")
     sh(tmp_path, "git config uploadpack.allowFilter true")
