@@ -48,8 +48,7 @@ async def publish(session: RunSession, ending: Ending) -> Ending:
     try:
         await _publish(session, ending.output)
     except HarnessError as error:
-        where = f"was pushed to {run.pushed_to}" if run.pushed_to else f"is on the branch {run.branch}"
-        return Ending(StopReason.ERROR, ending.output, f"{error.message}\nThe work {where}.")
+        return Ending(StopReason.ERROR, ending.output, f"{error.message}\nThe work is on the branch {run.branch}.")
     finally:
         run.progress.logged.pop(PUSH_CALL, None)
     return ending
@@ -69,6 +68,8 @@ async def _publish(session: RunSession, answer: str) -> None:
 
     async def push(call: Call, args: PushArgs) -> None:
         session.doing(f"pushing to {remote.name}")
+        if (await Remote.of(users.users_git, state.onto)).shown != remote.shown:
+            raise Conflict("The remote changed while the approval waited, so nothing was pushed. Continue the run.")
         try:
             await remote.push(users, commit, run.branch)
         except Conflict as error:
@@ -91,8 +92,8 @@ async def _publish(session: RunSession, answer: str) -> None:
         await gate.call(Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL), tool, arguments)
     except ConsentDenied as denial:
         raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
-    if not run.pushed_to:
-        run.pushed_to = f"{remote.name}/{run.branch}"
+    if run.pushed_to != (pushed_to := f"{remote.name}/{run.branch}"):
+        run.pushed_to = pushed_to
         session.journal.changed("pushed_to")
         session.journal.emit("branch.pushed", pushed_to=run.pushed_to)
         await session.journal.commit()

@@ -67,7 +67,9 @@ def test_only_the_checked_commit_is_pushed_after_an_approval_that_is_remembered(
     assert not (folder / "hooked").exists()
     assert run(bash("touch c"), deliver="push", unattended=True)["pushed_to"]
     sh(folder, f"git remote set-url origin {remote}/elsewhere")
-    assert "needs a person's consent" in run(bash("touch d"), deliver="push", unattended=True, ends="failed")["error"]
+    asked_again = run(bash("touch d"), deliver="push", ends="waiting_for_approval")
+    sh(folder, f"git remote set-url origin {remote}")
+    assert "The remote changed while the approval waited" in approved(daemon, approver, asked_again)["error"]
 
 
 def test_a_run_that_failed_its_check_or_changed_nothing_is_not_pushed(run, remote):
@@ -113,6 +115,7 @@ def test_with_no_gh_the_error_says_to_install_it(daemon, folder, run, remote):
     status = run(bash("touch b"), deliver="pull_request", unattended=True, ends="failed")
 
     assert "needs glab, which is not on Harness's PATH. Install it" in status["notices"][0]
+    assert f"grant harness.push:{folder}" in status["error"]
 
 
 def test_a_push_and_its_pull_request_happen_once_across_kills(new_daemon, model, tmp_path_factory):
