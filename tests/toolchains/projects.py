@@ -82,7 +82,7 @@ server.listen(0, '127.0.0.1', () => writeFileSync('port', `${server.address().po
     "click.js": """import { chromium } from 'playwright-core'
 // The browser is to look up no host of its maker's.
 const args = ['--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1']
-const browser = await chromium.launch({ executablePath: process.argv[2], args })
+const browser = await chromium.launch({ executablePath: process.argv[2], args, chromiumSandbox: true })
 const page = await browser.newPage()
 await page.goto(`http://127.0.0.1:${process.argv[3]}`)
 await page.click('button')
@@ -139,6 +139,7 @@ PROJECTS = {
     "uv": Project("uv cc", PYTHON, ["uv sync", "uv run pytest"], "4 passed"),
     "npm": Project("npm", NODE, ["npm install", "npm ci && npm run build && npx tsx sum.ts", "npm test"], "pass 1"),
     "pnpm": Project("pnpm", NODE, ["pnpm install", "pnpm build && pnpm test"], "pass 1"),
+    "corepack": Project("corepack", NODE, ["corepack use pnpm@10", "corepack pnpm test"], "pass 1"),
     "yarn": Project("yarn", NODE, ["yarn install", "yarn build && yarn test"], "pass 1"),
     "cargo": Project(
         "cargo",

@@ -90,7 +90,9 @@ def child_environment() -> dict[str, str]:
 
 def toolchain_variables() -> dict[str, str]:
     """What decides how the user's tools behave, besides PATH. Some of the values may hold logins."""
-    return _named(*_TOOLS, _SETTINGS_PLACES)
+    variables = _named(*_TOOLS, _SETTINGS_PLACES)
+    # An empty value cannot be saved, and to Corepack it is not the same as none.
+    return variables | {name: "0" for name in ["COREPACK_INTEGRITY_KEYS"] if variables.get(name) == ""}
 
 
 def command_environment(*, confined: bool) -> dict[str, str]:

@@ -17,6 +17,7 @@ from runs.workspace.sandbox.environment import command_environment
 from runs.workspace.sandbox.machine import Machine, Rule, carve, credentials_in, is_under, machine
 from runs.workspace.sandbox.repository import (
     Repository,
+    included_by,
     object_stores,
     parts_elsewhere,
     repositories_in,
@@ -86,6 +87,7 @@ def layout(workspace: str, origin: str) -> Layout:
     git_parts = [(each.git_dir, "write") for each in repositories]
     if not origin:
         git_parts += (part for each in repositories for part in parts_elsewhere(each.git_dir))
+        git_parts += ((path, "read") for each in repositories for path in included_by(each.git_dir, given.hidden))
     git_parts = [(path, access) for path, access in git_parts if not is_under(path, workspace)]
     rules += (rule for path, access in git_parts for rule in carve(path, access, given.hidden))
     if repository and repository.top != workspace:
@@ -128,6 +130,10 @@ def _variables(cache: str, given: Machine) -> dict[str, str]:
         "GIT_CONFIG_SYSTEM": f"{cache}/.config/git/user",
         # Java reads neither HOME nor TMPDIR.
         "JAVA_TOOL_OPTIONS": f'{users_java} -Duser.home="{cache}" -Djava.io.tmpdir="{cache}/tmp"'.lstrip(),
+        # Chromium's own sandbox cannot start inside another, and it then exits.
+        "CHROME_EXTRA_FLAGS": "--no-sandbox",
+        "ELECTRON_DISABLE_SANDBOX": "1",
+        "PUPPETEER_DANGEROUS_NO_SANDBOX": "true",
         **{name: f"{cache}/{place}" for name, place in given.variables.items()},
     }
     # No signing key is within reach. Only these variables come before a repository's own settings.

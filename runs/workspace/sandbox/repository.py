@@ -24,6 +24,8 @@ _CARRIED_SETTINGS = re.compile(
     r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|safe\.directory|http\.(proxy|sslcainfo)|filter\.lfs\.\w+"
 )
+_INCLUDED = re.compile(r'^\s*path\s*=\s*"?([^"\0\n]+?)"?\s*$', re.MULTILINE)
+_SECTION = re.compile(r"(\s|[#;].*\n)*\[\w+[] ]")
 _LINKED_PARTS = {
     **dict.fromkeys(("objects", "refs", "logs", "lfs", "rr-cache", "packed-refs", "shallow"), "write"),
     **dict.fromkeys(("config", "hooks", "info"), "read"),
@@ -99,6 +101,23 @@ def parts_elsewhere(git_dir: str) -> list[Rule]:
             rules.append((real, access))
     rules += ((store, "read") for store in object_stores(git_dir)[1:])
     return [rule for rule in rules if _may_be_given(rule[0])]
+
+
+def included_by(git_dir: str, hidden: Iterable[str]) -> list[str]:
+    """The files that its settings include, without which git does not start.
+
+    A command can add an include, so a file is given only if it is named like git's settings and has no login.
+    """
+    files = [f"{git_dir}/config"]
+    for file in files:
+        for named in _INCLUDED.findall(read_text(file)):
+            real = followed(os.path.join(dirname(file), named))
+            if not real or real in files or any(is_under(real, path) for path in hidden) or not os.path.isfile(real):
+                continue
+            is_settings = "git" in basename(real).lower() or "git" in basename(dirname(real)).lower()
+            if is_settings and without_secrets(text := read_text(real)) == text and _SECTION.match(text):
+                files.append(real)
+    return files[1:]
 
 
 def object_stores(git_dir: str) -> list[str]:

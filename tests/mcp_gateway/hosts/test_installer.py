@@ -307,3 +307,13 @@ def test_the_desktops_address_is_saved_without_what_lasts_one_login(user, monkey
     assert "desktop's address" in init_hosts()
     assert (settings_saved()["DISPLAY"], "XAUTHORITY" in settings_saved()) == (":71", False)
     assert "desktop's address" not in init_hosts()
+
+
+def test_toolchain_variables_are_saved_once_and_a_proxys_login_is_not_saved_unasked(user, monkeypatch):
+    shell = {"COREPACK_INTEGRITY_KEYS": "", "SSL_CERT_FILE": "/ca.pem", "HTTPS_PROXY": "http://me:hush@proxy.example"}
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+
+    assert "Saved this shell's PATH, " in init_hosts()
+    assert [settings_saved().get(name) for name in shell] == ["0", "/ca.pem", None]
+    assert "Saved" not in init_hosts()

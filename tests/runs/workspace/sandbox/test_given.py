@@ -80,6 +80,14 @@ async def test_a_link_that_the_user_makes_after_a_command_is_followed(agent, wor
     assert await agent.bash(COMMIT) == "Second\nFirst"
 
 
+async def test_git_reads_the_settings_that_a_repository_includes_and_no_other_file(agent, workspace, user_home):
+    write(user_home, {"work.gitconfig": "# Work.\n[diff]\ncontext = 7", "bank.ini": "[bank]\naccount = 1"})
+    git(repository(workspace, {"a": ""}), "config", "include.path", user_home / "work.gitconfig")
+    git(workspace, "config", "includeIf.onbranch:none.path", user_home / "bank.ini")
+    assert await agent.bash("git config diff.context") == "7"
+    assert await agent.refused(f"cat {user_home}/bank.ini")
+
+
 async def test_a_repository_that_asks_for_signatures_gets_unsigned_commits_and_tags(agent, workspace):
     git(repository(workspace, {"a": ""}), "config", "commit.gpgsign", "true")
     git(workspace, "config", "tag.gpgsign", "true")
