@@ -95,12 +95,11 @@ def first_command(daemon, model, *, is_target):
         call("bash", command=f"echo first >> {LAST_FILE}"),
         lambda: taken.append(megabytes_in(daemon.home) - before) or call("ls"),
     )
-    how = "" if is_target else ", without a listener"
-    peer = f"`git status`: {status_ms:.3g} ms"
-    yield Row(f"The first command{how}", f"{first:,.0f} ms", peer, first / status_ms, 5 if is_target else None, True)
-    yield Row(
-        f"The disk that it takes{how}", f"{taken[0]:.2g} MB", "", taken[0], 15 if is_target else None, True, " MB"
-    )
+    cells = f"{first:,.0f} ms", f"`git status`: {status_ms:.3g} ms", first / status_ms
+    if not is_target:
+        return [Row("The first command, without a listener", *cells)]
+    disk = Row("The disk that it takes", f"{taken[0]:.2g} MB", "", taken[0], 15, True, " MB")
+    return [Row("The first command", *cells, 5, True), disk]
 
 
 def later_command(daemon, model, *, is_target):

@@ -14,7 +14,7 @@ from harness_site.auth.caller import Caller
 from harness_site.config import MIB
 from harness_site.errors import Unavailable
 from runs.workspace import sandbox
-from runs.workspace.changes.files import confined
+from runs.workspace.changes.files import confined, record_folder
 
 
 class Access(TypedDict, total=False):
@@ -71,7 +71,7 @@ class Checkout:
 
         One that cannot be written is missing.
         """
-        folder = Path(os.path.realpath(tempfile.mkdtemp(prefix="harness-git-")))
+        folder = Path(tempfile.mkdtemp(prefix="checkout-", dir=record_folder(self.caller.run_id))).resolve()
         try:
             if listing := "".join(f"{blob.mode} {blob.digest}\t{name}\0" for name, blob in blobs):
                 there = Access(write_paths=[folder], variables={"GIT_INDEX_FILE": str(folder / "index")})

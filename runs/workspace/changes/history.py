@@ -16,12 +16,14 @@ from harness_site.auth.caller import Caller
 from harness_site.db import db, transaction
 from harness_site.text import clean, shorten
 from runs.models import ChangeNote
-from runs.workspace.changes import rebasing
+from runs.workspace.changes import rebasing, records
 from runs.workspace.changes.checkout import Checkout
 from runs.workspace.changes.work import family
 from runs.workspace.sandbox.keeper.ignores import GIT_FOLDER, Tree
 
 Kind = ChangeNote.Kind
+
+CLONED = "the run cloned a repository there"
 
 _LINE = re.compile(r"([0-9a-f]{40,64}) ([0-9a-f]{40,64}) [^\t]*\t([^:]*):?(.*)")
 _MADE = re.compile(r"(commit|cherry-pick|revert|am)\b.*")
@@ -90,6 +92,8 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
     moves, (run_ids, made) = list(_moves(lines)), await db(_stored, caller)
     if not (moves or made) or not (checkout := await Checkout.of(caller, git_dir)):
         return False
+    if any(move.action == "clone" for move in moves):
+        await db(records.store, caller.run_id, [], [records.missed(caller.run_id, f"{checkout.top}/", CLONED)])
     own = Own(made, await _commits(checkout, {*made, *(move.new for move in moves)}))
     steps: list[tuple[str, str, bool]] = []
     may_join = False

@@ -128,4 +128,5 @@ def test_git_is_followed_in_a_submodule_a_clone_and_a_linked_worktree(server, fo
     run_id = run(
         bash(f"git clone -q . copy; cd module; {merge} origin/colleague; cd ../linked; {merge} colleague; touch own")
     )
-    assert names(diff(server, run_id)["files"]) == ["linked/own"]
+    shown = diff(server, run_id)
+    assert (names(shown["files"]), names(shown["not_captured"])) == (["linked/own"], ["copy/"])
