@@ -55,18 +55,26 @@ def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]
 
 
 async def collect(session: RunSession) -> None:
-    """Move the waiting steers into the history: this run's, and any that the conversation's earlier runs left."""
+    """Move the waiting steers into the history."""
     run, session.has_mail = session.run, False
-    waiting = Steer.objects.filter(conversation_id=run.conversation_id, run__lte=run.id)
+    if await steers_take(session, run__lte=run.id):
+        await session.commit_step()
+        session.history = await db(history_load, run.conversation_id)
+
+
+async def steers_take(session: RunSession, **of_runs: str) -> bool:
+    """Add those of the conversation's steers to the journal. False if there are none."""
+    run = session.run
+    waiting = Steer.objects.filter(conversation_id=run.conversation_id, **of_runs)
     if not (steers := await db(lambda: list(waiting.order_by("id")))):
-        return
+        return False
     for steer in steers:
         if steer.text:
-            if session.history[-1].role == "assistant":  # That answer is whole, and the next is a new one.
+            if run.progress.unfinished and session.history[-1].role == "assistant":
+                # That answer is whole, and the next is a new one.
                 run.progress.unfinished.clear()
                 session.journal.changed("progress")
             session.add(Turn(role="user", content=steer.text, step=run.steps))
             session.journal.emit("steering.received", message=steer.text)
     session.journal.write(Steer.objects.filter(id__in=[steer.id for steer in steers]).delete)
-    await session.commit_step()
-    session.history = await db(history_load, run.conversation_id)
+    return True

@@ -21,6 +21,8 @@ async def run_open(session: RunSession) -> None:
         journal.emit("run.started", prompt=run.prompt, model=run.model, workspace=run.workspace)
         if run.progress.follows:
             journal.emit("conversation.continued", previous_run_id=run.progress.follows)
+            # What an earlier run left unread was typed before this prompt.
+            await inbox.steers_take(session, run__lt=run.id)
         session.add(Turn(role="user", content=run.prompt))
     else:
         journal.emit("run.resumed", reason="restart")

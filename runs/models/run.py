@@ -69,6 +69,11 @@ class Run(Leased):
         UNPRICED_MODEL = "unpriced_model"
         PROVIDER_UNREPORTED = "provider_unreported"
 
+    class Verdict(models.TextChoices):
+        APPLIED = "applied"
+        KEPT = "kept"
+        DISCARDED = "discarded"
+
     ENDED = (Status.COMPLETED, Status.FAILED, Status.CANCELLED)
     WAITING = (Status.WAITING_FOR_USER, Status.WAITING_FOR_APPROVAL)
     UNFINISHED = (Status.QUEUED, Status.RUNNING, *WAITING)
@@ -105,6 +110,9 @@ class Run(Leased):
     branch = models.TextField(blank=True)
     pushed_to = models.TextField(blank=True)
     pull_request_url = models.TextField(blank=True)
+    verdict = models.CharField(
+        max_length=16, choices=Verdict, blank=True, db_default="", help_text="What a person did with its work."
+    )
     project: StructField[shapes.Project | None] = StructField(shapes.Project, null=True)
     """As it was when the conversation began to work in this folder."""
     checked: StructField[shapes.Check | None] = StructField(shapes.Check, null=True)
