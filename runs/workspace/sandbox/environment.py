@@ -58,10 +58,9 @@ _UNATTENDED = {
 }
 
 _SECRET = r"(token|passw(or)?d|passphrase|secret|auth(?!or)|authoriz|credential|\bkey\b|api.?key|extraheader)"
-# Before the host, in conda's /t/TOKEN/, or in the query.
-_URL_LOGIN = re.compile(
-    r"""(?<=://)[^/\s]+@|(?<=/)t/[\w-]{16,}/|(?<=[?&])\w*(token|key|secret)=[^&\s"']*""", re.IGNORECASE
-)
+# Before the host, or in the query.
+_URL_LOGIN = re.compile(r"""(?<=://)[^/\s]+@|(?<=[?&])\w*(token|key|secret)=[^&\s"']*""", re.IGNORECASE)
+_CONDA_TOKEN = re.compile(r"(https?://\S*?)/t/[\w-]{16,}(?=/)")
 _SECRET_OPTION = re.compile(rf"""(?<!\S)-[\w.-]*{_SECRET}[\w.-]*=("[^"]*"|'[^']*'|\S*)""", re.IGNORECASE)
 # A secret's name, as the line's key or inside its value. A section's header holds none, and nor does a switch.
 _SECRET_SETTING = re.compile(
@@ -102,10 +101,14 @@ def command_environment(*, confined: bool) -> dict[str, str]:
     return {name: without_login(name, value) for name, value in variables.items()}
 
 
+def _without_url_logins(text: str) -> str:
+    return _CONDA_TOKEN.sub(r"\1", _URL_LOGIN.sub("", text))
+
+
 def without_login(name: str, value: str) -> str:
     if name.lower().endswith("_proxy") and "://" not in value:  # A proxy may be written without a scheme.
         return value.rpartition("@")[2]
-    return _SECRET_OPTION.sub("", _URL_LOGIN.sub("", value))
+    return _SECRET_OPTION.sub("", _without_url_logins(value))
 
 
 def without_secrets(settings: str) -> str:
@@ -113,7 +116,7 @@ def without_secrets(settings: str) -> str:
 
     A private index keeps its address, so that an install fails there and does not take a public namesake.
     """
-    settings = _URL_LOGIN.sub("", settings)
+    settings = _without_url_logins(settings)
     return (_SECRET_ELEMENT if settings.lstrip().startswith("<") else _SECRET_SETTING).sub("", settings)
 
 

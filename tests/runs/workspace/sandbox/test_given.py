@@ -169,6 +169,7 @@ async def test_toolchain_variables_arrive_without_logins_and_unwritable_places(a
         ("[http]\n\textraHeader = X-Own: hush\n\tsslVerify = true", "sslVerify"),
         ('"//own.example/:_authToken" "hush"\nregistry "https://auth.example:443"', "auth.example:443"),
         ("<settings><servers><server><privateKey>hush</privateKey></server></servers><mirrors/>", "<mirrors/>"),
+        ("channels: [https://own.example/t/hush-0123456789ab/main]\nx: /t/a-plain-long-folder/", "/t/a-plain"),
         ("cache=/home/me/hush\nregistry=x", "registry=x"),
     ],
 )
