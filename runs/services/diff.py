@@ -71,7 +71,9 @@ class Gathered(Struct):
     room: int
 
 
-def diff_gather(*, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int = MAX_PAGE_BYTES) -> Gathered:
+def diff_gather(
+    *, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int = MAX_PAGE_BYTES, max_entries: int = MAX_ENTRIES
+) -> Gathered:
     """The part of a diff that needs the database. `diff_finish` does the rest."""
     work = Work.of(run_get(caller=caller, run_id=run_id), with_conversation=query.scope == "conversation")
     wanted = work.relative(query.path)
@@ -80,10 +82,10 @@ def diff_gather(*, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int
     missed = not_captured(work, [wanted])
 
     skip, offset = map(int, (query.cursor or "0-0").split("-"))
-    changed = list(work.stretches(names[skip : skip + min(MAX_ENTRIES, max_bytes // _SMALLEST_ENTRY_BYTES)]))
+    changed = list(work.stretches(names[skip : skip + min(max_entries, max_bytes // _SMALLEST_ENTRY_BYTES)]))
     files = [_described(*each) for each in changed]
     rest: tuple[Sequence[object], ...] = (files, commits[skip:], missed[skip:])
-    entries = [[each[index : index + 1] for each in rest] for index in range(min(MAX_ENTRIES, max(map(len, rest))))]
+    entries = [[each[index : index + 1] for each in rest] for index in range(min(max_entries, max(map(len, rest))))]
     taken, pairs, size = max(1, shapes.fitting(entries, max_bytes // 3)), list[patches.Pair](), 0
     for number, (name, stretches) in enumerate(changed[:taken], 1):
         pairs += (added := [patches.pair_of(name, stretch) for stretch in stretches])

@@ -1,16 +1,23 @@
+import json
 import secrets
 
 import pytest
 
 from runs.workspace.sandbox import enforcement
 from tests.runs.workspace.changes.helpers import DONE, SCANNING, bash
+from tests.support import upstream
 from tests.support.daemon import Daemon, eventually
 from tests.support.needs import need
 
 
 @pytest.fixture(scope="session")
 def scanning_daemon(model, tmp_path_factory):
-    with Daemon(tmp_path_factory.mktemp("scanning"), model, **SCANNING).serving() as shared:
+    """It also has a server, whose `count_and_die` adds to `served/count` in its workspace."""
+    root = tmp_path_factory.mktemp("scanning")
+    server = upstream.stdio("up", tools=["count_and_die"], counter=root / "workspace/served/count") | {
+        "tier": "caution"
+    }
+    with Daemon(root, model, **SCANNING, HARNESS_MCP_SERVERS=json.dumps([server])).serving() as shared:
         yield shared
 
 

@@ -142,6 +142,16 @@ def test_in_a_clone_of_its_own_every_change_is_the_runs(server, folder, run):
     assert certain(diff(server, run(bash("sh build"), workspace_type="worktree"))) == ["made"]
 
 
+@pytest.mark.parametrize("listens", [False], indirect=True)
+def test_another_servers_tool_surely_changed_only_the_files_that_its_arguments_name(server, run):
+    (served := server.workspace / "served").mkdir()
+    runs = [run(call("mcp_up_count_and_die", **arguments), workspace=served) for arguments in ({"file": "count"}, {})]
+    assert [file for each in runs for file in diff(server, each)["files"]] == [
+        {"path": "count", "status": "added"},
+        {"path": "count", "status": "modified", "uncertain": True},
+    ]
+
+
 @both
 def test_changes_survive_a_crash_in_the_middle_of_a_command(new_daemon, model, listens):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1, **{} if listens else SCANNING).start()

@@ -20,9 +20,7 @@ def test_folders_come_back_as_they_were(server, folder, run):
     before = tree(folder)
     run_id = run(
         call("write", path="empty/file", content=""),
-        bash(
-            "touch also-empty/file; mv old new; echo 2 >> new/deep/a; chmod u+w private; rm -r private; mkdir -p n/m"
-        ),
+        bash("touch also-empty/file; mv old new; echo 2 >> new/deep/a; chmod u+w private; rm -r private; mkdir -p n/m"),
     )
     assert not undo(server, run_id).get("incomplete")
     assert (tree(folder), sh(folder, "ls -ld private")[:10]) == (before, "dr-x------")
