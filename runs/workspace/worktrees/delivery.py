@@ -28,7 +28,9 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
         await clone_upgrade(clone)
         await commits.check_clean_up(clone)
         top = await Part.top_of(clone)
-        if not (as_checked and clone.state.commit):
+        if as_checked and clone.state.commit:
+            clone.state.passed = clone.state.commit
+        else:
             await commits.commit_rest(top, message)
         await _deliver_all(top, clone.state.commit)
     except HarnessError as error:

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self, Unpack
 
-from harness_site.writable import is_trusted
-
 from harness_site.auth.caller import Caller, Permissions
 from harness_site.config import MIB
 from harness_site.errors import Unavailable
 from harness_site.text import clean
+from harness_site.writable import is_trusted
 from runs.models import Run
 from runs.workspace import sandbox
 from runs.workspace.sandbox.environment import without_secrets
