@@ -70,6 +70,12 @@ async def test_the_rest_of_the_workspace_works_as_any_other(code, agent):
     assert ((code / "top").stat().st_mode & 0o777, (code / "site").stat().st_mode & 0o777) == (0o640, 0o750)
 
 
+async def test_without_a_listener_it_is_still_read_only_and_what_exists_can_be_written(code, agent, monkeypatch):
+    monkeypatch.setattr(config, "sandbox_listener", False)
+    await agent.bash("echo 2 >> notes && mkdir shop/new")
+    assert await agent.refused("touch tools/harness/.venv/new.pth")
+
+
 async def test_in_its_own_checkout_a_run_can_write_only_a_plain_subfolder_and_git(code, agent):
     checkout = repository(code / "tools/harness", {".gitignore": "workspace", "workspace/a": ""})
     agent.move(checkout)
