@@ -21,7 +21,13 @@ from harness_site.outbound import Route
 from runs.models import Workspace
 from runs.policy.hosts import Destination
 from runs.workspace.sandbox.environment import command_environment
-from runs.workspace.sandbox.network.package_tools import TOOLS, PackageTool, indexes_of, trusted_variables
+from runs.workspace.sandbox.network.package_tools import (
+    TOOLS,
+    PackageTool,
+    can_be_written,
+    indexes_of,
+    trusted_variables,
+)
 from runs.workspace.workspaces import workspace_default, workspace_extras
 
 KEEP_SECONDS = 3600
@@ -50,7 +56,7 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
     """The tools that `hint`, a command, names are asked first, which spares `pip install` the start of all others."""
     writable = await writable_folders(caller)
     given = command_environment(confined=False) | (await workspace_extras(caller)).variables
-    variables = trusted_variables(given, writable)
+    variables = await asyncio.to_thread(trusted_variables, given, writable)
     named = [tool for tool in TOOLS if tool.is_named_in(hint)]
 
     async def has(tool: PackageTool) -> bool:
@@ -91,7 +97,7 @@ async def writable_folders(caller: Caller) -> list[str]:
 
 def _state_of(file: str, writable: Sequence[str]) -> Hashable:
     with suppress(OSError):
-        return file, os.stat(file).st_mtime_ns, any(file.startswith(f"{folder}/") for folder in writable)
+        return file, os.stat(file).st_mtime_ns, can_be_written(file, writable)
     return None
 
 

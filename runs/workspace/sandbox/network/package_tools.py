@@ -13,7 +13,7 @@ from os.path import expanduser, realpath
 from pathlib import Path
 
 from harness_site.errors import Unavailable
-from runs.workspace.sandbox.machine import is_under
+from harness_site.writable import is_trusted, record_of
 from runs.workspace.sandbox.tool_settings import read_text, users_path
 
 ANSWER_SECONDS = 60
@@ -112,31 +112,28 @@ TOOLS = (
 )
 
 
+def can_be_written(path: str, writable: Sequence[str]) -> bool:
+    """By this run's sandbox, which has `writable`, or by any earlier run's."""
+    places = {str(each) for spelling in (Path(path), Path(realpath(path))) for each in (spelling, *spelling.parents)}
+    return any(place in writable or record_of(place).exists() for place in places)
+
+
 def trusted_variables(variables: Mapping[str, str], writable: Sequence[str]) -> dict[str, str]:
     """Without what leads to a folder that a sandbox can write, or to any project's own environment."""
-
-    def is_writable(path: str) -> bool:
-        return any(is_under(each, folder) for each in (path, realpath(path)) for folder in writable)
-
-    def is_a_projects(folder: str) -> bool:
-        return "node_modules" in Path(folder).parts or os.path.exists(f"{folder}/../pyvenv.cfg")
-
-    folders = [each for each in variables.get("PATH", "").split(os.pathsep) if os.path.isabs(each)]
+    folders = filter(is_trusted, variables.get("PATH", "").split(os.pathsep))
     kept = {
         name: value
         for name, value in variables.items()
-        if not any(is_writable(expanduser(path)) for path in re.findall(r"~?/[^\s:=\"']*", value))
+        if not any(can_be_written(expanduser(path), writable) for path in re.findall(r"~?/[^\s:=\"']*", value))
     }
-    path = os.pathsep.join(each for each in folders if not is_writable(each) and not is_a_projects(each))
-    return kept | _OFFLINE | {"PATH": path}
+    return kept | _OFFLINE | {"PATH": os.pathsep.join(each for each in folders if not can_be_written(each, writable))}
 
 
 def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequence[str]) -> list[str]:
     """URLs. There are none if the tool is missing, or if a sandbox could have changed it or its settings."""
     found = (shutil.which(name, path=variables["PATH"]) for name in tool.programs.split())
     program = [each] if (each := next(filter(None, found), None)) else _bundled_pip(tool)
-    read = [*map(realpath, program), *tool.files]
-    if not program or any(is_under(path, folder) for path in read for folder in writable):
+    if not program or any(can_be_written(path, writable) for path in (program[0], *tool.files)):
         return []
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "Cargo.toml").write_text(_MANIFEST)
@@ -178,5 +175,5 @@ def _output(argv: list[str], variables: Mapping[str, str]) -> str:
 def proxies_in_settings(writable: Sequence[str]) -> list[str]:
     """The proxies that the user's tools are set to use, with their logins."""
     files = {realpath(expanduser("~/.gitconfig")), *(file for tool in TOOLS for file in tool.files)}
-    safe = (file for file in sorted(files) if not any(is_under(file, folder) for folder in writable))
+    safe = (file for file in sorted(files) if not can_be_written(file, writable))
     return [url for file in safe for url in _PROXY_SETTING.findall(read_text(file))]

@@ -96,8 +96,10 @@ class Reach:
             await self._ask(destination)
 
     async def is_index(self, destination: Destination) -> bool:
-        if destination not in self._indexes and await is_index(self.call.caller, destination, hint=self._asker):
-            self._indexes.add(destination)
+        if destination not in self._indexes:
+            with self._clock().stopped():  # The first time, this starts the package tools.
+                if await is_index(self.call.caller, destination, hint=self._asker):
+                    self._indexes.add(destination)
         return destination in self._indexes
 
     async def _ask(self, destination: Destination) -> None:

@@ -60,15 +60,17 @@ def world(tmp_path_factory):
         proxy = stack.enter_context(stand_ins.upstream_proxy())
         stand_ins.add_python_index(web, "python.corp.test", "wheels.corp.test")
         stand_ins.add_npm_registry(web, "npm.web.test", "tarballs.web.test")
-        # Asking these takes seconds, and their answers have tests of their own.
-        (folder / "bin").mkdir()
-        for name in ("cargo", "uv", "conda", "go", "yarn", "pnpm"):
-            (folder / "bin" / name).symlink_to("/bin/true")
+        # Asking the package tools takes seconds, so only the shared daemon has any: pip and npm.
+        for place, names in {"bin": "cargo uv conda go yarn pnpm", "more": "pip npm"}.items():
+            (folder / place).mkdir()
+            for name in names.split():
+                (folder / place / name).symlink_to("/bin/true")
+        path = f"{folder}/bin:{os.environ['PATH']}"
         trust = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
         variables = dict.fromkeys(name for name in os.environ if name.upper().startswith(("PIP_", "COREPACK_", "NPM_")))
         variables |= dict.fromkeys(name for name in os.environ if name.upper().endswith("_PROXY"))
-        variables |= dict.fromkeys(trust, certificate) | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
-        yield SimpleNamespace(dns=dns, web=web, proxy=proxy, variables=variables)
+        variables |= dict.fromkeys(trust, certificate) | {"PATH": f"{folder}/more:{path}"}
+        yield SimpleNamespace(dns=dns, web=web, proxy=proxy, variables=variables, path_with_tools=path)
 
 
 def _with_indexes(daemon):
@@ -80,7 +82,8 @@ def _with_indexes(daemon):
 
 @pytest.fixture(scope="session")
 def daemon(world, model, tmp_path_factory):
-    with _with_indexes(Daemon(tmp_path_factory.mktemp("daemon"), model, **world.variables)).serving() as shared:
+    variables = world.variables | {"PATH": world.path_with_tools}
+    with _with_indexes(Daemon(tmp_path_factory.mktemp("daemon"), model, **variables)).serving() as shared:
         yield shared
 
 

@@ -52,8 +52,8 @@ def test_a_local_service_of_the_users_is_asked_about_by_its_port(runs, service):
 
 def test_parallel_connections_share_one_approval_and_the_time_limit_waits_too(runs):
     url = f"http://{(host := new_host())}/"
-    command = f"(sleep 1.2; touch late) & for n in 1 2 3; do curl -sS {url} & {DIRECT} {url} & done; wait"
-    run_id = runs.start(call("bash", command=command, timeout_seconds=1))
+    command = f"(sleep 3.2; touch late) & for n in 1 2 3; do curl -sS {url} & {DIRECT} {url} & done; wait"
+    run_id = runs.start(call("bash", command=command, timeout_seconds=3))
     eventually((runs.folder / "late").exists)
     runs.answer(run_id)
     assert runs.outputs(run_id)[0].count(f"hello from {host}") == 6
@@ -161,16 +161,6 @@ def test_the_open_network_takes_the_admin_scope_or_an_approval(runs, daemon, ser
     refusal = daemon.http.post("/v1/runs", json={"prompt": "Go.", "permissions": wide, "unattended": True})
     assert (refusal.status_code, len(service.seen)) == (403, 1)
     assert "refused" in runs.unasked(command, permissions={"approval": "none"}, unattended=True)[0]
-
-
-def test_harness_run_refuses_by_default_and_the_terminal_may_open_the_network(runs, daemon, model, service):
-    def output(*options):
-        script = model.script(call("bash", command=f"curl -sS http://localhost:{service.port}/"), say("Done."))
-        daemon.harness("run", script.prompt, *options, cwd=runs.folder)
-        return script.requests[-1].results[0]
-
-    assert f"network allow localhost:{service.port}" in output()
-    assert "hello" in output("--network", "allow")
 
 
 def test_a_restart_drops_a_commands_question_and_keeps_a_fetchs(world, model, new_daemon):

@@ -59,6 +59,14 @@ def test_a_test_suite_with_its_own_servers_notices_nothing(runs):
     assert runs.audited(run_id) == []
 
 
+def test_a_network_namespace_that_a_command_makes_is_its_own(runs, model, admin):
+    script = model.script(
+        call("bash", command=f"unshare -rn sh -c 'ip link set lo up; \"$@\"' sh {python(OWN_SERVERS)}"), say("Done.")
+    )
+    request = {"prompt": script.prompt, "workspace": str(runs.folder), "permissions": {"sandbox": "local"}}
+    assert runs.outputs(admin.post("/v1/runs", json=request).json()["run_id"]) == ["all work"]
+
+
 @pytest.mark.parametrize("network", ["ask", "allow"])
 def test_a_runs_server_is_reached_by_its_later_calls_its_fetch_and_its_subagents(runs, model, network):
     command = "curl -sS localhost:$(cat port); curl -sS --noproxy '' 127.0.0.1:$(cat port)"

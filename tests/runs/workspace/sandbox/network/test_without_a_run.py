@@ -13,8 +13,12 @@ from tests.support.hosts import STATELESS, connect_to, stdio_host
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_host_of_mcp_stdio_is_told_that_its_command_or_fetch_waits(daemon, approver):
-    variables = daemon.env | {"HARNESS_WORKSPACE": str(daemon.folder()), "HARNESS_MAX_WAIT_SECONDS": "0.3"}
+async def test_a_host_of_mcp_stdio_is_told_that_its_command_or_fetch_waits(world, daemon, approver):
+    variables = daemon.env | {
+        "PATH": world.variables["PATH"],
+        "HARNESS_WORKSPACE": str(daemon.folder()),
+        "HARNESS_MAX_WAIT_SECONDS": "0.3",
+    }
     options = {"era": STATELESS, "capabilities": {"elicitation": {"form": {}}}}
     async with stdio_host([daemon.script("harnessd"), "--mcp"], variables, **options) as host:
         wh, name = Gateway(host, approver), new_host()
