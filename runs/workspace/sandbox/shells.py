@@ -19,8 +19,7 @@ from runs.workspace.sandbox.hooks.guard import GitGuard
 from runs.workspace.sandbox.limits import Limits
 from runs.workspace.sandbox.process import Peer
 from runs.workspace.sandbox.programs import Setup, is_confined, start
-from runs.workspace.sandbox.shell import Shell as Shell
-from runs.workspace.sandbox.shell import Stream
+from runs.workspace.sandbox.shell import Shell, Stream
 from runs.workspace.sandbox.temporary import Temporary
 
 MAX_RUNNING = 16
