@@ -23,7 +23,7 @@ from harness_site.text import clean
 
 MARK = b"Harness backup 1"
 SQLITE, POSTGRES = "db.sqlite3", "postgres.dump"
-SECRETS = ("token", "secret_key", "vault_key", "webhook_key", ".env")
+HOME_FILES = ("token", "secret_key", "vault_key", "webhook_key", ".env", "AGENTS.md")
 RECORDS = "records"
 """The folder in the home with the contents of the files that runs changed."""
 RECIPES = config.webharness_home / "recipes"
@@ -55,7 +55,7 @@ def backup_write(target: Path) -> list[Path]:
             else:
                 snapshots.postgres_dump(scratch / POSTGRES)
                 archive.write(scratch / POSTGRES, POSTGRES)
-            for file in (config.home / name for name in SECRETS):
+            for file in (config.home / name for name in HOME_FILES):
                 if file.is_file():
                     archive.write(file, file.name)
             for file in RECIPES.glob("*.[jJ][sS][oO][nN]"):
@@ -127,7 +127,7 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
     database = Path(connection.settings_dict["NAME"])
     with _scratch(config.home) as unpacked:
         _unpack(source, unpacked)
-        places = {name: config.home / name for name in (*SECRETS, "apps", RECORDS)}
+        places = {name: config.home / name for name in (*HOME_FILES, "apps", RECORDS)}
         places |= {f"recipes/{file.name}": RECIPES / file.name for file in unpacked.glob("recipes/*")}
         if IS_SQLITE:
             snapshots.sqlite_check_unused(database)
