@@ -145,7 +145,8 @@ def test_in_a_clone_of_its_own_every_change_is_the_runs(server, folder, run):
 @pytest.mark.parametrize("listens", [False], indirect=True)
 def test_another_servers_tool_surely_changed_only_the_files_that_its_arguments_name(server, run):
     (served := server.workspace / "served").mkdir()
-    runs = [run(call("mcp_up_count_and_die", **arguments), workspace=served) for arguments in ({"file": "count"}, {})]
+    tool = "mcp_up_count_and_die"
+    runs = [run(call(tool, **given), workspace=served, allowed_tools=[tool]) for given in ({"file": "count"}, {})]
     assert [file for each in runs for file in diff(server, each)["files"]] == [
         {"path": "count", "status": "added"},
         {"path": "count", "status": "modified", "uncertain": True},
