@@ -79,19 +79,17 @@ def _verified(package, name, mutation):
     """The task, if the tests fail before the true fix and pass after it, and the workspace does not hold that fix."""
     original, must_pass = files_of(package), _baseline(package)
     code = {path: data for path, data in mutation.changed.items() if not package.is_test(path)}
-    results = judge.run_tests(package, original | code)
-    failing = must_pass - judge.passed(results)
-    failures = [results[each] for each in sorted(failing) if each in results]
-    examples = _examples(failures, mutation.examples)
+    failing, failures = _failing(package, code)
+    hidden, examples = set(), []
     if mutation.old_name:  # The package must work under the old name.
-        hidden = set()
         is_fair = failing and len(judge.passed(judge.run_tests(package, original | mutation.changed))) >= len(must_pass)
-    else:
+    elif is_fair := 0 < len(failing) <= len(must_pass) * 0.75:
         hidden = {each["file"] for each in failures}
-        is_fair = examples and len(failing) <= len(must_pass) * 0.75
-        if is_fair and len(code) > 1:  # The tests must need each file's part of the fix.
-            parts = (judge.run_tests(package, original | {path: data}) for path, data in code.items())
-            is_fair = all(must_pass - judge.passed(each) for each in parts)
+        # Each file's part of the fix must have failing tests of its own, and an example.
+        parts = [_failing(package, {path: data})[1] for path, data in code.items()] if len(code) > 1 else [failures]
+        chosen = [_examples(each, mutation.examples // len(parts)) for each in parts]
+        examples = list({each["source"]: each for part in chosen for each in part}.values())
+        is_fair = all(chosen)
     if not is_fair:
         return None
     prompt = _prompt(package, mutation.request, examples)
@@ -99,6 +97,13 @@ def _verified(package, name, mutation):
     if any(removed in data for removed in mutation.removed for data in (*task.files.values(), prompt.encode())):
         return None
     return task if judge.is_solved(task, task.files | task.fix) else None
+
+
+def _failing(package, code):
+    """The ids of the tests that this code breaks, and the results of those of them that got to run."""
+    results = judge.run_tests(package, files_of(package) | code)
+    failing = _baseline(package) - judge.passed(results)
+    return failing, [results[each] for each in sorted(failing) if each in results]
 
 
 def _examples(failures, count):
