@@ -31,6 +31,8 @@ def parse():
     modes.add_argument("--build", action="store_true", help="Only build, verify and list the tasks.")
     modes.add_argument("--prove", action="store_true", help="Test the scoring with scripted models. Needs no key.")
     options = parser.parse_args()
+    if options.prove and options.check:
+        parser.error("--prove takes no --check: its scripted models cannot answer one that fails.")
     options.agents = list(dict.fromkeys(options.agents or ("harness", "mini")))
     return options
 
