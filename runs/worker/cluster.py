@@ -11,9 +11,7 @@ from functools import partial
 from typing import Any
 
 import psycopg
-from django.db import OperationalError
 from procrastinate import App, PsycopgConnector
-from procrastinate.contrib.django import app as in_transaction
 from procrastinate.contrib.django.utils import connector_params
 from procrastinate.exceptions import ConnectorException
 
@@ -21,7 +19,8 @@ from harness_site.config import config
 from harness_site.db import db, now, query, transaction
 from runs.models import Leased
 from runs.worker import leases
-from runs.worker.supervisor import Crew, duties_keep_up, setback_log
+from runs.worker.crew import Crew, setback_log
+from runs.worker.tickets import defer, queue_of, tickets_issue
 
 logger = logging.getLogger(__name__)
 
@@ -32,23 +31,6 @@ TICKETS_AT_ONCE = 200
 STALLED_SECONDS = max(config.lease_seconds, 5)
 
 
-def _queue(kind: type[Leased]) -> str:
-    return kind._meta.label_lower
-
-
-def tickets_issue(kind: type[Leased], count: int) -> None:
-    """ORM code. They are committed with the caller's transaction."""
-    if count > 0:
-        _defer(_queue(kind), _queue(kind), count)
-
-
-def _defer(task: str, queue: str, count: int = 1) -> None:
-    try:
-        in_transaction.configure_task(task, queue=queue).batch_defer(*[{}] * count)
-    except ConnectorException as error:
-        raise OperationalError(str(error)) from error
-
-
 @transaction()
 def _tidy(kinds: Sequence[type[Leased]]) -> None:
     """Drop dead processes and their jobs, and hand out again the duties and whatever is due."""
@@ -57,10 +39,10 @@ def _tidy(kinds: Sequence[type[Leased]]) -> None:
     open_jobs = "SELECT task_name, COUNT(*) FROM procrastinate_jobs WHERE status = 'todo' OR task_name = %s GROUP BY 1"
     issued = dict(query(open_jobs, DUTIES))
     if DUTIES not in issued:
-        _defer(DUTIES, CLOCK)
+        defer(DUTIES, CLOCK)
     for kind in kinds:
         due = kind._default_manager.filter(due_at__lte=now())[:TICKETS_AT_ONCE].count()
-        tickets_issue(kind, due - issued.get(_queue(kind), 0))
+        tickets_issue(kind, due - issued.get(queue_of(kind), 0))
 
 
 async def _redeem(crew: Crew) -> None:
@@ -75,7 +57,7 @@ async def _autocommit(connection: psycopg.AsyncConnection) -> None:
     await connection.set_autocommit(True)
 
 
-async def work(crews: Sequence[Crew]) -> None:
+async def work(crews: Sequence[Crew], duties: Callable[[], Awaitable[None]]) -> None:
     """Take a share of the work, for ever."""
     # Procrastinate leaves it to asyncio to log that it could not finish a job. `_tidy` sees to such a job.
     logging.getLogger("asyncio").addFilter(lambda line: not line.exc_info or line.exc_info[0] is not ConnectorException)
@@ -85,15 +67,15 @@ async def work(crews: Sequence[Crew]) -> None:
         )
         tickets, clock = App(connector=connector), App(connector=connector)
         for crew in crews:
-            _register(tickets, _queue(crew.kind), _queue(crew.kind), partial(_redeem, crew))
-        _register(clock, DUTIES, CLOCK, duties_keep_up)
+            _register(tickets, queue_of(crew.kind), queue_of(crew.kind), partial(_redeem, crew))
+        _register(clock, DUTIES, CLOCK, duties)
         tick = _register(clock, "tick", CLOCK, partial(db, _tidy, [crew.kind for crew in crews]), queueing_lock="tick")
         clock.periodic(cron="* * * * * *")(tick)
         workers = []
         try:
             await connector.open_async()
             workers.append(asyncio.create_task(_serve(clock, CLOCK, concurrency=2)))
-            workers += [asyncio.create_task(_serve(tickets, _queue(crew.kind), concurrency=1)) for crew in crews]
+            workers += [asyncio.create_task(_serve(tickets, queue_of(crew.kind), concurrency=1)) for crew in crews]
             await asyncio.wait(workers, return_when=asyncio.FIRST_COMPLETED)
         except (ConnectorException, psycopg.Error) as error:
             logger.warning("Cannot reach the queue: %s", error)

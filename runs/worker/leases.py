@@ -53,7 +53,7 @@ def announce(kind: type[Leased], count: int = 1) -> None:
     """Say that so much has become due, in the transaction that makes it so."""
     bus.publish(topic(kind))
     if config.is_scaled_out:
-        from runs.worker.cluster import tickets_issue
+        from runs.worker.tickets import tickets_issue
 
         tickets_issue(kind, count)
 

@@ -7,10 +7,8 @@ import logging
 import os
 import signal
 import sys
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from typing import Any
 
 from django.apps import apps
@@ -18,29 +16,22 @@ from django.conf import settings
 from django.utils.module_loading import import_string
 
 from conversations.providers import warm_up
-from harness_site import logs
 from harness_site.config import config
 from harness_site.db import OUTAGE, bus, db, main_loop
 from runs.models import Leased
 from runs.worker import leases
+from runs.worker.crew import TICK_SECONDS, Crew, Executor, setback_log
 from runs.worker.leases import Lease, LeaseLost
 
 logger = logging.getLogger(__name__)
 
-Executor = Callable[[Any, Lease], Awaitable[None]]
-
-TICK_SECONDS = 1
 STOP_SECONDS = 6
 RELEASE_SECONDS = 3
 
 exits = AsyncExitStack()
 """Closed when the process stops supervising. For what belongs to the process, such as an upstream server."""
 _tasks: set[asyncio.Task[None]] = set()
-_crews: dict[type[Leased], "Crew"] = {}
-
-
-def setback_log(what: str, error: BaseException) -> None:
-    logger.error("%s failed, and will be tried again: %s", what, error, exc_info=not isinstance(error, OUTAGE))
+_crews: dict[type[Leased], Crew] = {}
 
 
 def failure_log(task: asyncio.Task[Any]) -> None:
@@ -58,70 +49,6 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
     task.add_done_callback(_tasks.discard)
     task.add_done_callback(failure_log)
     return task
-
-
-class Crew:
-    """This process's share of one kind of work."""
-
-    def __init__(self, kind: type[Leased]) -> None:
-        self.kind = kind
-        self.held: dict[str, Lease] = {}
-        self._slot_freed = asyncio.Event()
-
-    async def keep(self) -> None:
-        """Renew the leases, for ever."""
-        while True:
-            await asyncio.sleep(config.lease_seconds / 4)
-            if (held := dict(self.held)) or leases.reserve_new_work:
-                asked_at = time.monotonic()
-                try:
-                    kept = await db(leases.renew, self.kind, list(held))
-                except Exception as error:
-                    setback_log("Keeping leases", error)
-                    continue
-                for work_id, lease in held.items():
-                    if work_id in kept:
-                        lease.renewed_at = asked_at
-                    else:
-                        lease.abandon()
-
-    async def seek(self) -> None:
-        """Take whatever is due, for ever."""
-        with bus.listen(leases.topic(self.kind)) as listener:
-            while True:
-                free = await self.room()
-                try:
-                    if await self.take(partial(leases.claim, limit=free)) == free:
-                        continue
-                except Exception as error:
-                    setback_log("Taking work", error)
-                await listener.wait(min(TICK_SECONDS, config.lease_seconds / 4))
-
-    async def room(self) -> int:
-        """The number of free slots, once there is one."""
-        while (free := self.kind.slots() - sum(not lease.waits for lease in self.held.values())) <= 0:
-            self._slot_freed.clear()
-            await self._slot_freed.wait()
-        return free
-
-    async def take(self, claim: Callable[..., list[Leased]]) -> int:
-        claimed = await db(claim, self.kind, held=set(self.held))
-        for work in claimed:
-            self.start(work, import_string(self.kind.EXECUTOR))
-        return len(claimed)
-
-    def start(self, work: Leased, executor: Executor) -> Lease:
-        self.held[work.id] = lease = Lease(work, self._slot_freed.set)
-        lease.task = spawn(self._execute(executor, work, lease), work.id)
-        return lease
-
-    async def _execute(self, executor: Executor, work: Leased, lease: Lease) -> None:
-        logs.work_id.set(work.id)
-        try:
-            await executor(work, lease)
-        finally:
-            del self.held[work.id]
-            self._slot_freed.set()
 
 
 def take_on(work: Leased, executor: Executor) -> Lease:
@@ -151,7 +78,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
     Scaled out, the processes that adopt share all that, except those that are `web_only`.
     """
     leases.reserve_new_work = not adopt
-    _crews.update({model: Crew(model) for model in apps.get_models() if issubclass(model, Leased)})
+    _crews.update({model: Crew(model, spawn) for model in apps.get_models() if issubclass(model, Leased)})
     with main_loop():
         spawn(bus.watch(after=await db(bus.latest)))
         for crew in _crews.values():
@@ -164,7 +91,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
         elif not web_only:
             from runs.worker import cluster
 
-            spawn(cluster.work(list(_crews.values())))
+            spawn(cluster.work(list(_crews.values()), duties_keep_up))
         try:
             yield
         finally:
