@@ -1,12 +1,16 @@
 from contextlib import suppress
+from importlib import import_module
 
 import pytest
+from django.db import connection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_site.auth.caller import HOME_CALLER, owner
+from harness_site.auth.caller import HOME_CALLER, Permissions, owner
 from harness_site.errors import Forbidden, Invalid
+from runs.models import Schedule
 from runs.policy.hosts import Destination, entry_parse, host_allow, webhook_host_check
+from runs.shapes import RunRequest
 from runs.workspace.sandbox.keeper.network_names import Names
 
 QUICK = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -79,3 +83,15 @@ def test_a_run_sends_a_webhook_only_to_a_host_that_is_allowed_for_its_workspace(
         webhook_host_check(run, "https://hooks.example/a")
     webhook_host_check(HOME_CALLER, "https://hooks.example/a")
     webhook_host_check(run.replace(workspace="/code/sh/web"), "https://hooks.example/a")
+
+
+def test_a_schedule_of_1_0_0_gets_the_new_default_and_keeps_its_other_permissions(db):
+    stored = Permissions(approval="all", network="allow")
+    request = RunRequest(prompt='Say ,"network":"allow"}', permissions=stored)
+    schedule = Schedule.objects.create(id="s", caller=HOME_CALLER.replace(permissions=stored), request=request)
+    with connection.cursor() as cursor:
+        for statement in import_module("runs.migrations.0006_network_default").Migration.operations[0].sql:
+            cursor.execute(statement)
+    schedule.refresh_from_db()
+    assert schedule.request.permissions == schedule.caller.permissions == Permissions(approval="all", network="ask")
+    assert schedule.request.prompt == request.prompt
