@@ -78,6 +78,8 @@ def evaluate(root, chosen, options):
         with scoring.agents_started(root, options) as attempt:
             scoring.score(attempt, list(tasks()), options.agents, logs)
     except HarnessError as error:
+        if error.code == "model_not_configured":  # Its own advice names the temporary home.
+            return "Set a model's variables in the environment (see docs/models.md), or pass --prove, which needs none."
         return str(error)
     return None
 
