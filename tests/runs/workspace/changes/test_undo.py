@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from runs.admin.patches import diff_files
 from tests.runs.workspace.changes.helpers import REPOSITORY, bash, both, diff, names, undo
 from tests.support.model_server import call
 from tests.support.trees import sh, tree
@@ -97,5 +98,6 @@ def test_a_patch_of_text_in_any_encoding_applies(server, folder, run, tmp_path):
     run_id = run(bash(r"printf 'th\351\n' | tee -a latin late-nul > new; printf 'b\r\n' >> dos; echo é > z"))
     patch = diff(server, run_id)["diff"]
     assert "# +th\\xe9\n" in patch
+    assert [file.added for file in diff_files(patch)] == [1] * 5  # As the admin shows it.
     sh(copy, "git apply", stdin=patch)
     assert tree(copy) == tree(folder)
