@@ -1,4 +1,3 @@
-from contextlib import suppress
 from importlib import import_module
 
 import pytest

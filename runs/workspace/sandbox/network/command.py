@@ -1,6 +1,5 @@
 """The daemon's end of one command's network under `permissions.network: "ask"`."""
 
-import asyncio
 import errno
 import socket
 from contextlib import suppress

@@ -1,11 +1,10 @@
 import json
-import shlex
 import subprocess
 
 import pytest
 
 from tests.runs.workspace.sandbox.conftest import repository
-from tests.runs.workspace.sandbox.network.conftest import DIRECT, Runs, new_host, python
+from tests.runs.workspace.sandbox.network.conftest import DIRECT, Runs, new_host
 from tests.runs.workspace.sandbox.network.stand_ins import PRIVATE
 from tests.support.daemon import eventually
 from tests.support.model_server import call, calls, say

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.runs.workspace.sandbox.network.conftest import DIRECT, PYTHON, new_host, python
+from tests.runs.workspace.sandbox.network.conftest import new_host, python
 from tests.runs.workspace.sandbox.network.stand_ins import DNS, FAR, PUBLIC
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say

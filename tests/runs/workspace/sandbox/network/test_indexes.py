@@ -1,12 +1,10 @@
 import os
-import shutil
 
 import pytest
 
 from runs.workspace.sandbox.network.package_tools import TOOLS, indexes_of, trusted_variables
 from tests.runs.workspace.sandbox.conftest import write
 from tests.runs.workspace.sandbox.network.conftest import PYTHON, new_host
-from tests.support.daemon import BIN
 from tests.support.needs import need_program
 
 PIP = "pip download --no-deps --no-cache-dir demo"

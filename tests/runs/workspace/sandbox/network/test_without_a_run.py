@@ -1,12 +1,10 @@
 """Commands that a host or a plan calls itself."""
 
-import asyncio
 import re
 
 import pytest
 
 from tests.runs.workspace.sandbox.network.conftest import new_host
-from tests.support.daemon import eventually
 from tests.support.gateway import Gateway, step
 from tests.support.hosts import STATELESS, connect_to, stdio_host
 
