@@ -20,9 +20,11 @@ from django.template.response import TemplateResponse
 from harness_site.config import config
 from harness_site.db import bus, db
 from harness_site.errors import Forbidden
-from harness_site.serving.consumers import PING, LeanConsumer
+from harness_site.serving.consumers import LeanConsumer
 
 CHANGED = b"data: changed\n\n"
+# A script cannot see a comment, and must be able to tell a quiet stream from a dead one.
+ALIVE = b"data: alive\n\n"
 SALT = "harness.live"
 
 
@@ -39,6 +41,7 @@ def live_page(
     live = {
         "layout": "harness/content.html" if is_scripted(request) else "harness/page.html",
         "live_url": f"/admin/live?{urlencode({'ticket': ticket})}" if topics else "",
+        "quiet_seconds": config.sse_keepalive_seconds + pause_seconds,
     }
     return TemplateResponse(request, template, context | live)
 
@@ -63,8 +66,8 @@ class LiveConsumer(LeanConsumer):
             raise Forbidden("Sign in to the admin again.")
         with self.counted_as_stream(), bus.listen(*topics) as listener:
             # Something may have changed between the page and this request.
-            await self.start_events(first=b"retry: 1000\n" + CHANGED)
+            await self.start_events(first=CHANGED)
             while True:
                 await asyncio.sleep(pause_seconds)
                 woken = await listener.wait(config.sse_keepalive_seconds)
-                await self.send_body(CHANGED if woken else PING, more_body=True)
+                await self.send_body(CHANGED if woken else ALIVE, more_body=True)

@@ -13,7 +13,7 @@ from django.utils.safestring import SafeString, mark_safe
 from harness_site.text import json_text
 
 TONES = {
-    "good": ("completed", "approved", "granted", "delivered", "live", "added", "safe", "on"),
+    "good": ("completed", "approved", "granted", "delivered", "live", "added", "applied", "safe", "on"),
     "busy": ("running", "caution"),
     "wait": ("waiting_for_user", "waiting_for_approval", "pending", "consent_pending", "sensitive", "needs_sign_in"),
     "bad": ("failed", "denied", "refused", "dangerous", "deleted", "down"),
@@ -46,8 +46,15 @@ def path(value: str) -> SafeString:
     return mark_safe(escape(value).replace("/", "/<wbr>"))
 
 
+def web_link(address: str) -> str:
+    """Another program gave the address, so any but a web page's stays text."""
+    if not address.startswith(("https://", "http://")):
+        return address
+    return format_html('<a class="link" href="{0}" rel="noopener noreferrer">{0}</a>', address)
+
+
 def moment(value: datetime | None) -> str:
-    """`admin.js` shows it relative to now, with the reader's own time on hover."""
+    """`admin.js` shows it relative to now, and one that is still to come also in the reader's own time."""
     if not value:
         return "-"
     return format_html('<time datetime="{}">{}</time>', value.isoformat(), value.strftime("%Y-%m-%d %H:%M UTC"))

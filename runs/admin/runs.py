@@ -5,40 +5,40 @@ from typing import Any
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
-from django.template.defaultfilters import pluralize
 
 from conversations.models import Conversation, Message, Price
 from conversations.providers import model_resolve, models_configured
 from conversations.search import Hit, message_search
 from harness_site.auth.caller import DEFAULT_TENANT
-from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError, Invalid
-from harness_site.schemas import parser_for
 from harness_site.text import shorten
 from harness_site.ui import markup
-from harness_site.ui.base import RecordAdmin, subpage, verb
+from harness_site.ui.base import subpage, verb
 from harness_site.ui.callers import caller_of
-from harness_site.ui.columns import moment_column, pill_column
+from harness_site.ui.columns import moment_column
 from harness_site.ui.fields import posted
 from harness_site.ui.markup import url_of
 from runs.admin.consent import SHOWN_CARDS, approval_cards
-from runs.admin.patches import diff_files
+from runs.admin.labels import run_pills
+from runs.admin.review import ReviewAdmin, review_context
 from runs.admin.spend import spend_chart
 from runs.admin.start import FIELDSETS, RunForm
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
 from runs.models import DailySpend, Question, Run, Workspace
-from runs.notify.events import events_topic, status_topic
+from runs.notify.events import ENDED_RUNS_TOPIC, events_topic, status_topic
+from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
-from runs.services.diff import DiffQuery, diff_finish_masked, diff_gather
-from runs.services.questions import question_answer, question_pending
-from runs.services.runs import run_cancel, run_continue, run_start, run_steer
-from runs.services.undo import run_undo
+from runs.services.questions import question_answer
+from runs.services.reports import attempts_of
+from runs.services.review import runs_to_review
+from runs.services.runs import run_cancel, run_start, run_steer
 from runs.workspace.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
 MAX_SEARCH_CHARACTERS = 200
 SEARCHED_MESSAGES = 200
-DIFF_PAGE_BYTES = 200_000
+HOME_LIVE_RUNS = 12
+HOME_ENDED_RUNS = 6
 
 
 def brief_runs() -> Any:
@@ -61,30 +61,46 @@ class ModelFilter(admin.SimpleListFilter):
         return runs.filter(model=self.value()) if self.value() else runs
 
 
+class StageFilter(admin.SimpleListFilter):
+    title = parameter_name = "stage"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
+        return [("live", "Live"), ("review", "Ready for review")]
+
+    def queryset(self, request: HttpRequest, runs: Any) -> Any:
+        if self.value() == "review":
+            return runs_to_review(runs)
+        return runs.filter(status__in=Run.UNFINISHED) if self.value() == "live" else runs
+
+
 @admin.register(Run)
-class RunAdmin(RecordAdmin):
+class RunAdmin(ReviewAdmin):
     form = RunForm
     fieldsets = FIELDSETS
     error_fields = {
         **dict.fromkeys(("invalid_workspace", "unknown_workspace"), "folder"),
         "model_not_configured": "model_name",
         "unpriced_model": "cost_limit",
+        "check_required": "check",
     }
     add_form_template = "runs/start.html"
     list_display = ("task", "state", "model", "steps", "cost", "started")
-    state = pill_column("status")
     started = moment_column("created_at", "started")
     list_defer = LARGE_FIELDS
-    list_filter = ("status", ModelFilter)
+    list_filter = (StageFilter, "status", ModelFilter)
     search_fields = ("id",)
     search_help_text = "Words that were said, or an id"
-    home_topics = (events_topic("*"),)
+    home_topics = (events_topic("*"), ENDED_RUNS_TOPIC)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("runs.add_run")
 
     def task(self, run: Run) -> str:
         return markup.two_lines(shorten(run.prompt, 140), f"{run.id}{' · subagent' if run.parent_id else ''}")
+
+    @admin.display(description="status")
+    def state(self, run: Run) -> str:
+        return run_pills(run)
 
     def cost(self, run: Run) -> str:
         return markup.usd(run.cost_usd)
@@ -98,14 +114,19 @@ class RunAdmin(RecordAdmin):
     def home(self, request: HttpRequest) -> dict[str, Any]:
         waiting = Question.objects.filter(run__status=Run.Status.WAITING_FOR_USER, answers__isnull=True)
         questions = list(waiting.select_related("run").order_by("run_id")[: SHOWN_CARDS + 1])
-        active = list(brief_runs().filter(status__in=Run.UNFINISHED)[:12])
-        recent = list(brief_runs().exclude(status__in=Run.UNFINISHED)[:6])
+        active = list(brief_runs().filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
+        ready = list(runs_to_review(brief_runs())[: HOME_ENDED_RUNS + 1])
+        others = brief_runs().exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
+        recent = list(others[:HOME_ENDED_RUNS])
         return {
             "questions": questions[:SHOWN_CARDS],
             "more_questions": questions[SHOWN_CARDS:],
-            "active_runs": active,
+            "active_runs": active[:HOME_LIVE_RUNS],
+            "more_active": active[HOME_LIVE_RUNS:],
+            "ready_runs": ready[:HOME_ENDED_RUNS],
+            "more_ready": ready[HOME_ENDED_RUNS:],
             "recent_runs": recent,
-            "first_steps": None if active or recent else _defaults(),
+            "first_steps": None if active or ready or recent else _defaults(),
             "spend": spend_chart(),
         }
 
@@ -128,37 +149,30 @@ class RunAdmin(RecordAdmin):
 
     def show(self, request: HttpRequest, run: Run) -> HttpResponse:
         transcript = transcript_page(request, Message.objects.filter(run_id=run.id))
-        is_live = not run.has_ended and not transcript.later
-        if is_live:
+        context = review_context(run)
+        if is_live := not run.has_ended and not transcript.later:
             transcript_add_streamed(transcript, run)
-        siblings = brief_runs().filter(conversation_id=run.conversation_id)
+            context["questions"] = run.questions.filter(answers__isnull=True)
+            context["approvals"] = approval_cards(request, approvals_pending(run.id)[:SHOWN_CARDS])
+        attempts = _attempts(run)
+        topics = [events_topic(run.id), *map(status_topic, [run.id, *run.attempts]), *map(events_topic, run.attempts)]
         return self.page(
             request,
             run,
             "runs/run.html",
-            [events_topic(run.id), status_topic(run.id)] if is_live else [],
-            run=run,
+            topics if is_live else [],
+            tab="run",
             transcript=transcript,
             is_live=is_live,
+            is_folded=(run.has_ended or run.request.attempts > 1) and not request.GET,
             elapsed_ms=((run.ended_at or run.updated_at) - (run.started_at or run.updated_at)).total_seconds() * 1000,
-            questions=run.questions.filter(answers__isnull=True),
-            approvals=approval_cards(request, approvals_pending(run.id)[:SHOWN_CARDS]),
             steers=run.steer_set.exclude(text="").order_by("id"),
-            subagents=brief_runs().filter(parent=run)[:30],
-            previous=siblings.filter(id__lt=run.id).first(),
-            following=siblings.filter(id__gt=run.id).last(),
+            notices=notices_of(run.id),
+            attempts=attempts,
+            subagents=[] if attempts else brief_runs().filter(parent=run)[:30],
+            previous=run.progress.follows and brief_runs().filter(id=run.progress.follows).first(),
+            **context,
         )
-
-    @subpage
-    def changes(self, request: HttpRequest, run: Run) -> HttpResponse:
-        query = parser_for(DiffQuery)({"cursor": request.GET.get("cursor", "")})
-        caller = caller_of(request, run.tenant)
-        gathered = diff_gather(caller=caller, run_id=run.id, query=query, max_bytes=DIFF_PAGE_BYTES)
-        diff = on_loop(diff_finish_masked(gathered))
-        listed = {file.path: file for file in diff.files}
-        files = [(file, listed.get(file.path)) for file in diff_files(diff.diff)]
-        can_undo = run.has_ended and not all(file.undone for file in diff.files)
-        return self.page(request, run, "runs/changes.html", run=run, diff=diff, files=files, can_undo=can_undo)
 
     @subpage
     def message(self, request: HttpRequest, run: Run) -> HttpResponse:
@@ -174,33 +188,27 @@ class RunAdmin(RecordAdmin):
 
     @verb("change", "Answered.")
     def answer(self, request: HttpRequest, run: Run) -> None:
-        question = question_pending(run)
-        if question.call_id != request.POST.get("call_id"):
-            raise Conflict("That question has been answered, and the run now asks another. Load the page again.")
+        question = run.questions.filter(answers__isnull=True).first()
+        if not question or question.call_id != request.POST.get("call_id"):
+            now = "now asks another question" if question else "no longer waits for one"
+            raise Conflict(f"Your answer came too late, and was not delivered: the run {now}.")
         answers: dict[str, str | list[str]] = {}
         for number, asked in enumerate(question.questions):
             labels = {str(index): option.label for index, option in enumerate(asked.options)}
             chosen = [labels[index] for index in request.POST.getlist(f"choice-{number}") if index in labels]
-            answers[asked.question] = list(filter(None, [*chosen, posted(request, f"text-{number}")]))
+            own = list(filter(None, [posted(request, f"text-{number}")]))
+            answers[asked.question] = chosen + own if asked.multi_select else own or chosen
         if not all(answers.values()):
             raise Invalid("Choose or write an answer to each question.")
         question_answer(caller=caller_of(request, run.tenant), run_id=run.id, answers=answers)
 
-    @verb("change", "Undid its changes.")
-    def undo(self, request: HttpRequest, run: Run) -> str:
-        undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id))
-        count = len(undone.restored)
-        restored = f"Put back {count} file{pluralize(count)}. " if count else ""
-        self.message_user(request, restored + undone.next, "success" if count else "warning")
-        if undone.skipped:
-            reasons = shorten("; ".join(f"{each.path} ({each.reason})" for each in undone.skipped), 2000)
-            self.message_user(request, f"Left {len(undone.skipped)} untouched: {reasons}", "warning")
-        return url_of(run, "changes")
 
-    @verb("add", "Continued.")
-    def follow_up(self, request: HttpRequest, run: Run) -> str:
-        caller = caller_of(request, run.tenant)
-        return url_of(run_continue(caller=caller, run_id=run.id, prompt=posted(request, "text")))
+def _attempts(run: Run) -> list[tuple[Run, float | None]]:
+    """Each with its whole cost."""
+    if not run.attempts:
+        return []
+    runs = Run.objects.in_bulk(run.attempts)
+    return [(runs[each.run_id], each.cost_usd) for each in attempts_of(run) if each.run_id in runs]
 
 
 def _defaults() -> dict[str, str]:

@@ -12,13 +12,14 @@ from runs.models import Run
 from runs.shapes import Effort, RunRequest
 
 FIELDSETS: Any = (
-    (None, {"fields": ("prompt", "folder", "in_a_clone", "model_name", "approval")}),
+    (None, {"fields": ("prompt", "folder", "check", "model_name", "approval")}),
+    ("Work on a branch", {"fields": ("in_a_clone", "include_uncommitted", "attempt_count", "deliver")}),
     (
         "Limits and more",
         {
             "classes": ("collapse",),
             "fields": (
-                *("cost_limit", "step_limit", "sandbox", "network"),
+                *("cost_limit", "step_limit", "skip_check", "sandbox", "network"),
                 *("reasoning_effort", "system_prompt", "conversation_id"),
             ),
         },
@@ -26,7 +27,13 @@ FIELDSETS: Any = (
 )
 
 
-REQUEST_NAMES = {"folder": "workspace", "model_name": "model", "cost_limit": "max_cost_usd", "step_limit": "max_steps"}
+REQUEST_NAMES = {
+    "folder": "workspace",
+    "model_name": "model",
+    "cost_limit": "max_cost_usd",
+    "step_limit": "max_steps",
+    "attempt_count": "attempts",
+}
 EFFORTS = get_args(Effort)
 
 
@@ -34,11 +41,31 @@ def _choice(choices: dict[str, str], **options: Any) -> forms.ChoiceField:
     return forms.ChoiceField(choices=choices, required=False, widget=widgets.UnfoldAdminSelectWidget, **options)
 
 
+def _switch(**options: Any) -> forms.BooleanField:
+    return forms.BooleanField(required=False, widget=widgets.UnfoldBooleanSwitchWidget, **options)
+
+
 class RunForm(forms.ModelForm):  # type: ignore[type-arg]
     prompt = TextField(rows=6, help_text="The whole task. The agent sees this and the workspace, and nothing else.")
     folder = forms.CharField(label="Workspace", required=False, widget=Suggesting, help_text="A name or a path.")
-    in_a_clone = forms.BooleanField(
-        required=False, widget=widgets.UnfoldBooleanSwitchWidget, help_text="The result arrives as a git branch."
+    check = line_field(
+        example="make test", help_text="The run succeeds only if this passes. Left empty, it is that of .harness.toml."
+    )
+    skip_check = _switch(label="Skip the project's check", help_text="Ignore the one in .harness.toml.")
+    in_a_clone = _switch(help_text="The result arrives as a git branch. Each choice below turns this on.")
+    include_uncommitted = _switch(help_text="The clone starts with your uncommitted changes.")
+    attempt_count = forms.IntegerField(
+        label="Attempts",
+        required=False,
+        min_value=1,
+        max_value=5,
+        help_text="Tries side by side, under one budget. The check chooses among them.",
+        widget=widgets.UnfoldAdminIntegerFieldWidget({"placeholder": 1}),
+    )
+    deliver = _choice(
+        {"": "Leave the branch for me to review", "push": "Push it", "pull_request": "Open a pull request"},
+        label="Delivery",
+        help_text="Once the check has passed, and you have approved the push.",
     )
     model_name = forms.CharField(label="Model", required=False, max_length=128, widget=Suggesting)
     approval = _choice(
@@ -67,6 +94,8 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         given = {name: value for name, value in self.cleaned_data.items() if value}
         permissions = {name: given.pop(name) for name in ("sandbox", "approval", "network") if name in given}
         kind = "worktree" if given.pop("in_a_clone", False) else None
+        if given.pop("skip_check", False):
+            given.setdefault("check", "")
         terms = {REQUEST_NAMES.get(name, name): value for name, value in given.items()}
         return parser_for(RunRequest)({**terms, "permissions": permissions, "workspace_type": kind})
 

@@ -101,6 +101,10 @@ class Transcript:
     thinking: str = ""
 
     @property
+    def last_text(self) -> str:
+        return self.entries[-1].message.content if self.entries else ""
+
+    @property
     def tail(self) -> int:
         """Where a refresh starts. An entry changes only as its calls end."""
         for entry in self.entries:
@@ -109,14 +113,14 @@ class Transcript:
         return self.entries[-1].message.id if self.entries else 0
 
 
-def _position(request: HttpRequest, name: str) -> int | None:
+def position(request: HttpRequest, name: str) -> int | None:
     value = request.GET.get(name, "")
     return int(value) if re.fullmatch("[0-9]{1,18}", value) else None
 
 
 def transcript_page(request: HttpRequest, messages: QuerySet[Message]) -> Transcript:
     """The latest messages, or those `before` or from the `start` that the request names. Pages end between steps."""
-    start, before = _position(request, "start"), _position(request, "before")
+    start, before = position(request, "start"), position(request, "before")
     if start is None:
         older = messages.filter(id__lt=before) if before else messages
         latest = list(older.order_by("-id")[: PAGE_MESSAGES + 1])
@@ -164,9 +168,9 @@ def transcript_add_streamed(transcript: Transcript, run: Run) -> None:
 
 def message_whole(request: HttpRequest, messages: QuerySet[Message]) -> HttpResponse:
     """The message that the request names by `id`, with its calls, as plain text; or one `image` of it."""
-    message = get_object_or_404(messages, id=_position(request, "id"))
+    message = get_object_or_404(messages, id=position(request, "id"))
     for number, image in enumerate(message.details.images):
-        if number == _position(request, "image") and image.media_type in IMAGE_TYPES:
+        if number == position(request, "image") and image.media_type in IMAGE_TYPES:
             return HttpResponse(base64.b64decode(image.data), content_type=image.media_type)
     parts = [message.content, *(f"{call.name} {call.arguments}" for call in message.details.tool_calls)]
     return HttpResponse("\n\n".join(filter(None, parts)), content_type="text/plain; charset=utf-8")

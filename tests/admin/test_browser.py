@@ -79,7 +79,7 @@ def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, 
     assert (folder / "greeting.txt").read_text() == "hello\n"
     press(page, "Allow once")
     expect(page.locator("#messages strong")).to_have_text("French")
-    expect(page.locator("#heading .pill")).to_have_text("completed")
+    expect(page.locator("#heading .pill")).to_have_text(["completed", "not checked"])
     assert "Keep it short." in json.dumps(script.requests[-1].messages)
 
     page.get_by_role("link", name="Changes").click()

@@ -1,0 +1,28 @@
+"""How a run stands, as pills. Only a run that finished is green."""
+
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+
+from harness_site.templatetags.harness import register
+from harness_site.ui.markup import pill
+from runs.models import Run
+from runs.notify.outcome import NOT_CHECKED, check_label, status_label
+
+register.filter(status_label)
+
+
+@register.filter
+def run_pill(run: Run) -> SafeString:
+    if run.stop_reason == Run.StopReason.CHECK_FAILED:
+        return pill(run.status, "check failed")
+    return pill("pending" if run.stop_reason == Run.StopReason.COST_LIMIT else run.status, status_label(run))
+
+
+@register.filter
+def run_pills(run: Run) -> SafeString:
+    """With the check, for a run that says that it is done."""
+    if run.stop_reason != Run.StopReason.FINISHED:
+        return run_pill(run)
+    label = check_label(run)
+    check = pill(label) if label == NOT_CHECKED else pill("completed" if run.has_passed else "failed", f"check {label}")
+    return format_html("{} {}", run_pill(run), check)

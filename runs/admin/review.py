@@ -1,0 +1,132 @@
+"""The part of a run's admin in which its work is read, and taken or rejected."""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.template.defaultfilters import pluralize
+
+from harness_site.db import on_loop
+from harness_site.errors import Conflict, HarnessError
+from harness_site.schemas import parser_for
+from harness_site.text import json_decode, shorten
+from harness_site.ui.base import RecordAdmin, subpage, verb
+from harness_site.ui.callers import caller_of
+from harness_site.ui.fields import posted
+from harness_site.ui.markup import url_of
+from runs.admin.diffs import changes_page
+from runs.models import Run
+from runs.notify.events import status_topic
+from runs.services.apply import run_apply
+from runs.services.publishing import push_prepare, push_refusal, run_push
+from runs.services.review import Comment, attempt_take, branch_discard, run_follow_up, run_keep
+from runs.services.undo import UndoRequest, run_undo
+from runs.toolkit.tool import Args
+
+APPLIED = {
+    "merged": "Merged {files} into your checkout.",
+    "uncommitted": "Added its changes to {files} to your uncommitted ones.",
+    "already_applied": "Your checkout already had all of it.",
+}
+
+
+def _files(count: int) -> str:
+    return f"{count} file{pluralize(count)}"
+
+
+def review_context(run: Run) -> dict[str, Any]:
+    """What the heading of each of a run's pages needs."""
+    later = Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id).only("prompt")
+    following = later.order_by("id").first()
+    is_open = run.has_ended and not following and not (run.branch and run.verdict == Run.Verdict.DISCARDED)
+    # A subagent's branch is its parent's.
+    has_branch = is_open and run.branch and run.request.workspace_type
+    return {
+        "run": run,
+        "following": following,
+        "is_open": is_open,
+        "has_branch": has_branch,
+        "can_push": has_branch and not run.pull_request_url and not push_refusal(run, run.stop_reason),
+    }
+
+
+class ReviewAdmin(RecordAdmin):
+    @subpage
+    def changes(self, request: HttpRequest, run: Run) -> HttpResponse:
+        topics = [] if run.has_ended else [status_topic(run.id)]
+        context = review_context(run) | changes_page(request, run)
+        return self.page(request, run, "runs/changes.html", topics, tab="changes", **context)
+
+    @subpage
+    def delivery(self, request: HttpRequest, run: Run) -> HttpResponse:
+        context = review_context(run)
+        try:
+            context["push"] = push = on_loop(push_prepare(caller=caller_of(request, run.tenant), run_id=run.id))
+            context["description"] = on_loop(push.description(with_pull_request=False))
+        except HarnessError as error:
+            context["refusal"] = error.message
+        return self.page(request, run, "runs/run_push.html", tab="push", **context)
+
+    @verb("change", "Pushed its branch.")
+    def push(self, request: HttpRequest, run: Run) -> str:
+        wanted: dict[str, Any] = {"version": posted(request, "version"), "with_pull_request": "open" in request.POST}
+        on_loop(run_push(caller=caller_of(request, run.tenant), run_id=run.id, **wanted))
+        return url_of(run)
+
+    @verb("change", "Applied its branch.")
+    def apply(self, request: HttpRequest, run: Run) -> str:
+        _shown_check(request, run)
+        applied = on_loop(run_apply(caller=caller_of(request, run.tenant), run_id=run.id))
+        self.message_user(request, APPLIED[applied.result].format(files=_files(len(applied.files))), "success")
+        if applied.next:
+            self.message_user(request, applied.next, "warning")
+        return url_of(run)
+
+    @verb("change", "Discarded its branch.")
+    def discard(self, request: HttpRequest, run: Run) -> str:
+        _shown_check(request, run)
+        if tip := on_loop(branch_discard(caller=caller_of(request, run.tenant), run_id=run.id)):
+            self.message_user(request, f"Deleted the branch. To get it back: git branch {run.branch} {tip}", "success")
+        return url_of(run)
+
+    @verb("change", "Kept its work.")
+    def keep(self, request: HttpRequest, run: Run) -> None:
+        run_keep(caller=caller_of(request, run.tenant), run_id=run.id)
+
+    @verb("change", "Took another attempt.")
+    def take(self, request: HttpRequest, run: Run) -> None:
+        attempt_take(caller=caller_of(request, run.tenant), run_id=run.id, attempt_id=posted(request, "attempt"))
+
+    @verb("change", "Undid its changes.")
+    def undo(self, request: HttpRequest, run: Run) -> str | None:
+        _shown_check(request, run)
+        paths = request.POST.getlist("path") or None
+        wanted = parser_for(UndoRequest)({"paths": paths, "include_uncertain": "uncertain" in request.POST})
+        undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id, request=wanted))
+        reasons = shorten("; ".join(f"{each.path} ({each.reason})" for each in undone.skipped), 2000)
+        left = f"Left {len(undone.skipped)} untouched: {reasons}" if reasons else ""
+        if paths:  # The page stays where it is, and shows the file as undone.
+            if left or (undone.incomplete and undone.next):
+                raise Conflict(left or undone.next)
+            return None
+        count = len(undone.restored)
+        restored = f"Put back {_files(count)}. " if count else ""
+        self.message_user(request, restored + undone.next, "success" if count else "warning")
+        if left:
+            self.message_user(request, left, "warning")
+        return url_of(run, "changes")
+
+    @verb("add", "Continued.")
+    def follow_up(self, request: HttpRequest, run: Run) -> str:
+        _shown_check(request, run)
+        written = parser_for(_Review)({"comments": json_decode(request.POST.get("comments") or "[]")})
+        caller, text = caller_of(request, run.tenant), posted(request, "text")
+        return url_of(run_follow_up(caller=caller, run_id=run.id, text=text, comments=written.comments))
+
+
+class _Review(Args):
+    comments: list[Comment]
+
+
+def _shown_check(request: HttpRequest, run: Run) -> None:
+    if request.POST.get("winner", run.winner) != run.winner:
+        raise Conflict("Another attempt has been taken since this page was loaded. Load it again.")

@@ -1,0 +1,141 @@
+"""Push a run's branch and open its pull request: as the run ends, for `deliver`, or later, when a person asks."""
+
+import asyncio
+import shlex
+from dataclasses import dataclass
+from typing import Self
+
+from harness_site.auth.caller import Caller, Scope
+from harness_site.db import db
+from harness_site.errors import Conflict
+from runs.models import AuditEntry, Run
+from runs.policy.audit import audit_add
+from runs.policy.budget import delegated_load
+from runs.services.review import latest_check, run_get_to_review, run_update
+from runs.toolkit.tool import HARNESS_APP, Call, Session
+from runs.workspace.secrets import masked
+from runs.workspace.worktrees.checkout import Checkout
+from runs.workspace.worktrees.clones import Clone
+from runs.workspace.worktrees.messages import pull_request_body, subject_of
+from runs.workspace.worktrees.pull_requests import Forge
+from runs.workspace.worktrees.remotes import PUSH_GRANT, Remote
+from runs.workspace.worktrees.state import State
+
+
+def push_refusal(run: Run, stop_reason: str) -> str:
+    """Why a run that ends for that reason may not be pushed. Empty if it may."""
+    if stop_reason != Run.StopReason.FINISHED:
+        return "Only a run that finished can be pushed. Continue this one."
+    if run.check_command and not (run.checked and run.checked.passed):
+        return "Only a run that passed its check can be pushed. Continue this one."
+    return ""
+
+
+@dataclass(frozen=True)
+class Push:
+    """The run's own commit, to its own branch. Not the branch's tip, which the user can move."""
+
+    run: Run
+    users: Checkout
+    state: State
+    remote: Remote
+
+    @classmethod
+    async def of(cls, run: Run) -> Self:
+        if not (worker := await db(Run.objects.filter(id=run.winner).first) if run.winner else run):
+            raise Conflict("The attempt that won has been deleted, so nothing was pushed.")
+        users, state = await Checkout.of(run), Clone.of(worker).state
+        if not (run.branch and state.commit):
+            raise Conflict(f"Run {run.id} has no worktree of its own, or it has been deleted. Push its work with git.")
+        if run.check_command and state.commit != state.passed:
+            raise Conflict("The branch has changed since it passed the check. Continue the run, to check it again.")
+        return cls(run, users, state, await Remote.of(users.users_git, state.onto))
+
+    @property
+    def version(self) -> str:
+        """Changes with what would be pushed, or where."""
+        return f"{self.state.commit}:{self.remote.fingerprint}"
+
+    @property
+    def destination(self) -> str:
+        return f"{self.remote.name}/{self.run.branch}"
+
+    async def has_work(self) -> bool:
+        start = [self.state.start] if self.state.is_users_start else []
+        return bool(await self.users.git("rev-list", "-1", self.state.commit, "--not", *start))
+
+    async def description(self, *, with_pull_request: bool) -> str:
+        """For the person who consents."""
+        more = " and open a pull request" * with_pull_request
+        unpushed = self.state.is_users_start and await self.users.git(
+            "rev-list", "-1", self.state.start, "--not", f"--remotes={self.remote.name}"
+        )
+        holds = " It includes work of yours that is not there yet." * bool(unpushed)
+        return f"This would push {self.run.branch} to {self.remote.shown}{more}, with your login.{holds}"
+
+    async def send(self) -> None:
+        if (await Remote.of(self.users.users_git, self.state.onto)).shown != self.remote.shown:
+            raise Conflict("The remote changed while the approval waited, so nothing was pushed. Continue the run.")
+        try:
+            await self.remote.push(self.users, self.state.commit, self.run.branch)
+        except Conflict as error:
+            by_hand = shlex.join(["git", "-C", str(self.users.top), "push", self.remote.name, self.run.branch])
+            raise Conflict(f"{error.message}\nOnce that is mended: {by_hand}") from None
+
+    async def may_have_pull_request(self) -> bool:
+        """Ask before `send`."""
+        same = Run.objects.filter(conversation_id=self.run.conversation_id, branch=self.run.branch)
+        return await db(same.exclude(pushed_to="").exists)
+
+    async def pull_request_open(self, answer: str, *, may_exist: bool) -> str:
+        """Its address."""
+        run, onto, forge = self.run, self.state.onto, await Forge.of(self.remote)
+        if may_exist and (found := await forge.find(run.branch)):
+            return found
+        await db(delegated_load, run)
+        cost = "unknown" if run.cost_usd is None else f"${run.cost_usd:.{2 if run.cost_usd >= 0.1 else 4}f}"
+        task, answer = await masked(run.caller, run.prompt), await masked(run.caller, answer)
+        body = pull_request_body(task=task, answer=answer, check=run.checked, cost=cost, run_id=run.id)
+        is_on_remote = onto and await self.users.git.commit_of(f"refs/remotes/{self.remote.name}/{onto}")
+        return await forge.open(run.branch, onto=onto if is_on_remote else "", title=subject_of(task), body=body)
+
+
+def _pushable(caller: Caller, run_id: str) -> Run:
+    caller.require(Scope.APPROVE)  # The push uses the owner's login.
+    run = run_get_to_review(caller=caller, run_id=run_id)
+    if refusal := push_refusal(run, run.stop_reason):
+        raise Conflict(refusal)
+    if run.verdict == Run.Verdict.DISCARDED:
+        raise Conflict("This run's work has been discarded.")
+    if winner := Run.objects.filter(id=run.winner).first():
+        latest_check(winner)
+    return run
+
+
+async def push_prepare(*, caller: Caller, run_id: str) -> Push:
+    """What `run_push` would do to an ended run. Raises why it would not."""
+    push = await Push.of(await db(_pushable, caller, run_id))
+    if not await push.has_work():
+        raise Conflict("The run changed nothing, so there is nothing to push.")
+    return push
+
+
+async def run_push(*, caller: Caller, run_id: str, version: str, with_pull_request: bool) -> None:
+    """`version` is that of the `Push` which the person was shown. Repeating it changes nothing."""
+    push = await push_prepare(caller=caller, run_id=run_id)
+    if push.version != version:
+        raise Conflict("The work or the remote has changed since this page was loaded. Load it again.")
+    if with_pull_request:
+        await Forge.of(push.remote)  # A missing program is reported before anything is pushed.
+    detail = f"{push.state.commit} to {push.run.branch} at {push.remote.shown}"
+    await audit_add(Call(caller, Session(run_id)), f"{HARNESS_APP}.{PUSH_GRANT}", AuditEntry.Decision.APPROVED, detail)
+
+    async def carry_out() -> None:
+        may_exist = await push.may_have_pull_request()
+        await push.send()
+        await db(run_update, push.run, pushed_to=push.destination)
+        if with_pull_request and not push.run.pull_request_url:
+            address = await push.pull_request_open(push.run.output, may_exist=may_exist)
+            await db(run_update, push.run, pull_request_url=address)
+
+    await asyncio.shield(carry_out())

@@ -1,0 +1,132 @@
+"""What a person decides about an ended run's work, besides applying, undoing and pushing it."""
+
+from datetime import timedelta
+from typing import Annotated, Any
+
+from django.db.models import Exists, OuterRef, QuerySet
+from msgspec import Meta, Struct
+
+from conversations.history import history_append
+from conversations.messages import Turn
+from harness_site.auth.caller import Caller
+from harness_site.db import bus, db, now, transaction
+from harness_site.errors import Conflict, Invalid
+from harness_site.text import new_id, shorten
+from runs.models import Notice, Run
+from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
+from runs.notify.notices import notices_of
+from runs.services.runs import run_continue, run_get_to_direct
+from runs.workspace.changes.work import files_changed_of
+from runs.workspace.worktrees.checkout import Checkout
+from runs.workspace.worktrees.clones import Clone
+
+REVIEW_DAYS = 14
+REVIEWED_RUNS = 1000
+
+
+class Comment(Struct):
+    path: str
+    line: Annotated[int, Meta(ge=1)]
+    code: str
+    text: str
+    is_removed: bool = False
+    """The line is one that the run removed, numbered as in the old file."""
+
+
+def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
+    """Of the latest runs, those that left work which nobody has taken, discarded or continued."""
+    latest = Run.objects.filter(id__gte=new_id("run", now() - timedelta(days=REVIEW_DAYS))).order_by("-id")
+    same = Run.objects.filter(conversation_id=OuterRef("conversation_id"))
+    undecided = {"verdict": "", "pushed_to": ""}
+    # A follow-up that changed nothing stands for the work before it.
+    work = same.filter(**undecided).exclude(files_changed=[])
+    decided = same.filter(id__gt=OuterRef("id")).exclude(**undecided)
+    return runs.filter(
+        Exists(work.exclude(Exists(decided))),
+        ~Exists(same.filter(id__gt=OuterRef("id"))),
+        id__in=latest.values("id")[:REVIEWED_RUNS],
+        ended_at__isnull=False,
+        parent=None,
+        **undecided,
+    )
+
+
+def latest_check(run: Run) -> None:
+    if later := Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id).only("id").first():
+        raise Conflict(f"This run has been continued in {later.id}. Go on from there.", code="run_continued")
+
+
+def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
+    """One that has ended, and is the latest of its conversation."""
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    if not run.has_ended:
+        raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or cancel it.", code="run_not_completed")
+    latest_check(run)
+    return run
+
+
+@transaction()
+def run_update(run: Run, **values: Any) -> None:
+    """For an ended run, which no worker writes and whose status is cached."""
+    Run.objects.filter(id=run.id).update(**values)
+    bus.publish(ENDED_RUNS_TOPIC, status_topic(run.id))
+
+
+@transaction()
+def run_keep(*, caller: Caller, run_id: str) -> None:
+    """Leave the work where it is, and no longer list it as ready for review."""
+    if not (run := run_get_to_review(caller=caller, run_id=run_id)).verdict:
+        run_update(run, verdict=Run.Verdict.KEPT)
+
+
+@transaction()
+def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comment]) -> Run:
+    """Continue the run, once: a form that is sent again, or from an older tab, is refused."""
+    run_get_to_review(caller=caller, run_id=run_id)
+    parts = [text, "Address these review comments on your changes." * bool(comments)]
+    for comment in sorted(comments, key=lambda each: (each.path, each.line)):
+        place = f"{comment.path}:{comment.line}{' (a removed line)' * comment.is_removed}"
+        parts.append(f"{place}\n> {shorten(comment.code.strip(), 200)}\n{comment.text.strip()}")
+    if not (prompt := "\n\n".join(filter(None, parts))):
+        raise Invalid("Write a message, or comment on a line.")
+    return run_continue(caller=caller, run_id=run_id, prompt=prompt)
+
+
+@transaction()
+def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
+    """Make another attempt that passed the winner."""
+    run = run_get_to_review(caller=caller, run_id=run_id)
+    if attempt_id == run.winner:
+        return
+    if run.pushed_to or run.verdict in (Run.Verdict.APPLIED, Run.Verdict.DISCARDED):
+        raise Conflict(f"This run's work has been {run.verdict or 'pushed'}, so its attempt can no longer be changed.")
+    attempt = Run.objects.filter(id=attempt_id, id__in=run.attempts).first()
+    if not (run.winner and attempt and attempt.has_passed):
+        raise Conflict("Only an attempt of this run that passed the check can be taken.")
+    latest_check(attempt)
+    run.notices.filter(text__in=notices_of(run.winner)).delete()
+    for text in notices_of(attempt.id):
+        Notice.objects.get_or_create(run=run, text=text)
+    # A follow-up starts from this attempt's branch, so its model must read this answer last.
+    switch = Turn(role="user", content="I took another attempt's work in place of that. What does it do?")
+    history_append(run.conversation_id, run.id, [switch, Turn(role="assistant", content=attempt.output)])
+    run.winner = attempt.id
+    taken = {name: getattr(attempt, name) for name in ("branch", "checked", "output")}
+    run_update(run, winner=attempt.id, files_changed=files_changed_of(run), **taken)
+
+
+async def branch_discard(*, caller: Caller, run_id: str) -> str:
+    """Delete the run's branch from the user's repository, and return the commit that it was on."""
+    run = await db(run_get_to_review, caller=caller, run_id=run_id)
+    if not run.branch:
+        raise Conflict(f"Run {run.id} has no branch. Undo its changes instead.", code="no_branch")
+    worker = await db(Run.objects.filter(id=run.winner).first) or run
+    users, ref = await Checkout.of(run), f"refs/heads/{run.branch}"
+    if tip := await users.git.commit_of(ref):
+        if await users.is_checked_out(run.branch):
+            raise Conflict(f"You have {run.branch} checked out. Switch to another branch first.")
+        if tip != Clone.of(worker).state.delivered:
+            raise Conflict(f"{run.branch} may hold commits that are not this run's. Delete it with git.")
+        await users.git("update-ref", "-d", ref, tip)
+    await db(run_update, run, verdict=Run.Verdict.DISCARDED)
+    return tip
