@@ -14,6 +14,7 @@ from runs.agent.publishing import publish, publishing_forecast
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.services.lifecycle import Ending, StopReason
+from runs.services.publishing import push_refusal
 from runs.toolkit.tool import Call
 from runs.workspace import worktrees
 from runs.workspace.changes import capture
@@ -123,8 +124,7 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
 async def workspace_publish(session: RunSession, ending: Ending) -> Ending:
     """After `workspace_leave`: push the branch and open its pull request, if that was asked for. Safe to repeat."""
     run = session.run
-    has_passed = not run.check_command or (run.checked and run.checked.passed)
-    is_due = run.request.deliver and ending.reason == StopReason.FINISHED and has_passed
+    is_due = run.request.deliver and not push_refusal(run, ending.reason)
     return await publish(session, ending) if is_due else ending
 
 

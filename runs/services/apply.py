@@ -9,6 +9,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, Forbidden
 from runs.models import Run
+from runs.services.review import run_update
 from runs.services.runs import run_get_to_direct
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.git import some
@@ -32,6 +33,7 @@ async def run_apply(*, caller: Caller, run_id: str) -> Applied:
     before = await users.git.commit_of("HEAD")
     # A client that hangs up must not stop it half way.
     plan = await asyncio.shield(branch_merge(users, run.branch))
+    await db(run_update, run, verdict=Run.Verdict.APPLIED)
     commit = await users.git.commit_of("HEAD")
     applied = Applied("merged", run.branch, commit, sorted(plan.files), " ".join(_warnings(run, users, plan.files)))
     if commit == before:

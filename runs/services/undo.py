@@ -13,6 +13,7 @@ from harness_site.text import new_id
 from runs.models import FileChange, Run
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.services.diff import LeftOut, not_captured
+from runs.services.review import run_update
 from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
 from runs.workspace import paths, worktrees
@@ -55,6 +56,8 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
         result.next = await worktrees.deliver(keeper, f"Undo {run_id}")
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
+    if result.restored and not (result.incomplete or keeper or (request and request.paths)):
+        await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
 
 
