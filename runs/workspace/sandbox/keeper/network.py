@@ -129,8 +129,12 @@ class Network(Handler):
             return host, port
         kind, is_local = sock.type, _is_local(host)
         found = receivers(kind, host, port) if is_local else []
-        if found and self._own.holds(found):
-            return host if unmapped(host).is_loopback else loopback_like(host), port
+        if found and kind == socket.SOCK_STREAM and not unmapped(host).is_loopback:
+            # The run's servers answer only on loopback, where another program may have the same port.
+            if self._own.holds(found + receivers(kind, loopback_like(host), port)):
+                return loopback_like(host), port
+        elif found and self._own.holds(found):
+            return host, port
         if port == _DNS_PORT and (kind == socket.SOCK_DGRAM or not self.spec["copies"]):
             return loopback_like(host), self._names.port(kind, loopback_like(host))
         if is_local and not found:
@@ -189,7 +193,10 @@ class Network(Handler):
         except ConnectionRefusedError:
             if 0 < port < _FIRST_FREE_PORT:
                 raise
-            target = loopback_like(host), port  # A client may start before its server.
+            if not unmapped(host).is_loopback:
+                self._connect_datagrams(request, sock, loopback_like(host), port)
+                return
+            target = host, port  # A client may start before its server.
         if target:
             go_on(target)
         else:
@@ -247,7 +254,11 @@ class Network(Handler):
 def _is_local(host: str) -> bool:
     if unmapped(host).is_loopback:
         return True
-    with suppress(OSError), socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+    with (
+        suppress(OSError),
+        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe,
+    ):
         probe.bind((host, 0))
+        probe.connect((host, 9))  # Sends nothing. With `ip_nonlocal_bind` set, any IPv4 address can be bound.
         return not unmapped(host).is_multicast
     return False

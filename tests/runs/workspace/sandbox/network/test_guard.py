@@ -1,11 +1,13 @@
 """What the kernel holds a program to, and the ordinary work that does not notice."""
 
+import select
 import socket
+from pathlib import Path
 
 import pytest
 
 from tests.runs.workspace.sandbox.network.conftest import new_host, python
-from tests.runs.workspace.sandbox.network.stand_ins import DNS, FAR, PUBLIC
+from tests.runs.workspace.sandbox.network.stand_ins import DNS, FAR, PRIVATE, PUBLIC
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 from tests.support.needs import need_program
@@ -190,3 +192,30 @@ const server = require("http").createServer((_, response) => response.end("own")
 }});""")
     assert runs.answer(run_id := runs.start("node a.js")) == host
     assert runs.outputs(run_id) == [f"own\nhello from {host}"]
+
+
+def test_another_address_of_this_machine_does_not_lead_to_a_service_on_loopback(runs):
+    with socket.socket(type=socket.SOCK_DGRAM) as udp, socket.create_server(("127.0.0.1", 0), reuse_port=True) as tcp:
+        udp.bind(("127.0.0.1", 0))
+        port, tcp_port = udp.getsockname()[1], tcp.getsockname()[1]
+        own = f"s = socket.socket(2, 2); s.bind(a := ('{PRIVATE}', {port})); s.sendto(b'own', a); print(s.recv(9))"
+        shared = f"s = socket.create_server(('', {tcp_port}), reuse_port=True)"
+        shared += f"; socket.create_connection(('{PRIVATE}', {tcp_port}))"
+        outputs = runs.unasked(
+            f"echo a > /dev/udp/127.0.0.2/{port}; echo b > /dev/udp/{PRIVATE}/{port}",
+            *(python(f"import socket; socket.setdefaulttimeout(30); {code}") for code in (own, shared)),
+            unattended=True,
+        )
+        assert select.select([udp, tcp], [], [], 0)[0] == []
+    assert outputs[1] == "b'own'"
+    assert "refused" in outputs[2]
+
+
+def test_hosts_are_reached_on_a_machine_that_can_bind_any_address(runs):
+    setting = Path("/proc/sys/net/ipv4/ip_nonlocal_bind")  # Each network namespace has its own.
+    setting.write_text("1")
+    try:
+        [output] = runs.unasked("curl -sS http://npm.web.test/demo")
+    finally:
+        setting.write_text("0")
+    assert "tarball" in output
