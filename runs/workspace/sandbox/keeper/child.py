@@ -15,7 +15,8 @@ from .denials import NETWORK_SOCKET
 from .handler import Handler
 from .messages import Launch
 from .mounts import mount_privately
-from .seccomp import Rule, differs, equals, has_any, refuse
+from .seccomp import Rule, equals, has_any, refuse
+from .signals import OTHER_PROCESS
 
 _SET_DUMPABLE = 4
 
@@ -80,8 +81,8 @@ def _filter_calls(launch: Launch, handlers: Mapping[Handler, list[Rule]], keeper
 def _refusals(launch: Launch, handlers: set[str]) -> list[Rule]:
     # io_uring makes calls that no filter sees, and the kernel's keyring holds the user's credentials.
     rules = refuse("io_uring_setup add_key request_key keyctl", error=errno.ENOSYS)
-    # Lowering another process's limits would end it as surely as a signal.
-    rules += refuse("prlimit64", differs(0, 0))
+    if "signals" not in handlers:
+        rules += refuse("prlimit64", OTHER_PROCESS)
     if "sockets" in launch["stand_ins"]:
         # A filter cannot see an address. A stream pair has none, but any datagram socket can send anywhere.
         rules += refuse("socket socketpair", equals(0, socket.AF_UNIX), has_any(1, socket.SOCK_DGRAM))

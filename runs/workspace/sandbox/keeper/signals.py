@@ -7,7 +7,10 @@ from contextlib import suppress
 from . import linux
 from .handler import Handler
 from .request import Request
-from .seccomp import Rule, equals, notify, refuse
+from .seccomp import Rule, differs, equals, notify, refuse
+
+OTHER_PROCESS = differs(0, 0)
+"""For `prlimit64`. Lowering another process's limits would end it as surely as a signal."""
 
 _SET_OWNER = {"fcntl": (8, 15), "ioctl": (0x8901, 0x8902)}  # Each names a process that is to get SIGIO.
 
@@ -16,9 +19,11 @@ class Signals(Handler):
     name = "signals"
 
     def rules(self) -> list[Rule]:
+        limits = notify("prlimit64", OTHER_PROCESS)
         if "signals" not in self.command.launch["stand_ins"]:
-            return notify("kill")  # Landlock would refuse one for another command of the run.
+            return limits + notify("kill")  # Landlock would refuse one for another command of the run.
         return [
+            *limits,
             *notify("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"),
             *refuse("pidfd_open pidfd_send_signal", error=errno.ENOSYS),
             *(rule for call, orders in _SET_OWNER.items() for each in orders for rule in refuse(call, equals(1, each))),
@@ -29,6 +34,8 @@ class Signals(Handler):
         target = request.integer(0)
         if target == 0 or (target > 0 and linux.is_descendant(target)):
             return
+        if os.readlink(f"/proc/{request.pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):
+            return  # The number is one of a namespace that the command made, which holds only its processes.
         if target < -1:  # A group cannot span sessions, and the sandbox's sessions hold nothing else.
             reached = [pid for pid, status in linux.run_processes().items() if status.group == -target]
         else:

@@ -17,7 +17,7 @@ from runs.workspace.sandbox import machine
 from runs.workspace.sandbox.keeper import seatbelt
 from runs.workspace.workspaces import WORKSPACES_TOPIC
 from tests.runs.workspace.sandbox.conftest import git, python, repository, write
-from tests.support.needs import need_program
+from tests.support.needs import need, need_program
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db, pytest.mark.usefixtures("python_on_path")]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="about Landlock")
@@ -48,6 +48,19 @@ async def test_outside_processes_cannot_be_signalled_but_its_own_can(each_kernel
     assert bystander.poll() is None
     assert "143" in await agent.bash("sleep 9 & kill $!; wait $!; echo $?")
     assert "143" in await agent.bash("set -m; sleep 9 & kill -- -$!; wait $!; echo $?")
+
+
+@linux_only
+async def test_resource_limits_are_set_for_its_own_processes_only(agent, bystander):
+    assert await agent.refused(f"prlimit --pid {bystander.pid} --nofile=50")
+    assert await agent.bash("prlimit --pid $$ --nofile=50; ulimit -n") == "50"
+
+
+@linux_only
+async def test_a_process_namespace_that_a_command_makes_can_signal_its_own(agent):
+    unshare = "unshare --user --pid --fork"
+    need(subprocess.run(f"{unshare} true", shell=True, capture_output=True).returncode == 0, "user namespaces")
+    assert "143" in await agent.bash(f"{unshare} sh -c 'sleep 9 & kill $!; wait $!; echo $?'")
 
 
 async def test_outside_unix_sockets_cannot_be_reached(each_kernel, agent):
