@@ -38,11 +38,9 @@ def open_path(request: Request, path: str, folder: int = AT_FDCWD, *, follow: bo
     if not path.startswith("/"):
         path = f"{os.readlink(request.link(folder)).rstrip('/')}/{path}"
     root, flags = f"/proc/{request.pid}/root", 0 if follow else os.O_NOFOLLOW
-    try:
+    with suppress(OSError):
         if (opened := _open(request, root + path, flags)).path == path:
             return opened
-    except FileNotFoundError:
-        pass
     # For the keeper, the kernel would follow an absolute link from the keeper's root, and /proc/self to the keeper.
     return _open(request, root + _without_links(request, root, path, follow=follow), flags)
 

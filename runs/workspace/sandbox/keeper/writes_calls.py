@@ -4,6 +4,7 @@ import functools
 import os
 import struct
 
+from . import resolve
 from .request import Request
 from .seccomp import WRITING, Rule, notify, notify_writing_opens
 
@@ -40,26 +41,18 @@ def written_paths(request: Request) -> list[str]:
         return [os.readlink(request.link(request.integer(0)))]
     if name == "openat2" and not struct.unpack("Q", request.read(request.args[2], 8))[0] & WRITING:
         return []
-    return [_real(request.path(*place), request.pid, follow=name in IN_PLACE) for place in _PLACES[name]]
+    return [_real(request, request.path(*place), follow=name in IN_PLACE) for place in _PLACES[name]]
 
 
-def _real(path: str, thread: int, *, follow: bool) -> str:
+def _real(request: Request, path: str, *, follow: bool) -> str:
     """With no link in its folders, or with `follow` at all."""
     for _ in range(_MAX_LINKS):
-        for own, its in (("/proc/self/", ""), ("/proc/thread-self/", ""), ("/dev/fd/", "fd/")):
-            if path.startswith(own):
-                path = f"/proc/{thread}/{its}{path[len(own) :]}"
         parent, _, name = path.rstrip("/").rpartition("/")
         if name in (".", ".."):
             parent, name = path, ""
-        # From the command's root, since its /tmp may not be the keeper's.
-        folder = os.open(f"/proc/{thread}/root{parent}/", os.O_PATH | os.O_DIRECTORY)
-        try:
-            parent = os.readlink(f"/proc/self/fd/{folder}").rstrip("/")
-            target = _link_target(folder, name) if follow else ""
-        finally:
-            os.close(folder)
-        if not target:
+        folder = resolve.open_path(request, parent or "/")
+        parent = folder.path.rstrip("/")
+        if not (follow and (target := _link_target(folder.descriptor, name))):
             return f"{parent}/{name}" if name else parent
         path = os.path.join(f"{parent}/", target)
     return path
