@@ -11,8 +11,9 @@ from functools import partial
 from urllib.parse import urljoin
 
 from cachetools import TTLCache
+from django.core.cache.backends.filebased import FileBasedCache
 
-from harness_site import outbound
+from harness_site import home, outbound
 from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import db
@@ -20,17 +21,22 @@ from harness_site.errors import Forbidden, HarnessError, Unavailable
 from harness_site.outbound import Route
 from runs.models import Workspace
 from runs.policy.hosts import Destination
+from runs.toolkit.tool import Call
+from runs.worker.supervisor import failure_log
 from runs.workspace.sandbox.environment import command_environment
 from runs.workspace.sandbox.network.package_tools import (
     TOOLS,
     PackageTool,
-    can_be_written,
+    answer_key,
     indexes_of,
     trusted_variables,
 )
 from runs.workspace.workspaces import workspace_default, workspace_extras
 
 KEEP_SECONDS = 3600
+STORE_SECONDS = 24 * 3600
+LEARN_AFTER_SECONDS = 10
+"""From a session's first command. A short run does not start the tools."""
 RETRY_SECONDS = 30
 PROBE_SECONDS = 15
 PROBE_BYTES = 64 * 1024
@@ -54,20 +60,13 @@ _known: TTLCache[Hashable, asyncio.Task[Found]] = TTLCache(256, ttl=KEEP_SECONDS
 
 async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bool:
     """The tools that `hint`, a command, names are asked first, which spares `pip install` the start of all others."""
-    writable = await writable_folders(caller)
-    given = command_environment(confined=False) | (await workspace_extras(caller)).variables
-    variables = await asyncio.to_thread(trusted_variables, given, writable)
+    variables, writable = await _surroundings(caller)
     named = [tool for tool in TOOLS if tool.is_named_in(hint)]
 
     async def has(tool: PackageTool) -> bool:
-        if (
-            tool.only_for
-            and tool not in named
-            and not await asyncio.to_thread(tool.is_used_in, caller.workspace or "/")
-        ):
+        if tool not in named and not await asyncio.to_thread(tool.is_used_in, caller.workspace or "/"):
             return False
-        key = (tool, frozenset(variables.items()), tuple(_state_of(file, writable) for file in tool.files))
-        indexes = await _once(key, partial(_ask_tool, tool, variables, writable))
+        indexes = await _indexes(tool, variables, writable)
         if destination in indexes.values():
             return True
         # Only an index that is written as a private address is believed to send downloads to one.
@@ -87,18 +86,39 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
     return False
 
 
+class Learner:
+    """Asks the tools in the background, so that a connection need not wait for them. Kept in `Session.state`."""
+
+    def __init__(self) -> None:
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self, call: Call) -> None:
+        if not self._task:
+            self._task = asyncio.create_task(self._learn(call.caller))
+            self._task.add_done_callback(failure_log)
+            call.session.exits.callback(self._task.cancel)
+
+    async def _learn(self, caller: Caller) -> None:
+        await asyncio.sleep(LEARN_AFTER_SECONDS)
+        variables, writable = await _surroundings(caller)
+        for tool in TOOLS:
+            if await asyncio.to_thread(tool.is_used_in, caller.workspace or "/"):
+                await _indexes(tool, variables, writable)
+
+
+async def _surroundings(caller: Caller) -> tuple[dict[str, str], list[str]]:
+    """The variables that the tools get, and `writable_folders`."""
+    writable = await writable_folders(caller)
+    given = command_environment(confined=False) | (await workspace_extras(caller)).variables
+    return await asyncio.to_thread(trusted_variables, given, writable), writable
+
+
 async def writable_folders(caller: Caller) -> list[str]:
     """Where the sandbox of this run, or of another, can write."""
     registered = await db(lambda: list(Workspace.objects.values_list("path", "write_paths")))
     folders = [caller.workspace, caller.origin, str(config.home), str(workspace_default())]
     folders += (line.strip() for row in registered for text in row for line in text.splitlines())
     return [os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder]
-
-
-def _state_of(file: str, writable: Sequence[str]) -> Hashable:
-    with suppress(OSError):
-        return file, os.stat(file).st_mtime_ns, can_be_written(file, writable)
-    return None
 
 
 async def _once(key: Hashable, find: Callable[[], Awaitable[Found]]) -> Found:
@@ -116,12 +136,26 @@ async def _once(key: Hashable, find: Callable[[], Awaitable[Found]]) -> Found:
     return await asyncio.shield(task)
 
 
-async def _ask_tool(tool: PackageTool, variables: dict[str, str], writable: Sequence[str]) -> Found:
+async def _indexes(tool: PackageTool, variables: dict[str, str], writable: Sequence[str]) -> Found:
+    key = await asyncio.to_thread(answer_key, tool, variables, writable)
+    return await _once(key, partial(asyncio.to_thread, _stored_or_asked, key, tool, variables, writable))
+
+
+def _stored_or_asked(key: str, tool: PackageTool, variables: dict[str, str], writable: Sequence[str]) -> Found:
+    """The home keeps the answer for other processes, and for after a restart."""
+    stored = FileBasedCache(str(home.path("indexes")), {"TIMEOUT": STORE_SECONDS})
+    if not (urls := stored.get(key, [])):
+        for text in indexes_of(tool, variables, writable):
+            with suppress(HarnessError):
+                url = outbound.parse_url(text).copy_with(userinfo=b"")  # A command has no login for it either.
+                urls.append(str(url).rstrip("/"))
+        if urls:
+            with suppress(OSError):
+                stored.set(key, urls)
     found = {}
-    for text in await asyncio.to_thread(indexes_of, tool, variables, writable):
+    for url_text in urls:
         with suppress(HarnessError):
-            url = outbound.parse_url(text).copy_with(userinfo=b"")  # A command has no login for it either.
-            found[str(url).rstrip("/")] = Destination.of_url(text)
+            found[url_text] = Destination.of_url(url_text)
     return found
 
 

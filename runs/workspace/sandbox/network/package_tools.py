@@ -1,5 +1,6 @@
 """Ask the user's package tools which indexes they use. Only they know their settings and their built-in default."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -8,6 +9,7 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os.path import expanduser, realpath
 from pathlib import Path
@@ -48,7 +50,8 @@ class PackageTool:
     """Matches the parts of their output in which each URL is an index."""
     settings: str
     """The files that it reads, by their usual place in a home, with commas between."""
-
+    machines_settings: str = ""
+    """Those for all users, with spaces between."""
     only_for: str = ""
     """A tool that is slow to start is asked only if a command names it, or the workspace has one of these files."""
 
@@ -73,14 +76,16 @@ TOOLS = (
         ("download --help", "config list"),
         rf"Package Index \(default\s+{_URL}|^\S*(index-url|find-links)=.*",
         _PIP_FILES,
+        "/etc/pip.conf /etc/xdg/pip/pip.conf",
     ),
-    PackageTool("npm", "npm", ("config list --json",), _NPM_ANSWER, ".npmrc"),
+    PackageTool("npm", "npm", ("config list --json",), _NPM_ANSWER, ".npmrc", "/etc/npmrc /usr/local/etc/npmrc"),
     PackageTool(
         "uv",
         "python",
         ("pip compile - --emit-index-url --emit-find-links --offline --no-cache",),
         r"^--(\S*index-url|find-links) .*",
         ".config/uv/uv.toml",
+        "/etc/uv/uv.toml",
     ),
     PackageTool(
         "pnpm", "npm", ("config list --json",), _NPM_ANSWER, ".npmrc, .config/pnpm/rc, .config/pnpm/config.yaml"
@@ -106,9 +111,17 @@ TOOLS = (
         ("--offline --batch-mode --quiet --settings={settings} -Dmaven.repo.local={scratch} none:none:1:none",),
         rf"Cannot access \S+ \({_URL}",
         ".m2/settings.xml, .mavenrc",
+        "/etc/maven/settings.xml",
         only_for="pom.xml build.gradle build.gradle.kts build.sbt",
     ),
-    PackageTool("conda mamba micromamba", "conda", ("info --json",), r'"channels": \[[^\]]*', ".condarc, .mambarc"),
+    PackageTool(
+        "conda mamba micromamba",
+        "conda",
+        ("info --json",),
+        r'"channels": \[[^\]]*',
+        ".condarc, .mambarc",
+        "/etc/conda/.condarc",
+    ),
 )
 
 
@@ -131,8 +144,7 @@ def trusted_variables(variables: Mapping[str, str], writable: Sequence[str]) -> 
 
 def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequence[str]) -> list[str]:
     """URLs. There are none if the tool is missing, or if a sandbox could have changed it or its settings."""
-    found = (shutil.which(name, path=variables["PATH"]) for name in tool.programs.split())
-    program = [each] if (each := next(filter(None, found), None)) else _bundled_pip(tool)
+    program = _program(tool, variables)
     if not program or any(can_be_written(path, writable) for path in (program[0], *tool.files)):
         return []
     with tempfile.TemporaryDirectory() as scratch:
@@ -152,6 +164,21 @@ def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequen
         said = "\n".join([said, *map(read_text, tool.files), *given])
     parts = (part[0] for part in re.finditer(tool.answer, said, re.MULTILINE))
     return list(dict.fromkeys(url.rstrip("/") for part in parts for url in re.findall(_URL, part)))
+
+
+def answer_key(tool: PackageTool, variables: Mapping[str, str], writable: Sequence[str]) -> str:
+    """Changes when `indexes_of` may give another answer."""
+    states = []
+    for file in (*_program(tool, variables)[:1], *tool.files, *tool.machines_settings.split()):
+        with suppress(OSError):
+            states.append((realpath(file), os.stat(file).st_ctime_ns))
+        states.append((file, can_be_written(file, writable)))
+    return hashlib.sha256(repr((tool, sorted(variables.items()), states)).encode()).hexdigest()
+
+
+def _program(tool: PackageTool, variables: Mapping[str, str]) -> list[str]:
+    found = (shutil.which(name, path=variables["PATH"]) for name in tool.programs.split())
+    return [each] if (each := next(filter(None, found), None)) else _bundled_pip(tool)
 
 
 def _bundled_pip(tool: PackageTool) -> list[str]:

@@ -2,8 +2,10 @@ import os
 
 import pytest
 
+from runs.policy.hosts import Destination
+from runs.workspace.sandbox.network import indexes as learning
 from runs.workspace.sandbox.network.package_tools import TOOLS, indexes_of, trusted_variables
-from tests.runs.workspace.sandbox.conftest import write
+from tests.runs.workspace.sandbox.conftest import until, write
 from tests.runs.workspace.sandbox.network.conftest import PYTHON, new_host
 from tests.support.needs import need_program
 
@@ -33,6 +35,27 @@ def test_settings_that_a_command_writes_make_no_index(runs):
 
 def test_an_index_is_allowed_only_on_its_own_port(runs):
     assert "refused" in runs.unasked("curl -sS http://python.corp.test/", unattended=True)[0]
+
+
+@pytest.mark.anyio
+@pytest.mark.django_db
+async def test_a_tool_is_asked_ahead_and_again_only_when_its_settings_change(world, agent, user_home, monkeypatch):
+    go = write(user_home, {"bin/go": '#!/bin/sh\necho >> "$0.asked"; echo http://127.0.0.1:1'}) / "bin/go"
+    go.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{go.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(learning, "TOOLS", [tool for tool in TOOLS if tool.programs == "go"])
+    monkeypatch.setattr(learning, "LEARN_AFTER_SECONDS", 0)
+
+    async def times_asked():
+        assert await learning.is_index(agent.caller, Destination.of("127.0.0.1", 1), hint="")
+        learning._known.clear()  # As a restart does.
+        return len(go.with_suffix(".asked").read_text())
+
+    await agent.bash("true")
+    await until(go.with_suffix(".asked").exists)
+    assert [await times_asked(), await times_asked()] == [1, 1]
+    write(user_home, {".config/go/env": ""})
+    assert await times_asked() == 2
 
 
 def indexes(program, home, writable=(), **variables):
