@@ -117,6 +117,7 @@ class RunAdmin(ReviewAdmin):
         active = list(brief_runs().filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
         ready = list(runs_to_review(brief_runs())[: HOME_ENDED_RUNS + 1])
         others = brief_runs().exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
+        others = others.filter(parent=None)
         recent = list(others[:HOME_ENDED_RUNS])
         return {
             "questions": questions[:SHOWN_CARDS],

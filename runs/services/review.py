@@ -65,6 +65,11 @@ def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
     return run
 
 
+def _undecided_check(run: Run) -> None:
+    if run.pushed_to or run.verdict in (Run.Verdict.APPLIED, Run.Verdict.DISCARDED):
+        raise Conflict(f"This run's work has already been {'pushed' if run.pushed_to else run.verdict}.")
+
+
 @transaction()
 def run_update(run: Run, **values: Any) -> None:
     """For an ended run, which no worker writes and whose status is cached."""
@@ -98,8 +103,7 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     run = run_get_to_review(caller=caller, run_id=run_id)
     if attempt_id == run.winner:
         return
-    if run.pushed_to or run.verdict in (Run.Verdict.APPLIED, Run.Verdict.DISCARDED):
-        raise Conflict(f"This run's work has been {run.verdict or 'pushed'}, so its attempt can no longer be changed.")
+    _undecided_check(run)
     attempt = Run.objects.filter(id=attempt_id, id__in=run.attempts).first()
     if not (run.winner and attempt and attempt.has_passed):
         raise Conflict("Only an attempt of this run that passed the check can be taken.")
@@ -120,6 +124,7 @@ async def branch_discard(*, caller: Caller, run_id: str) -> str:
     run = await db(run_get_to_review, caller=caller, run_id=run_id)
     if not run.branch:
         raise Conflict(f"Run {run.id} has no branch. Undo its changes instead.", code="no_branch")
+    _undecided_check(run)
     worker = await db(Run.objects.filter(id=run.winner).first) or run
     users, ref = await Checkout.of(run), f"refs/heads/{run.branch}"
     if tip := await users.git.commit_of(ref):

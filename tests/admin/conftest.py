@@ -1,9 +1,12 @@
 import html
+import os
 import re
+import sys
 from fnmatch import fnmatchcase
 
 import pytest
 
+from tests.runs.workspace.worktrees.test_publishing import FORGE
 from tests.support.daemon import Daemon
 
 PASSWORD = "a long enough phrase"
@@ -43,7 +46,10 @@ def problems(response):
 @pytest.fixture(scope="session")
 def site(model, tmp_path_factory):
     """Not the shared daemon: these tests add apps and grants, and read a home page that shows everyone's runs."""
-    with Daemon(tmp_path_factory.mktemp("admin"), model).serving() as daemon:
+    gh = tmp_path_factory.mktemp("bin") / "gh"
+    gh.write_text(FORGE.format(python=sys.executable))
+    gh.chmod(0o755)
+    with Daemon(tmp_path_factory.mktemp("admin"), model, PATH=f"{gh.parent}:{os.environ['PATH']}").serving() as daemon:
         yield daemon
 
 

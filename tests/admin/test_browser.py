@@ -1,6 +1,7 @@
 """The admin in Chromium. Any console error, and any request to another host, fails the test."""
 
 import json
+import re
 import shlex
 import shutil
 import sys
@@ -8,9 +9,10 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.harness_site.test_proxy import Nginx
 from tests.support import upstream
 from tests.support.model_server import Hold, call, calls, say
-from tests.support.needs import need
+from tests.support.needs import need, only_scaled_out
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -18,18 +20,23 @@ expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
-def tab(site):
+def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     need(program, "chromium")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
-        page = browser.new_page(base_url=site.url, reduced_motion="reduce")
-        page.faults = []
-        page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
-        page.on("pageerror", lambda error: page.faults.append(error))
-        page.on("request", lambda request: request.url.startswith(site.url) or page.faults.append(request.url))
-        page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else page.faults.append(dialog))
-        page.goto(site.harness("login").stdout.strip())
-        yield page
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def tab(browser, site):
+    page = browser.new_context(base_url=site.url, reduced_motion="reduce").new_page()
+    page.faults = []
+    page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
+    page.on("pageerror", lambda error: page.faults.append(error))
+    page.on("request", lambda request: request.url.startswith(site.url) or page.faults.append(request.url))
+    page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else page.faults.append(dialog))
+    page.goto(site.harness("login").stdout.strip())
+    return page
 
 
 @pytest.fixture
@@ -72,10 +79,11 @@ def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, 
     expect(page.get_by_text("Not read yet")).to_be_visible()
     expect(page.get_by_label("Message")).to_have_value("")
     page.locator("summary", has_text="AskUserQuestion").click()
+    page.get_by_label("Your answer").fill("French, formally")
     press(page, "Answer")
 
     expect(page.locator("#needs .diff .good")).to_have_text("+bonjour")
-    expect(page.locator("pre", has_text="Answer: French")).to_be_visible()
+    expect(page.locator("pre", has_text=re.compile("Answer: French, formally$"))).to_be_visible()
     assert (folder / "greeting.txt").read_text() == "hello\n"
     press(page, "Allow once")
     expect(page.locator("#messages strong")).to_have_text("French")
@@ -104,6 +112,89 @@ def test_on_a_phone_home_shows_a_new_approval_and_a_denials_reason_reaches_the_m
 
     expect(card).to_have_count(0)
     assert "Use the sandbox." in site.outputs(run_id)[0]
+
+
+def test_a_second_click_does_not_approve_the_card_that_moves_under_it(page, site, model):
+    ask = {"permissions": {"approval": "all"}}
+    first, second = (site.run(model.script(call("ls"), say("Done.")), **ask) for _ in range(2))
+    page.goto("/admin/")
+    moved = page.locator(f"#allow-{second['approval']['id']} button").first
+    # In the page, since a slow machine could otherwise click only once the card has been there for a while.
+    page.evaluate(
+        """([first, second]) => new Promise((done) => {
+            const button = (id) => document.querySelector(`#allow-${id} button`);
+            addEventListener("harness:refreshed", function clickAgain() {
+                if (button(first)) return;
+                removeEventListener("harness:refreshed", clickAgain);
+                done(button(second).click());
+            });
+            button(first).click();
+        })""",
+        [first["approval"]["id"], second["approval"]["id"]],
+    )
+
+    expect(moved).to_be_enabled()
+    assert site.wait(second["run_id"])["status"] == "waiting_for_approval"
+    page.locator(f"#reason-{second['approval']['id']}").fill("Not that folder.")
+    site.post(f"/v1/runs/{second['run_id']}/cancel")
+    expect(page.get_by_role("alert")).to_contain_text("You wrote: Not that folder.")
+
+
+def test_comments_from_two_tabs_go_back_as_one_run_and_one_file_is_undone(page, site, model):
+    folder = site.folder()
+    (folder / "__init__.py").write_text("def total():\n    return 1 + 2\n")
+    work = call("bash", command="sed -i s/2/3/ __init__.py; echo x > stray")
+    script = model.script(work, say("Done."), say("Mended."))
+    run_id = site.run(script, workspace=folder, check="echo 4 passed")["run_id"]
+    page.goto("/admin/")
+    page.locator(f"#ready [href*={run_id}]").click()
+    expect(page.locator("#check pre")).to_have_text("4 passed")
+    page.locator("#result").get_by_role("link", name="__init__.py").click()
+    expect(page.locator(".diff mark")).to_have_text(["2", "3"])
+    expect(page.locator(".diff .k").first).to_have_text("def")
+
+    page.locator("#file-0 .good").get_by_label("Line 2").click()
+    page.get_by_label("Comment on line 2").fill("Use *args.")
+    press(page, "Undo stray")
+    expect(page.locator("#file-1 .pill")).to_have_text("undone")
+    assert [path.name for path in folder.iterdir()] == ["__init__.py"]
+    with page.context.new_page() as other:
+        other.goto(page.url)
+        expect(other.get_by_label("Comment on line 2")).to_have_value("Use *args.")
+        other.locator("#file-0").get_by_label("Line 1", exact=True).click()
+        other.get_by_label("Comment on line 1").fill("Name it.")
+        expect(page.locator("#review output")).to_have_text("2 comments")
+
+        held = []
+        page.route("**/follow_up/", lambda route: held.append(route))
+        page.get_by_role("button", name="Send to the agent").dblclick()
+        expect(page.locator("#review")).to_have_attribute("aria-busy", "true")
+        [request] = held
+        request.continue_()
+        expect(page.locator(".typed").first).to_contain_text("__init__.py:2\n> return 1 + 3\nUse *args.")
+        other.get_by_label("Message").fill("And again.")
+        press(other, "Send to the agent")
+        expect(other.get_by_role("alert")).to_contain_text("has been continued")
+    assert len(site.get("/v1/runs", conversation_id=run_id)["runs"]) == 2
+
+
+@only_scaled_out
+def test_behind_nginx_a_page_says_that_harness_is_away_and_recovers_with_its_text(browser, new_daemon, model):
+    daemon, hold = new_daemon(), Hold()
+    with Nginx(daemon, servers=1) as proxy, browser.new_context(ignore_https_errors=True) as context:
+        run_id = daemon.start_run(model.script(say("Back again.", hold=hold)))
+        page = context.new_page()
+        page.goto(daemon.harness("login").stdout.strip())
+        page.goto(f"{proxy.url}/admin/runs/run/{run_id}/change/")
+        page.get_by_label("Message").fill("Half a thought")
+        daemon.stop()
+        expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+        hold.release()
+        daemon.start()
+        expect(page.locator("#heading")).to_contain_text("completed")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        expect(page.get_by_label("Message")).to_have_value("Half a thought")
 
 
 def test_what_a_model_or_a_tool_wrote_stays_text(page, site, model):
@@ -152,6 +243,16 @@ def test_a_servers_tool_is_given_a_tier_and_switched_off_in_place(page, owner):
     address = shlex.join([sys.executable, upstream.__file__, '{"tools": ["echo"]}'])
     added = {"name": "notes", "address": address, "enabled": "on", "timeout_seconds": 30, "tenant": "default"}
     page.goto("/admin/" + owner.submit("mcp_gateway/server/add/", **added))
+
+    posts = []
+    page.route("**/set_tool/", lambda route: posts.append(route.fulfill(json={"error": "Not saved."})))
+    page.get_by_label("Tier of echo").press("ArrowDown")
+    expect(page.get_by_role("button", name="Save")).to_be_visible()
+    page.get_by_label("echo is on").click()
+    expect(page.get_by_role("alert")).to_have_text("Not saved.")
+    expect(page.get_by_label("echo is on")).to_be_checked()
+    assert (len(posts), page.get_by_label("Tier of echo").input_value()) == (1, "")
+    page.unroute("**/set_tool/")
 
     page.get_by_label("Tier of echo").select_option("safe")
     expect(page.locator("#tools .pill")).to_have_text("safe")

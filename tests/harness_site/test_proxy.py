@@ -18,17 +18,18 @@ DOCUMENTED = Path(__file__).parents[2] / "docs/deploy/nginx.conf"
 class Nginx(servers.Server):
     stop_signal = signal.SIGTERM
 
-    def __init__(self, daemon):
-        self.daemon = daemon
+    def __init__(self, daemon, servers=2):
+        self.daemon, self.servers = daemon, servers
 
     def prepare(self):
         self.url = self.daemon.env["HARNESS_PUBLIC_URL"] = f"https://localhost:{self.port}"
-        self.backends = [self.daemon.start(), self.daemon.twin().start()]
+        self.backends = [self.daemon.start(), *(self.daemon.twin().start() for _ in range(1, self.servers))]
         certify = "req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout privkey.pem -out fullchain.pem"
         subprocess.run([need_program("openssl"), *certify.split()], cwd=self.folder, check=True, capture_output=True)
         text = DOCUMENTED.read_text().replace("/etc/harness/tls", str(self.folder))
         for number, backend in enumerate(self.backends, 1):
             text = text.replace(f"web{number}:8080", backend.url.removeprefix("http://"))
+        text = text.replace("server web2:8080;", "")
         (self.folder / "nginx.conf").write_text(text.replace("listen 443", f"listen 127.0.0.1:{self.port}"))
 
     def command(self):

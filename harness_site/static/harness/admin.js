@@ -3,6 +3,7 @@
   Object.assign(htmx.config, { includeIndicatorStyles: false, allowEval: false });
 
   const SCRIPTED = { "X-Harness-Script": "1" };
+  const TOKENS = "[name=csrfmiddlewaretoken]";
   const UNITS = { day: 86400, hour: 3600, minute: 60 };
   const SETTLE_MS = 1200;
   const RETRY_MS = [500, 1000, 2000, 5000];
@@ -102,12 +103,15 @@
     if (!response.ok || !fresh) throw AWAY;
     if (tail && fresh.querySelector("[data-later]")) return location.replace(location.pathname); // Over a page behind.
     const [follows, before] = [tail && belowSight() < 120, decisions()];
+    const token = fresh.querySelector(TOKENS)?.value;
     for (const part of all("[data-part]", fresh)) {
       const [old, source] = [byId(part.id), sourceOf(part)];
       if (!old) byId(part.parentElement.id)?.append(part);
       else if (sources.get(old) !== source) swap(old, part);
       sources.set(part, source);
     }
+    // Signing in again, in another tab, has changed the token.
+    if (token) for (const field of all(TOKENS)) field.value = token;
     settle(before);
     showTimes();
     if (follows) showEnd();
