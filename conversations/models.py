@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from conversations.messages import Turn
 from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.fields import StructField
+from harness_site.text import Json
 
 
 class Conversation(models.Model):
@@ -13,6 +14,8 @@ class Conversation(models.Model):
     tenant = models.CharField(max_length=64, default=DEFAULT_TENANT, editable=False)
     title = models.CharField(max_length=200, blank=True)
     forked_from = models.CharField(max_length=128, blank=True, editable=False)
+    inherited: StructField[Json | None] = StructField(Json, null=True)
+    """Of a fork: its original's settings when it was made, as a run's request."""
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     updated_at = models.DateTimeField(default=timezone.now, editable=False)
 

@@ -13,7 +13,7 @@ from harness_site.auth.caller import Caller, Scope
 from harness_site.db import transaction
 from harness_site.db.paging import limit_check
 from harness_site.errors import Invalid, NotFound
-from harness_site.text import gist, new_id, one_line, shorten
+from harness_site.text import Json, gist, new_id, one_line, shorten
 
 TITLE_CHARACTERS = 100
 EXPORT_BATCH = 200
@@ -98,13 +98,13 @@ def _messages_after(conversation: Conversation, message_id: int, limit: int) -> 
 
 @transaction()
 def conversation_fork(
-    *, caller: Caller, conversation_id: str, without_run: str | None = None
+    *, caller: Caller, conversation_id: str, without_run: str | None = None, inherited: Json | None = None
 ) -> tuple[Conversation, int]:
     """A new conversation with the same history, and the number of its messages."""
     caller.require(Scope.RUNS_WRITE)
     source = conversation_get(caller=caller, conversation_id=conversation_id)
     fork = Conversation.objects.create(
-        id=new_id("conv"), tenant=source.tenant, title=source.title, forked_from=source.id
+        id=new_id("conv"), tenant=source.tenant, title=source.title, forked_from=source.id, inherited=inherited
     )
     with connection.cursor() as cursor:
         # The copies belong to no run, or a run would list each of its messages twice.

@@ -23,6 +23,8 @@ from mcp_gateway.apps.server_spec import spec_parse
 from mcp_gateway.apps.services import app_problems, apps_known
 from mcp_gateway.forms import ServerForm
 from mcp_gateway.models import Server, ToolRule
+from runs.models import Grant
+from runs.policy.grants import GRANTS_TOPIC
 from runs.toolkit.registry import CHANGED_TOPIC
 from runs.toolkit.tool import Tier
 
@@ -35,6 +37,10 @@ def _row(app: App) -> dict[str, Any]:
     if isinstance(app, ServerApp):
         link = markup.url_of(app.server, "status")
     return {"app": app, "url": link, "kind": KINDS[app.kind]}
+
+
+def _grants_of(app: App) -> list[Grant]:
+    return list(Grant.objects.filter(tool__in=[tool.full_name for tool in app.tools.values()]).order_by("tool", "key"))
 
 
 @admin.register(Server)
@@ -93,6 +99,19 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
             return on_loop(servers.server_change(caller=caller, name=row.name, changes=changes)).server
         return on_loop(servers.server_add(caller=caller, spec=spec_parse(form.spec() | {"name": row.name}))).server
 
+    def response_add(self, request: HttpRequest, server: Server, *args: Any) -> Any:
+        return self._saved_but_down(request, server) or super().response_add(request, server, *args)
+
+    def response_change(self, request: HttpRequest, server: Server) -> Any:
+        return self._saved_but_down(request, server) or super().response_change(request, server)
+
+    def _saved_but_down(self, request: HttpRequest, server: Server) -> HttpResponse | None:
+        if not (server.enabled and server.error):
+            return None
+        problem = "you must sign in to it" if server.needs_sign_in else "Harness could not connect to it"
+        messages.warning(request, f"{server.name} is saved, but {problem}.")
+        return redirect(markup.url_of(server, "status"))
+
     def delete_model(self, request: HttpRequest, server: Server) -> None:
         on_loop(servers.server_remove(caller=caller_of(request), name=server.name))
 
@@ -117,10 +136,11 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
             request,
             server,
             "mcp_gateway/app.html",
-            [CHANGED_TOPIC],
+            [CHANGED_TOPIC, GRANTS_TOPIC],
             title=bundle_id,
             tools=[(tool, rules.get(name, ToolRule())) for name, tool in app.tools.items()],
             tiers=list(Tier),
+            grants=_grants_of(app) if request.user.has_perm("runs.view_grant") else [],
             readers=servers.server_readers(app) if isinstance(app, ServerApp) else [],
             **_row(app),
         )

@@ -51,7 +51,7 @@ async def plan_call(
         return await waiter.for_job(job.id) if sync else Result({"ok": True, "jobId": job.id, "status": job.status})
 
     try:
-        execution, tools = await jobs.execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
+        execution, tools = await jobs.execution_open(caller=caller, plan=plan, never_asks=never_asks)
     except HarnessError as error:
         return envelopes.refusal(error)
     return await waiter.for_execution(execution, tools) or await waiter.for_job(execution.id)

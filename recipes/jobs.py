@@ -18,10 +18,12 @@ from recipes.execution import Execution, cancel_topic, ending, job_close, job_to
 from recipes.models import Job
 from recipes.plans import Plan, Progress
 from recipes.steps import RELAY
-from runs.models import Approval, Run
+from runs.models import Approval, AuditEntry, Run
 from runs.policy.approvals import ConsentDenied, approvals_pending
+from runs.policy.audit import audit_add
 from runs.services.lifecycle import run_interrupt
-from runs.toolkit.tool import Call, Tool
+from runs.toolkit.names import tool_resolve
+from runs.toolkit.tool import Call, Session, Tool
 from runs.worker import leases
 from runs.workspace.workspaces import workspace_resolve
 
@@ -42,6 +44,19 @@ async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = Fa
     return Execution(new_id("job"), caller, plan, progress, never_asks=never_asks), tools
 
 
+async def execution_open(*, caller: Caller, plan: Plan, never_asks: bool) -> tuple[Execution, list[Tool]]:
+    """The same for a plan that is meant to run. A step that is refused here is audited, as the gate would have."""
+    try:
+        return await execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
+    except HarnessError as error:
+        if error.status == Forbidden.status and "step" in error.details:
+            tool = await tool_resolve(caller, plan.steps[error.details["step"] - 1].tool)
+            note = f"{error.code}, at step {error.details['step']} of {plan.recipe or 'a plan'}"
+            call = Call(caller, Session(caller.run_id))
+            await audit_add(call, tool.full_name, AuditEntry.Decision.REFUSED, note, tool.tier)
+        raise
+
+
 async def job_start(*, caller: Caller, plan: Plan, never_asks: bool = False, idempotency_key: str = "") -> Job:
     """Queue a plan. The same idempotency key finds the job that it started, and starts no other."""
     if len(idempotency_key) > MAX_IDEMPOTENCY_KEY_CHARACTERS:
@@ -49,7 +64,7 @@ async def job_start(*, caller: Caller, plan: Plan, never_asks: bool = False, ide
     # Before the check, which an app that has since gone down would fail.
     if idempotency_key and (earlier := await db(_started_earlier, caller, plan, idempotency_key)):
         return earlier
-    execution, _ = await execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
+    execution, _ = await execution_open(caller=caller, plan=plan, never_asks=never_asks)
     return await db(_queue, execution.as_job(idempotency_key=idempotency_key))
 
 
@@ -119,11 +134,12 @@ def job_cancel(*, caller: Caller, job_id: str) -> Job:
     job = job_get(caller=caller, job_id=job_id)
     if not (job_is_own(caller=caller, job=job) or caller.can(Scope.APPROVE)):
         raise Forbidden(f"Job {job.id} is the key {job.key!r}'s. Cancel it with that key, or in the admin.")
+    is_at_work = job.status == Job.Status.PENDING and bool(job.owner and job.epoch)
     # From here on its owner can write nothing more.
     if not Job.objects.filter(id=job.id, status__in=Job.UNFINISHED).update(epoch=F("epoch") + 1, owner=""):
         raise Conflict(f"Job {job.id} has already ended. Wait for it to read its result.", code="job_not_active")
     job = job_get(caller=caller, job_id=job_id)
-    effect = "It may have had some effect." if job.progress.has_begun else "It was not carried out."
+    effect = "It may have had some effect." if job.progress.has_begun or is_at_work else "It was not carried out."
     step = min(job.progress.done + 1, len(job.plan.steps))
     error = {"code": "cancelled", "message": f"The job was cancelled at step {step}. {effect}", "step": step}
     Job.objects.filter(id=job.id).update(**ending(msgspec.structs.replace(job.progress, error=error)))

@@ -9,7 +9,7 @@ from django.utils import timezone
 from msgspec import Meta
 
 from harness_site.auth.caller import Caller, Scope
-from harness_site.auth.keys import key_is_live
+from harness_site.auth.rights import RightsLacking, rights_check
 from harness_site.config import config
 from harness_site.db import db, transaction
 from harness_site.db.paging import newest_first
@@ -81,7 +81,7 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
     try:
         local = after.astimezone(ZoneInfo(zone))
     except (KeyError, ValueError, OSError):
-        raise Invalid(f"{zone!r} is no time zone. Use a name such as UTC or Europe/Paris.") from None
+        raise Invalid(f"{zone!r} is no time zone. Use a name such as UTC or Europe/Paris.", field="timezone") from None
     try:
         times = (time.astimezone(UTC) for time in CronSim(NICKNAMES.get(cron, cron), local))
         # In the hour that repeats when the clocks go back, the next local time may already be past.
@@ -89,13 +89,19 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
     except (CronSimError, StopIteration) as error:
         raise Invalid(
             f"{cron!r} is no usable cron expression ({str(error) or 'it never fires'}). "
-            "Write minute, hour, day, month and weekday, like '0 9 * * MON-FRI'."
+            "Write minute, hour, day, month and weekday, like '0 9 * * MON-FRI'.",
+            field="cron",
         ) from None
 
 
 def _plan(schedule: Schedule) -> Plan:
     definition = recipe_get(caller=schedule.caller, name=schedule.recipe).definition
     return recipe_plan(definition=definition, params=schedule.params)
+
+
+def _permissions_for(schedule: Schedule) -> list[str]:
+    """What a colleague must have to make it, and for it to fire."""
+    return ["runs.add_schedule", "runs.add_run", *(["recipes.add_job"] if schedule.recipe else [])]
 
 
 async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedule:
@@ -115,6 +121,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         params=request.params,
         next_at=next_time(request.cron, request.timezone, timezone.now()),
     )
+    await rights_check(caller, *_permissions_for(schedule))
     if request.recipe:
         if request.workspace:
             folder, is_known = await db(workspace_resolve, caller=caller, wanted=request.workspace)
@@ -189,8 +196,10 @@ async def schedules_fire() -> None:
 
 async def _fire(schedule: Schedule) -> dict[str, Any]:
     """Start the work, and give the schedule's new fields."""
-    if not await db(key_is_live, schedule.caller.key):
-        return {"next_at": None, "note": f"Paused: its key, {schedule.caller.key!r}, has been revoked."}
+    try:
+        await rights_check(schedule.caller, *_permissions_for(schedule))
+    except RightsLacking as lack:
+        return {"next_at": None, "note": f"Paused. {lack.message}"}
     if await db(Run.objects.filter(id__in=schedule.caller.lineage).count) < len(schedule.caller.lineage):
         return {"next_at": None, "note": "Paused: the run that made it, whose budget it spends, has been deleted."}
     now = timezone.now()

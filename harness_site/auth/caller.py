@@ -64,6 +64,13 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
 
     depth_before: int = 0
     """How deep the call already was when another Harness passed it on."""
+    user_id: int | None = None
+    """The user who started this in the admin."""
+
+    @property
+    def is_colleague(self) -> bool:
+        """A user of the admin who is no superuser."""
+        return "#" in self.key
 
     @property
     def run_id(self) -> str:

@@ -65,12 +65,6 @@ def user_key(user: User) -> str:
     return f"{user.username[:40]}#{user.pk}"
 
 
-def key_is_live(name: str) -> bool:
-    if "#" in name:
-        return User.objects.filter(pk=name.rpartition("#")[2], is_active=True, is_staff=True).exists()
-    return name == HOME_KEY or ApiKey.objects.filter(name=name, revoked_at=None).exists()
-
-
 def ticket_create(caller: Caller) -> str:
     """Stands for a key for a minute, so that a command has its own rights at the daemon. The token has fewer.
 

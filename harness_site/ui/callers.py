@@ -14,9 +14,9 @@ def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
     """A superuser is the owner. Anyone else works like a key of their own: in the sandbox, with their own grants."""
     user: Any = request.user
     if user.is_superuser:
-        return owner(tenant)
+        return owner(tenant).replace(user_id=user.pk)
     approves = {Scope.APPROVE} if user.has_perm("runs.change_approval") else set()
-    return Caller(key=user_key(user), scopes=TOKEN_SCOPES | approves, tenant=tenant)
+    return Caller(key=user_key(user), scopes=TOKEN_SCOPES | approves, tenant=tenant, user_id=user.pk)
 
 
 def delegate_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -25,8 +26,9 @@ from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS
 from mcp_gateway.apps.results import for_session
 from mcp_gateway.capabilities import SECRET_READERS
 from mcp_gateway.models import ListedTool, Server, ToolRule
+from runs.policy.grants import grants_forget
 from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX
-from runs.toolkit.tool import Call, Result, Tier, Tool
+from runs.toolkit.tool import Call, Result, Tool
 from runs.workspace.sandbox import Launch, child_environment
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
@@ -92,7 +94,6 @@ class ServerApp(RelayedApp):
     def _tool(self, listed: ListedTool, catalog_name: str) -> Tool:
         server, schema = self.server, plain_schema(listed.schema)
         rule = server.rules.get(listed.name, ToolRule())
-        own_tier = Tier.SENSITIVE if listed.read_only or not listed.destructive else Tier.DANGEROUS
         return Tool(
             app=server.name,
             name=listed.name,
@@ -101,7 +102,7 @@ class ServerApp(RelayedApp):
             schema=schema,
             parse=foreign_parser(listed.schema, schema),
             handler=functools.partial(self._call, listed.name, server.fingerprint),
-            tier=Tier(rule.tier or server.tier or own_tier),
+            tier=server.tier_of(listed),
             tags=("mcp", server.name),
             read_only=listed.read_only,
             deferred=True,
@@ -209,9 +210,21 @@ def _catalog_name(server: str, tool: str, taken: Counter[str]) -> str:
     return f"{flat[:KEPT_NAME_CHARACTERS]}_{hashlib.sha256(f'{server} {tool}'.encode()).hexdigest()[:8]}"
 
 
+def grants_lapse(old: Server, new: Server) -> None:
+    """A grant ends when its server is replaced, or its tool's tier is raised. In a transaction."""
+    before = {tool.name: old.tier_of(tool).rank for tool in old.tools}
+    if old.fingerprint != new.fingerprint:
+        grants_forget(fingerprint=old.fingerprint)
+    elif raised := [tool for tool in new.tools if new.tier_of(tool).rank > before.get(tool.name, math.inf)]:
+        grants_forget(fingerprint=old.fingerprint, tools=[f"{new.name}.{tool.name}" for tool in raised])
+
+
 @transaction()
 def _store(id: int, facts: dict[str, Any]) -> None:
-    Server.objects.filter(id=id).update(**facts)
+    row = Server.objects.filter(id=id)
+    if old := row.first():
+        row.update(**facts)
+        grants_lapse(old, row.get())
     bus.publish(CHANGED_TOPIC)
 
 

@@ -1,5 +1,6 @@
 """Adding, changing and removing MCP servers. Each change takes effect at once, in every process."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
@@ -8,13 +9,16 @@ import msgspec
 from harness_site import home
 from harness_site.auth.caller import Caller, Scope
 from harness_site.auth.keys import name_check
+from harness_site.auth.rights import maker_name
 from harness_site.db import bus, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, NotFound
 from mcp_gateway.apps.app import AppError
-from mcp_gateway.apps.configured import ServerApp, launch_of, servers_known
+from mcp_gateway.apps.configured import ServerApp, grants_lapse, launch_of, servers_known
 from mcp_gateway.apps.relay import sdk_loaded
 from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, spec_check, spec_of, spec_parse
 from mcp_gateway.models import Server, SignInValue, ToolRule
+from runs.models import AuditEntry
+from runs.policy.audit import audit_store
 from runs.policy.grants import grant_give, grants_forget
 from runs.toolkit.registry import CHANGED_TOPIC
 from runs.toolkit.tool import Tier, Tool
@@ -60,14 +64,19 @@ async def _tried(server: Server) -> Server:
     return server
 
 
+def _audit(caller: Caller, name: str, change: str) -> None:
+    audit_store(caller, name, AuditEntry.Decision.ALLOWED, f"{change}, by {maker_name(caller)}")
+
+
 @transaction()
-def _save(server: Server) -> None:
+def _save(caller: Caller, server: Server) -> None:
     old = Server.objects.filter(name=server.name).first()
     if old:
         server.pk, server.created_at = old.pk, old.created_at
-        if old.fingerprint != server.fingerprint:
-            grants_forget(fingerprint=old.fingerprint)
+        grants_lapse(old, server)
     server.save()
+    state = f"tier {server.tier or 'as each tool says'}, switched {'on' if server.enabled else 'off'}"
+    _audit(caller, f"harness.server.{'change' if old else 'add'}", f"{server.name}: {state}")
     bus.publish(CHANGED_TOPIC)
 
 
@@ -84,7 +93,7 @@ async def server_add(*, caller: Caller, spec: ServerSpec, search_path: str = "",
             message = f"There is a server named {spec.name} already. Choose another name, or replace it (--replace)."
             raise Conflict(message, code="server_exists")
         server.rules = old.server.rules
-    await db(_save, await _tried(server))
+    await db(_save, caller, await _tried(server))
     return await server_get(caller=caller, name=spec.name)
 
 
@@ -101,7 +110,7 @@ async def server_change(*, caller: Caller, name: str, changes: dict[str, Any]) -
         raise Invalid("A server keeps its name. Add it again under the new one, and remove the old.")
     server = spec_apply(spec, await db(Server.objects.get, name=name))
     server.tenant = tenant
-    await db(_save, await _tried(server) if server.connection != app.server.connection else server)
+    await db(_save, caller, await _tried(server) if server.connection != app.server.connection else server)
     return await server_get(caller=caller, name=name)
 
 
@@ -113,9 +122,13 @@ async def server_tool_set(*, caller: Caller, name: str, tool: str, tier: Tier | 
 
     @transaction()
     def store() -> None:
-        server = Server.objects.select_for_update().get(name=name)
-        server.rules[tool] = ToolRule(tier, enabled)
+        old = Server.objects.select_for_update().get(name=name)
+        server = copy.copy(old)
+        server.rules = old.rules | {tool: ToolRule(tier, enabled)}
         server.save(update_fields=["rules"])
+        grants_lapse(old, server)
+        state = f"tier {tier or 'default'} (was {app.tools[tool].tier}), switched {'on' if enabled else 'off'}"
+        _audit(caller, "harness.server.set_tool", f"{name}.{tool}: {state}")
         bus.publish(CHANGED_TOPIC)
 
     await db(store)
@@ -130,6 +143,7 @@ async def server_remove(*, caller: Caller, name: str) -> None:
     def delete() -> None:
         Server.objects.filter(name=name).delete()
         grants_forget(fingerprint=app.server.fingerprint)
+        _audit(caller, "harness.server.remove", name)
         bus.publish(CHANGED_TOPIC)
 
     await db(delete)

@@ -93,6 +93,10 @@ class Server(models.Model):
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}{'?…' if parts.query else ''}"
 
+    def tier_of(self, tool: ListedTool) -> Tier:
+        own = Tier.SENSITIVE if tool.read_only or not tool.destructive else Tier.DANGEROUS
+        return Tier(self.rules.get(tool.name, ToolRule()).tier or self.tier or own)
+
     def serves(self, caller: Caller) -> bool:
         return self.shared or self.tenant == caller.tenant
 

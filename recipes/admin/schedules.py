@@ -7,8 +7,8 @@ from django.contrib import admin
 from django.http import HttpRequest
 from unfold import widgets
 
+from harness_site.auth.rights import maker_name
 from harness_site.db import on_loop
-from harness_site.errors import Forbidden
 from harness_site.schemas import parser_for
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin
@@ -67,7 +67,7 @@ class ScheduleAdmin(HarnessAdmin):
         return f"In {run.workspace}:\n{run.prompt}" if run else f"The recipe {schedule.recipe}"
 
     def made_by(self, schedule: Schedule) -> str:
-        return schedule.caller.key
+        return maker_name(schedule.caller)
 
     def last_time(self, schedule: Schedule) -> str:
         return asker_link(schedule.last_id, markup.moment(schedule.last_at))
@@ -83,10 +83,6 @@ class ScheduleAdmin(HarnessAdmin):
                 cron=changed.get("cron", ""),
                 zone=changed.get("timezone", ""),
                 name=typed["name"],
-            )
-        if not request.user.has_perms(["runs.add_run", *(["recipes.add_job"] if typed["recipe"] else [])]):
-            raise Forbidden(
-                "A schedule starts work as you, so it takes the permission to add runs, and for a recipe jobs."
             )
         terms = {name: typed[name] for name in (*WHEN, "prompt", "recipe")}
         terms |= {"workspace": typed["folder"], "params": typed["parameters"]}

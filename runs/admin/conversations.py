@@ -12,7 +12,7 @@ from django.utils.http import content_disposition_header
 
 from conversations.models import Conversation
 from conversations.search import Hit, highlight
-from conversations.services import conversation_export, conversation_fork
+from conversations.services import conversation_export
 from harness_site.db import on_loop
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, subpage, verb
@@ -23,7 +23,7 @@ from runs.admin.runs import MAX_SEARCH_CHARACTERS, brief_runs, messages_matching
 from runs.admin.start import form_like
 from runs.admin.transcript import message_whole, transcript_page
 from runs.models import Run
-from runs.services.conversations import conversation_compact, conversation_delete
+from runs.services.conversations import conversation_compact, conversation_delete, conversation_fork
 
 
 @admin.register(Conversation)

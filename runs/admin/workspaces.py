@@ -7,13 +7,14 @@ from django.contrib import admin
 from django.http import HttpRequest
 
 from harness_site.db import transaction
+from harness_site.errors import Conflict
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, OwnerOnly
 from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import TextField, line_field
 from runs.models import AllowedHost, Workspace
 from runs.policy.hosts import entry_parse, host_allow, host_revoke
-from runs.workspace.workspaces import workspace_add, workspace_remove, workspace_resolve
+from runs.workspace.workspaces import workspace_add, workspace_check, workspace_remove, workspace_resolve
 
 EXTRAS = ("read_paths", "write_paths", "variables")
 
@@ -70,6 +71,8 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
     def store(self, request: HttpRequest, form: Any) -> Workspace:
         typed = form.instance
         caller = caller_of(request, typed.tenant)
+        if not typed.pk and (known := Workspace.objects.filter(path=str(workspace_check(typed.path))).first()):
+            raise Conflict(f"That folder is already the workspace {known.name!r}. Edit that one.", field="path")
         workspace = workspace_add(caller=caller, path=typed.path, name=typed.name, shared=typed.shared)
         # In the service's transaction, so its wake-up covers these too.
         Workspace.objects.filter(id=workspace.id).update(**{name: getattr(typed, name) for name in EXTRAS})

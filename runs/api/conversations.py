@@ -9,7 +9,12 @@ from conversations.search import conversation_search
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.rest.api import PageQuery, endpoint
-from runs.services.conversations import conversation_cleanup, conversation_compact, conversation_delete
+from runs.services.conversations import (
+    conversation_cleanup,
+    conversation_compact,
+    conversation_delete,
+    conversation_fork,
+)
 from runs.services.runs import run_list
 from runs.services.status import run_page
 from runs.shapes import Compacted, Natural, RunPage
@@ -115,8 +120,8 @@ class CompactApi(APIView):
 class ForkApi(APIView):
     @endpoint()
     def post(self, caller: Caller, conversation_id: str) -> shapes.Forked:
-        """Copy its history to a new conversation."""
-        fork, count = services.conversation_fork(caller=caller, conversation_id=conversation_id)
+        """Copy its history and settings to a new conversation."""
+        fork, count = conversation_fork(caller=caller, conversation_id=conversation_id)
         return shapes.Forked(fork.id, conversation_id, count)
 
 

@@ -48,6 +48,11 @@ class Need:
 class ConsentDenied(Forbidden):
     code = "consent_denied"
 
+    def __init__(self, message: str, note: str = "") -> None:
+        super().__init__(message)
+        self.note = note
+        """For the audit log: who denied it, and why."""
+
 
 class ConsentNeeded(Exception):
     """Raised instead of asking when `Call.consent` is "raise". Nothing has been stored or done."""
@@ -61,7 +66,9 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
     """Return once a person has said yes, or raise `ConsentDenied`. After a crash, it finds the same approval."""
     if call.consent == "deny" or call.caller.unattended:
         fix = f" To allow it beforehand, a person can run: {need.fix}" if need.fix else ""
-        raise ConsentDenied(f"Not done: it needs a person's consent, and nobody was asked. {need.reason}{fix}")
+        raise ConsentDenied(
+            f"Not done: it needs a person's consent, and nobody was asked. {need.reason}{fix}", "nobody could be asked"
+        )
     if call.consent == "raise":
         raise ConsentNeeded
     approval = await call.session.write(lambda: _open(call, need))
@@ -76,9 +83,12 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
                     await approvals_expire()
                 await db(approval.refresh_from_db)
             if approval.status == Status.DENIED:
-                raise ConsentDenied(f"The person denied this. {approval.answer or 'Do not try it again.'}")
+                note = f"{approval.id} by {approval.decided_by}{': ' if approval.answer else ''}{approval.answer}"
+                raise ConsentDenied(f"The person denied this. {approval.answer or 'Do not try it again.'}", note)
             if approval.status != Status.APPROVED:
-                raise ConsentDenied("Not done: the request for approval went unanswered.")
+                raise ConsentDenied(
+                    "Not done: the request for approval went unanswered.", f"{approval.id} {approval.status}"
+                )
     return approval
 
 

@@ -1,12 +1,16 @@
 """Consent that lasts: for a key, or for one run."""
 
+from collections.abc import Collection
+
+from django.db.models import Q
+
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import bus, query, transaction
 from harness_site.db.memo import Memo
 from harness_site.db.paging import newest_first
 from harness_site.errors import NotFound
 from harness_site.text import new_id
-from runs.models import Grant
+from runs.models import Approval, Grant
 
 GRANTS_TOPIC = "grants"
 
@@ -53,12 +57,21 @@ def grant_list(*, caller: Caller, limit: int, cursor: str = "") -> tuple[list[Gr
 @transaction()
 def grant_revoke(*, caller: Caller, grant_id: str) -> None:
     caller.require(Scope.APPROVE)
-    if not Grant.objects.filter(id=grant_id, tenant=caller.tenant).delete()[0]:
+    if not (grant := Grant.objects.filter(id=grant_id, tenant=caller.tenant).first()):
         raise NotFound(f"There is no grant {grant_id!r}.")
+    # An answer of "always" also made a grant for the run or job that asked.
+    same = Grant.objects.filter(key=grant.key, tool=grant.tool, tenant=grant.tenant)
+    (same.filter(id=grant.id) if grant.only_for else same).delete()
     bus.publish(GRANTS_TOPIC)
 
 
-def grants_forget(*, fingerprint: str) -> None:
-    """What served these tools is gone, so their grants must not come back with a namesake. In a transaction."""
-    Grant.objects.filter(fingerprint=fingerprint).delete()
+def grants_forget(*, fingerprint: str, tools: Collection[str] | None = None) -> None:
+    """Consent for these tools (default: all that it served) was given on terms that have changed. In a transaction."""
+    which = Q(fingerprint=fingerprint) & (Q() if tools is None else Q(tool__in=tools))
+    Grant.objects.filter(which).delete()
+    Approval.objects.filter(which, status=Approval.Status.PENDING).update(
+        grant="",
+        is_remembered=False,
+        reason="The tool or its server has changed since this was asked. A yes covers only this call.",
+    )
     bus.publish(GRANTS_TOPIC)

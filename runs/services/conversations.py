@@ -6,9 +6,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import msgspec
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from conversations import services
 from conversations.compaction import compact
 from conversations.history import history_load
 from conversations.models import Conversation
@@ -24,6 +26,7 @@ from runs.models import Run
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.policy import budget
 from runs.services.runs import run_get, run_get_to_direct, size_check, steer_post
+from runs.services.settings import conversation_settings
 from runs.worker.supervisor import spawn
 from runs.workspace.changes import storage
 
@@ -34,10 +37,21 @@ DELETE_BATCH = 50
 _compacting: dict[tuple[Caller, str], asyncio.Future[shapes.Compacted | HarnessError]] = {}
 
 
-def _latest_run(caller: Caller, conversation_id: str) -> Run | None:
+@transaction()
+def conversation_fork(*, caller: Caller, conversation_id: str) -> tuple[Conversation, int]:
+    """A new conversation with the same history and settings, and the number of its messages."""
+    kept = conversation_settings(tenant=caller.tenant, conversation_id=conversation_id)
+    return services.conversation_fork(
+        caller=caller, conversation_id=conversation_id, inherited=msgspec.to_builtins(kept)
+    )
+
+
+def _model_to_compact_with(caller: Caller, conversation_id: str) -> str:
     caller.require(Scope.RUNS_WRITE)
-    run = conversation_get(caller=caller, conversation_id=conversation_id).runs.order_by("id").last()
-    return run and run_get_to_direct(caller=caller, run_id=run.id)
+    if run := conversation_get(caller=caller, conversation_id=conversation_id).runs.order_by("id").last():
+        run_get_to_direct(caller=caller, run_id=run.id)
+    kept = conversation_settings(tenant=caller.tenant, conversation_id=conversation_id)
+    return (kept and kept.model) or ""
 
 
 async def conversation_compact(
@@ -45,8 +59,7 @@ async def conversation_compact(
 ) -> shapes.Compacted:
     """Summarise the older messages for the model. An active run picks that up before its next step."""
     size_check(summary, "summary")
-    run = await db(_latest_run, caller, conversation_id)
-    model = model_resolve(run.model if run else "")
+    model = model_resolve(await db(_model_to_compact_with, caller, conversation_id))
     if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
         raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
     before, pricing = await db(history_load, conversation_id), await pricing_get(model)

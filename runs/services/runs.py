@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 from django.utils import timezone
 
-from conversations.models import Conversation
 from conversations.prices import is_priced, price_command
 from conversations.providers import Model, model_resolve
 from conversations.services import conversation_ensure
@@ -23,6 +22,7 @@ from runs.notify.events import event_next, events_store
 from runs.notify.webhooks import webhook_check
 from runs.policy.hosts import webhook_host_check
 from runs.services import lifecycle
+from runs.services.settings import conversation_settings, request_completed, run_latest, run_settings
 from runs.shapes import Project, RunRequest
 from runs.toolkit import registry
 from runs.worker import leases
@@ -143,17 +143,21 @@ def _project_for(folder: Path, request: RunRequest, previous: Run | None, parent
 
 def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = None, job_id: str = "") -> Run:
     """Queue a run. `parent_id` makes it a subagent, which is cancelled with its parent."""
+    asked = request
+    if request.conversation_id:
+        kept = conversation_settings(tenant=caller.tenant, conversation_id=request.conversation_id)
+        request = request_completed(caller, request, kept)
     model = request_check(caller, request)
     stored_request = msgspec.structs.replace(request, prompt="", workspace_type=_workspace_type(request))
 
     with transaction():
-        if request.idempotency_key and (earlier := _started_earlier(caller, request)):
+        if request.idempotency_key and (earlier := _started_earlier(caller, asked)):
             return earlier
         _queue_check()
         run_id = new_id("run", now())  # A conversation's runs take turns in the order of their ids.
         conversation_id = request.conversation_id or run_id
         conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
-        previous = _latest_in(conversation_id) if request.conversation_id else None
+        previous = run_latest(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
         folder, is_known = _folder_for(caller, request, previous)
@@ -203,24 +207,15 @@ def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tu
     return workspace_resolve(caller=caller, wanted=previous.workspace)
 
 
-def _latest_in(conversation_id: str) -> Run | None:
-    """A fork goes on from its original's latest run."""
-    if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
-        return run
-    if not (fork := Conversation.objects.filter(id=conversation_id).first()):
-        return None
-    # The original may have been deleted, and its id taken again.
-    original = Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
-    return _latest_in(fork.forked_from) if original.exists() else None
-
-
 def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
     keyed = Run.objects.exclude(idempotency_key="")
     if not (run := keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()):
         return None
-    # The type may have been inherited from the conversation.
+    # Settings may have been inherited from the conversation.
     asked = msgspec.structs.replace(request, workspace_type=request.workspace_type or run.request.workspace_type)
-    if asked != msgspec.structs.replace(run.request, prompt=run.prompt):
+    kept = run_settings(run) if request.conversation_id else None
+    stored = msgspec.structs.replace(run.request, prompt=run.prompt)
+    if request_completed(caller, asked, kept) != request_completed(caller, stored, kept):
         raise Conflict(
             f"That idempotency key started {run.id}, with a different request. Use a new key.",
             code="idempotency_key_reused",
@@ -278,10 +273,7 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
     same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
     if len(run.caller.lineage) > 1:
-        # A subagent's limits came from its parent, not from its request.
-        allowed = run.caller.allowed_tools
-        limits = {"permissions": run.caller.permissions, "allowed_tools": None if allowed is None else sorted(allowed)}
-        run.request = msgspec.structs.replace(run.request, **limits)
+        run.request = msgspec.structs.replace(run_settings(run), webhook_url=run.request.webhook_url)
     request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, attempts=1, **same)
     return run_start(caller=caller, request=request)
 

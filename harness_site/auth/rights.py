@@ -1,0 +1,59 @@
+"""What the person or key behind stored work may do now. A run, job or schedule never has more."""
+
+from collections.abc import Iterable
+
+from django.contrib.auth.models import User
+
+from harness_site.auth.caller import HOME_KEY, Caller
+from harness_site.auth.keys import KEYS_TOPIC
+from harness_site.db import db
+from harness_site.db.memo import Memo
+from harness_site.errors import Forbidden
+from harness_site.models import ApiKey
+
+SUPERUSER = "superuser"
+"""Stands for a permission that no colleague has."""
+
+_is_revoked: Memo[str, bool] = Memo(
+    lambda name: ApiKey.objects.filter(name=name, revoked_at__isnull=False).exists(), topic=KEYS_TOPIC
+)
+
+
+class RightsLacking(Forbidden):
+    code = "permission_denied"
+
+
+def user_id_of(caller: Caller) -> int | None:
+    """What 1.0.0 stored has a colleague's id only in the key."""
+    return int(caller.key.rpartition("#")[2]) if caller.is_colleague else caller.user_id
+
+
+def maker_name(caller: Caller) -> str:
+    """For a page or the audit log."""
+    if (user_id := user_id_of(caller)) and (user := User.objects.filter(pk=user_id).first()):
+        return user.get_username()
+    return f"the key {caller.key}"
+
+
+def permission_label(permission: str) -> str:
+    """`runs.add_run` is "Add run"."""
+    return permission.rpartition(".")[2].replace("_", " ").capitalize()
+
+
+async def rights_check(caller: Caller, *permissions: str) -> None:
+    """Raise `RightsLacking` if its key is revoked, or its user is gone or lacks one of the admin's permissions."""
+    if user_id := user_id_of(caller):
+        await db(_user_check, user_id, permissions if caller.is_colleague else [SUPERUSER])
+    elif caller.key != HOME_KEY and await _is_revoked.aget(caller.key):
+        raise RightsLacking(f"Its key, {caller.key!r}, has been revoked.")
+
+
+def _user_check(user_id: int, permissions: Iterable[str]) -> None:
+    if not (user := User.objects.filter(pk=user_id).first()):
+        raise RightsLacking("The user who started it has been deleted.")
+    who = f"{user.get_username()}, who started it,"
+    if not (user.is_active and user.is_staff):
+        raise RightsLacking(f"{who} is no longer active staff.")
+    if lacking := next((name for name in permissions if not user.has_perm(name)), None):
+        lack = "is not a superuser" if lacking == SUPERUSER else f"lacks the permission “{permission_label(lacking)}”"
+        raise RightsLacking(f"{who} {lack}.")

@@ -1,0 +1,66 @@
+"""A conversation's settings: what its next run gets where the request names nothing."""
+
+import msgspec
+
+from conversations.models import Conversation
+from conversations.prices import is_priced
+from conversations.providers import model_resolve
+from harness_site.auth.caller import Caller
+from runs.models import Run
+from runs.shapes import RunRequest
+
+_ALWAYS_KEPT = ("model", "workspace", "system_prompt", "max_steps")
+
+
+def run_latest(conversation_id: str) -> Run | None:
+    """A fork goes on from its original's latest run."""
+    if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
+        return run
+    if not (fork := Conversation.objects.filter(id=conversation_id).first()):
+        return None
+    # The original may have been deleted, and its id taken again.
+    original = Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
+    return run_latest(fork.forked_from) if original.exists() else None
+
+
+def run_settings(run: Run) -> RunRequest:
+    """As they took effect. A subagent's limits came from its parent, not from its request."""
+    allowed = run.caller.allowed_tools
+    return msgspec.structs.replace(
+        run.request,
+        model=run.model,
+        workspace=run.workspace,
+        permissions=run.caller.permissions,
+        allowed_tools=None if allowed is None else sorted(allowed),
+        webhook_url="",
+    )
+
+
+def conversation_settings(*, tenant: str, conversation_id: str) -> RunRequest | None:
+    """Its latest run's. A fork that has had no run has its original's, as they were when it was made."""
+    if not (conversation := Conversation.objects.filter(id=conversation_id, tenant=tenant).first()):
+        return None
+    if conversation.inherited and not conversation.runs.exists():
+        return msgspec.convert(conversation.inherited, RunRequest)
+    return run_settings(run) if (run := run_latest(conversation_id)) else None
+
+
+def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | None) -> RunRequest:
+    """With the kept settings wherever it has none. A safeguard is kept, and more than the default is not."""
+    if not kept:
+        return request
+    whole = msgspec.structs.replace(
+        request, **{name: getattr(request, name) or getattr(kept, name) for name in _ALWAYS_KEPT}
+    )
+    if whole.allowed_tools is None:
+        whole.allowed_tools = kept.allowed_tools
+    if kept.permissions and not whole.permissions:
+        whole.permissions = kept.permissions.within(caller.permissions)
+    if whole.workspace == kept.workspace:
+        whole.workspace_type = whole.workspace_type or kept.workspace_type
+        whole.check = kept.check if whole.check is None else whole.check
+    if whole.model == kept.model:
+        whole.reasoning_effort = whole.reasoning_effort or kept.reasoning_effort
+    if kept.max_cost_usd and (whole.model == kept.model or is_priced(model_resolve(whole.model or ""))):
+        whole.max_cost_usd = whole.max_cost_usd or kept.max_cost_usd
+    return whole
