@@ -13,6 +13,7 @@ from runs.models import AuditEntry
 from runs.policy.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
 from runs.policy.audit import audit_record
 from runs.policy.grants import grant_holds
+from runs.policy.rights import call_rights_check
 from runs.signals import tool_call_starting
 from runs.toolkit import registry
 from runs.toolkit.tool import Ask, Call, Result, Tier, Tool
@@ -30,13 +31,15 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
     try:
         try:
             check(call, tool)
+            await call_rights_check(call, tool)
             args = tool.parse(arguments)
             if tool_call_starting.has_listeners():
                 await tool_call_starting.asend(Tool, call=call, tool=tool, arguments=msgspec.to_builtins(args))
             decision, note = await _consent(call, tool, args, arguments)
         except Forbidden as error:
             decision = Decision.DENIED if isinstance(error, ConsentDenied) else Decision.REFUSED
-            await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), error.code)
+            note = error.note if isinstance(error, ConsentDenied) and error.note else error.code
+            await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)

@@ -54,7 +54,8 @@ def calls_close(session: RunSession, reason: str) -> None:
     """The run ends. A call that was left without a result would get every later request refused."""
     for call in calls_open(session.history):
         session.emit_once("tool.call.started", call_id=call.id, tool=call.name, arguments=call.arguments)
-        effect = "It may have had some effect." if call.id in session.run.progress.begun else "It was not carried out."
+        has_started = call.id in session.run.progress.begun or call.id in session.started
+        effect = "It may have had some effect." if has_started else "It was not carried out."
         _finish(session, call, Result(f"{reason} {effect}", failed=True), 0)
 
 

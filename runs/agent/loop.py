@@ -10,6 +10,7 @@ from functools import partial
 from conversations.messages import Turn
 from conversations.prices import pricing_get
 from conversations.providers import model_resolve
+from harness_site.auth.rights import rights_check
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
 from harness_site.text import first_argument
@@ -25,6 +26,7 @@ from runs.agent.session import RunSession
 from runs.agent.turn import model_ask
 from runs.agent.workspace import workspace_leave, workspace_prepare, workspace_publish
 from runs.models import Run
+from runs.policy.rights import RUNNING
 from runs.services import lifecycle
 from runs.services.lifecycle import Ending, StopReason
 from runs.toolkit import registry
@@ -92,6 +94,7 @@ async def _work(session: RunSession) -> Ending:
     session.pricing = await pricing_get(session.model)
     if run.request.allowed_tools and not run.steps:
         await registry.server_names_check(run.caller, run.request.allowed_tools)
+    await rights_check(run.caller, RUNNING)
     await network_prepare(session)
     await workspace_prepare(session)
     if run.request.attempts > 1:
@@ -116,6 +119,7 @@ async def _work(session: RunSession) -> Ending:
         if ending := _limit_ending(session):
             return ending
 
+        await rights_check(run.caller, RUNNING)
         session.doing("Waiting for the model")
         await briefer.update()
         reply = await model_ask(session, briefer.system, await briefer.tools())

@@ -34,6 +34,8 @@ class RunSession(Session):
         self.journal = Journal(run, lease)
         self.history: list[Turn] = []
         self.repetition = Repetition()
+        self.started: set[str] = set()
+        """The calls that this process has let through."""
         self.has_mail = False
         """A steer may be waiting."""
         self.wants_compaction = False
@@ -112,6 +114,7 @@ class RunSession(Session):
         await self.journal.commit(partial(budget.delegated_load, self.run), shared=True)
 
     async def starting(self, call: Call, tool: Tool) -> None:
+        self.started.add(call.id)
         if not tool.repeatable:
             self.run.progress.begun.add(call.id)
             self.journal.changed("progress")
