@@ -30,7 +30,7 @@ from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
 from runs.services.questions import question_answer
 from runs.services.reports import attempts_of
-from runs.services.review import runs_to_review
+from runs.services.review import runs_on_top, runs_to_review
 from runs.services.runs import run_cancel, run_start, run_steer
 from runs.workspace.workspaces import workspace_default
 
@@ -117,8 +117,7 @@ class RunAdmin(ReviewAdmin):
         active = list(brief_runs().filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
         ready = list(runs_to_review(brief_runs())[: HOME_ENDED_RUNS + 1])
         others = brief_runs().exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
-        others = others.filter(parent=None)
-        recent = list(others[:HOME_ENDED_RUNS])
+        recent = list(runs_on_top(others)[:HOME_ENDED_RUNS])
         return {
             "questions": questions[:SHOWN_CARDS],
             "more_questions": questions[SHOWN_CARDS:],

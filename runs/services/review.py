@@ -33,6 +33,11 @@ class Comment(Struct):
     """The line is one that the run removed, numbered as in the old file."""
 
 
+def runs_on_top(runs: QuerySet[Run]) -> QuerySet[Run]:
+    """Without subagents and attempts. For `parent=None`, SQLite would take that index and sort every run."""
+    return runs.exclude(parent_id__gt="")
+
+
 def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
     """Of the latest runs, those that left work which nobody has taken, discarded or continued."""
     latest = Run.objects.filter(id__gte=new_id("run", now() - timedelta(days=REVIEW_DAYS))).order_by("-id")
@@ -41,12 +46,11 @@ def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
     # A follow-up that changed nothing stands for the work before it.
     work = same.filter(**undecided).exclude(files_changed=[])
     decided = same.filter(id__gt=OuterRef("id")).exclude(**undecided)
-    return runs.filter(
+    return runs_on_top(runs).filter(
         Exists(work.exclude(Exists(decided))),
         ~Exists(same.filter(id__gt=OuterRef("id"))),
         id__in=latest.values("id")[:REVIEWED_RUNS],
         ended_at__isnull=False,
-        parent=None,
         **undecided,
     )
 
@@ -112,7 +116,7 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     for text in notices_of(attempt.id):
         Notice.objects.get_or_create(run=run, text=text)
     # A follow-up starts from this attempt's branch, so its model must read this answer last.
-    switch = Turn(role="user", content="I took another attempt's work in place of that. What does it do?")
+    switch = Turn(role="user", content="Another attempt was taken in place of that one. Its answer follows.")
     history_append(run.conversation_id, run.id, [switch, Turn(role="assistant", content=attempt.output)])
     run.winner = attempt.id
     taken = {name: getattr(attempt, name) for name in ("branch", "checked", "output")}

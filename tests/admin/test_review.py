@@ -1,0 +1,104 @@
+"""Reading an ended run's work, and taking or rejecting it, over HTTP."""
+
+import html
+import re
+
+import pytest
+
+from tests.admin.conftest import problems
+from tests.runs.agent.test_attempts import CHECK, LARGE, SMALL, WRONG, racing
+from tests.runs.workspace.worktrees.test_publishing import refs, with_remote
+from tests.support.model_server import TURN_COST, call, say
+from tests.support.trees import repository, sh
+
+
+@pytest.fixture
+def project(site):
+    return repository(site.folder(), {"sum": "3\n", "tests/test_sum.sh": "grep -x 4 sum\n"})
+
+
+def ready(owner):
+    return owner.text("runs/run/", stage="review")
+
+
+def version_on(page):
+    return re.search('name="version" value="([^"]+)"', page)[1]
+
+
+def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_with, model, tmp_path):
+    remote = with_remote(folder := site.folder(), tmp_path)
+    script = model.script(call("bash", command="touch b c"), say("Done."))
+    form = {"prompt": script.prompt, "folder": folder, "in_a_clone": "on", "check": "test -f b"}
+    path = owner.submit("runs/run/add/", **form).removesuffix("change/")
+    status = site.wait(path.split("/")[2])
+    branch, version = status["branch"], version_on(owner.text(f"{path}delivery/"))
+    assert status["run_id"] in ready(owner)
+
+    assert "approve" in problems(staff_with("*_run").post(f"{path}push/", version=version))
+    sh(folder, f"git remote set-url origin {remote}/elsewhere")
+    assert "has changed since this page" in problems(owner.post(f"{path}push/", version=version))
+    assert refs(remote) == ["main"]
+
+    sh(folder, f"git remote set-url origin {remote}")
+    assert f"origin/{branch}" in owner.text(owner.submit(f"{path}push/", version=version))
+    assert site.wait(status["run_id"])["pushed_to"] == f"origin/{branch}"
+    assert status["run_id"] not in ready(owner)
+    for _ in range(2):
+        assert 'href="https://forge.test/pull/1"' in owner.post(f"{path}push/", version=version, open="").text
+    assert (remote / "requests").read_text().count("\n") == 1
+
+    owner.submit(f"{path}undo/", path="b")
+    assert "changed since it passed" in problems(owner.post(f"{path}push/", version=version))
+    assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
+
+
+def test_another_attempt_that_passed_is_taken_and_applied(site, owner, model, project):
+    status = site.run(racing(model, LARGE, WRONG, SMALL), workspace=project, check=CHECK, attempts=3)
+    path = f"runs/run/{status['run_id']}/"
+    [other] = re.findall('name="attempt" value="([^"]+)"', page := owner.text(f"{path}change/"))
+    [failed] = [each["run_id"] for each in status["attempts"] if not each["passed"]]
+
+    assert "that passed" in problems(owner.post(f"{path}take/", attempt=failed))
+    assert "can be pushed" in owner.text(f"runs/run/{failed}/delivery/")
+    owner.submit(f"{path}take/", attempt=other)
+    assert site.wait(status["run_id"])["files_changed"] == ["extra", "sum"]
+    shown_before = re.search('name="winner" value="([^"]+)"', page)[1]
+    assert "Another attempt" in problems(owner.post(f"{path}apply/", winner=shown_before))
+    assert "Merged 2 files" in owner.post(f"{path}apply/", winner=other).text
+    assert (project / "extra").exists()
+    assert status["run_id"] not in ready(owner)
+
+
+def test_a_discarded_branch_is_deleted_unless_it_holds_the_users_commits(site, owner, model, project):
+    status = site.run(
+        model.script(call("bash", command=SMALL), say("Done.")), workspace=project, workspace_type="worktree"
+    )
+    path, branch = f"runs/run/{status['run_id']}/discard/", status["branch"]
+    tip = sh(project, f"git rev-parse {branch}")
+
+    sh(project, f"git branch -f {branch} $(git commit-tree -m Mine -p {tip} main^{{tree}})")
+    assert "not this run's" in problems(owner.post(path))
+    sh(project, f"git branch -f {branch} {tip}")
+    assert f"git branch {branch} {tip}" in owner.post(path).text
+    assert sh(project, "git branch --format='%(refname:short)'") == "main"
+
+
+def test_every_page_of_a_large_diff_has_whole_files_that_can_be_undone(site, owner, model):
+    command = """for n in $(seq 10 69); do echo $n > f$n; done; seq 5000 > 'z "long"'"""
+    run_id = site.run(model.script(call("bash", command=command), say("Done.")), workspace=site.folder())["run_id"]
+    path = f"runs/run/{run_id}/changes/"
+
+    assert 'href="?from=60#file-60"' in owner.text(path)
+    later = html.unescape(owner.text(path, **{"from": 50}))
+    assert (later.count(">added<"), later.count("Undo file")) == (11, 11)
+    assert '<code>z "long"</code>' in later
+    assert "Show its 5001 lines" in later
+    assert "<code>5000</code>" in owner.text(path, file=60, line=4000)
+
+
+def test_a_run_at_its_cost_limit_is_not_shown_as_completed(site, owner, model):
+    run_id = site.run(model.script(call("ls"), call("ls", path="."), say("Done.")), max_cost_usd=TURN_COST)["run_id"]
+
+    for page in (owner.text(f"runs/run/{run_id}/change/"), owner.text("runs/run/", q=run_id)):
+        assert '<span class="pill wait">cost limit</span>' in page
+        assert "pill good" not in page
