@@ -49,6 +49,8 @@ async def test_what_the_user_does_while_a_shell_runs_stays(agent, workspace, tmp
         ("mkdir -p a/g/hooks; echo x > a/g/hooks/update; git init -q --bare a/g", "a/g/hooks/update"),
         ("cd a/b/c; mkdir h; echo x > h/update; rm -r .git/hooks; mv h .git/hooks", "a/b/c/.git/hooks/update"),
         ("ln -s b/c/.git/hooks a/link; echo x > a/link/update", "a/b/c/.git/hooks/update"),
+        ("ln -s /proc/self/cwd here; echo x > here/a/b/c/.git/hooks/update", "a/b/c/.git/hooks/update"),
+        ("echo x > $(printf './%.0s' {1..2030})a/b/c/.git/hooks/update", "a/b/c/.git/hooks/update"),
     ],
 )
 async def test_a_hook_in_a_deep_repository_is_put_aside(agent, workspace, command, hook):
