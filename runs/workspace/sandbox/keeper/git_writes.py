@@ -58,8 +58,6 @@ class GitWrites(Handler):
 
     def handle(self, request: Request) -> None:
         paths = written_paths(request)
-        if not paths or (request.call in MAKES and os.path.lexists(paths[0])):
-            return
         is_move = request.call.startswith("rename")
         changes = [
             (place, "", request.call in IN_PLACE) for path in paths if (place := self._place(request, path, paths))
@@ -69,7 +67,7 @@ class GitWrites(Handler):
             for source, target in (paths, paths[::-1]) if both else (paths,):
                 if target.startswith(self._roots) and os.path.isdir(source) and not os.path.islink(source):
                     changes.append((target, source, False))
-        if changes:
+        if changes and not (request.call in MAKES and os.path.lexists(paths[0])):
             request.hold()
             self._waiting.append(request)
             self.send(changes)

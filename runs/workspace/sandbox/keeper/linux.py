@@ -4,6 +4,7 @@ The bindings on PyPI each lack something that is needed: Landlock's scopes, its 
 """
 
 import ctypes
+import functools
 import os
 import stat
 import struct
@@ -84,11 +85,17 @@ def read(path: str) -> bytes:
     return b""
 
 
+@functools.lru_cache(4)
+def _buffer(size: int) -> tuple[ctypes.Array[ctypes.c_char], bytes]:
+    """With its `iovec`. Only the loop's thread reads a command's memory."""
+    data = (ctypes.c_char * size)()
+    return data, _VECTOR.pack(ctypes.addressof(data), size)
+
+
 def read_memory(pid: int, address: int, size: int) -> bytes:
     """As much of it as is mapped."""
-    data = (ctypes.c_char * size)()
-    here, there = _VECTOR.pack(ctypes.addressof(data), size), _VECTOR.pack(address, size)
-    if (count := _libc.process_vm_readv(pid, here, _ONE, there, _ONE, None)) >= 0:
+    data, here = _buffer(size)
+    if (count := _libc.process_vm_readv(pid, here, _ONE, _VECTOR.pack(address, size), _ONE, None)) >= 0:
         return data.raw[:count]
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:  # Slower, but older containers refuse the call above.
         with suppress(OSError, OverflowError):

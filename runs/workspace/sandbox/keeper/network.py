@@ -254,10 +254,8 @@ class Network(Handler):
 def _is_local(host: str) -> bool:
     if unmapped(host).is_loopback:
         return True
-    with (
-        suppress(OSError),
-        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_DGRAM) as probe,
-    ):
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.bind((host, 0))
         probe.connect((host, 9))  # Sends nothing. With `ip_nonlocal_bind` set, any IPv4 address can be bound.
         return not unmapped(host).is_multicast

@@ -8,7 +8,7 @@ from . import resolve
 from .request import Request
 from .seccomp import WRITING, Rule, notify, notify_writing_opens
 
-_MAX_LINKS = 40
+_MAX_LINKS, _MAX_FOLDERS = 40, 32
 
 Place = tuple[int, int | None]
 """The arguments that hold a path, and the folder that it is relative to."""
@@ -28,6 +28,8 @@ PAIRS: dict[str, tuple[Place, Place]] = {
     **dict.fromkeys(("renameat", "renameat2", "linkat"), ((1, 0), (3, 2))),
 }
 _PLACES = {name: (place,) for name, place in (IN_PLACE | MAKES | REMOVALS).items()} | PAIRS
+
+_folders: dict[str, int] = {}
 
 
 def write_rules() -> list[Rule]:
@@ -50,12 +52,23 @@ def _real(request: Request, path: str, *, follow: bool) -> str:
         parent, _, name = path.rstrip("/").rpartition("/")
         if name in (".", ".."):
             parent, name = path, ""
-        folder = resolve.open_path(request, parent or "/")
-        parent = folder.path.rstrip("/")
-        if not (follow and (target := _link_target(folder.descriptor, name))):
+        folder, parent = _open_folder(request, parent)
+        if not (follow and (target := _link_target(folder, name))):
             return f"{parent}/{name}" if name else parent
         path = os.path.join(f"{parent}/", target)
     return path
+
+
+def _open_folder(request: Request, path: str) -> tuple[int, str]:
+    """And its real path. A command writes many files in one folder, so it stays open while it has that path."""
+    if (kept := _folders.get(path)) and os.readlink(f"/proc/self/fd/{kept}") == path:
+        return kept, path
+    opened = resolve.open_path(request, path or "/")
+    if opened.path == path:
+        if kept or len(_folders) >= _MAX_FOLDERS:
+            os.close(_folders.pop(path if kept else next(iter(_folders))))
+        _folders[path] = os.dup(opened.descriptor)
+    return opened.descriptor, opened.path.rstrip("/")
 
 
 def _link_target(folder: int, name: str) -> str:
