@@ -182,7 +182,8 @@ async def workspace_extras(caller: Caller) -> Extras:
     def lines(field: str) -> list[str]:
         return [line.strip() for workspace in around for line in getattr(workspace, field).splitlines() if line.strip()]
 
-    pairs = [line.partition("=") for line in lines("variables")]
+    # A colleague may not see the variables, and a command could print them.
+    pairs = [] if caller.is_colleague else [line.partition("=") for line in lines("variables")]
     return Extras(
         read_paths=tuple(Path(line).expanduser() for line in lines("read_paths")),
         write_paths=tuple(Path(line).expanduser() for line in lines("write_paths")),
