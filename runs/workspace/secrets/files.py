@@ -34,11 +34,16 @@ def is_secret_file(folder: str, name: str) -> bool:
     return bool(is_named_so) and not _NOT_SECRET.search(name)
 
 
+def _changed_at(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return None
+
+
 def stamp_of(path: str) -> int | None:
     """Changes whenever the file or folder does. None if it is gone."""
-    try:
-        changed = os.stat(path).st_ctime_ns
-    except OSError:
+    if (changed := _changed_at(path)) is None:
         return None
     # Within one tick of the file system's clock, a second change would leave the same time.
     return changed if abs(time.time_ns() - changed) > _COARSEST_CLOCK_NS else -time.monotonic_ns()
@@ -52,6 +57,12 @@ class SecretFiles:
         self._files: dict[str, list[str]] = {}
         self._all_due_at = 0.0
         self._lock = threading.Lock()
+        self._spared: dict[str, int | None] = {}
+
+    def spare(self, is_on: bool) -> None:
+        """While on, a known folder is listed again only if its time changes, however recent that is."""
+        with self._lock:
+            self._spared = {folder: _changed_at(folder) for folder in self._stamps} if is_on else {}
 
     def look(self) -> dict[str, int]:
         """Each file, with its stamp."""
@@ -66,6 +77,8 @@ class SecretFiles:
     def _update(self, folders: deque[str]) -> None:
         while folders:
             if (stamp := stamp_of(folder := folders.popleft())) is not None and stamp == self._stamps[folder]:
+                continue
+            if folder in self._spared and self._spared[folder] == _changed_at(folder):
                 continue
             self._stamps[folder] = stamp
             self._files.pop(folder, None)

@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -117,14 +117,27 @@ async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[st
 _known: LRUCache[tuple[str, str, str], _Known] = LRUCache(256)
 
 
-async def masker_for(caller: Caller) -> Masker:
-    """For the secret files of the caller's workspace as they are now, and for its variables."""
-    if not caller.workspace:
-        return Masker()
+async def _known_now(caller: Caller) -> _Known:
     if not (known := _known.get(key := (caller.tenant, caller.workspace, caller.permissions.sandbox))):
         known = _known.setdefault(key, await asyncio.to_thread(_Known, caller.workspace))
     await known.update(caller, await workspace_extras(caller))
-    return known.masker
+    return known
+
+
+async def masker_for(caller: Caller) -> Masker:
+    """For the secret files of the caller's workspace as they are now, and for its variables."""
+    return (await _known_now(caller)).masker if caller.workspace else Masker()
+
+
+@asynccontextmanager
+async def folders_spared(caller: Caller) -> AsyncIterator[None]:
+    """Meanwhile, masking opens only the folders that change. For a caller that watches which are opened."""
+    files = (await _known_now(caller)).files
+    await asyncio.to_thread(files.spare, True)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(files.spare, False)
 
 
 async def masked(caller: Caller, text: str) -> str:
