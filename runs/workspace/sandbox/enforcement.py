@@ -77,7 +77,8 @@ class Enforcement:
                 "metadata",
                 self.listener,
                 "Modes, owners and times outside the workspace cannot be changed.",
-                f"A command can change the modes and times of the user's files. {self.remedy}",
+                "A command can change the modes and times of the user's files, and the priorities of other programs. "
+                f"{self.remedy}",
             ),
             either(
                 "terminals",
@@ -88,7 +89,8 @@ class Enforcement:
             either(
                 "sockets",
                 self.abi >= linux.UNIX_SOCKETS_ABI or self.copies_descriptors,
-                "Commands can use their own run's Unix sockets.",
+                "Commands can use their own run's Unix sockets"
+                + (", but none for datagrams before Landlock 9." if self.abi < linux.UNIX_SOCKETS_ABI else "."),
                 'With the network at "allow", commands cannot use Unix sockets: pidfd_getfd is refused, as Docker does '
                 "without --cap-add SYS_PTRACE."
                 if self.listener

@@ -1,4 +1,4 @@
-"""Lets a command signal its own run's processes and no others."""
+"""Lets a command signal its own run's processes, and set its own limits and priorities, and no others'."""
 
 import errno
 import os
@@ -12,6 +12,9 @@ from .seccomp import Rule, differs, equals, notify, refuse
 OTHER_PROCESS = differs(0, 0)
 """For `prlimit64`. Lowering another process's limits would end it as surely as a signal."""
 
+_SETTINGS = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
+_PRIORITIES = {"setpriority": 2, "ioprio_set": 3}
+"""Their second argument is a process or a group. With this value in the first, it is a user."""
 _SET_OWNER = {"fcntl": (8, 15), "ioctl": (0x8901, 0x8902)}  # Each names a process that is to get SIGIO.
 
 
@@ -19,11 +22,13 @@ class Signals(Handler):
     name = "signals"
 
     def rules(self) -> list[Rule]:
-        limits = notify("prlimit64", OTHER_PROCESS)
+        settings = notify(_SETTINGS, OTHER_PROCESS)
+        for call, user in _PRIORITIES.items():
+            settings += refuse(call, equals(0, user), error=errno.EPERM) + notify(call, differs(1, 0))
         if "signals" not in self.command.launch["stand_ins"]:
-            return limits + notify("kill")  # Landlock would refuse one for another command of the run.
+            return settings + notify("kill")  # Landlock would refuse one for another command of the run.
         return [
-            *limits,
+            *settings,
             *notify("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"),
             *refuse("pidfd_open pidfd_send_signal", error=errno.ENOSYS),
             *(rule for call, orders in _SET_OWNER.items() for each in orders for rule in refuse(call, equals(1, each))),
@@ -31,7 +36,7 @@ class Signals(Handler):
 
     def handle(self, request: Request) -> None:
         # The target is in a register, so the sender cannot change it after the check.
-        target = request.integer(0)
+        target = request.integer(int(request.call in _PRIORITIES))
         if target == 0 or (target > 0 and linux.is_descendant(target)):
             return
         if os.readlink(f"/proc/{request.pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):

@@ -51,9 +51,10 @@ async def test_outside_processes_cannot_be_signalled_but_its_own_can(each_kernel
 
 
 @linux_only
-async def test_resource_limits_are_set_for_its_own_processes_only(agent, bystander):
-    assert await agent.refused(f"prlimit --pid {bystander.pid} --nofile=50")
-    assert await agent.bash("prlimit --pid $$ --nofile=50; ulimit -n") == "50"
+async def test_limits_and_priorities_are_set_for_its_own_processes_only(agent, bystander):
+    for command in ("prlimit --nofile=50 --pid", "renice 19", "ionice -c 3 -p", "chrt --idle -p 0", "taskset -p ffff"):
+        assert await agent.refused(f"{command} {bystander.pid}")
+        await agent.bash(f"{command} $$ && true")
 
 
 @linux_only
