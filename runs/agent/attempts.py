@@ -101,7 +101,12 @@ async def _wait_for_all(session: RunSession) -> list[Run]:
 async def _rank(attempt: Run) -> tuple[bool, bool, int]:
     """Lowest wins. To do nothing, or to delete the failing test, is the smallest way to pass, so those come last."""
     size = await worktrees.branch_size(attempt)
-    return size == 0, attempt.progress.has_changed_tests, size
+    return size == 0, any(each.progress.has_changed_tests for each in await db(_runs_of, attempt)), size
+
+
+def _runs_of(attempt: Run) -> list[Run]:
+    """A steer goes on with an ended attempt as a new run. Its branch has the work of all of them."""
+    return list(Run.objects.filter(conversation_id=attempt.conversation_id, parent_id=attempt.parent_id).order_by("id"))
 
 
 async def _take(session: RunSession, winner: Run) -> Ending:
@@ -132,5 +137,6 @@ async def _fail(session: RunSession, attempts: list[Run]) -> Ending:
 
 
 async def _notices_copy(run: Run, attempt: Run) -> None:
-    for text in await db(notices_of, attempt.id):
-        await notice_add(run.caller, text)
+    for each in await db(_runs_of, attempt):
+        for text in await db(notices_of, each.id):
+            await notice_add(run.caller, text)

@@ -15,6 +15,7 @@ from harness_site.db import db
 from runs.agent import prompt
 from runs.agent.session import RunSession
 from runs.models import Briefing, Run
+from runs.services import questions
 from runs.toolkit import registry
 from runs.toolkit.tool import Tool
 from runs.workspace import mentions
@@ -53,6 +54,8 @@ class Briefer:
     async def tools(self) -> Mapping[str, Tool]:
         """The run's tools, as the model is shown them."""
         tools, built_in = await registry.catalog(self._session.run.caller), registry.built_in()
+        for name in _unusable(self._session.run):
+            tools.pop(name, None)
         for name, tool in tools.items():
             if built_in.get((tool.app, tool.name)) is tool and not tool.deferred:
                 tools[name] = prompt.tool_shortened(tool)
@@ -114,6 +117,12 @@ class Briefer:
 
     def _note(self, text: str) -> None:
         self._session.add(Turn(role="note", content=text, is_briefing=True, step=self._session.run.steps))
+
+
+def _unusable(run: Run) -> list[str]:
+    """Tools that could only refuse in this run."""
+    cannot_ask, is_offline = run.caller.unattended or run.parent_id, run.caller.permissions.network == "deny"
+    return [questions.TOOL_NAME] * bool(cannot_ask) + ["fetch"] * is_offline
 
 
 class _Opened:

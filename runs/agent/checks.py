@@ -3,6 +3,7 @@
 import re
 
 from conversations.messages import Turn
+from harness_site import home
 from harness_site.config import config
 from harness_site.db import db
 from harness_site.text import shorten
@@ -35,7 +36,7 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
     if checked.passed:
         await session.journal.commit()
         return Ending(StopReason.FINISHED, output=answer)
-    if problem := _reason_to_stop(checked, outcome, was_stopped_before):
+    if problem := _reason_to_stop(run, checked, outcome, was_stopped_before):
         return Ending(StopReason.CHECK_FAILED, output=answer, error=problem)
     run.progress.unfinished.clear()
     session.add(Turn(role="note", content=_report(checked, outcome), step=run.steps))
@@ -44,10 +45,16 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
 
 
 def _is_due(run: Run) -> bool:
-    """The project's check is spared only for a run that changed nothing, and whose work goes nowhere."""
+    """The project's check is spared only if no change is waiting for it, and the work goes nowhere."""
     if run.request.check or run.request.deliver or run.parent_id or run.checked:
         return True
-    return bool(Run.objects.values_list("files_changed", flat=True).get(id=run.id))
+    # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.
+    each = Run.objects.filter(id=run.id).first()
+    while each and each.workspace == run.workspace and not each.has_passed:
+        if each.files_changed or each.checked:
+            return True
+        each = Run.objects.filter(id=each.progress.follows).first() if each.progress.follows else None
+    return False
 
 
 async def _check(session: RunSession, answer: str) -> tuple[shapes.Check, Outcome]:
@@ -71,19 +78,20 @@ async def _check(session: RunSession, answer: str) -> tuple[shapes.Check, Outcom
     return checked, outcome
 
 
-def _reason_to_stop(checked: shapes.Check, outcome: Outcome, was_stopped_before: bool) -> str:
+def _reason_to_stop(run: Run, checked: shapes.Check, outcome: Outcome, was_stopped_before: bool) -> str:
     """Empty while another round could help."""
     command, missing = shorten(checked.command, 200), _SHELL_LACKS.search(outcome.output.rstrip())
     if checked.exit_code == NOT_FOUND and missing and missing[1] in checked.command.split():
         return (
             f"The check cannot run: there is no command {missing[1]!r} in the sandbox. Correct the check, or install "
-            "that program on Harness's PATH. A program in a virtualenv needs its path, such as .venv/bin/pytest."
+            "that program on Harness's PATH. A program in a virtualenv needs its path, such as .venv/bin/pytest. "
+            + _how_to_replace(run)
         )
     is_last = checked.rounds >= config.max_check_rounds
     if outcome.stopped_because.startswith("timed out") and (is_last or was_stopped_before):
         return (
             f"The check `{command}` {outcome.stopped_because}. Give one that ends by itself, with no watch mode, "
-            "or raise HARNESS_MAX_CHECK_SECONDS."
+            f"or raise HARNESS_MAX_CHECK_SECONDS. {_how_to_replace(run)}"
         )
     if is_last:
         return (
@@ -91,6 +99,12 @@ def _reason_to_stop(checked: shapes.Check, outcome: Outcome, was_stopped_before:
             "Read its output, and continue the run to let it try again."
         )
     return ""
+
+
+def _how_to_replace(run: Run) -> str:
+    """A follow-up would have the same check, even if `.harness.toml` has been corrected."""
+    command = home.command("run", "--conversation", run.conversation_id, "--check", "CMD", "PROMPT")
+    return f"To keep this work and use another check, run this in its folder: {command}"
 
 
 def _report(checked: shapes.Check, outcome: Outcome) -> str:

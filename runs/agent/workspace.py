@@ -107,6 +107,9 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
     """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
     run = session.run
     await capture.recover(run.caller)
+    if run.checked and run.checked.passed and not run.attempts and run.progress.checked_step != run.steps:
+        run.checked = None  # A steer made the model go on after that pass, and the later work was never checked.
+        session.journal.changed("checked")
     if not (run.caller.origin and (keeper := await db(worktrees.deliverer_for, run))):
         return ending
     has_passed = keeper is run and ending.reason == StopReason.FINISHED and bool(run.checked and run.checked.passed)

@@ -110,6 +110,16 @@ def test_a_steer_reaches_every_attempt_even_one_that_had_ended(daemon, model, pr
     assert sorted(status["files_changed"]) == ["note", "sum"]
 
 
+def test_an_attempt_that_emptied_the_test_does_not_win_by_being_steered(daemon, model, project):
+    script = racing(model, ": > tests/test_sum.sh", LARGE, hold=(hold := Hold()), steered="echo steered > note")
+    run_id = started_with_one_ended(daemon, script, project)
+    daemon.post(f"/v1/runs/{run_id}/steer", prompt="Also leave a note.")
+    daemon.wait_for_event(run_id, "steering.received")
+    hold.release()
+
+    assert sum_on(project, daemon.wait(run_id)["branch"]) == "4"
+
+
 def test_a_cancel_stops_every_attempt(daemon, model, project):
     run_id = started_with_one_ended(daemon, racing(model, SMALL, LARGE, hold=Hold()), project)
     daemon.post(f"/v1/runs/{run_id}/cancel")

@@ -8,6 +8,7 @@ from tests.support.trees import repository, sh
 CHECK = "echo checking; grep -x 4 sum || { echo 'expected 4'; exit 3; }"
 FIX = call("bash", command="echo 4 > sum")
 MISS = call("bash", command="echo 5 > sum")
+GIVES_UP = call("give_up", reason="Stuck.")
 
 
 @pytest.fixture
@@ -49,6 +50,24 @@ def test_the_projects_check_is_not_run_when_nothing_changed(daemon, model, proje
     status = daemon.run(model.script(say("It is 3.")), workspace=project)
 
     assert (status["status"], status["check"]) == ("completed", None)
+
+
+def test_a_follow_up_that_changes_nothing_does_not_complete_work_that_failed(daemon, model, project):
+    first = daemon.run(model.script(MISS, GIVES_UP), workspace=project)
+    status = daemon.run(model.script(say("It is fine."), GIVES_UP), conversation_id=first["conversation_id"])
+
+    assert (status["status"], status["check"]["passed"]) == ("failed", False)
+
+
+def test_a_pass_is_not_reported_for_work_that_a_steer_added_after_it(daemon, model, project):
+    check = "grep -x 4 sum && while [ ! -e go ]; do sleep 0.05; done"
+    run_id = daemon.start_run(model.script(FIX, say("Done."), MISS, GIVES_UP), workspace=project, check=check)
+    daemon.wait_for_event(run_id, "check.started")
+    daemon.post(f"/v1/runs/{run_id}/steer", prompt="Make it 5.")
+    (project / "go").touch()
+    status = daemon.wait(run_id)
+
+    assert (status["stop_reason"], status.get("check")) == ("gave_up", None)
 
 
 def test_an_empty_check_turns_the_projects_off(daemon, model, project):
