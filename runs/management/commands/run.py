@@ -27,7 +27,7 @@ class Command(HarnessCommand):
             "workspace": folder,
             "unattended": not (detach or terminal.has_person()),
         }
-        if detach and config.model:
+        if detach and config.model and not options["conversation_id"]:
             fields["model"] = config.model
         request = parser_for(RunRequest)(fields | run_options_given(options))
         caller = owner().replace(workspace=folder, workspace_granted=True)
