@@ -45,12 +45,15 @@ async def worktrees():
         for kind, make in (("an npm", npm_project), ("a Python", python_project)):
             setup, test = make(folder := daemon.folder())
             (folder / ".harness.toml").write_text(f"setup = {json.dumps(setup)}")
-            sh(folder, "git init -q; git add .; git commit -qm First")
+            sh(folder, "mkdir src; touch src/app.js src/app.py; git init -q; git add .; git commit -qm First")
             first = seconds_until_ready(daemon, model, folder, test)
             # With the network off, it can download nothing.
             second = seconds_until_ready(daemon, model, folder, test, permissions={"network": "deny"})
             peer = f"The first: {first:.1f} s"
             yield Row(f"A second worktree of {kind} project, ready to test", f"{second:.1f} s", peer, first / second, 3)
-            sh(folder, "touch later; git add .; git commit -qm Later")
-            later = seconds_until_ready(daemon, model, folder, test)
-            yield Row("The same after a new commit, with only the caches", f"{later:.1f} s", peer, first / later)
+            sh(folder, "echo 1 | tee src/app.js src/app.py src/new.js src/new.py; git add .; git commit -qm Later")
+            later = seconds_until_ready(daemon, model, folder, test, permissions={"network": "deny"})
+            yield Row("The same after a commit that edits and adds sources", f"{later:.1f} s", peer, first / later, 3)
+            sh(folder, "echo | tee -a package.json requirements.txt; git add .; git commit -qm Packages")
+            anew = seconds_until_ready(daemon, model, folder, test)
+            yield Row("The same after a commit to its list of packages", f"{anew:.1f} s", peer, first / anew)

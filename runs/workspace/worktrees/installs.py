@@ -1,4 +1,4 @@
-"""Keep the packages that setup installed, so that the next clone of the same commit gets a copy at once.
+"""Keep the packages that setup installed, so that the next clone with the same inputs gets a copy at once.
 
 A warm cache spares only the download. Unpacking, resolving and compiling are most of an install.
 The copy is taken before any model has worked in the clone, and lies where no sandbox can write.
@@ -24,7 +24,8 @@ from runs.workspace.workspaces import workspace_extras
 from runs.workspace.worktrees.commits import digest_of
 from runs.workspace.worktrees.folders import scratch_folder
 from runs.workspace.worktrees.git import listing
-from runs.workspace.worktrees.parts import BASE_REF, Part
+from runs.workspace.worktrees.inputs import Sources, Used
+from runs.workspace.worktrees.parts import Part
 
 MAX_AGE_SECONDS = 12 * 3600
 """Requirements that name no exact version may mean another one later."""
@@ -52,10 +53,9 @@ def _names(top: Part) -> list[bytes]:
 
 
 async def place_for(parts: list[Part]) -> Path:
-    """Named for all that the result of setup depends on."""
+    """Named for all that the result of setup depends on, but for the tracked files. A copy adds their digest."""
     top = parts[-1]
     run, state = top.clone.run, top.clone.state
-    commits = await top.git("rev-parse", BASE_REF, f"{state.start}^{{tree}}")
     submodules = [part.name_of() for part in parts]
     variables = command_environment(confined=True) | (await workspace_extras(run.caller)).variables
 
@@ -65,7 +65,7 @@ async def place_for(parts: list[Part]) -> Path:
         sparse = read_text(f"{top.path}/.git/info/sparse-checkout")
         return [(path, os.stat(path).st_mtime_ns) for path in programs], copied, sparse
 
-    terms = (run.tenant, run.project, commits, submodules, sorted(variables.items()), await asyncio.to_thread(on_disk))
+    terms = (run.tenant, run.project, submodules, sorted(variables.items()), await asyncio.to_thread(on_disk))
     return Path(state.shared_cache, "installs", hashlib.sha256(ascii(terms).encode()).hexdigest()[:32])
 
 
@@ -92,7 +92,7 @@ def _survey(folder: Path, entries: list[str], names: list[bytes]) -> tuple[list[
     return mentioning, has_mark
 
 
-async def keep(parts: list[Part], place: Path) -> None:
+async def keep(parts: list[Part], place: Path, sources: Sources, used: Used) -> None:
     """If it cannot, the next clone runs setup itself."""
     top = parts[-1]
     if not is_confined(top.clone.run.caller):  # It may have installed anywhere.
@@ -114,7 +114,8 @@ async def keep(parts: list[Part], place: Path) -> None:
                 if not (await top.git.run(*tar, stdin=names, folder=folder, write_paths=[draft])).ok:
                     return
             (draft / "mentions").write_bytes(msgspec.msgpack.encode(mentions))
-            await asyncio.to_thread(_store, draft, place)
+            (draft / "used").write_bytes(msgspec.msgpack.encode(used))
+            await asyncio.to_thread(lambda: _store(draft, place.with_suffix(f".{sources.digest(used)}")))
 
 
 def _store(draft: Path, place: Path) -> None:
@@ -125,21 +126,29 @@ def _store(draft: Path, place: Path) -> None:
         tree_remove(old)
 
 
-async def restore(top: Part, place: Path) -> bool:
+def _matching(place: Path, sources: Sources) -> Path | None:
+    for kept in place.parent.glob(f"{place.name}.*"):
+        used = msgspec.msgpack.decode((kept / "used").read_bytes(), type=Used)
+        if time.time() - kept.stat().st_mtime < MAX_AGE_SECONDS and kept.suffix == f".{sources.digest(used)}":
+            return kept
+    return None
+
+
+async def restore(top: Part, place: Path, sources: Sources) -> bool:
     """Into a clone in which nothing has run yet. If this is false, setup runs over whatever it has left."""
     if not (top.users and is_confined(top.clone.run.caller)):
         return False
     with suppress(OSError):
-        if time.time() - (place / "mentions").stat().st_mtime > MAX_AGE_SECONDS:
+        if not (kept := await asyncio.to_thread(_matching, place, sources)):
             return False
-        mentions = msgspec.msgpack.decode((place / "mentions").read_bytes(), type=Mentions)
+        mentions = msgspec.msgpack.decode((kept / "mentions").read_bytes(), type=Mentions)
         renames = list(zip(mentions.names, _names(top), strict=True))
         for kind, folder in _folders(top).items():
-            tar = ("tar", "-xpf", f"{place}/{kind}.tar", "--no-same-owner")
+            tar = ("tar", "-xpf", f"{kept}/{kind}.tar", "--no-same-owner")
             # The sandbox checks each change of a mode or a time, which would take longer than the unpacking.
-            # The clone is as the archive's own was, so no link there lies on an entry's path. A home's links differ.
+            # The clone has the same links as the archive's own had, so none lies on an entry's path. A home's differ.
             runner = top.users.users_git if kind == "clone" else top.git
-            if not (await runner.run(*tar, folder=folder, read_paths=[place])).ok:
+            if not (await runner.run(*tar, folder=folder, read_paths=[kept])).ok:
                 return False
             await asyncio.to_thread(_rename_in, [folder / os.fsdecode(name) for name in mentions.files[kind]], renames)
         return True

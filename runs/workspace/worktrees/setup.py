@@ -1,19 +1,21 @@
-"""Run a project's `setup` in a new clone, or reuse what it installed for an identical one."""
+"""Run a project's `setup` in a new clone, or reuse what it installed for an earlier one."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from runs.notify.notices import notice_add
+from runs.workspace.secrets.known import folders_spared
 from runs.workspace.worktrees import commits, files, installs
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import some
+from runs.workspace.worktrees.inputs import Sources
 from runs.workspace.worktrees.parts import Part
 
 MAX_FILES_LISTED = 200
 """A folder that setup made with more files than this is left out as a whole."""
 
-_running: dict[Path, asyncio.Event] = {}
+_running: dict[tuple[Path, str], asyncio.Event] = {}
 
 
 async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]]) -> bool:
@@ -21,25 +23,27 @@ async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]
     top = await Part.top_of(clone)
     checked_out = await top.with_submodules()
     kept, is_repeated = await installs.place_for(checked_out), clone.state.has_setup_begun
+    sources = await Sources.of(top)
     clone.state.has_setup_begun = True
     clone.save()
     # Attempts start together, and all but the first may need no install of their own.
-    if first := _running.get(kept):
+    if first := _running.get(key := (kept, sources.commits)):
         await first.wait()
     else:
-        _running[kept] = asyncio.Event()
+        _running[key] = asyncio.Event()
     try:
-        if not (is_reused := not is_repeated and await installs.restore(top, kept)):
-            await run_command()
+        if not (is_reused := not is_repeated and await installs.restore(top, kept, sources)):
+            async with folders_spared(clone.run.caller.replace(workspace=str(clone.path))), sources.watched() as used:
+                await run_command()
         if changed := await commits.tracked_restore(top, clone.state.start):
             await notice_add(clone.run.caller, f"setup changed {some(changed)}, which git tracks. That was taken back.")
         parts = await top.with_submodules()
         # A submodule that setup has checked out would be missing from the copy.
         if not (is_reused or is_repeated) and len(parts) == len(checked_out):
-            await installs.keep(parts, kept)
+            await installs.keep(parts, kept, sources, used)
     finally:
         if not first:
-            _running.pop(kept).set()
+            _running.pop(key).set()
     for part in parts:
         await _leave_out_leftovers(part)
     clone.state.needs_setup = False

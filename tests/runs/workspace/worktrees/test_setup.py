@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, files_on, project
 from tests.support.daemon import eventually
 from tests.support.trees import sh
@@ -52,17 +54,28 @@ def test_a_second_worktree_gets_its_own_copy_of_the_installed_packages(daemon, f
     look = "pwd; . env/bin/activate; cd /; python -c 'import app; print(app.__file__)'; readlink ~/link; which python"
     first = run(bash("rm -r env/bin"))
     second = run(bash(look))
-    sh(folder, "git commit -q --allow-empty -m Later")
-    third = run()
 
-    assert [daemon.events(each["run_id"], "setup.completed")[0]["reused"] for each in (first, second, third)] == [
-        False,
-        True,
-        False,
-    ]
+    assert [daemon.events(each["run_id"], "setup.completed")[0]["reused"] for each in (first, second)] == [False, True]
     clone, *found = daemon.outputs(second["run_id"])[0].split()
     assert found == [f"{clone}/app.py", f"{clone}/app.py", f"{clone}/env/bin/python"]
     assert files_on(folder, second["branch"]) == [".harness.toml", "app.py"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux reports what setup opens.")
+def test_an_install_serves_later_commits_until_one_changes_what_setup_used(daemon, folder, run):
+    def after(change):
+        sh(folder, f"{change}; git add -A; git commit -qm Later")
+        status = run(bash("cat env/built src/a.py"))
+        return daemon.events(status["run_id"], "setup.completed")[0]["reused"], *daemon.outputs(status["run_id"])[
+            0
+        ].split()
+
+    setup = "mkdir env; touch env/pyvenv.cfg; cat lib/*.js > env/built"
+    sh(folder, f"git init -q; mkdir src lib; echo one > lib/a.js; {project(setup=setup)}")
+
+    assert after("echo old > src/a.py") == (False, "one", "old")
+    assert after("echo new > src/a.py; touch src/b.py") == (True, "one", "new")
+    assert after("echo two > lib/a.js") == (False, "two", "new")
 
 
 def test_copied_files_are_there_for_setup_and_are_never_delivered(daemon, folder, run, tmp_path):
