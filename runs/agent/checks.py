@@ -18,6 +18,9 @@ from runs.workspace.sandbox.shells import Outcome
 
 NOT_FOUND = 127
 _SHELL_LACKS = re.compile(r"^\S*sh: (?:line )?\d+: (\S+): (?:command )?not found\Z", re.MULTILINE)
+_LACKS_PACKAGES = re.compile(
+    r"(\.?venv|node_modules)/.*No such file|No module named|Cannot find (module|package)|: not found"
+)
 
 
 async def answer_judge(session: RunSession, answer: str) -> Ending | None:
@@ -51,7 +54,7 @@ def _is_due(run: Run) -> bool:
     # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.
     each = Run.objects.filter(id=run.id).first()
     while each and each.workspace == run.workspace and not each.has_passed:
-        if each.files_changed or each.checked:
+        if (each.files_changed or each.checked) and each.verdict != Run.Verdict.DISCARDED:
             return True
         each = Run.objects.filter(id=each.progress.follows).first() if each.progress.follows else None
     return False
@@ -96,9 +99,18 @@ def _reason_to_stop(run: Run, checked: shapes.Check, outcome: Outcome, was_stopp
     if is_last:
         return (
             f"The check `{command}` still failed in round {checked.rounds} (HARNESS_MAX_CHECK_ROUNDS). "
-            "Read its output, and continue the run to let it try again."
+            "Read its output, and continue the run to let it try again." + _setup_advice(run, outcome)
         )
     return ""
+
+
+def _setup_advice(run: Run, outcome: Outcome) -> str:
+    if not run.caller.origin or (run.project and run.project.setup) or not _LACKS_PACKAGES.search(outcome.output):
+        return ""
+    return (
+        " A worktree lacks your ignored files, such as .venv and node_modules. "
+        "To have them installed, put a setup in .harness.toml and start a new run."
+    )
 
 
 def _how_to_replace(run: Run) -> str:

@@ -149,10 +149,12 @@ def _next(run: Run) -> Iterator[tuple[str, str]]:
         # By the approval's own id, so that the command cannot answer a later one that nobody has read.
         for approval in approvals_pending(run.id)[:1]:
             yield "To allow it:", command("approve", approval.id)
+            if approval.grant and not approval.is_remembered:
+                yield "To allow it from now on:", command("approve", approval.id, "--always")
             yield "To refuse:", command("deny", approval.id)
     elif not run.has_ended:
         yield "To follow it:", command("attach", name)
-    else:
+    elif run.steps or run.branch or not run.caller.origin:  # Or else its setup failed, as a follow-up's would.
         if run.files_changed:
             yield "To see the changes:", command("diff", name)
         if run.stop_reason != Run.StopReason.FINISHED or not run.files_changed:

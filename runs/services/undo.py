@@ -12,6 +12,7 @@ from harness_site.errors import Conflict, HarnessError
 from harness_site.text import new_id
 from runs.models import FileChange, Run
 from runs.notify.events import ENDED_RUNS_TOPIC
+from runs.notify.notices import notice_add
 from runs.services.diff import LeftOut, not_captured
 from runs.services.review import run_update
 from runs.services.runs import run_get_to_direct
@@ -56,9 +57,16 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
         result.next = await worktrees.deliver(keeper, f"Undo {run_id}")
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
+        if keeper.branch:
+            await notice_add(work.run.caller, _branch_notice(work.run, keeper.branch))
     if result.restored and not (result.incomplete or keeper or (request and request.paths)):
         await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
+
+
+def _branch_notice(run: Run, branch: str) -> str:
+    stale = [" The check has not run since."] * run.has_passed + [f" {run.pushed_to} lacks it."] * bool(run.pushed_to)
+    return "".join([f"An undo has added a commit to {branch}.", *stale])
 
 
 def _undoable(caller: Caller, run_id: str) -> tuple[Work, Run | None]:

@@ -39,7 +39,8 @@ def project_read(folder: str) -> Project:
     except tomllib.TOMLDecodeError as error:
         problem, _, place = str(error).partition(" (at ")
         line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else text.rstrip().count("\n") + 1
-        raise _invalid(file, line, f"this is not valid TOML: {problem}") from None
+        advice = f". Text goes in straight quotes, such as {_EXAMPLES['check']}" * (problem == "Invalid value")
+        raise _invalid(file, line, f"this is not valid TOML: {problem}{advice}") from None
     except RecursionError:
         raise _invalid(file, 1, "its values nest too deeply") from None
     for key, value in values.items():
@@ -55,6 +56,8 @@ def _invalid(file: Path, line: int, problem: str) -> Invalid:
 def _problem_with(key: str, value: Any) -> str:
     if key not in _EXAMPLES:
         return f"unknown key {shorten(key, 60)!r}. The keys are {', '.join(_EXAMPLES)}"
+    if isinstance(value, str) and "\xa0" in value:
+        return f"{key} has a no-break space, as text from a web page can. Type a space there"
     if key != "copy":
         is_command = isinstance(value, str) and "\0" not in value
         return "" if is_command else f"{key} must be a command in quotes, such as {_EXAMPLES[key]}"

@@ -110,19 +110,20 @@ async def secrets_in(part: Part, commit: str) -> list[str]:
     return sorted(found)
 
 
-async def _commit(part: Part, message: str) -> None:
+async def _commit(part: Part, message: str, *options: str) -> None:
     try:
         await _stage(part)
     except Unavailable as error:
         raise filter_failure(error) from None
     if await part.git("diff", "--cached", "--name-only", "--no-renames", "--ignore-submodules=none"):
-        await part.git("commit", "--quiet", "--no-gpg-sign", "--cleanup=whitespace", "--file=-", stdin=message.encode())
+        plainly = ("--quiet", "--no-gpg-sign", "--cleanup=whitespace", "--file=-")
+        await part.git("commit", *plainly, *options, stdin=message.encode())
 
 
-async def part_commit(part: Part, message: str) -> None:
+async def part_commit(part: Part, message: str, *, amend: bool = False) -> None:
     """Commit what is left. Raises `Conflict` if the commits hold a secret that cannot be taken out."""
     git = part.git
-    await _commit(part, message)
+    await _commit(part, message, *(["--amend", "--allow-empty"] if amend else []))
     if not (secrets := await secrets_in(part, "HEAD")):
         return
     oldest = (await git("rev-list", "--first-parent", "HEAD", *NOT_USERS)).rpartition("\n")[2]
@@ -151,9 +152,13 @@ async def commit_rest(top: Part, message: str) -> str:
     if operation := unfinished_operation(top.git_dir):
         text = f"The agent left a {operation} unfinished, and its files were committed as they were."
         await notice_add(clone.run.caller, text)
+    before = await top.git.commit_of("HEAD")
+    is_on_draft = bool(before) and before == clone.state.draft and not operation
     for part in await top.with_submodules():
-        await part_commit(part, message)
+        await part_commit(part, message, amend=is_on_draft and part is top)
     clone.state.commit = await top.git("rev-parse", "HEAD")
+    if clone.state.commit != before:
+        clone.state.draft = clone.state.commit
     clone.save()
     return clone.state.commit
 

@@ -32,6 +32,7 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
             clone.state.passed = clone.state.commit
         else:
             await commits.commit_rest(top, message)
+        clone.state.draft = ""
         await _deliver_all(top, clone.state.commit)
     except HarnessError as error:
         problem = clean(f"The work is in {clone.path}, and not all of it reached {run.workspace}: {error.message}")

@@ -98,8 +98,13 @@ def is_push_grant(name: str) -> bool:
 async def push_grant(caller: Caller, name: str) -> tuple[str, str]:
     """The full name and fingerprint for `harness.push:FOLDER`. With no folder it means the current one."""
     folder = await asyncio.to_thread(lambda: os.path.realpath(os.path.expanduser(name.partition(":")[2] or ".")))
+    remote = await remote_in(caller, folder)
+    return f"{HARNESS_APP}.{remote.grant}", remote.fingerprint
+
+
+async def remote_in(caller: Caller, folder: str) -> Remote:
+    """Where a run that started there now would push."""
     if not (repository := await asyncio.to_thread(repository_of, folder)):
         raise Invalid(f"{folder} is not in a git repository. Name one: {HARNESS_APP}.{PUSH_GRANT}:FOLDER")
     git = Git.as_user(caller.replace(workspace=folder), Path(repository.top))
-    remote = await Remote.of(git, await git.current_branch())
-    return f"{HARNESS_APP}.{remote.grant}", remote.fingerprint
+    return await Remote.of(git, await git.current_branch())

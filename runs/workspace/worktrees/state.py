@@ -30,6 +30,8 @@ class State(msgspec.Struct, omit_defaults=True):
     """What setup left that git does not ignore: each file with its digest, or a large folder with none."""
     commit: str = ""
     """The latest that was committed for a check or for delivery."""
+    draft: str = ""
+    """One that Harness made for a check and has not delivered. Its next commit replaces that one."""
     passed: str = ""
     """The latest that passed a check."""
     is_checking: bool = False

@@ -8,7 +8,7 @@ import pytest
 
 from tests.runs.workspace.worktrees.conftest import REPOSITORY, bash, continued
 from tests.support.daemon import eventually
-from tests.support.model_server import say
+from tests.support.model_server import Hold, say
 from tests.support.needs import need_program
 from tests.support.trees import sh
 
@@ -78,11 +78,15 @@ def test_a_run_that_failed_its_check_or_changed_nothing_is_not_pushed(run, remot
     assert refs(remote) == ["main"]
 
 
-def test_with_no_remote_it_says_so_at_once_and_the_work_stays_on_its_branch(daemon, folder, run):
+def test_with_no_remote_it_says_so_at_once_and_the_work_stays_on_its_branch(daemon, model, folder):
     sh(folder, f"touch a; {REPOSITORY}")
-    status = run(bash("touch b"), deliver="push", ends="failed")
+    script = model.script(bash("touch b"), say("Done.", hold=(hold := Hold())))
+    run_id = daemon.start_run(script, workspace=folder, deliver="push")
+    early = eventually(lambda: daemon.get(f"/v1/runs/{run_id}").get("notices"))
+    hold.release()
+    status = daemon.wait(run_id)
 
-    assert "git remote add origin" in status["notices"][0]
+    assert "git remote add origin" in early[0]
     assert status["error"].endswith(f"git remote add origin URL\nThe work is on the branch {status['branch']}.")
     assert (status["output"], sh(folder, f"git diff --name-only main {status['branch']}")) == ("Done.", "b")
 

@@ -1,0 +1,45 @@
+"""What a person finds on the branch, and is told about it."""
+
+from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, project
+from tests.support.model_server import say
+from tests.support.trees import sh
+
+
+def test_a_round_that_failed_its_check_leaves_no_commit_and_a_follow_up_adds_one(daemon, model, folder, run):
+    sh(folder, f"echo 3 > sum; {REPOSITORY}")
+    first = run(bash("echo 5 > sum"), say("A guess."), bash("echo 4 > sum"), check="grep 4 sum")
+    commit = sh(folder, f"git rev-list main..{first['branch']}")
+    continued(daemon, model, first, bash("touch more"))
+
+    assert sh(folder, f"git show {commit}:sum") == "4"
+    assert "A guess." not in sh(folder, f"git log {commit}")
+    assert sh(folder, f"git rev-parse {first['branch']}^") == commit
+
+
+def test_a_commit_of_the_agents_is_not_replaced_after_a_failed_check(folder, run):
+    sh(folder, f"echo 3 > sum; {REPOSITORY}")
+    status = run(bash("echo 5 > sum; git commit -qam Mine"), DONE, bash("echo 4 > sum"), check="grep 4 sum")
+
+    assert sh(folder, f"git log -1 --format=%s {status['branch']}^") == "Mine"
+
+
+def test_after_an_undo_the_run_says_that_its_branch_is_not_what_passed(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    status = run(bash("touch b c"), check="true")
+    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["b"])
+
+    assert daemon.wait(status["run_id"])["notices"] == [
+        f"An undo has added a commit to {status['branch']}. The check has not run since."
+    ]
+
+
+def test_a_check_that_needs_the_users_virtualenv_says_to_add_a_setup(folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+
+    assert "put a setup in .harness.toml" in run(DONE, DONE, DONE, check=".venv/bin/pytest", ends="failed")["error"]
+
+
+def test_a_failed_setup_does_not_suggest_a_follow_up(daemon, folder, run):
+    sh(folder, f"{project(setup='false')}; {REPOSITORY}")
+
+    assert " continue " not in daemon.harness("show", run(ends="failed")["run_id"]).stdout
