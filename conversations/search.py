@@ -1,4 +1,4 @@
-"""Full-text search over what users and models said. The database keeps the index; see the migration."""
+"""Full-text search over what users and models said. The database keeps the indexes; see the migrations."""
 
 import re
 
@@ -16,6 +16,13 @@ from harness_site.text import clean, excerpt
 
 MAX_QUERY_CHARACTERS = 1000
 SNIPPET_CHARACTERS = 240
+MIN_START_CHARACTERS = 3
+"""Fewer would be the start of most words."""
+
+# Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. No space marks their words, so no index can find one.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
+_UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
+_LETTER = rf"[^\W_{_UNSPACED}]"
 
 
 class Hit(msgspec.Struct, frozen=True):
@@ -28,18 +35,20 @@ class Hit(msgspec.Struct, frozen=True):
     run_id: str
 
 
-def conversation_search(*, caller: Caller, query: str, limit: int = 20) -> list[Hit]:
-    """Messages that hold every word of the query, newest first. ORM code."""
+def conversation_search(
+    *, caller: Caller, query: str, limit: int = 20, cursor: str = ""
+) -> tuple[list[Hit], str | None]:
+    """A page of the messages that hold every word of the query, newest first, and the cursor of the next. ORM code."""
     caller.require(Scope.RUNS_READ)
-    return message_search(query=query, limit=limit, tenant=caller.tenant)
-
-
-def message_search(*, query: str, limit: int, tenant: str | None) -> list[Hit]:
-    """The same without a caller, for the admin. With no tenant it searches them all."""
     limit_check(limit)
-    if not query.strip() or len(query) > MAX_QUERY_CHARACTERS:
-        raise Invalid(f"Give the words to search for, in at most {MAX_QUERY_CHARACTERS} characters.")
-    found = Message.objects.filter(id__in=_matching_ids(clean(query).split(), tenant, limit)).order_by("-id")
+    if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
+        raise Invalid("That cursor is not from this search. Pass the previous page's next_cursor, or none.")
+    ids = matching_ids(query=query, tenant=caller.tenant, limit=limit + 1, before=int(cursor) if cursor else None)
+    return hits_of(ids[:limit], query, tenant=caller.tenant), str(ids[limit - 1]) if len(ids) > limit else None
+
+
+def hits_of(message_ids: list[int], query: str, *, tenant: str | None) -> list[Hit]:
+    found = Message.objects.filter(id__in=message_ids).order_by("-id")
     if tenant is not None:
         found = found.filter(conversation__tenant=tenant)
     pattern = _pattern(query)
@@ -52,40 +61,77 @@ def highlight(text: str, query: str) -> list[tuple[str, bool]]:
     return [(piece, bool(index % 2)) for index, piece in enumerate(_pattern(query).split(text)) if piece]
 
 
-def _matching_ids(terms: list[str], tenant: str | None, limit: int) -> list[int]:
-    if not IS_SQLITE:
-        return _matching_in_postgresql(terms, tenant, limit)
-    # Quoted, so that punctuation is never query syntax.
-    phrases = " ".join('"{}"'.format(term.replace('"', '""')) for term in terms)
-    match = f"content : ({phrases})"
-    # Every message has its tenant's word, so asking for it doubles the work of a search that finds little.
-    if tenant is not None and Conversation.objects.filter(Q(tenant__lt=tenant) | Q(tenant__gt=tenant)).exists():
-        match += f' AND tenant : "{tenant.encode().hex()}0"'
-    with connection.cursor() as cursor:
-        # In the index's own order it stops at the limit. Ranking would score every match of a common word.
-        cursor.execute(
-            "SELECT rowid FROM conversations_search WHERE conversations_search MATCH %s ORDER BY rowid DESC LIMIT %s",
-            [match, limit],
-        )
-        return [row[0] for row in cursor.fetchall()]
+def matching_ids(*, query: str, tenant: str | None, limit: int, before: int | None = None) -> list[int]:
+    """Newest first. A message matches if it has every word with any ending, or a word that starts with each.
 
-
-def _matching_in_postgresql(terms: list[str], tenant: str | None, limit: int) -> list[int]:
-    phrases = " && ".join(["phraseto_tsquery('conversations_words', conversations_plain(%s))"] * len(terms))
-    found = Message.objects.filter(RawSQL(f"words @@ ({phrases})", terms, output_field=BooleanField()))
+    With no tenant it searches them all.
+    """
+    if not query.strip() or len(query) > MAX_QUERY_CHARACTERS:
+        raise Invalid(f"Give the words to search for, in at most {MAX_QUERY_CHARACTERS} characters.")
+    terms = clean(query).split()
+    if _UNSPACED_RUN.search(query):
+        has_each = [Q(content__icontains=term) for term in terms]
+        found = Message.objects.filter(*has_each, role__in=("user", "assistant"))
+    elif IS_SQLITE:
+        return _newest_in_sqlite(terms, tenant, limit, before)
+    else:
+        found = Message.objects.filter(_has_terms_in_postgresql(terms))
     if tenant is not None:
         found = found.filter(conversation__tenant=tenant)
+    if before is not None:
+        found = found.filter(id__lt=before)
     return list(found.order_by("-id").values_list("id", flat=True)[:limit])
+
+
+def _sqlite_matches(terms: list[str]) -> dict[str, str]:
+    """The query for each index. Quoted, so that punctuation is never query syntax."""
+    phrases = {term: '"{}"'.format(term.replace('"', '""')) for term in terms}
+    starts = (phrase + "*" * (len(term) >= MIN_START_CHARACTERS) for term, phrase in phrases.items())
+    matches = {"conversations_search": phrases.values(), "conversations_starts": starts}
+    return {table: f"content : ({' '.join(match)})" for table, match in matches.items()}
+
+
+def _newest_in_sqlite(terms: list[str], tenant: str | None, limit: int, before: int | None) -> list[int]:
+    own = ""
+    # Every message has its tenant's word, so asking for it doubles the work of a search that finds little.
+    if tenant is not None and Conversation.objects.filter(Q(tenant__lt=tenant) | Q(tenant__gt=tenant)).exists():
+        own = f' AND tenant : "{tenant.encode().hex()}0"'
+    ids: set[int] = set()
+    with connection.cursor() as cursor:
+        for table, match in _sqlite_matches(terms).items():
+            # In the index's own order it stops at the limit. Ranking would score every match of a common word.
+            cursor.execute(
+                f"SELECT rowid FROM {table} WHERE {table} MATCH %s AND rowid < %s ORDER BY rowid DESC LIMIT %s",
+                [match + own, 2**63 - 1 if before is None else before, limit],
+            )
+            ids.update(row[0] for row in cursor.fetchall())
+    return sorted(ids, reverse=True)[:limit]
+
+
+def _has_terms_in_postgresql(terms: list[str]) -> RawSQL:
+    stems = ["phraseto_tsquery('conversations_words', conversations_plain(%s))"] * len(terms)
+    written = "phraseto_tsquery('simple', conversations_plain(%s))"
+    prefix = f"regexp_replace({written}::text, '''$', ''':*')::tsquery"
+    starts = [prefix if len(term) >= MIN_START_CHARACTERS else written for term in terms]
+    either = f"(words @@ ({' && '.join(stems)}) OR starts @@ ({' && '.join(starts)}))"
+    return RawSQL(either, terms * 2, output_field=BooleanField())
 
 
 def _pattern(query: str) -> re.Pattern[str]:
     """The query's words with any ending, since the index holds stems."""
-    words = re.findall(r"[^\W_]+", query)
-    stems = [word + r"(?![^\W_])" if len(word) < 3 else word[: max(4, len(word) - 3)] + r"[^\W_]*" for word in words]
-    return re.compile(rf"(?<![^\W_])({'|'.join(stems) or '(?!)'})", re.IGNORECASE)
+    words = re.findall(f"{_LETTER}+", query)
+    stems = [
+        f"{word}(?!{_LETTER})" if len(word) < 3 else f"{word[: max(4, len(word) - 3)]}{_LETTER}*" for word in words
+    ]
+    choices = [*(f"(?<!{_LETTER}){stem}" for stem in stems), *_UNSPACED_RUN.findall(query)]
+    return re.compile(f"({'|'.join(choices) or '(?!)'})", re.IGNORECASE)
 
 
 def _snippet(text: str, pattern: re.Pattern[str]) -> str:
     match = pattern.search(text)
     start = max(0, min(match.start() - SNIPPET_CHARACTERS // 4, len(text) - SNIPPET_CHARACTERS)) if match else 0
     return " ".join(excerpt(text, start, SNIPPET_CHARACTERS).split())
+
+
+def message_search(*, query: str, limit: int, tenant: str | None) -> list[Hit]:
+    return hits_of(matching_ids(query=query, tenant=tenant, limit=limit), query, tenant=tenant)

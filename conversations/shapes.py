@@ -49,6 +49,7 @@ class MessagePage(Struct):
 
 class SearchResults(Struct):
     results: list[Hit]
+    next_cursor: str | None
 
 
 class Forked(Struct):

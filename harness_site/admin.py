@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 from django.contrib import admin
 from django.contrib.auth import admin as auth_admin
-from django.contrib.auth.models import Group, User
+from django.contrib.auth.models import Group, Permission, User
 from django.http import HttpRequest, HttpResponse
 from unfold import forms as unfold_forms
 from unfold.admin import ModelAdmin
@@ -18,6 +18,8 @@ from harness_site.ui import markup
 from harness_site.ui.base import OwnerOnly, RecordAdmin, verb
 from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column
+from harness_site.ui.permissions import permission_choices, permission_gaps
+from harness_site.ui.submissions import fingerprint, submission_of
 
 SCOPES = {
     Scope.RUNS_READ: "read runs and conversations",
@@ -37,6 +39,9 @@ class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
         initial=sorted(TOKEN_SCOPES),
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )
+
+    def validate_unique(self) -> None:
+        """The service does, and knows a repeated request from a name that is taken."""
 
 
 @admin.register(ApiKey)
@@ -60,7 +65,10 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
 
     def store(self, request: HttpRequest, form: Any) -> ApiKey:
         name, scopes, tenant = (form.cleaned_data[field] for field in self.fields)
-        request.__dict__["secret"] = key_create(caller=caller_of(request), name=name, scopes=scopes, tenant=tenant)
+        # After a double click the browser shows only the second answer, which must have the key too.
+        random = fingerprint("key", submission) if (submission := submission_of(request)) else ""
+        secret = key_create(caller=caller_of(request), name=name, scopes=scopes, tenant=tenant, random=random)
+        request.__dict__["secret"] = secret
         return ApiKey.objects.get(name=name)
 
     def response_add(self, request: HttpRequest, key: ApiKey, *args: Any) -> HttpResponse:
@@ -79,14 +87,32 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
 admin.site.unregister([User, Group])
 
 
+def _offer_useful(field: Any) -> Any:
+    if field and field.queryset.model is Permission:
+        field.choices = permission_choices()
+    return field
+
+
 @admin.register(User)
 class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[type-arg,misc]
+    list_display = ("username", "email", "is_active", "is_staff", "is_superuser", "last_login")
     compressed_fields = False  # Beside a label, the choosers of permissions do not fit.
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
 
+    def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
+        return _offer_useful(super().formfield_for_manytomany(*args, **kwargs))
+
+    def save_related(self, request: HttpRequest, form: Any, *args: Any, **kwargs: Any) -> None:
+        super().save_related(request, form, *args, **kwargs)
+        for gap in permission_gaps(form.instance.get_all_permissions()):
+            self.message_user(request, gap, "warning")
+
 
 @admin.register(Group)
 class GroupAdmin(OwnerOnly, auth_admin.GroupAdmin, ModelAdmin):  # type: ignore[misc]
     compressed_fields = False
+
+    def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
+        return _offer_useful(super().formfield_for_manytomany(*args, **kwargs))

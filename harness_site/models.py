@@ -68,3 +68,17 @@ class HomeMark(models.Model):
 
     def __str__(self) -> str:
         return self.digest
+
+
+class Submission(models.Model):
+    """A form that the admin has taken a moment ago."""
+
+    digest = models.CharField(max_length=64, primary_key=True)
+    led_to = models.TextField(blank=True, help_text="Empty while it is being carried out.")
+    expires_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"submission until {self.expires_at}"

@@ -9,6 +9,8 @@ from runs.api.metrics import MetricsApi
 
 admin.autodiscover()
 
+handler403 = "harness_site.ui.permissions.permission_denied"
+
 urlpatterns = [
     path("v1/", include("runs.api")),
     path("v1/", include("recipes.api")),

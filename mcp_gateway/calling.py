@@ -79,7 +79,7 @@ class _Waiter:
         if shapes.size(envelope := envelopes.outcome(progress)) <= self.room:
             return Result(envelope, progress.blocks, failed=bool(progress.error))
         job = execution.as_job(**ending(progress))
-        await db(job.save, force_insert=True)  # So that the rest can be read without doing the work again.
+        await db(execution.job_insert, job)  # So that the rest can be read without doing the work again.
         return self._ended(job)
 
     async def for_job(self, job_id: str) -> Result:

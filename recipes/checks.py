@@ -97,7 +97,12 @@ def _fields_check(tool: Tool, args: Json) -> None:
     if missing := [name for name in tool.schema.get("required", ()) if name not in args]:
         raise Invalid(f"{tool.name} needs the argument `{missing[0]}`.", code="invalid_arguments")
     is_closed = tool.schema.get("additionalProperties", not is_built_in(tool)) is False
-    if is_closed and (extra := [name for name in args if name not in tool.schema.get("properties", ())]):
+    if is_closed:
+        _names_check(tool, args)
+
+
+def _names_check(tool: Tool, args: Json) -> None:
+    if extra := [name for name in args if name not in tool.schema.get("properties", ())]:
         raise Invalid(f"{tool.name} has no argument `{shorten(extra[0], 80)}`.", code="invalid_arguments")
 
 
@@ -133,8 +138,11 @@ async def definition_problems(*, caller: Caller, definition: Definition) -> dict
     problems, later = [], {INTENT, *(name for name, default in definition.params.items() if default is None)}
     for index, step in enumerate(plan.steps):
         try:
-            await _step_check(caller, plan, index, later)
+            tool = await _step_check(caller, plan, index, later)
+            # A server would ignore a misspelt argument, unless its schema says what it does with others.
+            if tool.fingerprint and tool.schema.get("properties") and "additionalProperties" not in tool.schema:
+                _names_check(tool, step.args)
         except HarnessError as error:
-            problems.append(error.message)
+            problems.append((error if "step" in error.details else failure(error, plan, index, None)).message)
         later.add(step.result_key)
     return {"steps": problems} if problems else {}

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
@@ -12,13 +13,13 @@ import msgspec
 from django.utils import timezone
 
 from harness_site.auth.caller import Caller
-from harness_site.db import OUTAGE, bus, db
+from harness_site.db import OUTAGE, bus, db, transaction
 from harness_site.errors import HarnessError, internal_error
 from harness_site.text import Json
 from recipes import variables
 from recipes.checks import plan_check
-from recipes.models import Job, StepResult
-from recipes.plans import Plan, Progress
+from recipes.models import Job, StepOutcome, StepResult
+from recipes.plans import Outcome, Plan, Progress
 from recipes.steps import failure, masked, secrets_check, secrets_in, step_judge, step_target, step_tool
 from runs import gate
 from runs.policy.approvals import ConsentNeeded, approvals_withdraw
@@ -74,6 +75,8 @@ class Execution(Session):
         self._saving = asyncio.Lock()
         self._stored: Json = {}
         """The results that have their rows."""
+        self._outcomes: deque[tuple[int, Outcome]] = deque()
+        """Those that have no row yet, by step."""
         self._waiting: ExitStack | None = None
         """Open while a step waits, so that a lease taken meanwhile holds no slot."""
 
@@ -83,6 +86,15 @@ class Execution(Session):
         about = {"tenant": caller.tenant, "key": caller.key, "caller": caller, "recipe": plan.recipe, "title": title}
         state = {"plan": plan, "progress": self.progress, "never_asks": self.never_asks}
         return Job(id=self.id, **about | state | fields)
+
+    @transaction()
+    def job_insert(self, job: Job, save: Callable[[Job], None] = Job.save) -> None:
+        save(job)
+        self._outcomes_store()
+
+    def _outcomes_store(self) -> None:
+        new = [self._outcomes.popleft() for _ in range(len(self._outcomes))]  # A step may end meanwhile.
+        StepOutcome.objects.bulk_create(StepOutcome(job_id=self.id, number=n, outcome=each) for n, each in new)
 
     def start(self, tools: list[Tool] | None = None) -> asyncio.Task[None]:
         self._task = supervisor.spawn(self._work(tools), self.id)
@@ -95,7 +107,7 @@ class Execution(Session):
             if self.lease or self._task.done():
                 return
             job = self.as_job()
-            await db(leases.hold, job)
+            await db(self.job_insert, job, leases.hold)
             self.lease = supervisor.take_on(job, lambda *_: self.attend())
             if self._waiting:
                 self._waiting.enter_context(self.lease.idle())
@@ -131,6 +143,7 @@ class Execution(Session):
 
     def _end(self, lease: Lease) -> None:
         lease.write(**ending(self.progress))
+        self._outcomes_store()
         job_close(self.id)
 
     async def _steps(self, tools: list[Tool] | None) -> None:
@@ -148,6 +161,7 @@ class Execution(Session):
                 raise
             except HarnessError as error:
                 self._note(blocks=self.progress.blocks + error.blocks)
+                self._outcomes.append((index + 1, Outcome(blocks=error.blocks)))
                 raise failure(error, plan, index, tool) from None
 
     async def _step(self, index: int, tool: Tool) -> None:
@@ -169,6 +183,7 @@ class Execution(Session):
         step_judge(target, result, time.monotonic() - started)
 
         before, value = self.progress, msgspec.to_builtins(result.value)
+        self._outcomes.append((index + 1, Outcome(value, result.blocks)))
         await self._save(
             done=index + 1,
             has_begun=False,
@@ -196,6 +211,7 @@ class Execution(Session):
         new = (item for item in results.items() if self._stored.get(item[0], ...) is not item[1])
         StepResult.objects.bulk_create(StepResult(job_id=self.id, key=key, value=value) for key, value in new)
         self._stored = results
+        self._outcomes_store()
         bus.publish(job_topic(self.id))
 
     async def write(self, function: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ from django import forms
 from unfold import widgets
 
 from harness_site.errors import HarnessError
-from harness_site.ui.fields import JsonField, TextField
+from harness_site.ui.fields import JsonField, TextField, line_field
 from recipes.files import definition_parse
 from recipes.plans import Definition
 
@@ -25,6 +25,7 @@ class RecipeForm(forms.ModelForm):  # type: ignore[type-arg]
         help_text="Each one's default, or null if it must be given.",
     )
     steps = JsonField(rows=14, empty=[], example=EXAMPLE, help_text="In args, $name is a parameter or a resultKey.")
+    workspace = line_field(help_text="A name or a path. Default: the caller's.")
     anyway = forms.BooleanField(
         required=False,
         label="Save anyway",

@@ -7,7 +7,7 @@ from django.utils import timezone
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, Caller
 from harness_site.fields import EncryptedField, StructField
-from recipes.plans import Definition, Plan, Progress
+from recipes.plans import Definition, Outcome, Plan, Progress
 from runs.models import Leased
 
 
@@ -19,6 +19,7 @@ class Recipe(models.Model):
     triggers = models.JSONField(default=list, blank=True, help_text="Words of an intent that choose this recipe.")
     params = models.JSONField(default=dict, blank=True, help_text="Each parameter's default; null if it must be given.")
     steps = models.JSONField(default=list, help_text='A list of {"tool", "args", "resultKey"}.')
+    workspace = models.TextField(blank=True, db_default="", help_text="A name or a path. Default: the caller's.")
     enabled = models.BooleanField(default=True)
     tenant = models.SlugField(max_length=64, default=DEFAULT_TENANT)
     shared = models.BooleanField(default=False, help_text="Every tenant may run it.")
@@ -114,3 +115,17 @@ class StepResult(models.Model):
 
     def __str__(self) -> str:
         return f"{self.key} of {self.job_id}"
+
+
+class StepOutcome(models.Model):
+    """For the job's page."""
+
+    job = models.ForeignKey(Job, models.CASCADE, related_name="step_outcomes")
+    number = models.PositiveIntegerField(help_text="From 1.")
+    outcome: EncryptedField[Outcome] = EncryptedField(Outcome)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"step {self.number} of {self.job_id}"

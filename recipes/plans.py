@@ -26,6 +26,7 @@ class Definition(Args, kw_only=True):
     params: Json = {}
     """Each parameter's default. One that is null must be given."""
     steps: list[Step]
+    workspace: Annotated[str, Meta(max_length=4096, description="Where it works, unless a run names another.")] = ""
 
 
 class Plan(Struct, kw_only=True, frozen=True, omit_defaults=True):
@@ -40,6 +41,13 @@ class Plan(Struct, kw_only=True, frozen=True, omit_defaults=True):
     @classmethod
     def of_call(cls, tool: str, args: Json, workspace: str = "") -> "Plan":
         return cls(steps=[Step(tool=tool, args=args)], is_literal=True, workspace=workspace)
+
+
+class Outcome(Struct, frozen=True):
+    """What one step gave."""
+
+    value: Any = None
+    blocks: tuple[Json, ...] = ()
 
 
 class Progress(Struct, kw_only=True, frozen=True, omit_defaults=True):

@@ -16,7 +16,7 @@ from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.text import gist, new_id, shorten
 from recipes.jobs import execution_prepare, job_start
-from recipes.models import Job
+from recipes.models import Job, Recipe
 from recipes.plans import Plan
 from recipes.services import recipe_get, recipe_plan
 from runs.models import Run, Schedule
@@ -96,7 +96,14 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
 
 def _plan(schedule: Schedule) -> Plan:
     definition = recipe_get(caller=schedule.caller, name=schedule.recipe).definition
-    return recipe_plan(definition=definition, params=schedule.params)
+    workspace = schedule.caller.workspace if definition.workspace else ""
+    return recipe_plan(definition=definition, params=schedule.params, workspace=workspace)
+
+
+def schedules_of(recipe: Recipe) -> list[Schedule]:
+    """Those that run it."""
+    named = Schedule.objects.filter(recipe=recipe.name).defer("params")
+    return list(named if recipe.shared else named.filter(tenant=recipe.tenant))
 
 
 def _permissions_for(schedule: Schedule) -> list[str]:

@@ -17,6 +17,7 @@ from recipes.jobs import job_get, job_is_own
 from recipes.models import Job, Recipe
 from recipes.plans import Definition, Plan
 from recipes.steps import INTENT, masked
+from runs.workspace.workspaces import workspace_resolve
 
 
 def recipe_problems(*, caller: Caller) -> list[str]:
@@ -127,6 +128,7 @@ def recipe_plan(*, definition: Definition, params: Json, workspace: str = "") ->
             code="unknown_variable",
         )
     defaults = {name: default for name, default in takes.items() if default is not None}
+    workspace = workspace or definition.workspace
     return Plan(steps=definition.steps, params=defaults | params, recipe=definition.name, workspace=workspace)
 
 
@@ -148,4 +150,7 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
     written = msgspec.to_builtins([params, [step.args for step in steps]])
     if masked(written, [*job.progress.secrets, *variables.escape(list(job.progress.secrets))]) != written:
         raise Conflict("This plan spells out a vault value, which a recipe would keep in clear. Write it by hand.")
-    return recipe_save(caller=caller, definition=Definition(name=name, params=params, steps=steps))
+    folder = job.caller.origin or job.caller.workspace
+    is_default = not job.plan.workspace and folder == str(workspace_resolve(caller=caller)[0])
+    definition = Definition(name=name, params=params, steps=steps, workspace="" if is_default else folder)
+    return recipe_save(caller=caller, definition=definition)

@@ -9,7 +9,6 @@ from harness_site.auth.caller import Caller
 from harness_site.text import Json
 from recipes.jobs import job_is_own
 from recipes.models import Job
-from recipes.steps import masked
 from runs.models import Approval
 from runs.policy.approvals import approval_view
 
@@ -56,13 +55,12 @@ def job_brief(job: Job) -> JobView:
     )
 
 
-def job_view(job: Job, approval: Approval | None = None, *, caller: Caller, hide_secrets: bool = False) -> JobView:
+def job_view(job: Job, approval: Approval | None = None, *, caller: Caller) -> JobView:
     view, progress = job_brief(job), job.progress
     view.requires = requires(approval, caller=caller) if approval else None
     if job_is_own(caller=caller, job=job):
-        secrets = progress.secrets if hide_secrets else ()
-        view.results, view.error = masked(progress.results, secrets), progress.error
-        view.result = masked(progress.value, secrets) if job.status == Job.Status.COMPLETED else UNSET
+        view.results, view.error = progress.results, progress.error
+        view.result = progress.value if job.status == Job.Status.COMPLETED else UNSET
     return view
 
 

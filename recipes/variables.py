@@ -42,6 +42,10 @@ def escape(value: Any) -> Any:
     return map_strings(value, lambda text: text.replace("$", "$$"))
 
 
+def unescape(arguments: Any) -> Any:
+    return map_strings(arguments, lambda text: text.replace("$$", "$"))
+
+
 def _root(path: str) -> str:
     return path.partition(".")[0]
 

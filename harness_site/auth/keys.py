@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
 
 import msgspec
 from django.contrib.auth.models import User
@@ -36,12 +37,20 @@ def name_check(name: str, what: str) -> str:
 
 
 @transaction()
-def key_create(*, caller: Caller, name: str, scopes: Iterable[Scope] = (), tenant: str = DEFAULT_TENANT) -> str:
-    """The new key. Only its hash is stored, so this is the one time that it can be shown."""
+def key_create(
+    *, caller: Caller, name: str, scopes: Iterable[Scope] = (), tenant: str = DEFAULT_TENANT, random: str = ""
+) -> str:
+    """The new key. Only its hash is stored, so this is the one time that it can be shown.
+
+    Within a minute, a repeat with the same `random` text gives the same key.
+    """
     caller.require(Scope.ADMIN)
+    secret = "hk_" + (random or secrets.token_urlsafe(32))
+    recent = ApiKey.objects.filter(created_at__gt=timezone.now() - timedelta(minutes=1), revoked_at=None)
+    if recent.filter(name=name, digest=digest(secret)).exists():
+        return secret
     if name == HOME_KEY or ApiKey.objects.filter(name=name_check(name, "key's name")).exists():
-        raise Conflict(f"There is or was a key named {name!r}. Choose another name.")
-    secret = "hk_" + secrets.token_urlsafe(32)
+        raise Conflict(f"There is or was a key named {name!r}. Choose another name.", field="name")
     ApiKey.objects.create(
         name=name, digest=digest(secret), scopes=frozenset(scopes) or TOKEN_SCOPES, tenant=name_check(tenant, "tenant")
     )

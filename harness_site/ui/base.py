@@ -1,7 +1,8 @@
 """The base of every model's admin: Django checks the permission, and then a service does the work."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from django import forms
@@ -12,16 +13,19 @@ from django.db import models
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
+from django.utils.html import escape
 from django.utils.http import url_has_allowed_host_and_scheme
+from django.utils.text import capfirst
 from django.views.decorators.http import require_POST, require_safe
 from unfold.admin import ModelAdmin
 from unfold.paginator import InfinitePaginator
 from unfold.views import ChangeList
 
 from harness_site.db import transaction
-from harness_site.errors import HarnessError
+from harness_site.errors import Conflict, HarnessError
 from harness_site.ui.live import is_scripted, live_page
 from harness_site.ui.markup import url_of
+from harness_site.ui.submissions import VERSION_FIELD, fingerprint, once, version_add
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -57,12 +61,19 @@ class PlainLinks(ChangeList):  # type: ignore[misc]
     def get_queryset(self, request: HttpRequest, exclude_parameters: Any = None) -> Any:
         return super().get_queryset(request, exclude_parameters).defer(*self.model_admin.list_defer)
 
+    def get_results(self, request: HttpRequest) -> None:
+        super().get_results(request)
+        self.model_admin.list_prepare(request, self.result_list)
+
 
 class WithoutTransaction(admin.ModelAdmin):  # type: ignore[type-arg]
     """Django holds a transaction for a whole form. Services take their own, and some wait for the event loop, which
     on SQLite would be waiting for that one."""
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        return once(request, lambda: self._form_view(request, *args, **kwargs))
+
+    def _form_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
         except (HarnessError, forms.ValidationError) as refusal:
@@ -102,9 +113,51 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
             stored: models.Model = form.save()
         return stored
 
+    def list_prepare(self, request: HttpRequest, rows: Any) -> None:
+        """Put on a page's rows what their columns need from other tables."""
+
+    def is_own(self, request: HttpRequest, obj: Any) -> bool:
+        """Whether this user started it, and so may see and direct it with only the permission to add."""
+        return False
+
+    def used_by(self, obj: Any) -> Iterable[models.Model]:
+        """What would stop working without it, and so must be deleted first."""
+        return ()
+
+    def edited(self, obj: Any) -> Any:
+        """All that its form would overwrite. A form that showed anything else is refused."""
+        return [field.value_from_object(obj) for field in self.opts.concrete_fields]
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        found = super().get_object(request, object_id, from_field)
+        # Now, since the form will write what was typed into this object.
+        if found and not isinstance(self, RecordAdmin):
+            request.__dict__["version"] = fingerprint("version", self.edited(found))
+        return found
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if (version := getattr(request, "version", "")) and self.has_change_permission(request):
+            # A form with errors keeps the version that it had, unless the error is that there is a newer one.
+            is_told = getattr(getattr(request, "refusal", None), "code", "") == "changed_meanwhile"
+            version_add(context["adminform"], version if is_told else request.POST.get(VERSION_FIELD, version))
+        return super().render_change_form(request, context, *args, **kwargs)
+
     def save_form(self, request: HttpRequest, form: Any, change: bool) -> models.Model:
-        # Django also calls this for a form with errors.
-        return self.store(request, form) if form.is_valid() else form.instance
+        if not form.is_valid():  # Django also calls this for a form with errors.
+            instance: models.Model = form.instance
+            return instance
+        if change and request.POST.get(VERSION_FIELD) not in (None, request.__dict__["version"]):
+            raise Conflict(
+                f"Nothing was saved: this {self.opts.verbose_name} has changed since you opened it. Look at it in "
+                "another tab, or save again to replace it with what is below.",
+                code="changed_meanwhile",
+            )
+        return self.store(request, form)
+
+    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
+        *about, protected = super().get_deleted_objects(objs, request)
+        users = [f"{capfirst(user._meta.verbose_name)}: {user}" for obj in objs for user in self.used_by(obj)]
+        return *about, [*protected, *map(escape, users)]
 
     def save_model(self, *args: Any) -> None:
         """`store` has."""
@@ -152,10 +205,18 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         ]
         return [*own, *super().get_urls()]
 
+    def has_direct_permission(self, request: HttpRequest) -> bool:
+        """For a verb that whoever started the object may use too."""
+        return bool(self.has_change_permission(request))
+
     def object_for(self, request: HttpRequest, object_id: str, permission: str = "view") -> Any:
-        if not (self.has_view_permission(request) and getattr(self, f"has_{permission}_permission")(request)):
+        found = self.get_object(request, unquote(object_id))
+        is_own = bool(found) and self.is_own(request, found)
+        is_free = is_own and permission in ("view", "direct")
+        may_act = is_free or getattr(self, f"has_{permission}_permission")(request)
+        if not (may_act and (is_own or self.has_view_permission(request))):
             raise PermissionDenied
-        if not (found := self.get_object(request, unquote(object_id))):
+        if not found:
             raise Http404
         return found
 
@@ -181,13 +242,19 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
                 return outcome
             return JsonResponse({"url": outcome}) if is_scripted(request) else redirect(outcome or here)
 
-        return self.admin_site.admin_view(route.only(view))
+        def view_once(request: HttpRequest, object_id: str) -> Any:
+            # A script sends a form once by itself, and may send the same one again on purpose.
+            work = partial(view, request, object_id)
+            return work() if is_scripted(request) else once(request, work)
+
+        return self.admin_site.admin_view(route.only(view_once))
 
     def page(
         self, request: HttpRequest, obj: Any, template: str, topics: Sequence[str] = (), **context: Any
     ) -> HttpResponse:
         """One of an object's own pages, which follows `topics`."""
         may = {name: getattr(self, f"has_{name}_permission")(request) for name in ("add", "change", "delete")}
+        may["direct"] = may["change"] or self.is_own(request, obj)
         common = {"opts": self.opts, "original": obj, "title": str(obj), "may": may}
         return live_page(request, template, {**self.admin_site.each_context(request), **common, **context}, topics)
 

@@ -1,5 +1,6 @@
 """Form fields that several admins use."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +14,13 @@ from harness_site.text import clean, json_decode
 from harness_site.ui.markup import pretty
 
 
-def posted(request: HttpRequest, name: str) -> str:
+def posted_exactly(request: HttpRequest, name: str) -> str:
     """Text as it was typed. A browser sends each line end as CRLF."""
-    return clean(request.POST.get(name, "")).replace("\r\n", "\n").strip()
+    return clean(request.POST.get(name, "")).replace("\r\n", "\n")
+
+
+def posted(request: HttpRequest, name: str) -> str:
+    return posted_exactly(request, name).strip()
 
 
 def line_field(*, required: bool = False, example: str = "", **options: Any) -> forms.CharField:
@@ -43,10 +48,22 @@ class JsonField(TextField):
         return pretty(value) if value else ""
 
     def to_python(self, value: Any) -> Any:
+        text = super().to_python(value)
         try:
-            return json_decode(text) if (text := super().to_python(value)) else self.empty
+            return json_decode(text) if text else self.empty
         except HarnessError as error:
-            raise forms.ValidationError(error.message) from None
+            raise forms.ValidationError(_by_line(text) or error.message) from None
+
+
+def _by_line(text: str) -> str:
+    """Where the JSON is wrong. The faster parser gives only a byte's offset."""
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return f"That is not valid JSON. {error.msg}, at line {error.lineno}, column {error.colno}."
+    except (RecursionError, ValueError):
+        pass
+    return ""
 
 
 class Suggesting(widgets.UnfoldAdminTextInputWidget):  # type: ignore[misc]

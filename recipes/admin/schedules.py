@@ -16,9 +16,10 @@ from harness_site.ui.callers import caller_of, delegate_of
 from harness_site.ui.columns import moment_column
 from harness_site.ui.fields import JsonField, TextField, line_field
 from recipes.schedules import ScheduleRequest, schedule_create, schedule_delete, schedule_update
-from runs.admin.consent import asker_link
+from runs.admin.links import asker_urls, link
 from runs.models import Schedule
 
+CRON_FIELDS = 5
 WHEN = ("name", "cron", "timezone")
 
 
@@ -34,6 +35,13 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
         super().__init__(*args, **kwargs)
         self.initial["active"] = self.instance.next_at is not None
 
+    def clean_cron(self) -> str:
+        cron: str = self.cleaned_data["cron"]
+        # A sixth field would be read as seconds, at the front, and shift the others.
+        if len(cron.split()) > CRON_FIELDS and cron != self.instance.cron:
+            raise forms.ValidationError(f"That has {len(cron.split())} fields. Write {CRON_FIELDS}.")
+        return cron
+
 
 @admin.register(Schedule)
 class ScheduleAdmin(HarnessAdmin):
@@ -44,6 +52,11 @@ class ScheduleAdmin(HarnessAdmin):
     list_defer = ("params",)
     search_fields = ("name",)
     ordering = ("-id",)
+    error_fields = {
+        **dict.fromkeys(("invalid_workspace", "unknown_workspace"), "folder"),
+        **dict.fromkeys(("recipe_not_found", "invalid_recipe"), "recipe"),
+        **dict.fromkeys(("unknown_variable", "bad_variable", "invalid_arguments"), "parameters"),
+    }
 
     def get_fieldsets(self, request: HttpRequest, schedule: Any = None) -> Any:
         if not schedule:
@@ -69,8 +82,21 @@ class ScheduleAdmin(HarnessAdmin):
     def made_by(self, schedule: Schedule) -> str:
         return maker_name(schedule.caller)
 
-    def last_time(self, schedule: Schedule) -> str:
-        return asker_link(schedule.last_id, markup.moment(schedule.last_at))
+    def last_time(self, schedule: Any) -> str:
+        return link(schedule.last_url, markup.moment(schedule.last_at))
+
+    def list_prepare(self, request: HttpRequest, schedules: Any) -> None:
+        urls = asker_urls(request, [schedule.last_id for schedule in schedules])
+        for schedule in schedules:
+            schedule.last_url = urls.get(schedule.last_id)
+
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if schedule := super().get_object(request, object_id, from_field):
+            self.list_prepare(request, [schedule])
+        return schedule
+
+    def edited(self, schedule: Schedule) -> Any:
+        return [schedule.name, schedule.cron, schedule.timezone, schedule.next_at is None]
 
     def store(self, request: HttpRequest, form: ScheduleForm) -> Schedule:
         typed, schedule = form.cleaned_data, form.instance

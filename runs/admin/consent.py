@@ -7,16 +7,16 @@ from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
-from django.utils.html import format_html
 
 from harness_site.auth.caller import Scope
 from harness_site.db import query
-from harness_site.text import printable, shorten
+from harness_site.text import first_argument, gist, json_text, printable, shorten
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, verb
 from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column, pill_column
 from harness_site.ui.fields import posted
+from runs.admin.links import asker_link, asker_urls, link
 from runs.admin.patches import arguments_html
 from runs.models import Approval, AuditEntry, Grant, Run
 from runs.policy.approvals import approval_approve, approval_deny, approval_topic, approval_view
@@ -25,31 +25,50 @@ from runs.policy.grants import grant_revoke
 SHOWN_CARDS = 10
 
 
-def asker_link(asked_by: str, label: str = "") -> str:
-    """A run or a job has a page; a connection has none."""
-    if not (model := {"run": "runs_run", "job": "recipes_job"}.get(asked_by.partition("_")[0])):
-        return label or asked_by
-    link = reverse(f"admin:{model}_change", args=[asked_by])
-    return format_html('<a class="link" href="{}">{}</a>', link, label or asked_by)
+def without_vault_value(tool: str, arguments: Any, mask: str = "[vault value]") -> tuple[Any, Any]:
+    """A call's arguments with what it would write to a vault masked, and that value. A relayed call counts too."""
+    if isinstance(arguments, dict) and tool.endswith("vault.write") and "value" in arguments:
+        return arguments | {"value": mask}, arguments["value"]
+    if isinstance(arguments, dict) and tool.endswith("mcp.call") and "args" in arguments:
+        inner, value = without_vault_value(str(arguments.get("tool")), arguments["args"], mask)
+        return arguments | {"args": inner}, value
+    return arguments, None
+
+
+def _arguments(request: HttpRequest, approval: Approval) -> Any:
+    """None if this user may not see them."""
+    arguments = approval_view(approval, caller=caller_of(request, approval.tenant)).arguments
+    return without_vault_value(approval.tool, arguments)[0]
+
+
+def _prompts(request: HttpRequest, approvals: Iterable[Approval]) -> dict[str, Run]:
+    askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals]).only("prompt")
+    return {run.id: run for run in askers} if request.user.has_perm("runs.view_run") else {}
+
+
+def _askers_link(request: HttpRequest, rows: Any, field: str) -> None:
+    urls = asker_urls(request, [getattr(row, field) for row in rows])
+    for row in rows:
+        row.asker = link(urls.get(getattr(row, field)), getattr(row, field))
 
 
 def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[dict[str, Any]]:
-    """The context of `approval_card.html` for each."""
+    """The context of `approval_card.html` for each. Without a permission, a user sees what their own work asks."""
     if not (request.user.has_perm("runs.view_approval") or request.user.has_perm("runs.change_approval")):
-        return []
+        approvals = [approval for approval in approvals if approval.key == caller_of(request).key]
     approvals = list(approvals)
-    askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals]).only("prompt")
-    runs = {run.id: run for run in askers} if request.user.has_perm("runs.view_run") else {}
+    runs = _prompts(request, approvals)
+    urls = asker_urls(request, [approval.asked_by for approval in approvals if approval.asked_by not in runs])
     cards = []
     for approval in approvals:
-        arguments = approval_view(approval, caller=caller_of(request, approval.tenant)).arguments
+        arguments = _arguments(request, approval)
         cards.append(
             {
                 "row": approval,
                 "tool": approval.tool.removeprefix("harness."),
                 "arguments": None if arguments is None else arguments_html(approval.tool, arguments),
                 "run": runs.get(approval.asked_by),
-                "asker": asker_link(approval.asked_by),
+                "asker": link(urls.get(approval.asked_by), approval.asked_by),
                 "lasts_for": _session_kind(approval),
             }
         )
@@ -71,10 +90,9 @@ def _tools_asked_for() -> list[str]:
 
 @admin.register(Approval)
 class ApprovalAdmin(RecordAdmin):
-    list_display = ("call", "state", "key", "decided_by", "asked")
+    list_display = ("call", "state", "asker", "decided_by", "asked")
     state = pill_column("status")
     asked = moment_column("created_at", "asked")
-    list_defer = ("arguments",)
     list_filter = ("status",)
     search_fields = ("tool",)
     search_help_text = "A tool, or an id"
@@ -87,8 +105,19 @@ class ApprovalAdmin(RecordAdmin):
             return approvals.filter(tool__in=tools), False
         return approvals.filter(Q(id=term) | Q(asked_by=term)), False
 
-    def call(self, approval: Approval) -> str:
-        return markup.two_lines(approval.tool.removeprefix("harness."), shorten(approval.reason, 200))
+    def list_prepare(self, request: HttpRequest, approvals: Any) -> None:
+        runs = _prompts(request, approvals)
+        for approval in approvals:
+            arguments, run = _arguments(request, approval), runs.get(approval.asked_by)
+            approval.gist = first_argument(json_text(arguments)) if arguments else shorten(approval.reason, 200)
+            approval.asker = markup.two_lines(gist(run.prompt, 60) if run else approval.asked_by, approval.key)
+
+    def call(self, approval: Any) -> str:
+        return markup.two_lines(approval.tool.removeprefix("harness."), printable(approval.gist))
+
+    @admin.display(description="asked by")
+    def asker(self, approval: Any) -> Any:
+        return approval.asker
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
         # Oldest first, so that a new one never slides under a finger.
@@ -124,14 +153,17 @@ class GrantAdmin(RecordAdmin):
     search_fields = ("tool", "key__exact")
     search_help_text = "A tool, or a key"
 
-    def lasts(self, grant: Grant) -> str:
-        return asker_link(grant.only_for) or "always"
+    def list_prepare(self, request: HttpRequest, grants: Any) -> None:
+        _askers_link(request, grants, "only_for")
+
+    def lasts(self, grant: Any) -> Any:
+        return grant.asker or "always"
 
     def has_revoke_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("runs.delete_grant")
 
     def show(self, request: HttpRequest, grant: Grant) -> HttpResponse:
-        return self.page(request, grant, "runs/grant.html", lasts=self.lasts(grant))
+        return self.page(request, grant, "runs/grant.html", lasts=asker_link(request, grant.only_for) or "always")
 
     @verb("revoke", "Revoked.")
     def revoke(self, request: HttpRequest, grant: Grant) -> str:
@@ -143,7 +175,7 @@ class GrantAdmin(RecordAdmin):
 
 @admin.register(AuditEntry)
 class AuditAdmin(RecordAdmin):
-    about = "What was decided about each call that could change something."
+    about = "What was decided about each call that could change something, and changes to servers and hosts."
     list_display = ("call", "outcome", "key", "asker", "when")
     outcome = pill_column("decision")
     when = moment_column("created_at", "when")
@@ -161,8 +193,11 @@ class AuditAdmin(RecordAdmin):
         return markup.two_lines(entry.tool.removeprefix("harness."), printable(shorten(entry.detail, 200)))
 
     @admin.display(description="asked by")
-    def asker(self, entry: AuditEntry) -> str:
-        return asker_link(entry.asked_by)
+    def asker(self, entry: Any) -> Any:
+        return entry.asker
+
+    def list_prepare(self, request: HttpRequest, entries: Any) -> None:
+        _askers_link(request, entries, "asked_by")
 
     def show(self, request: HttpRequest, entry: AuditEntry) -> HttpResponse:
-        return self.page(request, entry, "runs/audit_entry.html", asker=self.asker(entry))
+        return self.page(request, entry, "runs/audit_entry.html", asker=asker_link(request, entry.asked_by))

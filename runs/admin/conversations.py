@@ -11,19 +11,22 @@ from django.utils.html import format_html, format_html_join
 from django.utils.http import content_disposition_header
 
 from conversations.models import Conversation
-from conversations.search import Hit, highlight
+from conversations.search import highlight, hits_of
 from conversations.services import conversation_export
 from harness_site.db import on_loop
+from harness_site.text import clean
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, subpage, verb
 from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column
 from harness_site.ui.markup import url_of
-from runs.admin.runs import MAX_SEARCH_CHARACTERS, brief_runs, messages_matching
-from runs.admin.start import form_like
+from runs.admin.runs import brief_runs
+from runs.admin.search import MAX_SEARCH_CHARACTERS, rows_matching
 from runs.admin.transcript import message_whole, transcript_page
 from runs.models import Run
 from runs.services.conversations import conversation_compact, conversation_delete, conversation_fork
+
+SHOWN_RUNS = 30
 
 
 @admin.register(Conversation)
@@ -46,25 +49,27 @@ class ConversationAdmin(RecordAdmin):
     def run_count(self, conversation: Any) -> int:
         return conversation.run_total or 0
 
-    def _hits(self, request: HttpRequest) -> dict[str, Hit]:
-        """Each conversation's latest match."""
-        if "hits" not in request.__dict__:
-            hits = messages_matching(request.GET["q"])
-            request.__dict__["hits"] = {hit.conversation_id: hit for hit in reversed(hits)}
-        found: dict[str, Hit] = request.__dict__["hits"]
-        return found
-
     def get_search_results(self, request: HttpRequest, conversations: Any, term: str) -> Any:
         if term := term.strip():
-            conversations = conversations.filter(id__in={term, *self._hits(request)})
+            conversations, request.__dict__["matches"] = rows_matching(
+                request, conversations, term, field="conversation_id", per_page=self.list_per_page
+            )
         return conversations, False
+
+    def list_prepare(self, request: HttpRequest, conversations: Any) -> None:
+        matches = getattr(request, "matches", {})
+        ids = [matches[each.id] for each in conversations if each.id in matches]
+        found = hits_of(ids, request.GET.get("q", "")[:MAX_SEARCH_CHARACTERS], tenant=None)
+        hits = {hit.conversation_id: hit for hit in found}
+        for conversation in conversations:
+            conversation.hit = hits.get(conversation.id)
 
     def get_list_display(self, request: HttpRequest) -> Any:
         if not (term := request.GET.get("q", "").strip()[:MAX_SEARCH_CHARACTERS]):
             return self.list_display
 
-        def match(conversation: Conversation) -> str:
-            if not (hit := self._hits(request).get(conversation.id)):
+        def match(conversation: Any) -> str:
+            if not (hit := conversation.hit):
                 return ""
             pieces = [
                 format_html("<mark>{}</mark>", text) if is_hit else text
@@ -76,17 +81,18 @@ class ConversationAdmin(RecordAdmin):
         return ("name", match, "used")
 
     def show(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
-        runs = list(brief_runs().filter(conversation=conversation)[:30])
-        # A fork has no run yet, and goes on as its source did.
-        last = Run.objects.filter(conversation_id=conversation.id if runs else conversation.forked_from).last()
-        same = form_like(last) if last else {}
+        runs = brief_runs().filter(conversation=conversation)
+        if before := clean(request.GET.get("runs_before", "")):
+            runs = runs.filter(id__lt=before)
+        runs = list(runs[: SHOWN_RUNS + 1]) if request.user.has_perm("runs.view_run") else []
         return self.page(
             request,
             conversation,
             "runs/conversation.html",
             transcript=transcript_page(request, conversation.messages.all()),
-            runs=runs if request.user.has_perm("runs.view_run") else [],
-            continue_url=f"{reverse('admin:runs_run_add')}?{urlencode({'conversation_id': conversation.id, **same})}",
+            runs=runs[:SHOWN_RUNS],
+            older_runs=runs[SHOWN_RUNS - 1].id if runs[SHOWN_RUNS:] else "",
+            continue_url=f"{reverse('admin:runs_run_add')}?{urlencode({'conversation_id': conversation.id})}",
         )
 
     def has_fork_permission(self, request: HttpRequest) -> bool:

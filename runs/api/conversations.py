@@ -24,6 +24,7 @@ from runs.toolkit.tool import Args
 class SearchQuery(Args):
     q: str
     limit: int = 20
+    cursor: str = ""
 
 
 class CompactBody(Args):
@@ -55,7 +56,8 @@ class SearchApi(APIView):
     @endpoint()
     def get(self, caller: Caller, query: SearchQuery) -> shapes.SearchResults:
         """Find what users and the agent said, newest first."""
-        return shapes.SearchResults(conversation_search(caller=caller, query=query.q, limit=query.limit))
+        page = conversation_search(caller=caller, query=query.q, limit=query.limit, cursor=query.cursor)
+        return shapes.SearchResults(*page)
 
 
 class CleanupApi(APIView):

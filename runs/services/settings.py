@@ -1,13 +1,17 @@
 """A conversation's settings: what its next run gets where the request names nothing."""
 
+from contextlib import suppress
+
 import msgspec
 
 from conversations.models import Conversation
 from conversations.prices import is_priced
 from conversations.providers import model_resolve
 from harness_site.auth.caller import Caller
+from harness_site.errors import HarnessError
 from runs.models import Run
 from runs.shapes import RunRequest
+from runs.workspace.workspaces import workspace_resolve
 
 _ALWAYS_KEPT = ("model", "workspace", "system_prompt", "max_steps")
 
@@ -45,6 +49,12 @@ def conversation_settings(*, tenant: str, conversation_id: str) -> RunRequest | 
     return run_settings(run) if (run := run_latest(conversation_id)) else None
 
 
+def _folder(caller: Caller, wanted: str) -> str:
+    with suppress(HarnessError):  # Starting the run says what is wrong with it.
+        return str(workspace_resolve(caller=caller, wanted=wanted)[0])
+    return ""
+
+
 def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | None) -> RunRequest:
     """With the kept settings wherever it has none. A safeguard is kept, and more than the default is not."""
     if not kept:
@@ -56,7 +66,7 @@ def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | No
         whole.allowed_tools = kept.allowed_tools
     if kept.permissions and not whole.permissions:
         whole.permissions = kept.permissions.within(caller.permissions)
-    if whole.workspace == kept.workspace:
+    if whole.workspace == kept.workspace or _folder(caller, whole.workspace) == kept.workspace:
         whole.workspace_type = whole.workspace_type or kept.workspace_type
         whole.check = kept.check if whole.check is None else whole.check
     if whole.model == kept.model:

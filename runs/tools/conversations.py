@@ -35,6 +35,7 @@ class GetArgs(ConversationRef):
 class SearchArgs(Args):
     query: str
     limit: int = 20
+    cursor: str = ""
 
 
 class Found(Struct, omit_defaults=True):
@@ -79,9 +80,10 @@ async def get_conversation(call: Call, args: GetArgs) -> shapes.MessagePage:
 @registry.tool(tier=Tier.SAFE, tags=TAGS, scope=Scope.RUNS_READ, read_only=True, deferred=True)
 async def search_conversations(call: Call, args: SearchArgs) -> Found:
     """Search past conversations for messages that hold every word of the query, newest first."""
-    hits = await db(conversation_search, caller=call.caller, query=args.query, limit=args.limit)
-    left_out = len(hits) - (count := fitting(hits))
-    return Found(hits[:count], f"{left_out} older matches did not fit. Add a word to narrow it." if left_out else "")
+    hits, cursor = await db(conversation_search, caller=call.caller, **msgspec.structs.asdict(args))
+    if (count := fitting(hits)) < len(hits):
+        cursor = str(hits[max(count - 1, 0)].message_id)
+    return Found(hits[:count], f"There are older matches: call again with cursor {cursor!r}." if cursor else "")
 
 
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)

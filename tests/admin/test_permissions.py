@@ -83,7 +83,7 @@ def test_a_viewer_reads_every_page_and_changes_nothing(site, owner, staff_with, 
     viewer = staff_with("view_*")
 
     lists = set(re.findall(r'href="/admin/(\w+/\w+/)"', viewer.text("")))
-    assert len(lists) == 15
+    assert len(lists) == 16
     for path in lists:
         page = viewer.text(path)
         for link in re.findall(rf'href="/admin/({path}[^/"]+/(?:change|run|status)/)', page)[:1]:
@@ -97,7 +97,7 @@ def test_a_viewer_reads_every_page_and_changes_nothing(site, owner, staff_with, 
 
     run_id = waiting["run_id"]
     verbs = {
-        f"runs/run/{run_id}/": "steer cancel answer undo follow_up",
+        f"runs/run/{run_id}/": "steer cancel answer undo follow_up push apply discard keep take",
         f"runs/approval/{waiting['approval']['id']}/": "approve deny",
         f"conversations/conversation/{run_id}/": "fork compact discard",
         "runs/grant/any/": "revoke",

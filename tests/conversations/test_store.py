@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from conversations.history import history_append, history_load
 from conversations.messages import Image, ToolCall, Turn, Usage
 from conversations.models import Conversation, Message
-from conversations.search import conversation_search, highlight, message_search
+from conversations.search import conversation_search, highlight, hits_of, matching_ids
 from conversations.services import (
     conversation_ensure,
     conversation_export,
@@ -44,7 +44,7 @@ def pages(read, **arguments):
 
 
 def found(query, caller=CALLER):
-    return [hit.conversation_id for hit in conversation_search(caller=caller, query=query, limit=10)]
+    return [hit.conversation_id for hit in conversation_search(caller=caller, query=query, limit=10)[0]]
 
 
 def test_turns_come_back_as_they_were_stored():
@@ -133,7 +133,7 @@ def test_search_covers_what_was_said_in_ones_own_tenant_until_it_is_deleted():
     store("tool", Turn(role="tool", content="needle"))
     store("theirs", "needle", caller=STRANGER)
     assert (found("needle"), found("needle", STRANGER)) == (["new", "old"], ["theirs"])
-    _, hit, _ = message_search(query="needle", limit=10, tenant=None)
+    _, hit, _ = hits_of(matching_ids(query="needle", limit=10, tenant=None), "needle", tenant=None)
     assert len(hit.snippet) < 250
     assert [text for text, matches in highlight(hit.snippet, "needle") if matches] == ["Needles"]
     Conversation.objects.filter(id="new").delete()
@@ -141,3 +141,19 @@ def test_search_covers_what_was_said_in_ones_own_tenant_until_it_is_deleted():
     if connection.vendor == "sqlite":
         with connection.cursor() as cursor:
             assert cursor.execute("SELECT rowid FROM conversations_search('hay')").fetchall() == []
+
+
+@pytest.mark.parametrize("query", ["数据库", "迁移", "数据库 python", "organizati", "deploy", "runni migr"])
+def test_a_word_is_found_by_its_start_and_inside_text_without_spaces(query):
+    store("c", "请用Python把数据库迁移过去。The organizations' deployment is running migrations.")
+    store("other", "数据很多。Something else.")
+    [hit] = conversation_search(caller=CALLER, query=query)[0]
+    assert hit.conversation_id == "c"
+    assert any(matches for _, matches in highlight(hit.snippet, query))
+
+
+@pytest.mark.parametrize("query", ["needle", "need", "针"])
+def test_every_match_is_reached_by_pages(query):
+    for name in "abcde":
+        store(name, "一根针 needle")
+    assert [hit.conversation_id for hit in pages(conversation_search, query=query)] == list("edcba")

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from conversations.search import highlight, message_search
+from conversations.search import highlight, matching_ids
 from harness_site.auth.caller import HOME_CALLER
 from harness_site.db import db
 from harness_site.errors import HarnessError
@@ -64,7 +64,7 @@ async def tool_name(text):
 
 async def search_query(text):
     with suppress(HarnessError):
-        await db(message_search, query=text, limit=5, tenant="default")
+        await db(matching_ids, query=text, limit=5, tenant="default")
         assert "".join(piece for piece, _ in highlight(f"a {text} b", text)) == f"a {text} b"
 
 
