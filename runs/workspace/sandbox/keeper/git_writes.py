@@ -57,7 +57,11 @@ class GitWrites(Handler):
         return write_rules() if self._roots else []
 
     def handle(self, request: Request) -> None:
-        paths = written_paths(request)
+        try:
+            paths = written_paths(request)
+        except PermissionError as error:  # A command could close a folder above its own, and write unseen below it.
+            request.finish(error)
+            return
         is_move = request.call.startswith("rename")
         changes = [
             (place, "", request.call in IN_PLACE) for path in paths if (place := self._place(request, path, paths))

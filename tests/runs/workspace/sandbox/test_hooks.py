@@ -60,6 +60,13 @@ async def test_a_hook_in_a_deep_repository_is_put_aside(agent, workspace, comman
 
 
 @in_loop
+async def test_a_folder_that_a_command_closes_hides_no_hook(agent, workspace):
+    repository(workspace / "a", {"a": ""})
+    await agent.bash("cd a/.git/hooks; chmod 0 ../..; echo x > update; chmod 755 $OLDPWD/a")
+    assert not (workspace / "a/.git/hooks/update").exists()
+
+
+@in_loop
 async def test_a_hard_link_gives_a_later_command_no_way_to_the_settings(agent, workspace):
     before = (repository(workspace, {"a": ""}) / ".git/config").read_text()
     await agent.bash("ln .git/config same")
