@@ -1,13 +1,14 @@
 import asyncio
 import os
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from harness_site import home
-from harness_site.auth.caller import TOKEN_SCOPES, owner
+from harness_site.auth.caller import TOKEN_SCOPES, Caller, owner
 from harness_site.commands import HarnessCommand
-from harness_site.errors import Invalid
+from harness_site.errors import HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
 from recipes import schedules
@@ -16,6 +17,7 @@ from recipes.services import recipe_get
 from runs.management.options import run_options_add, run_options_given
 from runs.models import Schedule
 from runs.workspace.workspaces import workspace_add, workspace_resolve
+from runs.workspace.worktrees.remotes import remote_in
 
 
 class Command(HarnessCommand):
@@ -63,8 +65,18 @@ class Command(HarnessCommand):
         if not is_known:
             workspace_add(caller=owner(), path=str(folder))
             self.stdout.write("That folder is now a workspace.")
+        if "deliver" in given and (problem := asyncio.run(_push_problem(caller, folder))):
+            self.stdout.write(printable(f"It cannot push yet. {problem}"))
         if not home.daemon_running():
             self.stdout.write(f"It needs the daemon, and none is running: {home.command('service', 'install')}")
+
+
+async def _push_problem(caller: Caller, folder: Path) -> str:
+    try:
+        remote = await remote_in(caller, str(folder))
+    except HarnessError as error:
+        return error.message
+    return "" if await remote.is_granted(caller) else f"To allow that: {remote.grant_command(caller)}"
 
 
 def _next(schedule: Schedule) -> str:
