@@ -24,7 +24,7 @@ from runs.admin.review import ReviewAdmin, review_context
 from runs.admin.spend import spend_chart
 from runs.admin.start import FIELDSETS, RunForm
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
-from runs.models import DailySpend, Question, Run, Workspace
+from runs.models import DailySpend, FileChange, Question, Run, Workspace
 from runs.notify.events import ENDED_RUNS_TOPIC, events_topic, status_topic
 from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
@@ -169,6 +169,7 @@ class RunAdmin(ReviewAdmin):
             steers=run.steer_set.exclude(text="").order_by("id"),
             notices=notices_of(run.id),
             attempts=attempts,
+            is_check_old=run.checked and FileChange.objects.filter(run_id=run.winner or run.id, undone=True).exists(),
             subagents=[] if attempts else brief_runs().filter(parent=run)[:30],
             previous=run.progress.follows and brief_runs().filter(id=run.progress.follows).first(),
             **context,

@@ -47,7 +47,7 @@ def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_
         assert 'href="https://forge.test/pull/1"' in owner.post(f"{path}push/", version=version, open="").text
     assert (remote / "requests").read_text().count("\n") == 1
 
-    owner.submit(f"{path}undo/", path="b")
+    assert "undone since this check" in owner.post(f"{path}undo/", path="b").text
     assert "changed since it passed" in problems(owner.post(f"{path}push/", version=version))
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
 

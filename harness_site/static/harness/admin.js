@@ -164,7 +164,8 @@
   // A browser has six connections to a host, so a hidden tab gives its own back.
   function listen() {
     if (document.hidden || !live.dataset.stream) return hangUp();
-    if (stream) return;
+    if (stream?.url.endsWith(live.dataset.stream)) return;
+    hangUp();
     stream = new EventSource(live.dataset.stream);
     stream.onerror = () => failed();
     stream.onmessage = ({ data }) => (expectMessage(), data === "changed" && refresh());
@@ -183,7 +184,7 @@
     // The form may be swapped meanwhile, with its fields carried over.
     const current = () => byId(form.id) ?? form;
     form.ariaBusy = "true";
-    form.querySelector("[role=alert]")?.remove();
+    (form.querySelector("[role=alert]") ?? byId(`lost-${form.id}`))?.remove();
     const answer = await fetch(form.getAttribute("action"), request)
       .then((response) => response.json())
       .catch(() => ({ error: "Harness did not confirm that. Check that it is running and that you are signed in." }));
