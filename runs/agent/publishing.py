@@ -1,5 +1,6 @@
 """Push a run's branch and open its pull request, with a person's consent."""
 
+from harness_site.db import db
 from harness_site.errors import HarnessError
 from runs import gate
 from runs.agent.session import RunSession
@@ -13,6 +14,7 @@ from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 
 PUSH_CALL = "push"
+FORECAST = "This could not be delivered when the run began."
 
 
 class PushArgs(Args):
@@ -33,7 +35,7 @@ async def publishing_forecast(session: RunSession) -> None:
         if run.caller.unattended and not await remote.is_granted(run.caller):
             raise ConsentDenied(f"Nobody can be asked. To allow it, run: {remote.grant_command(run.caller)}")
     except HarnessError as error:
-        await notice_add(run.caller, f"This could not be delivered when the run began. {error.message}")
+        await notice_add(run.caller, f"{FORECAST} {error.message}")
 
 
 async def publish(session: RunSession, ending: Ending) -> Ending:
@@ -41,9 +43,11 @@ async def publish(session: RunSession, ending: Ending) -> Ending:
     try:
         await _publish(session, ending.output)
     except HarnessError as error:
+        await db(run.notices.filter(text=f"{FORECAST} {error.message}").delete)  # The error says it.
         return Ending(StopReason.ERROR, ending.output, f"{error.message}\nThe work is on the branch {run.branch}.")
     finally:
         run.progress.logged.pop(PUSH_CALL, None)
+    await db(run.notices.filter(text__startswith=FORECAST).delete)  # It has been mended.
     return ending
 
 
