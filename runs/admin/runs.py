@@ -6,10 +6,9 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
-from conversations.models import Conversation, Message, Price
+from conversations.models import Message, Price
 from conversations.providers import model_resolve, models_configured
-from conversations.search import Hit, message_search
-from harness_site.auth.caller import DEFAULT_TENANT
+from harness_site.auth.rights import user_id_of
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import shorten
 from harness_site.ui import markup
@@ -21,8 +20,9 @@ from harness_site.ui.markup import url_of
 from runs.admin.consent import SHOWN_CARDS, approval_cards
 from runs.admin.labels import run_pills
 from runs.admin.review import ReviewAdmin, review_context
+from runs.admin.search import rows_matching
 from runs.admin.spend import spend_chart
-from runs.admin.start import FIELDSETS, RunForm
+from runs.admin.start import FIELDSETS, RunForm, form_initial, form_start
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
 from runs.models import DailySpend, FileChange, Question, Run, Workspace
 from runs.notify.events import ENDED_RUNS_TOPIC, events_topic, status_topic
@@ -31,23 +31,16 @@ from runs.policy.approvals import approvals_pending
 from runs.services.questions import question_answer
 from runs.services.reports import attempts_of
 from runs.services.review import runs_on_top, runs_to_review
-from runs.services.runs import run_cancel, run_start, run_steer
+from runs.services.runs import run_cancel, run_steer
 from runs.workspace.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
-MAX_SEARCH_CHARACTERS = 200
-SEARCHED_MESSAGES = 200
 HOME_LIVE_RUNS = 12
 HOME_ENDED_RUNS = 6
 
 
 def brief_runs() -> Any:
     return Run.objects.defer(*LARGE_FIELDS).order_by("-id")
-
-
-def messages_matching(term: str) -> list[Hit]:
-    """The latest, of every tenant."""
-    return message_search(query=term.strip()[:MAX_SEARCH_CHARACTERS], limit=SEARCHED_MESSAGES, tenant=None)
 
 
 class ModelFilter(admin.SimpleListFilter):
@@ -108,8 +101,7 @@ class RunAdmin(ReviewAdmin):
     def get_search_results(self, request: HttpRequest, runs: Any, term: str) -> Any:
         if not (term := term.strip()):
             return runs, False
-        hits = messages_matching(term)
-        return runs.filter(id__in={term, *(hit.run_id for hit in hits)}), False
+        return rows_matching(request, runs, term, field="run_id", per_page=self.list_per_page)[0], False
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
         waiting = Question.objects.filter(run__status=Run.Status.WAITING_FOR_USER, answers__isnull=True)
@@ -140,9 +132,13 @@ class RunAdmin(ReviewAdmin):
         return super().render_change_form(request, context, *args, **kwargs)
 
     def store(self, request: HttpRequest, form: RunForm) -> Run:
-        wanted = form.request()
-        tenant = Conversation.objects.filter(id=wanted.conversation_id).values_list("tenant", flat=True).first()
-        return run_start(caller=caller_of(request, tenant or DEFAULT_TENANT), request=wanted)
+        return form_start(request, form)
+
+    def get_changeform_initial_data(self, request: HttpRequest) -> Any:
+        return form_initial(request.GET.get("conversation_id", "")) | super().get_changeform_initial_data(request)
+
+    def is_own(self, request: HttpRequest, run: Run) -> bool:
+        return user_id_of(run.caller) == request.user.pk and self.has_add_permission(request)
 
     def response_add(self, request: HttpRequest, run: Run, *args: Any) -> HttpResponse:
         return redirect(url_of(run))
@@ -179,15 +175,15 @@ class RunAdmin(ReviewAdmin):
     def message(self, request: HttpRequest, run: Run) -> HttpResponse:
         return message_whole(request, Message.objects.filter(run_id=run.id))
 
-    @verb("change", "Steered.")
+    @verb("direct", "Steered.")
     def steer(self, request: HttpRequest, run: Run) -> None:
         run_steer(caller=caller_of(request, run.tenant), run_id=run.id, message=posted(request, "text"))
 
-    @verb("change", "Cancelled.")
+    @verb("direct", "Cancelled.")
     def cancel(self, request: HttpRequest, run: Run) -> None:
         run_cancel(caller=caller_of(request, run.tenant), run_id=run.id)
 
-    @verb("change", "Answered.")
+    @verb("direct", "Answered.")
     def answer(self, request: HttpRequest, run: Run) -> None:
         question = run.questions.filter(answers__isnull=True).first()
         if not question or question.call_id != request.POST.get("call_id"):

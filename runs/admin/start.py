@@ -1,15 +1,26 @@
 """The form that starts a run."""
 
+import os
 from typing import Any, get_args
 
+import msgspec
 from django import forms
+from django.http import HttpRequest
 from unfold import widgets
 
+from conversations.models import Conversation
+from harness_site.auth.caller import DEFAULT_TENANT, Permissions
 from harness_site.config import config
+from harness_site.errors import Invalid
 from harness_site.schemas import parser_for
+from harness_site.text import clean
+from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import Suggesting, TextField, line_field
 from runs.models import Run
+from runs.services.runs import run_start
+from runs.services.settings import conversation_settings
 from runs.shapes import Effort, RunRequest
+from runs.workspace.workspaces import workspace_resolve
 
 FIELDSETS: Any = (
     (None, {"fields": ("prompt", "folder", "check", "model_name", "approval")}),
@@ -88,7 +99,7 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
     network = _choice({"ask": "Ask", "allow": "Allow", "deny": "Deny"}, initial=config.network)
     reasoning_effort = _choice({"": "The model's default"} | {effort: effort for effort in EFFORTS})
     system_prompt = TextField(rows=3, required=False)
-    conversation_id = line_field(label="Conversation", help_text="The id of one to go on with.")
+    conversation_id = line_field(label="Conversation", help_text="The id of one to go on with. It keeps its settings.")
 
     def request(self) -> RunRequest:
         given = {name: value for name, value in self.cleaned_data.items() if value}
@@ -99,13 +110,52 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
         terms = {REQUEST_NAMES.get(name, name): value for name, value in given.items()}
         return parser_for(RunRequest)({**terms, "permissions": permissions, "workspace_type": kind})
 
+    def clean_conversation_id(self) -> str:
+        id: str = self.cleaned_data["conversation_id"]
+        if id and not Conversation.objects.filter(id=id).exists():
+            raise forms.ValidationError("There is no such conversation. Check the id, or leave it empty to start one.")
+        return id
 
-def form_like(run: Run) -> dict[str, str]:
-    """The form's values for another run in the same place, with no fewer safeguards."""
+
+def _tenant_of(conversation_id: str | None) -> str:
+    return Conversation.objects.filter(id=conversation_id).values_list("tenant", flat=True).first() or DEFAULT_TENANT
+
+
+def _settings_of(conversation_id: str | None) -> RunRequest | None:
+    if not conversation_id:
+        return None
+    return conversation_settings(tenant=_tenant_of(conversation_id), conversation_id=conversation_id)
+
+
+def form_initial(conversation_id: str) -> dict[str, Any]:
+    """The form's values for a conversation's next run. It is in the sandbox again, unless the person says otherwise."""
+    if not (kept := _settings_of(clean(conversation_id))):
+        return {}
+    permissions = kept.permissions or Permissions()
     return {
-        "folder": run.workspace,
-        "in_a_clone": "on" if run.request.workspace_type else "",
-        "model_name": run.model,
-        "approval": run.caller.permissions.approval,
-        "network": run.caller.permissions.network,
+        **{field: getattr(kept, name) for field, name in REQUEST_NAMES.items()},
+        **{name: getattr(kept, name) for name in ("check", "reasoning_effort", "system_prompt")},
+        "skip_check": kept.check == "",
+        "in_a_clone": bool(kept.workspace_type),
+        "approval": permissions.approval,
+        "network": permissions.network,
     }
+
+
+def form_start(request: HttpRequest, form: RunForm) -> Run:
+    wanted = form.request()
+    caller, kept = caller_of(request, _tenant_of(wanted.conversation_id)), _settings_of(wanted.conversation_id)
+    if (
+        kept
+        and kept.permissions
+        and wanted.permissions
+        and wanted.conversation_id != request.GET.get("conversation_id")
+    ):
+        # The id was typed, so the form has not shown the conversation's safeguards.
+        strict = wanted.permissions.within(kept.permissions)
+        wanted.permissions = msgspec.structs.replace(strict, sandbox=wanted.permissions.sandbox)
+    if wanted.workspace_type or wanted.deliver or wanted.include_uncommitted or wanted.attempts > 1:
+        folder, _ = workspace_resolve(caller=caller, wanted=wanted.workspace or (kept.workspace if kept else ""))
+        if not any(os.path.lexists(each / ".git") for each in (folder, *folder.parents)):
+            raise Invalid(f"A clone needs a git repository, and {folder} is not in one.", field="folder")
+    return run_start(caller=caller, request=wanted)
