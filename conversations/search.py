@@ -131,7 +131,3 @@ def _snippet(text: str, pattern: re.Pattern[str]) -> str:
     match = pattern.search(text)
     start = max(0, min(match.start() - SNIPPET_CHARACTERS // 4, len(text) - SNIPPET_CHARACTERS)) if match else 0
     return " ".join(excerpt(text, start, SNIPPET_CHARACTERS).split())
-
-
-def message_search(*, query: str, limit: int, tenant: str | None) -> list[Hit]:
-    return hits_of(matching_ids(query=query, tenant=tenant, limit=limit), query, tenant=tenant)

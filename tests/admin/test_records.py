@@ -1,0 +1,212 @@
+"""Jobs, grants, the audit log and the lists show what happened."""
+
+import base64
+import html
+import json
+import re
+import secrets
+import shlex
+import sys
+
+import pytest
+
+from tests.admin.conftest import problems
+from tests.support import upstream
+from tests.support.daemon import eventually
+from tests.support.model_server import call, say
+
+SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
+ADDRESS = shlex.join([sys.executable, upstream.__file__, "{}"])
+HOOKED = {"prompt": "", "webhook_url": "https://hooks.example/ended?key=not-for-pages"}
+
+
+def step(tool, **args):
+    return {"tool": tool, "args": args}
+
+
+def job_of(site, *steps, **body):
+    name = secrets.token_hex(4)
+    site.post("/v1/recipes", name=name, steps=steps)
+    return site.post(f"/v1/recipes/{name}/run", **body)["id"]
+
+
+def settled(site, job_id, after=None):
+    """The job, once it has ended or asks something new."""
+
+    def look():
+        job = site.get(f"/v1/jobs/{job_id}")
+        return job["status"] != "pending" and not (after and job.get("requires") == after["requires"]) and job
+
+    return eventually(look)
+
+
+def allow(owner, job, remember="once"):
+    owner.submit(f"runs/approval/{job['requires']['approvalId']}/approve/", remember=remember)
+
+
+def finished(site, owner, job_id):
+    """The job's page, after a yes to all that it asks."""
+    job = settled(site, job_id)
+    while job.get("requires"):
+        allow(owner, job)
+        job = settled(site, job_id, job)
+    return html.unescape(owner.text(f"recipes/job/{job_id}/change/"))
+
+
+@pytest.fixture
+def server(owner):
+    """The name of a new server, and the path of its pages."""
+    name = f"s{secrets.token_hex(3)}"
+    path = owner.submit("mcp_gateway/server/add/", name=name, address=ADDRESS, tier="sensitive", **SERVER)[:-7]
+    yield name, path
+    owner.post(f"{path}delete/", post="yes")
+
+
+def test_a_job_shows_each_steps_true_call_and_result(site, owner):
+    folder = site.folder()
+    (folder / "dot.png").write_bytes(base64.b64decode(upstream.PNG))
+    steps = [
+        step("harness.bash", command="echo 'costs $5' $((6 * 7))nd") | {"resultKey": "first"},
+        step("harness.read", path="dot.png"),
+        step("harness.bash", command="seq 100000 104000"),
+        step("harness.bash", command="echo $((7 * 7))th ${first|shell}; exit 3"),
+    ]
+    page = finished(site, owner, job_of(site, *steps, workspace=str(folder)))
+
+    assert [text for text in ("echo 'costs $5'", "th 'costs $5 42nd", "49th costs") if text not in page] == []
+    assert "$$5" not in page
+    assert owner.get(re.search(r'<img src="/admin/([^"]+)', page)[1]).content.startswith(b"\x89PNG")
+    assert "104000\n" in owner.text(re.search(r'href="/admin/([^"]+)">This is only the start', page)[1]) + "\n"
+
+
+def test_a_job_that_is_saved_as_a_recipe_keeps_its_workspace(site, owner):
+    folder = site.folder()
+    finished(site, owner, job_id := job_of(site, step("harness.bash", command="pwd"), workspace=str(folder)))
+    recipe = owner.submit(f"recipes/job/{job_id}/keep/", name=folder.name)
+    finished(site, owner, again := owner.submit(recipe.replace("/run/", "/start/")).split("/")[2])
+    assert str(folder) in site.get(f"/v1/jobs/{again}")["result"]
+
+
+def test_a_cancelled_job_says_so_and_never_shows_what_it_would_write_to_a_vault(site, owner):
+    steps = [step("vault.delete", key="old"), step("vault.write", key="new", value="$token")]
+    job_id = job_of(site, *steps, params={"token": "not-for-pages"})
+    settled(site, job_id)
+    page = owner.text(f"recipes/job/{job_id}/change/") + owner.post(f"recipes/job/{job_id}/cancel/").text
+
+    assert "not-for-pages" not in page
+    assert ">cancelled</span>" in page
+    assert ">failed</span>" not in page
+
+
+def test_a_remembered_yes_ends_when_the_tier_is_raised(site, owner, server):
+    name, path = server
+    finished(site, owner, job_of(site, step(f"{name}.echo", text="hi")))
+    assert "Allowed without asking" in owner.text(f"{path}status/")
+
+    owner.submit(f"{path}set_tool/", tool="echo", tier="dangerous", enabled="on")
+    job_id = job_of(site, step(f"{name}.echo", text="hi"))
+    assert settled(site, job_id)["status"] == "consent_pending"
+    assert f"{name}.echo: tier dangerous (was sensitive), switched on, by owner" in owner.text("runs/auditentry/")
+    owner.submit(f"recipes/job/{job_id}/cancel/")
+
+
+def test_revoking_a_lasting_yes_also_holds_for_the_job_that_got_it(site, owner, server):
+    name, _ = server
+    echo = step(f"{name}.echo", text="hi")
+    first = settled(site, job_id := job_of(site, echo, step(f"{name}.whoami"), echo))
+    allow(owner, first, "always")
+    second = settled(site, job_id, first)
+    [(id,)] = site.sql("SELECT id FROM runs_grant WHERE tool = %s AND only_for = ''", f"{name}.echo")
+    owner.submit(f"runs/grant/{id}/revoke/")
+
+    allow(owner, second)
+    assert settled(site, job_id, second)["requires"]["capability"] == "echo"
+    owner.submit(f"recipes/job/{job_id}/cancel/")
+
+
+def test_a_yes_for_a_deleted_server_is_not_remembered(site, owner, server):
+    name, path = server
+    job = settled(site, job_of(site, step(f"{name}.echo", text="hi")))
+    owner.submit(f"{path}delete/", post="yes")
+    allow(owner, job)
+    assert site.sql("SELECT id FROM runs_grant WHERE tool = %s", f"{name}.echo") == []
+
+
+def test_a_servers_tool_is_checked_for_misspelt_arguments_and_audited_when_off(site, owner, server):
+    name, path = server
+    fields = {"name": name, "tenant": "default", "enabled": "on"}
+    misspelt = json.dumps([step(f"{name}.echo", text="hi", txet="ho")])
+    assert "txet" in problems(owner.post("recipes/recipe/add/", steps=misspelt, **fields))
+
+    site.post("/v1/recipes", name=name, steps=[step(f"{name}.echo", text="hi")])
+    owner.submit(f"{path}set_tool/", tool="echo")
+    assert site.http.post(f"/v1/recipes/{name}/run", json={}).status_code == 403
+    assert f"tool_disabled, at step 1 of {name}" in owner.text("runs/auditentry/", q=f"{name}.echo")
+
+
+def test_a_server_that_is_down_is_not_called_a_success(owner):
+    added = owner.post("mcp_gateway/server/add/", name="down", address="false", **SERVER)
+    assert "could not connect" in added.text
+    assert "successfully" not in added.text
+    owner.submit(added.url.path.removeprefix("/admin/").replace("status", "delete"), post="yes")
+
+
+def test_the_audit_log_says_who_denied_and_why_and_has_no_dead_link(site, owner, model):
+    script = model.script(call("bash", command="make release"), say("Done."), prompt="Ship the release")
+    status = site.run(script, permissions={"approval": "all"})
+    listed = owner.text("runs/approval/", q=status["run_id"])
+    assert [text for text in ("make release", "Ship the release") if text not in listed] == []
+    owner.submit(f"runs/approval/{status['approval']['id']}/deny/", reason="Not on a Friday.")
+    site.wait(status["run_id"])
+    direct = {"name": "wh_call", "arguments": {"tool": "vault.delete", "args": {"key": "a"}, "consent": "deny"}}
+    site.post("/mcp/gateway", jsonrpc="2.0", id=1, method="tools/call", params=direct)
+
+    page = owner.text("runs/auditentry/")
+    assert "by owner: Not on a Friday." in page
+    assert "nobody could be asked" in page
+    links = set(re.findall(r'class="link" href="/admin/([^"]+)"', page))
+    assert links
+    assert [link for link in links if owner.get(link).url.path != f"/admin/{link}"] == []
+
+
+def test_a_cancelled_call_that_had_started_is_not_said_to_have_done_nothing(site, model):
+    child = model.script(call("AskUserQuestion", questions=[{"question": "Name?"}]), call("bash", command="sleep 60"))
+    run_id = site.start_run(model.script(call("spawn_agent", prompt=child.prompt)))
+    eventually(lambda: child.requests)
+    site.post(f"/v1/runs/{run_id}/cancel")
+    assert "may have had some effect" in site.outputs(run_id)[0]
+
+
+def test_an_old_conversation_is_found_behind_many_newer_matches(site, owner):
+    old, new = (site.run(f"A wombat, {which}.")["run_id"] for which in ("old", "new"))
+    site.sql(
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 600) "
+        "INSERT INTO conversations_message (conversation_id, run_id, role, content, details, created_at) "
+        "SELECT conversation_id, run_id, role, content, details, created_at FROM conversations_message, n "
+        "WHERE run_id = %s AND role = 'user'",
+        new,
+    )
+    for path in ("runs/run/", "conversations/conversation/"):
+        assert list(dict.fromkeys(re.findall(r"/(run_\w+)/change/", owner.text(path, q="womb")))) == [new, old]
+
+
+def test_all_of_a_conversations_runs_can_be_reached(site, owner):
+    name = secrets.token_hex(4)
+    ids = [site.start_run("Go.", conversation_id=name) for _ in range(31)]
+    site.wait(ids[-1])
+    path = f"conversations/conversation/{name}/change/"
+    older = re.search(r'href="(\?runs_before=\w+)', owner.text(path))[1]
+    assert f'<a href="/admin/runs/run/{ids[0]}/change/"' in owner.text(path + older)
+
+
+def test_a_delivery_shows_where_it_goes_but_not_its_key(site, owner):
+    run_id = site.run("Go.")["run_id"]
+    site.sql("UPDATE runs_run SET request = %s WHERE id = %s", json.dumps(HOOKED), run_id)
+    site.sql(
+        "INSERT INTO runs_delivery (id, run_id, status, body, attempts, error, created_at, owner, epoch) "
+        "VALUES ('dlv_shown', %s, 'failed', '{}', 1, '', '2026-01-01 00:00:00', '', 0)",
+        run_id,
+    )
+    page = owner.text("runs/delivery/")
+    assert "https://hooks.example/ended" in page
+    assert "not-for-pages" not in page + owner.text("runs/delivery/dlv_shown/change/")
