@@ -33,6 +33,7 @@ def test_the_file_is_read_from_the_top_of_the_repository(tmp_path):
         (b'check = "x"\n[sandbox]\nnetwork = true\n', "line 2: unknown key 'sandbox'"),
         (b'# A list\ncheck = [\n"a",\n]\n', "line 2: check must be a command in quotes"),
         (b'\ncopy = ".env"', "line 2: copy must be a list"),
+        (b'check = "npm\xc2\xa0test"', "line 1: check has a no-break space"),
         (b'copy = ["a", "../b"]', "line 1: copy takes paths inside the repository"),
         (b'copy = ["/etc/passwd"]', "line 1: copy takes paths inside the repository"),
         (b'copy = [".GIT/config"]', "line 1: copy takes paths inside the repository"),

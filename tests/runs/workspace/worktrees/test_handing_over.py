@@ -43,3 +43,11 @@ def test_a_failed_setup_does_not_suggest_a_follow_up(daemon, folder, run):
     sh(folder, f"{project(setup='false')}; {REPOSITORY}")
 
     assert " continue " not in daemon.harness("show", run(ends="failed")["run_id"]).stdout
+
+
+def test_scheduling_a_push_names_the_grant_that_it_needs(daemon, folder):
+    sh(folder, f"touch a; {REPOSITORY}; git remote add origin {folder}")
+    said = daemon.harness("schedule", "add", "0 0 29 2 *", "--prompt", "Go", "--push", cwd=folder).stdout
+    daemon.http.delete(f"/v1/schedules/{said.split()[0]}")
+
+    assert f"grant harness.push:{folder}" in said

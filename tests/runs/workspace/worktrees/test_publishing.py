@@ -87,6 +87,7 @@ def test_with_no_remote_it_says_so_at_once_and_the_work_stays_on_its_branch(daem
     status = daemon.wait(run_id)
 
     assert "git remote add origin" in early[0]
+    assert status["notices"] == []
     assert status["error"].endswith(f"git remote add origin URL\nThe work is on the branch {status['branch']}.")
     assert (status["output"], sh(folder, f"git diff --name-only main {status['branch']}")) == ("Done.", "b")
 
