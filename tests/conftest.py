@@ -1,9 +1,14 @@
+import signal
+
 import pytest
 
 from harness_site.db import query
 from tests.support.daemon import Daemon
 from tests.support.model_server import ModelServer
 from tests.support.servers import IS_SCALED_OUT
+
+# A suite that was started in the background ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -104,11 +104,11 @@ def test_a_run_whose_step_can_never_be_stored_fails_and_is_not_paid_for_again(ne
 
 
 def test_a_long_run_with_two_compactions_and_a_kill_ends_with_the_right_cost(new_daemon, model):
-    daemon = new_daemon(**QUICK_LEASE).start()
+    daemon = new_daemon(**QUICK_LEASE, HARNESS_CONTEXT_WINDOW=100_000).start()
     folder, hold = daemon.folder(), Hold()
     turns = [call("write", path="log", content=f"{number}\n", append=True) for number in range(199)]
     for step in (60, 150):
-        turns[step] = calls(turns[step], prompt_tokens=900_000)
+        turns[step] = calls(turns[step], prompt_tokens=90_000)
     turns[100] = calls(turns[100], hold=hold)
     script = model.script(*turns, say("All done."))
     run_id = daemon.start_run(script, workspace=folder)
