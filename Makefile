@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-cluster toolchains faults check docs bench eval fuzz pins
+.PHONY: run install test test-slow test-cluster toolchains faults check docs bench eval fuzz pins
 
 run: .venv/runnable
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -18,12 +18,17 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check --prefer-binary --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch .venv/runnable $@
 
-test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadscope
+PYTEST = $(BIN)/pytest --numprocesses 3 --dist loadscope
 
-# The same tests, scaled out. Needs PostgreSQL's and Redis's programs, and starts servers of its own.
+test: install
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
+
+# All of those, scaled out. Needs PostgreSQL's and Redis's programs, and starts servers of its own.
 test-cluster: install
-	$(BIN)/python -m tests.support.servers $(MAKE) test
+	$(BIN)/python -m tests.support.servers $(PYTEST)
 
 # Builds a project with each toolchain in the sandbox. Needs those toolchains and the package registries.
 toolchains: install
