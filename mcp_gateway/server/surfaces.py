@@ -117,7 +117,7 @@ def describe(tool: Tool, surface: Surface) -> Json:
         fields = {name: field for name, field in tool.output_schema["properties"].items() if name != "error"}
         if surface is not ALL:
             entry["outputSchema"] = {"type": "object", "properties": _without_bounds(fields)}
-        elif name in (*TASK_TOOLS, "get_run_status"):  # Twenty tools share 12 KB, so only an outline of these fits.
+        elif name in (*TASK_TOOLS, "get_run_status"):  # All tools share 12 KB, so only an outline of these fits.
             required = tool.output_schema["required"]
             outline = {
                 name: field for name, field in fields.items() if name in required and field == {"type": "string"}
