@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runs.admin.patches import diff_files
+from runs.admin.diffs import diff_files
 from tests.runs.workspace.changes.helpers import REPOSITORY, bash, both, diff, names, undo
 from tests.support.model_server import call
 from tests.support.trees import sh, tree
