@@ -10,7 +10,7 @@ from recipes.plans import Plan
 from runs.toolkit.search import tool_search, words_unexplained
 from runs.toolkit.tool import Tool
 
-MIN_SCORE = 0.58
+MIN_SCORE = 0.57
 MIN_LEAD = 0.03
 MAX_CHARACTERS = 300
 
