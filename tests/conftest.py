@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,14 @@ from tests.support.servers import IS_SCALED_OUT
 
 # A suite that was started in the background ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text().split())
+    for item in items:
+        if item.nodeid.partition("::")[0] in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
