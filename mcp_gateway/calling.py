@@ -97,7 +97,8 @@ class _Waiter:
 
     async def _abandon(self, job_id: str) -> None:
         if _is_unwanted() and not self.comes_back:
-            await jobs.job_abandon(caller=self.call.caller, job_id=job_id)
+            # A client that cancels and then hangs up cancels this task twice.
+            await asyncio.shield(jobs.job_abandon(caller=self.call.caller, job_id=job_id))
 
     def _ended(self, job: Job) -> Result:
         envelope = envelopes.outcome(job.progress) | {"jobId": job.id}

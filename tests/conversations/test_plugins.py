@@ -7,6 +7,7 @@ import pytest
 from conversations.providers import Endpoint, endpoint_add, endpoints
 from tests.conversations.test_wires import ask, user
 from tests.support.model_server import say
+from tests.support.needs import only_embedded
 
 PROVIDERS = """
 from conversations.providers import ChatWire, Endpoint, endpoint_add
@@ -19,6 +20,7 @@ endpoint_add(Endpoint("acme-cloud", "https://acme.invalid/v1", AcmeWire))
 """
 
 
+@only_embedded  # Procrastinate's app cannot be set up twice in one process.
 @pytest.mark.anyio
 async def test_an_apps_providers_module_adds_an_endpoint_with_its_own_wire(served, settings, monkeypatch, tmp_path):
     (tmp_path / "acme").mkdir()
