@@ -70,7 +70,12 @@ def test_a_runs_approval_question_and_end_are_announced(gateway, display, model)
     daemon.wait(run_id)
     daemon.post(f"/v1/runs/{run_id}/input", answers="Yes.")
 
-    words = ("would call AskUserQuestion", "has a question\nTea?", "run completed\nNot checked, 0 files changed", "Poured.")
+    words = (
+        "would call AskUserQuestion",
+        "has a question\nTea?",
+        "run completed\nNot checked, 0 files changed",
+        "Poured.",
+    )
     eventually(lambda: all(each in (daemon.root / "notified").read_text() for each in words))
     assert "harness.AskUserQuestion" in repr(daemon.sql("SELECT tool FROM runs_grant WHERE only_for = ''"))
 
