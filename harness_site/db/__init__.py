@@ -28,6 +28,8 @@ OUTAGE = (OperationalError, InterfaceError)
 """The database is down, full or locked. That is no fault of the work in hand, which can go on later."""
 DROPPED_OR_READ_ONLY = ("25P03", "25006")
 """PostgreSQL's codes for two outages that psycopg does not class as such."""
+DEADLOCK = "40P01"
+DEADLOCK_RETRIES = 3
 WRITER_LOCK = 0x4861726E  # Any number serves, as long as every process uses the same.
 RECONNECT_SECONDS = 0.25
 
@@ -111,6 +113,38 @@ def _lock(*, shared: bool) -> None:
         f"pg_advisory_xact_lock{'_shared' if shared else ''}({WRITER_LOCK})",
         *(patience_ms, patience_ms),
     )
+
+
+def retried_transaction(function: Callable[P, T]) -> Callable[P, T]:
+    """Like `@transaction()`, but called again if PostgreSQL rolls it back to end a deadlock.
+
+    Only for a function that changes nothing but the database. Inside another transaction, that one fails as a whole.
+    """
+
+    @functools.wraps(function)
+    def retrying(*args: P.args, **kwargs: P.kwargs) -> T:
+        for _ in range(0 if connection.in_atomic_block else DEADLOCK_RETRIES):
+            try:
+                return transaction()(function)(*args, **kwargs)
+            except OperationalError as error:
+                if getattr(error.__cause__, "sqlstate", "") != DEADLOCK:
+                    raise
+                logger.info("%s is tried again after a deadlock: %s", function.__name__, error)
+        return transaction()(function)(*args, **kwargs)
+
+    return retrying
+
+
+def lock_rows(model: type[models.Model], ids: Sequence[Any]) -> None:
+    """Lock these rows, in the order of their ids, until the transaction ends. Read them afterwards."""
+    if ids and not IS_SQLITE:
+        query(f"SELECT 1 FROM {model._meta.db_table} WHERE id = ANY(%s) ORDER BY id FOR NO KEY UPDATE", list(ids))
+
+
+def lock_name(*name: str) -> None:
+    """The same for a rule about rows that may not exist yet, such as `lock_name("price", model)`."""
+    if not IS_SQLITE:
+        query("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", ascii(name))
 
 
 def now() -> datetime:
