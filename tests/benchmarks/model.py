@@ -1,10 +1,11 @@
 """A Chat Completions server that costs next to nothing. Argument: port.
 
 Each run is four turns that call `read` and one that answers, each of 50 chunks. A prompt with "wait N" is answered
-after N seconds, in one turn.
+after N seconds, in one turn. One with "from N by one" gets three calls instead: read a file, edit it, run a command.
 """
 
 import asyncio
+import functools
 import json
 import re
 import sys
@@ -13,16 +14,17 @@ import uvloop
 
 CHUNKS = 50
 READS = 4
+EDITED_FILE, EDITED_NAME = "runs/agent/loop.py", "MAX_UNFINISHED_REPLIES"
 
 
-def stream(turn):
+def stream(turn, tool=None, **arguments):
     def chunk(delta, finish_reason=None):
         return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
-    read = {"name": "read", "arguments": json.dumps({"path": f"file{turn}.py"})}
-    call = {"index": 0, "id": f"call_{turn}", "type": "function", "function": read}
+    function = {"name": tool, "arguments": json.dumps(arguments)}
+    call = {"index": 0, "id": f"call_{turn}", "type": "function", "function": function}
     chunks = [chunk({"role": "assistant", "content": f"word{number} "}) for number in range(CHUNKS)]
-    chunks += [chunk({"tool_calls": [call]}), chunk({}, "tool_calls")] if turn < READS else [chunk({}, "stop")]
+    chunks += [chunk({"tool_calls": [call]}), chunk({}, "tool_calls")] if tool else [chunk({}, "stop")]
     chunks.append({"choices": [], "usage": {"prompt_tokens": 900, "completion_tokens": 50, "total_tokens": 950}})
     common = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4.1-mini"}
     events = [f"data: {data}\n\n".encode() for data in (*(json.dumps(common | each) for each in chunks), "[DONE]")]
@@ -30,7 +32,20 @@ def stream(turn):
     return head + b"".join(b"%x\r\n%s\r\n" % (len(event), event) for event in events) + b"0\r\n\r\n"
 
 
-STREAMS = [stream(turn) for turn in range(READS + 1)]
+STREAMS = [*(stream(turn, "read", path=f"file{turn}.py") for turn in range(READS)), stream(READS)]
+
+
+@functools.cache
+def editing_streams(value, is_agno):
+    read, edit, shell = ("read_file", "edit_file", "run_shell") if is_agno else ("read", "edit", "bash")
+    file = {"file_path" if is_agno else "path": EDITED_FILE}
+    change = {"old_text": f"{EDITED_NAME} = {value}\n", "new_text": f"{EDITED_NAME} = {value + 1}\n"}
+    return [
+        stream(0, read, **file),
+        stream(1, edit, **file, **change),
+        stream(2, shell, command="git diff --stat"),
+        stream(3),
+    ]
 
 
 async def answer(reader, writer):
@@ -42,7 +57,9 @@ async def answer(reader, writer):
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
             if wait := re.search(rb"wait ([\d.]+)", body):
                 await asyncio.sleep(float(wait[1]))
-            writer.write(STREAMS[READS if wait else body.count(b'"tool_call_id"', body.rindex(b'"user"'))])
+            edit = re.search(rb"from (\d+) by one", body)
+            streams = editing_streams(int(edit[1]), b'"run_shell"' in body) if edit else STREAMS
+            writer.write(streams[READS if wait else body.count(b'"tool_call_id"', body.rindex(b'"user"'))])
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 
