@@ -12,7 +12,7 @@ from conversations.models import Conversation, Message
 from conversations.prices import Pricing, pricing_get
 from conversations.providers import ContextOverflow, Model, OnLost, ProviderError, Request, RequestRefused
 from conversations.tokens import IMAGE_TOKENS, clip, text_tokens, tokens_estimate, tokens_used
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_rows, transaction
 from harness_site.errors import Invalid
 
 logger = logging.getLogger(__name__)
@@ -204,6 +204,7 @@ def _covered_task(conversation_id: str, covers: int) -> str:
 
 @transaction()
 def _store(conversation_id: str, summary: Turn) -> bool:
+    lock_rows(Conversation, [conversation_id])
     exists = Conversation.objects.filter(id=conversation_id).exists()
     if exists:
         history_append(conversation_id, "", [summary])

@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from conversations.history import history_append
 from conversations.messages import Turn
-from harness_site.db import OUTAGE, db, transaction
+from harness_site.db import OUTAGE, db, lock_rows, transaction
 from runs.models import Run
 from runs.notify.events import Entry, event_next, events_store
 from runs.services.lifecycle import run_give_up
@@ -59,20 +59,17 @@ class Journal:
         self._commit_soon()
 
     def write(self, function: Callable[[], object]) -> None:
-        """ORM code to go with the next commit, which may be a shared transaction."""
+        """ORM code to go with the next commit."""
         self._writes.append(function)
         self._commit_soon()
 
     @overload
     async def commit(self) -> None: ...
     @overload
-    async def commit(self, then: Callable[[], T], *, shared: bool = False) -> T: ...
-    async def commit(self, then: Callable[[], Any] | None = None, *, shared: bool = False) -> Any:
-        """Commit all that is noted, with `then` in the same transaction. A cancel does not interrupt it.
-
-        Say `shared` if `then` only reads.
-        """
-        task = asyncio.create_task(self._commit(then or (lambda: None), shared or not then), name="A commit")
+    async def commit(self, then: Callable[[], T]) -> T: ...
+    async def commit(self, then: Callable[[], Any] | None = None) -> Any:
+        """Commit all that is noted, with `then` in the same transaction. A cancel does not interrupt it."""
+        task = asyncio.create_task(self._commit(then or (lambda: None)), name="A commit")
         # A failure cancels whoever waits here, and asyncio would then log it as one that nobody saw.
         task.add_done_callback(failure_log)
         return await asyncio.shield(task)
@@ -96,7 +93,7 @@ class Journal:
         if not self._timer:
             self._timer = asyncio.get_running_loop().call_later(FLUSH_SECONDS, lambda: spawn(self.commit()))
 
-    async def _commit(self, then: Callable[[], T], shared: bool) -> T:
+    async def _commit(self, then: Callable[[], T]) -> T:
         async with self._lock:
             self.close()
             self._close_delta()
@@ -108,7 +105,8 @@ class Journal:
             self._events, self._turns, self._writes, self._fields, self._timer = [], [], [], set(), None
 
             def store() -> T:
-                with transaction(shared=shared):
+                with transaction():
+                    lock_rows(Run, run.caller.lineage[:-1])  # The lock order starts at the outermost run.
                     self._lease.write(**changes)
                     events_store(events)
                     history_append(run.conversation_id, run.id, turns)

@@ -35,4 +35,4 @@ async def run_open(session: RunSession) -> None:
         session.has_mail = inbox.has_steers(run)
         session.cap_reached = budget.limit_reached(run.caller.lineage)
 
-    await journal.commit(load, shared=True)
+    await journal.commit(load)

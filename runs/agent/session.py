@@ -65,7 +65,7 @@ class RunSession(Session):
         """Commit, and in the same transaction look at the caps."""
         self.survived()
         caps = partial(budget.limit_reached, self.run.caller.lineage)
-        self.cap_reached = await self.journal.commit(caps, shared=True)
+        self.cap_reached = await self.journal.commit(caps)
 
     async def write(self, function: Callable[[], T]) -> T:
         def attempt() -> T | HarnessError:
@@ -111,7 +111,7 @@ class RunSession(Session):
         self.survived()
         with self.lease.idle():
             yield
-        await self.journal.commit(partial(budget.delegated_load, self.run), shared=True)
+        await self.journal.commit(partial(budget.delegated_load, self.run))
 
     async def starting(self, call: Call, tool: Tool) -> None:
         self.started.add(call.id)
