@@ -1,10 +1,11 @@
 """Put a run's question or a request for consent to the person, by elicitation, and wait on a run meanwhile.
 
-A dialog is only ever a shortcut. Some hosts decline without showing it, so a decline decides nothing.
+Some hosts decline a dialog without showing it, so declining one of Harness's own decides nothing.
 """
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from harness_site.errors import HarnessError
 from harness_site.text import Json, json_text, shorten
 from mcp_gateway.server.connection import Client, Request, member
 from runs import shapes
+from runs.toolkit.forms import SERVER_QUESTION
 
 PROGRESS_SECONDS = 2
 SHOWN_ARGUMENT_BYTES = 2000
@@ -34,6 +36,8 @@ class Dialog:
     params: Json
     question: shapes.PendingInput | None = None
     decides: bool = False
+    relay: Callable[[str, object], Awaitable[bool]] | None = None
+    """For another server's question: takes the approval's id and the reply, and says whether the reply counts."""
 
     @property
     def input_requests(self) -> Json:
@@ -41,6 +45,8 @@ class Dialog:
 
     async def apply(self, runs: Runs, reply: object) -> bool:
         """Act on the person's reply. False if there was none."""
+        if self.relay:
+            return await self.relay(self.key, reply)
         if member(reply, "action") != "accept":
             return False
         given = member(reply, "content")
@@ -84,10 +90,21 @@ def question_dialog(question: shapes.PendingInput, client: Client) -> Dialog | N
     return Dialog(question.call_id, _form(message, fields), question) if client.shows_forms else None
 
 
-def approval_dialog(approval: shapes.ApprovalView, client: Client, *, stateless: bool) -> Dialog | None:
+def approval_dialog(
+    approval: shapes.ApprovalView,
+    client: Client,
+    *,
+    stateless: bool,
+    relay: Callable[[str, object], Awaitable[bool]] | None = None,
+) -> Dialog | None:
+    """With `relay`, another server's question is shown as that server wrote it."""
     arguments = approval.arguments
     shown_whole = isinstance(arguments, dict) and shapes.size(arguments) <= SHOWN_ARGUMENT_BYTES
-    if approval.can_answer and shown_whole and client.shows_forms:
+    if approval.tool == SERVER_QUESTION:
+        if relay and arguments and (client.opens_urls if "url" in arguments else client.shows_forms):
+            id = {"elicitationId": approval.id} if "url" in arguments and not stateless else {}
+            return Dialog(approval.id, arguments | id | {"message": approval.reason}, relay=relay)
+    elif approval.can_answer and shown_whole and client.shows_forms:
         message = f"{approval.reason}\n\n{approval.tool} {json_text(arguments)}"
         return Dialog(approval.id, _form(message, {"allow": {"type": "boolean", "title": "Allow"}}), decides=True)
     if client.opens_urls:

@@ -2,8 +2,8 @@
 
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -45,7 +45,7 @@ class Result(msgspec.Struct, frozen=True):
 
     value: Any
     blocks: tuple[dict[str, Any], ...] = ()
-    """MCP content blocks that follow the value: images and resources."""
+    """MCP content blocks that follow the value: images, audio, resources, and text that the value lacks."""
     failed: bool = False
     """The work was done and went badly, as with a non-zero exit."""
 
@@ -65,6 +65,25 @@ class Ask(msgspec.Struct, frozen=True):
     reason: str
     grant: str = ""
     """The name under which an answer may be remembered. Without one, it is asked every time."""
+
+
+ProgressListener = Callable[[str, float, float | None], None]
+"""Takes a message, how much is done, and the total."""
+
+_progress_listeners: dict[str, list[ProgressListener]] = {}
+
+
+@contextmanager
+def progress_followed(session_id: str, listener: ProgressListener) -> Iterator[None]:
+    """Receive the progress of a job's calls, if this process works on the job."""
+    listeners = _progress_listeners.setdefault(session_id, [])
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
+        if not listeners:
+            del _progress_listeners[session_id]
 
 
 class Session:
@@ -99,6 +118,13 @@ class Session:
 
     def output(self, call: "Call", text: str) -> None:
         """Show more of a running call's output. Tools use `Call.output`, which masks secrets first."""
+
+    def progressed(self, call: "Call", message: str, done: float, total: float | None) -> None:
+        """A server has reported how far a call has come."""
+        for listener in _progress_listeners.get(self.id, ()):
+            listener(message, done, total)
+        amount = f"{done:g}/{total:g}" if total else f"{done:g}"
+        call.output(f"[{amount}] {message}".rstrip() + "\n")
 
     @asynccontextmanager
     async def awaiting_approval(self, call: "Call", approval_id: str) -> AsyncIterator[None]:
