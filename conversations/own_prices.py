@@ -6,7 +6,7 @@ from django.core.exceptions import ValidationError
 
 from conversations.models import Price
 from conversations.providers import model_name_check
-from harness_site.db import transaction
+from harness_site.db import lock_name, transaction
 from harness_site.errors import Invalid, NotFound
 
 PRICE_FIELDS = ("input_usd", "output_usd", "cache_read_usd", "cache_write_usd", "context_window")
@@ -17,6 +17,7 @@ MAX_CONTEXT_WINDOW = 1_000_000_000
 def price_set(*, model: str, **fields: float | None) -> Price:
     """Takes `PRICE_FIELDS`. Those that are not given stay as they are."""
     model_name_check(model)
+    lock_name("prices")
     price = Price.objects.filter(model=model).first() or Price(model=model)
     for field, value in fields.items():
         setattr(price, field, value)
@@ -43,5 +44,6 @@ def price_list() -> list[Price]:
 @transaction()
 def price_remove(*, model: str) -> None:
     model_name_check(model)
+    lock_name("prices")
     if not Price.objects.filter(model=model).delete()[0]:
         raise NotFound(f"No price is set for {model!r}. `harness price list` shows those that are.")

@@ -15,12 +15,14 @@ SQLITE_OPTIONS: dict[str, Any] = {
     "timeout": 20,
     "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
 }
-# Without these, a call to a server that has vanished waits for many minutes.
 POSTGRESQL_OPTIONS: dict[str, Any] = {
+    # Without these four, a call to a server that has vanished waits for many minutes.
     "connect_timeout": 5,
     "keepalives_idle": 5,
     "keepalives_interval": 2,
     "tcp_user_timeout": 15_000,
+    # Read committed, whatever the server's default: a read that follows a lock must see the latest commit.
+    "isolation_level": 2,
 }
 
 
@@ -40,7 +42,7 @@ def database_settings() -> dict[str, Any]:
     return {
         **database,
         "OPTIONS": options | database.get("OPTIONS", {}),
-        # The threads that reach the database are few and long-lived (`db.py`, `web.py`), so each keeps its connection.
+        # The threads that reach the database are few and long-lived, so each keeps its connection.
         "CONN_MAX_AGE": None,
         "CONN_HEALTH_CHECKS": options is POSTGRESQL_OPTIONS,
     }

@@ -4,7 +4,8 @@ import hashlib
 import json
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from django.db.transaction import on_commit
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.config import config
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, chore, lock_name, transaction
 from harness_site.errors import HarnessError, Invalid, TooLarge, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_decode
@@ -37,6 +38,14 @@ Listing = dict[str, tuple[int, ...]]
 _seen: Listing | None = None
 _problems: dict[str, str] = {}
 _logged: set[str] = set()
+
+
+@contextmanager
+def recipes_locked(tenant: str) -> Iterator[None]:
+    """A transaction in which no other changes the tenant's recipes or their files."""
+    with transaction():
+        lock_name("recipes", tenant)
+        yield
 
 
 def _digest(data: bytes) -> str:
@@ -64,7 +73,7 @@ def file_read(path: Path) -> tuple[Definition, str]:
 
 
 def file_write(recipe: Recipe) -> None:
-    """Call it in the transaction that saves the recipe, which keeps `files_import` out meanwhile."""
+    """Call it in `recipes_locked`, which keeps `files_import` out meanwhile."""
     if not IS_MIRRORED or recipe.tenant != DEFAULT_TENANT:
         return
     path = Path(recipe.file) if recipe.file_digest else FOLDER / f"{recipe.name}.json"
@@ -101,19 +110,20 @@ def files_import() -> dict[str, str]:
     """Bring the rows up to date with the folder. Returns what is wrong with each bad file, by its lower-case stem."""
     if not IS_MIRRORED or (listing := _listing()) == _seen:
         return _problems
-    with transaction():
-        rows = {recipe.name.lower(): recipe for recipe in Recipe.objects.filter(tenant=DEFAULT_TENANT)}
-        problems: dict[str, str] = {}
-        for recipe in rows.values():
-            if recipe.file_digest and not os.path.isfile(recipe.file):
-                recipe.enabled, recipe.file_digest = False, ""
-                _store(recipe)
-        for path in (FOLDER / name for name in sorted(listing)):
-            try:
-                _import(path, rows.setdefault(path.stem.lower(), Recipe()))
-            except HarnessError as error:
-                problems[path.stem.lower()] = error.message
-        on_commit(partial(_remember, listing, problems))
+    rows, problems = Recipe.objects.filter(tenant=DEFAULT_TENANT), {}
+    for recipe_id, file in rows.exclude(file_digest="").values_list("id", "file"):
+        if not os.path.isfile(file):
+            with recipes_locked(DEFAULT_TENANT):
+                if not os.path.isfile(file):
+                    rows.filter(id=recipe_id, file=file).update(enabled=False, file_digest="")
+                    bus.publish(RECIPES_TOPIC)
+    for path in (FOLDER / name for name in sorted(listing)):
+        try:
+            with recipes_locked(DEFAULT_TENANT):
+                _import(path, rows.filter(name__iexact=path.stem).first() or Recipe())
+        except HarnessError as error:
+            problems[path.stem.lower()] = error.message
+    on_commit(partial(_remember, listing, problems))
     return problems
 
 
@@ -132,17 +142,13 @@ def _import(path: Path, recipe: Recipe) -> None:
     if (recipe.file, recipe.file_digest) != (str(path), digest):
         recipe.enabled |= not recipe.file_digest
         recipe.definition, recipe.file, recipe.file_digest = definition, str(path), digest
-        _store(recipe)
-
-
-def _store(recipe: Recipe) -> None:
-    recipe.save()
-    bus.publish(RECIPES_TOPIC)
+        recipe.save()
+        bus.publish(RECIPES_TOPIC)
 
 
 async def files_watch() -> None:
     """The daemon's duty. It logs each problem once."""
-    problems = set((await db(files_import)).values())
+    problems = set((await chore(files_import)).values())
     for problem in problems - _logged:
         logger.warning("%s", problem)
     _logged.clear()

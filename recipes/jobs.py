@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-from django.db.models import Count, F, QuerySet
+from django.db.models import Count, QuerySet
 
 from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_name, lock_rows, retried_transaction, transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.text import new_id, shorten
@@ -70,8 +70,10 @@ async def job_start(*, caller: Caller, plan: Plan, never_asks: bool = False, ide
 
 @transaction()
 def _queue(job: Job) -> Job:
-    if job.idempotency_key and (earlier := _started_earlier(job.caller, job.plan, job.idempotency_key)):
-        return earlier
+    if job.idempotency_key:
+        lock_name("job", job.tenant, job.key, job.idempotency_key)
+        if earlier := _started_earlier(job.caller, job.plan, job.idempotency_key):
+            return earlier
     if (queued := Job.objects.filter(due_at__isnull=False).count()) >= config.max_queued_runs:
         raise Busy(f"{queued} jobs are unfinished (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
     leases.offer(job)
@@ -128,21 +130,21 @@ def job_runs(job: Job) -> QuerySet[Run]:
     return Run.objects.filter(job_id=job.id).order_by("id")
 
 
-@transaction()
+@retried_transaction
 def job_cancel(*, caller: Caller, job_id: str) -> Job:
     """Stop a job and the runs that it started. What its steps have done stays done."""
+    lock_rows(Job, [job_id])
     job = job_get(caller=caller, job_id=job_id)
     if not (job_is_own(caller=caller, job=job) or caller.can(Scope.APPROVE)):
         raise Forbidden(f"Job {job.id} is the key {job.key!r}'s. Cancel it with that key, or in the admin.")
-    is_at_work = job.status == Job.Status.PENDING and bool(job.owner and job.epoch)
-    # From here on its owner can write nothing more.
-    if not Job.objects.filter(id=job.id, status__in=Job.UNFINISHED).update(epoch=F("epoch") + 1, owner=""):
+    if job.has_ended:
         raise Conflict(f"Job {job.id} has already ended. Wait for it to read its result.", code="job_not_active")
-    job = job_get(caller=caller, job_id=job_id)
+    is_at_work = job.status == Job.Status.PENDING and bool(job.owner and job.epoch)
     effect = "It may have had some effect." if job.progress.has_begun or is_at_work else "It was not carried out."
     step = min(job.progress.done + 1, len(job.plan.steps))
     error = {"code": "cancelled", "message": f"The job was cancelled at step {step}. {effect}", "step": step}
-    Job.objects.filter(id=job.id).update(**ending(msgspec.structs.replace(job.progress, error=error)))
+    ended = ending(msgspec.structs.replace(job.progress, error=error))
+    Job.objects.filter(id=job.id).update(epoch=job.epoch + 1, owner="", **ended)  # Its owner can write nothing more.
     job_close(job.id)
     for run_id in job_runs(job).filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
         run_interrupt(run_id)

@@ -11,7 +11,7 @@ from msgspec import Meta
 from harness_site.auth.caller import Caller, Scope
 from harness_site.auth.rights import RightsLacking, rights_check
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_name, lock_rows, transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.text import gist, new_id, shorten
@@ -155,6 +155,7 @@ def _out_of_clone(caller: Caller, request: ScheduleRequest) -> tuple[Caller, Sch
 
 @transaction()
 def _store(schedule: Schedule) -> None:
+    lock_name("schedules", schedule.tenant)
     if Schedule.objects.filter(tenant=schedule.tenant).count() >= config.max_schedules:
         raise Busy(f"There are {config.max_schedules} schedules (HARNESS_MAX_SCHEDULES). Delete one first.")
     schedule.save(force_insert=True)
@@ -177,6 +178,7 @@ def schedule_update(
     *, caller: Caller, schedule_id: str, enabled: bool | None = None, cron: str = "", zone: str = "", name: str = ""
 ) -> Schedule:
     """Pause, resume, rename or retime it. What it starts stays as its maker wrote it."""
+    lock_rows(Schedule, [schedule_id])
     schedule = schedule_get(caller=caller, schedule_id=schedule_id, scope=Scope.RUNS_WRITE)
     if (enabled or cron or zone) and not caller.can(Scope.ADMIN) and caller.key != schedule.caller.key:
         raise Forbidden(f"It runs as the key {schedule.caller.key!r}, so only that key or an admin can set it going.")

@@ -7,12 +7,12 @@ import msgspec
 from django.db.models import Q
 
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
-from harness_site.db import bus, transaction
+from harness_site.db import bus
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.text import Json, json_decode, json_text, shorten
 from recipes import variables
 from recipes.checks import definition_check, params_used, plan_bind
-from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import
+from recipes.files import RECIPES_TOPIC, file_remove, file_write, files_import, recipes_locked
 from recipes.jobs import job_get, job_is_own
 from recipes.models import Job, Recipe
 from recipes.plans import Definition, Plan
@@ -79,7 +79,7 @@ def recipe_save(*, caller: Caller, definition: Definition, enabled: bool = True,
     """Add a recipe, or replace the one of its name. Its apps need not be running."""
     definition_check(definition)
     files_import()
-    with transaction():
+    with recipes_locked(caller.tenant):
         recipe = _own(caller, definition.name) or Recipe(tenant=caller.tenant, name=definition.name)
         if recipe.name != definition.name and recipe.enabled:
             raise Conflict(f"There is a recipe {recipe.name!r}. Use that spelling, or another name.", field="name")
@@ -96,7 +96,7 @@ def recipe_save(*, caller: Caller, definition: Definition, enabled: bool = True,
 def recipe_delete(*, caller: Caller, name: str) -> None:
     """Remove a recipe and its file. Its jobs stay, and those that have begun go on."""
     files_import()
-    with transaction():
+    with recipes_locked(caller.tenant):
         if not (recipe := _own(caller, name)) or recipe.name != name:
             raise NotFound(f"This tenant has no recipe {shorten(name, 80)!r}.", code="recipe_not_found")
         recipe.delete()
@@ -139,8 +139,6 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
         raise Forbidden(f"Job {job.id} is the key {job.key!r}'s.")
     if job.status != Job.Status.COMPLETED:
         raise Conflict(f"Job {job.id} is {job.status}. Only a completed job's plan can be saved.")
-    if _own(caller, name):
-        raise Conflict(f"There is a recipe {name!r} already. Choose another name.", field="name")
     steps, params = plan_bind(job.plan) if job.plan.is_literal else job.plan.steps, dict(job.plan.params)
     for number, step in enumerate(steps, 1):
         if step.tool.endswith("vault.write") and "value" in step.args:
@@ -153,4 +151,7 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
     folder = job.caller.origin or job.caller.workspace
     is_default = not job.plan.workspace and folder == str(workspace_resolve(caller=caller)[0])
     definition = Definition(name=name, params=params, steps=steps, workspace="" if is_default else folder)
-    return recipe_save(caller=caller, definition=definition)
+    with recipes_locked(caller.tenant):
+        if _own(caller, name):
+            raise Conflict(f"There is a recipe {name!r} already. Choose another name.", field="name")
+        return recipe_save(caller=caller, definition=definition)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -32,8 +33,10 @@ DEADLOCK = "40P01"
 DEADLOCK_RETRIES = 3
 WRITER_LOCK = 0x4861726E  # Any number serves, as long as every process uses the same.
 RECONNECT_SECONDS = 0.25
+MAX_CHORE_PAUSE_SECONDS = 0.05
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
+_chore_threads = ThreadPoolExecutor(2, thread_name_prefix="chore")
 # SQLite's own answer to a second writer is to sleep and try again; a lock hands over at once.
 # On PostgreSQL it keeps a process that freezes from having a whole queue of turns, each to be timed out.
 _writer = threading.RLock()
@@ -50,11 +53,26 @@ async def db(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
     It waits for a database server that is restarting, for as long as a lease lasts.
     """
-    loop, call = asyncio.get_running_loop(), functools.partial(function, *args, **kwargs)
+    return await _call_on(_threads, functools.partial(function, *args, **kwargs))
+
+
+async def chore(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Like `db`, for one piece of a long task. It may read for long, but must keep each transaction short.
+
+    It has threads of its own, and then pauses for as long as it took, so that other writers get their turn.
+    """
+    started = time.monotonic()
+    result = await _call_on(_chore_threads, functools.partial(function, *args, **kwargs))
+    await asyncio.sleep(min(time.monotonic() - started, MAX_CHORE_PAUSE_SECONDS))
+    return result
+
+
+async def _call_on(threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
+    loop = asyncio.get_running_loop()
     deadline = loop.time() + config.lease_seconds
     while True:
         try:
-            return await loop.run_in_executor(_threads, _call, call)
+            return await loop.run_in_executor(threads, _call, call)
         except _NotBegun:
             if loop.time() > deadline:
                 raise

@@ -23,7 +23,7 @@ from django.utils import timezone
 
 from harness_site import home
 from harness_site.config import config
-from harness_site.db import OUTAGE, db, insert_rows, query, transaction
+from harness_site.db import IS_SQLITE, OUTAGE, db, insert_rows, query, transaction
 from harness_site.models import Wakeup
 from harness_site.text import new_id
 
@@ -36,6 +36,8 @@ PROCESS_ID = new_id("proc")
 WATCH_SECONDS = 0.05
 WATCH_BESIDE_REDIS_SECONDS = 1
 KEPT_WAKEUPS = 10_000
+DELETE_EVERY = 500
+MAX_AWAITED_IDS = 200
 DOUBT_TOPIC = "doubt"
 
 _listeners: dict[str, set["Listener"]] = {}
@@ -151,18 +153,34 @@ def _redis() -> "RedisRelay":
     return RedisRelay(PROCESS_ID, wake=_wake, doubt=_wake_in_doubt)
 
 
-def _relay(after: int) -> int:
-    rows = query(f"SELECT id, origin, topics FROM {Wakeup._meta.db_table} WHERE id > %s ORDER BY id", after)
-    for _, origin, topics in rows:
-        if origin != PROCESS_ID:
-            _wake(tuple(topics.split("\n")))
-    last: int = rows[-1][0] if rows else after
-    if last - after > len(rows):  # This process stood still for so long that some have been deleted.
-        _wake_in_doubt()
-    if last // KEPT_WAKEUPS > after // KEPT_WAKEUPS:
-        with transaction():
-            Wakeup.objects.filter(id__lt=last - KEPT_WAKEUPS).delete()
-    return last
+class _RowReader:
+    """Wakes this process's listeners for the rows that other processes have stored."""
+
+    def __init__(self, after: int) -> None:
+        self._last = after
+        perhaps_open = range(0) if IS_SQLITE else range(1, after)[-MAX_AWAITED_IDS // 4 :]
+        self._awaited = dict.fromkeys(perhaps_open, time.monotonic() + config.lease_seconds)
+        """Skipped ids, and until when to look for each. On PostgreSQL a lower id can be committed later."""
+
+    def read(self) -> None:
+        late = f" OR id IN ({', '.join(map(str, self._awaited))})" if self._awaited else ""
+        statement = f"SELECT id, origin, topics FROM {Wakeup._meta.db_table} WHERE id > %s{late} ORDER BY id"
+        before, moment = self._last, time.monotonic()
+        for row_id, origin, topics in query(statement, before):
+            self._awaited.pop(row_id, None)
+            skipped = range(self._last + 1, row_id)[-MAX_AWAITED_IDS - 1 :]
+            self._awaited |= dict.fromkeys(skipped, moment + config.lease_seconds)
+            self._last = max(self._last, row_id)
+            if origin != PROCESS_ID:
+                _wake(tuple(topics.split("\n")))
+        # Those were rolled back, or this process stood still for so long that they have been deleted.
+        still = [item for item in self._awaited.items() if item[1] > moment][-MAX_AWAITED_IDS:]
+        if len(still) < len(self._awaited):
+            self._awaited = dict(still)
+            _wake_in_doubt()
+        if self._last // DELETE_EVERY > before // DELETE_EVERY:
+            with transaction():
+                Wakeup.objects.filter(id__lt=self._last - KEPT_WAKEUPS).delete()
 
 
 def latest() -> int:
@@ -178,12 +196,13 @@ async def watch(after: int) -> None:
 
 
 async def _watch_rows(after: int) -> None:
+    rows = _RowReader(after)
     while True:
         await asyncio.sleep(WATCH_BESIDE_REDIS_SECONDS if config.is_scaled_out else WATCH_SECONDS)
         try:
             if config.is_scaled_out and _redis().is_down:  # Perhaps only from here, which the others cannot know.
                 await db(transaction()(_store), DOUBT_TOPIC)
-            after = await db(_relay, after)
+            await db(rows.read)
         except (DatabaseError, *OUTAGE) as error:
             logger.warning("Cannot read wake-ups: %s", error)
             await asyncio.sleep(1)

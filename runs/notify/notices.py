@@ -1,7 +1,7 @@
 """Sentences about a run that its person should read. They are part of its status."""
 
 from harness_site.auth.caller import Caller
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_rows, transaction
 from harness_site.text import clean, shorten
 from runs.models import Notice, Run
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
@@ -17,6 +17,7 @@ def notice_store(caller: Caller, text: str) -> None:
     A run with attempts is left out, since it later takes its winner's notices and not the others'.
     """
     text = shorten(clean(text), MAX_NOTICE_CHARACTERS)
+    lock_rows(Run, caller.lineage)
     for run in Run.objects.filter(id__in=caller.lineage).only("ended_at", "attempts"):
         if (run.id == caller.run_id or not (run.ended_at or run.attempts)) and run.notices.count() < MAX_NOTICES:
             run.notices.get_or_create(text=text)

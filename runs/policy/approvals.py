@@ -11,7 +11,7 @@ from django.utils import timezone
 from harness_site import home
 from harness_site.auth.caller import Caller, Scope, owner
 from harness_site.config import config
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_rows, retried_transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from harness_site.text import json_text, new_id, printable
@@ -93,6 +93,7 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
 
 
 def _open(call: Call, need: Need) -> Approval:
+    lock_rows(Run, call.caller.lineage)
     approval, is_new = Approval.objects.get_or_create(
         asked_by=call.session.id,
         call_id=call.id,
@@ -138,10 +139,11 @@ def _show_in_runs(approval: Approval) -> None:
         bus.publish(status_topic(run_id))
 
 
-@transaction()
+@retried_transaction
 def _close(approvals: QuerySet[Approval], status: Status, **answer: str) -> int:
     closed = 0
     for approval in approvals.filter(status=Status.PENDING).defer("arguments"):
+        lock_rows(Run, list(approval.runs.values_list("id", flat=True)))
         still_pending = Approval.objects.filter(id=approval.id, status=Status.PENDING)
         closed += still_pending.update(status=status, decided_at=timezone.now(), **answer)
         _show_in_runs(approval)
@@ -151,8 +153,8 @@ def _close(approvals: QuerySet[Approval], status: Status, **answer: str) -> int:
 
 async def approvals_expire() -> None:
     overdue = Approval.objects.filter(status=Status.PENDING, expires_at__lte=timezone.now())
-    if await db(overdue.exists):
-        await db(_close, overdue, Status.EXPIRED)
+    for approval_id in await db(lambda: list(overdue.values_list("id", flat=True))):
+        await db(_close, overdue.filter(id=approval_id), Status.EXPIRED)
 
 
 def approvals_withdraw(asked_by: str, **only: str) -> None:
@@ -184,7 +186,7 @@ def approval_list(*, caller: Caller, status: str, limit: int, cursor: str = "") 
     return newest_first(approvals.filter(status=status) if status else approvals, limit=limit, cursor=cursor)
 
 
-@transaction()
+@retried_transaction
 def approval_approve(*, caller: Caller, approval_id: str, remember: str = Remember.ONCE, by: str = "") -> Approval:
     """`by` names the person, where the key does not."""
     approval = _decide(caller, approval_id, Status.APPROVED, decided_by=by or caller.key)
@@ -217,7 +219,7 @@ def _outermost_asker(approval: Approval) -> str:
     return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
 
 
-@transaction()
+@retried_transaction
 def approval_deny(*, caller: Caller, approval_id: str, reason: str = "", by: str = "") -> Approval:
     return _decide(caller, approval_id, Status.DENIED, decided_by=by or caller.key, answer=reason)
 
@@ -230,10 +232,11 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
             code="insufficient_scope",
         )
     approval = approval_get(caller=caller, approval_id=approval_id)
-    if not _close(Approval.objects.filter(id=approval.id, expires_at__gt=timezone.now()), status, **answer):
+    is_decided = _close(Approval.objects.filter(id=approval.id, expires_at__gt=timezone.now()), status, **answer)
+    approval = approval_get(caller=caller, approval_id=approval.id)
+    if not is_decided:
         state = Status.EXPIRED if approval.status == Status.PENDING else approval.status
         raise Conflict(f"Approval {approval.id} is already {state}.", code="approval_not_pending")
-    approval.refresh_from_db()
     return approval
 
 

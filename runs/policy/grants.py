@@ -68,10 +68,11 @@ def grant_revoke(*, caller: Caller, grant_id: str) -> None:
 def grants_forget(*, fingerprint: str, tools: Collection[str] | None = None) -> None:
     """Consent for these tools (default: all that it served) was given on terms that have changed. In a transaction."""
     which = Q(fingerprint=fingerprint) & (Q() if tools is None else Q(tool__in=tools))
-    Grant.objects.filter(which).delete()
+    # Approvals first: this waits for an answer that is being stored, whose grant is then deleted too.
     Approval.objects.filter(which, status=Approval.Status.PENDING).update(
         grant="",
         is_remembered=False,
         reason="The tool or its server has changed since this was asked. A yes covers only this call.",
     )
+    Grant.objects.filter(which).delete()
     bus.publish(GRANTS_TOPIC)

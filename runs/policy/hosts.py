@@ -169,8 +169,8 @@ def host_revoke(*, caller: Caller, host: str, workspace: str | None = None, by: 
         where = f" for {workspace}" if workspace else ""
         raise NotFound(f"{entry} is not on the list{where}. See it with: {home.command('network', 'list')}")
     for allowed in revoked:
-        allowed.delete()
-        _changed(caller, "revoke", allowed, by)
+        if allowed.delete()[0]:
+            _changed(caller, "revoke", allowed, by)
     return revoked
 
 

@@ -66,15 +66,20 @@ async def conversation_compact(
     on_lost = partial(budget.lost_reply_charge, model, caller.lineage)
     turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary, on_lost=on_lost)
 
-    @transaction()
-    def settle() -> int:
-        if turn and turn.model:
-            budget.spend_store(budget.spend_of(turn, pricing), model=model.name, ancestors=caller.lineage)
-        if turn and (active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first()):
-            steer_post(active, "")
-        return len(history_load(conversation_id))
+    if turn:
+        if turn.model:
+            spend = budget.spend_of(turn, pricing)
+            await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=caller.lineage)
+        await db(_active_run_tell, conversation_id)
+    after = await db(history_load, conversation_id)
+    return shapes.Compacted(conversation_id, bool(turn), len(before), len(after), turn.cost_usd if turn else 0)
 
-    return shapes.Compacted(conversation_id, bool(turn), len(before), await db(settle), turn.cost_usd if turn else 0)
+
+@transaction()
+def _active_run_tell(conversation_id: str) -> None:
+    """An empty steer makes the run load its history again."""
+    if active := Run.objects.filter(conversation_id=conversation_id, due_at__isnull=False).first():
+        steer_post(active, "")
 
 
 async def conversation_compact_within(

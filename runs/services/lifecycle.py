@@ -1,10 +1,12 @@
 """How a run ends, and all that follows from it, in one transaction."""
 
+from datetime import datetime
+
 import msgspec
 
 from conversations.models import Conversation
 from harness_site import db
-from harness_site.db import bus, query
+from harness_site.db import bus, lock_rows, query
 from harness_site.errors import internal_error
 from runs.models import Question, Run, Steer
 from runs.notify.announcements import end_announce
@@ -35,14 +37,20 @@ def inbox_topic(run_id: str) -> str:
 
 
 def run_end_unless_steered(run: Run, ending: Ending) -> None:
-    """No other transaction is open, so a steer has either arrived or will be refused."""
+    """The caller has locked the run, so a steer has either arrived or will be refused."""
     steered = f"SELECT 1 FROM {Steer._meta.db_table} WHERE run_id = %s AND text != '' LIMIT 1"
     if ending.reason != StopReason.FINISHED or not query(steered, run.id):
         _end(run, ending)
 
 
+def _lineage_lock(run_id: str) -> None:
+    for caller in Run.objects.filter(id=run_id).values_list("caller", flat=True):
+        lock_rows(Run, caller.lineage)
+
+
 def run_interrupt(run_id: str) -> bool:
     """Cancel a run, unless it has ended. One that has begun is left to its owner, which closes its calls."""
+    _lineage_lock(run_id)
     unfinished = Run.objects.filter(id=run_id, status__in=Run.UNFINISHED)
     if not unfinished.update(cancel_requested=True):
         return False
@@ -57,12 +65,13 @@ def run_interrupt(run_id: str) -> bool:
     return True
 
 
-@db.transaction()
+@db.retried_transaction
 def run_give_up(run_id: str, epoch: int) -> None:
     """The owner met a fault that the next would meet again, after paying for the same step.
 
     So the next owner only closes the run's calls and hands over its work. If even that fails, the run just ends.
     """
+    _lineage_lock(run_id)
     unfinished = Run.objects.filter(id=run_id, epoch=epoch, status__in=Run.UNFINISHED)
     if (run := unfinished.first()) and run.error:
         _end(run, Ending(StopReason.ERROR, error=run.error))
@@ -102,8 +111,16 @@ def _end(run: Run, ending: Ending) -> None:
         Question.objects.filter(run=run, answers__isnull=True).update(answers={})
         for child_id in run.subagents.filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
             run_interrupt(child_id)
-    Conversation.objects.filter(id=run.conversation_id).update(updated_at=now)
+    # A run that was only queued must not wait for the conversation: the run before it may hold that and wait for it.
+    if had_the_turn:
+        _next_run_offer(run.conversation_id, now)
+
+
+def _next_run_offer(conversation_id: str, now: datetime) -> None:
+    # This locks the conversation, so a run that is being started is either seen here or sees that this one has ended.
+    Conversation.objects.filter(id=conversation_id).update(updated_at=now)
     queued = f"SELECT id FROM {Run._meta.db_table} WHERE conversation_id = %s AND ended_at IS NULL ORDER BY id LIMIT 1"
-    if had_the_turn and (following := query(queued, run.conversation_id)):
-        Run.objects.filter(id=following[0][0]).update(due_at=now)
-        leases.announce(Run)
+    while following := query(queued, conversation_id):
+        if Run.objects.filter(id=following[0][0], ended_at=None).update(due_at=now):  # Unless it was just cancelled.
+            leases.announce(Run)
+            return

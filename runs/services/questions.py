@@ -1,9 +1,11 @@
 """The question that a run waits on, and its answer."""
 
+from contextlib import suppress
+
 import msgspec
 
 from harness_site.auth.caller import Caller
-from harness_site.db import bus, transaction
+from harness_site.db import bus, lock_rows, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_decode
 from runs import shapes
@@ -16,6 +18,7 @@ TOOL_NAME = "AskUserQuestion"
 
 
 def question_close(question: Question, answers: dict[str, str]) -> bool:
+    lock_rows(Run, [question.run_id])
     # With the answer, so that whoever gave it never reads the old status.
     status = Run.Status.WAITING_FOR_APPROVAL if approvals_pending(question.run_id).exists() else Run.Status.RUNNING
     Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=status)
@@ -23,13 +26,16 @@ def question_close(question: Question, answers: dict[str, str]) -> bool:
     return bool(Question.objects.filter(id=question.id, answers__isnull=True).update(answers=answers))
 
 
-def _not_asking(run: Run) -> Conflict:
-    return Conflict(f"Run {run.id} is {run.status}, and has no open question.", code="no_pending_input")
+class NoOpenQuestion(Conflict):
+    code = "no_pending_input"
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(f"Run {run.id} is {run.status}, and has no open question.")
 
 
 def question_pending(run: Run) -> Question:
     if not (question := run.questions.filter(answers__isnull=True).first()):
-        raise _not_asking(run)
+        raise NoOpenQuestion(run)
     return question
 
 
@@ -51,16 +57,17 @@ def question_answer(*, caller: Caller, run_id: str, answers: dict[str, str | lis
     texts = {names[name]: ", ".join(value) if isinstance(value, list) else value for name, value in answers.items()}
     text_check("".join(texts.values()), "The answer")
     if not question_close(question, texts):
-        raise _not_asking(run)
+        run.refresh_from_db(fields=["status"])
+        raise NoOpenQuestion(run)
 
 
-@transaction()
 def run_reply(*, caller: Caller, run_id: str, prompt: str) -> Run:
     """Answer the run's question if it has one open, and else queue the conversation's next run."""
-    if run_get_to_direct(caller=caller, run_id=run_id).status != Run.Status.WAITING_FOR_USER:
-        return run_continue(caller=caller, run_id=run_id, prompt=prompt, queue=True)
-    question_answer(caller=caller, run_id=run_id, answers=prompt)
-    return run_get_to_direct(caller=caller, run_id=run_id)
+    if run_get_to_direct(caller=caller, run_id=run_id).status == Run.Status.WAITING_FOR_USER:
+        with suppress(NoOpenQuestion):  # Someone else has just answered.
+            question_answer(caller=caller, run_id=run_id, answers=prompt)
+            return run_get_to_direct(caller=caller, run_id=run_id)
+    return run_continue(caller=caller, run_id=run_id, prompt=prompt, queue=True)
 
 
 def _as_map(text: str, names: dict[str, str]) -> dict[str, str | list[str]] | None:

@@ -12,7 +12,7 @@ from conversations.services import conversation_ensure
 from harness_site import home
 from harness_site.auth.caller import Caller, Permissions, Scope
 from harness_site.config import config
-from harness_site.db import bus, now, query, transaction
+from harness_site.db import bus, lock_name, now, query, retried_transaction, transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
 from harness_site.text import new_id, shorten
@@ -154,9 +154,10 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         if request.idempotency_key and (earlier := _started_earlier(caller, asked)):
             return earlier
         _queue_check()
-        run_id = new_id("run", now())  # A conversation's runs take turns in the order of their ids.
-        conversation_id = request.conversation_id or run_id
+        conversation_id = request.conversation_id or new_id("run", now())
         conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
+        # Runs take turns in the order of their ids, so the id is made once the conversation is locked.
+        run_id = new_id("run", now()) if request.conversation_id else conversation_id
         previous = run_latest(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
@@ -208,6 +209,7 @@ def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tu
 
 
 def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
+    lock_name("run", caller.tenant, request.idempotency_key or "")
     keyed = Run.objects.exclude(idempotency_key="")
     if not (run := keyed.filter(tenant=caller.tenant, idempotency_key=request.idempotency_key).first()):
         return None
@@ -298,7 +300,7 @@ def steer_post(run: Run, text: str) -> bool:
     return True
 
 
-@transaction()
+@retried_transaction
 def run_cancel(*, caller: Caller, run_id: str) -> None:
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     if not lifecycle.run_interrupt(run.id):

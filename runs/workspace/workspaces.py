@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope, owner
 from harness_site.auth.keys import digest, name_check
 from harness_site.config import CHECKOUT, ENV_FILES, config
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_name, retried_transaction, transaction
 from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
 from runs.models import Approval, Workspace
@@ -126,10 +127,11 @@ def _path_meant(wanted: str, start: Path, registered: list[Workspace], roots: li
     )
 
 
-@transaction()
+@retried_transaction
 def workspace_add(*, caller: Caller, path: str, name: str = "", shared: bool = False) -> Workspace:
     caller.require(Scope.ADMIN)
     folder = workspace_check(path)
+    lock_name("workspaces")
     others = Workspace.objects.exclude(path=str(folder))
     if name and others.filter(name=name).exists():
         raise Conflict(f"Another workspace is named {name!r}. Choose another name.")
@@ -146,7 +148,8 @@ def workspace_add(*, caller: Caller, path: str, name: str = "", shared: bool = F
     waiting = Approval.objects.filter(status=Approval.Status.PENDING, tool=NEW_FOLDER, tenant=caller.tenant)
     for approval in waiting.filter(expires_at__gt=timezone.now()):
         if Path(approval.arguments["path"]).is_relative_to(folder):
-            approval_approve(caller=caller, approval_id=approval.id)
+            with suppress(Conflict):  # It has just been answered.
+                approval_approve(caller=caller, approval_id=approval.id)
     return workspace
 
 
@@ -168,6 +171,7 @@ async def workspace_obtain(call: Call) -> None:
 def workspace_remove(*, caller: Caller, name: str) -> None:
     """Forget a workspace, by its name or path. Its files stay."""
     caller.require(Scope.ADMIN)
+    lock_name("workspaces")
     if not Workspace.objects.filter(Q(name=name) | Q(path=os.path.realpath(os.path.expanduser(name)))).delete()[0]:
         raise NotFound(f"There is no workspace {name!r}. List them with: {home.command('workspace', 'list')}")
     bus.publish(WORKSPACES_TOPIC)
