@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ParamSpec, TypeVar
 
@@ -42,6 +43,8 @@ _chore_threads = ThreadPoolExecutor(2, thread_name_prefix="chore")
 _writer = threading.RLock()
 _main_loop: asyncio.AbstractEventLoop | None = None
 _thread = threading.local()
+view_suspender: ContextVar[Callable[[Coroutine[Any, Any, Any]], Any]] = ContextVar("view_suspender")
+"""Set by `serving/web.py` in each view."""
 
 
 class _NotBegun(OperationalError):
@@ -210,5 +213,11 @@ def main_loop() -> Iterator[None]:
 
 
 def on_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for async code from a view, an admin action or a command. Never from a database thread."""
+    """Wait for async code from a view or another thread. Never in a transaction, or on a database thread.
+
+    A view holds no thread while it waits. It gets `Busy` if its caller has too many that wait.
+    """
+    if suspend := view_suspender.get(None):
+        result: T = suspend(coroutine)
+        return result
     return asyncio.run_coroutine_threadsafe(coroutine, _main_loop).result() if _main_loop else asyncio.run(coroutine)
