@@ -93,7 +93,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     sse_keepalive_seconds: Amount = 15
     """The pause between pings on a quiet stream."""
     max_wait_seconds: Amount | None = None
-    """Caps each blocking MCP call. Default: 45 for hosts that abandon calls, else no cap."""
+    """Caps each blocking MCP call. Default: 45, unless the host is known to wait or the call asks for longer."""
     desktop_notifications: bool = True
     """Announce questions, approvals and ended runs on the desktop, where there is one."""
     notify_urls: str = ""
@@ -127,8 +127,12 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     """Items in one page of a list."""
     max_queued_runs: Count = 10_000
     """Runs that wait for a slot, and likewise unfinished jobs."""
-    max_open_streams: Count = 2_000
-    """Event streams open on one process."""
+    max_open_streams: Count = 2_500
+    """Event streams and long polls on one process. One caller may use four fifths of what others leave."""
+    max_open_requests: Count = 1_250
+    """Other REST and admin requests in progress on one process, and likewise MCP calls. Shared in the same way."""
+    max_waiting_requests: Count = 80
+    """Those REST and admin requests that wait for a model, git or another server. Shared in the same way."""
     max_schedules: Count = 1_000
     """Schedules of one tenant."""
     max_subagent_depth: Count = 3

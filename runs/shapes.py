@@ -68,10 +68,12 @@ class StatusArgs(RunRef):
 
 
 class WaitArgs(RunRef):
-    timeout_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 300
+    # The schema shows no default, since a model would send it and so ask for more than its host may wait.
+    timeout_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] | None = None
 
     def seconds(self, cap: float | None) -> float:
-        return min(self.timeout_seconds, cap or self.timeout_seconds)
+        wanted = 300 if self.timeout_seconds is None else self.timeout_seconds
+        return min(wanted, cap or wanted)
 
 
 class ContinueArgs(RunRef):

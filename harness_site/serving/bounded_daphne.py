@@ -1,11 +1,12 @@
 """Bound Daphne's buffers.
 
-It stores a whole body before the application hears of it, so this applies `admission` while the body arrives.
-And it stores all that is sent to a client that does not read, so this holds the sender back.
+It stores a whole body before it calls the application, so this applies `admission` while the body arrives.
+It also stores all that is sent to a client that does not read, so this makes the application wait.
 """
 
 import asyncio
 import io
+from contextlib import ExitStack
 from http import HTTPStatus
 from typing import Any
 
@@ -15,21 +16,31 @@ from daphne import http_protocol
 from harness_site.config import config
 from harness_site.errors import HarnessError, Unavailable
 from harness_site.serving import Application
-from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, sender_check
+from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, upload_bytes, uploader
 
 # Closing on a client that is still sending resets the connection, which can cost it the answer.
 LINGER_SECONDS = 2
-PACE_SECONDS = 0.02
+
+
+class Writable(asyncio.Event):
+    """Set while the connection's buffer has room. Twisted calls it as a push producer."""
+
+    pauseProducing = asyncio.Event.clear  # noqa: N815
+    resumeProducing = stopProducing = asyncio.Event.set  # noqa: N815
 
 
 class Request(http_protocol.WebRequest):  # type: ignore[misc]
     _checking: asyncio.Task[None] | None = None
+    _upload: ExitStack | None = None
     _is_refused = _is_whole = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs, parsePOSTFormSubmission=False)  # Django does, once it accepts the request.
 
     def gotLength(self, length: int | None) -> None:  # noqa: N802
         self.content = io.BytesIO()
-        self._parsePOSTFormSubmission = False  # Django does, once the request has been let in.
         self.requestHeaders.removeHeader(b"daphne-root-path")  # It would let any client change our links.
+        self._length = length
         if length and length > config.max_body_bytes:
             self._refuse(body_too_large())
 
@@ -45,19 +56,35 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
 
     def requestReceived(self, *request_line: bytes) -> None:  # noqa: N802
         self._is_whole = True
+        self._end_upload()
         if not self._is_refused:
             super().requestReceived(*request_line)
 
+    def connectionLost(self, reason: Any) -> None:  # noqa: N802
+        self._end_upload()
+        super().connectionLost(reason)
+
     def finish(self) -> None:
+        if self.producer and self.channel:
+            self.unregisterProducer()
         application = self.server.connections[self].get("application_instance")
         super().finish()
         if application:
             # Daphne would keep each request, with its body, until its next sweep.
             application.add_done_callback(lambda _: self.server.connections.pop(self, None))
 
+    def _end_upload(self) -> None:
+        if self._upload:
+            self._upload.close()
+
     async def _check(self, transport: Any) -> None:
         try:
-            await sender_check({name.lower(): values[-1] for name, values in self.requestHeaders.getAllRawHeaders()})
+            sender = await uploader(
+                {name.lower(): values[-1] for name, values in self.requestHeaders.getAllRawHeaders()}
+            )
+            if self.channel and not self._is_whole:
+                self._upload = ExitStack()
+                self._upload.enter_context(upload_bytes.held_by(sender, self._length or config.max_body_bytes))
         except Exception as error:
             # A body that has arrived meanwhile is the application's, which makes the same check.
             if self.channel and not (self._is_whole or self._is_refused):
@@ -78,13 +105,18 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
 
 def paced(application: Application) -> Application:
     async def serve(scope: Any, receive: Any, send: Any) -> None:
-        channel = getattr(send.args[0], "channel", None)  # Daphne binds `send` to the request. A WebSocket has none.
+        request = send.args[0]  # Daphne binds `send` to the request.
 
         async def send_when_read(message: Any) -> None:
+            if not (message.get("more_body") and request.channel):
+                await send(message)
+                return
+            if not request.producer:
+                request.registerProducer(Writable(), streaming=True)
+            writable = request.producer
+            writable.set()  # The write clears it if the buffer is full.
             await send(message)
-            # Twisted sets this while the connection's buffer is full.
-            while message.get("more_body") and channel and channel._waitingForTransport:  # noqa: ASYNC110
-                await asyncio.sleep(PACE_SECONDS)
+            await writable.wait()
 
         await application(scope, receive, send_when_read)
 

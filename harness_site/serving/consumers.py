@@ -1,21 +1,21 @@
-"""The base of every route that is served on the event loop, round Django's middleware."""
+"""The base of every route. It runs on the event loop, before Django's middleware."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cached_property
 from typing import Any
 
 import msgspec
 from channels.generic.http import AsyncHttpConsumer
 
 from harness_site.auth.caller import Caller
-from harness_site.auth.keys import callers
+from harness_site.auth.keys import KEYS_TOPIC, callers
 from harness_site.config import config
-from harness_site.db import explained
-from harness_site.errors import Busy, Forbidden, HarnessError, Unavailable, internal_error
-from harness_site.serving import guard
-from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, sender_check
+from harness_site.db import OUTAGE, bus, explained
+from harness_site.errors import Forbidden, HarnessError, Unauthorized, Unavailable, internal_error
+from harness_site.serving import admission, guard
 from harness_site.serving.health import storage_problem
 
 logger = logging.getLogger(__name__)
@@ -26,29 +26,32 @@ Send = Callable[[Message], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
 PING = b": ping\n\n"
-# Most requests end sooner than this, and so never pay for a task that watches for the client leaving.
+PART_BYTES = 256 * 1024
+# Most requests end sooner than this, and so need no tasks that watch the client and its key.
 WATCH_AFTER_SECONDS = 0.05
-
-_streams: set["LeanConsumer"] = set()
 
 
 class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
-    """Checks Host, Origin and the body's size, then calls `handle(body)`, which is cancelled if the client leaves.
+    """Checks Host, Origin and the body's size, then calls `handle(body)`.
 
+    That is cancelled if the client leaves, or if the key that `authenticate` accepted is revoked.
     The stock consumer cannot see a disconnect while `handle` runs, and its dispatch costs a quarter of the throughput.
     """
+
+    has_answered = _has_key = _is_interrupted = False
+    _revoked: Unauthorized | None = None
+    _watchers: tuple[asyncio.Task[None], ...] = ()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.send = send
-        self.has_answered = False
-        self._watcher: asyncio.Task[None] | None = None
         try:
             if reason := guard.refusal(self.headers.get(b"host", b""), self.headers.get(b"origin")):
                 raise Forbidden(reason, code="foreign_origin")
-            if (body := await self._read(receive)) is not None:
-                await self._handle_until_disconnect(body, receive)
+            with ExitStack() as limits:
+                if (body := await self._read(receive, limits)) is not None:
+                    await self._handle_watched(body, receive)
         except HarnessError as error:
             await self._fail(error)
         except Exception as error:
@@ -56,47 +59,71 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
                 logger.exception("%s %s failed", scope["method"], scope["path"])
             await self._fail(outage or internal_error())
 
-    async def _read(self, receive: Receive) -> bytes | None:
-        parts, size = [], 0
-        while max(size, int(self.headers.get(b"content-length", 0))) <= config.max_body_bytes:
+    async def _read(self, receive: Receive, limits: ExitStack) -> bytes | None:
+        parts, size, declared = [], 0, int(self.headers.get(b"content-length", 0))
+        while max(size, declared) <= config.max_body_bytes:
             message = await receive()
             if message["type"] == "http.disconnect":
                 return None
             parts.append(message.get("body", b""))
-            if size <= ANONYMOUS_BYTES < size + len(parts[-1]):
-                await sender_check(self.headers)
+            if size <= admission.ANONYMOUS_BYTES < size + len(parts[-1]):
+                sender = await admission.uploader(self.headers)
+                limits.enter_context(admission.upload_bytes.held_by(sender, declared or config.max_body_bytes))
             size += len(parts[-1])
             if not message.get("more_body") and size <= config.max_body_bytes:
                 return b"".join(parts)
-        raise body_too_large()
+        raise admission.body_too_large()
 
-    async def _handle_until_disconnect(self, body: bytes, receive: Receive) -> None:
+    async def _handle_watched(self, body: bytes, receive: Receive) -> None:
         task = asyncio.current_task()
         assert task
-
-        async def watch() -> None:
-            await receive()
-            task.cancel()
-
-        def start_watching() -> None:
-            self._watcher = asyncio.create_task(watch())
-            self.is_slow()
-
-        timer = task.get_loop().call_later(WATCH_AFTER_SECONDS, start_watching)
+        self._task = task
+        timer = task.get_loop().call_later(WATCH_AFTER_SECONDS, self._start_watching, receive)
         try:
             await self.handle(body)
         except asyncio.CancelledError:
-            if not (self._watcher and self._watcher.done()):
+            if not self._is_interrupted:
                 raise
+            if self._revoked:
+                raise self._revoked from None
         finally:
             timer.cancel()
-            if self._watcher:
-                self._watcher.cancel()
+            for watcher in self._watchers:
+                watcher.cancel()
 
-    def is_slow(self) -> None:
+    def _start_watching(self, receive: Receive) -> None:
+        self._watchers = asyncio.create_task(self._watch_client(receive)), asyncio.create_task(self._watch_key())
+        self.on_slow()
+
+    async def _watch_client(self, receive: Receive) -> None:
+        await receive()
+        self._is_interrupted = True
+        self._task.cancel()
+
+    async def _watch_key(self) -> None:
+        with bus.listen(KEYS_TOPIC) as listener:
+            try:
+                while True:
+                    with suppress(*OUTAGE):
+                        await self._check_key_again()
+                    await listener.wait()
+            except Unauthorized as error:
+                self._is_interrupted, self._revoked = True, error
+                self.on_revoked()
+                self._task.cancel()
+
+    async def _check_key_again(self) -> None:
+        if self._has_key and self._watchers:
+            await self.authenticate()
+
+    def on_slow(self) -> None:
         """Called if `handle` has not ended at once: the place to set up what only a long request needs."""
 
+    def on_revoked(self) -> None:
+        """Called before `handle` is cancelled because its key was revoked."""
+
     async def _fail(self, error: HarnessError) -> None:
+        self._has_key = False
         if self.has_answered:
             await self.send_body(b"")
         else:
@@ -107,42 +134,46 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         await self.send_json(error.as_json(), error.status, headers)
 
     async def authenticate(self) -> Caller:
-        return await callers.aget(self.headers.get(b"authorization", b"").decode("latin-1"))
+        caller = await callers.aget(self.headers.get(b"authorization", b"").decode("latin-1"))
+        self._has_key = True
+        return caller
+
+    @cached_property
+    def sender(self) -> str:
+        """Whose share of the limits this request uses. Not verified, so that it needs no database."""
+        path: str = self.scope["path"]
+        if not path.startswith("/admin/"):
+            return self.headers.get(b"authorization", b"").decode("latin-1").strip().partition(" ")[2].strip()
+        # Checking a password is slow and needs no session, so all sign-ins count as one sender's.
+        return "sign-in" if path.startswith("/admin/login/") else admission.session_cookie(self.headers)
 
     async def send_whole(self, status: int, body: bytes, headers: Headers = ()) -> None:
+        await self._check_key_again()  # The wake-up for a revoked key may have been lost.
         self.has_answered = True
-        await self.send(
-            {
-                "type": "http.response.start",
-                "status": status,
-                "headers": [*headers, (b"content-length", b"%d" % len(body))],
-            }
-        )
-        await self.send({"type": "http.response.body", "body": body})
+        headers = [*headers, (b"content-length", b"%d" % len(body))]
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+        # In parts, so that this waits for a client that reads slowly.
+        for start in range(0, len(body) or 1, PART_BYTES):
+            end = start + PART_BYTES
+            await self.send({"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)})
 
     async def send_json(self, value: Any, status: int = 200, headers: Headers = ()) -> None:
         await self.send_whole(status, msgspec.json.encode(value), [(b"content-type", b"application/json"), *headers])
 
-    @contextmanager
-    def counted_as_stream(self) -> Iterator[None]:
-        if len(_streams) >= config.max_open_streams:
-            raise Busy(f"{config.max_open_streams} streams are open (HARNESS_MAX_OPEN_STREAMS). Try again later.")
-        _streams.add(self)
-        try:
-            yield
-        finally:
-            _streams.discard(self)
+    def counted_as_stream(self) -> AbstractContextManager[None]:
+        return admission.streams.held_by(self.sender)
 
     async def start_events(self, headers: Headers = (), first: bytes = PING) -> None:
         """Begin an SSE answer. Headers leave only with the first bytes of the body, so some are sent at once."""
+        await self._check_key_again()
         self.has_answered = True
         sse = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
         await self.send_headers(headers=[*sse, *headers])
         await self.send_body(first, more_body=True)
 
-
-def open_streams() -> int:
-    return len(_streams)
+    async def send_events(self, frames: bytes) -> None:
+        await self._check_key_again()
+        await self.send_body(frames, more_body=True)
 
 
 class HealthConsumer(LeanConsumer):

@@ -30,7 +30,9 @@ TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
 # These give up on a call after a fixed time, as little as 60 s, and throw its answer away.
 IMPATIENT_HOSTS = re.compile(r"claude.?(ai|desktop)|local-agent|cursor|\bzed|codex|gemini|windsurf|devin", re.I)
-IMPATIENT_WAIT_SECONDS = 45
+PATIENT_HOSTS = re.compile(r"claude.?code", re.I)
+# The TypeScript SDK, on which most other hosts are built, gives up after 60 s by default.
+DEFAULT_WAIT_SECONDS = 45
 
 
 def member(value: Any, name: str) -> Any:
@@ -182,8 +184,14 @@ class Request:
 
     @property
     def max_wait_seconds(self) -> float | None:
-        seconds = self.channel.max_wait_seconds or config.max_wait_seconds
-        return seconds or (IMPATIENT_WAIT_SECONDS if IMPATIENT_HOSTS.search(self.client.name) else None)
+        """How long this call may block."""
+        if seconds := self.channel.max_wait_seconds or config.max_wait_seconds:
+            return seconds
+        arguments, host = self.params.get("arguments"), self.client.name
+        # The second is that of `wh_cortex job.wait`.
+        sets_timeout = member(arguments, "timeout_seconds") or member(member(arguments, "args"), "timeoutMs")
+        is_patient = not IMPATIENT_HOSTS.search(host) if sets_timeout else PATIENT_HOSTS.search(host)
+        return None if is_patient else DEFAULT_WAIT_SECONDS
 
     @property
     def progress_token(self) -> Any:

@@ -3,8 +3,9 @@
 import asyncio
 import functools
 import os
+from collections import Counter
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -13,6 +14,7 @@ from cachetools import TTLCache
 from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import Invalid, MethodNotAllowed, NotFound, Unauthorized
+from harness_site.serving.admission import Limit
 from harness_site.serving.consumers import PING, LeanConsumer
 from harness_site.text import new_id
 from mcp_gateway.server import rpc, subscriptions, surfaces
@@ -29,7 +31,9 @@ MAX_UNREAD_NOTIFICATIONS = 10_000  # A client that does not read loses further o
 JSON_TYPE = (b"content-type", b"application/json")
 MALFORMED = {rpc.PARSE_ERROR, rpc.INVALID_REQUEST, rpc.HEADER_MISMATCH, rpc.MISSING_CAPABILITY, rpc.UNSUPPORTED_VERSION}
 STATELESS_STATUS = {rpc.METHOD_NOT_FOUND: 404, rpc.INVALID_PARAMS: 400}
+CANCELLING = ("cancel_run", "tasks/cancel")
 
+_calls = Limit(config.max_open_requests, "MCP calls are in progress (HARNESS_MAX_OPEN_REQUESTS)")
 # By key and session id, the least recently used first. Forgetting one loses only its subscriptions and shell jobs.
 _connections: dict[tuple[str, bytes], Connection] = {}
 _ended: TTLCache[tuple[str, bytes], bool] = TTLCache(4096, 3600)
@@ -53,11 +57,16 @@ def _connection(caller: Caller, session_id: bytes) -> Connection:
         client = Client.of_session_id(session_id.decode("latin-1"))
         connection = Connection(HostSession(), client, shared=not session_id)
         if len(_connections) >= config.max_open_streams:
-            idle = (old for old, kept in _connections.items() if not (kept.streams or kept.requests))
-            if oldest := next(idle, None):
-                supervisor.spawn(_connections.pop(oldest).close())
+            _forget_one_idle()
     _connections[name] = connection
     return connection
+
+
+def _forget_one_idle() -> None:
+    """The least recently used connection of the key that has the most."""
+    counts = Counter(key for key, _ in _connections)
+    if idle := [name for name, connection in _connections.items() if not (connection.streams or connection.requests)]:
+        supervisor.spawn(_connections.pop(max(idle, key=lambda name: counts[name[0]])).close())
 
 
 def headers_mirrored(given: Mapping[bytes, bytes]) -> dict[str, str]:
@@ -69,6 +78,7 @@ class McpConsumer(LeanConsumer):
     _outbox: asyncio.Queue[bytes | None] | None = None
     _streaming: asyncio.Task[None] | None = None
     _timer: asyncio.TimerHandle | None = None
+    _channel: Channel | None = None
     _may_stream = False
 
     async def handle(self, body: bytes) -> None:
@@ -88,7 +98,6 @@ class McpConsumer(LeanConsumer):
 
     async def _get(self, caller: Caller, connection: Connection) -> None:
         subscriptions.tell_of_list_changes(connection)
-        self._channel = Channel(connection, caller, None)
         self._outbox = asyncio.Queue()
         with self.counted_as_stream():
             name = new_id("stream")
@@ -106,21 +115,21 @@ class McpConsumer(LeanConsumer):
         except rpc.RpcError as error:
             return await self.send_whole(400, rpc.encode(error.response()), [JSON_TYPE])
         method, accept = member(message, "method"), self.headers.get(b"accept", b"").lower()
-        listens = method == "subscriptions/listen"
-        streams = listens or b"text/event-stream" in accept
+        streams = method == "subscriptions/listen" or b"text/event-stream" in accept
         connection = Connection(HostSession()) if method == "initialize" else _connection(caller, session_id)
         self._channel = channel = self._open_channel(connection, caller, streams)
         self._may_stream = streams
         try:
-            with self.counted_as_stream() if listens else nullcontext():
+            with self._counted(caller, message):
                 response = await _server(self.scope["path"].removesuffix("/")).handle(message, channel)
             if self._streaming and self._outbox:
                 if response:
                     self._send(response)
                 self._outbox.put_nowait(None)
                 await self._streaming
-                await self.send_body(b"")
-                return None
+                if self.has_answered:
+                    await self.send_body(b"")
+                    return None
         finally:
             self._may_stream = False
             if self._timer:
@@ -130,6 +139,16 @@ class McpConsumer(LeanConsumer):
         greeted = connection.client if method == "initialize" else None
         headers = [(SESSION_HEADER, greeted.new_session_id().encode())] if greeted else []
         return await self._reply(response, headers, accept)
+
+    def _counted(self, caller: Caller, message: Any) -> AbstractContextManager[None]:
+        """Replies, notifications and cancels are never refused, since they end what is in progress."""
+        if isinstance(message, list):
+            return _calls.held_by(caller.key, min(len(message), config.max_page_size) or 1)
+        method = member(message, "method")
+        if method == "subscriptions/listen":
+            return self.counted_as_stream()
+        name = member(message.get("params"), "name") if method == "tools/call" else method
+        return _calls.held_by(caller.key) if name and "id" in message and name not in CANCELLING else nullcontext()
 
     async def _reply(self, response: Any, headers: list[tuple[bytes, bytes]], accept: bytes) -> None:
         status = self._status(member(member(response, "error"), "code"))
@@ -163,10 +182,14 @@ class McpConsumer(LeanConsumer):
         is_stateless = self.headers.get(b"mcp-protocol-version") == STATELESS_VERSION.encode()
         return STATELESS_STATUS.get(code, 200) if code and is_stateless else 200
 
-    def is_slow(self) -> None:
+    def on_slow(self) -> None:
         """A long answer becomes a stream, whose pings keep clients and proxies from giving up on it."""
         if self._may_stream:
             self._timer = asyncio.get_running_loop().call_later(config.sse_keepalive_seconds, self._start_streaming)
+
+    def on_revoked(self) -> None:
+        if channel := self._channel:
+            channel.connection.cancel_requests(lambda request: request.channel is channel)
 
     def _start_streaming(self) -> asyncio.Queue[bytes | None]:
         if self._outbox is None:
@@ -181,20 +204,19 @@ class McpConsumer(LeanConsumer):
 
     async def _stream(self) -> None:
         assert self._outbox
-        await self.start_events()
-        while True:
-            try:
-                async with asyncio.timeout(config.sse_keepalive_seconds):
-                    frame = await self._outbox.get()
-            except TimeoutError:
-                frame = PING
-            if frame is None:
-                return None
-            try:
-                await self.authenticate()
-            except Unauthorized:  # A revoked key's streams end too.
-                return self._channel.connection.cancel_requests(lambda request: request.channel is self._channel)
-            await self.send_body(frame, more_body=True)
+        try:
+            await self.start_events()
+            while frame := await self._next_frame(self._outbox):
+                await self.send_events(frame)
+        except Unauthorized:
+            self.on_revoked()
+
+    async def _next_frame(self, outbox: asyncio.Queue[bytes | None]) -> bytes | None:
+        try:
+            async with asyncio.timeout(config.sse_keepalive_seconds):
+                return await outbox.get()
+        except TimeoutError:
+            return PING
 
 
 def _event(message: Any) -> bytes:

@@ -1,9 +1,11 @@
+import asyncio
+
 from rest_framework.views import APIView
 
 from harness_site.auth.caller import Caller
 from harness_site.db import on_loop
 from harness_site.rest.api import endpoint
-from runs.services.diff import Diff, DiffQuery, run_diff
+from runs.services.diff import Diff, DiffQuery, diff_finish, diff_gather
 from runs.services.undo import Undone, UndoRequest, run_undo
 
 
@@ -11,7 +13,7 @@ class DiffApi(APIView):
     @endpoint()
     def get(self, caller: Caller, run_id: str, query: DiffQuery) -> Diff:
         """What the run and its subagents changed, their commits, and what could not be recorded."""
-        return run_diff(caller=caller, run_id=run_id, query=query)
+        return on_loop(asyncio.to_thread(diff_finish, diff_gather(caller=caller, run_id=run_id, query=query)))
 
 
 class UndoApi(APIView):

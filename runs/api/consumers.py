@@ -1,18 +1,15 @@
 """The two routes of a run that wait, and so are served on the event loop."""
 
-import asyncio
 import re
-from collections.abc import Coroutine
 from contextlib import aclosing
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 from urllib.parse import parse_qsl
 
 from msgspec import Meta
 
 from harness_site.auth.caller import Caller
-from harness_site.auth.keys import KEYS_TOPIC
 from harness_site.config import config
-from harness_site.db import bus, db
+from harness_site.db import db
 from harness_site.errors import Invalid, MethodNotAllowed
 from harness_site.schemas import parser_for
 from harness_site.serving.consumers import PING, LeanConsumer
@@ -22,8 +19,6 @@ from runs.services.runs import run_check
 from runs.services.status import run_status, run_wait
 from runs.shapes import MAX_WAIT_SECONDS, Natural
 from runs.toolkit.tool import Args
-
-T = TypeVar("T")
 
 
 class StatusQuery(Args):
@@ -42,19 +37,6 @@ class RunConsumer(LeanConsumer):
     async def get(self, caller: Caller, run_id: str) -> None:
         raise NotImplementedError
 
-    async def until_revoked(self, work: Coroutine[Any, Any, T]) -> T:
-        """Its result. Raises `Unauthorized` as soon as the key is revoked."""
-        with bus.listen(KEYS_TOPIC) as listener:
-            task = asyncio.create_task(work)
-            task.add_done_callback(listener.wake)
-            try:
-                while await listener.wait() and not task.done():
-                    await self.authenticate()
-            finally:
-                task.cancel()
-                await asyncio.wait([task])
-        return task.result()
-
 
 class StatusConsumer(RunConsumer):
     async def get(self, caller: Caller, run_id: str) -> None:
@@ -63,8 +45,14 @@ class StatusConsumer(RunConsumer):
             await self.send_json(await run_status(caller=caller, run_id=run_id, output_offset=query.output_offset))
         else:
             with self.counted_as_stream():
-                wait = run_wait(caller=caller, run_id=run_id, seconds=query.wait_seconds, seen=query.seen)
-                await self.send_json(await self.until_revoked(wait))
+                status = await run_wait(
+                    caller=caller,
+                    run_id=run_id,
+                    seconds=query.wait_seconds,
+                    seen=query.seen,
+                    output_offset=query.output_offset,
+                )
+            await self.send_json(status)
 
 
 class EventsConsumer(RunConsumer):
@@ -76,12 +64,11 @@ class EventsConsumer(RunConsumer):
         start = int(last.rpartition(":")[2]) + 1 if last else 0
         with self.counted_as_stream():
             await self.start_events()
-            await self.until_revoked(self._send_events(run_id, start))
+            await self._send_log(run_id, start)
             await self.send_body(b"")
 
-    async def _send_events(self, run_id: str, start: int) -> None:
+    async def _send_log(self, run_id: str, start: int) -> None:
         async with aclosing(events_follow(run_id, start, quiet_seconds=config.sse_keepalive_seconds)) as batches:
             async for batch in batches:
-                await self.authenticate()  # In case the wake-up for a revoked key was lost.
                 frames = (f"id: {run_id}:{e.seq}\nevent: {e.type}\ndata: {e.data}\n\n" for e in batch)
-                await self.send_body(one_line("".join(frames).encode()) or PING, more_body=True)
+                await self.send_events(one_line("".join(frames).encode()) or PING)

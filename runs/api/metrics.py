@@ -12,7 +12,7 @@ from rest_framework.views import APIView
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.errors import Forbidden
 from harness_site.rest.api import endpoint
-from harness_site.serving.consumers import open_streams
+from harness_site.serving.admission import streams
 from runs.models import Approval, DailySpend, Leased, Run
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Figures:
         )
         pending = Approval.objects.filter(status=Approval.Status.PENDING).count()
         yield GaugeMetricFamily("harness_approvals_pending", "Calls that wait for a person.", pending)
-        yield GaugeMetricFamily("harness_open_streams", "Event streams open on this process.", open_streams())
+        yield GaugeMetricFamily("harness_open_streams", "Event streams open on this process.", streams.used)
 
         cost = CounterMetricFamily("harness_cost_usd", "Spent on models whose price is known.", labels=["model"])
         tokens = CounterMetricFamily("harness_tokens", "Prompt and completion tokens.", labels=["model"])

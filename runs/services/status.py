@@ -98,6 +98,7 @@ async def run_wait(
     seconds: float | None,
     until: tuple[str, ...] = (*Run.ENDED, *Run.WAITING),
     seen: str = "",
+    output_offset: int = 0,
 ) -> shapes.RunStatus:
     """The status once it is one of `until`, or with `timed_out` after `seconds`.
 
@@ -106,7 +107,7 @@ async def run_wait(
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     with bus.listen(status_topic(run_id)) as listener:
         while True:
-            status = await run_status(caller=caller, run_id=run_id)
+            status = await run_status(caller=caller, run_id=run_id, output_offset=output_offset)
             if status.status in until and not (seen and status.awaited == seen):
                 return msgspec.structs.replace(status, timed_out=False)
             if (left := deadline - time.monotonic()) <= 0:

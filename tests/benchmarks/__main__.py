@@ -12,6 +12,7 @@ from tests.benchmarks import rig
 
 PARTS = {
     "runs": "throughput",
+    "edits": "editing",
     "calls": "throughput",
     "relays": "throughput",
     "start": "latency",

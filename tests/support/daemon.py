@@ -114,10 +114,10 @@ class Daemon:
         return self
 
     @contextmanager
-    def serving(self):
+    def serving(self, server=None):
         """For a fixture that many tests share. It must end cleanly, with no traceback in its log."""
         try:
-            yield self.start()
+            yield self.start(server)
         finally:
             exit_code = self.stop()
         assert exit_code == 0

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from mcp_gateway.server.connection import IMPATIENT_HOSTS
+from mcp_gateway.server.connection import Channel, Client, Request
+from runs.shapes import WaitArgs
 from tests.support.daemon import eventually
 from tests.support.hosts import value
 from tests.support.mcp_schemas import ERAS, STATELESS
@@ -124,9 +125,26 @@ async def test_a_wait_returns_in_time_for_the_host_and_the_run_goes_on(connect, 
         assert (await host.call("wait_for_run", run_id=run_id))["output"] == "Late."
 
 
-def test_hosts_that_abandon_calls_are_known_by_name():
-    names = ["claude-ai", "cursor-vscode", "Zed", "codex-mcp-client", "claude-code", "Visual Studio Code", "optimized"]
-    assert [name for name in names if IMPATIENT_HOSTS.search(name)] == names[:4]
+@pytest.mark.parametrize(
+    ("names", "by_default", "when_asked"),
+    [
+        (["claude-ai", "cursor-vscode", "Zed", "codex-mcp-client"], 45, 45),
+        (["Visual Studio Code", "optimized", ""], 45, 600),
+        (["claude-code"], 300, 600),
+    ],
+)
+def test_how_long_a_wait_blocks_depends_on_the_host_and_on_what_it_asks(names, by_default, when_asked):
+    def seconds(name, **arguments):
+        request = Request(1, "tools/call", {"arguments": arguments}, Client(name=name), Channel(None, None, None))
+        return WaitArgs(run_id="run", **arguments).seconds(request.max_wait_seconds)
+
+    assert {(seconds(name), seconds(name, timeout_seconds=600)) for name in names} == {(by_default, when_asked)}
+
+
+def test_a_long_poll_reads_the_output_from_its_offset(daemon, model):
+    run_id = daemon.start_run(model.script(say("First, then second.")))
+
+    assert daemon.get(f"/v1/runs/{run_id}/status", wait_seconds=20, output_offset=7)["output"] == "then second."
 
 
 @pytest.mark.parametrize("era", ERAS)
