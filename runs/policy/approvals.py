@@ -14,13 +14,14 @@ from harness_site.config import config
 from harness_site.db import bus, db, lock_rows, retried_transaction
 from harness_site.db.paging import newest_first
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from harness_site.text import json_text, new_id, printable
+from harness_site.text import Json, json_text, new_id, printable
 from runs.models import Approval, Grant, Run
 from runs.notify.announcements import approval_announce
 from runs.notify.events import status_topic
 from runs.policy.grants import grant_give
 from runs.policy.hosts import NETWORK, host_allow
 from runs.shapes import ApprovalView
+from runs.toolkit.forms import SERVER_QUESTION, form_content
 from runs.toolkit.tool import HARNESS_APP, Call, Tier
 
 logger = logging.getLogger(__name__)
@@ -187,9 +188,14 @@ def approval_list(*, caller: Caller, status: str, limit: int, cursor: str = "") 
 
 
 @retried_transaction
-def approval_approve(*, caller: Caller, approval_id: str, remember: str = Remember.ONCE, by: str = "") -> Approval:
-    """`by` names the person, where the key does not."""
+def approval_approve(
+    *, caller: Caller, approval_id: str, remember: str = Remember.ONCE, by: str = "", answers: Json | None = None
+) -> Approval:
+    """`by` names the person, where the key does not. `answers` fill in the form of a server's question."""
     approval = _decide(caller, approval_id, Status.APPROVED, decided_by=by or caller.key)
+    if approval.tool == SERVER_QUESTION:
+        approval.answer = json_text(form_content(approval.arguments, answers or {}))
+        approval.save(update_fields=["answer"])
     if remember != Remember.ONCE and not approval.grant:
         raise Invalid(f"This kind of call to {approval.tool} is asked each time. Approve it once.")
     terms = {"key": approval.key, "tool": approval.grant, "fingerprint": approval.fingerprint, "given_by": by}
@@ -242,13 +248,13 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
 
 def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
     # A job's arguments may hold a vault value, which is for the eyes of whoever decides.
-    is_a_runs_own = approval.asked_by.startswith("run_")
+    is_open = approval.asked_by.startswith("run_") or (approval.tool == SERVER_QUESTION and approval.key == caller.key)
     return ApprovalView(
         id=approval.id,
         status=approval.status,
         tool=approval.tool,
         tier=approval.tier,
-        arguments=approval.arguments if is_a_runs_own or caller.can(Scope.APPROVE) else None,
+        arguments=approval.arguments if is_open or caller.can(Scope.APPROVE) else None,
         reason=approval.reason,
         key=approval.key,
         asked_by=approval.asked_by,
