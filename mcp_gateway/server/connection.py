@@ -167,7 +167,7 @@ class Request:
     task: asyncio.Task[Any] | None = None
     cancelled: bool = False
     answered: bool = False
-    progress_count: int = 0
+    progress_done: float = -1
     output_at: float = 0
 
     @property
@@ -227,11 +227,14 @@ class Request:
         if self.channel.send and not (self.cancelled or self.answered):
             self.channel.send(message)
 
-    def progress(self, message: str) -> None:
+    def progress(self, message: str, done: float = -1, total: float | None = None) -> None:
+        """MCP requires that the number grows, so one that would not is replaced by a count."""
         if (token := self.progress_token) is not None:
-            self.progress_count += 1
-            params = {"progressToken": token, "progress": self.progress_count, "message": message}
-            self.send(notification("notifications/progress", params))
+            if done <= self.progress_done:
+                done, total = max(self.progress_done, 0) + 1, None
+            self.progress_done = done
+            params = {"progressToken": token, "progress": done, "total": total, "message": message or None}
+            self.send(notification("notifications/progress", {k: v for k, v in params.items() if v is not None}))
 
     async def ask(self, method: str, params: Json) -> Json:
         """Send the client a request of our own. An error comes back as an empty result."""
