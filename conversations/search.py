@@ -19,7 +19,7 @@ SNIPPET_CHARACTERS = 240
 MIN_START_CHARACTERS = 3
 """Fewer would be the start of most words."""
 
-# Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. No space marks their words, so no index can find one.
+# Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. They put no space between words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
 _LETTER = rf"[^\W_{_UNSPACED}]"
@@ -64,18 +64,14 @@ def highlight(text: str, query: str) -> list[tuple[str, bool]]:
 def matching_ids(*, query: str, tenant: str | None, limit: int, before: int | None = None) -> list[int]:
     """Newest first. A message matches if it has every word with any ending, or a word that starts with each.
 
-    With no tenant it searches them all.
+    A query in a script without spaces matches anywhere in the text. With no tenant, every tenant is searched.
     """
     if not query.strip() or len(query) > MAX_QUERY_CHARACTERS:
         raise Invalid(f"Give the words to search for, in at most {MAX_QUERY_CHARACTERS} characters.")
     terms = clean(query).split()
-    if _UNSPACED_RUN.search(query):
-        has_each = [Q(content__icontains=term) for term in terms]
-        found = Message.objects.filter(*has_each, role__in=("user", "assistant"))
-    elif IS_SQLITE:
+    if IS_SQLITE:
         return _newest_in_sqlite(terms, tenant, limit, before)
-    else:
-        found = Message.objects.filter(_has_terms_in_postgresql(terms))
+    found = Message.objects.filter(*_postgresql_filters(terms))
     if tenant is not None:
         found = found.filter(conversation__tenant=tenant)
     if before is not None:
@@ -85,6 +81,9 @@ def matching_ids(*, query: str, tenant: str | None, limit: int, before: int | No
 
 def _sqlite_matches(terms: list[str]) -> dict[str, str]:
     """The query for each index. Quoted, so that punctuation is never query syntax."""
+    if unspaced := _UNSPACED_RUN.findall(" ".join(terms)):
+        in_sequence = (" + ".join(f'"{character}"*' for character in run) for run in unspaced)
+        return {"conversations_characters": f"content : ({' '.join(in_sequence)})"}
     phrases = {term: '"{}"'.format(term.replace('"', '""')) for term in terms}
     starts = (phrase + "*" * (len(term) >= MIN_START_CHARACTERS) for term, phrase in phrases.items())
     matches = {"conversations_search": phrases.values(), "conversations_starts": starts}
@@ -96,25 +95,32 @@ def _newest_in_sqlite(terms: list[str], tenant: str | None, limit: int, before: 
     # Every message has its tenant's word, so asking for it doubles the work of a search that finds little.
     if tenant is not None and Conversation.objects.filter(Q(tenant__lt=tenant) | Q(tenant__gt=tenant)).exists():
         own = f' AND tenant : "{tenant.encode().hex()}0"'
+    # The index of characters holds no other words, so the text of its matches is checked too.
+    checked = terms if any(map(_UNSPACED_RUN.search, terms)) else []
+    has_term = f" AND (SELECT instr(lower(content), lower(%s)) FROM {Message._meta.db_table} WHERE id = found.rowid)"
     ids: set[int] = set()
     with connection.cursor() as cursor:
         for table, match in _sqlite_matches(terms).items():
             # In the index's own order it stops at the limit. Ranking would score every match of a common word.
             cursor.execute(
-                f"SELECT rowid FROM {table} WHERE {table} MATCH %s AND rowid < %s ORDER BY rowid DESC LIMIT %s",
-                [match + own, 2**63 - 1 if before is None else before, limit],
+                f"SELECT rowid FROM {table} AS found WHERE {table} MATCH %s AND rowid < %s{has_term * len(checked)} "
+                "ORDER BY rowid DESC LIMIT %s",
+                [match + own, 2**63 - 1 if before is None else before, *checked, limit],
             )
             ids.update(row[0] for row in cursor.fetchall())
     return sorted(ids, reverse=True)[:limit]
 
 
-def _has_terms_in_postgresql(terms: list[str]) -> RawSQL:
+def _postgresql_filters(terms: list[str]) -> list[Q | RawSQL]:
+    if any(map(_UNSPACED_RUN.search, terms)):
+        indexed = "role IN ('user', 'assistant') AND conversations_unspaced(content) @> conversations_unspaced(%s)"
+        return [RawSQL(indexed, [" ".join(terms)], BooleanField()), *(Q(content__icontains=term) for term in terms)]
     stems = ["phraseto_tsquery('conversations_words', conversations_plain(%s))"] * len(terms)
     written = "phraseto_tsquery('simple', conversations_plain(%s))"
     prefix = f"regexp_replace({written}::text, '''$', ''':*')::tsquery"
     starts = [prefix if len(term) >= MIN_START_CHARACTERS else written for term in terms]
     either = f"(words @@ ({' && '.join(stems)}) OR starts @@ ({' && '.join(starts)}))"
-    return RawSQL(either, terms * 2, output_field=BooleanField())
+    return [RawSQL(either, terms * 2, BooleanField())]
 
 
 def _pattern(query: str) -> re.Pattern[str]:
