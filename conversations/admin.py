@@ -7,7 +7,7 @@ from django.http import HttpRequest
 
 from conversations.models import Price
 from conversations.own_prices import price_set
-from harness_site.db import transaction
+from harness_site.db import lock_name, transaction
 from harness_site.ui.base import HarnessAdmin
 
 
@@ -20,5 +20,6 @@ class PriceAdmin(HarnessAdmin):
 
     @transaction()
     def store(self, request: HttpRequest, form: Any) -> Price:
+        lock_name("prices")
         Price.objects.filter(id=form.instance.id).update(model=form.cleaned_data["model"])  # It may be renamed.
         return price_set(**form.cleaned_data)

@@ -15,7 +15,7 @@ from django.utils import timezone
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_CALLER, HOME_KEY, TOKEN_SCOPES, Caller, Scope
 from harness_site.config import config
-from harness_site.db import bus, transaction
+from harness_site.db import bus, lock_name, transaction
 from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Invalid, NotFound, Unauthorized
 from harness_site.models import ApiKey
@@ -45,6 +45,7 @@ def key_create(
     Within a minute, a repeat with the same `random` text gives the same key.
     """
     caller.require(Scope.ADMIN)
+    lock_name("key", name)
     secret = "hk_" + (random or secrets.token_urlsafe(32))
     recent = ApiKey.objects.filter(created_at__gt=timezone.now() - timedelta(minutes=1), revoked_at=None)
     if recent.filter(name=name, digest=digest(secret)).exists():

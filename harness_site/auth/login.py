@@ -15,7 +15,7 @@ from django.views.decorators.http import require_GET
 
 from harness_site import home
 from harness_site.auth.keys import digest
-from harness_site.db import transaction
+from harness_site.db import lock_name, transaction
 from harness_site.errors import Busy
 from harness_site.models import LoginAttempt, LoginLink
 
@@ -59,6 +59,7 @@ def password_attempt(username: str) -> Iterator[None]:
     name_digest, now = digest(username), timezone.now()
     attempts = LoginAttempt.objects.filter(name_digest=name_digest)
     with transaction():
+        lock_name("login", name_digest)
         LoginAttempt.objects.filter(expires_at__lt=now).delete()
         if attempts.count() >= MAX_PASSWORD_ATTEMPTS:
             raise Busy(f"Too many wrong passwords for this name. Wait {ATTEMPT_MINUTES} minutes, or use a login link.")

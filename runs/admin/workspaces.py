@@ -7,7 +7,7 @@ from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
 
-from harness_site.db import transaction
+from harness_site.db import lock_name, transaction
 from harness_site.errors import Conflict
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, OwnerOnly
@@ -86,6 +86,7 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
     def store(self, request: HttpRequest, form: Any) -> Workspace:
         typed = form.instance
         caller = caller_of(request, typed.tenant)
+        lock_name("workspaces")
         if not typed.pk and (known := Workspace.objects.filter(path=str(workspace_check(typed.path))).first()):
             raise Conflict(f"That folder is already the workspace {known.name!r}. Edit that one.", field="path")
         workspace = workspace_add(caller=caller, path=typed.path, name=typed.name, shared=typed.shared)

@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 
 from conversations.history import history_append
 from conversations.messages import Turn
+from conversations.models import Conversation
 from harness_site.auth.caller import Caller
-from harness_site.db import bus, db, now, transaction
+from harness_site.db import bus, db, lock_rows, now, transaction
 from harness_site.errors import Conflict, Invalid
 from harness_site.text import new_id, shorten
 from runs.models import Notice, Run
@@ -69,6 +70,14 @@ def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
     return run
 
 
+def _run_get_locked(caller: Caller, run_id: str) -> Run:
+    """As `run_get_to_review`. Until the transaction ends, nobody else continues the run or decides about it."""
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    lock_rows(Run, run.caller.lineage)
+    lock_rows(Conversation, [run.conversation_id])
+    return run_get_to_review(caller=caller, run_id=run_id)
+
+
 def _undecided_check(run: Run) -> None:
     if run.pushed_to or run.verdict in (Run.Verdict.APPLIED, Run.Verdict.DISCARDED):
         raise Conflict(f"This run's work has already been {'pushed' if run.pushed_to else run.verdict}.")
@@ -84,14 +93,14 @@ def run_update(run: Run, **values: Any) -> None:
 @transaction()
 def run_keep(*, caller: Caller, run_id: str) -> None:
     """Leave the work where it is, and no longer list it as ready for review."""
-    if not (run := run_get_to_review(caller=caller, run_id=run_id)).verdict:
+    if not (run := _run_get_locked(caller, run_id)).verdict:
         run_update(run, verdict=Run.Verdict.KEPT)
 
 
 @transaction()
 def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comment]) -> Run:
     """Continue the run, once: a form that is sent again, or from an older tab, is refused."""
-    run_get_to_review(caller=caller, run_id=run_id)
+    _run_get_locked(caller, run_id)
     parts = [text, "Address these review comments on your changes." * bool(comments)]
     for comment in sorted(comments, key=lambda each: (each.path, each.line)):
         place = f"{comment.path}:{comment.line}{' (a removed line)' * comment.is_removed}"
@@ -104,7 +113,7 @@ def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comm
 @transaction()
 def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     """Make another attempt that passed the winner."""
-    run = run_get_to_review(caller=caller, run_id=run_id)
+    run = _run_get_locked(caller, run_id)
     if attempt_id == run.winner:
         return
     _undecided_check(run)

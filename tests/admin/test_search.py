@@ -15,8 +15,8 @@ UNSPACED = "数据한ก\u0e31あ𠀀"
 @pytest.mark.django_db
 @settings(deadline=None, max_examples=40)
 @given(
-    st.lists(st.text(UNSPACED + 'ab ，"*', max_size=12), max_size=8),
-    st.tuples(st.text('a"', max_size=1), st.text(UNSPACED, min_size=1, max_size=2), st.text("b，", max_size=1)),
+    st.lists(st.text(UNSPACED + 'ab \uff0c"*', max_size=12), max_size=8),
+    st.tuples(st.text('a"', max_size=1), st.text(UNSPACED, min_size=1, max_size=2), st.text("b\uff0c", max_size=1)),
 )
 def test_a_query_finds_exactly_the_messages_that_contain_it(texts, parts):
     Message.objects.all().delete()
