@@ -1,5 +1,6 @@
 """Who asks, and what they may do. Stored on each run, job and schedule; what those start can only narrow it."""
 
+import re
 from enum import StrEnum
 from typing import Literal, Self
 
@@ -10,6 +11,7 @@ from harness_site.errors import Forbidden
 
 DEFAULT_TENANT = "default"
 HOME_KEY = "home"
+_TRACEPARENT = re.compile(r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Scope(StrEnum):
@@ -66,6 +68,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
     """How deep the call already was when another Harness passed it on."""
     user_id: int | None = None
     """The user who started this in the admin."""
+    traceparent: str = ""
+    """The span under which its work is traced, in the W3C form."""
 
     @property
     def is_colleague(self) -> bool:
@@ -93,6 +97,11 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
     def with_token_scopes(self) -> Self:
         """No more than a model may hold."""
         return self.replace(scopes=frozenset(filter(self.can, TOKEN_SCOPES)))
+
+    def in_trace(self, traceparent: object) -> Self:
+        """A missing or malformed one is ignored, as the W3C's rules ask."""
+        is_valid = isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)
+        return self.replace(traceparent=traceparent) if is_valid else self
 
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)
