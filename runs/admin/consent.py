@@ -10,7 +10,7 @@ from django.urls import reverse
 
 from harness_site.auth.caller import Scope
 from harness_site.db import query
-from harness_site.text import first_argument, gist, json_text, printable, shorten
+from harness_site.text import clean, first_argument, gist, json_text, printable, shorten
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, verb
 from harness_site.ui.callers import caller_of
@@ -21,6 +21,7 @@ from runs.admin.patches import arguments_html
 from runs.models import Approval, AuditEntry, Grant, Run
 from runs.policy.approvals import approval_approve, approval_deny, approval_topic, approval_view
 from runs.policy.grants import grant_revoke
+from runs.toolkit.forms import SERVER_QUESTION, form_fields
 
 SHOWN_CARDS = 10
 
@@ -70,6 +71,7 @@ def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[
                 "run": runs.get(approval.asked_by),
                 "asker": link(urls.get(approval.asked_by), approval.asked_by),
                 "lasts_for": _session_kind(approval),
+                "fields": form_fields(arguments) if arguments and approval.tool == SERVER_QUESTION else [],
             }
         )
     return cards
@@ -137,6 +139,10 @@ class ApprovalAdmin(RecordAdmin):
             approval_id=approval.id,
             remember=remember if remember in Approval.Remember.values else Approval.Remember.ONCE,
             by=request.user.get_username(),
+            answers={
+                field.name: clean(", ".join(request.POST.getlist(f"field-{field.name}")))
+                for field in (form_fields(approval.arguments) if approval.tool == SERVER_QUESTION else ())
+            },
         )
 
     @verb("change", "Denied.")

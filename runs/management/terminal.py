@@ -11,9 +11,9 @@ import msgspec
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db
-from harness_site.errors import Conflict
+from harness_site.errors import Conflict, Invalid
 from harness_site.screen import Screen, Style
-from harness_site.text import Json, clean, first_argument, gist, shorten
+from harness_site.text import Json, clean, first_argument, gist, printable, shorten
 from runs import shapes
 from runs.management.naming import command, short_id
 from runs.management.report import check_exit
@@ -23,6 +23,7 @@ from runs.policy import approvals
 from runs.policy.hosts import NETWORK
 from runs.services.questions import question_answer
 from runs.services.status import run_wait
+from runs.toolkit.forms import SERVER_QUESTION, form_fields
 
 Remember = approvals.Remember
 DECIDED_BY = "terminal"
@@ -87,7 +88,17 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     answer: dict[str, Any] = {"caller": caller, "approval_id": approval.id, "by": DECIDED_BY}
     with suppress(Conflict):
         if remember := choices.get({"yes": "y", "run": "r", "workspace": "w", "always": "a"}.get(word, word)):
-            await db(approvals.approval_approve, remember=remember, **answer)
+            fields = form_fields(approval.arguments) if approval.tool == SERVER_QUESTION else []
+            filled = {}
+            for field in fields:
+                prompt = printable(f"{field.label} {'/'.join(field.choices)}".strip() + ": ")
+                if (line := await _read_line(prompt, approvals.approval_topic(approval.id))) is None:
+                    return
+                filled[field.name] = line.strip()
+            try:
+                await db(approvals.approval_approve, remember=remember, answers=filled, **answer)
+            except Invalid as error:
+                show_line(error.message)
         else:
             await db(approvals.approval_deny, reason="" if word in ("n", "no") else line.strip(), **answer)
 

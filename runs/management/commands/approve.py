@@ -20,11 +20,17 @@ class Command(HarnessCommand):
         )
         lasting.add_argument("--for-run", const=Remember.RUN, help="Allow it until the run or job ends.", **remember)
         lasting.add_argument("--for-workspace", const=Remember.WORKSPACE, help="Allow a host there.", **remember)
+        parser.add_argument(
+            "--answer", action="append", default=[], metavar="FIELD=VALUE", help="For an MCP server's question."
+        )
 
-    def handle(self, *, id: str | None, remember: str, **options: Any) -> None:
+    def handle(self, *, id: str | None, remember: str, answer: list[str], **options: Any) -> None:
         if id:
             approval_id, caller = approval_named(id)
-            approval = approval_approve(caller=caller, approval_id=approval_id, remember=remember, by="command line")
+            answers = {name: value for name, _, value in (pair.partition("=") for pair in answer)}
+            approval = approval_approve(
+                caller=caller, approval_id=approval_id, remember=remember, by="command line", answers=answers
+            )
             self.stdout.write(f"Approved {approval_describe(approval)}")
         elif pending := Approval.objects.filter(status=Approval.Status.PENDING).order_by("id"):
             self.stdout.write("\n\n".join(map(approval_describe, pending)))
