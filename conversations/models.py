@@ -9,24 +9,47 @@ from harness_site.fields import StructField
 from harness_site.text import Json
 
 
+def conversation_name(conversation_id: str) -> str:
+    """The id as clients know it. See `Conversation.id`."""
+    return conversation_id.partition("~")[0]
+
+
+class VisibleConversations(models.Manager["Conversation"]):
+    def get_queryset(self) -> "models.QuerySet[Conversation]":
+        return super().get_queryset().filter(delete_at=None)
+
+
 class Conversation(models.Model):
-    id = models.CharField(max_length=128, primary_key=True)
+    id = models.CharField(max_length=200, primary_key=True)
+    """The id that the client chose. If another tenant's conversation had that id first, `~tenant` is added to it."""
     tenant = models.CharField(max_length=64, default=DEFAULT_TENANT, editable=False)
     title = models.CharField(max_length=200, blank=True)
-    forked_from = models.CharField(max_length=128, blank=True, editable=False)
+    forked_from = models.CharField(max_length=200, blank=True, editable=False)
     inherited: StructField[Json | None] = StructField(Json, null=True)
     """Of a fork: its original's settings when it was made, as a run's request."""
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     updated_at = models.DateTimeField(default=timezone.now, editable=False)
+    delete_at = models.DateTimeField(null=True, editable=False)
+    """Set while it is being deleted or is an unfinished fork, which hides it. From then on, retention deletes it."""
+
+    objects = VisibleConversations()
+    with_hidden = models.Manager["Conversation"]()
 
     class Meta:
         indexes = (
             models.Index(fields=("tenant", "updated_at", "id"), name="conversation_tenant_recent"),
             models.Index(fields=("updated_at", "id"), name="conversation_recent"),
+            models.Index(
+                fields=("delete_at",), condition=models.Q(delete_at__isnull=False), name="conversation_hidden"
+            ),
         )
 
     def __str__(self) -> str:
         return self.title or self.id
+
+    @property
+    def name(self) -> str:
+        return conversation_name(self.id)
 
 
 class Message(models.Model):

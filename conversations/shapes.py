@@ -6,7 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from conversations.messages import ToolCall
-from conversations.models import Conversation, Message
+from conversations.models import Conversation, Message, conversation_name
 from conversations.search import Hit
 
 
@@ -20,7 +20,9 @@ class ConversationView(Struct):
 
     @classmethod
     def of(cls, row: Conversation) -> Self:
-        return cls(row.id, row.id, row.title, row.forked_from or None, row.created_at, row.updated_at)
+        return cls(
+            row.name, row.name, row.title, conversation_name(row.forked_from) or None, row.created_at, row.updated_at
+        )
 
 
 class ConversationPage(Struct):

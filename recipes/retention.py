@@ -5,9 +5,12 @@ import asyncio
 from django.db.models import Q
 
 from harness_site.config import config
+from harness_site.db.deleting import rows_delete
 from recipes.models import Job
 from runs.models import Grant, Run
-from runs.services.retention import EVERY_SECONDS, days_ago, rows_delete
+from runs.services.retention import EVERY_SECONDS, days_ago
+
+JOBS_AT_ONCE = 20  # Each takes the results of its steps with it.
 
 
 async def prune() -> None:
@@ -18,7 +21,8 @@ async def prune() -> None:
     for kind in (Run, Job):
         grants = grants.exclude(only_for__in=kind.objects.filter(status__in=kind.UNFINISHED).values("id"))
     await rows_delete(grants)
-    await rows_delete(Job.objects.filter(status__in=Job.ENDED, ended_at__lt=days_ago(config.keep_jobs_days)))
+    jobs = Job.objects.filter(status__in=Job.ENDED, ended_at__lt=days_ago(config.keep_jobs_days))
+    await rows_delete(jobs, at_once=JOBS_AT_ONCE)
 
 
 async def prune_hourly() -> None:

@@ -159,7 +159,8 @@ def retried_transaction(function: Callable[P, T]) -> Callable[P, T]:
 def lock_rows(model: type[models.Model], ids: Sequence[Any]) -> None:
     """Lock these rows, in the order of their ids, until the transaction ends. Read them afterwards."""
     if ids and not IS_SQLITE:
-        query(f"SELECT 1 FROM {model._meta.db_table} WHERE id = ANY(%s) ORDER BY id FOR NO KEY UPDATE", list(ids))
+        table, key = model._meta.db_table, model._meta.pk.column
+        query(f"SELECT 1 FROM {table} WHERE {key} = ANY(%s) ORDER BY {key} FOR NO KEY UPDATE", list(ids))
 
 
 def lock_name(*name: str) -> None:

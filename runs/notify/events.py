@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from conversations.models import conversation_name
 from harness_site.db import bus, db, insert_rows, query
 from harness_site.text import json_text
 from runs.models import Event, Run
@@ -40,7 +41,8 @@ def event_next(run: Run, type: str, **payload: Any) -> Entry:
     """The run's next event. Store it in the transaction that stores `run.event_count`."""
     seq = run.event_count
     run.event_count += 1
-    payload = {"schema_version": "1", "conversation_id": run.conversation_id, "step": run.steps, **payload}
+    conversation_id = conversation_name(run.conversation_id)
+    payload = {"schema_version": "1", "conversation_id": conversation_id, "step": run.steps, **payload}
     data = {"id": f"{run.id}:{seq}", "run_id": run.id, "type": type, "timestamp": datetime.now(UTC), "payload": payload}
     return Entry(run.id, seq, type, json_text(data))
 

@@ -19,7 +19,7 @@ from conversations.providers import model_resolve
 from conversations.services import conversation_get
 from conversations.tokens import tokens_used
 from harness_site.auth.caller import Caller, Scope
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, chore, db, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
 from runs import shapes
 from runs.models import Run
@@ -46,12 +46,14 @@ def conversation_fork(*, caller: Caller, conversation_id: str) -> tuple[Conversa
     )
 
 
-def _model_to_compact_with(caller: Caller, conversation_id: str) -> str:
+def _compaction_check(caller: Caller, conversation_id: str) -> tuple[Conversation, str]:
+    """The conversation, and the model that compacts it."""
     caller.require(Scope.RUNS_WRITE)
-    if run := conversation_get(caller=caller, conversation_id=conversation_id).runs.order_by("id").last():
+    conversation = conversation_get(caller=caller, conversation_id=conversation_id)
+    if run := conversation.runs.order_by("id").last():
         run_get_to_direct(caller=caller, run_id=run.id)
-    kept = conversation_settings(tenant=caller.tenant, conversation_id=conversation_id)
-    return (kept and kept.model) or ""
+    kept = conversation_settings(tenant=caller.tenant, conversation_id=conversation.id)
+    return conversation, (kept and kept.model) or ""
 
 
 async def conversation_compact(
@@ -59,20 +61,21 @@ async def conversation_compact(
 ) -> shapes.Compacted:
     """Summarise the older messages for the model. An active run picks that up before its next step."""
     size_check(summary, "summary")
-    model = model_resolve(await db(_model_to_compact_with, caller, conversation_id))
+    conversation, model_name = await db(_compaction_check, caller, conversation_id)
+    model = model_resolve(model_name)
     if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
         raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
-    before, pricing = await db(history_load, conversation_id), await pricing_get(model)
+    before, pricing = await chore(history_load, conversation.id), await pricing_get(model)
     on_lost = partial(budget.lost_reply_charge, model, caller.lineage)
-    turn = await compact(conversation_id, model, keep_from_step=keep_from_step, summary=summary, on_lost=on_lost)
+    turn = await compact(conversation.id, model, keep_from_step=keep_from_step, summary=summary, on_lost=on_lost)
 
     if turn:
         if turn.model:
             spend = budget.spend_of(turn, pricing)
             await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=caller.lineage)
-        await db(_active_run_tell, conversation_id)
-    after = await db(history_load, conversation_id)
-    return shapes.Compacted(conversation_id, bool(turn), len(before), len(after), turn.cost_usd if turn else 0)
+        await db(_active_run_tell, conversation.id)
+    after = await chore(history_load, conversation.id)
+    return shapes.Compacted(conversation.name, bool(turn), len(before), len(after), turn.cost_usd if turn else 0)
 
 
 @transaction()

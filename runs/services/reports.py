@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from conversations.models import Message
+from conversations.models import Message, conversation_name
 from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs import shapes
@@ -97,7 +97,7 @@ class RunDetail(Struct):
             usage_totals=UsageTotals(run.prompt_tokens, run.completion_tokens, total_tokens, run.last_turn_tokens),
             cost_totals=CostTotals(run.cost_usd, None if run.cost_usd is None else run.last_turn_usd, run.cost_status),
             tenant_id=run.tenant,
-            conversation_id=run.conversation_id,
+            conversation_id=conversation_name(run.conversation_id),
             parent_run_id=run.parent_id,
             workspace=run.workspace,
             branch=run.branch or None,

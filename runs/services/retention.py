@@ -1,49 +1,35 @@
-"""Delete what has outlived its use, in pieces so small that live runs do not notice. Conversations always stay."""
+"""Delete old events, logs and caches, in small pieces. A conversation stays until someone deletes it."""
 
 import asyncio
 import os
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import Any
 
 from django.contrib.sessions.models import Session
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import chore
+from harness_site.db.deleting import rows_delete
 from harness_site.models import LoginLink
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
+from runs.services.deletion import deletions_finish, events_delete
 from runs.workspace.changes.storage import changes_prune
 from runs.workspace.sandbox.keeper.temporary import tree_remove
 
 EVERY_SECONDS = 3600
-ROWS_AT_ONCE = 500
 
 
 def days_ago(days: float) -> datetime:
     return timezone.now() - timedelta(days=min(days, 36_500))
 
 
-async def rows_delete(rows: QuerySet[Any]) -> None:
-    def delete_some() -> int:
-        if not (some := list(rows.values_list("pk", flat=True)[:ROWS_AT_ONCE])):
-            return 0
-        with transaction():
-            return rows.filter(pk__in=some).only("pk").delete()[0]
-
-    while await db(delete_some):
-        pass
-
-
 async def _events_prune() -> None:
-    """A run keeps its terminal event, which says how it ended and ends any stream."""
     has_first = Exists(Event.objects.filter(run=OuterRef("id"), seq=0))
     old = Run.objects.filter(has_first, ended_at__lt=days_ago(config.keep_events_days))
-    for run_id, count in await db(lambda: list(old.values_list("id", "event_count"))):
-        # From the end, so that the first event marks a log that is not yet done with.
-        for start in reversed(range(0, count - 1, ROWS_AT_ONCE)):
-            await db(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=count - 1).delete))
+    for run_id, event_count in await chore(lambda: list(old.values_list("id", "event_count"))):
+        await events_delete(run_id, event_count)
 
 
 def _caches_prune() -> None:
@@ -58,6 +44,7 @@ def _caches_prune() -> None:
 
 
 async def prune() -> None:
+    await deletions_finish()
     await changes_prune()
     await _events_prune()
     audited = days_ago(config.keep_audit_days)

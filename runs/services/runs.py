@@ -6,9 +6,10 @@ from typing import Literal
 import msgspec
 from django.utils import timezone
 
+from conversations.models import Conversation, conversation_name
 from conversations.prices import is_priced, price_command
 from conversations.providers import Model, model_resolve
-from conversations.services import conversation_ensure
+from conversations.services import conversation_create, conversation_ensure, conversations_named
 from harness_site import home
 from harness_site.auth.caller import Caller, Permissions, Scope
 from harness_site.config import config
@@ -80,7 +81,8 @@ def run_list(
     runs = Run.objects.filter(tenant=caller.tenant).defer("caller", "request", "progress", "output")
     if conversation_id:
         # As a subquery, or SQLite would take the tenant's index and read every run.
-        runs = runs.filter(id__in=Run.objects.filter(conversation_id=conversation_id).values("id"))
+        its_runs = Run.objects.filter(conversation__in=conversations_named(caller.tenant, conversation_id))
+        runs = runs.filter(id__in=its_runs.values("id"))
     if status:
         runs = runs.filter(status=status)
     return newest_first(runs, limit=limit, cursor=cursor)
@@ -154,10 +156,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         if request.idempotency_key and (earlier := _started_earlier(caller, asked)):
             return earlier
         _queue_check()
-        conversation_id = request.conversation_id or new_id("run", now())
-        conversation_ensure(caller=caller, conversation_id=conversation_id, title=request.prompt)
-        # Runs take turns in the order of their ids, so the id is made once the conversation is locked.
-        run_id = new_id("run", now()) if request.conversation_id else conversation_id
+        conversation_id, run_id = _conversation_enter(caller, request)
         previous = run_latest(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
@@ -197,6 +196,16 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         run.save(force_insert=True)
         events_store([queued])
     return run
+
+
+def _conversation_enter(caller: Caller, request: RunRequest) -> tuple[str, str]:
+    """Lock or create the conversation. Returns its stored id, and the id of its next run."""
+    if not request.conversation_id:
+        run_id = new_id("run", now())
+        conversation_create(tenant=caller.tenant, stored_id=run_id, title=request.prompt)
+        return run_id, run_id
+    conversation_id = conversation_ensure(caller=caller, conversation_id=request.conversation_id, title=request.prompt)
+    return conversation_id, new_id("run", now())  # Made under the lock, since runs take turns in the order of ids.
 
 
 def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tuple[Path, bool]:
@@ -273,7 +282,9 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     if not (run.has_ended or queue):
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
-    same = {"conversation_id": run.conversation_id, "model": run.model, "workspace": run.workspace}
+    if not Conversation.objects.filter(id=run.conversation_id).exists():  # It is being deleted.
+        raise _no_run(run_id)
+    same = {"conversation_id": conversation_name(run.conversation_id), "model": run.model, "workspace": run.workspace}
     if len(run.caller.lineage) > 1:
         run.request = msgspec.structs.replace(run_settings(run), webhook_url=run.request.webhook_url)
     request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, attempts=1, **same)

@@ -7,6 +7,7 @@ import msgspec
 from conversations.models import Conversation
 from conversations.prices import is_priced
 from conversations.providers import model_resolve
+from conversations.services import conversations_named
 from harness_site.auth.caller import Caller
 from harness_site.errors import HarnessError
 from runs.models import Run
@@ -42,11 +43,11 @@ def run_settings(run: Run) -> RunRequest:
 
 def conversation_settings(*, tenant: str, conversation_id: str) -> RunRequest | None:
     """Its latest run's. A fork that has had no run has its original's, as they were when it was made."""
-    if not (conversation := Conversation.objects.filter(id=conversation_id, tenant=tenant).first()):
+    if not (conversation := conversations_named(tenant, conversation_id).first()):
         return None
     if conversation.inherited and not conversation.runs.exists():
         return msgspec.convert(conversation.inherited, RunRequest)
-    return run_settings(run) if (run := run_latest(conversation_id)) else None
+    return run_settings(run) if (run := run_latest(conversation.id)) else None
 
 
 def _folder(caller: Caller, wanted: str) -> str:
