@@ -18,7 +18,7 @@ from harness_site.text import gist, new_id, shorten
 from recipes.jobs import execution_prepare, job_start
 from recipes.models import Job, Recipe
 from recipes.plans import Plan
-from recipes.services import recipe_get, recipe_plan
+from recipes.services import recipe_get, recipe_plan, schedules_of
 from runs.models import Run, Schedule
 from runs.policy import budget
 from runs.services.runs import request_check, run_start
@@ -26,6 +26,7 @@ from runs.shapes import RunRequest
 from runs.toolkit.tool import Args
 from runs.workspace.workspaces import workspace_resolve
 
+CRON_FIELDS = 5
 NICKNAMES = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * SUN", "@monthly": "0 0 1 * *"}
 
 
@@ -100,10 +101,18 @@ def _plan(schedule: Schedule) -> Plan:
     return recipe_plan(definition=definition, params=schedule.params, workspace=workspace)
 
 
-def schedules_of(recipe: Recipe) -> list[Schedule]:
-    """Those that run it."""
-    named = Schedule.objects.filter(recipe=recipe.name).defer("params")
-    return list(named if recipe.shared else named.filter(tenant=recipe.tenant))
+def _cron_check(cron: str) -> None:
+    """The parser would read a sixth field as seconds, at the front. A stored schedule that has one still fires."""
+    if (count := len(cron.split())) > CRON_FIELDS:
+        raise Invalid(f"{cron!r} has {count} fields. Write five: minute, hour, day, month and weekday.", field="cron")
+
+
+def schedules_calling(app: str) -> list[Schedule]:
+    """Those whose recipe calls one of that app's tools."""
+    recipes = [
+        each for each in Recipe.objects.all() if any(s.tool.startswith(f"{app}.") for s in each.definition.steps)
+    ]
+    return [schedule for recipe in recipes for schedule in schedules_of(recipe)]
 
 
 def _permissions_for(schedule: Schedule) -> list[str]:
@@ -115,6 +124,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
     caller.require(Scope.RUNS_WRITE)
     if sum(map(bool, (request.prompt, request.run, request.recipe))) != 1:
         raise Invalid("Give exactly one of prompt, run (a whole run request) and recipe.")
+    _cron_check(request.cron)
     if caller.origin:
         caller, request = _out_of_clone(caller, request)
     schedule = Schedule(
@@ -182,6 +192,8 @@ def schedule_update(
     schedule = schedule_get(caller=caller, schedule_id=schedule_id, scope=Scope.RUNS_WRITE)
     if (enabled or cron or zone) and not caller.can(Scope.ADMIN) and caller.key != schedule.caller.key:
         raise Forbidden(f"It runs as the key {schedule.caller.key!r}, so only that key or an admin can set it going.")
+    if cron != schedule.cron:
+        _cron_check(cron)
     schedule.name, schedule.cron = name or schedule.name, cron or schedule.cron
     schedule.timezone = zone or schedule.timezone
     next_at = next_time(schedule.cron, schedule.timezone, timezone.now())

@@ -17,6 +17,8 @@ from recipes.jobs import job_get, job_is_own
 from recipes.models import Job, Recipe
 from recipes.plans import Definition, Plan
 from recipes.steps import INTENT, masked
+from runs.models import Schedule
+from runs.policy.scheduled import unscheduled_check
 from runs.workspace.workspaces import workspace_resolve
 
 
@@ -93,12 +95,18 @@ def recipe_save(*, caller: Caller, definition: Definition, enabled: bool = True,
     return recipe
 
 
+def schedules_of(recipe: Recipe) -> list[Schedule]:
+    named = Schedule.objects.filter(recipe=recipe.name).defer("params")
+    return list(named if recipe.shared else named.filter(tenant=recipe.tenant))
+
+
 def recipe_delete(*, caller: Caller, name: str) -> None:
     """Remove a recipe and its file. Its jobs stay, and those that have begun go on."""
     files_import()
     with recipes_locked(caller.tenant):
         if not (recipe := _own(caller, name)) or recipe.name != name:
             raise NotFound(f"This tenant has no recipe {shorten(name, 80)!r}.", code="recipe_not_found")
+        unscheduled_check(caller, name, schedules_of(recipe))
         recipe.delete()
         file_remove(recipe)
         bus.publish(RECIPES_TOPIC)

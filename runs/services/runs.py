@@ -274,10 +274,10 @@ def _narrowed(caller: Caller, request: RunRequest) -> Caller:
     )
 
 
-def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False) -> Run:
+def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False, check: str | None = None) -> Run:
     """Start the conversation's next run, with this one's settings but one attempt.
 
-    With `queue`, even before this one has ended.
+    With `queue`, even before this one has ended. A `check` replaces this one's.
     """
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     if not (run.has_ended or queue):
@@ -288,6 +288,8 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
     if len(run.caller.lineage) > 1:
         run.request = msgspec.structs.replace(run_settings(run), webhook_url=run.request.webhook_url)
     request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, attempts=1, **same)
+    if check is not None:
+        request.check = check
     return run_start(caller=caller, request=request)
 
 

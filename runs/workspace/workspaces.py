@@ -16,8 +16,9 @@ from harness_site.config import CHECKOUT, ENV_FILES, config
 from harness_site.db import bus, db, lock_name, retried_transaction, transaction
 from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Forbidden, Invalid, NotFound
-from runs.models import Approval, Workspace
+from runs.models import Approval, Schedule, Workspace
 from runs.policy.approvals import Need, approval_approve, approval_obtain
+from runs.policy.scheduled import unscheduled_check
 from runs.toolkit.tool import Call, Tier
 
 WORKSPACES_TOPIC = "workspaces"
@@ -172,9 +173,22 @@ def workspace_remove(*, caller: Caller, name: str) -> None:
     """Forget a workspace, by its name or path. Its files stay."""
     caller.require(Scope.ADMIN)
     lock_name("workspaces")
-    if not Workspace.objects.filter(Q(name=name) | Q(path=os.path.realpath(os.path.expanduser(name)))).delete()[0]:
+    named = Workspace.objects.filter(Q(name=name) | Q(path=os.path.realpath(os.path.expanduser(name))))
+    unscheduled_check(caller, name, [schedule for workspace in named for schedule in _schedules_needing(workspace)])
+    if not named.delete()[0]:
         raise NotFound(f"There is no workspace {name!r}. List them with: {home.command('workspace', 'list')}")
     bus.publish(WORKSPACES_TOPIC)
+
+
+def _schedules_needing(workspace: Workspace) -> list[Schedule]:
+    """Those whose folder lies in this workspace and in no other."""
+    others = [str(workspace_default()), *Workspace.objects.exclude(id=workspace.id).values_list("path", flat=True)]
+
+    def needs_it(schedule: Schedule) -> bool:
+        folder = Path(schedule.request.workspace if schedule.request else schedule.caller.workspace)
+        return folder.is_relative_to(workspace.path) and not any(map(folder.is_relative_to, others))
+
+    return list(filter(needs_it, Schedule.objects.defer("params")))
 
 
 async def workspace_extras(caller: Caller) -> Extras:
