@@ -12,6 +12,8 @@ from conversations.messages import Image, ToolCall, Turn, Usage
 from conversations.models import Conversation, Message
 from conversations.search import conversation_search, highlight, hits_of, matching_ids
 from conversations.services import (
+    FORK_BATCH,
+    Fork,
     conversation_ensure,
     conversation_export,
     conversation_fork,
@@ -29,9 +31,9 @@ STRANGER = CALLER.replace(tenant="default-2")
 
 
 def store(conversation_id, *texts, caller=CALLER):
-    conversation_ensure(caller=caller, conversation_id=conversation_id, title=f"About\n {conversation_id}")
+    stored_id = conversation_ensure(caller=caller, conversation_id=conversation_id, title=f"About\n {conversation_id}")
     turns = [Turn(role="user", content=text) if isinstance(text, str) else text for text in texts]
-    history_append(conversation_id, "run_1", turns)
+    history_append(stored_id, "run_1", turns)
 
 
 def pages(read, **arguments):
@@ -76,7 +78,7 @@ def test_a_bad_page_is_refused(page):
         message_list(caller=CALLER, conversation_id="c", **page)
 
 
-@pytest.mark.parametrize("name", ["", "..", "a/b", "a b", "a?b", "a\n", "search", "cleanup", "x" * 129])
+@pytest.mark.parametrize("name", ["", "..", "a/b", "a b", "a?b", "a\n", "a~b", "search", "cleanup", "x" * 129])
 def test_an_id_that_would_break_its_url_is_refused(name):
     with pytest.raises(Invalid, match="conversation_id"):
         store(name)
@@ -91,10 +93,42 @@ def test_another_tenant_finds_nothing_and_a_key_needs_its_scope(service):
         service(caller=CALLER.replace(scopes=frozenset({Scope.TOOLS_CALL})), conversation_id="c")
 
 
-def test_another_tenant_cannot_write_to_a_conversation():
-    store("c")
+def test_a_conversation_is_not_reached_by_another_tenants_stored_id():
+    store("c", "Theirs.", caller=STRANGER)
+    store("c", "Mine.")
     with pytest.raises(NotFound):
-        store("c", "Mine now.", caller=STRANGER)
+        conversation_get(caller=STRANGER, conversation_id="c~default")
+
+
+def test_pages_miss_no_conversation_whose_id_another_tenant_has_too():
+    for name in ("a", "a0", "b", "b0", "c"):
+        store(name[0], caller=STRANGER)
+        store(name)
+    Conversation.objects.update(updated_at=Conversation.objects.get(id="a").updated_at)
+    assert sorted(each.name for each in pages(conversation_list)) == ["a", "a0", "b", "b0", "c"]
+
+
+def test_a_long_fork_is_hidden_until_it_is_whole_and_has_no_later_message():
+    texts = [str(number) for number in range(FORK_BATCH + 1)]
+    store("c", *texts)
+    fork = Fork(caller=CALLER, conversation_id="c")
+    assert fork.copy_some()
+    store("c", "Later.")
+    assert [each.id for each in pages(conversation_list)] == ["c"]
+
+    assert not fork.copy_some()
+    assert len(pages(conversation_list)) == 2
+    assert [turn.content for turn in history_load(fork.conversation.id)] == texts
+
+
+def test_a_fork_fails_if_its_original_is_deleted_meanwhile():
+    store("c", *map(str, range(FORK_BATCH + 1)))
+    fork = Fork(caller=CALLER, conversation_id="c")
+    fork.copy_some()
+    Conversation.objects.filter(id="c").delete()
+    with pytest.raises(NotFound):
+        fork.copy_some()
+    assert pages(conversation_list) == []
 
 
 def test_a_fork_has_the_same_history_and_then_its_own():

@@ -28,9 +28,11 @@ def test_only_what_is_old_and_done_with_goes(new_daemon, model):
     )
     idle, used = ((folder / "home").read_text().strip() for folder in folders)
     ended, waiting = job("vault.list", "completed"), job("vault.read", "consent_pending", key="k")
+    half_deleted = daemon.run("Hello.")["run_id"]
     whole = daemon.events(old)
     daemon.stop()
     sql("UPDATE runs_run SET ended_at = %s WHERE id = %s", LONG_AGO, old)
+    sql("UPDATE conversations_conversation SET delete_at = %s WHERE id = %s", LONG_AGO, half_deleted)
     sql("UPDATE runs_auditentry SET created_at = %s WHERE asked_by != %s", LONG_AGO, new)
     sql("UPDATE recipes_job SET ended_at = %s WHERE id = %s", LONG_AGO, ended)
     sql("INSERT INTO django_session VALUES ('old', '', %s), ('new', '', '2999-01-01 00:00:00')", LONG_AGO)
@@ -55,5 +57,6 @@ def test_only_what_is_old_and_done_with_goes(new_daemon, model):
     assert sql("SELECT session_key FROM django_session") == ["new"]
     assert set(sql("SELECT only_for FROM runs_grant")) == {"", waiting}
     assert sql("SELECT status FROM runs_approval") == ["pending"]
+    assert sorted(sql("SELECT id FROM conversations_conversation")) == [old, new]
     assert os.path.isdir(used)
     assert (folders[0] / "home").exists()
