@@ -14,6 +14,7 @@ from harness_site import home
 from harness_site.auth.caller import Caller
 from harness_site.config import MIB, config
 from harness_site.errors import Invalid, NotFound, TooLarge
+from harness_site.text import clean
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Call, Tier
 from runs.workspace.paths import Root
@@ -56,7 +57,8 @@ async def glob(call: Call, args: GlobArgs) -> str:
     def choose() -> list[str]:
         split = [each.split("/") for each in patterns]
         matching = (name for name in sorted(names) if any(_matches(name.split("/"), parts) for parts in split))
-        return [root.show(folder / name) for name in islice(matching, MAX_FILES + 1)]
+        prefix = f"{root.show(folder).rstrip('/')}/".removeprefix("./")
+        return [prefix + clean(name) for name in islice(matching, MAX_FILES + 1)]
 
     if not (found := await asyncio.to_thread(choose)):
         return f"No files match {args.pattern}." + IGNORED_HINT * (not args.include_ignored)

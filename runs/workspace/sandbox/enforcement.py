@@ -13,7 +13,6 @@ from typing import NamedTuple
 from harness_site.auth.caller import Permissions
 from harness_site.config import config
 from runs.workspace.sandbox.keeper import linux, seccomp
-from runs.workspace.sandbox.keeper.syscalls import NUMBERS
 from runs.workspace.sandbox.process import keeper_command
 
 
@@ -186,8 +185,8 @@ def _can_mount() -> bool:
 
 
 def _can_copy_descriptors() -> bool:
-    with suppress(OSError), open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
-        os.close(linux.call("syscall", NUMBERS["pidfd_getfd"], own.fileno(), own.fileno(), 0))
+    with suppress(OSError), open(os.devnull, "rb", buffering=0) as own:
+        os.close(linux.copy_descriptor(os.getpid(), own.fileno()))
         return True
     return False
 

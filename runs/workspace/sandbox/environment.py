@@ -1,5 +1,6 @@
 """The variables and settings that a child is given. Everything is left out unless it is named here."""
 
+import functools
 import os
 import re
 
@@ -79,7 +80,12 @@ _WRITTEN_PLACE = re.compile(
 
 
 def _named(*patterns: re.Pattern[str]) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if any(each.fullmatch(name) for each in patterns)}
+    return {name: os.environ[name] for name in _matching(tuple(os.environ), patterns)}
+
+
+@functools.lru_cache(16)
+def _matching(names: tuple[str, ...], patterns: tuple[re.Pattern[str], ...]) -> list[str]:
+    return [name for name in names if any(each.fullmatch(name) for each in patterns)]
 
 
 def child_environment() -> dict[str, str]:
@@ -105,6 +111,7 @@ def _without_url_logins(text: str) -> str:
     return _CONDA_TOKEN.sub(r"\1", _URL_LOGIN.sub("", text))
 
 
+@functools.lru_cache(256)
 def without_login(name: str, value: str) -> str:
     if name.lower().endswith("_proxy") and "://" not in value:  # A proxy may be written without a scheme.
         return value.rpartition("@")[2]

@@ -1,5 +1,6 @@
 """Shares a run's memory and processes among its commands. Each command's keeper enforces its share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,14 @@ _commands: dict[str, set["Limits"]] = {}
 
 
 def run_limits() -> Usage:
-    # In a container, the machine's memory is the container's.
+    return Usage((config.max_run_memory_mb or _memory_bytes() // 2 // MIB) * MIB, config.max_run_processes)
+
+
+@functools.cache
+def _memory_bytes() -> int:
+    """Of the machine, or of the container that Harness runs in."""
     caps = (linux.read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
-    total = min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
-    return Usage((config.max_run_memory_mb or total // 2 // MIB) * MIB, config.max_run_processes)
+    return min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
 
 
 class Limits(Peer):

@@ -205,11 +205,12 @@ def _whole_app(path: str) -> str:
 
 @cached(TTLCache(1, ttl=60), lock=Lock())
 def _private_files(top: str) -> set[str]:
-    """What others may not read. Permissions would not stop a daemon that runs as root."""
+    """What this user may read and others may not. Each costs every command many rules, so the rest is left out."""
     found = set()
     for folder, folders, files in os.walk(realpath(top)):
         for name in (*folders, *files):
             with suppress(OSError):
-                if not os.lstat(path := f"{folder}/{name}").st_mode & stat.S_IROTH:
+                status = os.lstat(path := f"{folder}/{name}")
+                if not status.st_mode & stat.S_IROTH and (os.access(path, os.R_OK) or os.access(path, os.X_OK)):
                     found.add(path)
     return found

@@ -7,7 +7,6 @@ from contextlib import suppress
 from runs.workspace.sandbox.enforcement import enforcement
 from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.keeper.temporary import SHARED_MEMORY, Folder
-from runs.workspace.sandbox.machine import is_under
 
 
 class Temporary:
@@ -32,10 +31,11 @@ class Temporary:
             return
         for target, folder in self._folders.items():
             # A mount would hide whatever else the command is given there, such as its workspace.
-            is_free = not any(is_under(path, target) for path, access in rules if access not in ("protect", "share"))
+            inside = [rule for rule in rules if f"{rule[0]}/".startswith(f"{target}/")]
+            is_free = all(access in ("protect", "share") for _, access in inside)
             if enforcement().private_mounts and is_free and os.path.realpath(target) == target:
                 launch.setdefault("mounts", {})[target] = folder.path
-                rules[:] = [rule for rule in rules if not is_under(rule[0], target) or rule[1] != "share"]
+                rules[:] = [rule for rule in rules if rule[1] != "share" or rule not in inside]
             rules.append((folder.path, "write"))
         if "/tmp" in launch.get("mounts", ()):
             launch["variables"]["TMPDIR"] = "/tmp"

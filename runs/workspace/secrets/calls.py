@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from harness_site.errors import HarnessError
-from runs.toolkit.tool import Call, Result, Tool
+from runs.toolkit.tool import Call, Result, Tier, Tool
 from runs.workspace.secrets.known import masker_for
 from runs.workspace.secrets.masks import Masker
 
@@ -59,8 +59,9 @@ async def handle_masked(call: Call, tool: Tool, args: Any) -> Result:
     """Call the tool's handler."""
     if not _is_in_workspace(call, tool):
         return Result.of(await tool.handler(replace(call, output=lambda text: call.session.output(call, text)), args))
-    if not tool.read_only:
-        await masker_for(call.caller)  # It may move or delete a secret file.
+    # The call may move or delete a secret file. For other tiers, `arguments_masked` has just looked.
+    if not tool.read_only and tool.tier is Tier.SAFE:
+        await masker_for(call.caller)
     stream = _Stream(call)
     try:
         result = Result.of(await tool.handler(replace(call, output=stream.add), args))

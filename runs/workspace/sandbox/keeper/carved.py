@@ -135,7 +135,7 @@ def _entry(request: Request, path: str) -> Entry:
     """Fails if a link has been put on the way since the path was checked."""
     parent, _, name = path.rpartition("/")
     folder = request.own(os.open(parent, os.O_PATH | os.O_DIRECTORY))
-    if os.readlink(f"/proc/self/fd/{folder}") != parent or name in ("", ".", ".."):
+    if linux.path_of(folder) != parent or name in ("", ".", ".."):
         raise failure(errno.EACCES)
     return folder, name
 

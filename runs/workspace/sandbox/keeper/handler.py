@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -14,20 +13,26 @@ from .seccomp import Rule
 _MAX_DENIALS = 200
 
 
-@dataclass
 class Command:
     """What all the handlers of one keeper share."""
 
-    launch: Launch
-    specs: dict[str, Any]
-    """By handler's name."""
-    loop: Loop
-    send: Callable[[str, Any], None]
-    kill: Callable[[], None]
-    """Ends all of its processes at once."""
-    pid: int = 0
-    """Of the program, and of its process group."""
-    _denied: set[tuple[str, str]] = field(default_factory=set)
+    def __init__(
+        self,
+        launch: Launch,
+        specs: dict[str, Any],
+        pid: int,
+        loop: Loop,
+        send: Callable[[str, Any], None],
+        kill: Callable[[], None],
+    ) -> None:
+        self.launch, self.loop, self.send = launch, loop, send
+        self.specs = specs
+        """By handler's name."""
+        self.pid = pid
+        """Of the program, and of its process group."""
+        self.kill = kill
+        """Ends all of its processes at once."""
+        self._denied: set[tuple[str, str]] = set()
 
     def deny(self, kind: str, target: str, error: int = errno.EACCES) -> OSError:
         """Report a refusal, and return the error for a guard to raise."""
@@ -79,9 +84,6 @@ class Handler:
 
     def rules(self) -> list[Rule]:
         return []
-
-    def before_exec(self) -> None:
-        """Called in the forked child, before it is confined."""
 
     def handle(self, request: Request) -> None:
         """A call matches one of this handler's `notify` rules.

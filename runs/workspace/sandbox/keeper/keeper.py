@@ -14,48 +14,58 @@ from typing import Any
 
 from . import linux
 from .child import exec_confined
+from .filters import filter_for
 from .handler import Command, Handler
 from .listener import Listener
 from .loop import Loop
-from .messages import EXITED, HEARTBEAT, STOP, Channel, Message
+from .messages import EXITED, FILTER, HEARTBEAT, STOP, Channel, Launch, Message
 
 GRACE_SECONDS = 2
 
 
 class Keeper:
     def __init__(self, control: socket.socket, streams: list[int]) -> None:
-        self._channel, self._loop = Channel(control), Loop()
-        while not (messages := self._channel.receive()):
-            if self._channel.is_closed:
-                os._exit(0)
+        self._channel = Channel(control)
+        messages = self._channel.wait()
         launch, specs, self._patience_seconds = messages[0][1]
-        control.setblocking(False)
-        self._is_running, self._is_paused, self._is_stopping = True, False, False
-        self._exit_code: int | None = None
-        self._heard_at = time.monotonic()
-        self._loop.on_signal(signal.SIGCHLD, self._reap)
-        self._loop.on_signal(signal.SIGTERM, self._stop)
-        self._listen()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if linux.IS_LINUX:
             linux.adopt_orphans()
             if "run" in launch:
                 linux.set_name(launch["run"])
-
-        command = Command(launch, specs, self._loop, self._send, self._kill)
-        names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
-        self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
-        rules = {handler: handler.rules() for handler in self._handlers.values()}
-        ours, theirs = socket.socketpair()
-        self._pid = command.pid = os.fork()
+        # The fork comes first, so that the child confines itself while the handlers start.
+        child, theirs = socket.socketpair()
+        self._pid = os.fork()
         if self._pid == 0:
             control.close()
-            exec_confined(launch, rules, streams, theirs)
+            child.close()
+            exec_confined(launch, streams, theirs)
         for stream in (*streams, theirs.detach()):
             os.close(stream)
-        with ours:
-            for listener in socket.recv_fds(ours, 1, 1)[1]:
-                Listener(listener, self._loop, rules)
+
+        control.setblocking(False)
+        self._is_running, self._is_paused, self._is_stopping = True, False, False
+        self._exit_code: int | None = None
+        self._heard_at, self._loop = time.monotonic(), Loop()
+        self._loop.on_signal(signal.SIGCHLD, self._reap)
+        self._loop.on_signal(signal.SIGTERM, self._stop)
+        self._listen()
+        command = Command(launch, specs, self._pid, self._loop, self._send, self._kill)
+        names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
+        self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
+        with child, suppress(ConnectionError):  # The child could not start, and has said why.
+            self._give_filter(child, launch)
         self._obey(messages[1:])
+
+    def _give_filter(self, child: socket.socket, launch: Launch) -> None:
+        rules = {handler: handler.rules() for handler in self._handlers.values()}
+        Channel(child).send(FILTER, tuple(wanted := filter_for(launch, rules)))
+        number, listeners, _, _ = socket.recv_fds(child, 16, 1)
+        if number and wanted.reports_sendmsg:
+            listeners = [linux.copy_descriptor(self._pid, int(number))]
+        child.close()  # The child goes on.
+        for listener in listeners:
+            Listener(listener, self._loop, rules)
 
     def keep(self) -> None:
         try:

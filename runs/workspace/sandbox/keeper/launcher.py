@@ -5,8 +5,8 @@ import importlib
 import os
 import signal
 import socket
+import sys
 import time
-import traceback
 from contextlib import suppress
 
 from .keeper import Keeper
@@ -20,6 +20,8 @@ def serve(temporary_folder: str) -> None:
     os.chdir("/")
     os.closerange(3, 1024)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):  # The daemon may ignore them.
+        signal.signal(number, signal.SIG_DFL)
     for name in os.listdir(os.path.dirname(__file__)):  # Each handler is loaded once, here.
         if name.endswith(".py") and name[0].isalpha():
             importlib.import_module(f".{name.removesuffix('.py')}", __package__)
@@ -36,8 +38,10 @@ def serve(temporary_folder: str) -> None:
                 try:
                     os.dup2(1, 0)  # Closes the requests.
                     Keeper(socket.socket(fileno=descriptors[0]), descriptors[1:]).keep()
+                except EOFError:  # The daemon gave up.
+                    pass
                 except Exception:
-                    traceback.print_exc()
+                    sys.excepthook(*sys.exc_info())
                 finally:
                     os._exit(0)
         for descriptor in descriptors:

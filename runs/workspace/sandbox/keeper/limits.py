@@ -75,14 +75,12 @@ class Limits(Handler):
         for folder in spec["folders"]:
             with suppress(OSError):
                 self._disks.setdefault(os.stat(folder).st_dev, Disk(folder))
+        with suppress(OSError), open(f"/proc/{command.pid}/oom_score_adj", "wb", buffering=0) as file:
+            file.write(b"500")  # If the machine runs out of memory first, the kernel ends this and not the daemon.
         self._tick_later()
 
     def rules(self) -> list[Rule]:
         return notify("fallocate") if self.spec["listener"] else []
-
-    def before_exec(self) -> None:
-        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-            file.write("500")  # If the machine runs out of memory first, the kernel ends this and not the daemon.
 
     def handle(self, request: Request) -> None:
         """`fallocate` takes a disk's space faster than any tick."""

@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from .syscalls import NUMBERS
+
 IS_LINUX = sys.platform == "linux"
 RUN_PREFIX = "keeper-"
 
@@ -42,7 +44,8 @@ _VECTOR, _ONE = struct.Struct("2Q"), ctypes.c_ulong(1)
 
 
 def call(function: str, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
-    result: int = _libc[function](*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
+    values = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    result: int = getattr(_libc, function)(*values)
     if result < 0:
         raise OSError(ctypes.get_errno(), f"{function} {arguments[0]!r}: {os.strerror(ctypes.get_errno())}")
     return result
@@ -65,6 +68,25 @@ def die_with_parent() -> None:
 
 def set_name(name: str) -> None:
     call("prctl", 15, name.encode(), 0, 0, 0)  # PR_SET_NAME
+
+
+def copy_descriptor(pid: int, descriptor: int) -> int:
+    process = os.pidfd_open(pid)
+    try:
+        return call("syscall", NUMBERS["pidfd_getfd"], process, descriptor, 0)
+    finally:
+        os.close(process)
+
+
+def path_of(descriptor: int) -> str:
+    """The real path of one of this process's descriptors, as it is now."""
+    return os.readlink(str(descriptor), dir_fd=_own_descriptors())
+
+
+@functools.cache
+def _own_descriptors() -> int:
+    """It belongs to one process, so nothing may call this and then fork."""
+    return os.open("/proc/self/fd", os.O_PATH)
 
 
 class Status(NamedTuple):
@@ -171,7 +193,7 @@ def restrict_files(rules: Iterable[tuple[str, str]], abi: int) -> None:
         except OSError:
             continue
         # Each path was resolved when it was chosen. A link in it now would lead somewhere that nobody granted.
-        if os.readlink(f"/proc/self/fd/{target}") == path:
+        if path_of(target) == path:
             possible = handled if stat.S_ISDIR(os.fstat(target).st_mode) else handled & _FILE_RIGHTS
             if rights := _RIGHTS[access] & possible:
                 call("syscall", 445, ruleset, 1, struct.pack("=Qi", rights, target), 0)  # landlock_add_rule

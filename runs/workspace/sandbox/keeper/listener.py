@@ -1,5 +1,6 @@
 """Receives a command's system calls, and passes each to the handlers that asked for it."""
 
+import errno
 import fcntl
 import select
 import struct
@@ -11,6 +12,7 @@ from .loop import Loop
 from .request import Request
 from .seccomp import Rule
 from .syscalls import NUMBERS
+from .writes_calls import makes_existing_folder
 
 _RECEIVE, _SET_FLAGS = 0xC0502100, 0x40082104
 _SYNC_WAKE_UP = 1
@@ -63,4 +65,8 @@ class Listener:
         except OSError:  # The caller was interrupted meanwhile.
             return
         call = self._calls[number]
-        Request(self._descriptor, id, pid, call.name, args, iter(call.handlers(args))).start()
+        request = Request(self._descriptor, id, pid, call.name, args, iter(call.handlers(args)))
+        if makes_existing_folder(request):
+            request.fail(errno.EEXIST)
+        else:
+            request.start()

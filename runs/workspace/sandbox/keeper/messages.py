@@ -8,7 +8,7 @@ from typing import Any, NotRequired, TypedDict
 Message = tuple[str, Any]
 """A handler's name or one of the words below, and anything that `marshal` takes."""
 
-LAUNCH, HEARTBEAT, STOP, EXITED = "launch", "heartbeat", "stop", "exited"
+LAUNCH, FILTER, HEARTBEAT, STOP, EXITED = "launch", "filter", "heartbeat", "stop", "exited"
 
 _LENGTH_BYTES = 4
 
@@ -62,11 +62,18 @@ class Channel:
         except OSError:
             self.unsent.clear()
 
+    def wait(self) -> list[Message]:
+        """At least one message, from a socket that blocks."""
+        while not (messages := self.receive()):
+            if self.is_closed:
+                raise EOFError("the other end has closed")
+        return messages
+
     def receive(self) -> list[Message]:
         data = b""
         try:
             with suppress(ConnectionError):
-                data = self.socket.recv(256 * 1024)
+                data = self.socket.recv(64 * 1024)
         except BlockingIOError:
             return []
         self.is_closed = not data

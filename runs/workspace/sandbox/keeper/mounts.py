@@ -17,8 +17,8 @@ def mount_privately(mounts: Mapping[str, str]) -> None:
     else:
         linux.call("unshare", _NEW_MOUNTS | _NEW_IPC | _NEW_USERS)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
+            with open(f"/proc/self/{name}", "wb", buffering=0) as file:
+                file.write(text.encode())
     linux.call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)  # So that no mount shows outside.
     sources = {target: os.open(source, os.O_PATH | os.O_NOFOLLOW) for target, source in mounts.items()}
     for target, source in sources.items():

@@ -60,4 +60,4 @@ class MadeSockets:
 
 
 def _name_of(sock: socket.socket) -> str:
-    return os.readlink(f"/proc/self/fd/{sock.fileno()}")
+    return linux.path_of(sock.fileno())

@@ -6,13 +6,11 @@ import os
 import socket
 import struct
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 from . import linux
-from .syscalls import NUMBERS
 
 AT_FDCWD = -100
 
@@ -102,8 +100,7 @@ class Request:
 
     def copy(self, descriptor: int) -> int:
         """Of one of the caller's, open until the call has been answered. Needs `Enforcement.copies_descriptors`."""
-        process = self.own(os.pidfd_open(linux.process_of(self.pid)))
-        copy = self.own(linux.call("syscall", NUMBERS["pidfd_getfd"], process, descriptor, 0))
+        copy = self.own(linux.copy_descriptor(linux.process_of(self.pid), descriptor))
         if not self.is_waiting():  # The pid may be another process's by now.
             raise failure(errno.ESRCH)
         return copy
@@ -164,7 +161,7 @@ class Request:
                 receiver.handle(self)
             except Exception as error:
                 if not isinstance(error, OSError):
-                    traceback.print_exc()
+                    sys.excepthook(*sys.exc_info())
                 if not receiver.is_record:
                     self.finish(error if isinstance(error, OSError) else failure(errno.EIO))
             if self._is_held or not self._is_open:

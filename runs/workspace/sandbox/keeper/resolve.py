@@ -62,7 +62,7 @@ def write_access(command: Command, request: Request, opened: Opened) -> str:
 
 def _open(request: Request, path: str, flags: int) -> Opened:
     descriptor = request.own(os.open(path, os.O_PATH | flags))
-    return Opened(descriptor, os.readlink(f"/proc/self/fd/{descriptor}"), os.fstat(descriptor))
+    return Opened(descriptor, linux.path_of(descriptor), os.fstat(descriptor))
 
 
 def _without_links(request: Request, root: str, path: str, *, follow: bool) -> str:

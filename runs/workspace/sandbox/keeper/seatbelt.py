@@ -1,7 +1,6 @@
 """The same rules for macOS. Of two lines that match, the later one decides. This has not been run on a Mac."""
 
 import ctypes
-import json
 from collections.abc import Iterable
 from os.path import dirname
 
@@ -96,7 +95,7 @@ def profile(rules: Iterable[tuple[str, str]] | None, *, network: bool, proxy_por
 
 
 def _quoted(path: str) -> str:
-    return json.dumps(path, ensure_ascii=False)
+    return '"{}"'.format(path.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
 
 
 def restrict(rules: Iterable[tuple[str, str]] | None, *, network: bool, proxy_port: int = 0) -> None:

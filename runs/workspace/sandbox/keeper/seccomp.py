@@ -72,11 +72,11 @@ def available() -> bool:
 
 
 def install(rules: Iterable[Rule], *, listen: bool, is_guard: bool) -> int:
-    """Binds this thread and what it starts, and returns the listener.
+    return load(compiled(rules, is_guard=is_guard), listen=listen)
 
-    The rules do not know the numbers of 32-bit calls, so a guard refuses them all.
-    """
-    program = _compile(rules, _ERRNO | errno.ENOSYS if is_guard else _ALLOW)
+
+def load(program: bytes, *, listen: bool) -> int:
+    """Binds this thread and what it starts, and returns the listener."""
     code = ctypes.create_string_buffer(program)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
 
@@ -95,7 +95,9 @@ def install(rules: Iterable[Rule], *, listen: bool, is_guard: bool) -> int:
         return attempt(_NEW_LISTENER)
 
 
-def _compile(rules: Iterable[Rule], foreign: int) -> bytes:
+def compiled(rules: Iterable[Rule], *, is_guard: bool) -> bytes:
+    """The rules do not know the numbers of 32-bit calls, so a guard refuses them all."""
+    foreign = _ERRNO | errno.ENOSYS if is_guard else _ALLOW
     blocks: dict[str, bytes] = {}
     for rule in sorted(dict.fromkeys(rules), key=lambda rule: not rule.error):
         code = _step(_RETURN, _ERRNO | max(rule.error, 0) if rule.error else _NOTIFY)

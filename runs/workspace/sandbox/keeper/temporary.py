@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import shutil
 import stat
 from collections.abc import Iterable
 from contextlib import suppress
@@ -48,6 +47,8 @@ def _lock(path: str) -> int:
 
 def tree_remove(top: str | os.PathLike[str]) -> None:
     """As much as can be removed, also of the read-only folders that Go and others make."""
+    import shutil  # Only here: it would make the launcher, and so every fork, larger.
+
     with suppress(OSError):
         os.chmod(top, 0o700)
     with suppress(RecursionError):

@@ -1,8 +1,8 @@
 """Hears each system call with which a command changes a file, just before it happens. It is a record and no guard."""
 
 import os
+import sys
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypedDict
@@ -61,7 +61,7 @@ class Writes(Handler):
             try:
                 work(*arguments)
             except Exception:
-                traceback.print_exc()
+                sys.excepthook(*sys.exc_info())
                 self._log.has_failed = True
 
     def _record(self, request: Request, paths: list[str]) -> None:

@@ -3,12 +3,13 @@
 import functools
 import os
 import struct
+from contextlib import suppress
 
-from . import resolve
+from . import linux, resolve
 from .request import Request
 from .seccomp import WRITING, Rule, notify, notify_writing_opens
 
-_MAX_LINKS, _MAX_FOLDERS = 40, 32
+_MAX_LINKS, _MAX_FOLDERS = 40, 128
 
 Place = tuple[int, int | None]
 """The arguments that hold a path, and the folder that it is relative to."""
@@ -46,6 +47,17 @@ def written_paths(request: Request) -> list[str]:
     return [_real(request, request.path(*place), follow=name in IN_PLACE) for place in _PLACES[name]]
 
 
+def makes_existing_folder(request: Request) -> bool:
+    """Installers call `mkdir` before each file, which is half of all their calls. False if that is not certain."""
+    with suppress(OSError):
+        return request.call.startswith("mkdir") and _is_kept(request.path(*MAKES[request.call]))
+    return False
+
+
+def _is_kept(path: str) -> bool:
+    return path in _folders and linux.path_of(_folders[path]) == path
+
+
 def _real(request: Request, path: str, *, follow: bool) -> str:
     """With no link in its folders, or with `follow` at all."""
     for _ in range(_MAX_LINKS):
@@ -61,12 +73,12 @@ def _real(request: Request, path: str, *, follow: bool) -> str:
 
 def _open_folder(request: Request, path: str) -> tuple[int, str]:
     """And its real path. A command writes many files in one folder, so it stays open while it has that path."""
-    if (kept := _folders.get(path)) and os.readlink(f"/proc/self/fd/{kept}") == path:
-        return kept, path
+    if _is_kept(path):
+        return _folders[path], path
     opened = resolve.open_path(request, path or "/")
     if opened.path == path:
-        if kept or len(_folders) >= _MAX_FOLDERS:
-            os.close(_folders.pop(path if kept else next(iter(_folders))))
+        if path in _folders or len(_folders) >= _MAX_FOLDERS:
+            os.close(_folders.pop(path if path in _folders else next(iter(_folders))))
         _folders[path] = os.dup(opened.descriptor)
     return opened.descriptor, opened.path.rstrip("/")
 

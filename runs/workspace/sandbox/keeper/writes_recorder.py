@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from . import linux
 from . import writes_log as log
 from .contents import MIB, Contents, Purpose, Saved, Signature, Unrecorded, is_special, signature, status_of
 from .ignores import GIT_FOLDER, Ignores, entries
@@ -192,7 +193,7 @@ class Recorder:
             return None
         try:
             # The command may have put a link on the way, to a place that it cannot read itself.
-            is_direct = os.readlink(f"/proc/self/fd/{folder}") == parent
+            is_direct = linux.path_of(folder) == parent
             return self._contents.read(folder, name, purpose) if is_direct else None
         finally:
             os.close(folder)

@@ -81,11 +81,9 @@ class CommandNetwork(Peer):
         return proxies | {name.lower(): value for name, value in proxies.items()} | more
 
     def current_notes(self) -> list[str]:
-        command = home.command("approve")
-        entries = sorted({each.entry for each in self.reach.asked_for})
         return [
-            f"Its connection to {entry} waits for a person's approval. They can see it with: {command}"
-            for entry in entries
+            f"Its connection to {entry} waits for a person's approval. They can see it with: {home.command('approve')}"
+            for entry in sorted({each.entry for each in self.reach.asked_for})
         ]
 
     def receive(self, message: Any) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from harness_site import outbound
 from harness_site.config import config
@@ -47,6 +48,7 @@ class Reach:
         self._public_hosts = public_hosts
         self._approved: set[str] = set()
         self._indexes: set[Destination] = set()
+        self._checking = WeakValueDictionary[Destination, asyncio.Lock]()
         self._audited: set[tuple[Destination, bool]] = set()
 
     async def route(self, scheme: str, destination: Destination, *, proxy: str | None = None) -> Route:
@@ -96,10 +98,12 @@ class Reach:
             await self._ask(destination)
 
     async def is_index(self, destination: Destination) -> bool:
-        if destination not in self._indexes:
-            with self._clock().stopped():  # The first time, this starts the package tools.
-                if await is_index(self.call.caller, destination, hint=self._asker):
-                    self._indexes.add(destination)
+        # An installer opens many connections at once, and one check serves them all.
+        async with self._checking.setdefault(destination, asyncio.Lock()):
+            if destination not in self._indexes:
+                with self._clock().stopped():  # The first time, this starts the package tools.
+                    if await is_index(self.call.caller, destination, hint=self._asker):
+                        self._indexes.add(destination)
         return destination in self._indexes
 
     async def _ask(self, destination: Destination) -> None:
