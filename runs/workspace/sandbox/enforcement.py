@@ -1,4 +1,4 @@
-"""What this machine's kernel can hold a program to."""
+"""What this machine's kernel can enforce."""
 
 import errno
 import functools

@@ -63,7 +63,7 @@ def _launcher() -> socket.socket:
 def _request(descriptors: list[int]) -> None:
     try:
         socket.send_fds(_launcher(), [b"."], descriptors)
-    except ConnectionError:  # Somebody ended the launcher.
+    except ConnectionError:  # The launcher was killed.
         _launcher.cache_clear()
         socket.send_fds(_launcher(), [b"."], descriptors)
 
@@ -141,9 +141,9 @@ class Process:
         finally:
             for output in outputs:
                 os.close(output)
-        process._listen()
-        process._loop.add_reader(control.fileno(), process._hear)
-        process._beat()
+        process._read_output()
+        process._loop.add_reader(control.fileno(), process._receive)
+        process._send_heartbeats()
         return process
 
     def send(self, name: str, body: Any = None) -> None:
@@ -174,13 +174,13 @@ class Process:
         """Let the pipes fill, which holds back a program that floods them."""
         for pipe in self._sinks:
             self._loop.remove_reader(pipe)
-        self._loop.call_later(seconds, self._listen)
+        self._loop.call_later(seconds, self._read_output)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         if not self.gone.is_set():
             if may_go_on.get()():
                 self.send(HEARTBEAT)
-            self._loop.call_later(min(config.lease_seconds / 8, 1), self._beat)
+            self._loop.call_later(min(config.lease_seconds / 8, 1), self._send_heartbeats)
 
     def _pipe(self, sink: Sink) -> int:
         ours, theirs = os.pipe()
@@ -188,7 +188,7 @@ class Process:
         self._sinks[ours] = sink
         return theirs
 
-    def _listen(self) -> None:
+    def _read_output(self) -> None:
         for pipe in self._sinks:
             self._loop.add_reader(pipe, self._read, pipe)
 
@@ -197,9 +197,9 @@ class Process:
             if data := os.read(pipe, _CHUNK_BYTES):
                 self._sinks[pipe](data)
             else:
-                self._drop(pipe)
+                self._close_pipe(pipe)
 
-    def _drop(self, pipe: int) -> None:
+    def _close_pipe(self, pipe: int) -> None:
         self._loop.remove_reader(pipe)
         del self._sinks[pipe]
         os.close(pipe)
@@ -209,7 +209,7 @@ class Process:
         if not self._channel.unsent:
             self._loop.remove_writer(self._channel.socket.fileno())
 
-    def _hear(self) -> None:
+    def _receive(self) -> None:
         for name, body in self._channel.receive():
             if name == EXITED:
                 self._exit(*body)
@@ -233,7 +233,7 @@ class Process:
 
     def _close(self) -> None:
         for pipe in list(self._sinks):
-            self._drop(pipe)
+            self._close_pipe(pipe)
         self._loop.remove_reader(self._channel.socket.fileno())
         self._loop.remove_writer(self._channel.socket.fileno())
         self._channel.socket.close()

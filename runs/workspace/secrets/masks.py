@@ -119,7 +119,7 @@ class Masker:
                 yield _Span(start, end := start + len(value), label)
 
     def _parts(self, text: str) -> Iterator[_Span]:
-        """What is left of a secret that was cut or wrapped. A part that is only words may be innocent."""
+        """What is left of a secret that was cut or wrapped. A part that is only words may be ordinary text."""
         blocks = _BLOCKS.findall(text)
         reached: dict[tuple[str, int], int] = {}  # So that a long part is followed once, and not from each block.
         for number in itertools.compress(itertools.count(), map(self._index.__contains__, blocks)):

@@ -88,8 +88,8 @@ class GitGuard:
                 if not journal.is_empty:
                     notes = await asyncio.to_thread(journal.sweep, set(self._running))
                     self._notes += [note for note in notes if note not in self._notes]
-                    await _tell(journal, notes)
-                # What changes between commands is the user's doing.
+                    await _add_notices(journal, notes)
+                # What changes between commands was changed by the user.
                 must_scan = not enforcement().listener and is_watched and not any(self._running.values())
                 if must_scan != journal.state.is_scanned:
                     await asyncio.to_thread(journal.scan if must_scan else journal.stop_scanning)
@@ -100,7 +100,7 @@ class GitGuard:
         return notes and [*notes, "Tell the user if these are wanted."]
 
 
-async def _tell(journal: Journal, notes: list[str]) -> None:
+async def _add_notices(journal: Journal, notes: list[str]) -> None:
     for note in notes:
         logger.warning("%s", note)
         await notice_add(owner().replace(lineage=tuple(journal.state.lineage)), note)
@@ -112,7 +112,7 @@ async def finish_abandoned() -> None:
     """Make the checks that a killed process left, and tell their runs."""
     journals = abandoned()
     while journal := await asyncio.to_thread(next, journals, None):
-        await _tell(journal, journal.state.notes)
+        await _add_notices(journal, journal.state.notes)
 
 
 async def finish_abandoned_hourly() -> None:

@@ -1,6 +1,6 @@
 """Answers a command that opens a hidden settings file with a copy that has no logins.
 
-The keeper then hears of every `open`, which is slow, so only commands that need this get it.
+The keeper is then notified of every `open`, which is slow, so only commands that need this get it.
 """
 
 import os

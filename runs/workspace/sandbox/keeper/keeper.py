@@ -27,7 +27,7 @@ class Keeper:
     def __init__(self, control: socket.socket, streams: list[int]) -> None:
         self._channel = Channel(control)
         messages = self._channel.wait()
-        launch, specs, self._patience_seconds = messages[0][1]
+        launch, specs, self._pause_after_seconds = messages[0][1]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if linux.IS_LINUX:
             linux.adopt_orphans()
@@ -46,16 +46,16 @@ class Keeper:
         control.setblocking(False)
         self._is_running, self._is_paused, self._is_stopping = True, False, False
         self._exit_code: int | None = None
-        self._heard_at, self._loop = time.monotonic(), Loop()
+        self._last_heartbeat, self._loop = time.monotonic(), Loop()
         self._loop.on_signal(signal.SIGCHLD, self._reap)
         self._loop.on_signal(signal.SIGTERM, self._stop)
-        self._listen()
+        self._watch_channel()
         command = Command(launch, specs, self._pid, self._loop, self._send, self._kill)
         names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
         self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
         with child, suppress(ConnectionError):  # The child could not start, and has said why.
             self._give_filter(child, launch)
-        self._obey(messages[1:])
+        self._handle(messages[1:])
 
     def _give_filter(self, child: socket.socket, launch: Launch) -> None:
         rules = {handler: handler.rules() for handler in self._handlers.values()}
@@ -67,7 +67,7 @@ class Keeper:
         for listener in listeners:
             Listener(listener, self._loop, rules)
 
-    def keep(self) -> None:
+    def run(self) -> None:
         try:
             self._check_heartbeat()
             while self._is_running:
@@ -84,9 +84,9 @@ class Keeper:
 
     def _send(self, name: str, body: Any) -> None:
         self._channel.send(name, body)
-        self._listen()
+        self._watch_channel()
 
-    def _listen(self) -> None:
+    def _watch_channel(self) -> None:
         if self._channel.is_closed:
             self._loop.unwatch(self._channel.socket.fileno())
         else:
@@ -96,17 +96,17 @@ class Keeper:
     def _exchange(self, events: int) -> None:
         if events & select.POLLOUT:
             self._channel.flush()
-        self._obey(self._channel.receive())
+        self._handle(self._channel.receive())
         if self._channel.is_closed:
             self._stop()
-        self._listen()
+        self._watch_channel()
 
-    def _obey(self, messages: list[Message]) -> None:
+    def _handle(self, messages: list[Message]) -> None:
         for name, body in messages:
             if name == HEARTBEAT:
                 if self._is_paused:
                     self._signal_all(signal.SIGCONT)
-                self._heard_at, self._is_paused = time.monotonic(), False
+                self._last_heartbeat, self._is_paused = time.monotonic(), False
             elif name == STOP:
                 self._stop()
             else:
@@ -114,7 +114,7 @@ class Keeper:
 
     def _check_heartbeat(self) -> None:
         self._reap()  # Without a subreaper, the end of an orphan sends no signal.
-        left = self._heard_at + self._patience_seconds - time.monotonic()
+        left = self._last_heartbeat + self._pause_after_seconds - time.monotonic()
         if left <= 0 and not self._is_stopping:
             self._is_paused = True
             self._signal_all(signal.SIGSTOP)  # Each time, for a child that was just being forked.

@@ -37,7 +37,7 @@ def serve(temporary_folder: str) -> None:
             if os.fork() == 0:
                 try:
                     os.dup2(1, 0)  # Closes the requests.
-                    Keeper(socket.socket(fileno=descriptors[0]), descriptors[1:]).keep()
+                    Keeper(socket.socket(fileno=descriptors[0]), descriptors[1:]).run()
                 except EOFError:  # The daemon gave up.
                     pass
                 except Exception:

@@ -6,6 +6,7 @@ So this measures. It often reads the machine's totals, which is cheap, and count
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
 
@@ -152,9 +153,23 @@ def _linux_usage(allowed: Usage) -> tuple[Usage, int]:
     memory = 1024 * total("status", b"RssAnon", b"RssShmem", b"VmSwap")
     if len(found) > 1 and memory > allowed.memory // 4:  # Slower, but a page that forks share counts once.
         memory = 1024 * total("smaps_rollup", b"Pss_Anon", b"Pss_Shmem", b"SwapPss") or memory
+    if 1024 * linux.numbers_in("/proc/meminfo", b"Shmem")[0] > allowed.memory // 4:
+        memory = max(memory, _in_memory_files(found))
     # A process that has ended counts in the one that collected it.
     written = total("io", b"wchar", b"write_bytes") + sum(linux.numbers_in("/proc/self/io", b"wchar", b"write_bytes"))
     return Usage(memory, processes), written
+
+
+def _in_memory_files(processes: Iterable[int]) -> int:
+    """What `memfd_create` holds belongs to no process unless it is mapped."""
+    sizes = {}
+    for pid in processes:
+        with suppress(OSError):
+            for link in (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd")):
+                if os.readlink(link).startswith("/memfd:"):
+                    status = os.stat(link)
+                    sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())
 
 
 def _macos_usage(group: int) -> Usage:

@@ -1,4 +1,4 @@
-"""Holds a command to its run's own servers and to what the daemon allows, whatever it makes of proxy variables.
+"""Limits a command to its run's own servers and to what the daemon allows, even if it ignores proxy variables.
 
 The keeper makes each connection and sends each datagram itself, with its own copy of the socket and of the address.
 """
@@ -96,11 +96,11 @@ class Network(Handler):
 
     def receive(self, message: Any) -> None:
         id, error, target = message
-        request, meant, go_on = self._asked.pop(id)
+        request, meant, proceed = self._asked.pop(id)
         try:
             if error or not request.is_waiting():
                 raise failure(error or errno.EINTR)
-            go_on(target or meant)
+            proceed(target or meant)
         except OSError as failed:
             request.finish(failed)
 
@@ -118,9 +118,9 @@ class Network(Handler):
         """Whether nothing else can put another socket under the descriptor's number while the caller waits."""
         return not self._shares_descriptors and os.stat(f"/proc/{request.pid}/task").st_nlink == 3
 
-    def _ask(self, request: Request, kind: str, meant: Target, go_on: Callable[[Target], None], *more: Any) -> None:
+    def _ask(self, request: Request, kind: str, meant: Target, proceed: Callable[[Target], None], *more: Any) -> None:
         request.hold()
-        self._asked[id := next(self._ids)] = request, meant, go_on
+        self._asked[id := next(self._ids)] = request, meant, proceed
         self.send((kind, id, self._names.name_of(meant[0]), meant[1], *more))
 
     def _own_target(self, sock: socket.socket, host: str, port: int) -> Target | None:
@@ -160,7 +160,7 @@ class Network(Handler):
             return
         meant, sock = host_and_port(address), copy or self._made.take(request, family_of(address))
 
-        def go_on(target: Target) -> None:
+        def proceed(target: Target) -> None:
             work = partial(sock.connect, address_for(sock, *target))
             if not copy:
                 self._made.connecting(sock)
@@ -173,17 +173,17 @@ class Network(Handler):
 
         if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_CLOSE:
             # Programs call again to learn how a connection went. The kernel then ignores the address.
-            go_on((loopback_like(meant[0]), 0))
+            proceed((loopback_like(meant[0]), 0))
             return
         if target := self._own_target(sock, *meant):
-            go_on(target)
+            proceed(target)
             return
         if not sock.getsockname()[1]:
             sock.bind(("", 0))
-        self._ask(request, "connect", meant, go_on, sock.getsockname()[1], loopback_like(meant[0]))
+        self._ask(request, "connect", meant, proceed, sock.getsockname()[1], loopback_like(meant[0]))
 
     def _connect_datagrams(self, request: Request, sock: socket.socket, host: str, port: int) -> None:
-        def go_on(target: Target) -> None:
+        def proceed(target: Target) -> None:
             self._own.add(sock)  # For the replies.
             sock.connect(address_for(sock, *target))
             request.succeed()
@@ -198,9 +198,9 @@ class Network(Handler):
                 return
             target = host, port  # A client may start before its server.
         if target:
-            go_on(target)
+            proceed(target)
         else:
-            self._ask(request, "probe", (host, port), go_on)
+            self._ask(request, "probe", (host, port), proceed)
 
     def _listen(self, request: Request, sock: socket.socket) -> None:
         if sock.family in _INTERNET and not is_in_other_namespace(sock):
@@ -225,7 +225,7 @@ class Network(Handler):
         else:
             meant = host_and_port(message.address)
 
-            def go_on(target: Target) -> None:
+            def proceed(target: Target) -> None:
                 self._own.add(sock)
                 self._deliver(request, sock, message, address_for(sock, *target))
 
@@ -235,9 +235,9 @@ class Network(Handler):
                 report_sent(request, len(message.data))
                 return
             if target:
-                go_on(target)
+                proceed(target)
             else:
-                self._ask(request, "datagram", meant, go_on)
+                self._ask(request, "datagram", meant, proceed)
 
     def _deliver(self, request: Request, sock: socket.socket, message: Message, to: Target | bytes | None) -> None:
         def send(flags: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""Hears each system call with which a command changes a file, just before it happens. It is a record and no guard."""
+"""Sees each system call with which a command changes a file, just before it happens. It is a record and no guard."""
 
 import os
 import sys

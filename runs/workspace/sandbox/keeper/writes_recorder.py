@@ -1,7 +1,7 @@
 """Follows the files that one command changes: each is read just before its first write, and just after its last.
 
 A file is pending from a call that may change it until that call has returned and nobody has it open for writing.
-What happens to it after that, until the command's next call on it, is someone else's doing.
+What happens to it after that, until the command's next call on it, is done by someone else.
 """
 
 import fcntl
@@ -104,7 +104,7 @@ class Recorder:
                 self._follow(link, status_of(link), False, call)
 
     def is_in_ignored_folder(self, path: str) -> bool:
-        """A quick way out for the thousands of calls of an install."""
+        """A shortcut for the thousands of calls of an install."""
         parent = path.rpartition("/")[0]
         return parent != self._workspace and self._ignores.left_out(parent, True) in self._named
 

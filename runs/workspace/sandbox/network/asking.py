@@ -71,7 +71,7 @@ class Questions:
 
 
 async def _ask(call: Call, destination: Destination, asker: str) -> Approval | None:
-    # One call can ask about several hosts. A host that repeats a call which was put off passes this id back.
+    # One call can ask about several hosts. A host that repeats a call which was deferred passes this id back.
     digest = hashlib.sha256(destination.entry.encode()).hexdigest()[:12]
     call = replace(call, id=f"{call.id.removesuffix(f'@{digest}')[:110]}@{digest}")
     kind = "a service on this machine or its network" if destination.is_private else "a host that is not allowed yet"
@@ -92,7 +92,7 @@ async def _ask(call: Call, destination: Destination, asker: str) -> Approval | N
         answer.add_done_callback(listener.wake)
         try:
             while not answer.done():
-                # A yes that is remembered changes the list too, and may be heard of after that change.
+                # A yes that is remembered changes the list too, and its notification may arrive after that change.
                 is_allowed = await is_allowed_beforehand(call, destination)
                 if is_allowed and not await db(asked.filter(status=Approval.Status.APPROVED).exists):
                     answer.cancel()
@@ -108,7 +108,7 @@ async def _ask(call: Call, destination: Destination, asker: str) -> Approval | N
 
 
 def questions_drop(run_id: str, *, repeated_calls: Collection[str]) -> None:
-    """A run is taken up again. Its earlier owner's commands have ended, and what they asked needs no answer."""
+    """A run is resumed. Its earlier owner's commands have ended, and what they asked needs no answer."""
     pending = Approval.objects.filter(asked_by=run_id, tool=NETWORK, status=Approval.Status.PENDING)
     for call_id in pending.values_list("call_id", flat=True):
         if call_id.rpartition("@")[0] not in repeated_calls:

@@ -51,13 +51,13 @@ class CommandNetwork(Peer):
         self.is_guarded = enforcement().listener
         spec = {"sockets": sockets_file(call), "copies": enforcement().copies_descriptors} if self.is_guarded else None
         super().__init__("network", spec)
-        # The command already runs, so the call cannot be put off and repeated.
+        # The command already runs, so the call cannot be deferred and repeated.
         call = replace(call, consent="deny" if call.consent == "deny" else "wait", max_wait_seconds=None)
         self.reach = Reach(call, command, public_hosts=public_hosts, clock=lambda: self.process.clock)
-        self.proxy = Proxy(self.reach, self._tell)
+        self.proxy = Proxy(self.reach, self._note)
         self._users_proxies: list[str] | None = None
-        self._told: set[str] = set()
-        self._if_it_fails: list[str] = []
+        self._noted: set[str] = set()
+        self._notes_on_failure: list[str] = []
 
     def variables(self, java_options: str) -> dict[str, str]:
         if self.is_guarded:
@@ -89,7 +89,7 @@ class CommandNetwork(Peer):
     def receive(self, message: Any) -> None:
         match message:
             case ("note", text):
-                self._tell(text)
+                self._note(text)
             case ("connect", id, *_) if self.proxy.is_full:
                 self.send((id, errno.EMFILE, None))
             case (kind, id, *details):
@@ -97,9 +97,9 @@ class CommandNetwork(Peer):
 
     def ended(self) -> None:
         for entry in sorted({each.entry for each in self.reach.asked_for}):
-            self._tell(f"The command ended while its connection to {entry} still waited for a person's approval.")
-        for text in self._if_it_fails if self.process.exit_code else ():
-            self._tell(text)
+            self._note(f"The command ended while its connection to {entry} still waited for a person's approval.")
+        for text in self._notes_on_failure if self.process.exit_code else ():
+            self._note(text)
         self.reach.asked_for.clear()
         self.process.cleanups += self.proxy.close()
 
@@ -112,9 +112,9 @@ class CommandNetwork(Peer):
         except HarnessError as refusal:
             # Programs connect a UDP socket only to learn their own address, and do without.
             if kind == "probe":
-                self._if_it_fails.append(refusal.message)
+                self._notes_on_failure.append(refusal.message)
             else:
-                self._tell(refusal.message)
+                self._note(refusal.message)
             failure = errno.ECONNREFUSED if refusal.code == "connection_refused" else errno.EHOSTUNREACH
             error = errno.EACCES if isinstance(refusal, Forbidden) else failure
         finally:
@@ -167,9 +167,9 @@ class CommandNetwork(Peer):
                 return each
         return destination if destination.is_private else named[0]
 
-    def _tell(self, text: str) -> None:
-        if text not in self._told and len(self._told) < MAX_NOTES:
-            self._told.add(text)
+    def _note(self, text: str) -> None:
+        if text not in self._noted and len(self._noted) < MAX_NOTES:
+            self._noted.add(text)
             self.process.notes.append(text)
 
 

@@ -59,8 +59,8 @@ _known: TTLCache[Hashable, asyncio.Task[Found]] = TTLCache(256, ttl=KEEP_SECONDS
 
 
 async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bool:
-    """The tools that `hint`, a command, names are asked first, which spares `pip install` the start of all others."""
-    variables, writable = await _surroundings(caller)
+    """The tools that `hint`, a command, names are asked first, so `pip install` need not wait for all others."""
+    variables, writable = await _variables_and_folders(caller)
     named = [tool for tool in TOOLS if tool.is_named_in(hint)]
 
     async def has(tool: PackageTool) -> bool:
@@ -69,7 +69,7 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
         indexes = await _indexes(tool, variables, writable)
         if destination in indexes.values():
             return True
-        # Only an index that is written as a private address is believed to send downloads to one.
+        # Only an index that is written as a private address may send downloads to one.
         urls = (url for url, index in indexes.items() if index.is_private or not destination.is_private)
         probes = (_once((tool.kind, url), partial(_download_hosts, tool.kind, url)) for url in urls)
         return any(destination in found.values() for found in await asyncio.gather(*probes))
@@ -100,13 +100,13 @@ class Learner:
 
     async def _learn(self, caller: Caller) -> None:
         await asyncio.sleep(LEARN_AFTER_SECONDS)
-        variables, writable = await _surroundings(caller)
+        variables, writable = await _variables_and_folders(caller)
         for tool in TOOLS:
             if await asyncio.to_thread(tool.is_used_in, caller.workspace or "/"):
                 await _indexes(tool, variables, writable)
 
 
-async def _surroundings(caller: Caller) -> tuple[dict[str, str], list[str]]:
+async def _variables_and_folders(caller: Caller) -> tuple[dict[str, str], list[str]]:
     """The variables that the tools get, and `writable_folders`."""
     writable = await writable_folders(caller)
     given = command_environment(confined=False) | (await workspace_extras(caller)).variables

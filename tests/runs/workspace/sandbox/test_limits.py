@@ -35,6 +35,13 @@ async def test_the_largest_command_is_stopped_when_a_runs_commands_together_take
         assert "Still running" in await other_run.text("job_output", shell_id=others)
 
 
+async def test_memory_in_a_file_that_is_not_mapped_counts(agent, monkeypatch):
+    need(sys.platform == "linux", "Linux")
+    monkeypatch.setattr(config, "max_run_memory_mb", 80)
+    fill = "import os, time; file = os.memfd_create('big'); [os.write(file, bytes(1 << 20)) for _ in range(120)]"
+    assert "more than 80 MB of memory" in await agent.text("bash", command=python(f"{fill}; time.sleep(20)"))
+
+
 async def test_address_space_and_pages_that_forks_share_are_not_counted(agent, monkeypatch):
     need(sys.platform == "linux", "Linux")
     monkeypatch.setattr(config, "max_run_memory_mb", 80)
@@ -42,7 +49,7 @@ async def test_address_space_and_pages_that_forks_share_are_not_counted(agent, m
     await agent.bash(take(40, then))
 
 
-async def test_the_model_hears_of_a_background_shell_that_had_too_server_processes(agent, monkeypatch):
+async def test_the_model_hears_of_a_background_shell_that_had_too_many_processes(agent, monkeypatch):
     monkeypatch.setattr(config, "max_run_processes", 20)
     started = shell_id(await agent.bash("for n in $(seq 40); do sleep 60 & done; wait", run_in_background=True))
     await agent.state(Shells).get(started).watch

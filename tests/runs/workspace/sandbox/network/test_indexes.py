@@ -72,7 +72,7 @@ def test_a_tool_tells_its_built_in_index(user_home, program):
     assert "no-such-crate" not in url
 
 
-def test_a_tool_or_setting_that_a_sandbox_can_write_is_not_believed(user_home, workspace):
+def test_a_tool_or_setting_that_a_sandbox_can_write_is_not_trusted(user_home, workspace):
     need_program("npm")
     fake = write(workspace, {"bin/npm": '#!/bin/sh\ntouch "$0.ran"\n', "npmrc": "registry=https://planted.test/"})
     (fake / "bin/npm").chmod(0o755)
