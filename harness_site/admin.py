@@ -18,6 +18,7 @@ from harness_site.ui import markup
 from harness_site.ui.base import OwnerOnly, RecordAdmin, verb
 from harness_site.ui.callers import caller_of
 from harness_site.ui.columns import moment_column
+from harness_site.ui.forms import FormAdmin
 from harness_site.ui.permissions import permission_choices, permission_gaps
 from harness_site.ui.submissions import fingerprint, submission_of
 
@@ -41,7 +42,7 @@ class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
     )
 
     def validate_unique(self) -> None:
-        """The service does, and knows a repeated request from a name that is taken."""
+        """Left to the service, which can tell a repeated request from a name that is taken."""
 
 
 @admin.register(ApiKey)
@@ -87,22 +88,31 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
 admin.site.unregister([User, Group])
 
 
-def _offer_useful(field: Any) -> Any:
-    if field and field.queryset.model is Permission:
-        field.choices = permission_choices()
-    return field
+class PermissionsAdmin(OwnerOnly, ModelAdmin, FormAdmin):  # type: ignore[misc]
+    compressed_fields = False  # Beside a label, the choosers of permissions do not fit.
+
+    def edited(self, obj: Any) -> Any:
+        values = forms.model_to_dict(obj, exclude=("password", "last_login"))
+        return {name: sorted(map(str, value)) if isinstance(value, list) else value for name, value in values.items()}
+
+    def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
+        field = super().formfield_for_manytomany(*args, **kwargs)
+        if field and field.queryset.model is Permission:
+            field.choices = permission_choices()
+        return field
 
 
 @admin.register(User)
-class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[type-arg,misc]
+class UserAdmin(auth_admin.UserAdmin, PermissionsAdmin):  # type: ignore[type-arg,misc]
     list_display = ("username", "email", "is_active", "is_staff", "is_superuser", "last_login")
-    compressed_fields = False  # Beside a label, the choosers of permissions do not fit.
+    readonly_fields = ("last_login", "date_joined")
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
 
-    def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
-        return _offer_useful(super().formfield_for_manytomany(*args, **kwargs))
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> Any:
+        """Without Django's transaction, in which a repeated request would never see the first one end."""
+        return self._add_view(request, form_url, extra_context)
 
     def save_related(self, request: HttpRequest, form: Any, *args: Any, **kwargs: Any) -> None:
         super().save_related(request, form, *args, **kwargs)
@@ -111,8 +121,5 @@ class UserAdmin(OwnerOnly, auth_admin.UserAdmin, ModelAdmin):  # type: ignore[ty
 
 
 @admin.register(Group)
-class GroupAdmin(OwnerOnly, auth_admin.GroupAdmin, ModelAdmin):  # type: ignore[misc]
-    compressed_fields = False
-
-    def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
-        return _offer_useful(super().formfield_for_manytomany(*args, **kwargs))
+class GroupAdmin(auth_admin.GroupAdmin, PermissionsAdmin):  # type: ignore[misc]
+    pass

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from django import forms
 from django.contrib import admin, messages
 from django.contrib.admin.utils import unquote
 from django.core.exceptions import PermissionDenied
@@ -22,10 +21,11 @@ from unfold.paginator import InfinitePaginator
 from unfold.views import ChangeList
 
 from harness_site.db import transaction
-from harness_site.errors import Conflict, HarnessError
+from harness_site.errors import HarnessError
+from harness_site.ui.forms import FormAdmin
 from harness_site.ui.live import is_scripted, live_page
 from harness_site.ui.markup import url_of
-from harness_site.ui.submissions import VERSION_FIELD, fingerprint, once, version_add
+from harness_site.ui.submissions import once
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,52 +66,28 @@ class PlainLinks(ChangeList):  # type: ignore[misc]
         self.model_admin.list_prepare(request, self.result_list)
 
 
-class WithoutTransaction(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Django holds a transaction for a whole form. Services take their own, and some wait for the event loop, which
-    on SQLite would be waiting for that one."""
-
-    def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        return once(request, lambda: self._form_view(request, *args, **kwargs))
-
-    def _form_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
-        except (HarnessError, forms.ValidationError) as refusal:
-            # Once more, so that the form comes back as it was typed, with the service's words on it.
-            request.__dict__["refusal"] = refusal
-            return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
-
-    def delete_view(self, request: HttpRequest, object_id: str, extra_context: Any = None) -> Any:
-        try:
-            return self._delete_view(request, object_id, extra_context)  # type: ignore[attr-defined]
-        except HarnessError as refusal:
-            messages.error(request, refusal.message)
-            return redirect(url_of(self.model, pk=unquote(object_id)))
-
-
-class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
+class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
     actions = None
     list_per_page = 50
     list_defer: Sequence[str] = ()
     """Large or encrypted fields that the list does not show."""
     list_view = "change"
     """The page that a row of the list, and a saved form, lead to."""
-    error_fields: dict[str, str] = {}
-    """The field beside which each of a service's error codes is shown."""
     about = ""
     """A line above the list."""
     show_facets = admin.ShowFacets.NEVER
     home_topics: Sequence[str] = ()
+
+    def has_home_permission(self, request: HttpRequest) -> bool:
+        return bool(self.has_view_permission(request))
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
         """What this model adds to the home page's context."""
         return {}
 
     def store(self, request: HttpRequest, form: Any) -> models.Model:
-        """Save a valid form, through a service where there is one."""
-        with transaction():
-            stored: models.Model = form.save()
-        return stored
+        """Save a valid form, through a service."""
+        raise NotImplementedError
 
     def list_prepare(self, request: HttpRequest, rows: Any) -> None:
         """Put on a page's rows what their columns need from other tables."""
@@ -124,59 +100,16 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         """What would stop working without it, and so must be deleted first."""
         return ()
 
-    def edited(self, obj: Any) -> Any:
-        """All that its form would overwrite. A form that showed anything else is refused."""
-        return [field.value_from_object(obj) for field in self.opts.concrete_fields]
-
-    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
-        found = super().get_object(request, object_id, from_field)
-        # Now, since the form will write what was typed into this object.
-        if found and not isinstance(self, RecordAdmin):
-            request.__dict__["version"] = fingerprint("version", self.edited(found))
-        return found
-
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if (version := getattr(request, "version", "")) and self.has_change_permission(request):
-            # A form with errors keeps the version that it had, unless the error is that there is a newer one.
-            is_told = getattr(getattr(request, "refusal", None), "code", "") == "changed_meanwhile"
-            version_add(context["adminform"], version if is_told else request.POST.get(VERSION_FIELD, version))
-        return super().render_change_form(request, context, *args, **kwargs)
-
-    def save_form(self, request: HttpRequest, form: Any, change: bool) -> models.Model:
-        if not form.is_valid():  # Django also calls this for a form with errors.
-            instance: models.Model = form.instance
-            return instance
-        if change and request.POST.get(VERSION_FIELD) not in (None, request.__dict__["version"]):
-            raise Conflict(
-                f"Nothing was saved: this {self.opts.verbose_name} has changed since you opened it. Look at it in "
-                "another tab, or save again to replace it with what is below.",
-                code="changed_meanwhile",
-            )
-        return self.store(request, form)
-
     def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
         *about, protected = super().get_deleted_objects(objs, request)
         users = [f"{capfirst(user._meta.verbose_name)}: {user}" for obj in objs for user in self.used_by(obj)]
         return *about, [*protected, *map(escape, users)]
 
     def save_model(self, *args: Any) -> None:
-        """`store` has."""
+        """`store` has saved it."""
 
     def save_related(self, *args: Any) -> None:
-        """`store` has."""
-
-    def get_form(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
-        form_class = super().get_form(request, *args, **kwargs)
-        if not (refusal := getattr(request, "refusal", None)):
-            return form_class
-
-        def clean(form: forms.Form) -> None:
-            if isinstance(refusal, forms.ValidationError):
-                raise refusal
-            field = refusal.details.get("field") or self.error_fields.get(refusal.code)
-            form.add_error(field if field in form.fields else None, refusal.message)
-
-        return type(form_class.__name__, (form_class,), {"clean": clean})
+        """`store` has saved it."""
 
     def response_post_save_add(self, request: HttpRequest, obj: Any) -> Any:
         return self.response_post_save_change(request, obj)
@@ -187,7 +120,7 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         return redirect(url_of(obj, self.list_view))
 
     def lookup_allowed(self, lookup: str, value: str, request: Any) -> bool:
-        # Django lets a URL filter by any column, which would spell out a hidden one letter by letter.
+        # Django lets a URL filter by any column, which would reveal a hidden one letter by letter.
         offered = {getattr(each, "parameter_name", each) for each in self.list_filter}
         if not (request.user.is_superuser or lookup.partition("__")[0] in offered):
             raise PermissionDenied
@@ -212,8 +145,8 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
     def object_for(self, request: HttpRequest, object_id: str, permission: str = "view") -> Any:
         found = self.get_object(request, unquote(object_id))
         is_own = bool(found) and self.is_own(request, found)
-        is_free = is_own and permission in ("view", "direct")
-        may_act = is_free or getattr(self, f"has_{permission}_permission")(request)
+        needs_no_permission = is_own and permission in ("view", "direct")
+        may_act = needs_no_permission or getattr(self, f"has_{permission}_permission")(request)
         if not (may_act and (is_own or self.has_view_permission(request))):
             raise PermissionDenied
         if not found:
@@ -253,14 +186,14 @@ class HarnessAdmin(ModelAdmin, WithoutTransaction):  # type: ignore[misc]
         self, request: HttpRequest, obj: Any, template: str, topics: Sequence[str] = (), **context: Any
     ) -> HttpResponse:
         """One of an object's own pages, which follows `topics`."""
-        may = {name: getattr(self, f"has_{name}_permission")(request) for name in ("add", "change", "delete")}
+        may = {name: getattr(self, f"has_{name}_permission")(request) for name in ("view", "add", "change", "delete")}
         may["direct"] = may["change"] or self.is_own(request, obj)
         common = {"opts": self.opts, "original": obj, "title": str(obj), "may": may}
         return live_page(request, template, {**self.admin_site.each_context(request), **common, **context}, topics)
 
 
 class RecordAdmin(HarnessAdmin):
-    """For rows that Harness writes, by the hundred thousand. They are never edited, counted or sorted afresh."""
+    """For rows that Harness writes, by the hundred thousand. They are not edited, counted or re-sorted."""
 
     paginator = InfinitePaginator
     show_full_result_count = False

@@ -1,6 +1,7 @@
 """Values as HTML. Whatever a model, a tool or a user wrote stays text."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -37,8 +38,12 @@ def pill(state: str, label: str = "") -> SafeString:
 
 
 def app_pill(status: str) -> SafeString:
-    """For an app, unlike a run, to be running is to be well."""
+    """A running app is green, unlike a running run."""
     return pill("on", status) if status == "running" else pill(status)
+
+
+def folder_name(folder: str | Path) -> str:
+    return f"~/{Path(folder).relative_to(Path.home())}" if Path(folder).is_relative_to(Path.home()) else str(folder)
 
 
 def path(value: str) -> SafeString:
@@ -90,7 +95,7 @@ def url_of(model: models.Model | type[models.Model], view: str = "change", pk: o
 
 
 def two_lines(first: object, second: object) -> SafeString:
-    """A list's cell: a name, and something quieter under it."""
+    """A list's cell: a name, and a detail under it."""
     return format_html('<span class="cell"><span>{}</span><small>{}</small></span>', first, second)
 
 

@@ -56,7 +56,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         return {**super().each_context(request), "colors": None}
 
     def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
-        admins = {admin.opts.label: admin for admin in self._visible(request)}
+        admins = {admin.opts.label: admin for admin in self._registry.values() if admin.has_view_permission(request)}
         groups: list[dict[str, Any]] = [
             {"title": title, "items": [_item(request, admins[name], icons[name]) for name in icons if name in admins]}
             for title, icons in MENU.items()
@@ -66,15 +66,12 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         groups[0]["items"].insert(0, {**first, "has_permission": True})
         return groups
 
-    def _visible(self, request: HttpRequest) -> list[Any]:
-        return [admin for admin in self._registry.values() if admin.has_view_permission(request)]
-
     def index(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        """Each model's admin adds its own part, for those who may view that model."""
+        """Each model's admin adds its own part."""
         context = {**self.each_context(request), "title": self.index_title}
         topics: list[str] = []
-        for admin in self._visible(request):
-            if isinstance(admin, HarnessAdmin):
+        for admin in self._registry.values():
+            if isinstance(admin, HarnessAdmin) and admin.has_home_permission(request):
                 context |= admin.home(request)
                 topics += admin.home_topics
         return live_page(request, "harness/home.html", context, topics, pause_seconds=2)

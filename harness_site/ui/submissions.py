@@ -1,11 +1,10 @@
-"""A form takes effect once, however often the browser sends it, and only on the version that it showed."""
+"""A form takes effect once, however often the browser sends it."""
 
 import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from django import forms
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
@@ -16,7 +15,6 @@ from harness_site.text import json_text
 
 REMEMBERED = timedelta(minutes=2)
 WAIT_SECONDS = 0.05
-VERSION_FIELD = "seen_version"
 
 
 def fingerprint(purpose: str, value: Any) -> str:
@@ -32,7 +30,7 @@ def submission_of(request: HttpRequest) -> list[Any] | None:
 
 
 def once(request: HttpRequest, work: Callable[[], HttpResponse]) -> HttpResponse:
-    """A repeat waits for the first request, and is led to the same page. If that one was refused, it tries anew."""
+    """A repeat waits for the first request, and is redirected to the same page. If that failed, the repeat runs."""
     if not (submission := submission_of(request)):
         return work()
     digest = fingerprint("submission", submission)
@@ -62,13 +60,3 @@ def _claim(digest: str) -> Submission | None:
         digest=digest, defaults={"expires_at": timezone.now() + REMEMBERED}
     )
     return None if is_first else row
-
-
-def version_add(admin_form: Any, version: str) -> None:
-    """Put a hidden field with the version into a form that is about to be shown."""
-    form = admin_form.form
-    form.fields[VERSION_FIELD] = forms.CharField(required=False, widget=forms.HiddenInput, initial=version)
-    form.data = form.data.copy()
-    form.data[VERSION_FIELD] = version
-    (title, options), *rest = admin_form.fieldsets
-    admin_form.fieldsets = [(title, {**options, "fields": (VERSION_FIELD, *options["fields"])}), *rest]

@@ -8,9 +8,9 @@ from django.shortcuts import redirect
 
 from conversations.models import Message, Price
 from conversations.providers import model_resolve, models_configured
-from harness_site.auth.rights import user_id_of
+from harness_site.auth.rights import maker_name, user_id_of
 from harness_site.errors import Conflict, HarnessError, Invalid
-from harness_site.text import shorten
+from harness_site.text import json_text, shorten
 from harness_site.ui import markup
 from harness_site.ui.base import subpage, verb
 from harness_site.ui.callers import caller_of
@@ -30,7 +30,7 @@ from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
 from runs.services.questions import question_answer
 from runs.services.reports import attempts_of
-from runs.services.review import runs_on_top, runs_to_review
+from runs.services.review import REVIEWED_RUNS, runs_to_review, top_level
 from runs.services.runs import run_cancel, run_steer
 from runs.workspace.workspaces import workspace_default
 
@@ -103,23 +103,33 @@ class RunAdmin(ReviewAdmin):
             return runs, False
         return rows_matching(request, runs, term, field="run_id", per_page=self.list_per_page)[0], False
 
+    def has_home_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request) or self.has_add_permission(request)
+
     def home(self, request: HttpRequest) -> dict[str, Any]:
+        runs, sees_all = brief_runs(), self.has_view_permission(request)
         waiting = Question.objects.filter(run__status=Run.Status.WAITING_FOR_USER, answers__isnull=True)
-        questions = list(waiting.select_related("run").order_by("run_id")[: SHOWN_CARDS + 1])
-        active = list(brief_runs().filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
-        ready = list(runs_to_review(brief_runs())[: HOME_ENDED_RUNS + 1])
-        others = brief_runs().exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
-        recent = list(runs_on_top(others)[:HOME_ENDED_RUNS])
+        if not sees_all:
+            own = f'"key":{json_text(caller_of(request).key)}'
+            runs = runs.filter(id__in=runs.values("id")[:REVIEWED_RUNS], caller__contains=own)
+            waiting = waiting.filter(run__caller__contains=own)
+        questions: list[Any] = list(waiting.select_related("run").order_by("run_id")[: SHOWN_CARDS + 1])
+        for question in questions:
+            question.may_answer = self.has_change_permission(request) or self.is_own(request, question.run)
+        active = list(runs.filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
+        ready = list(runs_to_review(runs)[: HOME_ENDED_RUNS + 1])
+        others = runs.exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
+        recent = list(top_level(others)[:HOME_ENDED_RUNS])
         return {
             "questions": questions[:SHOWN_CARDS],
-            "more_questions": questions[SHOWN_CARDS:],
+            "more_questions": sees_all and questions[SHOWN_CARDS:],
             "active_runs": active[:HOME_LIVE_RUNS],
-            "more_active": active[HOME_LIVE_RUNS:],
+            "more_active": sees_all and active[HOME_LIVE_RUNS:],
             "ready_runs": ready[:HOME_ENDED_RUNS],
-            "more_ready": ready[HOME_ENDED_RUNS:],
+            "more_ready": sees_all and ready[HOME_ENDED_RUNS:],
             "recent_runs": recent,
             "first_steps": None if active or ready or recent else _defaults(),
-            "spend": spend_chart(),
+            "spend": sees_all and spend_chart(),
         }
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +168,7 @@ class RunAdmin(ReviewAdmin):
             "runs/run.html",
             topics if is_live else [],
             tab="run",
+            maker=maker_name(run.caller),
             transcript=transcript,
             is_live=is_live,
             is_folded=(run.has_ended or run.request.attempts > 1) and not request.GET,

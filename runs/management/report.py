@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import msgspec
@@ -13,7 +12,7 @@ from harness_site import home
 from harness_site.config import config
 from harness_site.screen import Screen, Style
 from harness_site.text import gist, shorten
-from harness_site.ui.markup import duration, usd
+from harness_site.ui.markup import duration, folder_name, usd
 from runs import shapes
 from runs.management.naming import command, short_id
 from runs.models import Run
@@ -59,10 +58,6 @@ def check_part(run: Run) -> Part:
 
 def check_exit(exit_code: int | None) -> str:
     return "stopped" if exit_code is None else f"exit {exit_code}"
-
-
-def folder_name(path: str) -> str:
-    return f"~/{Path(path).relative_to(Path.home())}" if Path(path).is_relative_to(Path.home()) else path
 
 
 def has_no_worker(run: Run) -> bool:

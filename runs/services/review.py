@@ -34,7 +34,7 @@ class Comment(Struct):
     """The line is one that the run removed, numbered as in the old file."""
 
 
-def runs_on_top(runs: QuerySet[Run]) -> QuerySet[Run]:
+def top_level(runs: QuerySet[Run]) -> QuerySet[Run]:
     """Without subagents and attempts. For `parent=None`, SQLite would take that index and sort every run."""
     return runs.exclude(parent_id__gt="")
 
@@ -47,7 +47,7 @@ def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
     # A follow-up that changed nothing stands for the work before it.
     work = same.filter(**undecided).exclude(files_changed=[])
     decided = same.filter(id__gt=OuterRef("id")).exclude(**undecided)
-    return runs_on_top(runs).filter(
+    return top_level(runs).filter(
         Exists(work.exclude(Exists(decided))),
         ~Exists(same.filter(id__gt=OuterRef("id"))),
         id__in=latest.values("id")[:REVIEWED_RUNS],

@@ -71,7 +71,7 @@ def staff_with(site, owner):
         known = site.sql("SELECT id, codename FROM auth_permission")
         ids = [id for id, name in known if any(fnmatchcase(name, pattern) for pattern in patterns)]
         fields = {"username": "colleague", "is_active": "on", "is_staff": "on", "user_permissions": ids}
-        owner.submit(f"auth/user/{user_id}/change/", date_joined_0="2026-01-01", date_joined_1="09:00", **fields)
+        owner.submit(f"auth/user/{user_id}/change/", **fields)
         return visitor
 
     permit().get("login/")
