@@ -7,7 +7,7 @@ from django.db import connection
 from django.db.models import BooleanField, Q
 from django.db.models.expressions import RawSQL
 
-from conversations.models import Conversation, Message
+from conversations.models import Conversation, Message, conversation_name
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import IS_SQLITE
 from harness_site.db.paging import limit_check
@@ -44,11 +44,13 @@ def conversation_search(
     if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
         raise Invalid("That cursor is not from this search. Pass the previous page's next_cursor, or none.")
     ids = matching_ids(query=query, tenant=caller.tenant, limit=limit + 1, before=int(cursor) if cursor else None)
-    return hits_of(ids[:limit], query, tenant=caller.tenant), str(ids[limit - 1]) if len(ids) > limit else None
+    hits = hits_of(ids[:limit], query, tenant=caller.tenant)
+    hits = [msgspec.structs.replace(hit, conversation_id=conversation_name(hit.conversation_id)) for hit in hits]
+    return hits, str(ids[limit - 1]) if len(ids) > limit else None
 
 
 def hits_of(message_ids: list[int], query: str, *, tenant: str | None) -> list[Hit]:
-    found = Message.objects.filter(id__in=message_ids).order_by("-id")
+    found = Message.objects.filter(id__in=message_ids, conversation__delete_at=None).order_by("-id")
     if tenant is not None:
         found = found.filter(conversation__tenant=tenant)
     pattern = _pattern(query)

@@ -24,7 +24,9 @@ from runs.admin.runs import brief_runs
 from runs.admin.search import MAX_SEARCH_CHARACTERS, rows_matching
 from runs.admin.transcript import message_whole, transcript_page
 from runs.models import Run
-from runs.services.conversations import conversation_compact, conversation_delete, conversation_fork
+from runs.services.conversations import conversation_compact
+from runs.services.deletion import conversation_delete
+from runs.services.forks import conversation_fork
 
 SHOWN_RUNS = 30
 
@@ -104,7 +106,7 @@ class ConversationAdmin(RecordAdmin):
     @verb("fork", "Forked.")
     def fork(self, request: HttpRequest, conversation: Conversation) -> str:
         caller = caller_of(request, conversation.tenant)
-        fork, count = conversation_fork(caller=caller, conversation_id=conversation.id)
+        fork, count = on_loop(conversation_fork(caller=caller, conversation_id=conversation.id))
         self.message_user(request, f"This is the fork, with a copy of all {count:,} messages.", "success")
         return url_of(fork)
 
@@ -118,7 +120,7 @@ class ConversationAdmin(RecordAdmin):
 
     @verb("discard", "Deleted.")
     def discard(self, request: HttpRequest, conversation: Conversation) -> str:
-        conversation_delete(caller=caller_of(request, conversation.tenant), conversation_id=conversation.id)
+        on_loop(conversation_delete(caller=caller_of(request, conversation.tenant), conversation_id=conversation.id))
         self.message_user(request, f"“{conversation}” and its runs are deleted.", "success")
         return reverse("admin:conversations_conversation_changelist")
 
