@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -15,8 +16,10 @@ from harness_site.errors import HarnessError
 from runs.workspace import paths, textfile
 from runs.workspace.overview import project_folders
 from runs.workspace.sandbox import git
+from runs.workspace.sandbox.environment import command_environment
 from runs.workspace.sandbox.layout import layout
 from runs.workspace.sandbox.machine import credentials_in
+from runs.workspace.sandbox.tool_settings import copy_of, users_settings
 from runs.workspace.secrets.files import SecretFiles, is_secret_file
 from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
@@ -37,6 +40,7 @@ class _Known:
         self._stamps: dict[str, int] = {}
         self._in_file: dict[str, list[Secret]] = {}
         self._variables: dict[str, str] = {}
+        self._add(_index_tokens())
 
     async def update(self, caller: Caller, extras: Extras) -> None:
         if extras.variables != self._variables:
@@ -63,6 +67,12 @@ class _Known:
             self._secrets |= new
             self.masker = Masker(self._secrets)
             logs.conceal(*(secret.value for secret in new if not secret.is_common))
+
+
+def _index_tokens() -> Iterable[Secret]:
+    """Some package indexes have a token in their path. Commands need it, so it stays in the settings that they get."""
+    settings = [*map(copy_of, users_settings().values()), *command_environment(confined=True).values()]
+    return secrets_among(("index", url) for url in re.findall(r"""https?://[^\s"'<>]+""", "\n".join(settings)))
 
 
 def _is_readable(caller: Caller, extras: Extras, project: list[Path], file: Path) -> bool:

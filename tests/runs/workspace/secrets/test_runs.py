@@ -145,3 +145,14 @@ def test_a_secret_variable_of_the_workspace_is_masked(daemon, model, key):
     run_id = daemon.run(model.script(bash("echo $STRIPE_KEY $MODE"), say("Done.")), workspace=folder)["run_id"]
 
     assert daemon.outputs(run_id) == [f"{MASK} development"]
+
+
+def test_a_token_in_the_path_of_the_users_package_index_is_masked(new_daemon, model):
+    daemon = new_daemon(PIP_INDEX_URL="https://index.invalid/x7Kq2LmZ9pRw4Tb8/team/simple")
+    (daemon.user_home / ".npmrc").write_text("registry=https://registry.invalid/q3Zt8VbN5wYk1Hd6/team/\n")
+    run = daemon.start().run(model.script(bash("echo $PIP_INDEX_URL; cat ~/.npmrc"), say("Done.")))
+
+    assert daemon.outputs(run["run_id"]) == [
+        "https://index.invalid/[masked-secret:index#2]/team/simple\n"
+        "registry=https://registry.invalid/[masked-secret:index]/team/"
+    ]
