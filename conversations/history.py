@@ -66,8 +66,8 @@ def history_repair(turns: Sequence[Turn]) -> list[Turn]:
             if not turn.tool_calls and not turn.images:
                 continue
             turn = replace(turn, content="") if turn.content else turn
-        if not all(map(_is_sound, turn.tool_calls)):
-            turn = replace(turn, tool_calls=tuple(map(_mended, turn.tool_calls)))
+        if not all(map(_is_valid, turn.tool_calls)):
+            turn = replace(turn, tool_calls=tuple(map(_repaired, turn.tool_calls)))
         repaired.append(turn)
         for call in turn.tool_calls:
             result = results.get(call.id) or Turn(role="tool", call_id=call.id, content=NO_RESULT, is_error=True)
@@ -89,10 +89,10 @@ def _is_object(arguments: str) -> bool:
     return True
 
 
-def _is_sound(call: ToolCall) -> bool:
+def _is_valid(call: ToolCall) -> bool:
     return bool(_TOOL_NAME.fullmatch(call.name)) and _is_object(call.arguments)
 
 
-def _mended(call: ToolCall) -> ToolCall:
+def _repaired(call: ToolCall) -> ToolCall:
     name = "_".join(_TOOL_NAME.findall(call.name))[:64] or "unnamed"
     return ToolCall(call.id, name, call.arguments if _is_object(call.arguments) else "{}")

@@ -41,7 +41,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One message."""
 
     role: Literal["user", "assistant", "tool", "summary", "note"]
-    """A note is Harness's own word to the model. It is sent as the user's, as a summary is."""
+    """A note is a message from Harness to the model. It is sent as the user's, as a summary is."""
     content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
@@ -49,7 +49,7 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_error: bool = False
     images: tuple[Image, ...] = ()
     found: tuple[str, ...] = ()
-    """The tools that a tool message has made available. Some wires add their definitions in its place."""
+    """The tools that a tool message has made available. Some APIs add their definitions in its place."""
     is_briefing: bool = False
     """A note about the workspace and its instructions. It is not summarized, since the loop adds it again."""
     model: str = ""
@@ -60,11 +60,11 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A checksum of all that was sent before this reply, where the model binds its thinking to that."""
     usage: Usage | None = None
     estimate: Usage | None = None
-    """Stands in for a usage that the provider did not report."""
+    """Used in place of a usage that the provider did not report."""
     cost_usd: float | None = None
     duration_ms: int = 0
     step: int = 0
     covers: int = 0
-    """How many of the conversation's first messages a summary stands for."""
+    """How many of the conversation's first messages a summary replaces."""
     covered_replies: int = 0
     """How many of those are the assistant's."""

@@ -79,7 +79,7 @@ def _rate(label: str, help_text: str) -> "models.FloatField[float | None, float 
 
 
 class Price(models.Model):
-    """The owner's word on a model. What is left empty comes from the published prices."""
+    """The owner's own prices and context window for a model. What is left empty comes from the published prices."""
 
     model = models.CharField(max_length=200, unique=True, help_text="As a run names it: name or provider/name.")
     input_usd = _rate("input", "US dollars for a million tokens. 0 for a model that is free.")

@@ -32,7 +32,7 @@ class LoginLink(models.Model):
 
 
 class LoginAttempt(models.Model):
-    """A password that was tried, and not found right."""
+    """A sign-in with a password that was wrong, or is still being checked."""
 
     # A digest, since people type their password into the wrong field.
     name_digest = models.CharField(max_length=64, db_index=True)
@@ -46,7 +46,7 @@ class LoginAttempt(models.Model):
 
 
 class Wakeup(models.Model):
-    """Carries the bus between processes that share a database."""
+    """Passes wake-ups between processes that share a database."""
 
     origin = models.CharField(max_length=40)
     topics = models.TextField()
@@ -71,7 +71,7 @@ class HomeMark(models.Model):
 
 
 class Submission(models.Model):
-    """A form that the admin has taken a moment ago."""
+    """An admin form that was submitted a moment ago."""
 
     digest = models.CharField(max_length=64, primary_key=True)
     led_to = models.TextField(blank=True, help_text="Empty while it is being carried out.")

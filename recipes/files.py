@@ -28,7 +28,7 @@ RECIPES_TOPIC = "recipes"
 """Published when any recipe has changed."""
 FOLDER = config.webharness_home / "recipes"
 IS_MIRRORED = not config.is_scaled_out
-"""Scaled out, there is no one machine whose folder would count."""
+"""Scaled out, the machines do not share that folder."""
 
 definition_parse = parser_for(Definition)
 
@@ -147,7 +147,7 @@ def _import(path: Path, recipe: Recipe) -> None:
 
 
 async def files_watch() -> None:
-    """The daemon's duty. It logs each problem once."""
+    """A periodic task of the daemon. It logs each problem once."""
     problems = set((await chore(files_import)).values())
     for problem in problems - _logged:
         logger.warning("%s", problem)

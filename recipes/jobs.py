@@ -100,7 +100,7 @@ def _visible(caller: Caller) -> QuerySet[Job]:
 
 
 def job_is_own(*, caller: Caller, job: Job) -> bool:
-    """Consent is given to one key, so the rest of its tenant sees how a job stands, and not what it holds."""
+    """Consent is given to one key, so the rest of its tenant sees a job's status, and not its arguments or results."""
     return caller.key == job.key or caller.can(Scope.ADMIN)
 
 
@@ -158,7 +158,7 @@ def job_approval(job: Job) -> Approval | None:
     return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
 
 
-def _awaited(job: Job) -> str:
+def _pending_approval_id(job: Job) -> str:
     return approval.id if (approval := job_approval(job)) else ""
 
 
@@ -179,15 +179,19 @@ async def job_wait(
     """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
 
-    def if_over() -> tuple[Job, Approval | None] | None:
+    def if_done() -> tuple[Job, Approval | None] | None:
         # Each step wakes the waiter, and the plan and results may be large.
         unfinished = _visible(caller).filter(id=job_id, status__in=Job.UNFINISHED).only("status").first()
-        if unfinished and time.monotonic() < deadline and not (until_asked and _awaited(unfinished) != seen):
+        if (
+            unfinished
+            and time.monotonic() < deadline
+            and not (until_asked and _pending_approval_id(unfinished) != seen)
+        ):
             return None
         return job_look(caller=caller, job_id=job_id)
 
     with bus.listen(job_topic(job_id)) as listener:
-        while not (outcome := await db(if_over)):
+        while not (outcome := await db(if_done)):
             await listener.wait(deadline - time.monotonic())
     return outcome
 
@@ -206,7 +210,7 @@ async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
         if job.has_ended or left() == 0:
             return job, approval
         if approval:
-            with suppress(ConsentDenied):  # The session hears of a no that way. The job says what follows from it.
+            with suppress(ConsentDenied):  # Raised only to tell the session. The job reports the denial.
                 async with call.session.awaiting_approval(call, approval.id):
                     await wait(seconds=left(), seen=approval.id)
                     await db(approval.refresh_from_db, fields=["status"])

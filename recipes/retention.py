@@ -1,4 +1,4 @@
-"""What ended jobs leave behind."""
+"""Delete old jobs, and the grants of ended jobs and connections."""
 
 import asyncio
 
@@ -14,10 +14,10 @@ JOBS_AT_ONCE = 20  # Each takes the results of its steps with it.
 
 
 async def prune() -> None:
-    # Nothing records that a connection has ended, so its grants go by age.
-    spent = Q(only_for__in=Job.objects.filter(status__in=Job.ENDED).values("id"))
+    # Nothing records that a connection has ended, so its grants are deleted by age.
+    ended = Q(only_for__in=Job.objects.filter(status__in=Job.ENDED).values("id"))
     old = Q(created_at__lt=days_ago(config.keep_jobs_days))
-    grants = Grant.objects.exclude(only_for="").filter(spent | old)
+    grants = Grant.objects.exclude(only_for="").filter(ended | old)
     for kind in (Run, Job):
         grants = grants.exclude(only_for__in=kind.objects.filter(status__in=kind.UNFINISHED).values("id"))
     await rows_delete(grants)

@@ -156,7 +156,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
 
 
 def _out_of_clone(caller: Caller, request: ScheduleRequest) -> tuple[Caller, ScheduleRequest]:
-    """Only a conversation's own runs hand over its clone's work, and the clone is deleted in time."""
+    """Use a new worktree: the caller's clone is deleted later, and other runs cannot deliver from it."""
     if request.recipe:
         raise Invalid("A run in a worktree cannot schedule a recipe, which would work in its clone. Ask the user to.")
     run = msgspec.structs.replace(request.run or RunRequest(prompt=request.prompt), workspace_type="worktree")
@@ -187,11 +187,13 @@ def schedule_list(*, caller: Caller, limit: int, cursor: str = "") -> tuple[list
 def schedule_update(
     *, caller: Caller, schedule_id: str, enabled: bool | None = None, cron: str = "", zone: str = "", name: str = ""
 ) -> Schedule:
-    """Pause, resume, rename or retime it. What it starts stays as its maker wrote it."""
+    """Pause, resume or rename it, or change its times. What it starts cannot be changed."""
     lock_rows(Schedule, [schedule_id])
     schedule = schedule_get(caller=caller, schedule_id=schedule_id, scope=Scope.RUNS_WRITE)
     if (enabled or cron or zone) and not caller.can(Scope.ADMIN) and caller.key != schedule.caller.key:
-        raise Forbidden(f"It runs as the key {schedule.caller.key!r}, so only that key or an admin can set it going.")
+        raise Forbidden(
+            f"It runs as the key {schedule.caller.key!r}, so only that key or an admin can resume or change it."
+        )
     if cron != schedule.cron:
         _cron_check(cron)
     schedule.name, schedule.cron = name or schedule.name, cron or schedule.cron
@@ -224,7 +226,7 @@ async def _fire(schedule: Schedule) -> dict[str, Any]:
     if await db(Run.objects.filter(id__in=schedule.caller.lineage).count) < len(schedule.caller.lineage):
         return {"next_at": None, "note": "Paused: the run that made it, whose budget it spends, has been deleted."}
     now = timezone.now()
-    # If a crash or a rival comes before the time is moved on, this key finds the same work again.
+    # If this time fires again, after a crash or in another process, the key keeps it from starting more work.
     key = f"{schedule.id}:{schedule.next_at:%Y%m%d%H%M%S}"
     try:
         started = await (_start_job(schedule, key) if schedule.recipe else db(_start_run, schedule, key))

@@ -155,7 +155,7 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
             params |= dict.fromkeys(set(variables.used(step.args["value"])) & set(params_used(steps)))
     written = msgspec.to_builtins([params, [step.args for step in steps]])
     if masked(written, [*job.progress.secrets, *variables.escape(list(job.progress.secrets))]) != written:
-        raise Conflict("This plan spells out a vault value, which a recipe would keep in clear. Write it by hand.")
+        raise Conflict("This plan contains a vault value, which a recipe would store unencrypted. Write it by hand.")
     folder = job.caller.origin or job.caller.workspace
     is_default = not job.plan.workspace and folder == str(workspace_resolve(caller=caller)[0])
     definition = Definition(name=name, params=params, steps=steps, workspace="" if is_default else folder)

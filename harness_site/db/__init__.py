@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 IS_SQLITE = "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
 OUTAGE = (OperationalError, InterfaceError)
-"""The database is down, full or locked. That is no fault of the work in hand, which can go on later."""
+"""The database is down, full or locked. The work that met this is not at fault, and can continue later."""
 DROPPED_OR_READ_ONLY = ("25P03", "25006")
 """PostgreSQL's codes for two outages that psycopg does not class as such."""
 DEADLOCK = "40P01"

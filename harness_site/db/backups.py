@@ -1,4 +1,4 @@
-"""One private ZIP file that holds what a home cannot make again. Its members are named as they lie in the two homes."""
+"""Write and restore a backup: one private ZIP file, whose members are named by their paths in the two homes."""
 
 import filecmp
 import os
@@ -45,7 +45,7 @@ def backup_write(target: Path) -> list[Path]:
         raise Conflict(f"{target} exists. Choose another name, or remove it.")
     if not target.parent.is_dir():
         raise Invalid(f"There is no folder {target.parent}.")
-    home.secret("vault_key")  # Else the first secret that is stored during the backup would make it too late.
+    home.secret("vault_key")  # Create it now, or a secret stored during the backup would have no key in it.
     with _scratch(target.parent) as scratch, (scratch / "draft").open("xb") as draft:
         os.fchmod(draft.fileno(), 0o600)
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:

@@ -1,10 +1,10 @@
-"""Wake whoever waits for a change. The database is the truth; a wake-up is only a hint to look.
+"""Wake whoever waits for a change. A wake-up only says to read the database again.
 
-with bus.listen(topic) as listener:      # Listen first, then look, so that no change falls between.
+with bus.listen(topic) as listener:      # Listen before reading, so that no change is missed.
     while not await db(is_done):
         await listener.wait(seconds_left)
 
-No waiter polls. Each process looks out for the wake-ups that it may have lost, and then wakes its waiters to be sure.
+No waiter polls. When a process may have missed a wake-up, it wakes every waiter that has a timeout.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ WATCH_BESIDE_REDIS_SECONDS = 1
 KEPT_WAKEUPS = 10_000
 DELETE_EVERY = 500
 MAX_AWAITED_IDS = 200
-DOUBT_TOPIC = "doubt"
+RECHECK_TOPIC = "recheck"
 
 _listeners: dict[str, set["Listener"]] = {}
 _last_stored_at = 0.0
@@ -50,15 +50,15 @@ class Listener:
         self.loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._payloads: deque[Any] = deque(maxlen=64)
-        self._looks_again = self._is_in_doubt = False
+        self._has_timeout = self._may_have_missed = False
 
     def wake(self, payload: Any = None) -> None:
         self._payloads.append(payload)
         self._woken.set()
 
-    def doubt(self) -> None:
-        self._is_in_doubt = True  # It may be between its look and its first wait.
-        if self._looks_again:
+    def recheck(self) -> None:
+        self._may_have_missed = True  # Kept, since it may have read the database and not yet begun to wait.
+        if self._has_timeout:
             self.wake()
 
     async def wait(self, seconds: float | None = None) -> list[Any]:
@@ -67,9 +67,9 @@ class Listener:
         A wake-up from another process has the payload `None`. Whoever gives `seconds`, which may be infinite, is also
         woken when one may have been lost.
         """
-        if seconds is not None and not self._looks_again and self._is_in_doubt:
+        if seconds is not None and not self._has_timeout and self._may_have_missed:
             self.wake()
-        self._looks_again = seconds is not None
+        self._has_timeout = seconds is not None
         if not self._woken.is_set():
             timer = self.loop.call_later(seconds, self._woken.set) if seconds is not None else None
             try:
@@ -112,13 +112,14 @@ def publish(*topics: str, payload: Any = None) -> None:
     """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
     if config.is_scaled_out:
         on_commit(partial(_redis().send, topics))
-    if not (config.is_scaled_out and _redis().is_watching):  # A short command is gone before others could miss it.
+    # Other processes notice a lost message only from a process that keeps sending, so a short command stores it too.
+    if not (config.is_scaled_out and _redis().is_watching):
         _store(*topics)
     on_commit(partial(_wake, topics, payload))
 
 
 def let_daemon_hear() -> None:
-    """End a command with this, so that its user's next call does not meet what the daemon still remembers."""
+    """Wait until the daemon has read this command's wake-ups, so that the user's next call gets no cached value."""
     if _last_stored_at and home.daemon_running():
         time.sleep(max(0, _last_stored_at + 2 * WATCH_SECONDS - time.monotonic()))
 
@@ -137,20 +138,20 @@ def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
             listener.loop.call_soon_threadsafe(listener.wake, payload)
 
 
-def _wake_in_doubt() -> None:
+def _recheck_all() -> None:
     """A wake-up may have been lost."""
     for listener in set().union(*_listeners.values()):
-        listener.loop.call_soon_threadsafe(listener.doubt)
+        listener.loop.call_soon_threadsafe(listener.recheck)
 
 
-on(DOUBT_TOPIC, _wake_in_doubt)
+on(RECHECK_TOPIC, _recheck_all)
 
 
 @cache
 def _redis() -> "RedisRelay":
     from harness_site.db.redis_relay import RedisRelay
 
-    return RedisRelay(PROCESS_ID, wake=_wake, doubt=_wake_in_doubt)
+    return RedisRelay(PROCESS_ID, wake=_wake, recheck=_recheck_all)
 
 
 class _RowReader:
@@ -158,8 +159,9 @@ class _RowReader:
 
     def __init__(self, after: int) -> None:
         self._last = after
-        perhaps_open = range(0) if IS_SQLITE else range(1, after)[-MAX_AWAITED_IDS // 4 :]
-        self._awaited = dict.fromkeys(perhaps_open, time.monotonic() + config.lease_seconds)
+        self._wait_seconds = 0 if IS_SQLITE else config.lease_seconds
+        maybe_uncommitted = range(0) if IS_SQLITE else range(1, after)[-MAX_AWAITED_IDS // 4 :]
+        self._awaited = dict.fromkeys(maybe_uncommitted, time.monotonic() + self._wait_seconds)
         """Skipped ids, and until when to look for each. On PostgreSQL a lower id can be committed later."""
 
     def read(self) -> None:
@@ -169,15 +171,15 @@ class _RowReader:
         for row_id, origin, topics in query(statement, before):
             self._awaited.pop(row_id, None)
             skipped = range(self._last + 1, row_id)[-MAX_AWAITED_IDS - 1 :]
-            self._awaited |= dict.fromkeys(skipped, moment + config.lease_seconds)
+            self._awaited |= dict.fromkeys(skipped, moment + self._wait_seconds)
             self._last = max(self._last, row_id)
             if origin != PROCESS_ID:
                 _wake(tuple(topics.split("\n")))
-        # Those were rolled back, or this process stood still for so long that they have been deleted.
+        # Those were rolled back, or this process was paused for so long that they have been deleted.
         still = [item for item in self._awaited.items() if item[1] > moment][-MAX_AWAITED_IDS:]
         if len(still) < len(self._awaited):
             self._awaited = dict(still)
-            _wake_in_doubt()
+            _recheck_all()
         if self._last // DELETE_EVERY > before // DELETE_EVERY:
             with transaction():
                 Wakeup.objects.filter(id__lt=self._last - KEPT_WAKEUPS).delete()
@@ -200,8 +202,8 @@ async def _watch_rows(after: int) -> None:
     while True:
         await asyncio.sleep(WATCH_BESIDE_REDIS_SECONDS if config.is_scaled_out else WATCH_SECONDS)
         try:
-            if config.is_scaled_out and _redis().is_down:  # Perhaps only from here, which the others cannot know.
-                await db(transaction()(_store), DOUBT_TOPIC)
+            if config.is_scaled_out and _redis().is_down:  # The others may still reach it, and notice nothing.
+                await db(transaction()(_store), RECHECK_TOPIC)
             await db(rows.read)
         except (DatabaseError, *OUTAGE) as error:
             logger.warning("Cannot read wake-ups: %s", error)

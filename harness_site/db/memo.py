@@ -1,4 +1,4 @@
-"""Hot reads, kept in memory for a moment."""
+"""A short-lived cache for frequent reads."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -9,7 +9,7 @@ from harness_site.db import bus, db
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# The bound on staleness if a wake-up is lost.
+# How old a value can get if a wake-up is lost.
 MEMO_SECONDS = 3
 MAX_ENTRIES = 1024
 

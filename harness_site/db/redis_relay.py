@@ -1,4 +1,4 @@
-"""Carry the bus between machines, through channels-redis.
+"""Send wake-ups between machines, through channels-redis.
 
 Redis stores nothing and may drop anything. So each process numbers what it sends, and sends at least once a second:
 a gap or a silence tells the others that they may have missed a wake-up.
@@ -21,7 +21,7 @@ from harness_site.config import config
 logger = logging.getLogger(__name__)
 
 GROUP = "wakeups"
-BEAT_SECONDS = 1
+HEARTBEAT_SECONDS = 1
 SILENCE_SECONDS = 2
 
 
@@ -37,12 +37,12 @@ async def _connected() -> AsyncIterator[RedisPubSubChannelLayer]:
 
 
 class RedisRelay:
-    def __init__(self, origin: str, *, wake: Callable[[tuple[str, ...]], None], doubt: Callable[[], None]) -> None:
-        self._origin, self._wake, self._doubt = origin, wake, doubt
+    def __init__(self, origin: str, *, wake: Callable[[tuple[str, ...]], None], recheck: Callable[[], None]) -> None:
+        self._origin, self._wake, self._recheck = origin, wake, recheck
         self._loop: asyncio.AbstractEventLoop | None = None
         self._numbers = itertools.count()
         self._outbox: set[str] = set()
-        self._heard: dict[str, tuple[int, float]] = {}
+        self._senders: dict[str, tuple[int, float]] = {}
         """Each process's latest number, and when it came."""
         self.is_down = False
 
@@ -51,11 +51,11 @@ class RedisRelay:
         return self._loop is not None
 
     def send(self, topics: Iterable[str]) -> None:
-        """From any thread but the event loop's. It never fails: what it tells of is already committed."""
+        """From any thread but the event loop's. It never raises, since the change is already committed."""
         if loop := self._loop:
             loop.call_soon_threadsafe(self._post, topics)
         else:
-            async_to_sync(self._send_alone)(topics)
+            async_to_sync(self._send_once)(topics)
 
     async def watch(self) -> None:
         self._posted, self._loop = asyncio.Event(), asyncio.get_running_loop()
@@ -64,17 +64,17 @@ class RedisRelay:
                 try:
                     async with _connected() as layer, asyncio.TaskGroup() as tasks:
                         tasks.create_task(self._receive(layer))
-                        tasks.create_task(self._send_on(layer))
+                        tasks.create_task(self._keep_sending(layer))
                 except* (RedisError, OSError) as errors:
                     self._report(errors.exceptions[0])
                 self._outbox.clear()
                 next(self._numbers)
-                self._doubt()
-                await asyncio.sleep(BEAT_SECONDS)
+                self._recheck()
+                await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:
             self._loop = None
             if self._outbox:
-                await self._send_alone(self._outbox)
+                await self._send_once(self._outbox)
 
     def _post(self, topics: Iterable[str]) -> None:
         self._outbox.update(topics)
@@ -84,25 +84,25 @@ class RedisRelay:
         async with asyncio.timeout(SILENCE_SECONDS):
             await layer.group_send(GROUP, {"from": self._origin, "number": next(self._numbers), "topics": list(topics)})
 
-    async def _send_alone(self, topics: Iterable[str]) -> None:
+    async def _send_once(self, topics: Iterable[str]) -> None:
         try:
             async with _connected() as layer:
                 await self._send(layer, topics)
         except (RedisError, OSError) as error:
             self._report(error)
 
-    async def _send_on(self, layer: RedisPubSubChannelLayer) -> None:
+    async def _keep_sending(self, layer: RedisPubSubChannelLayer) -> None:
         while True:
             self._posted.clear()
             topics, self._outbox = self._outbox, set()
             await self._send(layer, topics)
             for origin in [
-                origin for origin, (_, at) in self._heard.items() if time.monotonic() - at > SILENCE_SECONDS
+                origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS
             ]:
-                del self._heard[origin]  # It may have died between a commit and telling of it.
-                self._doubt()
+                del self._senders[origin]  # It may have died after a commit and before sending its wake-up.
+                self._recheck()
             with suppress(TimeoutError):
-                async with asyncio.timeout(BEAT_SECONDS):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
                     await self._posted.wait()
 
     async def _receive(self, layer: RedisPubSubChannelLayer) -> None:
@@ -113,13 +113,13 @@ class RedisRelay:
             async with asyncio.timeout(2 * SILENCE_SECONDS):
                 message = await layer.receive(channel)
             origin, number = message["from"], message["number"]
-            if origin not in self._heard or self._heard[origin][0] != number - 1:
-                self._doubt()
-            self._heard[origin], self.is_down = (number, time.monotonic()), False
+            if origin not in self._senders or self._senders[origin][0] != number - 1:
+                self._recheck()
+            self._senders[origin], self.is_down = (number, time.monotonic()), False
             if origin != self._origin:
                 self._wake(tuple(message["topics"]))
 
     def _report(self, error: BaseException) -> None:
         if not self.is_down:
-            logger.warning("Cannot reach Redis (REDIS_URL), so news travels slowly until it is back: %r", error)
+            logger.warning("Cannot reach Redis (REDIS_URL), so changes are noticed later until it is back: %r", error)
         self.is_down = True

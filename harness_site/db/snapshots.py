@@ -1,4 +1,4 @@
-"""A consistent copy of a database that is in use, and the way back."""
+"""Make a consistent copy of a database that is in use, and load one."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ def sqlite_check_unused(file: Path) -> None:
             with closing(sqlite3.connect(file, timeout=0)) as opened:
                 opened.executescript("PRAGMA locking_mode=EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
         except sqlite3.DatabaseError as error:
-            # A damaged one is what a restore is for.
+            # Other errors mean a damaged file, which a restore may replace.
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
                 raise Conflict(f"Another process has {file} open, such as a host's mcp_stdio. End it first.") from None
 

@@ -1,1 +1,1 @@
-"""How others hear of a run: its event log, webhooks and notifications."""
+"""How a run reports what happens: its event log, webhooks and notifications."""

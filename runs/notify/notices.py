@@ -1,4 +1,4 @@
-"""Sentences about a run that its person should read. They are part of its status."""
+"""Warnings about a run, for the user. They are part of its status."""
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, transaction

@@ -1,4 +1,4 @@
-"""How a run stands, in a word or two, for lists and notifications."""
+"""Short labels for a run's status and check, for lists and notifications."""
 
 from harness_site.ui.markup import LABELS
 from runs.models import Run

@@ -1,1 +1,1 @@
-"""What a call may do: approvals, grants, the audit log and budgets."""
+"""What a call may do: approvals, grants, allowed hosts, the audit log and budgets."""

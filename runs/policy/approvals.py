@@ -131,7 +131,7 @@ def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
 
 
 def _show_in_runs(approval: Approval) -> None:
-    """Runs' statuses change with the approval, so that whoever has just answered never reads the old one."""
+    """Update the runs' statuses with the approval, so that whoever has just answered never reads the old one."""
     for run_id in approval.runs.values_list("id", flat=True):
         if approvals_pending(run_id).exists():
             Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
@@ -206,7 +206,7 @@ def approval_approve(
         host_allow(caller=caller, host=approval.arguments["host"], workspace=workspace, by=by)
         return approval
     if remember != Remember.ONCE:
-        # For "always" too: a run's own approval policy overrides the key's grants, and only this quiets it.
+        # For "always" too: a run's own approval policy overrides the key's grants, but not a grant for the run.
         grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)
     if remember == Remember.ALWAYS or (remember == Remember.ONCE and approval.is_remembered):
         grant_give(caller=caller, only_for="", **terms)
@@ -220,7 +220,7 @@ def approval_approve(
 
 
 def _outermost_asker(approval: Approval) -> str:
-    """A run that has ended, as a schedule's maker has, would never end a grant that is given for it."""
+    """Skips ended runs, such as the one that made a schedule: a grant for one of those would never be deleted."""
     active = approval.runs.filter(status__in=Run.UNFINISHED)
     return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
 
@@ -247,7 +247,7 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
 
 
 def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
-    # A job's arguments may hold a vault value, which is for the eyes of whoever decides.
+    # A job's arguments may hold a vault value, which only those who can decide may see.
     is_open = approval.asked_by.startswith("run_") or (approval.tool == SERVER_QUESTION and approval.key == caller.key)
     return ApprovalView(
         id=approval.id,

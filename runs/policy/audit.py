@@ -65,7 +65,7 @@ async def audit_add(
 
 
 def audit_store(caller: Caller, name: str, decision: AuditEntry.Decision, detail: str) -> None:
-    """For what a person does outside any call. In their transaction."""
+    """For what a person does outside any call. Call it in the transaction that makes the change."""
     _insert([_row(caller, "", name, Tier.DANGEROUS, decision, detail)])
 
 

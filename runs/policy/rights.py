@@ -16,7 +16,7 @@ _BY_TOOL = {
     "cron_list": ("runs.view_schedule",),
     "cron_delete": ("runs.delete_schedule",),
     "run_recipe": ("recipes.add_job",),
-    # Their operations read and change recipes, jobs and apps with no page between.
+    # Their operations read and change recipes, jobs and apps without the checks of an admin page.
     **dict.fromkeys(("wh_cortex", "wh_do"), (SUPERUSER,)),
 }
 _BY_SCOPE = {Scope.RUNS_READ: ("runs.view_run",), Scope.RUNS_WRITE: ("runs.change_run",)}

@@ -1,4 +1,4 @@
-"""What is done to a conversation as a whole, and must take its runs into account."""
+"""Compact a conversation, and report how much of the model's context window it fills."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""How a run ends, and all that follows from it, in one transaction."""
+"""End a run, and store all the effects of that in the same transaction."""
 
 from datetime import datetime
 
@@ -49,7 +49,7 @@ def _lineage_lock(run_id: str) -> None:
 
 
 def run_interrupt(run_id: str) -> bool:
-    """Cancel a run, unless it has ended. One that has begun is left to its owner, which closes its calls."""
+    """Cancel a run, unless it has ended. One that has begun is ended by its worker, which closes its calls."""
     _lineage_lock(run_id)
     unfinished = Run.objects.filter(id=run_id, status__in=Run.UNFINISHED)
     if not unfinished.update(cancel_requested=True):
@@ -67,9 +67,9 @@ def run_interrupt(run_id: str) -> bool:
 
 @db.retried_transaction
 def run_give_up(run_id: str, epoch: int) -> None:
-    """The owner met a fault that the next would meet again, after paying for the same step.
+    """Mark a run whose worker met a bug, which the next worker would meet again after paying for the same step.
 
-    So the next owner only closes the run's calls and hands over its work. If even that fails, the run just ends.
+    The next worker then only closes the run's calls and saves its work. If that fails too, the run ends at once.
     """
     _lineage_lock(run_id)
     unfinished = Run.objects.filter(id=run_id, epoch=epoch, status__in=Run.UNFINISHED)

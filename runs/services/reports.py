@@ -1,4 +1,4 @@
-"""A run in full, and in figures."""
+"""A run's details and its summary, as clients get them."""
 
 from datetime import datetime
 from typing import Self

@@ -64,7 +64,7 @@ def _no_run(run_id: str) -> NotFound:
 
 
 def run_get_to_direct(*, caller: Caller, run_id: str) -> Run:
-    """To tell a run what to do is to use its permissions, so it takes the scope that starting it took."""
+    """Whoever directs a run uses its permissions, and so needs the scope that starting it needed."""
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     _permissions_check(caller, run.caller.permissions)
     if _needs_network_approval(caller, run.caller.permissions) and not run.has_ended and caller.key != run.caller.key:
@@ -177,11 +177,11 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             max_steps=request.max_steps or config.max_steps,
             max_cost_usd=request.max_cost_usd or config.max_cost_per_run_usd,
             workspace=str(folder),
-            caller=_narrowed(caller, request).replace(
+            caller=_run_caller(caller, request).replace(
                 workspace=str(folder), workspace_granted=is_known, lineage=(*caller.lineage, run_id)
             ),
             project=_project_for(folder, request, previous, parent_id),
-            progress=_carried_over(previous),
+            progress=_progress_inherited(previous),
         )
         if request.attempts > 1 and not run.check_command:
             raise Invalid(
@@ -235,12 +235,13 @@ def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
 
 
 def _queue_check() -> None:
+    """Takes no lock, so on PostgreSQL requests that arrive together can each take the last place."""
     [(queued,)] = query(f"SELECT COUNT(*) FROM {Run._meta.db_table} WHERE status = 'queued'")
     if queued >= config.max_queued_runs:
         raise Busy(f"{queued} runs are queued (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
 
 
-def _carried_over(previous: Run | None) -> Progress:
+def _progress_inherited(previous: Run | None) -> Progress:
     if not previous:
         return Progress()
     return Progress(follows=previous.id, activated=previous.progress.activated, todos=previous.progress.todos)
@@ -258,8 +259,8 @@ def _needs_network_approval(caller: Caller, permissions: Permissions | None) -> 
     return is_wider and not caller.lineage and not caller.can(Scope.ADMIN)
 
 
-def _narrowed(caller: Caller, request: RunRequest) -> Caller:
-    """The run's own caller: never more than the one who starts it."""
+def _run_caller(caller: Caller, request: RunRequest) -> Caller:
+    """The run's own caller, which never has more rights than the one who starts it."""
     permissions = request.permissions or caller.permissions
     # Always a new object: `Caller` leaves its default out when stored, and the default can change.
     network = config.network if _needs_network_approval(caller, permissions) else permissions.network
@@ -294,7 +295,7 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
 
 
 def not_active(run: Run) -> Conflict:
-    return Conflict(f"Run {run.id} has already ended. Continue it to say more.", code="run_not_active")
+    return Conflict(f"Run {run.id} has already ended. Continue it to send another prompt.", code="run_not_active")
 
 
 @transaction()

@@ -57,7 +57,7 @@ def _folder(caller: Caller, wanted: str) -> str:
 
 
 def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | None) -> RunRequest:
-    """With the kept settings wherever it has none. A safeguard is kept, and more than the default is not."""
+    """With the kept settings wherever it has none. Only permissions stricter than the default are kept."""
     if not kept:
         return request
     whole = msgspec.structs.replace(

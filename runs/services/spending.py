@@ -18,8 +18,9 @@ DailyCosts = dict[date, dict[str, float]]
 def daily_costs(days: int = DAYS) -> DailyCosts:
     today = timezone.now().date()
     costs: DailyCosts = {today - timedelta(days=ago): {} for ago in reversed(range(days))}
-    for row in DailySpend.objects.filter(day__range=(min(costs), today), cost_usd__gt=0):
-        costs[row.day][row.model] = row.cost_usd
+    spent = DailySpend.objects.filter(day__range=(min(costs), today), cost_usd__gt=0)
+    for day, model, cost in spent.values_list("day", "model").annotate(Sum("cost_usd")):
+        costs[day][model] = cost
     return costs
 
 

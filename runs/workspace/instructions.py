@@ -69,7 +69,7 @@ class Instructions:
             room -= len(kept.text.encode())
             rest = ""
             if kept.omitted_bytes:
-                rest = f"\n[It goes on. Read the rest of {self._show(file)}.]"
+                rest = f"\n[This is only the start. Read the rest of {self._show(file)}.]"
                 self.problems.append(f"{self._show(file)} is too long, so the model was given only a part of it.")
             texts.append(f'<instructions from="{self._show(file)}">\n\n{kept.text.strip()}{rest}\n</instructions>')
         return texts[::-1]
@@ -110,7 +110,7 @@ def _entries(folder: Path) -> dict[str, Path]:
 
 
 def _imports(text: str, folder: Path) -> Iterator[Path]:
-    """`@docs/style.md`, outside code. What names no file is a person's handle or a package."""
+    """`@docs/style.md`, outside code. A name that is not a file is skipped: it may be a user name or a package."""
     for name in _IMPORT.findall(_CODE.sub("", text)):
         name = name.replace("\\ ", " ").partition("#")[0].rstrip(".,;:!?")
         if os.path.isfile(file := folder / os.path.expanduser(name)):

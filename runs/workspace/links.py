@@ -1,4 +1,4 @@
-"""Tells the user's symbolic links and git pointers from those that a command may have made.
+"""Distinguish the user's symbolic links and git pointers from those that a command may have made.
 
 A sandbox is given what the user's links lead to. If a command's links were followed too, it could widen its own
 sandbox. So each keeper logs when its command could write in which folders, and a file's change time, which no

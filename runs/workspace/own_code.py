@@ -46,7 +46,7 @@ def own_code() -> OwnCode:
 
 
 def read_only_in(folder: str) -> list[str]:
-    """What must stay as it is of a real folder that is otherwise written: nothing, some paths in it, or itself."""
+    """What must stay read-only in a writable, resolved folder: nothing, some paths in it, or itself."""
     return _read_only_in(folder, own_code())
 
 

@@ -134,7 +134,7 @@ def _entered(folder: Path, *, create: bool = False) -> Iterator[int]:
 
 @contextmanager
 def parent_of(path: Path, *, create: bool = False) -> Iterator[int]:
-    """The `dir_fd` for `path.name`. An `OSError` inside becomes an error that is fit to show."""
+    """The `dir_fd` for `path.name`. An `OSError` inside becomes an error for the caller."""
     with _explained(path), _entered(path.parent, create=create) as descriptor:
         yield descriptor
 

@@ -28,7 +28,7 @@ def _stamp(path: Path | str) -> str:
 
 
 def version_of(path: Path) -> str:
-    """Its stamp, then a digest: a file that is saved again unchanged is still known. Empty if there is no file."""
+    """Its size and time, then a digest, so that saving it unchanged keeps it known. Empty if there is no file."""
     if stamp := _stamp(path):
         with suppress(HarnessError):
             return f"{stamp} {digest_of(paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES))}"
@@ -54,7 +54,7 @@ class Seen:
             self.versions = dict([*kept, *new.items()][-MAX_FILES:])
 
     def outdated(self, files: Iterable[Path]) -> dict[Path, str]:
-        """With their new versions. A file that the model never looked at is not: it replaces whatever is there."""
+        """With their new versions. A file that the model never read is not outdated, and may be replaced."""
         now = {path: version_of(path) for path in files if str(path) in self.versions}
         return {path: new for path, new in now.items() if _content(new) not in ("", self.content_of(path))}
 

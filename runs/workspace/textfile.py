@@ -100,7 +100,7 @@ def replace(text: str, old: str, new: str, *, everywhere: bool, name: str) -> tu
         other_line = text.count("\n", 0, second.start()) + 1
         raise Invalid(
             f"old_text appears {max(2, len(pattern.findall(text)))} times in {name}, first on lines {line} and "
-            f"{other_line}. Include a nearby line to single one out, or set replace_all.",
+            f"{other_line}. Include a nearby line to choose one, or set replace_all.",
             code="ambiguous_match",
         )
     if len(text) + (len(new) - len(old)) * (len(pattern.findall(text)) if second else 1) > 2 * MAX_EDIT_BYTES:

@@ -42,7 +42,7 @@ def _load(tenant: str) -> list[Workspace]:
 _registered = Memo(_load, topic=WORKSPACES_TOPIC)
 
 
-def _objection(folder: Path) -> str:
+def _reason_to_refuse(folder: Path) -> str:
     for private in (Path.home().resolve(), config.home, config.webharness_home, *map(Path.resolve, ENV_FILES)):
         if private.is_relative_to(folder):
             return f"it would give the agent all of {private}"
@@ -55,10 +55,8 @@ def _objection(folder: Path) -> str:
 def workspace_check(path: str | Path) -> Path:
     """The resolved folder, if it may be a workspace."""
     folder = Path(os.path.realpath(os.path.expanduser(path)))
-    if objection := _objection(folder):
-        raise Invalid(
-            f"{folder} cannot be a workspace: {objection}. Choose a project's folder.", code="invalid_workspace"
-        )
+    if reason := _reason_to_refuse(folder):
+        raise Invalid(f"{folder} cannot be a workspace: {reason}. Choose a project's folder.", code="invalid_workspace")
     if not os.path.isdir(folder):
         raise Invalid(f"{folder} is not a folder on the machine where Harness runs.", code="invalid_workspace")
     return folder
@@ -66,11 +64,11 @@ def workspace_check(path: str | Path) -> Path:
 
 @functools.cache
 def workspace_default() -> Path:
-    """This process's own workspace. A choice that may not be one is refused; a default is replaced."""
+    """This process's own workspace. An unsafe folder is refused if it was configured, and else replaced."""
     folder = Path(config.workspace or config.default_workspace or ".").expanduser().resolve()
     # A run there could rewrite Harness, which runs outside the sandbox.
     holds_harness = CHECKOUT.is_relative_to(folder) and (CHECKOUT / "manage.py").exists()
-    if not config.workspace and (holds_harness or _objection(folder)):
+    if not config.workspace and (holds_harness or _reason_to_refuse(folder)):
         folder = Path.home() / "harness-workspace"
     if not config.workspace:
         folder.mkdir(parents=True, exist_ok=True)
@@ -101,13 +99,13 @@ def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
     roots = [own, *(Path(workspace.path) for workspace in registered)]
     if caller.workspace_granted:
         roots.append(Path(caller.workspace))
-    start = Path(caller.workspace) if caller.workspace and not _objection(Path(caller.workspace)) else own
+    start = Path(caller.workspace) if caller.workspace and not _reason_to_refuse(Path(caller.workspace)) else own
     folder = Path(os.path.realpath(_path_meant(wanted, start, registered, roots)))
 
     is_known = any(folder.is_relative_to(root) for root in roots)
     if not is_known and caller.tenant != DEFAULT_TENANT:
         raise NotFound(f"The owner has not shared {wanted} with this tenant.", code="unknown_workspace")
-    if not (folder.is_relative_to(own) and os.path.isdir(folder)):  # A tenant's own lies in Harness's home.
+    if not (folder.is_relative_to(own) and os.path.isdir(folder)):  # A tenant's own folder is in Harness's home.
         workspace_check(folder)
     return folder, is_known
 

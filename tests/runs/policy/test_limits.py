@@ -1,8 +1,10 @@
 """Caps on cost, slots, waiting and context."""
 
+from contextlib import contextmanager
+
 import pytest
 
-from tests.support.daemon import eventually
+from tests.support.daemon import Daemon, eventually
 from tests.support.model_server import TURN_COST, Hold, call, calls, overflow, say
 
 ASK = call("AskUserQuestion", questions=[{"question": "Go on?"}])
@@ -78,55 +80,77 @@ def test_the_agent_can_compact_its_own_history(daemon, model):
     assert len(script.summary_requests) == 1
 
 
-def test_a_small_daemon_keeps_its_limits(new_daemon, model, tmp_path):
-    notified = tmp_path / "notified"
-    (tmp_path / "notify-send").write_text(f'#!/bin/sh\necho "$3" >> {notified}\n')
-    (tmp_path / "notify-send").chmod(0o755)
-    daemon = new_daemon(
-        HARNESS_MAX_CONCURRENT_RUNS=1,
-        HARNESS_MAX_QUEUED_RUNS=1,
-        HARNESS_MAX_OPEN_STREAMS=2,
-        HARNESS_ASK_USER_TIMEOUT_SECONDS=1,
-        HARNESS_SSE_KEEPALIVE_SECONDS=0.05,
-        HARNESS_MAX_COST_PER_DAY_USD=7.5 * TURN_COST,
-        DISPLAY=":none",
-        PATH=f"{tmp_path}:/usr/bin:/bin",
-    ).start()
+@pytest.fixture(scope="module")
+def small(model, tmp_path_factory):
+    limits = {"HARNESS_MAX_CONCURRENT_RUNS": 1, "HARNESS_MAX_QUEUED_RUNS": 1, "HARNESS_MAX_OPEN_STREAMS": 2}
+    with Daemon(
+        tmp_path_factory.mktemp("small"), model, HARNESS_SSE_KEEPALIVE_SECONDS=0.05, **limits
+    ).serving() as made:
+        yield made
 
-    # A run that waits for a person frees the only slot, and goes on unanswered when the time is up.
-    asking = model.script(ASK, call("ls"), say("Gave up."))
-    asker = daemon.run(asking, permissions={"approval": "all"})["run_id"]
+
+@contextmanager
+def slot_taken(daemon, model):
     hold = Hold()
-    holder = daemon.start_run(model.script(say("Held.", hold=hold)))
+    run_id = daemon.start_run(model.script(say("Held.", hold=hold)))
     assert hold.reached.wait(20)
-    queued = daemon.start_run("Waits for the slot.")
-    refused = daemon.http.post("/v1/runs", json={"prompt": "One too many."})
+    try:
+        yield run_id
+    finally:
+        hold.release()
+        daemon.wait(run_id)
+
+
+def test_a_run_is_refused_when_the_queue_is_full(small, model):
+    with slot_taken(small, model):
+        queued = small.start_run("Waits for the slot.")
+        refused = small.http.post("/v1/runs", json={"prompt": "One too many."})
+        assert small.get(f"/v1/runs/{queued}")["status"] == "queued"
+
     assert (refused.status_code, "HARNESS_MAX_QUEUED_RUNS" in refused.text) == (429, True)
-    assert daemon.events(asker)[-1]["payload"]["output"] == "Gave up."
-    assert all("unanswered" in result for result in asking.requests[-1].results)
-    assert daemon.get(f"/v1/runs/{queued}")["status"] == "queued"
+    assert small.wait(queued)["status"] == "completed"
 
-    # Streams are counted, pinged, and freed as soon as their readers leave.
-    path = f"/v1/runs/{holder}/events"
-    with daemon.http.stream("GET", path) as first, daemon.http.stream("GET", path):
-        pings = (line for line in first.iter_lines() if line == ": ping")
-        assert [next(pings) for _ in range(3)]
-        assert daemon.http.get(path).status_code == 429
-    eventually(lambda: daemon.http.get(f"/v1/runs/{asker}/events").status_code == 200)
-    hold.release()
-    assert daemon.wait(queued)["status"] == "completed"
 
-    unanswered = model.script(ASK, say("Assumed."))
-    assert daemon.events(daemon.start_run(unanswered))[-1]["payload"]["output"] == "Assumed."
-    assert "went unanswered" in unanswered.requests[-1].results[0]
+def test_a_run_that_waits_for_a_person_holds_no_slot(small, model):
+    asker = small.run(model.script(ASK))["run_id"]
+
+    assert small.run("Hello.")["status"] == "completed"
+    small.post(f"/v1/runs/{asker}/cancel")
+    assert small.wait(asker)["status"] == "cancelled"
+
+
+def test_a_run_goes_on_when_nobody_answers_its_desktop_notifications(new_daemon, model, tmp_path):
+    (tmp_path / "notify-send").write_text(f'#!/bin/sh\necho "$3" >> {tmp_path}/notified\n')
+    (tmp_path / "notify-send").chmod(0o755)
+    daemon = new_daemon(HARNESS_ASK_USER_TIMEOUT_SECONDS=1, DISPLAY=":none", PATH=f"{tmp_path}:/usr/bin:/bin").start()
+    script = model.script(calls(ASK, call("write", path="a", content="x")), say("Gave up."))
+    run_id = daemon.start_run(script, permissions={"approval": "destructive"})
+
+    assert daemon.events(run_id)[-1]["payload"]["output"] == "Gave up."
+    assert ["unanswered" in result for result in script.requests[-1].results] == [True, True]
     expected = {"Harness needs your approval", "Harness has a question", "Harness run completed"}
-    eventually(lambda: set(notified.read_text().splitlines()) == expected)
+    eventually(lambda: set((tmp_path / "notified").read_text().splitlines()) == expected)
 
-    # Seven turns are spent, and deleting conversations does not give them back.
-    assert daemon.post("/v1/conversations/cleanup", max_age_days=1e-9) == {"deleted": 4}
-    spender = model.script(*steps(5))
-    status = daemon.run(spender)
-    assert (status["stop_reason"], len(spender.requests)) == ("cost_limit", 1)
-    assert "HARNESS_MAX_COST_PER_DAY_USD" in status["output"]
+
+def test_streams_are_limited_and_freed_when_their_readers_leave(small, model):
+    ended = small.run("Hello.")["run_id"]
+    with slot_taken(small, model) as run_id:
+        path = f"/v1/runs/{run_id}/events"
+        with small.http.stream("GET", path) as first, small.http.stream("GET", path):
+            pings = (line for line in first.iter_lines() if line == ": ping")
+            assert [next(pings) for _ in range(3)]
+            assert small.http.get(path).status_code == 429
+        eventually(lambda: small.http.get(f"/v1/runs/{ended}/events").status_code == 200)
+
+
+def test_the_days_cap_stops_runs_and_summaries_even_after_conversations_are_deleted(new_daemon, model):
+    daemon = new_daemon(HARNESS_MAX_COST_PER_DAY_USD=3.5 * TURN_COST).start()
+    daemon.run(model.script(*steps(2), say("Three turns.")))
+    assert daemon.post("/v1/conversations/cleanup", max_age_days=1e-9) == {"deleted": 1}
+    script = model.script(*steps(5))
+    status = daemon.run(script)
     summarized = daemon.http.post(f"/v1/runs/{status['run_id']}/compact", json={"keep_from_step": 3})
-    assert ("HARNESS_MAX_COST_PER_DAY_USD" in summarized.text, spender.summary_requests) == (True, [])
+
+    assert (status["stop_reason"], len(script.requests)) == ("cost_limit", 1)
+    assert "HARNESS_MAX_COST_PER_DAY_USD" in status["output"]
+    assert ("HARNESS_MAX_COST_PER_DAY_USD" in summarized.text, script.summary_requests) == (True, [])
