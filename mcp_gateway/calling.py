@@ -18,7 +18,7 @@ from recipes.plans import Consent, Plan
 from recipes.shapes import requires
 from runs import shapes
 from runs.models import Approval
-from runs.toolkit.tool import Call, Result, Tool
+from runs.toolkit.tool import Call, Result, Tool, progress_followed
 
 MAX_BESIDE_BYTES = 2000
 
@@ -69,7 +69,8 @@ class _Waiter:
     async def for_execution(self, execution: Execution, tools: list[Tool]) -> Result | None:
         """The answer, unless the work has become a job."""
         try:
-            await _settle(execution, tools, self.call.max_wait_seconds)
+            with progress_followed(execution.id, self.call):
+                await _settle(execution, tools, self.call.max_wait_seconds)
         except asyncio.CancelledError:
             await self._abandon(execution.id)
             raise
@@ -77,14 +78,15 @@ class _Waiter:
             return None
         progress = execution.progress
         if shapes.size(envelope := envelopes.outcome(progress)) <= self.room:
-            return Result(envelope, progress.blocks, failed=bool(progress.error))
+            return Result(envelope, envelopes.blocks_after(progress.blocks), failed=bool(progress.error))
         job = execution.as_job(**ending(progress))
         await db(execution.job_insert, job)  # So that the rest can be read without doing the work again.
         return self._ended(job)
 
     async def for_job(self, job_id: str) -> Result:
         try:
-            job, approval = await _follow(self.call.since(self.started), job_id, self.consent)
+            with progress_followed(job_id, self.call):
+                job, approval = await _follow(self.call.since(self.started), job_id, self.consent)
         except InputRequired:
             self.call.session.state(_Asking)[self.call.id] = job_id
             raise
@@ -103,7 +105,7 @@ class _Waiter:
     def _ended(self, job: Job) -> Result:
         envelope = envelopes.outcome(job.progress) | {"jobId": job.id}
         fitted = envelopes.fit(envelope, value_name="value", job_id=job.id, room=self.room)
-        return Result(fitted, job.progress.blocks, failed=bool(job.progress.error))
+        return Result(fitted, envelopes.blocks_after(job.progress.blocks), failed=bool(job.progress.error))
 
 
 def _is_unwanted() -> bool:

@@ -26,7 +26,24 @@ def refusal(error: HarnessError) -> Result:
 def outcome(progress: Progress) -> Json:
     """Of a plan that has ended, whole."""
     told = {"ok": False, "error": progress.error} if progress.error else {"ok": True, "value": progress.value}
-    return told | {"results": progress.results} if progress.results else told
+    if progress.results:
+        told["results"] = progress.results
+    return told | text_of(progress.blocks) if progress.blocks else told
+
+
+def _is_plain_text(block: Json) -> bool:
+    return block["type"] == "text" and not block.get("annotations")
+
+
+def text_of(blocks: tuple[Json, ...]) -> Json:
+    """The text that a server sent beside a structured value. In the envelope, it is cut and paged like the rest."""
+    texts = [block["text"] for block in blocks if _is_plain_text(block)]
+    return {"text": "\n".join(texts)} if texts else {}
+
+
+def blocks_after(blocks: tuple[Json, ...]) -> tuple[Json, ...]:
+    """Those that follow the envelope."""
+    return tuple(block for block in blocks if not _is_plain_text(block))
 
 
 def unfinished(job_id: str, requires: Requires | None) -> Result:
@@ -57,16 +74,21 @@ def fit(answer: Json, *, value_name: str, job_id: str, room: int = shapes.MAX_RE
     """The answer within `room` bytes. The value comes before the results, and `next` says how to read the rest."""
     if shapes.size(answer) <= room:
         return answer
-    kept = {name: item for name, item in answer.items() if name != "results"}
+    kept = {name: item for name, item in answer.items() if name not in ("results", "text")}
     results: Json = answer.get("results", {})
     room -= ROOM_FOR_NOTES + shapes.size([f"results.{name}" for name in results])
     if error := kept.get("error"):
         kept["error"] = _error_fit(error, MAX_ERROR_BYTES)
-    if value_name in kept and (excess := shapes.size(kept) - room) > 0:
+    text_room = min(shapes.size(answer["text"]), room // 2) if "text" in answer else 0
+    if value_name in kept and (excess := shapes.size(kept) + text_room - room) > 0:
         value = kept[value_name]
         kept |= page(value, value_name=value_name, job_id=job_id, room=shapes.size(value) - excess)
     room -= shapes.size(kept)
     omitted = ["error"] if kept.get("error") != error else []
+    if text := answer.get("text"):
+        kept["text"] = shapes.head(text, max(room, 0))
+        room -= shapes.size(kept["text"])
+        omitted += ["text"] if kept["text"] != text else []
     for name, result in results.items():
         if (size := shapes.size({name: result})) > room:
             omitted.append(f"results.{name}")

@@ -20,6 +20,9 @@ DEPTH_KEY = "io.webharness/depth"
 IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end. Add another by its URL."
 BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
+Roots = tuple[str, ...]
+"""The folders that a server is told to work in."""
+
 
 class Kind(StrEnum):
     BUILT_IN = "built_in"
@@ -54,6 +57,8 @@ class Failure(Exception):
     needs_sign_in: bool = False
     challenge: Any = None
     """What the server asked for then, such as more scopes."""
+    data: Any = None
+    """The structured part of the server's error."""
     blocks: tuple[dict[str, Any], ...] = ()
 
 

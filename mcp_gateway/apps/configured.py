@@ -9,23 +9,26 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 from harness_site import home
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_rows, transaction
 from harness_site.db.memo import Memo
 from harness_site.errors import Conflict, Forbidden
 from harness_site.text import shorten
-from mcp_gateway.apps.app import AppError, Failure, Kind, Status
+from mcp_gateway.apps.app import AppError, Failure, Kind, Roots, Status
 from mcp_gateway.apps.declared import servers_load
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
+from mcp_gateway.apps.pending import PendingCall
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp
 from mcp_gateway.apps.results import for_session
+from mcp_gateway.apps.roots import folders_named, roots_of
 from mcp_gateway.capabilities import SECRET_READERS
 from mcp_gateway.models import ListedTool, Server, ToolRule
+from runs.agent.session import RunSession
 from runs.policy.grants import grants_forget
 from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX
 from runs.toolkit.tool import Call, Result, Tool
@@ -35,6 +38,7 @@ from runs.workspace.sandbox import Launch, child_environment
 MAX_CATALOG_NAME_CHARACTERS = 46
 KEPT_NAME_CHARACTERS = MAX_CATALOG_NAME_CHARACTERS - 9  # Before a hash.
 FIRST_LIST_SECONDS = 4
+RELIST_AFTER_USE_SECONDS = 2
 FREE_RESTARTS = 2
 MAX_PAUSE_SECONDS = 60
 
@@ -70,13 +74,15 @@ class ServerApp(RelayedApp):
         self.server, self.timeout_seconds = server, server.timeout_seconds
         self.challenge: Any = None
         self.clashes: list[str] = []
+        self.fixed_roots = folders_named(server)
         self._tools_made_of: object = None
+        self._relist_at = 0.0
 
     def update(self, server: Server, taken: Counter[str]) -> None:
         """Take on the row as it is now. `taken` counts the catalog names of all servers' tools."""
         if server.connection != self.server.connection:
             self.close()
-            self.failures = 0
+            self.failures, self.fixed_roots = 0, folders_named(server)
         self.server, self.timeout_seconds = server, server.timeout_seconds
         if not self.is_connected:
             self.status, self.error = _status_at_rest(server), server.error
@@ -116,8 +122,26 @@ class ServerApp(RelayedApp):
         now = self.tools.get(name) if (await servers_known()).get(self.bundle_id) is self else None
         if not (now and now.enabled and now.fingerprint == fingerprint):
             raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
-        result = await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds, call.caller.depth))
+        pending = await self.pending(call, name)
+        try:
+            result = await self.use(lambda link: link.call_tool(pending, arguments), pending.roots)
+        except AppError as error:
+            if not (error.blocks and isinstance(call.session, RunSession)):
+                raise
+            result = Result(f"Error: {error.message}", error.blocks, failed=True)
+        finally:
+            self._relist_soon()
         return await for_session(call, result)
+
+    async def pending(self, call: Call, name: str) -> PendingCall:
+        roots: Roots = self.fixed_roots or await roots_of(call.caller)
+        return PendingCall(call, self.bundle_id, name, self.timeout_seconds, roots)
+
+    def _relist_soon(self) -> None:
+        """A server that speaks both protocol eras may report changes only in the one that the link does not use."""
+        if (now := time.monotonic()) >= self._relist_at:
+            self._relist_at = now + RELIST_AFTER_USE_SECONDS
+            asyncio.get_running_loop().call_later(RELIST_AFTER_USE_SECONDS, self.relist)
 
     async def look_for(self, capability: str) -> Tool | None:
         if self.is_connected:
@@ -126,7 +150,9 @@ class ServerApp(RelayedApp):
         return self.tools.get(capability)
 
     async def look_over(self) -> None:
-        if not self.server.is_listed and not self.is_connected:
+        if self.is_connected:
+            self._relist_soon()
+        elif not self.server.is_listed:
             # Only a first try is waited for, so that a silent server delays nobody twice.
             await self.start_briefly(0 if self.error else FIRST_LIST_SECONDS)
 
@@ -150,16 +176,16 @@ class ServerApp(RelayedApp):
                 problem = f"keeps failing, and is not started again for {left + 0.5:.0f} s. Last time: {self.error}"
                 raise self.error_of("app_unreachable", problem, retryAfterMs=round(left * 1000))
 
-    def transport(self) -> AbstractAsyncContextManager[Any]:
+    def transport(self, ended: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
         from mcp_gateway.apps import oauth, transports
 
         server = self.server
         if server.url:
             auth = oauth.auth_for(server) if server.signs_in else None
-            return transports.http(server.url, server.headers, auth=auth, sse=server.sse)
+            return transports.http(server.url, server.headers, log=self.log, auth=auth, sse=server.sse)
         if not (launch := launch_of(server)):
             raise Failure("app_unreachable", f"there is no program {server.command!r} on its PATH")
-        return transports.child(launch, log=self.log, ended=self.ended)
+        return transports.child(launch, log=self.log, ended=ended)
 
     def secrets(self) -> Iterable[str]:
         headers = self.server.headers.values()
@@ -221,6 +247,7 @@ def grants_lapse(old: Server, new: Server) -> None:
 
 @transaction()
 def _store(id: int, facts: dict[str, Any]) -> None:
+    lock_rows(Server, [id])
     row = Server.objects.filter(id=id)
     if old := row.first():
         row.update(**facts)

@@ -6,7 +6,7 @@ import os
 
 from harness_site import home
 from harness_site.config import config
-from harness_site.db import bus, transaction
+from harness_site.db import bus, lock_name, transaction
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import json_decode
 from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_apply, spec_check, spec_parse
@@ -43,6 +43,7 @@ def _declare() -> dict[str, ServerSpec]:
     specs, problems = _specs()
     for name, spec in list(specs.items()):
         with transaction():
+            lock_name("server", name)
             server = Server.objects.filter(name=name).first() or Server(declared_by=os.getpid())
             if server.declared_by is None:
                 problems.append(f"HARNESS_MCP_SERVERS: a server named {specs.pop(name).name!r} was added already.")

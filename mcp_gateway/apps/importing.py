@@ -8,16 +8,46 @@ from typing import Any
 from harness_site.errors import Invalid
 from mcp_gateway.apps.server_spec import ServerSpec, spec_parse
 from mcp_gateway.hosts.files import config_bytes, config_parse, servers_in, servers_read
+from recipes.variables import map_strings
 
+PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".zed", ".claude-plugin")
 _PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 
 
 def host_entries_read(path: Path) -> dict[str, Any]:
-    """Claude Code keeps a server under its project unless told otherwise, so the current folder's count too."""
-    projects = config_parse(path=path, data=config_bytes(path=path)).get("projects")
+    """The entries by name, with the placeholders for folders filled in."""
+    document = config_parse(path=path, data=config_bytes(path=path))
+    # Claude Code keeps a server under its project unless told otherwise, so the current folder's count too.
+    projects = document.get("projects")
     here = projects.get(os.getcwd()) if isinstance(projects, dict) else None
     own = servers_in(path=path, document=here, key="mcpServers") if isinstance(here, dict) else {}
-    return servers_read(path=path) | own
+    # A plugin's .mcp.json may list its servers at the top level.
+    bare = {name: entry for name, entry in document.items() if isinstance(entry, dict) and _is_entry(entry)}
+    folders = _folders(Path(os.path.abspath(path)))
+    entries: dict[str, Any] = map_strings(
+        servers_read(path=path) | own or bare,
+        lambda text: _PLACEHOLDER.sub(lambda found: folders.get(found[1], found[0]), text),
+    )
+    return entries
+
+
+def _is_entry(entry: dict[str, Any]) -> bool:
+    return any(isinstance(entry.get(field), str) for field in ("command", "url", "serverUrl", "httpUrl"))
+
+
+def _folders(path: Path) -> dict[str, str]:
+    """A project's file means that project. The user's own file means the folder in which it is imported."""
+    owner = path.parent.parent if path.parent.name in PROJECT_FOLDERS else path.parent
+    is_projects = (path.parent.name in PROJECT_FOLDERS or path.name == ".mcp.json") and owner != Path.home()
+    is_plugins = (owner / ".claude-plugin").is_dir()
+    project = owner if is_projects and not is_plugins else Path.cwd()
+    return {
+        **dict.fromkeys(("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(project)),
+        **dict.fromkeys(("pathSeparator", "/"), os.sep),
+        "workspaceFolderBasename": project.name,
+        "userHome": str(Path.home()),
+        "CLAUDE_PLUGIN_ROOT": str(owner),
+    }
 
 
 def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
@@ -50,7 +80,7 @@ def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
 
 
 def _variable(name: str, default: str | None = None) -> str:
-    if (value := os.environ.get("HOME" if name == "userHome" else name, default)) is None:
+    if (value := os.environ.get(name, default)) is None:
         raise Invalid(f"It needs ${{{name}}}, which has no value here. Set that, or add the server by hand.")
     return value
 

@@ -1,30 +1,39 @@
-"""One session with an MCP server, through the official client, and what its failures mean. Slow to import."""
+"""One session with an MCP server, through the official client. Slow to import."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, Self
 
-import httpx2
 import mcp_types as types
-from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.client.session import ClientSession
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.client.subscriptions import listen
+from mcp.shared.exceptions import MCPError
+from mcp.shared.message import SessionMessage
 from mcp_types.methods import validate_server_result
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from harness_site import home
-from harness_site.text import clean, json_decode
-from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, TEXT_IS_JSON, Failure
+from harness_site.text import Json, clean
+from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, Failure, Roots
+from mcp_gateway.apps.failures import failure_of
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT
-from mcp_gateway.apps.transports import Refused, Streams, TooLong
+from mcp_gateway.apps.pending import PendingCall, PendingCalls, UnknownAsker
+from mcp_gateway.apps.results import result_of
+from mcp_gateway.apps.transports import Streams
 from mcp_gateway.models import ListedTool
 from runs.toolkit.tool import Result
 
 MAX_PAGES = 100
+MAX_INPUT_ROUNDS = 20
+RETRY_PAUSE_SECONDS = 0.25
+MAX_LISTEN_PAUSE_SECONDS = 60
 CLIENT = types.Implementation(name="harness", version="1.0.0")
+AS_SENT: TypeAdapter[Json] = TypeAdapter(Any)
+"""For a result that is passed on. The SDK has already checked it against the protocol's schema."""
 
 # It logs a traceback, with the message's text, for each fault of a server. Those are reported to the caller instead.
 for _name in ("mcp", "client"):
@@ -32,16 +41,32 @@ for _name in ("mcp", "client"):
 
 
 class Link:
-    def __init__(self, session: ClientSession) -> None:
-        self.session = session
+    def __init__(self, streams: Streams, roots: Roots, *, is_bound: bool) -> None:
+        self.session = ClientSession(
+            _Incoming(streams[0], self),  # type: ignore[arg-type]
+            streams[1],
+            client_info=CLIENT,
+            elicitation_callback=self._elicit,
+            list_roots_callback=self._list_roots,
+        )
+        self.roots = roots
+        self.is_bound = is_bound
+        """The server keeps the roots that it has asked for, so only callers with these roots may use the link."""
         self.calls = 0
         self.is_retired = False
-        """It takes no more calls, and is closed once those under way have ended."""
+        """It takes no more calls, and is closed once those in progress have ended."""
         self.tools_changed = False
         self.woken = asyncio.Event()
+        self.pending = PendingCalls()
+        self._tokens = itertools.count(1)
+        self._serial = asyncio.Lock()
 
     def retire(self) -> None:
         self.is_retired = True
+        self.woken.set()
+
+    def relist(self) -> None:
+        self.tools_changed = True
         self.woken.set()
 
     @property
@@ -50,13 +75,13 @@ class Link:
 
     @property
     def may_be_ourselves(self) -> bool:
-        """Only a daemon says which Harness it is. A bridge cannot, since it shakes hands without one."""
+        """Only a daemon says which Harness it is. A bridge answers `initialize` without its daemon."""
         greeting = self.session.initialize_result
         identity = (greeting.meta or {}).get(IDENTITY_KEY) if greeting else None
         return self.is_harness and identity in (None, home.identity())
 
     async def greet(self) -> None:
-        """The handshake first: some servers ignore or quit on anything else, and none does so on `initialize`."""
+        """Try `initialize` first: some servers ignore any other first request, or exit on it."""
         try:
             await self.session.initialize()
         except MCPError as refusal:
@@ -89,16 +114,41 @@ class Link:
             return []
         return list({tool.name: _listed(tool) for page in pages for tool in page.tools}.values())
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], seconds: float, depth: int = 0) -> Result:
-        meta: Any = {DEPTH_KEY: depth + 1} if self.is_harness else None
-        result = await self.session.call_tool(name, arguments, seconds, meta=meta)
-        text = clean("\n".join(block.text for block in result.content if block.type == "text"))
-        blocks = tuple(_json(block) for block in result.content if block.type != "text")
-        if result.is_error:
-            raise Failure("server_error", text or str(result.structured_content or "It gave no reason."), blocks=blocks)
-        if (result.meta or {}).get(TEXT_IS_JSON):
-            return Result(json_decode(text), blocks)
-        return Result(text if result.structured_content is None else result.structured_content, blocks)
+    async def listen_for_changes(self) -> None:
+        """From 2026-07-28 on, a server reports changes only on a stream that the client opens."""
+        tools = self.session.discover_result and self.session.discover_result.capabilities.tools
+        pause = RETRY_PAUSE_SECONDS
+        while tools and tools.list_changed:
+            with suppress(Exception):  # The next call reports what is wrong with the server.
+                async with listen(self.session, tools_list_changed=True) as changes:
+                    self.relist()  # They may have changed while no stream was open.
+                    async for _ in changes:  # `_Incoming` acts on them.
+                        pause = RETRY_PAUSE_SECONDS
+            await asyncio.sleep(pause := min(2 * pause, MAX_LISTEN_PAUSE_SECONDS))
+
+    async def call_tool(self, pending: PendingCall, arguments: Json) -> Result:
+        meta = {DEPTH_KEY: pending.call.caller.depth + 1} if self.is_harness else {}
+        params = {"name": pending.name, "arguments": arguments}
+        return result_of(await self._request(pending, types.CallToolRequest, params, meta))
+
+    async def read_resource(self, pending: PendingCall, uri: str) -> list[Json]:
+        parts: list[Json] = (await self._request(pending, types.ReadResourceRequest, {"uri": uri}, {}))["contents"]
+        return parts
+
+    async def _request(self, pending: PendingCall, kind: Any, params: Json, meta: Json) -> Json:
+        params["_meta"] = meta | {"progressToken": (token := next(self._tokens))}
+        self.roots, replies = pending.roots, {}
+        try:
+            async with pending.timed(), self._serial if pending.name in self.pending.serial_tools else nullcontext():
+                self.pending.by_token[token] = pending
+                for _ in range(MAX_INPUT_ROUNDS):
+                    result = await self.session.send_request(kind(params=params | replies), AS_SENT)
+                    if result.get("resultType") != "input_required":
+                        return result
+                    replies = await _replies_to(result, pending)
+        finally:
+            self.pending.remove(token)
+        raise Failure("server_error", f"It still needed input after {MAX_INPUT_ROUNDS} rounds.")
 
     async def list_resources(self) -> list[dict[str, Any]]:
         """With the templates, which have a `uriTemplate` in place of a `uri`."""
@@ -113,49 +163,118 @@ class Link:
                 raise
         return [_json(each) for each in found]
 
-    async def read_resource(self, uri: str) -> list[dict[str, Any]]:
-        return [_json(part) for part in (await self.session.read_resource(uri)).contents]
+    async def _elicit(self, context: Any, params: types.ElicitRequestParams) -> types.ElicitResult | types.ErrorData:
+        try:
+            return types.ElicitResult.model_validate(await (await self.pending.asker()).ask(_form(_json(params))))
+        except UnknownAsker as problem:
+            return types.ErrorData(code=types.INVALID_REQUEST, message=str(problem))
+
+    async def _list_roots(self, context: Any) -> types.ListRootsResult | types.ErrorData:
+        self.is_bound = True
+        wanted = {pending.roots for pending in self.pending.by_token.values()} or {self.roots}
+        if len(wanted) > 1:
+            self.retire()
+            message = "Calls from several workspaces were in progress. Call again: each now gets its own connection."
+            return types.ErrorData(code=types.INVALID_REQUEST, message=message)
+        self.roots = wanted.pop()
+        return types.ListRootsResult.model_validate(_roots_result(self.roots))
+
+
+def _form(params: Json) -> Json:
+    return {name: params[name] for name in ("mode", "message", "requestedSchema", "url") if name in params}
+
+
+def _roots_result(roots: Roots) -> Json:
+    return {"roots": [{"uri": folder.as_uri(), "name": folder.name} for folder in map(Path, roots)]}
+
+
+async def _replies_to(result: Json, pending: PendingCall) -> Json:
+    """From 2026-07-28 on, a server asks in its result, and the request is sent again with the replies."""
+    replies = {}
+    for key, request in (result.get("inputRequests") or {}).items():
+        if request["method"] == "roots/list":
+            replies[key] = _roots_result(pending.roots)
+        elif request["method"] == "elicitation/create":
+            replies[key] = await pending.ask(_form(request["params"]))
+        else:
+            raise Failure("server_error", f"It needs {request['method']}, which Harness does not offer.")
+    if not replies:
+        await asyncio.sleep(RETRY_PAUSE_SECONDS)
+    return {"inputResponses": replies or None, "requestState": result.get("requestState")}
+
+
+class _Incoming:
+    """The session's read stream. It handles notifications in order, where the SDK would start a task for each."""
+
+    def __init__(self, stream: Any, link: Link) -> None:
+        self._stream, self._link = stream, link
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._link.retire()  # Otherwise only the next call would notice, and its outcome would be unknown.
+        await self._stream.aclose()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> SessionMessage:
+        while True:
+            item = await anext(self._stream)
+            if isinstance(item, SessionMessage) and self._is_for_session(item.message):
+                return item
+
+    def _is_for_session(self, message: types.JSONRPCMessage) -> bool:
+        if isinstance(message, types.JSONRPCResponse):
+            if message.result.get("structuredContent") is not None:
+                message.result.setdefault("content", [])
+            elif isinstance(message.result.get("tools"), list) and "content" not in message.result:
+                message.result = _usable(message.result, self._link.session.protocol_version or "")
+            return True
+        if not isinstance(message, types.JSONRPCNotification):
+            return True
+        match message.method, message.params:
+            case "notifications/tools/list_changed", _:
+                self._link.relist()
+                return bool(self._link.session.discover_result)
+            case "notifications/progress", {"progressToken": int(token), "progress": int() | float() as done, **rest}:
+                if pending := self._link.pending.by_token.get(token):
+                    total = rest["total"] if isinstance(rest.get("total"), int | float) else None
+                    pending.progressed(done, total, str(rest.get("message") or ""))
+        return message.method in ("notifications/cancelled", "notifications/subscriptions/acknowledged")
 
 
 @asynccontextmanager
-async def linked(transport: AbstractAsyncContextManager[Streams]) -> AsyncIterator[Link]:
+async def linked(
+    transport: AbstractAsyncContextManager[Streams], roots: Roots, *, is_bound: bool
+) -> AsyncIterator[Link]:
     """The SDK's task groups must be entered and left by one task."""
-
-    async def hear(message: object) -> None:
-        if isinstance(message, types.ToolListChangedNotification):
-            link.tools_changed = True
-            link.woken.set()
-
-    class Dispatcher(JSONRPCDispatcher[Any]):
-        async def run(self, *arguments: Any, **options: Any) -> None:
-            await super().run(*arguments, **options)
-            link.retire()  # Its stream has ended. A session would say so only to the next call, as if it were lost.
-
-        async def send_raw_request(self, method: str, *arguments: Any, **options: Any) -> dict[str, Any]:
-            result = await super().send_raw_request(method, *arguments, **options)
-            if method == "tools/list" and isinstance(result.get("tools"), list):
-                return _usable(result, link.session.protocol_version or "")
-            return {"content": []} | result if result.get("structuredContent") is not None else result
-
     async with transport as streams:
-        options: dict[str, Any] = {"client_info": CLIENT, "message_handler": hear, "validate_tool_results": False}
-        link = Link(ClientSession(dispatcher=Dispatcher(*streams), **options))
+        link = Link(streams, roots, is_bound=is_bound)
         async with link.session:
             await link.greet()
-            yield link
+            listening = asyncio.create_task(link.listen_for_changes())
+            try:
+                yield link
+            finally:
+                listening.cancel()
 
 
-def _usable(page: dict[str, Any], version: str) -> dict[str, Any]:
+def _usable(page: Json, version: str) -> Json:
     """The SDK refuses a whole list for one malformed tool. Such a tool is cut down to what can be used, or left out."""
 
-    def is_valid(tool: Any) -> bool:
+    def is_valid(*tools: Any) -> bool:
         try:
-            validate_server_result("tools/list", version, page | {"tools": [tool]})
+            validate_server_result("tools/list", version, page | {"tools": list(tools)})
         except ValidationError:
             return False
         return True
 
-    def mended(tool: Any) -> Any:
+    def repaired(tool: Any) -> Any:
         if is_valid(tool):
             return tool
         if not (isinstance(tool, dict) and isinstance(tool.get("name"), str)):
@@ -165,7 +284,7 @@ def _usable(page: dict[str, Any], version: str) -> dict[str, Any]:
         typed = about | {"inputSchema": schema | {"type": "object"}} if isinstance(schema, dict) else None
         return typed if is_valid(typed) else about | {"inputSchema": ANY_OBJECT}
 
-    return page | {"tools": list(filter(None, map(mended, page["tools"])))}
+    return page if is_valid(*page["tools"]) else page | {"tools": list(filter(None, map(repaired, page["tools"])))}
 
 
 def _json(model: Any) -> dict[str, Any]:
@@ -178,44 +297,3 @@ def _listed(tool: types.Tool) -> ListedTool:
     description = clean(tool.description or tool.title or "")
     read_only, destructive = hints.read_only_hint is True, hints.destructive_hint is not False
     return ListedTool(clean(tool.name), description, tool.input_schema, read_only, destructive)
-
-
-def failure_of(error: BaseException) -> Failure:
-    """What an exception out of the SDK says of the server."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, ConnectionClosedError) and error.__cause__:
-        error = error.__cause__
-    match error:
-        case Failure():
-            return error
-        case TimeoutError() | RequestTimeoutError():
-            return Failure("timeout")
-        case AuthorizationRequiredError():
-            return Failure(
-                "unauthorized", "it asks for a sign-in", status=401, needs_sign_in=True, challenge=error.challenge
-            )
-        case OAuthError():
-            return Failure("unauthorized", f"the sign-in failed ({error})", status=401)
-        case Refused(status=401 | 403):
-            return Failure("unauthorized", f"it answered HTTP {error.status}", status=error.status)
-        case Refused():
-            # The protocol's answer to a session that a restart has lost is 404. Many servers say 400.
-            is_lost = error.status in (400, 404) and "mcp-session-id" in error.request.headers
-            return Failure("server_error", error.body or str(error), status=error.status, undelivered=is_lost)
-        case TooLong():
-            return Failure("invalid_response", str(error))
-        case httpx2.ConnectError() | httpx2.ConnectTimeout() | httpx2.ProxyError():
-            return Failure("app_unreachable", f"cannot connect ({error or 'timed out'})", undelivered=True)
-        case ConnectionClosedError() | httpx2.HTTPError() | OSError():
-            return Failure("app_unreachable", "the connection was lost")
-        case MCPError() if error.code == types.PARSE_ERROR:
-            return Failure("invalid_response", "it is not valid JSON-RPC")
-        case MCPError() if error.message.startswith(("Unexpected content type", "SSE stream failed")):
-            return Failure("invalid_response", error.message)
-        case MCPError():
-            return Failure("server_error", clean(error.message))
-        case ValidationError():
-            first = error.errors()[0]
-            return Failure("invalid_response", f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
-    return Failure("invalid_response", str(error) or type(error).__name__)

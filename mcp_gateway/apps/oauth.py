@@ -15,7 +15,7 @@ from mcp.client.oauth import (
     authorize_in_browser,
 )
 
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_name, transaction
 from harness_site.errors import Invalid
 from mcp_gateway.apps.transports import http_client
 from mcp_gateway.models import Server, SignInValue
@@ -31,8 +31,9 @@ def _get(key: str) -> str | None:
 
 @transaction()
 def _swap(key: str, expected: str | None, value: str | None, seconds: int | None) -> bool:
+    lock_name("sign-in")  # Not one for each key: it also deletes other keys' rows.
     SignInValue.objects.filter(expires_at__lte=timezone.now()).delete()
-    row = SignInValue.objects.select_for_update().filter(key=key).first()
+    row = SignInValue.objects.filter(key=key).first()
     if (row.value if row else None) != expected:
         return False
     if value is None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from harness_site.text import shorten
 from mcp_gateway.apps.announcement import Declared, PortFile, is_alive, port_file_folder, port_file_read
 from mcp_gateway.apps.app import AppError, Failure, Kind, Status
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT, foreign_parser, plain_schema
+from mcp_gateway.apps.pending import PendingCall
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp, sdk_loaded
 from mcp_gateway.capabilities import KNOWN, SECRET_READERS, TIERS, capability_tools
 from mcp_gateway.models import ListedTool
@@ -80,13 +81,13 @@ class PortFileApp(RelayedApp):
             fingerprint=FINGERPRINT,
         )
 
-    async def call(self, capability: str, arguments: dict[str, Any]) -> Result:
+    async def call(self, call: Call, capability: str, arguments: dict[str, Any]) -> Result:
         if not self.is_connected:
             await self.connect()
             arguments = self.tools[capability].parse(arguments)  # Only now is its schema known.
-        name = self._served(capability).name
+        pending = PendingCall(call, self.bundle_id, self._served(capability).name, self.timeout_seconds)
         async with self._turn:
-            return await self.use(lambda link: link.call_tool(name, arguments, self.timeout_seconds))
+            return await self.use(lambda link: link.call_tool(pending, arguments))
 
     async def look_for(self, capability: str) -> Tool | None:
         self.check()
@@ -126,12 +127,12 @@ class PortFileApp(RelayedApp):
         if not is_alive(self.process):
             raise self._gone()
 
-    def transport(self) -> AbstractAsyncContextManager[Any]:
+    def transport(self, ended: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
         from mcp_gateway.apps import transports
 
         # Once the process has ended, anything may own its port, and must not be sent the token.
         headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: is_alive(self.process)
-        return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, may_send=may_send)
+        return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, log=self.log, may_send=may_send)
 
     async def listed(self, tools: list[ListedTool]) -> None:
         self._listed = {tool.name: tool for tool in tools}
@@ -155,7 +156,7 @@ async def _call(bundle_id: str, capability: str, call: Call, arguments: dict[str
     if not app or capability not in app.tools:
         message = f"{bundle_id} is no longer running with {capability}. Start it again."
         raise AppError(message, code="app_unreachable", bundleId=bundle_id)
-    return await app.call(capability, arguments)
+    return await app.call(call, capability, arguments)
 
 
 def _stamp(path: str | Path) -> object:

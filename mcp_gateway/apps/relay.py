@@ -1,4 +1,4 @@
-"""An app in another process: its one connection, made on first use and made again when it is lost."""
+"""An app in another process: its connections, made on first use and made again when they are lost."""
 
 import asyncio
 import functools
@@ -9,8 +9,8 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness_site.errors import HarnessError
-from harness_site.text import shorten
-from mcp_gateway.apps.app import IS_HARNESS, App, AppError, Failure, Status
+from harness_site.text import json_text, shorten
+from mcp_gateway.apps.app import IS_HARNESS, App, AppError, Failure, Roots, Status
 from mcp_gateway.models import ListedTool
 from runs.toolkit.truncate import decode
 from runs.worker import supervisor
@@ -23,6 +23,8 @@ Ready = asyncio.Future["Link | HarnessError"]
 """How an attempt to connect turns out."""
 
 MAX_START_SECONDS = 30
+MAX_LINKS = 8
+"""To a server that asks for roots, and so needs one for each workspace."""
 MAX_DESCRIPTION_CHARACTERS = 2000
 MAX_STDERR_BYTES = 4000
 MAX_REASON_CHARACTERS = 4000
@@ -43,6 +45,8 @@ async def sdk_loaded() -> None:
 
 class RelayedApp(App):
     timeout_seconds: float
+    fixed_roots: Roots = ()
+    """Every caller's, if the owner has named its folders."""
 
     def __init__(self, bundle_id: str, name: str) -> None:
         super().__init__(bundle_id, name)
@@ -50,13 +54,16 @@ class RelayedApp(App):
         """Failed starts and lost connections since it last answered a call."""
         self.failed_at = 0.0
         self.started_at = 0.0
-        self._link: Link | None = None
-        self._ready: Ready | None = None
-        self._keepers: set[asyncio.Task[None]] = set()
+        self._links: list[Link] = []
+        """The one used last is at the end."""
+        self._asks_for_roots = False
+        self._starting: Ready | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
         self._stderr = b""
         self._why_ended = ""
 
-    def transport(self) -> AbstractAsyncContextManager[Any]:
+    def transport(self, ended: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
+        """`ended` is called with the reason if the server's process exits."""
         raise NotImplementedError
 
     async def listed(self, tools: list[ListedTool]) -> None:
@@ -79,71 +86,82 @@ class RelayedApp(App):
 
     @property
     def is_connected(self) -> bool:
-        return self._link is not None
+        return any(not link.is_retired for link in self._links)
 
     @property
     def stderr_tail(self) -> str:
         return self._redacted(decode(self._stderr))[-MAX_STDERR_BYTES:].strip()
 
     def log(self, data: bytes) -> None:
-        # More than is shown, so that no cut leaves half a secret in sight.
+        # More than is shown, so that the cut cannot leave part of a secret unmasked.
         self._stderr = (self._stderr + data)[-4 * MAX_STDERR_BYTES :]
 
-    def ended(self, reason: str) -> None:
-        """Its process has ended."""
-        self._why_ended = reason
-        if self._link:
-            self._retire(self._link)
+    def _link_for(self, roots: Roots) -> "Link | None":
+        for link in self._links:
+            self._asks_for_roots |= link.is_bound
+        self._links = [link for link in self._links if not link.is_retired]
+        return next((link for link in self._links if not link.is_bound or link.roots == roots), None)
 
-    def start(self) -> Ready:
-        """Begin to connect, unless that is done or under way."""
-        if self._link and self._link.is_retired:
-            self._retire(self._link)
-        if not self._ready:
+    def _start(self, roots: Roots) -> Ready:
+        """Begin a connection, unless one is being made."""
+        if not self._starting:
             self.check()
-            self._ready, self.started_at = asyncio.get_running_loop().create_future(), time.monotonic()
-            self._keepers.add(keeper := supervisor.spawn(self._keep(self._ready), f"the link to {self.bundle_id}"))
-            keeper.add_done_callback(functools.partial(self._keeper_ended, self._ready))
-        return self._ready
+            self._starting, self.started_at = asyncio.get_running_loop().create_future(), time.monotonic()
+            task = supervisor.spawn(self._run_link(self._starting, roots), f"the link to {self.bundle_id}")
+            self._tasks.add(task)
+            task.add_done_callback(functools.partial(self._task_ended, self._starting))
+        return self._starting
 
     async def start_briefly(self, seconds: float) -> None:
-        """Wait for the connection until `seconds` after it was begun. It goes on being made after that."""
-        with suppress(HarnessError):
-            if not (ready := self.start()).done() and (left := self.started_at + seconds - time.monotonic()) > 0:
-                await asyncio.wait([ready], timeout=left)
+        """Wait for a connection until `seconds` after it was begun. It goes on being made after that."""
+        if not self.is_connected:
+            with suppress(HarnessError):
+                ready = self._start(self.fixed_roots)
+                if (left := self.started_at + seconds - time.monotonic()) > 0:
+                    await asyncio.wait([ready], timeout=left)
 
-    async def connect(self) -> "Link":
-        outcome = await asyncio.shield(self.start())
-        if isinstance(outcome, HarnessError):
-            raise type(outcome)(outcome.message, code=outcome.code, **outcome.details)
-        return outcome
+    async def connect(self, roots: Roots | None = None) -> "Link":
+        """With no `roots`, any link will do."""
+        if roots is None:
+            roots = self._links[-1].roots if self._links else self.fixed_roots
+        while not (link := self._link_for(roots)):
+            outcome = await asyncio.shield(self._start(roots))
+            if isinstance(outcome, HarnessError):
+                raise type(outcome)(outcome.message, code=outcome.code, **outcome.details)
+            if outcome.roots == roots:
+                return outcome
+        if link is not self._links[-1]:
+            self._links.append(self._links.pop(self._links.index(link)))
+        return link
 
     def retire(self) -> None:
-        """Close, once the calls under way have ended."""
-        if self._link:
-            self._retire(self._link)
-        else:
+        """Close, once the calls in progress have ended."""
+        for link in self._links:
+            link.retire()
+        if not self._links:
             self.close()
 
     def close(self) -> None:
-        self._link = self._ready = None
-        for keeper in self._keepers:
-            if not keeper.cancelling():
-                keeper.cancel()
+        self._links, self._starting, self._asks_for_roots = [], None, False
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
 
     async def closed(self) -> None:
         self.close()
-        if self._keepers:
-            await asyncio.wait(self._keepers)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
-    async def use(self, request: Callable[["Link"], Awaitable[T]], *, may_repeat: bool = True) -> T:
+    async def use(
+        self, request: Callable[["Link"], Awaitable[T]], roots: Roots | None = None, *, may_repeat: bool = True
+    ) -> T:
         """Make a request, which bounds its own time. It is sent again only if it certainly did not arrive."""
-        link, began = await self.connect(), time.monotonic()
+        link, began = await self.connect(roots), time.monotonic()
         link.calls += 1
         try:
             answer = await request(link)
         except Exception as error:
-            from mcp_gateway.apps.link import failure_of
+            from mcp_gateway.apps.failures import failure_of
 
             failure = failure_of(error)
         else:
@@ -154,65 +172,76 @@ class RelayedApp(App):
             if link.is_retired:
                 link.woken.set()
         if failure.undelivered and may_repeat:
-            self._retire(link)
-            return await self.use(request, may_repeat=False)
+            link.retire()
+            return await self.use(request, roots, may_repeat=False)
         worded = self._worded(failure, began, may_have_acted=not failure.undelivered)
         worded.blocks = failure.blocks
-        if failure.code in ("app_unreachable", "unauthorized") and link is self._link:
-            self._retire(link)
+        if failure.code in ("app_unreachable", "unauthorized") and not link.is_retired:
+            link.retire()
             await self.failed(failure, worded)
         raise worded
+
+    def relist(self) -> None:
+        """Read the tool list again, in the background."""
+        if self._links:
+            self._links[-1].relist()
 
     async def ask(self, request: Callable[["Link"], Awaitable[T]]) -> T:
         """`use`, within the app's timeout."""
         return await self.use(lambda link: asyncio.wait_for(request(link), self.timeout_seconds))
 
-    def _retire(self, link: "Link") -> None:
-        if link is self._link:
-            self._link = self._ready = None
-        link.retire()
-
-    async def _keep(self, ready: Ready) -> None:
+    async def _run_link(self, ready: Ready, roots: Roots) -> None:
         """The one task that owns a connection, from its start to its end."""
         await sdk_loaded()
-        from mcp_gateway.apps.link import failure_of, linked
+        from mcp_gateway.apps.failures import failure_of
+        from mcp_gateway.apps.link import linked
 
-        began, link = time.monotonic(), None
+        began, link, has_exited = time.monotonic(), None, False
         self._stderr, self._why_ended = b"", ""
+
+        def ended(reason: str) -> None:
+            nonlocal has_exited
+            self._why_ended, has_exited = reason, True
+            if link:
+                link.retire()
+
         try:
             async with (
                 asyncio.timeout(min(self.timeout_seconds, MAX_START_SECONDS)) as deadline,
-                linked(self.transport()) as link,
+                linked(self.transport(ended), roots, is_bound=self._asks_for_roots) as link,
             ):
                 if link.may_be_ourselves:
                     raise Failure("is_harness", IS_HARNESS)
                 tools = await link.list_tools()
                 deadline.reschedule(None)
                 await self.listed(tools)
-                self._link, self.status, self.error = link, Status.RUNNING, ""
-                ready.set_result(link)
+                self._links.append(link)
+                for unused in self._links[:-MAX_LINKS]:
+                    unused.retire()
+                self.status, self.error = Status.RUNNING, ""
+                self._settle(ready, link)
                 await self._follow(link)
-                if self._why_ended:
+                if has_exited:
                     raise Failure("app_unreachable")
         except Exception as error:
             failure = failure_of(error)
             worded = self._worded(failure, began)
             self.failures, self.failed_at = self.failures + 1, time.monotonic()
             if link:
-                self._retire(link)
-            if self._ready in (ready, None):
+                link.retire()
+            if self._starting in (ready, None) and not self.is_connected:
                 await self.failed(failure, worded)
-            self._give_up(ready, worded)
+            self._settle(ready, worded)
 
-    def _keeper_ended(self, ready: Ready, keeper: asyncio.Task[None]) -> None:
-        self._keepers.discard(keeper)
-        self._give_up(ready, self.error_of("app_unreachable", "was stopped while it started. Try again."))
+    def _task_ended(self, ready: Ready, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self._settle(ready, self.error_of("app_unreachable", "was stopped while it started. Try again."))
 
-    def _give_up(self, ready: Ready, error: HarnessError) -> None:
-        if self._ready is ready:
-            self._link = self._ready = None
+    def _settle(self, ready: Ready, outcome: "Link | HarnessError") -> None:
+        if self._starting is ready:
+            self._starting = None
         if not ready.done():
-            ready.set_result(error)
+            ready.set_result(outcome)
 
     async def _follow(self, link: "Link") -> None:
         while not (link.is_retired and not link.calls):
@@ -220,7 +249,7 @@ class RelayedApp(App):
             link.woken.clear()
             if link.tools_changed and not link.is_retired:
                 link.tools_changed = False
-                with suppress(Exception):  # The old list stands, and the next call finds out what is wrong.
+                with suppress(Exception):  # Keep the old list. The next call reports what is wrong.
                     await self.listed(await asyncio.wait_for(link.list_tools(), MAX_START_SECONDS))
                 await asyncio.sleep(RELIST_PAUSE_SECONDS)
 
@@ -235,9 +264,11 @@ class RelayedApp(App):
 
     def _worded(self, failure: Failure, began: float, *, may_have_acted: bool = False) -> AppError:
         code, advice = failure.code, self.advice(failure)
-        reason = shorten(self._redacted(failure.reason), MAX_REASON_CHARACTERS)
+        whole = failure.reason if failure.data is None else f"{failure.reason}\n{json_text(failure.data)}".strip()
+        reason = shorten(whole := self._redacted(whole), MAX_REASON_CHARACTERS)
         if code == "server_error":
-            return self.error_of(code, f"reported an error: {reason}", status=failure.status, body=reason)
+            told = f"reported an error: {reason or 'It gave no reason.'}"
+            return self.error_of(code, told, status=failure.status, body=whole)
         if code == "invalid_response":
             return self.error_of(code, f"sent an answer that Harness cannot read: {reason}.", reason=reason)
         if code == "unauthorized":

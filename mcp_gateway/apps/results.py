@@ -1,12 +1,44 @@
-"""A server's result, as whoever called can take it."""
+"""A server's tool result: as Harness keeps it, and as a run's model gets it."""
 
 import asyncio
 import base64
+from contextlib import suppress
+from typing import Any
 
 from harness_site.errors import HarnessError
+from harness_site.text import Json, json_decode, json_text
+from mcp_gateway.apps.app import TEXT_IS_JSON, Failure
 from runs.agent.session import RunSession
 from runs.toolkit.images import image_block
 from runs.toolkit.tool import Call, Result
+
+
+def result_of(sent: Json) -> Result:
+    """The value is the structured content, or else the text. The blocks are all that the value does not hold."""
+    content, structured = sent["content"], sent.get("structuredContent")
+    texts = [block["text"] for block in content if block["type"] == "text"]
+    text = "\n".join(texts)
+    blocks = tuple(block for block in content if block["type"] != "text" or block.get("annotations"))
+    text_differs = structured is not None and not _repeats(texts, structured)
+    if sent.get("isError"):
+        raise Failure("server_error", text, data=structured if text_differs else None, blocks=blocks)
+    if (sent.get("_meta") or {}).get(TEXT_IS_JSON):
+        return Result(json_decode(text), blocks)
+    return Result(text if structured is None else structured, tuple(content) if text_differs else blocks)
+
+
+def _repeats(texts: list[str], structured: Any) -> bool:
+    """SDKs wrap a value that is no object in one, and send a list as one text block for each item."""
+    inner = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
+    if len(texts) == 1 and _spells(texts[0], inner, structured):
+        return True
+    return isinstance(inner, list) and len(inner) == len(texts) and all(map(_spells, texts, inner))
+
+
+def _spells(text: str, *values: Any) -> bool:
+    with suppress(HarnessError):
+        return text in values or json_decode(text) in values
+    return False
 
 
 async def for_session(call: Call, result: Result) -> Result:
@@ -16,12 +48,15 @@ async def for_session(call: Call, result: Result) -> Result:
     texts, images = [result.text], []
     for block in result.blocks:
         inner = block.get("resource", block)
-        if inner.get("mimeType", "").startswith("image/") and (data := inner.get("data") or inner.get("blob")):
+        if block["type"] == "text":
+            if not isinstance(result.value, str):
+                texts.append(block["text"])
+        elif (inner.get("mimeType") or "").startswith("image/") and (data := inner.get("data") or inner.get("blob")):
             try:
                 images.append((await asyncio.to_thread(lambda text: image_block(base64.b64decode(text)), data))[1])
             except (HarnessError, ValueError):
                 texts.append("[An image that is damaged or too large was left out.]")
         else:
-            label = f"[{block['type']} {inner.get('uri') or inner.get('mimeType')}]"
-            texts.append(f"{label}\n{inner.get('text', '')}".strip())
-    return Result("\n".join(texts), tuple(images))
+            about = {name: inner[name] for name in ("uri", "name", "description", "mimeType") if inner.get(name)}
+            texts.append(f"[{block['type']} {json_text(about)}]\n{inner.get('text', '')}".strip())
+    return Result("\n".join(texts), tuple(images), result.failed)

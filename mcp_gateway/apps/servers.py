@@ -10,7 +10,7 @@ from harness_site import home
 from harness_site.auth.caller import Caller, Scope
 from harness_site.auth.keys import name_check
 from harness_site.auth.rights import maker_name
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_name, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, NotFound
 from mcp_gateway.apps.app import AppError
 from mcp_gateway.apps.configured import ServerApp, grants_lapse, launch_of, servers_known
@@ -70,7 +70,8 @@ def _audit(caller: Caller, name: str, change: str) -> None:
 
 @transaction()
 def _save(caller: Caller, server: Server) -> None:
-    old = Server.objects.filter(name=server.name).first()
+    lock_name("server", server.name)
+    old = Server.objects.select_for_update().filter(name=server.name).first()
     if old:
         server.pk, server.created_at = old.pk, old.created_at
         grants_lapse(old, server)
@@ -122,6 +123,7 @@ async def server_tool_set(*, caller: Caller, name: str, tool: str, tier: Tier | 
 
     @transaction()
     def store() -> None:
+        lock_name("server", name)
         old = Server.objects.select_for_update().get(name=name)
         server = copy.copy(old)
         server.rules = old.rules | {tool: ToolRule(tier, enabled)}
@@ -141,6 +143,7 @@ async def server_remove(*, caller: Caller, name: str) -> None:
 
     @transaction()
     def delete() -> None:
+        lock_name("server", name)
         Server.objects.filter(name=name).delete()
         grants_forget(fingerprint=app.server.fingerprint)
         _audit(caller, "harness.server.remove", name)

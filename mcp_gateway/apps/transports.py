@@ -1,11 +1,10 @@
 """The two ways to an MCP server, as the SDK's sessions take them: a child's pipes, and HTTP. Slow to import."""
 
 import asyncio
-import math
+import io
 import os
-import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from typing import Any, Self
 
 import anyio
@@ -19,16 +18,19 @@ from pydantic import ValidationError
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import json_clean, json_decode
+from mcp_gateway.apps.intake import SECONDS_PER_LINE, Intake, error_for, too_long
 from runs.toolkit.truncate import decode
 from runs.workspace.sandbox import Launch, Process
 
 EXIT_SECONDS = 1
 MAX_ERROR_BODY_BYTES = 2000
+MAX_UNSENT_MESSAGES = 8
+"""Of the largest size, to a child that does not read its input."""
 
-_ID = re.compile(rb'"id"\s*:\s*(\d{1,15})\b')
 _CERTIFICATES = httpx2.create_ssl_context()
 
 Streams = tuple[Any, Any]
+Log = Callable[[bytes], None]
 
 
 class _Stdin:
@@ -39,9 +41,9 @@ class _Stdin:
         self._lines: list[bytes] = []
 
     async def send(self, item: SessionMessage) -> None:
-        if self._pipe.is_closing():
+        if self._pipe.is_closing() or self._pipe.get_write_buffer_size() > MAX_UNSENT_MESSAGES * config.max_body_bytes:
             raise anyio.BrokenResourceError
-        if not self._lines:  # Calls that arrive together share one write, and one waking of the server.
+        if not self._lines:  # Calls that arrive together share one write.
             asyncio.get_running_loop().call_soon(self._flush)
         self._lines.append(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n")
 
@@ -62,59 +64,55 @@ def _message(line: bytes) -> types.JSONRPCMessage | None:
     try:
         return types.jsonrpc_message_adapter.validate_python(json_decode(line), by_name=False)
     except (HarnessError, ValidationError):
-        is_response = line.startswith(b"{") and b'"jsonrpc"' in line and b'"method"' not in line
-        if not (is_response and (id := _ID.search(line))):
-            return None
-    error = types.ErrorData(code=types.PARSE_ERROR, message="It is not valid JSON-RPC")
-    return types.JSONRPCError(jsonrpc="2.0", id=int(id[1]), error=error)
+        error = error_for(line, "it is not valid JSON-RPC")
+        return types.JSONRPCError.model_validate_json(error) if error else None
 
 
 @asynccontextmanager
-async def child(
-    launch: Launch, *, log: Callable[[bytes], None], ended: Callable[[str], None]
-) -> AsyncIterator[Streams]:
-    """Not the SDK's own stdio client: a `Process` takes a wrapper's children with it, even if Harness is killed."""
-    arrived, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
-    unfinished = bytearray()
-    is_over = False
+async def child(launch: Launch, *, log: Log, ended: Callable[[str], None]) -> AsyncIterator[Streams]:
+    """Not the SDK's own stdio client: a `Process` stops a wrapper's children too, even if Harness is killed."""
+    # The session empties it each time it runs, so it holds only the lines of one read.
+    arrived: asyncio.Queue[bytes | None] = asyncio.Queue()
+    intake = Intake(log)
 
-    def end(reason: str) -> None:
-        nonlocal is_over
-        if not is_over:
-            is_over = True
-            ended(reason)
-            arrived.close()
+    def read_stdout(data: bytes) -> None:
+        for line in intake.lines(data):
+            arrived.put_nowait(line)
+        throttle()
 
-    def read(data: bytes) -> None:
-        if is_over:
-            return
-        unfinished.extend(data)
-        if len(unfinished) > config.max_body_bytes and unfinished.find(b"\n", 0, config.max_body_bytes + 1) < 0:
-            end(f"it sent a message of over {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES)")
-        elif b"\n" in data:
-            *lines, unfinished[:] = bytes(unfinished).split(b"\n")
-            for line in lines:
-                if message := _message(line):
-                    with suppress(anyio.BrokenResourceError):
-                        arrived.send_nowait(SessionMessage(message))
-                else:
-                    log(line + b"\n")
+    def read_stderr(data: bytes) -> None:
+        log(data)
+        intake.charge(len(data), SECONDS_PER_LINE)
+        throttle()
+
+    def throttle() -> None:
+        if seconds := intake.pause_seconds:
+            process.pause_output(seconds)
+
+    async def messages() -> AsyncIterator[SessionMessage]:
+        while (line := await arrived.get()) is not None:
+            if message := _message(line):
+                yield SessionMessage(message)
+            else:
+                log(line + b"\n")
 
     async def watch() -> None:
         await process.exited.wait()
-        end(f"it exited with code {process.exit_code}")
+        if not is_closing:
+            ended(f"it exited with code {process.exit_code}")
+        arrived.put_nowait(None)
 
     theirs, ours = os.pipe()
-    with arrived, incoming, open(theirs, "rb", 0) as its_end, open(ours, "wb", 0) as our_end:  # noqa: ASYNC230
-        process = await Process.start(launch, stdin=theirs, stdout=read, stderr=log)
+    with open(theirs, "rb", 0) as its_end, open(ours, "wb", 0) as our_end:  # noqa: ASYNC230
+        process = await Process.start(launch, stdin=theirs, stdout=read_stdout, stderr=read_stderr)
         its_end.close()
-        watching = asyncio.create_task(watch())
+        is_closing, watching = False, asyncio.create_task(watch())
         try:
             pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, our_end)
             try:
-                yield incoming, _Stdin(pipe)
+                yield messages(), _Stdin(pipe)
             finally:
-                is_over = True
+                is_closing = True
                 if not pipe.is_closing() or pipe.get_write_buffer_size():
                     pipe.abort()
                 await asyncio.wait([watching], timeout=EXIT_SECONDS)
@@ -131,8 +129,8 @@ class Refused(httpx2.RequestError):
         self.status, self.body = response.status_code, body
 
 
-class TooLong(httpx2.RequestError):
-    pass
+class Unreadable(httpx2.RequestError):
+    """A response that is too long, or not MCP."""
 
 
 def _with_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
@@ -147,39 +145,42 @@ async def _read_within_limit(response: httpx2.Response) -> bytes:
         async for chunk in chunks:
             body += chunk
             if len(body) > config.max_body_bytes:
-                raise TooLong(f"it is over {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES)")
+                raise Unreadable(too_long())
     return bytes(body)
 
 
-class _CleanEvents(httpx2.AsyncByteStream):
-    """JavaScript leaves half a character where it cuts a string, and the SDK would refuse the whole message."""
-
-    def __init__(self, response: httpx2.Response) -> None:
-        self._response = response
+class _Events(httpx2.AsyncByteStream):
+    def __init__(self, response: httpx2.Response, log: Log) -> None:
+        self._response, self._log = response, log
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        line = bytearray()
+        intake = Intake(self._log, is_events=True)
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
         async with aclosing(self._response.aiter_bytes()) as chunks:
             async for chunk in chunks:
-                end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-                if end or len(line) > config.max_body_bytes:
-                    yield json_clean(bytes(line) + chunk[:end])
-                    line.clear()
-                line += chunk[end:]
-        yield json_clean(bytes(line))
+                if lines := intake.lines(newlines.decode(chunk.decode("latin-1")).encode("latin-1")):
+                    # JavaScript leaves half a character where it cuts a string, and the SDK would refuse the message.
+                    yield json_clean(b"\n".join(lines) + b"\n")
+                await asyncio.sleep(intake.pause_seconds)
 
     async def aclose(self) -> None:
         await self._response.aclose()
 
 
 def http_client(kind: type[httpx2.AsyncClient] = httpx2.AsyncClient, **options: Any) -> Any:
-    # A proxy's loopback is not ours.
+    # Through a proxy, a loopback address would mean the proxy's machine.
     direct = dict.fromkeys(("all://127.0.0.1", "all://localhost", "all://[::1]"))
     return kind(verify=_CERTIFICATES, mounts=direct, **options)
 
 
+def _is_request(request: httpx2.Request) -> bool:
+    return request.method == "POST" and {"id", "method"} <= json_decode(request.content).keys()
+
+
 class _Client(httpx2.AsyncClient):
     may_send: Callable[[], bool]
+    log: Log
+    is_sse: bool
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         # Here, because the SDK also sends requests of its own accord, to reopen a stream or to end a session.
@@ -191,7 +192,10 @@ class _Client(httpx2.AsyncClient):
         if "json" in kind:
             return _with_body(response, content=json_clean(await _read_within_limit(response)))
         if "event-stream" in kind:
-            return _with_body(response, stream=_CleanEvents(response))
+            return _with_body(response, stream=_Events(response, self.log))
+        if response.status_code == 200 and not self.is_sse and _is_request(request):
+            await response.aclose()
+            raise Unreadable(f"its content type is {kind or 'missing'}")
         if not response.is_error or (request.method == "GET" and "mcp-session-id" in request.headers):
             return response
         try:
@@ -205,6 +209,7 @@ async def http(
     url: str,
     headers: dict[str, str],
     *,
+    log: Log,
     auth: httpx2.Auth | None = None,
     sse: bool = False,
     may_send: Callable[[], bool] = lambda: True,
@@ -212,11 +217,12 @@ async def http(
     """Each request is made afresh, with these headers and nothing of the caller's."""
     limits = httpx2.Limits(max_connections=None, keepalive_expiry=2)
     client = http_client(_Client, headers=headers, auth=auth, limits=limits, timeout=httpx2.Timeout(None, connect=10))
-    client.may_send = may_send
+    client.may_send, client.log, client.is_sse = may_send, log, sse
+    options: dict[str, Any] = {"max_sse_event_size": 2 * config.max_body_bytes}  # `Intake` limits each line.
     if sse:
-        async with sse_client(url, httpx_client_factory=lambda *_, **__: client) as streams:
+        async with sse_client(url, httpx_client_factory=lambda *_, **__: client, **options) as streams:
             yield streams
     else:
-        options: dict[str, Any] = {"max_sse_event_size": config.max_body_bytes, "keep_open_on_network_error": True}
+        options["keep_open_on_network_error"] = True
         async with client, streamable_http_client(url, http_client=client, **options) as streams:
             yield streams

@@ -4,13 +4,16 @@ import asyncio
 import dataclasses
 import itertools
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from harness_site.db import db
 from harness_site.errors import Conflict
 from harness_site.text import json_text, shorten
+from mcp_gateway.apps.asking import dialog_reply
 from mcp_gateway.server import dialogs
 from mcp_gateway.server.connection import Request, current_request
 from runs import gate, shapes
@@ -40,15 +43,39 @@ class LocalRuns:
             await db(approvals.approval_deny, caller=self.call.caller, approval_id=approval_id)
 
 
+class _Work:
+    """A call to another app. Whichever request waits for it shows its questions."""
+
+    current: ContextVar["_Work | None"] = ContextVar("work", default=None)
+
+    def __init__(self, handling: Awaitable[Any]) -> None:
+        self.approval_id = ""
+        self.changed = asyncio.Event()
+        token = self.current.set(self)
+        self.task = asyncio.ensure_future(handling)
+        self.current.reset(token)
+        self.task.add_done_callback(lambda _: self.changed.set())
+
+    @contextmanager
+    def asking(self, approval_id: str) -> Iterator[None]:
+        self.approval_id = approval_id
+        self.changed.set()
+        try:
+            yield
+        finally:
+            self.approval_id = ""
+            self.changed.set()
+
+
 class HostSession(Session):
     def __init__(self) -> None:
         super().__init__()
         self._call_numbers = itertools.count(1)
         self._put_off: dict[bytes, str] = {}
         """The ids of calls that returned before their approval was answered, by what they asked."""
-        self._unfinished: dict[str, asyncio.Future[Any]] = {}
-        """The work of calls that outlasted the host's patience, by the call's id."""
-        self.exits.callback(lambda: [work.cancel() for work in self._unfinished.values()])
+        self._unfinished: dict[str, _Work] = {}
+        """Other apps' calls whose results have not been collected, by the call's id."""
+        self.exits.callback(lambda: [work.task.cancel() for work in self._unfinished.values()])
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
     def call_id(self, request: Request, tool: Tool) -> str:
@@ -63,27 +90,39 @@ class HostSession(Session):
             )
         return f"call_{next(self._call_numbers)}"
 
-    def within(self, seconds: float, tool: Tool) -> Tool:
-        """Another app's tool, which knows nothing of the host's patience. Repeating the call collects its result."""
-        deadline = time.monotonic() + seconds
+    def within(self, seconds: float | None, tool: Tool) -> Tool:
+        """Another app's tool, whose work may outlast a request. Repeating the call collects its result."""
+        started = time.monotonic()
 
         async def handle(call: Call, args: Any) -> Any:
-            work = self._unfinished.pop(call.id, None) or asyncio.ensure_future(tool.handler(call, args))
+            work = self._unfinished.get(call.id) or _Work(tool.handler(call, args))
+            self._unfinished[call.id] = work
             try:
-                await asyncio.wait([work], timeout=max(deadline - time.monotonic(), 0))
+                while not work.task.done():
+                    await self._follow(dataclasses.replace(call, max_wait_seconds=seconds).since(started), work)
             except asyncio.CancelledError:
-                work.cancel()
+                self._unfinished.pop(call.id).task.cancel()
                 raise
-            if work.done():
-                return work.result()
-            self._unfinished[call.id], self._put_off[current_request.get().fingerprint] = work, call.id
+            return self._unfinished.pop(call.id).task.result()
+
+        return dataclasses.replace(tool, handler=handle)
+
+    async def _follow(self, call: Call, work: _Work) -> None:
+        """Return once the work has ended, or what it asks a person has changed."""
+        work.changed.clear()
+        if work.approval_id:
+            async with self.awaiting_approval(call, work.approval_id):
+                await work.changed.wait()
+            return
+        try:
+            await asyncio.wait_for(work.changed.wait(), call.max_wait_seconds)
+        except TimeoutError:
+            self._put_off[current_request.get().fingerprint] = call.id
             raise Conflict(
                 "Not done yet: the work goes on. Repeat this call with the same arguments to get its result; "
                 "that will not start it again.",
                 code="still_running",
-            )
-
-        return dataclasses.replace(tool, handler=handle)
+            ) from None
 
     def output(self, call: Call, text: str) -> None:
         request = current_request.get(None)
@@ -91,9 +130,17 @@ class HostSession(Session):
             request.output_at = time.monotonic()
             request.progress(shorten(text.strip().rpartition("\n")[2], 200))
 
+    def progressed(self, call: Call, message: str, done: float, total: float | None) -> None:
+        if request := current_request.get(None):
+            request.progress(message, done, total)
+
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
-        """The approval is the call's own, or that of a job which the call follows and which minds the time itself."""
+        """The approval is the call's own, or that of a job which the call follows with a timeout of its own."""
+        if work := _Work.current.get():
+            with work.asking(approval_id):
+                yield
+            return
         request = current_request.get()
         view = await db(_view, call, approval_id)
         if view.status != Approval.Status.PENDING:
@@ -102,9 +149,10 @@ class HostSession(Session):
         is_own = view.asked_by == self.id
         request.progress(f"Waiting for approval: {view.admin_url}")
         can_show = not (request.stateless and call.consent == "wait")
-        dialog = dialogs.approval_dialog(view, request.client, stateless=request.stateless) if can_show else None
+        relay = partial(dialog_reply, call.caller)
+        dialog = can_show and dialogs.approval_dialog(view, request.client, stateless=request.stateless, relay=relay)
         try:
-            answered = dialog and dialogs.show(request, dialog, LocalRuns(call))
+            answered = dialogs.show(request, dialog, LocalRuns(call)) if dialog else None
         except dialogs.InputRequired:
             self._put_off[request.fingerprint] = call.id
             raise

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -22,7 +23,7 @@ from recipes.shapes import job_view
 from runs import shapes
 from runs.models import Approval
 from runs.toolkit import registry
-from runs.toolkit.tool import Args, Call, Result, Tier
+from runs.toolkit.tool import Args, Call, Result, Tier, progress_followed
 
 _STARTED = time.monotonic()
 
@@ -85,11 +86,19 @@ async def _graph(call: Call, args: PageArgs) -> Json:
 
 async def _job_wait(call: Call, args: WaitArgs) -> Result:
     seconds = min(args.timeout_ms / 1000, call.max_wait_seconds or shapes.MAX_WAIT_SECONDS)
-    job, approval = await jobs.job_wait(caller=call.caller, job_id=args.id, seconds=seconds)
-    whole, room = _job(call, job, approval), min(args.max_bytes, config.max_body_bytes) - 100
+    job = await db(jobs.job_get, caller=call.caller, job_id=args.id)
+    is_own = jobs.job_is_own(caller=call.caller, job=job)
+    with progress_followed(job.id, call) if is_own else nullcontext():
+        job, approval = await jobs.job_wait(caller=call.caller, job_id=args.id, seconds=seconds)
+    blocks = job.progress.blocks if is_own else ()
+    whole, room = (
+        _job(call, job, approval) | envelopes.text_of(blocks),
+        min(args.max_bytes, config.max_body_bytes) - 100,
+    )
     if not (args.part or args.offset):
-        blocks = job.progress.blocks if jobs.job_is_own(caller=call.caller, job=job) else ()
-        return Result(envelopes.fit(whole, value_name="result", job_id=job.id, room=room), blocks)
+        return Result(
+            envelopes.fit(whole, value_name="result", job_id=job.id, room=room), envelopes.blocks_after(blocks)
+        )
     value, room = variables.lookup(args.part or "result", whole), room - envelopes.ROOM_FOR_NOTES
     shown = {"result": value}
     if args.offset or shapes.size(value) > room:

@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from rest_framework.views import APIView
@@ -22,6 +22,8 @@ class ApprovalPage(Struct):
 
 class ApproveBody(Args):
     remember: Literal["once", "run", "workspace", "always"] = "once"
+    answers: dict[str, Any] = {}
+    """For an MCP server's question: the form's fields, by name."""
 
 
 class DenyBody(Args):
@@ -60,7 +62,9 @@ class ApprovalApi(APIView):
 
 
 def _approve(caller: Caller, approval_id: str, body: ApproveBody) -> ApprovalView:
-    approval = approvals.approval_approve(caller=caller, approval_id=approval_id, remember=body.remember)
+    approval = approvals.approval_approve(
+        caller=caller, approval_id=approval_id, remember=body.remember, answers=body.answers
+    )
     return approvals.approval_view(approval, caller=caller)
 
 

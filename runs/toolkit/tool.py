@@ -4,6 +4,7 @@ import inspect
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -67,23 +68,20 @@ class Ask(msgspec.Struct, frozen=True):
     """The name under which an answer may be remembered. Without one, it is asked every time."""
 
 
-ProgressListener = Callable[[str, float, float | None], None]
-"""Takes a message, how much is done, and the total."""
-
-_progress_listeners: dict[str, list[ProgressListener]] = {}
+_followers: dict[str, list[tuple[Context, "Call"]]] = {}
 
 
 @contextmanager
-def progress_followed(session_id: str, listener: ProgressListener) -> Iterator[None]:
-    """Receive the progress of a job's calls, if this process works on the job."""
-    listeners = _progress_listeners.setdefault(session_id, [])
-    listeners.append(listener)
+def progress_followed(job_id: str, call: "Call") -> Iterator[None]:
+    """Report a job's progress as this call's too, if this process works on the job."""
+    followers = _followers.setdefault(job_id, [])
+    followers.append(follower := (copy_context(), call))
     try:
         yield
     finally:
-        listeners.remove(listener)
-        if not listeners:
-            del _progress_listeners[session_id]
+        followers[:] = [each for each in followers if each is not follower]
+        if not followers:
+            del _followers[job_id]
 
 
 class Session:
@@ -121,8 +119,8 @@ class Session:
 
     def progressed(self, call: "Call", message: str, done: float, total: float | None) -> None:
         """A server has reported how far a call has come."""
-        for listener in _progress_listeners.get(self.id, ()):
-            listener(message, done, total)
+        for context, follower in _followers.get(self.id, ()):
+            context.run(follower.session.progressed, follower, message, done, total)
         amount = f"{done:g}/{total:g}" if total else f"{done:g}"
         call.output(f"[{amount}] {message}".rstrip() + "\n")
 

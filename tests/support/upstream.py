@@ -5,6 +5,7 @@ It uses only the standard library, so that it starts at once.
 
 import json
 import os
+import queue
 import sys
 import threading
 import time
@@ -28,11 +29,17 @@ class HangUp(Exception):
     """End the connection without an answer."""
 
 
+class InputRequired(Exception):
+    """How a 2026-07-28 server asks its client."""
+
+
 class Upstream:
     def __init__(self, tools=TOOLS, mode="", counter=None):
         self.tools, self.mode, self.counter = list(tools), mode, counter
         self.busy = self.most_busy = 0
         self.notify = lambda message: None
+        self.replies, self.subscription, self.kept_roots = {}, None, None
+        self.holding, self.released = threading.Semaphore(0), threading.Event()
 
     def describe(self, name):
         hints = {"echo": {"readOnlyHint": True}, "grow": {"destructiveHint": False}}.get(name, {})
@@ -42,10 +49,15 @@ class Upstream:
     def answer(self, message):
         """The response's bytes, or None."""
         method, params = message.get("method"), message.get("params", {})
+        if not method:
+            return self.replies[message["id"]].put(message.get("result") or {"error": message["error"]["message"]})
         if "id" not in message or self.mode == "silent":
             return None
+        if method == "subscriptions/listen":
+            self.subscription = {"io.modelcontextprotocol/subscriptionId": message["id"]}
+            return self.tell("subscriptions/acknowledged", notifications=params["notifications"])
         if method == "server/discover" and self.mode == "stateless":
-            result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
+            result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {"listChanged": True}}}
         elif method == "initialize" and self.mode != "stateless":
             info = {"name": "upstream", "version": "1"}
             result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
@@ -58,15 +70,38 @@ class Upstream:
         elif method == "tools/call" and params["name"] == "garbage":
             return b'{"jsonrpc": "2.0", "id": %d, "result": {"content": [' % message["id"]
         elif method == "tools/call":
-            result = self.call(params["name"], params.get("arguments", {}))
+            try:
+                result = self.call(params["name"], params.get("arguments", {}), params)
+            except InputRequired as needed:
+                result = {"resultType": "input_required", "inputRequests": {"it": needed.args[0]}, "requestState": "s"}
         else:
             error = {"code": -32601, "message": "No such method"}
             return json.dumps({"jsonrpc": "2.0", "id": message["id"], "error": error}).encode()
         if self.mode == "stateless":
-            result |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+            result = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"} | result
+        if params.get("arguments", {}).get("id_last"):  # As the TypeScript SDK writes it.
+            return json.dumps({"result": result, "jsonrpc": "2.0", "id": message["id"]}).encode()
         return json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}).encode()
 
-    def call(self, name, arguments):
+    def tell(self, about, **params):
+        meta = {"_meta": self.subscription} if self.subscription and about != "progress" else {}
+        self.notify({"jsonrpc": "2.0", "method": f"notifications/{about}", "params": params | meta})
+
+    def request(self, during, method, params, wait_seconds=None):
+        """The client's reply."""
+        if self.mode == "stateless":
+            if during.get("requestState") != "s":
+                raise InputRequired({"method": method, "params": params})
+            return during["inputResponses"]["it"]
+        replies = self.replies[id := os.urandom(4).hex()] = queue.Queue()
+        self.notify({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
+        try:
+            return replies.get(timeout=wait_seconds)
+        except queue.Empty:
+            self.tell("cancelled", requestId=id)
+            return {"error": "No reply came in time."}
+
+    def call(self, name, arguments, params):
         def text(words):
             return {"content": [{"type": "text", "text": words}]}
 
@@ -81,7 +116,34 @@ class Upstream:
             return json.loads(arguments["json"])
         if name == "fail":
             return text("The disk is full.") | {"isError": True}
-        if name == "sleep":
+        if name in ("ask", "hold") and arguments.get("held", name == "hold"):
+            self.holding.release()
+            self.released.wait()
+        if name == "ask":
+            return text(
+                json.dumps(self.request(params, "elicitation/create", arguments["form"], arguments.get("wait")))
+            )
+        if name == "roots":
+            if self.mode == "stateless" or not self.kept_roots:
+                self.kept_roots = self.request(params, "roots/list", {})
+            return text(json.dumps([root["uri"] for root in self.kept_roots["roots"]]))
+        if name == "release":
+            for _ in range(arguments["once_held"]):
+                self.holding.acquire()
+            self.released.set()
+        elif name == "await_held":
+            with self.holding:
+                pass
+        elif name == "work":
+            for step in range(steps := arguments["steps"]):
+                time.sleep(arguments["seconds"])
+                token = params["_meta"]["progressToken"]
+                self.tell("progress", progressToken=token, progress=step, total=steps, message=f"Step {step}")
+        elif name == "chatter":
+            threading.Thread(target=self.chatter, args=(arguments["about"],), daemon=True).start()
+        elif name == "chattered":
+            return text(str(self.chattered))
+        elif name == "sleep":
             self.busy += 1
             self.most_busy = max(self.most_busy, self.busy)
             time.sleep(arguments["seconds"])
@@ -94,13 +156,20 @@ class Upstream:
             return text("x" * arguments["size"])
         elif name == "grow":
             self.tools.append("grown")
-            self.notify({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
+            self.tell("tools/list_changed")
         return text(f"{name} was called")
 
+    def chatter(self, about):
+        self.chattered = 0
+        while True:
+            self.tell(about, level="info", data="x" * 1000, progressToken=1, progress=1)
+            self.chattered += 1
 
-def stdio(name, **options):
+
+def stdio(name, *folders, **options):
     """What to post to `/v1/mcp/servers` to have this file as a server."""
-    return {"name": name, "command": sys.executable, "args": ["-S", __file__, json.dumps(options, default=str)]}
+    args = ["-S", __file__, json.dumps(options, default=str), *map(str, folders)]
+    return {"name": name, "command": sys.executable, "args": args}
 
 
 def main(options):
@@ -131,7 +200,7 @@ def main(options):
         message = json.loads(line)
         if message.get("method") == "notifications/cancelled":
             print("A call was cancelled.", file=sys.stderr, flush=True)
-        if message.get("params", {}).get("name") == "sleep":
+        if message.get("params", {}).get("name") in ("sleep", "ask", "hold", "release", "await_held", "roots", "work"):
             threading.Thread(target=respond, args=(message,), daemon=True).start()
         else:
             respond(message)

@@ -145,7 +145,9 @@ class Command(HarnessCommand):
         if source and source not in HOSTS:
             if not (path := Path(source).expanduser()).exists():
                 raise Invalid(f"{source} is neither a file nor one of: {', '.join(HOSTS)}.")
-            return host_entries_read(path), 0
+            if not (found := host_entries_read(path)):
+                raise Invalid(f'{source} names no servers. Each needs a "command" or a "url", as under "mcpServers".')
+            return found, 0
         entries: dict[str, Any] = {}
         failures = 0
         for host in [HOSTS[source]] if source else HOSTS.values():

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from harness_site.errors import Invalid
-from mcp_gateway.apps.importing import spec_of_host_entry
+from mcp_gateway.apps.importing import host_entries_read, spec_of_host_entry
 from tests.support.daemon import eventually
 from tests.support.hosts import official_stdio, script
 from tests.support.node import node, node_modules
@@ -144,3 +144,29 @@ def test_each_hosts_way_of_writing_an_entry_is_understood(monkeypatch, entry, ex
 def test_an_entry_that_cannot_be_carried_over_is_refused(entry):
     with pytest.raises(Invalid):
         spec_of_host_entry("name", entry)
+
+
+@pytest.mark.parametrize(
+    ("file", "wrapper", "written", "expected"),
+    [
+        ("shop/.vscode/mcp.json", "servers", "${workspaceFolder}${/}${workspaceFolderBasename}", "shop/shop"),
+        ("shop/.mcp.json", "mcpServers", "${CLAUDE_PROJECT_DIR}", "shop"),
+        ("home/.cursor/mcp.json", "mcpServers", "${workspaceFolder}", "here"),
+        ("plugin/.mcp.json", None, "${CLAUDE_PLUGIN_ROOT}/server.js", "plugin/server.js"),
+    ],
+)
+def test_folders_in_an_imported_entry_are_filled_in(tmp_path, monkeypatch, file, wrapper, written, expected):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    entries = {"db": {"command": "node", "args": [written]}}
+    (path := tmp_path / file).parent.mkdir(parents=True)
+    path.write_text(json.dumps({wrapper: entries} if wrapper else entries))
+
+    assert spec_of_host_entry("db", host_entries_read(path)["db"]).args == [str(tmp_path / expected)]
+
+
+def test_importing_a_file_that_names_no_servers_fails(gateway, tmp_path):
+    (path := tmp_path / "mcp.json").write_text('{"theme": {"dark": true}}')
+    done = gateway.daemon.harness("server", "import", str(path), check=False)
+    assert (done.returncode, "names no servers" in done.stderr) == (1, True)

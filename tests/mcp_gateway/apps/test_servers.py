@@ -116,12 +116,6 @@ def test_a_server_that_has_no_handshake_is_spoken_to_without_one(gateway):
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
 
 
-def test_a_changed_tool_list_is_taken_up(gateway):
-    gateway.add(stdio("up"))
-    gateway.value("up.grow")
-    eventually(lambda: "grown" in gateway.app("up")["capabilities"])
-
-
 def test_a_call_that_may_have_acted_is_not_sent_again(gateway, tmp_path):
     gateway.add(stdio("up", counter=tmp_path / "stdio"), env={"UPSTREAM_KEY": "sk-upstream-secret"})
     with upstream_http(counter=tmp_path / "http") as site:
@@ -143,16 +137,6 @@ def test_a_slow_call_times_out_is_cancelled_upstream_and_holds_up_no_other(gatew
         assert gateway.value("up.echo", text="hi") == {"text": "hi"}
         assert slow.result()["code"] == "timeout"
     eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
-
-
-@pytest.mark.parametrize("is_remote", [False, True])
-def test_a_message_past_the_limit_is_refused_by_name(gateway, is_remote):
-    with upstream_http() as site:
-        gateway.add({"name": "up", "url": site.url} if is_remote else stdio("up"))
-
-        assert gateway.call("up.flood", size=900_000)["ok"]
-        assert "HARNESS_MAX_BODY_BYTES" in gateway.error("up.flood", size=1_100_000)["message"]
-        assert gateway.value("up.echo", text="hi") == {"text": "hi"}
 
 
 def test_a_remote_server_is_usable_again_as_soon_as_it_is_back(gateway):

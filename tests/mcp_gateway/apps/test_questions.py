@@ -1,0 +1,225 @@
+"""A server's question reaches the person behind the call that it belongs to, and nobody else."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from mcp.types import ElicitResult
+
+from harness_site.errors import Invalid
+from runs.toolkit.forms import form_content
+from tests.support import upstream_sdk
+from tests.support.daemon import eventually
+from tests.support.hosts import connect_to
+from tests.support.mcp_schemas import ERAS, HANDSHAKE
+from tests.support.model_server import call, say
+from tests.support.upstream import stdio
+
+TOOLS = ["ask", "hold", "await_held", "release"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"seats": {"type": "integer", "minimum": 1}, "window": {"type": "boolean", "default": False}},
+    "required": ["seats"],
+}
+FORM = {"message": "How many seats?", "requestedSchema": SCHEMA}
+FILLED = {"action": "accept", "content": {"seats": 2, "window": True}}
+
+
+def pending(gateway):
+    return gateway.admin.get("/v1/approvals", params={"status": "pending"}).json()["approvals"]
+
+
+def reply_of(gateway, job_id, client=None):
+    return json.loads(gateway.tool("wh_cortex", client, op="job.wait", args={"id": job_id})["data"]["result"])
+
+
+def ask(gateway, client=None, **args):
+    return gateway.tool("wh_call", client, tool="up.ask", args={"form": FORM} | args, consent="prompt")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("era", ERAS)
+@pytest.mark.parametrize("mode", ["", "stateless"])
+async def test_the_hosts_dialog_is_shown_and_each_kind_of_reply_goes_back(gateway, mode, era):
+    async def show(context, params):
+        assert (params.message, params.requested_schema) == ("up asks: How many seats?", SCHEMA)
+        return ElicitResult(**reply)
+
+    gateway.add(stdio("up", mode=mode, tools=TOOLS))
+    async with connect_to(gateway.daemon, "/mcp/gateway", official=True, era=era, elicitation_callback=show) as client:
+        for reply in (FILLED, {"action": "decline"}, {"action": "cancel"}):
+            result = await client.call_tool("wh_call", {"tool": "up.ask", "args": {"form": FORM}})
+            assert json.loads(result.structured_content["value"]) == reply
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("era", ERAS)
+async def test_a_host_of_the_catalog_is_shown_the_dialog(gateway, era):
+    async def show(context, params):
+        return ElicitResult(**FILLED)
+
+    gateway.add(stdio("up", tools=TOOLS))
+    folder = gateway.daemon.folder()
+    async with connect_to(
+        gateway.daemon, "catalog", official=True, era=era, cwd=folder, elicitation_callback=show
+    ) as client:
+        assert json.loads((await client.call_tool("mcp_up_ask", {"form": FORM})).content[0].text) == FILLED
+
+
+@pytest.mark.anyio
+async def test_a_page_to_visit_is_shown_as_a_link(gateway):
+    async def show(context, params):
+        return ElicitResult(action="accept" if params.url == form["url"] else "decline")
+
+    form = {"mode": "url", "message": "Pay.", "url": "https://pay.example/1", "elicitationId": "1"}
+    gateway.add(stdio("up", tools=TOOLS))
+    async with connect_to(gateway.daemon, "/mcp/gateway", official=True, elicitation_callback=show) as client:
+        result = await client.call_tool("wh_call", {"tool": "up.ask", "args": {"form": form}})
+    assert json.loads(result.structured_content["value"]) == {"action": "accept"}
+
+
+def test_without_a_dialog_only_a_person_answers_and_the_timeout_waits(gateway):
+    gateway.add(stdio("up", tools=TOOLS))
+    gateway.value("up.release", once_held=0)
+    gateway.change("up", timeout_seconds=0.5)  # Shorter than the command below takes to start.
+    asked = ask(gateway)
+    approve = f"/v1/approvals/{asked['jobId']}/approve"
+
+    assert (asked["status"], asked["requires"]["reason"]) == ("requires_consent", "up asks: How many seats?")
+    assert gateway.http.post(approve, json={"answers": {"seats": 2}}).status_code == 403
+    assert "seats" in gateway.admin.post(approve, json={"answers": {"seats": 0}}).json()["error"]["message"]
+    gateway.daemon.harness("approve", asked["jobId"], "--answer", "seats=2", "--answer", "window=yes")
+    assert reply_of(gateway, asked["jobId"]) == FILLED
+
+
+def test_a_caller_that_may_not_ask_cancels_the_question(gateway):
+    gateway.add(stdio("up", tools=TOOLS))
+    assert json.loads(gateway.value("up.ask", form=FORM)) == {"action": "cancel"}
+
+
+def test_a_question_that_the_server_withdraws_is_closed(gateway):
+    gateway.add(stdio("up", tools=TOOLS))
+    assert reply_of(gateway, ask(gateway, wait=0.5)["jobId"]) == {"error": "No reply came in time."}
+    assert pending(gateway) == []
+
+
+def test_a_run_asks_its_user_until_the_answer_fits(gateway, model):
+    def answer(answers):
+        question = daemon.wait(run_id)["question"]["questions"][0]["question"]
+        daemon.post(f"/v1/runs/{run_id}/input", answers=answers)
+        return question
+
+    daemon = gateway.daemon
+    gateway.add(stdio("up", tools=TOOLS))
+    asking = call("mcp_up_ask", form=FORM)
+    run_id = daemon.start_run(model.script(asking, call("mcp_up_ask", form=FORM, wait=60), say("Done.")))
+
+    assert answer({"seats": "many"}).startswith("up asks: How many seats?")
+    assert answer({"seats": "2", "window": "Yes"}).startswith("seats: Expected `int`")
+    answer("decline")
+    assert daemon.wait(run_id)["status"] == "completed"
+    assert list(map(json.loads, daemon.outputs(run_id))) == [FILLED, {"action": "decline"}]
+
+
+def test_a_run_goes_on_when_the_server_withdraws_its_question(gateway, model):
+    daemon = gateway.daemon
+    gateway.add(stdio("up", tools=TOOLS))
+    run_id = daemon.start_run(model.script(call("mcp_up_ask", form=FORM, wait=0.3), call("mcp_up_hold"), say("Done.")))
+    gateway.value("up.await_held")
+
+    assert daemon.get(f"/v1/runs/{run_id}")["status"] == "running"
+    gateway.value("up.release", once_held=1)
+    assert daemon.wait(run_id)["status"] == "completed"
+
+
+def test_a_question_during_another_callers_call_goes_to_the_one_who_was_asked(gateway, stranger):
+    gateway.add(stdio("up", tools=[*TOOLS, "sleep"]), shared=True)
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(gateway.tool, "wh_call", stranger, tool="up.hold", consent="prompt")
+        gateway.value("up.await_held")
+        asked = pool.submit(ask, gateway)
+        gateway.value("up.sleep", seconds=0.2)
+        gateway.value("up.release", once_held=1)
+
+        assert other.result() == {"ok": True, "value": "hold was called"}
+        gateway.admin.post(f"/v1/approvals/{asked.result()['jobId']}/deny").raise_for_status()
+    assert reply_of(gateway, asked.result()["jobId"]) == {"action": "decline"}
+
+
+def test_of_two_questions_at_once_over_stdio_one_is_refused_and_none_is_misdirected(gateway):
+    gateway.add(stdio("up", tools=TOOLS))
+    with ThreadPoolExecutor() as pool:
+        calls = {name: pool.submit(ask, gateway, form=FORM | {"message": name}, held=True) for name in ("A", "B")}
+        gateway.value("up.release", once_held=2)
+    answers = {name: each.result() for name, each in calls.items()}
+
+    [refused] = [answer for answer in answers.values() if answer["ok"]]
+    [(name, asked)] = [item for item in answers.items() if not item[1]["ok"]]
+    assert "cannot tell whose this is" in refused["value"]
+    assert asked["requires"]["reason"] == f"up asks: {name}"
+    gateway.tool("wh_cortex", op="job.cancel", args={"id": asked["jobId"]})
+
+
+def test_a_late_question_about_a_cancelled_call_is_not_put_to_another_caller(gateway, stranger):
+    gateway.add(stdio("up", tools=TOOLS), shared=True)
+    job_id = gateway.tool("wh_call", tool="up.ask", args={"form": FORM, "held": True}, sync=False)["jobId"]
+    gateway.value("up.await_held")
+    gateway.tool("wh_cortex", op="job.cancel", args={"id": job_id})
+    eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
+
+    assert "another caller gave up" in ask(gateway, stranger, held=False)["value"]
+
+
+@pytest.fixture(scope="module")
+def sdk_url():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        command = [sys.executable, "-P", upstream_sdk.__file__, str(listening.fileno())]
+        with subprocess.Popen(command, pass_fds=[listening.fileno()]) as server:
+            yield f"http://127.0.0.1:{listening.getsockname()[1]}/mcp"
+            server.kill()
+
+
+@pytest.mark.anyio
+async def test_two_questions_at_once_over_http_each_reach_their_own_host(gateway, sdk_url):
+    async def greet(who):
+        async def show(context, params):
+            return ElicitResult(action="accept", content={"name": f"{who}, asked {params.message!r}"})
+
+        options = {"official": True, "era": HANDSHAKE, "elicitation_callback": show}
+        async with connect_to(gateway.daemon, "/mcp/gateway", **options) as client:
+            result = await client.call_tool("wh_call", {"tool": "sdk.greet_together", "args": {"who": who}})
+        return result.structured_content["value"]["result"]
+
+    gateway.add({"name": "sdk", "url": sdk_url})
+    assert await asyncio.gather(greet("A"), greet("B")) == [f"{n} is {n}, asked 'sdk asks: Who is {n}?'" for n in "AB"]
+
+
+def test_a_change_that_the_sdk_reports_only_in_the_newer_era_is_found(gateway, sdk_url):
+    gateway.add({"name": "sdk", "url": sdk_url})
+    assert gateway.call("sdk.grow") == {"ok": True, "value": {"result": ["one", "two"]}}
+    eventually(lambda: "grown" in [tool["name"] for tool in gateway.server("sdk")["tools"]])
+
+
+@pytest.mark.parametrize(
+    ("field", "typed", "expected"),
+    [
+        ({"type": "number"}, "2.5", 2.5),
+        ({"type": "boolean"}, "false", False),
+        ({"type": "string", "default": "x"}, "", "x"),
+        ({"type": "string", "oneOf": [{"const": "r", "title": "Red"}]}, "red", "r"),
+        ({"type": "string", "enum": ["r"], "enumNames": ["Red"]}, "Red", "r"),
+        ({"type": "array", "items": {"enum": ["a", "b", "c"]}}, "a, c", ["a", "c"]),
+    ],
+)
+def test_typed_text_becomes_the_value_that_the_form_asks_for(field, typed, expected):
+    assert form_content({"requestedSchema": {"properties": {"it": field}}}, {"it": typed}) == {"it": expected}
+
+
+@pytest.mark.parametrize("answers", [{}, {"seats": "1", "aisle": "yes"}, {"seats": "1", "window": "maybe"}])
+def test_an_answer_that_does_not_fit_the_form_is_refused(answers):
+    with pytest.raises(Invalid):
+        form_content(FORM, answers)
