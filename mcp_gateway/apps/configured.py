@@ -124,7 +124,8 @@ class ServerApp(RelayedApp):
             raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
         pending = await self.pending(call, name)
         try:
-            result = await self.use(lambda link: link.call_tool(pending, arguments), pending.roots)
+            with self.limit:
+                result = await self.use(lambda link: link.call_tool(pending, arguments), pending.roots)
         except AppError as error:
             if not (error.blocks and isinstance(call.session, RunSession)):
                 raise
@@ -138,7 +139,7 @@ class ServerApp(RelayedApp):
         return PendingCall(call, self.bundle_id, name, self.timeout_seconds, roots)
 
     def _relist_soon(self) -> None:
-        """A server that speaks both protocol eras may report changes only in the one that the link does not use."""
+        """A server that speaks both protocol eras may report changes only in the newer, which the link does not use."""
         if (now := time.monotonic()) >= self._relist_at:
             self._relist_at = now + RELIST_AFTER_USE_SECONDS
             asyncio.get_running_loop().call_later(RELIST_AFTER_USE_SECONDS, self.relist)

@@ -104,6 +104,11 @@ class Link:
     def _offers(self, kind: str) -> bool:
         return getattr(self.session.server_capabilities, kind, None) is not None
 
+    @property
+    def reports_changes(self) -> bool:
+        offers = self.session.server_capabilities
+        return bool(offers and offers.tools and offers.tools.list_changed)
+
     async def list_tools(self) -> list[ListedTool]:
         try:
             pages = await self._pages(self.session.list_tools)
@@ -116,9 +121,8 @@ class Link:
 
     async def listen_for_changes(self) -> None:
         """From 2026-07-28 on, a server reports changes only on a stream that the client opens."""
-        tools = self.session.discover_result and self.session.discover_result.capabilities.tools
         pause = RETRY_PAUSE_SECONDS
-        while tools and tools.list_changed:
+        while self.reports_changes and self.session.discover_result:
             with suppress(Exception):  # The next call reports what is wrong with the server.
                 async with listen(self.session, tools_list_changed=True) as changes:
                     self.relist()  # They may have changed while no stream was open.

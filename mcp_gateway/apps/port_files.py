@@ -156,7 +156,8 @@ async def _call(bundle_id: str, capability: str, call: Call, arguments: dict[str
     if not app or capability not in app.tools:
         message = f"{bundle_id} is no longer running with {capability}. Start it again."
         raise AppError(message, code="app_unreachable", bundleId=bundle_id)
-    return await app.call(call, capability, arguments)
+    with app.limit:
+        return await app.call(call, capability, arguments)
 
 
 def _stamp(path: str | Path) -> object:

@@ -12,6 +12,7 @@ from harness_site.errors import HarnessError
 from harness_site.text import json_text, shorten
 from mcp_gateway.apps.app import IS_HARNESS, App, AppError, Failure, Roots, Status
 from mcp_gateway.models import ListedTool
+from runs.toolkit.queues import Limit
 from runs.toolkit.truncate import decode
 from runs.worker import supervisor
 
@@ -56,6 +57,7 @@ class RelayedApp(App):
         self.started_at = 0.0
         self._links: list[Link] = []
         """The one used last is at the end."""
+        self.limit = Limit(bundle_id)
         self._asks_for_roots = False
         self._starting: Ready | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -182,8 +184,8 @@ class RelayedApp(App):
         raise worded
 
     def relist(self) -> None:
-        """Read the tool list again, in the background."""
-        if self._links:
+        """Read the tool list again in the background, unless the server reports its changes."""
+        if self._links and not self._links[-1].reports_changes:
             self._links[-1].relist()
 
     async def ask(self, request: Callable[["Link"], Awaitable[T]]) -> T:

@@ -1,5 +1,6 @@
 """How a capability is defined, and where an app keeps its data."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 from harness_site import home
 from harness_site.errors import HarnessError
 from mcp_gateway.apps.app import AppError
+from runs.toolkit.queues import OwnThreads
 from runs.toolkit.tool import Args, Call, Handler, Tier, Tool, define
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -42,6 +44,12 @@ def bound(handler: Callable[..., Awaitable[Any]], app: str) -> Handler:
             raise AppError(error.message, code="server_error", **details) from None
 
     return handle
+
+
+@functools.cache
+def threads_of(app: str, kind: str) -> OwnThreads:
+    """A slow call then delays only calls of the same kind to the same app."""
+    return OwnThreads(f"{app}.{kind}", 2)
 
 
 def data_folder(app: str) -> Path:

@@ -1,6 +1,5 @@
 """`notify.send`, `clipboard.*` and `perception.*`: the desktop of the user who runs Harness."""
 
-import asyncio
 import io
 import os
 import shutil
@@ -14,7 +13,7 @@ import msgspec
 
 from harness_site.errors import Unavailable
 from harness_site.text import clean, shorten
-from mcp_gateway.capabilities.base import NoArgs, capability
+from mcp_gateway.capabilities.base import NoArgs, capability, threads_of
 from runs.notify import desktop
 from runs.toolkit import images, truncate
 from runs.toolkit.tool import Args, Call, Result, Tier
@@ -67,7 +66,7 @@ async def notify(call: Call, args: NotifyArgs, app: str) -> dict[str, Any]:
 @capability("clipboard.write", Tier.CAUTION)
 async def clipboard_write(call: Call, args: TextArgs, app: str) -> dict[str, Any]:
     """Copy text to the user's clipboard."""
-    await asyncio.to_thread(lambda: _run(_clipboard().write, args.text))
+    await threads_of(app, "desktop").run(lambda: _run(_clipboard().write, args.text))
     return {"copied": True}
 
 
@@ -79,13 +78,13 @@ async def clipboard_read(call: Call, args: NoArgs, app: str) -> str:
         clipboard = _clipboard()
         return _run(clipboard.read, harmless=clipboard.says_when_empty)
 
-    return await asyncio.to_thread(work)
+    return await threads_of(app, "desktop").run(work)
 
 
 @capability("perception.screenshot", Tier.SENSITIVE, read_only=True, tags=("capture", "picture", "display"))
 async def screenshot(call: Call, args: NoArgs, app: str) -> Result:
     """Take a screenshot: an image of the user's whole screen."""
-    return await asyncio.to_thread(_screenshot)
+    return await threads_of(app, "desktop").run(_screenshot)
 
 
 @capability("perception.observe", Tier.SENSITIVE, read_only=True, tags=("desktop", "applications"))
@@ -93,8 +92,10 @@ async def observe(call: Call, args: NoArgs, app: str) -> Any:
     """See which windows are open on the user's screen: each one's title, program and place, and which has the focus."""
     _require_display()
     if sys.platform == "darwin":
-        return msgspec.json.decode(await asyncio.to_thread(_run, ("osascript", "-l", "JavaScript", "-e", _MAC_WINDOWS)))
-    return await asyncio.to_thread(_x11_windows)
+        return msgspec.json.decode(
+            await threads_of(app, "desktop").run(_run, ("osascript", "-l", "JavaScript", "-e", _MAC_WINDOWS))
+        )
+    return await threads_of(app, "desktop").run(_x11_windows)
 
 
 def _no_display(problem: str) -> Unavailable:

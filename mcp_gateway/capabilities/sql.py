@@ -1,6 +1,5 @@
 """`sql.*`: an app's own SQLite database, from which no statement reaches another file."""
 
-import asyncio
 import base64
 import csv
 import io
@@ -15,7 +14,7 @@ from msgspec import Meta
 
 from harness_site.config import MIB
 from harness_site.errors import Invalid, TooLarge
-from mcp_gateway.capabilities.base import capability, data_folder
+from mcp_gateway.capabilities.base import capability, data_folder, threads_of
 from runs.toolkit import truncate
 from runs.toolkit.tool import Args, Call, Tier
 
@@ -55,7 +54,7 @@ async def query(call: Call, args: SqlArgs, app: str) -> list[dict[str, Any]]:
         with _transaction(app, writes=False) as connection:
             return _objects(connection.execute(args.sql, args.params))
 
-    return await asyncio.to_thread(work)
+    return await threads_of(app, "sql").run(work)
 
 
 @capability("sql.execute", Tier.SENSITIVE, tags=("insert", "update", "delete", "create table"))
@@ -70,13 +69,13 @@ async def execute(call: Call, args: SqlArgs, app: str) -> dict[str, Any]:
             [(last_id,)] = connection.execute("SELECT last_insert_rowid()")
             return {"changes": connection.total_changes, "lastInsertRowid": last_id} | ({"rows": rows} if rows else {})
 
-    return await asyncio.to_thread(work)
+    return await threads_of(app, "sql").run(work)
 
 
 @capability("sql.export", Tier.CAUTION, read_only=True, tags=("dump", "spreadsheet"))
 async def export(call: Call, args: ExportArgs, app: str) -> str:
     """Export a table, or the app's whole database, as CSV."""
-    return await asyncio.to_thread(_export, app, args.table)
+    return await threads_of(app, "sql").run(_export, app, args.table)
 
 
 def _export(app: str, only: str) -> str:

@@ -1,6 +1,5 @@
 """`ane.embed` and `vector.*`: embeddings, and an exact search by cosine among those that an app has stored."""
 
-import asyncio
 import heapq
 import math
 import sqlite3
@@ -13,7 +12,7 @@ from msgspec import Meta
 
 from harness_site.errors import Invalid
 from harness_site.text import json_text
-from mcp_gateway.capabilities.base import capability, data_folder
+from mcp_gateway.capabilities.base import capability, data_folder, threads_of
 from runs.toolkit import embedding
 from runs.toolkit.tool import Args, Call, Tier
 
@@ -58,7 +57,7 @@ async def store(call: Call, args: StoreArgs, app: str) -> dict[str, Any]:
             row = (args.id, _unit(connection, args.vector).tobytes(), json_text(args.metadata))
             connection.execute("REPLACE INTO vectors VALUES (?, ?, ?)", row)
 
-    await asyncio.to_thread(work)
+    await threads_of(app, "vector").run(work)
     return {"id": args.id, "stored": True}
 
 
@@ -68,7 +67,7 @@ async def query(call: Call, args: QueryArgs, app: str) -> list[dict[str, Any]]:
     if (args.vector is None) == (args.text is None):
         raise Invalid("Give one of vector and text.", code="invalid_arguments")
     vector = args.vector or (await embedding.embed(args.text or "")).tolist()
-    return await asyncio.to_thread(_nearest, app, vector, args.k)
+    return await threads_of(app, "vector").run(_nearest, app, vector, args.k)
 
 
 @capability("vector.delete", Tier.CAUTION, tags=("forget", "notes"))
@@ -79,7 +78,7 @@ async def delete(call: Call, args: IdArgs, app: str) -> dict[str, Any]:
         with _transaction(app) as connection:
             return connection.execute("DELETE FROM vectors WHERE id = ?", [args.id]).rowcount > 0
 
-    return {"id": args.id, "deleted": await asyncio.to_thread(work)}
+    return {"id": args.id, "deleted": await threads_of(app, "vector").run(work)}
 
 
 @contextmanager

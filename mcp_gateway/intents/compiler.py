@@ -22,6 +22,7 @@ from recipes.checks import plan_check
 from recipes.plans import Plan, Step
 from runs.policy import budget
 from runs.toolkit.names import app_resolve
+from runs.toolkit.queues import Limit
 from runs.toolkit.search import tool_search
 from runs.toolkit.tool import Tool
 from runs.worker import supervisor
@@ -65,6 +66,7 @@ class _UserEndpoint(Endpoint, frozen=True):
         return f"the vault's {USER_KEY}"
 
 
+_compiling = Limit("wh_do's model", 32)
 # In memory only, since an intent may hold a secret.
 _compiled: TTLCache[tuple[object, ...], asyncio.Future[Proposal | HarnessError]] = TTLCache(1024, 24 * 3600)
 
@@ -78,7 +80,8 @@ async def propose(intent: Intent) -> Proposal | None:
     async def work(compiled: asyncio.Future[Proposal | HarnessError]) -> None:
         outcome: Proposal | HarnessError = Unavailable("The model's work was cut short.", code="llm_unavailable")
         try:
-            outcome = await _compile(intent, model)
+            with _compiling:
+                outcome = await _compile(intent, model)
         except HarnessError as error:
             outcome = error
         finally:
@@ -89,7 +92,7 @@ async def propose(intent: Intent) -> Proposal | None:
     cached = key in _compiled
     compiled = _compiled.setdefault(key, asyncio.get_running_loop().create_future())
     if not cached:
-        supervisor.spawn(work(compiled), "the compiler")  # It outlasts the caller's patience, to be counted and kept.
+        supervisor.spawn(work(compiled), "the compiler")  # It goes on after a timeout, to be charged and cached.
     await asyncio.wait([compiled], timeout=intent.max_seconds)
     if not compiled.done():
         raise Unavailable(

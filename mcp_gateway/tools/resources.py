@@ -76,7 +76,8 @@ async def read_mcp_resource(call: Call, args: ReadArgs) -> Result:
     """Read a resource of an MCP server, by a URI from list_mcp_resources."""
     (app,) = await _servers(call, args.server)
     pending = await app.pending(call, "resources/read")
-    parts = await app.use(lambda link: link.read_resource(pending, args.uri), pending.roots)
+    with app.limit:
+        parts = await app.use(lambda link: link.read_resource(pending, args.uri), pending.roots)
     text = "\n".join(part["text"] for part in parts if "text" in part)
     blocks = tuple({"type": "resource", "resource": part} for part in parts if "text" not in part and not args.offset)
     return await for_session(call, Result(_page(text, args.offset), blocks))

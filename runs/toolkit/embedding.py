@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
+from runs.toolkit.queues import OwnThreads
 
 if TYPE_CHECKING:
     import numpy as np
@@ -29,7 +30,8 @@ MAX_TOKENS = 256
 RETRY_SECONDS = 300
 HAS_RUNTIME = importlib.util.find_spec("onnxruntime") is not None
 
-_loading = threading.Lock()
+thread = OwnThreads("the embedding model")
+"""One, so that the model is loaded once and uses one core."""
 
 
 class Encoder:
@@ -42,11 +44,14 @@ class Encoder:
         tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MAX_TOKENS)
         self._tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # A pool would spin on every core, for texts too short to gain by it.
+        options.intra_op_num_threads = 1  # Texts are too short to gain from more, which would busy-wait.
         self._session = onnxruntime.InferenceSession(weights_file, options, providers=["CPUExecutionProvider"])
 
     def embed(self, text: str) -> Vector:
-        """The unit vector of the text's start. Blocks. Not batched: quantised, texts would sway each other."""
+        """The unit vector of the text's start. Blocks.
+
+        Not batched: with quantised weights, the texts of a batch affect each other.
+        """
         import numpy as np
 
         ids = np.array([self._tokenizer.encode(text[: MAX_TOKENS * 40]).ids], dtype=np.int64)
@@ -55,21 +60,14 @@ class Encoder:
         return vector / np.linalg.norm(vector)
 
 
-@functools.cache
-def _encoder(*files: str) -> Encoder:
-    return Encoder(*files)
-
-
-def _load(files: list[str]) -> Encoder:
-    with _loading:
-        return _encoder(*files)
+_load = functools.cache(Encoder)
 
 
 def _from_cache() -> Encoder | None:
     from huggingface_hub import try_to_load_from_cache
 
     found = [try_to_load_from_cache(MODEL, name, revision=REVISION) for name in FILES]
-    return _load(files) if len(files := [path for path in found if isinstance(path, str)]) == len(FILES) else None
+    return _load(*files) if len(files := [path for path in found if isinstance(path, str)]) == len(FILES) else None
 
 
 class _Download(Future[list[str]]):
@@ -78,7 +76,7 @@ class _Download(Future[list[str]]):
     def __init__(self) -> None:
         super().__init__()
         self.started = time.monotonic()
-        self.set_running_or_notify_cancel()  # So that one waiter who leaves does not cancel it for all.
+        self.set_running_or_notify_cancel()  # So that a cancelled waiter does not cancel it for the others.
         # Not a pool's thread, for which the process would wait when it is told to stop.
         threading.Thread(target=self._fetch, name="model download", daemon=True).start()
 
@@ -111,7 +109,7 @@ async def encoder_if_ready() -> Encoder | None:
     """None while the model is not on this machine. Its download then goes on in the background."""
     if not HAS_RUNTIME:
         return None
-    if not (encoder := await asyncio.to_thread(_from_cache)):
+    if not (encoder := await thread.run(_from_cache)):
         _Download.ensure(retry_seconds=RETRY_SECONDS)
     return encoder
 
@@ -124,7 +122,7 @@ async def embed(text: str) -> Vector:
             "Install Harness with Python 3.13.",
             code="embedding_unavailable",
         )
-    if not (encoder := await asyncio.to_thread(_from_cache)):
+    if not (encoder := await thread.run(_from_cache)):
         files = await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
-        encoder = await asyncio.to_thread(_load, files)
-    return await asyncio.to_thread(encoder.embed, text)
+        encoder = await thread.run(_load, *files)
+    return await thread.run(encoder.embed, text)

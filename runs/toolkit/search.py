@@ -5,10 +5,12 @@ import functools
 import logging
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from runs.toolkit import embedding
 from runs.toolkit.embedding import Encoder, Vector, encoder_if_ready
+from runs.toolkit.queues import OwnThreads
 from runs.toolkit.tool import HARNESS_APP, Tool
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 MAX_CHARACTERS = 600
 MAX_WORDS = 40
 INDEX_WAIT_SECONDS = 8
-"""Thousands of new tools take longer than this to embed. That goes on, and keywords serve meanwhile."""
+"""Thousands of new tools take longer than this to embed. Until they are embedded, searches rank by keywords."""
 LIKE_WORD_COSINE = 0.55
 WEAK_MATCH = 0.35
 GOOD_MATCH = 0.45
@@ -36,21 +38,22 @@ _ACTIONS = re.compile(
 _NAME_BREAK = re.compile(r"[_.\-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?:])\s+")
 
-# One, so that searches that arrive together embed a tool once and leave the other cores alone.
-_thread = ThreadPoolExecutor(1, thread_name_prefix="search")
+# One each, so that searches that arrive together build an index once.
+_keyword_thread, _meaning_thread = OwnThreads("keyword search"), OwnThreads("search by meaning")
 
 
 async def tool_search(query: str, tools: Iterable[Tool], limit: int) -> list[tuple[Tool, float]]:
-    """The best first, with scores from 0 to 1. By meaning, a good match has about 0.5, and a stranger 0.2."""
+    """The best first, with scores from 0 to 1. By meaning, a good match has about 0.5, an unrelated tool 0.2."""
     if not (tools := list(tools)) or not (query := query[:MAX_CHARACTERS].strip()):
         return []
     texts = tuple(map(_text, tools))
-    scores = await asyncio.to_thread(_by_keywords, query, texts)
+    scores = await _keyword_thread.run(_by_keywords, query, texts)
     if encoder := await encoder_if_ready():
-        meaning = asyncio.get_running_loop().run_in_executor(_thread, _by_meaning, encoder, query, texts)
-        await asyncio.wait([meaning], timeout=INDEX_WAIT_SECONDS)
-        if meaning.done():
-            scores = KEYWORD_WEIGHT * scores + (1 - KEYWORD_WEIGHT) * meaning.result()
+        with suppress(TimeoutError):
+            meaning = await asyncio.wait_for(
+                _meaning_thread.run(_by_meaning, encoder, query, texts), INDEX_WAIT_SECONDS
+            )
+            scores = KEYWORD_WEIGHT * scores + (1 - KEYWORD_WEIGHT) * meaning
     ranked = sorted(zip(tools, scores.tolist(), strict=True), key=lambda found: -found[1])
     return [found for found in ranked[:limit] if found[1] > 0]
 
@@ -65,11 +68,11 @@ async def words_unexplained(query: str, tool: Tool) -> list[str]:
         words = _Parts(encoder, [_words(_text(tool))])
         return [word for word in asked if words.nearest([_vector(encoder, word)])[0] < LIKE_WORD_COSINE]
 
-    return await asyncio.to_thread(work)
+    return await embedding.thread.run(work)
 
 
 async def is_about(query: str, tool: Tool, score: float) -> bool:
-    """A ranking always has a first. This says whether that tool has to do with the query's subject at all."""
+    """Whether the tool has anything to do with the query's subject. The first of a ranking may not."""
     subject = [word for word in _words(query) if not _ACTIONS.fullmatch(word)] or _words(query)
     named, described = (set(_stems(text)) for text in (_NAME_BREAK.sub(" ", tool.catalog_name), _text(tool)))
     stems = list(map(_stem, subject))
@@ -127,13 +130,13 @@ def _keyword_index(texts: tuple[str, ...]) -> "bm25s.BM25":
 
 
 def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
-    """Half is the likeness of the sentences. Half is how near a tool comes to each word, which a sentence blurs."""
+    """Half is the similarity of whole sentences. Half is that of single words, which a sentence averages out."""
     wholes, sentences, words = _meaning_index(encoder, texts)
     asked = _words(query)[:MAX_WORDS]
     as_written, bare = [encoder.embed(query)], [encoder.embed(" ".join(asked))]
     likeness = (wholes.nearest(as_written) + wholes.nearest(bare) + sentences.nearest(as_written)) / 3
     scores = (likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2
-    # The leaders show the query's topic in the tools' own words, which lifts the others on that topic.
+    # Pseudo-relevance feedback: tools that are similar to the best matches get a higher score.
     topic = wholes.nearest([_vector(encoder, texts[index]) for index in (-scores).argsort()[:LEADERS]])
     return ((1 - LEADERS_WEIGHT) * scores + LEADERS_WEIGHT * topic).astype("float32")
 
@@ -153,7 +156,7 @@ class _Parts:
         """For each tool, the cosine of its part that is nearest to a vector, as a mean over the vectors."""
         import numpy as np
 
-        # Not `@`, whose threads would spin on every core.
+        # Not `@`, whose threads busy-wait on every core.
         cosines = np.einsum("pd,ad->pa", self._vectors, np.stack(asked))
         means: Vector = np.maximum.reduceat(cosines[self._rows], self._starts).mean(axis=1)
         return means

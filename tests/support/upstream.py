@@ -60,7 +60,11 @@ class Upstream:
             result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {"listChanged": True}}}
         elif method == "initialize" and self.mode != "stateless":
             info = {"name": "upstream", "version": "1"}
-            result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+            result = {
+                "protocolVersion": "2025-06-18",
+                "capabilities": {"tools": {"listChanged": True}},
+                "serverInfo": info,
+            }
         elif method == "tools/list" and self.mode != "unlisted":
             start = 0 if self.mode == "same_cursor" else int(params.get("cursor", 0))
             end = start + 2 if self.mode in ("paged", "same_cursor") else len(self.tools)

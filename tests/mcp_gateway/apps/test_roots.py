@@ -38,7 +38,7 @@ def test_folders_that_the_owner_named_stay_the_roots(gateway, tmp_path):
 
 def test_a_folder_that_nobody_has_allowed_is_no_root(gateway, tmp_path):
     gateway.add(stdio("up", tools=["roots"]))
-    launched_there = gateway.daemon.client()
+    launched_there = gateway.daemon.client(gateway.daemon.token)
     launched_there.headers["harness-launch-folder"] = str(tmp_path)
 
     assert gateway.call("up.roots", launched_there)["value"] == "[]"
