@@ -28,6 +28,10 @@ class Daemon(msgspec.Struct, frozen=True):
     """Set when scaled out. Machines then share the home, and its process id and address hold on one of them only."""
 
 
+_own_url = ""
+"""Set in the daemon, which then need not read its own lock file."""
+
+
 def path(name: str) -> Path:
     """A path in the home, which exists and is private once this returns."""
     config.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -102,6 +106,8 @@ def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
 
 def daemon_announce(lock: IO[bytes], url: str) -> None:
     """Say where the daemon listens. Only once it owns the port, since clients then send the token there."""
+    global _own_url
+    _own_url = url
     lock.write(msgspec.json.encode(Daemon(os.getpid(), url, os.uname().nodename if config.is_scaled_out else "")))
 
 
@@ -129,7 +135,7 @@ def daemon_running() -> Daemon | None:
 
 def base_url() -> str:
     """Where links to the admin start."""
-    return config.public_url or (running.url if (running := daemon_running()) else config.url)
+    return config.public_url or _own_url or (running.url if (running := daemon_running()) else config.url)
 
 
 def script(name: str) -> Path:

@@ -270,6 +270,8 @@ def size(value: Any) -> int:
 
 def fitting(items: list[Any], room: int = MAX_RESULT_BYTES) -> int:
     """How many of the items, from the first, fit in `room` bytes of JSON."""
+    if not items or size(items) <= room:
+        return len(items)
     for count, item in enumerate(items):
         if (room := room - size(item) - 1) < 0:
             return count

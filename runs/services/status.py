@@ -5,27 +5,69 @@ import time
 import msgspec
 
 from conversations.models import Message
-from harness_site.auth.caller import Caller
-from harness_site.db import bus
-from harness_site.db.memo import Memo
+from harness_site.auth.caller import Caller, Scope
+from harness_site.db import bus, db
+from harness_site.db.quick_reads import read
+from harness_site.fields import StructField
 from harness_site.text import json_text, shorten
 from runs import shapes
-from runs.models import Run
-from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
-from runs.notify.notices import notices_of
+from runs.models import Notice, Question, Run
+from runs.notify.events import status_topic
 from runs.policy.approvals import approval_view, approvals_pending
 from runs.services.questions import question_view
 from runs.services.reports import attempts_of, progress_of
 from runs.services.runs import run_get
 
 SHOWN_MESSAGES = 8
+SHOWN_MESSAGE_CHARACTERS = 400
 SHOWN_FILES = 30
 SHOWN_CHECK_CHARACTERS = 1000
 
+# Hosts poll the status, and the ORM would be nine tenths of its cost.
+_COLUMNS = (
+    *("id", "conversation_id", "status", "stop_reason", "steps", "own_usd", "delegated_usd", "cost_status", "output"),
+    *(
+        "error",
+        "workspace",
+        "branch",
+        "pushed_to",
+        "pull_request_url",
+        "checked",
+        "attempts",
+        "files_changed",
+        "progress",
+    ),
+)
+_JSON_FIELDS = [field for field in Run._meta.fields if isinstance(field, StructField) and field.name in _COLUMNS]
+_RUN_SQL = f"SELECT {', '.join(_COLUMNS)} FROM {Run._meta.db_table} WHERE id = %s AND tenant = %s"
+_TEXTS_SQL = f"""
+    SELECT * FROM (
+        SELECT id, role, substr(content, 1, {SHOWN_MESSAGE_CHARACTERS + 1}) FROM {Message._meta.db_table}
+        WHERE run_id = %s AND role IN ('user', 'assistant') AND content != ''
+        ORDER BY id DESC LIMIT {SHOWN_MESSAGES + 1}
+    ) AS latest
+    UNION ALL SELECT id, 'notice', text FROM {Notice._meta.db_table} WHERE run_id = %s
+"""
 
-def _status(asked: tuple[Caller, str, int]) -> shapes.RunStatus:
-    caller, run_id, offset = asked
-    run = run_get(caller=caller, run_id=run_id)
+
+async def _run_read(caller: Caller, run_id: str) -> Run:
+    """Like `run_get`, but the run has only `_COLUMNS`."""
+    caller.require(Scope.RUNS_READ)
+    if not (rows := await read(_RUN_SQL, run_id, caller.tenant)):
+        return await db(run_get, caller=caller, run_id=run_id)  # Raises `NotFound`.
+    run = Run.__new__(Run)
+    values = vars(run)
+    values.update(zip(_COLUMNS, rows[0], strict=True))
+    for field in _JSON_FIELDS:
+        values[field.name] = field.from_db_value(values[field.name])
+    return run
+
+
+async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> shapes.RunStatus:
+    """Under 8 KB."""
+    run = await _run_read(caller, run_id)
+    texts = sorted(await read(_TEXTS_SQL, run_id, run_id))
+    notices = [text for _, kind, text in texts if kind == "notice"]
     status = shapes.RunStatus(
         run_id=run.id,
         conversation_id=run.conversation_id,
@@ -41,54 +83,51 @@ def _status(asked: tuple[Caller, str, int]) -> shapes.RunStatus:
         admin_url=run.admin_url,
         branch=run.branch or None,
         check=run.checked and msgspec.structs.replace(run.checked, output=run.checked.output[-SHOWN_CHECK_CHARACTERS:]),
-        attempts=attempts_of(run),
         progress=progress_of(run),
         pushed_to=run.pushed_to or None,
         pull_request_url=run.pull_request_url or None,
-        notices=(notices := notices_of(run.id))[: shapes.fitting(notices, 1500)],
+        notices=notices[: shapes.fitting(notices, 1500)],
     )
     if status.progress:
         del status.progress.todos[shapes.fitting(status.progress.todos, 1000) :]
-    notes = [_add_what_it_waits_for(status, run, caller)]
+    notes = []
+    if run.attempts:
+        status.attempts = await db(lambda: attempts_of(run_get(caller=caller, run_id=run_id)))
+    if run.status in Run.WAITING:
+        notes.append(await db(_add_what_it_waits_for, status, caller))
     if more_notices := len(notices) - len(status.notices):
         notes.append(f"{more_notices} more notices are at admin_url.")
-    if status.status in Run.WAITING and not status.awaited:
-        status.status = Run.Status.RUNNING.value  # The answer came between the two queries.
     if more_files := len(run.files_changed) - len(status.files_changed):
         notes.append(f"{more_files} more files changed; the run's diff lists them.")
 
     room = shapes.MAX_RESULT_BYTES - shapes.size(status) - shapes.size(notes) - 200
-    status.output = shapes.head(run.output[offset:], room)
-    if (end := offset + len(status.output)) < len(run.output):
+    status.output = shapes.head(run.output[output_offset:], room)
+    if (end := output_offset + len(status.output)) < len(run.output):
         notes.append(f"The output goes on: call get_run_status with output_offset {end}.")
-    said = Message.objects.filter(run_id=run.id, role__in=("user", "assistant")).exclude(content="")
-    latest = list(said.order_by("-id").values_list("role", "content")[: SHOWN_MESSAGES + 1])
-    messages = [shapes.Said(role, shorten(content, 400)) for role, content in latest[:SHOWN_MESSAGES]]
-    status.messages = messages[: shapes.fitting(messages, room - shapes.size(status.output))][::-1]
-    if [(message.role, message.content) for message in status.messages] != latest[::-1]:
+    latest = [shapes.Said(role, text) for _, role, text in reversed(texts) if role != "notice"]
+    messages = [
+        shapes.Said(said.role, shorten(said.content, SHOWN_MESSAGE_CHARACTERS)) for said in latest[:SHOWN_MESSAGES]
+    ]
+    del messages[shapes.fitting(messages, room - shapes.size(status.output)) :]
+    if messages != latest:
         notes.append("The messages are shortened; the conversation has them whole.")
-    status.next = " ".join(filter(None, notes))
+    status.messages, status.next = messages[::-1], " ".join(filter(None, notes))
     return status
 
 
-def _add_what_it_waits_for(status: shapes.RunStatus, run: Run, caller: Caller) -> str:
-    if run.status == Run.Status.WAITING_FOR_USER and (question := run.questions.filter(answers__isnull=True).first()):
+def _add_what_it_waits_for(status: shapes.RunStatus, caller: Caller) -> str:
+    """Returns what the host should do next."""
+    unanswered = Question.objects.filter(run_id=status.run_id, answers__isnull=True)
+    if status.status == Run.Status.WAITING_FOR_USER and (question := unanswered.first()):
         status.question = question_view(question)
         return "Put the question to the user, send the answer with submit_user_input or continue_run, and wait again."
-    if run.status == Run.Status.WAITING_FOR_APPROVAL and (approval := approvals_pending(run.id).first()):
+    if status.status == Run.Status.WAITING_FOR_APPROVAL and (approval := approvals_pending(status.run_id).first()):
         status.approval = view = approval_view(approval, caller=caller)
         if shapes.size(view.arguments) > 2000:
             view.arguments = shapes.head(json_text(view.arguments), 2000) + "… (whole in the admin)"
         return "Only a person can answer this. Show them approval.admin_url or approval.command, then wait again."
+    status.status = Run.Status.RUNNING.value  # It was answered after the run was read.
     return ""
-
-
-_statuses = Memo(_status, topic=ENDED_RUNS_TOPIC, keep=lambda status: status.status in Run.ENDED)
-
-
-async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> shapes.RunStatus:
-    """Under 8 KB. The answer may be shared with other callers, so do not change it."""
-    return await _statuses.aget((caller, run_id, output_offset))
 
 
 async def run_wait(

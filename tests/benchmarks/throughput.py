@@ -8,6 +8,7 @@ import psutil
 
 from tests.benchmarks import rig
 from tests.benchmarks.rig import Row
+from tests.support.daemon import eventually
 
 OLD, NEW = "2025-11-25", "2026-07-28"
 CLIENT = {"name": "bench", "version": "1"}
@@ -78,14 +79,25 @@ async def calls():
         rig.harness(model, "daphne") as daphne,
         rig.program(rig.peers_python(), "peers/sdk_server.py") as sdk,
     ):
-        asked = [(daemon, {"run_id": daemon.run(PROMPT)["run_id"]}) for daemon in (uvicorn, daphne)]
+        # Runs that store two steps a second while they are asked about, and have a full list of messages.
+        live = [(daemon, daemon.start_run("step 0.5", max_cost_usd=1000)) for daemon in (uvicorn, daphne)]
+
+        def fewest_steps():
+            return min(daemon.get(f"/v1/runs/{run_id}/status")["progress"]["steps"] for daemon, run_id in live)
+
+        eventually(lambda: fewest_steps() > 8)
         for version in (OLD, NEW):
+            before = fewest_steps()
             *ours, theirs = await rig.rates(
-                *(calling(daemon, "/mcp", version, "get_run_status", run, b'"finished"') for daemon, run in asked),
+                *(
+                    calling(daemon, "/mcp", version, "get_run_status", {"run_id": run_id}, b'"status":"running"')
+                    for daemon, run_id in live
+                ),
                 calling(sdk, "/mcp", version, "echo", {"message": "hello"}, b"hello"),
             )
-            for server, rate, target in zip(("uvicorn", "Daphne"), ours, (3, 1), strict=True):
-                work = f"`tools/call` a second, {version}, {server}"
+            assert fewest_steps() - before > 12 * rig.SECONDS, "The runs did not keep stepping."
+            for server, rate, target in zip(("uvicorn", "Daphne"), ours, (2, 1), strict=True):
+                work = f"`get_run_status` of a live run, calls a second, {version}, {server}"
                 yield Row(work, f"{rate:,.0f}", f"MCP SDK: {theirs:,.0f}", rate / theirs, target)
 
 
