@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
+from conversations.models import conversation_name
+from conversations.services import conversation_get
 from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
@@ -94,6 +96,8 @@ async def topic(request: Request, uri: str) -> str:
     """What to listen to for changes, if the caller may read the resource."""
     kind, id = _parse(request, uri)
     await _text(request, RUN.entry(id, "")["uri"] if kind is DIFF else uri)  # A diff is costly to make.
+    if kind is CONVERSATION:  # Another tenant may use the same id.
+        id = (await db(conversation_get, caller=request.caller, conversation_id=id)).id
     return kind.topic(id)
 
 
@@ -131,7 +135,7 @@ async def complete(request: Request) -> Json:
     ids = []
     if template in (RUN.template, DIFF.template, CONVERSATION.template):
         runs, _ = await _runs(request.caller)
-        ids = [run.conversation_id if template == CONVERSATION.template else run.id for run in runs]
+        ids = [conversation_name(run.conversation_id) if template == CONVERSATION.template else run.id for run in runs]
     elif template == RECIPE.template:
         ids = [recipe.name for recipe in await recipes_of(request.caller)]
     return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(begun or ""))][:100]}}

@@ -10,11 +10,10 @@ from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.rest.api import PageQuery, endpoint
 from runs.services.conversations import (
-    conversation_cleanup,
     conversation_compact,
-    conversation_delete,
-    conversation_fork,
 )
+from runs.services.deletion import conversation_cleanup, conversation_delete
+from runs.services.forks import conversation_fork
 from runs.services.runs import run_list
 from runs.services.status import run_page
 from runs.shapes import Compacted, Natural, RunPage
@@ -64,7 +63,7 @@ class CleanupApi(APIView):
     @endpoint()
     def post(self, caller: Caller, body: CleanupBody) -> Deleted:
         """Delete conversations, with their runs, that have not been used for that many days."""
-        return Deleted(conversation_cleanup(caller=caller, max_age_days=body.max_age_days))
+        return Deleted(on_loop(conversation_cleanup(caller=caller, max_age_days=body.max_age_days)))
 
 
 class ConversationApi(APIView):
@@ -76,7 +75,7 @@ class ConversationApi(APIView):
     @endpoint()
     def delete(self, caller: Caller, conversation_id: str) -> Deleted:
         """Delete a conversation and its runs."""
-        conversation_delete(caller=caller, conversation_id=conversation_id)
+        on_loop(conversation_delete(caller=caller, conversation_id=conversation_id))
         return Deleted(1)
 
 
@@ -123,7 +122,7 @@ class ForkApi(APIView):
     @endpoint()
     def post(self, caller: Caller, conversation_id: str) -> shapes.Forked:
         """Copy its history and settings to a new conversation."""
-        fork, count = conversation_fork(caller=caller, conversation_id=conversation_id)
+        fork, count = on_loop(conversation_fork(caller=caller, conversation_id=conversation_id))
         return shapes.Forked(fork.id, conversation_id, count)
 
 

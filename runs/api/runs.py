@@ -25,6 +25,7 @@ class PromptBody(Args):
 
 class ContinueBody(PromptBody):
     queue: bool = False
+    check: str | None = None
 
 
 class AnswersBody(Args):
@@ -120,7 +121,8 @@ class ContinueApi(APIView):
     @endpoint(202)
     def post(self, caller: Caller, run_id: str, body: ContinueBody) -> shapes.Started:
         """Start the conversation's next run, with this one's settings. Until this one has ended, only with `queue`."""
-        return run_started(run_continue(caller=caller, run_id=run_id, prompt=body.prompt, queue=body.queue))
+        run = run_continue(caller=caller, run_id=run_id, prompt=body.prompt, queue=body.queue, check=body.check)
+        return run_started(run)
 
 
 class ReplyApi(APIView):

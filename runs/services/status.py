@@ -4,7 +4,7 @@ import time
 
 import msgspec
 
-from conversations.models import Message
+from conversations.models import Message, conversation_name
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import bus, db
 from harness_site.db.quick_reads import read
@@ -70,7 +70,7 @@ async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> 
     notices = [text for _, kind, text in texts if kind == "notice"]
     status = shapes.RunStatus(
         run_id=run.id,
-        conversation_id=run.conversation_id,
+        conversation_id=conversation_name(run.conversation_id),
         status=run.status,
         stop_reason=run.stop_reason or None,
         output="",
@@ -155,7 +155,7 @@ async def run_wait(
 
 
 def run_started(run: Run) -> shapes.Started:
-    return shapes.Started(run.id, run.status, run.conversation_id, run.workspace)
+    return shapes.Started(run.id, run.status, conversation_name(run.conversation_id), run.workspace)
 
 
 def run_page(runs: list[Run], next_cursor: str | None) -> shapes.RunPage:
@@ -163,7 +163,7 @@ def run_page(runs: list[Run], next_cursor: str | None) -> shapes.RunPage:
         shapes.RunBrief(
             id=run.id,
             run_id=run.id,
-            conversation_id=run.conversation_id,
+            conversation_id=conversation_name(run.conversation_id),
             status=run.status,
             stop_reason=run.stop_reason or None,
             prompt=shorten(run.prompt, 500),

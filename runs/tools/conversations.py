@@ -10,7 +10,8 @@ from conversations.search import Hit, conversation_search
 from harness_site.auth.caller import Scope
 from harness_site.db import db
 from harness_site.text import shorten
-from runs.services.conversations import conversation_compact_within, conversation_fork
+from runs.services.conversations import conversation_compact_within
+from runs.services.forks import conversation_fork
 from runs.shapes import MAX_RESULT_BYTES, Compacted, Id, fitting, head, size
 from runs.toolkit import registry
 from runs.toolkit.tool import Args, Call, Tier
@@ -97,5 +98,5 @@ async def compact_conversation(call: Call, args: ConversationRef) -> Compacted:
 @registry.tool(tier=Tier.CAUTION, tags=TAGS, scope=Scope.RUNS_WRITE, catalog=False)
 async def fork_conversation(call: Call, args: ConversationRef) -> shapes.Forked:
     """Copy a conversation's history, to try another way: start a run with the new conversation_id."""
-    fork, count = await db(conversation_fork, caller=call.caller, conversation_id=args.conversation_id)
+    fork, count = await conversation_fork(caller=call.caller, conversation_id=args.conversation_id)
     return shapes.Forked(fork.id, args.conversation_id, count)

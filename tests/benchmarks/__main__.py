@@ -29,6 +29,7 @@ PARTS = {
     "memory": "growth",
     "commands": "terminal",
     "worktrees": "worktrees",
+    "deleting": "deleting",
     "survey": "survey",
 }
 BY_NAME_ONLY = {"survey"}
