@@ -8,8 +8,6 @@ from django.db import OperationalError, connection
 
 from harness_site.db import IS_SQLITE, db, query
 
-_readers: list[sqlite3.Connection] = []
-
 
 async def read(statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
     """Like `await db(query, ...)`, for a statement that reads a few rows by index.
@@ -19,17 +17,16 @@ async def read(statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
     """
     if not IS_SQLITE:
         return await db(query, statement, *parameters)
-    if not _readers:
-        await db(_connect)
     try:
-        return _readers[0].execute(_with_question_marks(statement), parameters).fetchall()
+        return _reader().execute(_with_question_marks(statement), parameters).fetchall()
     except sqlite3.OperationalError as error:
         raise OperationalError(*error.args) from error
 
 
-def _connect() -> None:
-    if not _readers:
-        _readers.append(connection.get_new_connection(connection.get_connection_params()))
+@functools.cache
+def _reader() -> sqlite3.Connection:
+    """Not one of Django's connections, which refuse to work on an event loop."""
+    return sqlite3.connect(connection.settings_dict["NAME"], uri=True, check_same_thread=False)
 
 
 @functools.cache

@@ -27,8 +27,19 @@ Headers = Iterable[tuple[bytes, bytes]]
 
 PING = b": ping\n\n"
 PART_BYTES = 256 * 1024
-# Most requests end sooner than this, and so need no tasks that watch the client and its key.
+# Most requests end before the next check, and so need no tasks that watch the client and its key.
 WATCH_AFTER_SECONDS = 0.05
+
+_unwatched: set["LeanConsumer"] = set()
+_timer: asyncio.TimerHandle | None = None
+"""One for all requests, since a timer for each would be a twentieth of a short request's cost."""
+
+
+def _watch_unfinished() -> None:
+    global _timer
+    _timer = None
+    while _unwatched:
+        _unwatched.pop().start_watching()
 
 
 class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
@@ -75,10 +86,12 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         raise admission.body_too_large()
 
     async def _handle_watched(self, body: bytes, receive: Receive) -> None:
+        global _timer
         task = asyncio.current_task()
         assert task
-        self._task = task
-        timer = task.get_loop().call_later(WATCH_AFTER_SECONDS, self._start_watching, receive)
+        self._task, self._receive = task, receive
+        _unwatched.add(self)
+        _timer = _timer or task.get_loop().call_later(WATCH_AFTER_SECONDS, _watch_unfinished)
         try:
             await self.handle(body)
         except asyncio.CancelledError:
@@ -87,16 +100,16 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
             if self._revoked:
                 raise self._revoked from None
         finally:
-            timer.cancel()
+            _unwatched.discard(self)
             for watcher in self._watchers:
                 watcher.cancel()
 
-    def _start_watching(self, receive: Receive) -> None:
-        self._watchers = asyncio.create_task(self._watch_client(receive)), asyncio.create_task(self._watch_key())
+    def start_watching(self) -> None:
+        self._watchers = asyncio.create_task(self._watch_client()), asyncio.create_task(self._watch_key())
         self.on_slow()
 
-    async def _watch_client(self, receive: Receive) -> None:
-        await receive()
+    async def _watch_client(self) -> None:
+        await self._receive()
         self._is_interrupted = True
         self._task.cancel()
 

@@ -104,12 +104,12 @@ async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> 
     status.output = shapes.head(run.output[output_offset:], room)
     if (end := output_offset + len(status.output)) < len(run.output):
         notes.append(f"The output goes on: call get_run_status with output_offset {end}.")
-    latest = [shapes.Said(role, text) for _, role, text in reversed(texts) if role != "notice"]
-    messages = [
-        shapes.Said(said.role, shorten(said.content, SHOWN_MESSAGE_CHARACTERS)) for said in latest[:SHOWN_MESSAGES]
-    ]
-    del messages[shapes.fitting(messages, room - shapes.size(status.output)) :]
-    if messages != latest:
+    said = [shapes.Said(role, text) for _, role, text in reversed(texts) if role != "notice"]
+    long = [message for message in said if len(message.content) > SHOWN_MESSAGE_CHARACTERS]
+    for message in long:
+        message.content = shorten(message.content, SHOWN_MESSAGE_CHARACTERS)
+    messages = said[: shapes.fitting(said[:SHOWN_MESSAGES], room - shapes.size(status.output))]
+    if long or len(messages) < len(said):
         notes.append("The messages are shortened; the conversation has them whole.")
     status.messages, status.next = messages[::-1], " ".join(filter(None, notes))
     return status
