@@ -16,10 +16,12 @@ from django.db.migrations.recorder import MigrationRecorder
 
 from harness_site import home
 from harness_site.config import config
-from harness_site.db import IS_SQLITE, WRITER_LOCK, bus, query
+from harness_site.db import IS_SQLITE, bus, query
 from harness_site.errors import HarnessError, Unavailable
 from harness_site.models import HomeMark
 from harness_site.text import printable
+
+MIGRATION_LOCK = 0x4861726F  # Any number, as long as every version uses the same.
 
 
 def database_prepare() -> None:
@@ -48,11 +50,11 @@ def _across_machines() -> Iterator[None]:
     if IS_SQLITE:
         yield
         return
-    query("SELECT pg_advisory_lock(%s)", WRITER_LOCK + 1)
+    query("SELECT pg_advisory_lock(%s)", MIGRATION_LOCK)
     try:
         yield
     finally:
-        query("SELECT pg_advisory_unlock(%s)", WRITER_LOCK + 1)
+        query("SELECT pg_advisory_unlock(%s)", MIGRATION_LOCK)
 
 
 def _home_check() -> None:

@@ -8,12 +8,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from conversations.messages import Turn
 from conversations.providers import Request, model_resolve
 from conversations.providers.endpoints import FAKE
-from harness_site import home
+from harness_site import home, upgrades
 from harness_site.auth.caller import owner
 from harness_site.config import ENV_FILES, LOOPBACK_HOSTS, Config, config
 from harness_site.errors import HarnessError
@@ -111,17 +109,16 @@ async def _daemon() -> tuple[Finding, str]:
     if not (model := next((each["id"] for each in models if each["default"]), "")):
         fix = f"With a key in {ENV_FILE}, end it and let it start again: {home.command('stop')}"
         return Finding("FAIL", "daemon", f"{where}, with no model. {fix}"), ""
-    if running and (changed := _changed_since_start(running.pid)):
+    if running and (changed := _changed_since_start()):
         fix = f"End it, and let it start again: {home.command('stop')}"
         return Finding("warn", "daemon", f"{where}, with {model}, but {changed} has changed since. {fix}"), model
     return Finding("ok", "daemon", f"{where}, with {model}."), model
 
 
-def _changed_since_start(pid: int) -> Path | None:
-    with suppress(psutil.Error):
-        started = psutil.Process(pid).create_time() + 1  # The kernel gives the time of its boot in whole seconds.
-        return next((path for path in ENV_FILES if path.stat().st_mtime > started), None)
-    return None
+def _changed_since_start() -> Path | None:
+    """A file of settings or code that is newer than the running daemon."""
+    started = home.path("daemon.lock").stat().st_mtime
+    return next((path for path in (*ENV_FILES, *upgrades.code_files()) if path.stat().st_mtime > started), None)
 
 
 def _misspelt() -> Iterator[Finding]:

@@ -236,12 +236,16 @@ def test_the_doctor_starts_no_daemon_that_would_take_up_waiting_work(user, monke
     assert not (config.home / "daemon.log").exists()
 
 
-def test_the_doctor_warns_of_a_misspelt_setting_and_of_one_that_the_daemon_has_not_read(monkeypatch, tmp_path):
+def test_the_doctor_warns_of_a_misspelt_setting(monkeypatch):
     monkeypatch.setenv("HARNESS_MODLE", "x")
+
     assert [each.text for each in checks._misspelt()] == ["HARNESS_MODLE is no setting. Did you mean HARNESS_MODEL?"]
 
+
+def test_the_doctor_notices_an_env_file_that_is_newer_than_the_daemon(monkeypatch, tmp_path):
+    monkeypatch.setattr(config, "home", tmp_path)
     monkeypatch.setattr(checks, "ENV_FILES", [file := write(tmp_path / ".env", "OPENAI_API_KEY=new")])
-    started = psutil.Process().create_time()
+    started = write(tmp_path / "daemon.lock", "").stat().st_mtime
     for seconds, changed in ((-5, None), (5, file)):
         os.utime(file, (started + seconds,) * 2)
-        assert checks._changed_since_start(os.getpid()) == changed
+        assert checks._changed_since_start() == changed
