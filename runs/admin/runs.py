@@ -174,6 +174,7 @@ class RunAdmin(ReviewAdmin):
             is_folded=(run.has_ended or run.request.attempts > 1) and not request.GET,
             elapsed_ms=((run.ended_at or run.updated_at) - (run.started_at or run.updated_at)).total_seconds() * 1000,
             steers=run.steer_set.exclude(text="").order_by("id"),
+            is_answer_in_error=run.stop_reason == Run.StopReason.GAVE_UP and run.output in run.error,
             notices=notices_of(run.id),
             attempts=attempts,
             is_check_old=run.checked and FileChange.objects.filter(run_id=run.winner or run.id, undone=True).exists(),

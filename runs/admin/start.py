@@ -59,9 +59,7 @@ def _switch(**options: Any) -> forms.BooleanField:
 class RunForm(forms.ModelForm):  # type: ignore[type-arg]
     prompt = TextField(rows=6, help_text="The whole task. The agent sees this and the workspace, and nothing else.")
     folder = forms.CharField(label="Workspace", required=False, widget=Suggesting, help_text="A name or a path.")
-    check = line_field(
-        example="make test", help_text="The run succeeds only if this passes. Left empty, it is that of .harness.toml."
-    )
+    check = line_field(help_text="A command that must pass, such as make test. Default: the one in .harness.toml.")
     skip_check = _switch(label="Skip the project's check", help_text="Ignore the one in .harness.toml.")
     in_a_clone = _switch(help_text="The result arrives as a git branch. Each choice below turns this on.")
     include_uncommitted = _switch(help_text="The clone starts with your uncommitted changes.")
@@ -99,7 +97,7 @@ class RunForm(forms.ModelForm):  # type: ignore[type-arg]
     network = _choice({"ask": "Ask", "allow": "Allow", "deny": "Deny"}, initial=config.network)
     reasoning_effort = _choice({"": "The model's default"} | {effort: effort for effort in EFFORTS})
     system_prompt = TextField(rows=3, required=False)
-    conversation_id = line_field(label="Conversation", help_text="The id of one to go on with. It keeps its settings.")
+    conversation_id = line_field(label="Conversation", help_text="The id of one to continue. It keeps its settings.")
 
     def request(self) -> RunRequest:
         given = {name: value for name, value in self.cleaned_data.items() if value}

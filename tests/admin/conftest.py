@@ -1,15 +1,21 @@
 import html
 import os
 import re
+import secrets
+import shlex
 import sys
 from fnmatch import fnmatchcase
+from types import SimpleNamespace
 
 import pytest
 
 from tests.runs.workspace.worktrees.test_publishing import FORGE
+from tests.support import upstream
 from tests.support.daemon import Daemon
 
 PASSWORD = "a long enough phrase"
+SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
+YEARLY = {"cron": "0 0 1 1 *", "timezone": "UTC"}
 
 
 class Visitor:
@@ -77,3 +83,12 @@ def staff_with(site, owner):
     permit().get("login/")
     assert visitor.submit("login/", username="colleague", password=PASSWORD) == ""
     return permit
+
+
+@pytest.fixture
+def server(owner):
+    """A new MCP server's `name`, and the `path` of its pages."""
+    name, address = f"s{secrets.token_hex(3)}", shlex.join([sys.executable, upstream.__file__, "{}"])
+    page = owner.submit("mcp_gateway/server/add/", name=name, address=address, tier="sensitive", **SERVER)
+    yield SimpleNamespace(name=name, path=(path := page.removesuffix("status/")))
+    owner.post(f"{path}delete/", post="yes")

@@ -28,14 +28,15 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def tab(browser, site):
-    page = browser.new_context(base_url=site.url, reduced_motion="reduce").new_page()
+def tab(browser, site, owner):
+    context = browser.new_context(base_url=site.url, reduced_motion="reduce")
+    context.add_cookies([{"name": name, "value": value, "url": site.url} for name, value in owner.http.cookies.items()])
+    page = context.new_page()
     page.faults = []
     page.on("console", lambda message: message.type == "error" and page.faults.append(message.text))
     page.on("pageerror", lambda error: page.faults.append(error))
     page.on("request", lambda request: request.url.startswith(site.url) or page.faults.append(request.url))
     page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else page.faults.append(dialog))
-    page.goto(site.harness("login").stdout.strip())
     return page
 
 
@@ -62,6 +63,7 @@ def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, 
         say("It is **French** now."),
     )
 
+    page.goto("/admin/")
     page.get_by_role("link", name="Add run").click()
     page.get_by_label("Prompt*").fill(script.prompt)
     page.get_by_label("Workspace").fill(str(folder))
@@ -99,7 +101,7 @@ def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, 
 
 
 def test_on_a_phone_home_shows_a_new_approval_and_a_denials_reason_reaches_the_model(page, site, model):
-    page.set_viewport_size({"width": 360, "height": 700})
+    page.set_viewport_size({"width": 320, "height": 700})
     page.goto("/admin/")
     command = f"echo {'x' * 300}"
     script = model.script(call("bash", command=command, unsandboxed=True), say("Understood."))
@@ -107,11 +109,42 @@ def test_on_a_phone_home_shows_a_new_approval_and_a_denials_reason_reaches_the_m
 
     card = page.locator("#needs section", has_text=command)
     card.get_by_label("Why not").fill("Use the sandbox.")
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.route("**/deny/", lambda route: route.fulfill(json={"error": f"Not saved: {command}"}), times=1)
+    card.get_by_role("button", name="Deny").click()
+    expect(card.get_by_role("alert")).to_contain_text("Not saved")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
     card.get_by_role("button", name="Deny").click()
 
     expect(card).to_have_count(0)
     assert "Use the sandbox." in site.outputs(run_id)[0]
+
+
+def test_a_schedules_next_time_is_readable_without_a_pointer(page, site):
+    schedule = site.post("/v1/schedules", name="New year", cron="0 0 1 1 *", prompt="Go.")
+    page.goto("/admin/runs/schedule/?q=New+year")
+    expect(page.locator("#result_list time")).to_have_text(re.compile(r"(Jan 1|Dec 31), \d{4}, \d+:\d\d"))
+    site.http.delete(f"/v1/schedules/{schedule['id']}")
+
+
+def test_an_open_changes_page_shows_the_end_of_the_run_after_a_refresh_has_failed(page, site, model):
+    hold = Hold()
+    script = model.script(calls(call("write", path="late.txt", content="x"), hold=hold), say("Done."))
+    run_id = site.start_run(script, workspace=site.folder())
+    path = f"/admin/runs/run/{run_id}/changes/"
+
+    def break_refreshes(route):
+        return route.fulfill(body="Not the page") if "x-harness-script" in route.request.headers else route.continue_()
+
+    page.route(f"**{path}", break_refreshes)
+    page.goto(path)
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    hold.release()
+    site.wait(run_id)
+    page.unroute(f"**{path}")
+
+    expect(page.locator("#heading")).to_contain_text("completed")
+    expect(page.locator("#file-0")).to_contain_text("late.txt")
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_a_second_click_does_not_approve_the_card_that_moves_under_it(page, site, model):
@@ -171,6 +204,7 @@ def test_comments_from_two_tabs_go_back_as_one_run_and_one_file_is_undone(page, 
         expect(page.locator("#review")).to_have_attribute("aria-busy", "true")
         [request] = held
         request.continue_()
+        page.unroute("**/follow_up/")
         expect(page.locator(".typed").first).to_contain_text("__init__.py:2\n> return 1 + 3\nUse *args.")
         other.get_by_label("Message").fill("And again.")
         press(other, "Send to the agent")
@@ -179,7 +213,7 @@ def test_comments_from_two_tabs_go_back_as_one_run_and_one_file_is_undone(page, 
 
 
 @only_scaled_out
-def test_behind_nginx_a_page_says_that_harness_is_away_and_recovers_with_its_text(browser, new_daemon, model):
+def test_behind_nginx_a_page_says_that_harness_is_unreachable_and_recovers_with_its_text(browser, new_daemon, model):
     daemon, hold = new_daemon(), Hold()
     with Nginx(daemon, servers=1) as proxy, browser.new_context(ignore_https_errors=True) as context:
         run_id = daemon.start_run(model.script(say("Back again.", hold=hold)))
@@ -213,7 +247,7 @@ def test_what_a_model_or_a_tool_wrote_stays_text(page, site, model):
     expect(page.locator("mark").first).to_have_text("onerror")
 
 
-def test_a_recipe_is_written_mended_tried_run_and_saved_again(page):
+def test_a_recipe_is_written_corrected_tried_run_and_saved_again(page):
     steps = [{"tool": "sql.query", "args": {"sql": "SELECT ? * 2 AS doubled", "params": ["$numbr"]}}]
     page.goto("/admin/recipes/recipe/add/")
     page.get_by_label("Name").fill("double")

@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.admin.conftest import problems
+from tests.admin.conftest import YEARLY, problems
 from tests.support.daemon import eventually
 from tests.support.needs import only_embedded
 
-YEARLY = {"cron": "0 0 1 1 *", "timezone": "UTC"}
 LISTING = '[{"tool": "vault.list"}]'
 
 
@@ -47,6 +46,30 @@ def test_a_double_click_adds_one_and_a_new_form_adds_another(site, owner, kind, 
     assert (first.url, site.sql(count)) == (second.url, [(before + 1,)])
     twice(owner, path, path, prompt="Go.", **fields)
     assert site.sql(count) == [(before + 2,)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"), [("user", {"username": "clicked", "usable_password": "false"}), ("group", {"name": "clicked"})]
+)
+def test_a_double_click_adds_one_user_or_group_and_shows_no_error(owner, kind, fields):
+    first, second = twice(owner, f"auth/{kind}/add/", f"auth/{kind}/add/", **fields)
+    assert (problems(first), problems(second), first.url) == ("", "", second.url)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "field"), [("user", "username", "user_permissions"), ("group", "name", "permissions")]
+)
+def test_an_older_form_does_not_give_back_a_permission_that_was_taken_away(site, owner, kind, name, field):
+    path = owner.submit(f"auth/{kind}/add/", **{name: "stale"}, usable_password="false", _continue="")
+    [(id,)] = site.sql("SELECT id FROM auth_permission WHERE codename = 'change_approval'")
+    owner.submit(path, **{name: "stale", field: id})
+    opened = hidden(owner.text(path))
+    owner.submit(path, **{name: "stale"}, **hidden(owner.text(path)))
+
+    refused = owner.post(path, **{name: "renamed", field: id}, **opened)
+    assert "changed since you opened it" in problems(refused)
+    assert 'value="renamed"' in refused.text
+    assert f'value="{id}" selected' not in owner.text(path)
 
 
 def test_a_double_click_runs_a_recipe_once(site, owner):

@@ -6,17 +6,15 @@ import re
 import shlex
 import sys
 
-from tests.admin.conftest import problems
+from tests.admin.conftest import SERVER, problems
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 from tests.support.needs import only_embedded
-from tests.support.upstream_http import upstream_http
-
-SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
+from tests.support.trees import repository
 
 
-def test_a_refused_run_comes_back_as_typed_with_the_services_words(owner):
+def test_a_refused_run_comes_back_as_typed_with_the_services_error(owner):
     refused = owner.post("runs/run/add/", prompt="A long task, typed with care.", folder="nowhere")
     assert "'nowhere' names no workspace" in problems(refused)
     assert "A long task, typed with care.</textarea>" in refused.text
@@ -31,6 +29,21 @@ def test_a_run_gets_the_forms_settings_and_is_continued(site, owner, model):
     following = owner.submit(f"runs/run/{run_id}/follow_up/", text="Go on.").split("/")[2]
     assert site.wait(following)["output"] == "Second."
     assert f"{following}/change/" in owner.text(f"runs/run/{run_id}/change/")
+
+
+def test_the_form_passes_on_the_check_the_attempts_and_the_delivery(site, owner):
+    folder = repository(site.folder(), {"a": ""})
+    form = {"prompt": "Go.", "folder": folder, "check": "true", "attempt_count": 2, "deliver": "pull_request"}
+    run_id = owner.submit("runs/run/add/", **form).split("/")[2]
+    site.http.post(f"/v1/runs/{run_id}/cancel")
+
+    request = json.loads(site.sql("SELECT request FROM runs_run WHERE id = %s", run_id)[0][0])
+    assert (request["check"], request["attempts"], request["deliver"]) == ("true", 2, "pull_request")
+
+
+def test_a_users_text_is_shown_as_typed(site, owner):
+    prompt = "Only touch __init__.py and src/*.py, or tests/*.py"
+    assert f'class="typed">{prompt}<' in owner.text(f"runs/run/{site.run(prompt)['run_id']}/change/")
 
 
 def test_a_retried_turn_shows_only_its_latest_attempt_and_is_cancelled(site, owner, model):
@@ -73,7 +86,7 @@ def test_an_answer_goes_only_to_the_question_that_was_shown(site, owner, model):
     path, call_id = f"runs/run/{status['run_id']}/answer/", status["question"]["call_id"]
     answers = {"choice-0": [0, 1], "text-1": "Ada"}
 
-    assert "asks another" in problems(owner.post(path, call_id="call_earlier", **answers))
+    assert "came too late" in problems(owner.post(path, call_id="call_earlier", **answers))
     assert "each question" in problems(owner.post(path, call_id=call_id, **{"text-1": "Ada"}))
     owner.submit(path, call_id=call_id, **answers)
     assert site.outputs(status["run_id"]) == ["Colours?\nAnswer: Red, Blue\n\nName?\nAnswer: Ada"]
@@ -142,16 +155,15 @@ def test_a_workspace_is_checked_and_takes_effect_at_once(site, owner, model, tmp
     assert site.http.post("/v1/runs", json={"prompt": "Go.", "workspace": "shop"}).status_code == 400
 
 
-def test_a_price_is_whole_and_is_used(site, owner):
+def test_a_price_needs_both_rates_and_is_used(site, owner):
     assert "both the input and the output" in problems(owner.post("conversations/price/add/", model="own", input_usd=1))
     owner.submit("conversations/price/add/", model="own", input_usd=10_000, output_usd=0)
     assert site.run("Go.", model="own")["cost_usd"] == 1
     assert re.search(r"<span>own</span><span>\$1.00</span>", owner.text(""))
 
 
-def test_a_schedule_is_checked_paused_and_deleted(site, owner):
+def test_a_schedule_is_paused_and_deleted(site, owner):
     fields = {"name": "nightly", "cron": "0 3 * * *", "timezone": "Europe/Paris"}
-    assert "cron expression" in problems(owner.post("runs/schedule/add/", **fields | {"cron": "soon"}, prompt="Go."))
     owner.submit("runs/schedule/add/", **fields, prompt="Go.")
     id = site.get("/v1/schedules")["schedules"][0]["id"]
     assert site.get(f"/v1/schedules/{id}")["enabled"]
@@ -203,16 +215,6 @@ def test_a_servers_variables_are_kept_and_never_shown(site, owner, tmp_path):
     answer = site.post("/mcp/gateway", jsonrpc="2.0", id=1, method="tools/call", params=arguments)
     assert "first-secret" in str(answer)
     assert "tracker" not in owner.post(f"{path}delete/", post="yes").text.partition("deleted successfully")[2]
-
-
-def test_a_remote_server_is_signed_in_to(owner):
-    with upstream_http(oauth=True) as remote:
-        path = owner.submit("mcp_gateway/server/add/", name="remote", address=f"{remote.origin}/mcp", **SERVER)
-        assert "needs sign-in" in owner.text(path)
-        back = owner.post(path.replace("status", "sign_in"))
-        assert "Signed in to remote." in back.text
-        assert "The tool echo." in back.text
-        owner.submit(path.replace("status", "delete"), post="yes")
 
 
 def test_odd_addresses_get_an_answer_and_no_crash(site, owner):

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness_site.auth.keys import digest
+from harness_site.auth.login import MAX_PASSWORD_ATTEMPTS
 from tests.admin.conftest import PASSWORD, Visitor, problems
 from tests.support.model_server import call, say
 
@@ -36,27 +38,36 @@ def test_a_login_link_works_once_and_the_login_page_says_how_to_get_another(site
     assert "script-src 'self' 'unsafe-eval';" in again.headers["Content-Security-Policy"]
 
 
-def test_guessing_closes_a_names_password_for_a_while_and_never_the_link(new_daemon):
-    site = new_daemon().start()
-    owner, stranger = Visitor(site), Visitor(site)
-    owner.http.get(site.harness("login").stdout.strip(), follow_redirects=True)
-    owner.submit("auth/user/1/password/", password1=PASSWORD, password2=PASSWORD, usable_password="true")
+def test_too_many_wrong_passwords_block_that_name_for_a_while_but_not_a_link(site, owner):
+    owner.submit("auth/user/add/", username="guessed", password1=PASSWORD, password2=PASSWORD, usable_password="true")
+    site.sql("UPDATE auth_user SET is_staff = true WHERE username = 'guessed'")
+    # Each real attempt takes a slow hash.
+    insert = "INSERT INTO harness_site_loginattempt (name_digest, expires_at) VALUES (%s, '2999-01-01 00:00:00')"
+    for name in ["guessed"] * (MAX_PASSWORD_ATTEMPTS - 1) + ["owner"] * MAX_PASSWORD_ATTEMPTS:
+        site.sql(insert, digest(name))
+    stranger = Visitor(site)
     stranger.get("login/")
 
-    def attempt(password, username="owner"):
+    def attempt(password, username="guessed"):
         return problems(stranger.post("login/", username=username, password=password))
 
-    with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(attempt, ["wrong"] * 12))
-    assert sum("Too many" in answer for answer in answers) == 2
+    with ThreadPoolExecutor(3) as pool:
+        assert sum("Too many" in answer for answer in pool.map(attempt, ["wrong"] * 3)) == 2
     attempt("")
     assert "Too many" in attempt(PASSWORD)
     assert "correct username and password" in attempt("wrong", username="other")
     assert Visitor(site).http.get(site.harness("login").stdout.strip(), follow_redirects=True).url.path == "/admin/"
 
     site.sql("UPDATE harness_site_loginattempt SET expires_at = '2020-01-01 00:00:00'")
-    assert stranger.submit("login/", username="owner", password=PASSWORD) == ""
+    assert stranger.submit("login/", username="guessed", password=PASSWORD) == ""
     assert site.sql("SELECT count(*) FROM harness_site_loginattempt") == [(0,)]
+
+
+def test_a_notifications_link_leads_to_its_run_after_signing_in(site, staff_with, waiting):
+    staff_with("view_run")
+    phone = Visitor(site)
+    login = phone.http.get(waiting["admin_url"], follow_redirects=True).url.raw_path.decode().removeprefix("/admin/")
+    assert waiting["admin_url"].endswith(phone.submit(login, username="colleague", password=PASSWORD) or "no page")
 
 
 def test_an_api_key_opens_nothing_in_the_admin(site, owner, waiting):

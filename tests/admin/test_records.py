@@ -5,18 +5,12 @@ import html
 import json
 import re
 import secrets
-import shlex
-import sys
 
-import pytest
-
-from tests.admin.conftest import problems
+from tests.admin.conftest import SERVER, problems
 from tests.support import upstream
 from tests.support.daemon import eventually
-from tests.support.model_server import call, say
+from tests.support.model_server import Hold, call, say
 
-SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
-ADDRESS = shlex.join([sys.executable, upstream.__file__, "{}"])
 HOOKED = {"prompt": "", "webhook_url": "https://hooks.example/ended?key=not-for-pages"}
 
 
@@ -45,21 +39,12 @@ def allow(owner, job, remember="once"):
 
 
 def finished(site, owner, job_id):
-    """The job's page, after a yes to all that it asks."""
+    """The job's page, after approving each call."""
     job = settled(site, job_id)
     while job.get("requires"):
         allow(owner, job)
         job = settled(site, job_id, job)
     return html.unescape(owner.text(f"recipes/job/{job_id}/change/"))
-
-
-@pytest.fixture
-def server(owner):
-    """The name of a new server, and the path of its pages."""
-    name = f"s{secrets.token_hex(3)}"
-    path = owner.submit("mcp_gateway/server/add/", name=name, address=ADDRESS, tier="sensitive", **SERVER)[:-7]
-    yield name, path
-    owner.post(f"{path}delete/", post="yes")
 
 
 def test_a_job_shows_each_steps_true_call_and_result(site, owner):
@@ -98,8 +83,8 @@ def test_a_cancelled_job_says_so_and_never_shows_what_it_would_write_to_a_vault(
     assert ">failed</span>" not in page
 
 
-def test_a_remembered_yes_ends_when_the_tier_is_raised(site, owner, server):
-    name, path = server
+def test_a_remembered_approval_ends_when_the_tier_is_raised(site, owner, server):
+    name, path = server.name, server.path
     finished(site, owner, job_of(site, step(f"{name}.echo", text="hi")))
     assert "Allowed without asking" in owner.text(f"{path}status/")
 
@@ -110,8 +95,8 @@ def test_a_remembered_yes_ends_when_the_tier_is_raised(site, owner, server):
     owner.submit(f"recipes/job/{job_id}/cancel/")
 
 
-def test_revoking_a_lasting_yes_also_holds_for_the_job_that_got_it(site, owner, server):
-    name, _ = server
+def test_a_job_asks_again_once_its_grant_is_revoked(site, owner, server):
+    name = server.name
     echo = step(f"{name}.echo", text="hi")
     first = settled(site, job_id := job_of(site, echo, step(f"{name}.whoami"), echo))
     allow(owner, first, "always")
@@ -124,20 +109,23 @@ def test_revoking_a_lasting_yes_also_holds_for_the_job_that_got_it(site, owner, 
     owner.submit(f"recipes/job/{job_id}/cancel/")
 
 
-def test_a_yes_for_a_deleted_server_is_not_remembered(site, owner, server):
-    name, path = server
+def test_an_approval_for_a_deleted_server_is_not_remembered(site, owner, server):
+    name, path = server.name, server.path
     job = settled(site, job_of(site, step(f"{name}.echo", text="hi")))
     owner.submit(f"{path}delete/", post="yes")
     allow(owner, job)
     assert site.sql("SELECT id FROM runs_grant WHERE tool = %s", f"{name}.echo") == []
 
 
-def test_a_servers_tool_is_checked_for_misspelt_arguments_and_audited_when_off(site, owner, server):
-    name, path = server
+def test_a_misspelt_argument_of_a_servers_tool_is_named(owner, server):
+    name = server.name
     fields = {"name": name, "tenant": "default", "enabled": "on"}
     misspelt = json.dumps([step(f"{name}.echo", text="hi", txet="ho")])
     assert "txet" in problems(owner.post("recipes/recipe/add/", steps=misspelt, **fields))
 
+
+def test_a_recipe_that_is_refused_for_a_switched_off_tool_is_audited(site, owner, server):
+    name, path = server.name, server.path
     site.post("/v1/recipes", name=name, steps=[step(f"{name}.echo", text="hi")])
     owner.submit(f"{path}set_tool/", tool="echo")
     assert site.http.post(f"/v1/recipes/{name}/run", json={}).status_code == 403
@@ -210,3 +198,34 @@ def test_a_delivery_shows_where_it_goes_but_not_its_key(site, owner):
     page = owner.text("runs/delivery/")
     assert "https://hooks.example/ended" in page
     assert "not-for-pages" not in page + owner.text("runs/delivery/dlv_shown/change/")
+
+
+def test_the_button_for_a_new_folder_says_that_it_is_remembered(site, owner, tmp_path):
+    status = site.run("Go.", workspace=tmp_path)
+    page = owner.text(f"runs/approval/{status['approval']['id']}/change/")
+    site.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    assert re.findall(r'name="remember" value="\w+">([^<]+)', page) == ["Allow and remember"]
+
+
+def test_home_links_to_the_live_runs_that_it_does_not_list(site, owner, model):
+    hold, name = Hold(), secrets.token_hex(4)
+    ids = [site.start_run(model.script(say("Done.", hold=hold)), conversation_id=name) for _ in range(14)]
+    home = owner.text("")
+    listed = owner.text(re.search(r'Live runs<a class="link" href="/admin/([^"]+)', home)[1])
+    hold.release()
+    site.wait(ids[-1])
+
+    assert (sum(id in home for id in ids), sum(id in listed for id in ids)) == (12, 14)
+
+
+def test_the_list_of_users_shows_who_is_active(owner):
+    owner.submit("auth/user/add/", username="inactive", usable_password="false")
+    path = re.search(r'href="/admin/(auth/user/\d+/change/)', owner.text("auth/user/", q="inactive"))[1]
+
+    def cell():
+        return re.search(r"field-is_active.*?</td>", owner.text("auth/user/", q="inactive"), re.DOTALL)[0]
+
+    assert "True" in cell()
+    owner.submit(path, username="inactive")
+    assert "False" in cell()

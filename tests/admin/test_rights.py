@@ -123,7 +123,7 @@ def test_a_fork_is_compacted_by_its_own_model(site, model):
     assert json.loads(details)["model"].endswith("kept-here")
 
 
-def test_the_form_for_a_next_run_keeps_the_limits_and_safeguards_but_not_a_freed_sandbox(site, owner):
+def test_the_form_for_a_next_run_keeps_the_limits_and_safeguards_and_turns_the_sandbox_on(site, owner):
     settings = {"model_name": "gpt-4o-mini", "cost_limit": 0.5, "system_prompt": "Be brief.", "network": "deny"}
     first = owner.submit("runs/run/add/", prompt="Go.", sandbox="local", approval="destructive", **settings)
     model, folder, *_ = stored(site, first := first.split("/")[2])
@@ -150,6 +150,38 @@ def test_whoever_may_start_a_run_can_see_and_answer_their_own_and_no_other(site,
     assert (refused.status_code, 'href="/admin/"' in refused.text) == (403, True)
     assert "A superuser can give it to you" in problems(refused)
     site.post(f"/v1/runs/{other['run_id']}/cancel")
+
+
+@pytest.mark.parametrize("permissions", [RUNS, ["add_run"]])
+def test_home_lets_a_colleague_answer_only_their_own_question(site, staff_with, model, permissions):
+    asking, colleague = call("AskUserQuestion", questions=[{"question": "Name?"}]), staff_with(*permissions)
+    other, own = site.start_run(model.script(asking)), start(colleague, model.script(asking))
+    for run_id in (other, own):
+        site.wait(run_id)
+    home = colleague.text("")
+    for run_id in (other, own):
+        site.post(f"/v1/runs/{run_id}/cancel")
+
+    forms = re.findall(r'(?s)action="/admin/runs/run/(\w+)/answer/"(.*?)</form>', home)
+    assert [run_id for run_id, form in forms if ">Answer</button>" in form] == [own]
+    assert (other in home) == ("view_run" in permissions)
+
+
+@pytest.mark.parametrize("permissions", [RUNS, ["add_run"]])
+def test_a_colleague_can_follow_every_link_of_their_run(site, staff_with, model, permissions):
+    colleague = staff_with(*permissions)
+    site.wait(run_id := start(colleague, model.script(say("Done."))))
+    links = set(re.findall(r'<a [^>]*href="/admin/([^"]*)"', colleague.text(f"runs/run/{run_id}/change/")))
+
+    assert f"runs/run/{run_id}/changes/" in links
+    assert [link for link in links if not colleague.get(link).is_success] == []
+
+
+def test_the_user_form_warns_of_a_permission_that_allows_nothing_alone(site, owner):
+    path = owner.submit("auth/user/add/", username="partial", usable_password="false")
+    [(id,)] = site.sql("SELECT id FROM auth_permission WHERE codename = 'add_job'")
+    saved = owner.post(path, username="partial", is_active="on", user_permissions=id)
+    assert "“Add job” allows nothing without “View recipe”." in saved.text
 
 
 def test_only_permissions_that_allow_something_are_offered(site, owner, staff_with):

@@ -30,6 +30,7 @@ def test_a_tool_answers_only_after_the_owner_has_signed_in(site, owner, guarded_
 
     fields = {"tier": "safe", "enabled": "on", "timeout_seconds": 60, "tenant": "default"}
     path = owner.submit("mcp_gateway/server/add/", name="guarded", address=guarded_url, **fields)
+    assert "needs sign-in" in owner.text(path)
     assert "server sign-in guarded" in greet()
     assert "Signed in to guarded." in owner.post(path.replace("status", "sign_in")).text
     assert "Hello, you." in greet()

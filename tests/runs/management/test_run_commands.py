@@ -116,7 +116,7 @@ def test_a_run_is_steered_cancelled_and_continued(daemon, model):
     later = json.loads(daemon.harness("continue", run_id, "Go on.", "--json", env=without_model(daemon)).stdout)
 
     assert (later["conversation_id"], later["output"]) == (run_id, "Went on.")
-    assert "Use tabs." in [message["content"] for message in later["messages"]]
+    assert [each["content"] for each in later["messages"] if each["role"] == "user"][-2:] == ["Use tabs.", "Go on."]
 
 
 def test_cost_counts_a_subagent_once(daemon, model):
