@@ -26,8 +26,8 @@ SCOPES = {
     Scope.RUNS_READ: "read runs and conversations",
     Scope.RUNS_WRITE: "start and direct runs",
     Scope.TOOLS_CALL: "call tools and recipes",
-    Scope.APPROVE: "answer approvals, so never give it to a model",
-    Scope.ADMIN: "do everything, runs outside the sandbox included",
+    Scope.APPROVE: "answer approvals (never for a model)",
+    Scope.ADMIN: "everything, even runs outside the sandbox",
 }
 
 
@@ -35,8 +35,7 @@ class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
     allowed = forms.TypedMultipleChoiceField(
         label="Scopes",
         coerce=Scope,
-        choices=[(scope.value, scope.value) for scope in SCOPES],
-        help_text=" ".join(f"{scope} lets it {SCOPES[scope]}." for scope in (Scope.APPROVE, Scope.ADMIN)),
+        choices=[(scope.value, f"{scope}: {meaning}") for scope, meaning in SCOPES.items()],
         initial=sorted(TOKEN_SCOPES),
         widget=UnfoldAdminCheckboxSelectMultipleWidget,
     )
@@ -89,14 +88,16 @@ admin.site.unregister([User, Group])
 
 
 class PermissionsAdmin(OwnerOnly, ModelAdmin, FormAdmin):  # type: ignore[misc]
-    compressed_fields = False  # Beside a label, the choosers of permissions do not fit.
+    """For users and groups."""
+
+    actions = None
 
     def edited(self, obj: Any) -> Any:
         values = forms.model_to_dict(obj, exclude=("password", "last_login"))
         return {name: sorted(map(str, value)) if isinstance(value, list) else value for name, value in values.items()}
 
     def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
-        field = super().formfield_for_manytomany(*args, **kwargs)
+        field = super().formfield_for_manytomany(*args, **kwargs, widget=UnfoldAdminCheckboxSelectMultipleWidget)
         if field and field.queryset.model is Permission:
             field.choices = permission_choices()
         return field

@@ -15,7 +15,12 @@ EXAMPLE = '[\n  {"tool": "sql.query", "args": {"sql": "SELECT 1"}, "resultKey": 
 
 class RecipeForm(forms.ModelForm):  # type: ignore[type-arg]
     description = TextField(rows=2, required=False, max_length=2000)
-    words = TextField(rows=2, required=False, label="Triggers", help_text="One a line. An intent with one chooses it.")
+    words = TextField(
+        rows=2,
+        required=False,
+        label="Triggers",
+        help_text="One phrase per line. An intent that contains one runs this recipe.",
+    )
     params = JsonField(
         rows=3,
         required=False,

@@ -80,6 +80,7 @@ class FormAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             # A form with errors keeps the version that it had, unless the error is that there is a newer one.
             is_warned = getattr(getattr(request, "refusal", None), "code", "") == CHANGED_MEANWHILE
             _version_add(context["adminform"], version if is_warned else request.POST.get(VERSION_FIELD, version))
+        context.update(show_save_and_add_another=False, show_save_and_continue=False)
         return super().render_change_form(request, context, *args, **kwargs)
 
 

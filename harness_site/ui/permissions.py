@@ -9,7 +9,7 @@ from django.template.response import TemplateResponse
 
 from harness_site.auth.rights import permission_label
 
-# Beside View, of each model that has pages. With each, those without which it allows nothing.
+# The permissions that allow something, apart from View. Each maps to the others that it needs.
 ACTIONS = {
     "add_run": (),
     "change_run": (),
@@ -35,7 +35,8 @@ ACTIONS = {
 
 def permission_choices() -> list[tuple[int, str]]:
     views = [f"view_{model._meta.model_name}" for model in admin.site._registry]
-    return [(each.pk, _choice(each)) for each in Permission.objects.filter(codename__in=[*ACTIONS, *views])]
+    useful = Permission.objects.filter(codename__in=[*ACTIONS, *views]).order_by("content_type__model", "-codename")
+    return [(each.pk, _choice(each)) for each in useful]
 
 
 def _choice(permission: Permission) -> str:
@@ -56,7 +57,7 @@ def permission_gaps(held: Iterable[str]) -> list[str]:
 
 
 def permission_denied(request: HttpRequest, exception: Exception) -> HttpResponse:
-    """With the menu, so that there is a way on."""
+    """With the menu, so that the user can go elsewhere."""
     messages.error(request, "You lack the permission for this. A superuser can give it to you, under Users.")
     context = {**admin.site.each_context(request), "title": "Not allowed"}
     return TemplateResponse(request, "harness/page.html", context, status=403).render()

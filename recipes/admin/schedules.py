@@ -45,7 +45,7 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
 
 @admin.register(Schedule)
 class ScheduleAdmin(HarnessAdmin):
-    about = "Each starts a run or a recipe at set times, as whoever made it."
+    about = "Each starts a run or a recipe at set times, with the rights of whoever made it."
     form = ScheduleForm
     list_display = ("schedule", "state", "next_time", "last_time")
     next_time = moment_column("next_at", "next time")
@@ -77,7 +77,7 @@ class ScheduleAdmin(HarnessAdmin):
 
     def starts(self, schedule: Schedule) -> str:
         run = schedule.request
-        return f"In {run.workspace}:\n{run.prompt}" if run else f"The recipe {schedule.recipe}"
+        return f"In {markup.folder_name(run.workspace)}:\n{run.prompt}" if run else f"The recipe {schedule.recipe}"
 
     def made_by(self, schedule: Schedule) -> str:
         return maker_name(schedule.caller)

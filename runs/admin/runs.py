@@ -88,6 +88,11 @@ class RunAdmin(ReviewAdmin):
     def has_add_permission(self, request: HttpRequest) -> bool:
         return request.user.has_perm("runs.add_run")
 
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        if self.has_add_permission(request) and not self.has_view_permission(request):
+            return redirect("admin:index")  # Home lists their own runs.
+        return super().changelist_view(request, extra_context)
+
     def task(self, run: Run) -> str:
         return markup.two_lines(shorten(run.prompt, 140), f"{run.id}{' · subagent' if run.parent_id else ''}")
 

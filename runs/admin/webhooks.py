@@ -3,6 +3,7 @@
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 
@@ -39,4 +40,5 @@ class DeliveryAdmin(RecordAdmin):
 
     def show(self, request: HttpRequest, delivery: Delivery) -> HttpResponse:
         url, asker = _shown(request, delivery.run.request.webhook_url), asker_link(request, delivery.run_id)
-        return self.page(request, delivery, "runs/delivery.html", asker=asker, url=url)
+        body = msgspec.json.format(delivery.body)
+        return self.page(request, delivery, "runs/delivery.html", asker=asker, url=url, body=body)

@@ -69,7 +69,7 @@ def test_an_older_form_does_not_give_back_a_permission_that_was_taken_away(site,
     refused = owner.post(path, **{name: "renamed", field: id}, **opened)
     assert "changed since you opened it" in problems(refused)
     assert 'value="renamed"' in refused.text
-    assert f'value="{id}" selected' not in owner.text(path)
+    assert site.sql(f"SELECT 1 FROM auth_{kind}_{field} WHERE {kind}_id = %s", int(path.split("/")[2])) == []
 
 
 def test_a_double_click_runs_a_recipe_once(site, owner):

@@ -40,7 +40,7 @@ def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_
     assert refs(remote) == ["main"]
 
     sh(folder, f"git remote set-url origin {remote}")
-    assert f"origin/{branch}" in owner.text(owner.submit(f"{path}push/", version=version))
+    assert f"origin/{branch}" in owner.text(owner.submit(f"{path}push/", version=version)).replace("<wbr>", "")
     assert site.wait(status["run_id"])["pushed_to"] == f"origin/{branch}"
     assert status["run_id"] not in ready(owner)
     for _ in range(2):
