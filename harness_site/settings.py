@@ -39,16 +39,17 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
 ]
 
-# Async functions that the daemon calls about once a second.
-HARNESS_DUTIES: list[str] = [
-    "runs.policy.approvals.approvals_expire",
-    "recipes.files.files_watch",
-    "mcp_gateway.apps.configured.servers_keep_up",
-    "recipes.schedules.schedules_fire",
-    "runs.services.retention.prune_hourly",
-    "runs.workspace.sandbox.hooks.guard.finish_abandoned_hourly",
-    "recipes.retention.prune_hourly",
-]
+# Async functions that one process of an installation calls when it starts, and then at this interval.
+HARNESS_PERIODIC_TASKS = {
+    "runs.policy.approvals.approvals_expire": "second",
+    "mcp_gateway.apps.configured.servers_keep_up": "second",
+    "recipes.schedules.schedules_fire": "second",
+    "runs.services.retention.prune": "hour",
+    "runs.workspace.sandbox.hooks.guard.finish_abandoned": "hour",
+    "recipes.retention.prune": "hour",
+}
+if not config.is_scaled_out:
+    HARNESS_PERIODIC_TASKS["recipes.files.files_watch"] = "second"
 
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

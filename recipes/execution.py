@@ -24,8 +24,9 @@ from recipes.steps import failure, masked, secrets_check, secrets_in, step_judge
 from runs import gate
 from runs.policy.approvals import ConsentNeeded, approvals_withdraw
 from runs.toolkit.names import tool_resolve
+from runs.toolkit.registry import SERVER_PREFIX
 from runs.toolkit.tool import Call, Session, Tool
-from runs.worker import leases, supervisor
+from runs.worker import folders, leases, supervisor
 from runs.worker.leases import UNKNOWN_OUTCOME, Lease, LeaseLost
 from runs.workspace.sandbox import process
 from runs.workspace.workspaces import workspace_obtain
@@ -71,6 +72,8 @@ class Execution(Session):
         """None until it is a job."""
         self.settled = asyncio.Event()
         """It has ended, or become a job."""
+        self.job: Job | None = None
+        """Set if it was taken from the queue."""
         self._task: asyncio.Task[None]
         self._saving = asyncio.Lock()
         self._stored: Json = {}
@@ -148,6 +151,8 @@ class Execution(Session):
 
     async def _steps(self, tools: list[Tool] | None) -> None:
         plan, first = self.plan, self.progress.done
+        if self.job:
+            folders.folder_check(self.job)
         if self.progress.has_begun:
             raise failure(HarnessError(UNKNOWN_OUTCOME, code="outcome_unknown"), plan, first, None)
         for index, tool in enumerate(tools or await plan_check(caller=self.caller, plan=plan, start=first), first):
@@ -175,7 +180,8 @@ class Execution(Session):
         if target.name == "vault.write":
             self._note(secrets=self.progress.secrets + secrets_in(given.get("value")))
         secrets_check(self.caller, target, given, self.progress.secrets)
-        if target.workspace and self.progress.needs_folder:
+        is_root = self.plan.workspace and target.catalog_name.startswith(SERVER_PREFIX)  # An MCP server may ask for it.
+        if (target.workspace or is_root) and self.progress.needs_folder:
             await workspace_obtain(self._call("workspace"))
             await self._save(needs_folder=False)
         call, started = self._call(f"step_{index + 1}"), time.monotonic()
@@ -253,6 +259,6 @@ async def execute(job: Job, lease: Lease) -> None:
     if job.progress.done:
         await db(job.results_load)
     execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
-    execution.lease = lease
+    execution.job, execution.lease = job, lease
     execution.start()
     await execution.attend()

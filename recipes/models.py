@@ -92,6 +92,10 @@ class Job(Leased):
         return self.id
 
     @property
+    def folder(self) -> str:
+        return self.caller.origin or self.caller.workspace
+
+    @property
     def has_ended(self) -> bool:
         return self.status in self.ENDED
 

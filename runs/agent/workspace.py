@@ -16,6 +16,7 @@ from runs.models import Run
 from runs.services.lifecycle import Ending, StopReason
 from runs.services.publishing import push_refusal
 from runs.toolkit.tool import Call
+from runs.worker import folders
 from runs.workspace import worktrees
 from runs.workspace.changes import capture
 from runs.workspace.sandbox.layout import setup_cache
@@ -33,6 +34,7 @@ SETUP_CALL = "setup"
 
 async def workspace_prepare(session: RunSession) -> None:
     run = session.run
+    folders.folder_check(run)
     if not run.caller.workspace_granted:
         await workspace_obtain(Call(run.caller, session, "workspace"))
         run.caller = run.caller.replace(workspace_granted=True)
@@ -106,6 +108,8 @@ async def workspace_checking(session: RunSession) -> AsyncIterator[list[str]]:
 async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
     """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
     run = session.run
+    if not folders.is_here(run.folder_mark):
+        return ending
     await capture.recover(run.caller)
     if run.checked and run.checked.passed and not run.attempts and run.progress.checked_step != run.steps:
         run.checked = None  # A steer made the model go on after that pass, and the later work was never checked.

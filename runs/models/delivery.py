@@ -1,5 +1,6 @@
 from django.db import models
 
+from harness_site.auth.caller import Caller
 from runs.models.leased import Leased
 from runs.models.run import Run
 
@@ -28,3 +29,7 @@ class Delivery(Leased):
 
     def __str__(self) -> str:
         return self.id
+
+    @property
+    def caller(self) -> Caller:
+        return self.run.caller

@@ -22,6 +22,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """Unfinished calls that may have had their effect."""
     attempts: int = 0
     """Tries at the current step's model turn that have streamed something."""
+    open_reply: tuple[float, str] | None = None
+    """While a model's reply comes in: its estimated dollars so far, and a `Run.CostStatus`."""
     unfinished: list[str] = []
     """The latest replies, while each was empty or cut off. They are the start of the answer."""
     activated: list[str] = []
@@ -136,6 +138,7 @@ class Run(Leased):
             models.Index(fields=["tenant", "id"]),
             models.Index(fields=["status", "id"]),
             models.Index(fields=["model", "id"]),
+            models.Index(fields=["caller_name", "status"], name="run_unfinished", condition=models.Q(ended_at=None)),
         ]
         constraints = [
             # A conversation's later runs are not due until this one has ended.
@@ -153,6 +156,10 @@ class Run(Leased):
     @classmethod
     def slots(cls) -> int:
         return config.max_concurrent_runs
+
+    @property
+    def folder(self) -> str:
+        return self.caller.origin or self.caller.workspace
 
     @property
     def has_ended(self) -> bool:
@@ -239,12 +246,14 @@ class DailySpend(models.Model):
 
     day = models.DateField()
     model = models.CharField(max_length=200)
+    part = models.PositiveSmallIntegerField(db_default=0)
+    """A day's total is split over several rows, so that runs' steps do not all wait for one."""
     cost_usd = models.FloatField()
     tokens = models.PositiveBigIntegerField()
 
     class Meta:
         default_permissions = ()
-        constraints = [models.UniqueConstraint(fields=["day", "model"], name="one_spend_a_day")]
+        constraints = [models.UniqueConstraint(fields=["day", "model", "part"], name="one_spend_a_day")]
 
     def __str__(self) -> str:
         return f"{self.model} on {self.day}"

@@ -73,7 +73,7 @@ def spend_store(spend: Spend, *, model: str, ancestors: Sequence[str] = ()) -> N
         Run.objects.filter(id=run_id).update(delegated_usd=F("delegated_usd") + spend.usd, **unknown)
     table = DailySpend._meta.db_table
     query(
-        f"INSERT INTO {table} (day, model, cost_usd, tokens) VALUES (%s, %s, %s, %s) ON CONFLICT (day, model) "
+        f"INSERT INTO {table} (day, model, cost_usd, tokens) VALUES (%s, %s, %s, %s) ON CONFLICT (day, model, part) "
         f"DO UPDATE SET cost_usd = {table}.cost_usd + excluded.cost_usd, tokens = {table}.tokens + excluded.tokens "
         "RETURNING 1",
         *(_today(), model, spend.usd, spend.usage.total_tokens),

@@ -13,6 +13,7 @@ from runs import shapes
 from runs.models import ChangeNote
 from runs.services.runs import run_get
 from runs.toolkit.tool import Args
+from runs.worker.folders import folder_check
 from runs.workspace.changes import patches
 from runs.workspace.changes.work import Status, Stretch, Work, is_under, status_of
 from runs.workspace.secrets import Masker, masker_for, masker_with
@@ -76,6 +77,7 @@ def diff_gather(
 ) -> Gathered:
     """The part of a diff that needs the database. `diff_finish` does the rest."""
     work = Work.of(run_get(caller=caller, run_id=run_id), with_conversation=query.scope == "conversation")
+    folder_check(work.run)
     wanted = work.relative(query.path)
     names = [name for name in work.names() if is_under(name, wanted)]
     commits = [Commit(*each) for each in work.notes(ChangeNote.Kind.COMMIT).items()]

@@ -17,6 +17,7 @@ from runs.services.diff import LeftOut, not_captured
 from runs.services.review import run_update
 from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
+from runs.worker.folders import folder_check
 from runs.workspace import paths, worktrees
 from runs.workspace.changes import capture, files, restoring, storage
 from runs.workspace.changes.records import ROWS_AT_ONCE
@@ -50,6 +51,7 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     undo = _Undo(work, request or UndoRequest())
     if not undo.root.path.is_dir():
         raise Conflict(f"The run's workspace {undo.root.path} no longer exists.", code="workspace_gone")
+    folder_check(work.run)
     if files.pending_files(work.run.id):  # The run ended while one of its keepers was frozen.
         await capture.recover(work.run.caller)
     result = await undo.carry_out()

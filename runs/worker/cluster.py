@@ -1,113 +1,267 @@
-"""Scaled out, Procrastinate hands the work to the processes, notices dead ones and keeps time.
+"""Scaled out, Procrastinate's worker runs all work and the periodic tasks, and its heartbeats tell who is alive.
 
-Its jobs are tickets: each lets one process claim one piece of due work, and is finished as soon as that has begun.
-The lease stays the truth, so a spare ticket does nothing, and a lost one is issued again at the next tick.
+A run, job or delivery is one Procrastinate job (an entry), which its worker holds for as long as it has the work. The
+next owner gets a new entry, not a retry: a worker that was only frozen would finish the old one when it wakes.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import psycopg
-from procrastinate import App, PsycopgConnector
-from procrastinate.contrib.django.utils import connector_params
-from procrastinate.exceptions import ConnectorException
+from django.conf import settings
+from django.db import OperationalError
+from django.db.models import Q
+from django.utils.module_loading import import_string
+from procrastinate import App, JobContext, PsycopgConnector
+from procrastinate.contrib.django import connector_params
+from procrastinate.exceptions import AlreadyEnqueued, ConnectorException
+from procrastinate.jobs import Job as Entry
+from procrastinate.jobs import Status
+from procrastinate.manager import JobManager
 
 from harness_site.config import config
-from harness_site.db import db, now, query, transaction
-from runs.models import Leased
-from runs.worker import leases
-from runs.worker.crew import Crew, setback_log
-from runs.worker.tickets import defer, queue_of, tickets_issue
+from harness_site.db import OUTAGE, db
+from runs.worker import dispatch, leases
+from runs.worker.queue import task_name
+from runs.worker.slots import Slots, failure_logged, next_caller, retry_log
+
+PERIODIC = "periodic"
+CRON = {"second": "* * * * * *", "minute": "* * * * *", "hour": "0 * * * *"}
+POLL_SECONDS = 1
+STOP_SECONDS = 5
+UNLIMITED = 1_000_000
+PRUNE_SECONDS = 86_400
+"""A worker's row is kept for this long, so that one that was only frozen can go on."""
 
 logger = logging.getLogger(__name__)
 
-CLOCK = "clock"
-DUTIES = "duties"
-TICKETS_AT_ONCE = 200
-# Procrastinate's own heartbeats decide only who has the duties, so they need not be as quick as a short lease.
-STALLED_SECONDS = max(config.lease_seconds, 5)
+
+@contextmanager
+def _outage_logged(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ConnectorException as error:
+        if not isinstance(error.__cause__, psycopg.OperationalError):
+            raise
+        retry_log(what, OperationalError(error.__cause__))
+    except OUTAGE as error:
+        retry_log(what, error)
 
 
-@transaction()
-def _tidy(kinds: Sequence[type[Leased]]) -> None:
-    """Drop dead processes and their jobs, and hand out again the duties and whatever is due."""
-    query("SELECT procrastinate_prune_stalled_workers_v1(%s)", STALLED_SECONDS)
-    query("DELETE FROM procrastinate_jobs WHERE status = 'doing' AND worker_id IS NULL RETURNING 1")
-    open_jobs = "SELECT task_name, COUNT(*) FROM procrastinate_jobs WHERE status = 'todo' OR task_name = %s GROUP BY 1"
-    issued = dict(query(open_jobs, DUTIES))
-    if DUTIES not in issued:
-        defer(DUTIES, CLOCK)
-    for kind in kinds:
-        due = kind._default_manager.filter(due_at__lte=now())[:TICKETS_AT_ONCE].count()
-        tickets_issue(kind, due - issued.get(queue_of(kind), 0))
+class Manager(JobManager):
+    """Procrastinate's worker reaches the queues through this. It differs from the standard one in two ways.
+
+    It fetches by free slots and by caller, since the worker's own `concurrency` would count runs that only wait. And
+    it outlasts a restart of PostgreSQL, at which the worker would stop, and interrupt every command.
+    """
+
+    def __init__(self, connector: PsycopgConnector, all_slots: Sequence[Slots]) -> None:
+        super().__init__(connector)
+        self.slots = {task_name(slots.kind): slots for slots in all_slots}
+        self._is_stopping = False
+        self._news = asyncio.Event()
+        self._beat_at = time.monotonic()
+        self._fetched: set[int | None] = set()
+        self._starting: dict[int | None, tuple[str, str]] = {}
+        """The task and caller of entries that have a slot, and no lease yet."""
+        self._may_have_lost_one = False
+        for slots in all_slots:
+            slots.on_free = self._news.set
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._news.set()
+
+    async def fetch_job(self, queues: Iterable[str] | None, worker_id: int) -> Entry | None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), POLL_SECONDS)
+        if self._is_stopping or time.monotonic() - self._beat_at > config.lease_seconds / 2:
+            await asyncio.sleep(0.05)  # What it fetched now could count as stalled at once.
+            return None
+        self._news.clear()
+        with _outage_logged("Taking work"):
+            if self._may_have_lost_one:
+                self._may_have_lost_one = False
+                await self._lost_replace(worker_id)
+            return await self._fetch_fairly(worker_id)
+        self._may_have_lost_one = True
+        return None
+
+    async def _fetch_fairly(self, worker_id: int) -> Entry | None:
+        waiting = await db(dispatch.queues_waiting, [slots.kind for slots in self.slots.values()])
+        while True:
+            callers: dict[str, str] = {}
+            for task, slots in self.slots.items():
+                busy = slots.busy() + Counter(name for its_task, name in self._starting.values() if its_task == task)
+                if (name := next_caller(slots.kind.slots(), busy, list(waiting[slots.kind]))) is not None:
+                    callers |= dict.fromkeys(waiting[slots.kind].pop(name), name)
+            if entry := await super().fetch_job([PERIODIC, *callers], worker_id):
+                self._fetched.add(entry.id)
+                if entry.queue in callers:
+                    self._starting[entry.id] = (entry.task_name, callers[entry.queue])
+                self._news.set()
+            if entry or not callers:  # Otherwise other workers were quicker, and the next callers have their turn.
+                return entry
+
+    async def execute(self, context: JobContext, id: str) -> None:
+        """The task of each run, job and delivery."""
+        entry, slots = context.job, self.slots[context.job.task_name]
+        assert entry.id
+        try:
+            work = None if self._is_stopping else await db(dispatch.take, slots.kind, id, entry.id)
+            if work and (former := slots.held.get(id)):  # This process was frozen, and lost the work.
+                former.abandon()
+                await asyncio.wait([former.task])
+        finally:
+            del self._starting[entry.id]
+            self._news.set()
+        if work and not self._is_stopping:
+            lease = slots.start(work)
+            lease.renewed_at = self._beat_at
+            try:
+                await asyncio.wait([lease.task])
+            finally:
+                lease.abandon()
+        # The work has usually ended. If it failed instead, it must not fail again at full speed.
+        await self._work_requeue(entry, delay_seconds=0 if self._is_stopping else 1)
+
+    async def finish_job(self, job: Entry, status: Status, delete_job: bool) -> None:
+        try:
+            if status is Status.SUCCEEDED:
+                await super().finish_job(job, status, delete_job)
+        except ConnectorException:  # An outage, or it has been removed as stalled.
+            status = Status.FAILED
+        self._fetched.discard(job.id)
+        self._may_have_lost_one |= status is not Status.SUCCEEDED
+
+    async def update_heartbeat(self, worker_id: int) -> None:
+        with failure_logged("Sending a heartbeat"), _outage_logged("Sending a heartbeat"):
+            asked_at = time.monotonic()
+            await super().update_heartbeat(worker_id)
+            # After a long silence, another worker may be about to take the work. The next heartbeat will show.
+            was_silent, self._beat_at = time.monotonic() - self._beat_at > config.lease_seconds, asked_at
+            for slots in self.slots.values():
+                await slots.renew(0 if was_silent else asked_at)
+
+    async def listen_for_jobs(self, *, on_notification: Any, queues: Iterable[str] | None = None) -> None:
+        async def notified(**notification: Any) -> None:
+            self._news.set()
+            await on_notification(**notification)
+
+        while True:
+            with suppress(ConnectorException):
+                await super().listen_for_jobs(on_notification=notified, queues=queues)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def defer_periodic_job(self, job: Entry, periodic_id: str, defer_timestamp: int) -> int | None:
+        if defer_timestamp < time.time() - 5 and defer_timestamp % 60:
+            return None  # It would make up for every second of an outage.
+        with suppress(ConnectorException):
+            return await super().defer_periodic_job(job, periodic_id, defer_timestamp)
+        return None
+
+    async def _work_requeue(self, entry: Entry, delay_seconds: float = 0) -> None:
+        if slots := self.slots.get(entry.task_name):
+            its_work = Q(id=entry.task_kwargs["id"], queue_entry=entry.id)
+            await db(leases.requeue, slots.kind, its_work, delay_seconds=delay_seconds)
+
+    async def _replace(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            await self._work_requeue(entry)
+            with suppress(ConnectorException):  # Another worker has done the same.
+                await super().finish_job(entry, Status.ABORTED, delete_job=True)
+
+    async def _lost_replace(self, worker_id: int) -> None:
+        """Entries that this worker holds and is not working on, since an outage hit their fetch or their end."""
+        held = await self.list_jobs_async(status=Status.DOING.value, worker_id=worker_id)
+        await self._replace(entry for entry in held if entry.id not in self._fetched)
+
+    async def stalled_replace(self) -> None:
+        await self._replace(await self.get_stalled_jobs(seconds_since_heartbeat=config.lease_seconds))
+        for slots in self.slots.values():
+            await db(dispatch.unqueued_requeue, slots.kind)
+
+    async def unused_delete(self) -> None:
+        """Entries of work that was cancelled while it waited, and those of 1.0.0. No worker would fetch them."""
+        waiting = await self.list_jobs_async(status=Status.TODO.value)
+        in_use = await db(dispatch.entries_in_use, [slots.kind for slots in self.slots.values()])
+        for entry in waiting:
+            if entry.id and entry.id not in in_use and entry.queue != PERIODIC:
+                await self.cancel_job_by_id_async(entry.id, delete_job=True)
 
 
-async def _redeem(crew: Crew) -> None:
-    await crew.room()
-    # Chosen inside the transaction, or two processes would both choose the oldest.
-    await crew.take(partial(transaction()(leases.claim), limit=1))
-    await crew.room()  # Until then this process fetches no other ticket.
+def _periodic_add(app: App, function: Callable[[], Awaitable[None]], interval: str, *, one_at_a_time: bool) -> Any:
+    name = f"{function.__module__}.{function.__name__}"
+
+    @app.task(name=name, queue=PERIODIC, priority=1, queueing_lock=name, lock=name if one_at_a_time else None)
+    async def task(timestamp: int) -> None:
+        with failure_logged(function.__name__), _outage_logged(function.__name__):
+            await function()
+
+    return app.periodic(cron=CRON[interval])(task)
 
 
 async def _autocommit(connection: psycopg.AsyncConnection) -> None:
-    """Else a process could freeze with its rows locked, and `_tidy` would wait for it with everyone behind."""
+    """Or a process could freeze with an entry's row locked, and nobody could remove that."""
     await connection.set_autocommit(True)
 
 
-async def work(crews: Sequence[Crew], duties: Callable[[], Awaitable[None]]) -> None:
-    """Take a share of the work, for ever."""
-    # Procrastinate leaves it to asyncio to log that it could not finish a job. `_tidy` sees to such a job.
-    logging.getLogger("asyncio").addFilter(lambda line: not line.exc_info or line.exc_info[0] is not ConnectorException)
+async def _refusals_update_forever(all_slots: Sequence[Slots]) -> None:
     while True:
-        connector = PsycopgConnector(
-            kwargs=connector_params("default"), configure=_autocommit, min_size=1, max_size=4, timeout=5
+        await asyncio.sleep(config.lease_seconds / 2)
+        for slots in all_slots:
+            with failure_logged("Checking folders"):
+                await db(dispatch.refusals_update, slots.kind)
+
+
+async def _worker_run(all_slots: Sequence[Slots]) -> None:
+    connector = PsycopgConnector(kwargs=connector_params(), configure=_autocommit, min_size=1, max_size=4, timeout=2)
+    app = App(connector=connector)
+    app.job_manager = manager = Manager(connector, all_slots)
+    for name in manager.slots:
+        app.task(name=name, pass_context=True)(manager.execute)
+    # With a lock, this task would wait for ever behind a dead worker's.
+    _periodic_add(app, manager.stalled_replace, "second", one_at_a_time=False)
+    tasks = [_periodic_add(app, manager.unused_delete, "minute", one_at_a_time=True)]
+    for path, interval in settings.HARNESS_PERIODIC_TASKS.items():
+        tasks.append(_periodic_add(app, import_string(path), interval, one_at_a_time=True))
+
+    async with app.open_async():
+        for task in tasks:
+            with suppress(AlreadyEnqueued):
+                await task.defer_async(timestamp=0)
+        worker = asyncio.create_task(
+            app.run_worker_async(
+                concurrency=UNLIMITED,
+                fetch_job_polling_interval=0,  # `fetch_job` waits.
+                delete_jobs="always",
+                install_signal_handlers=False,
+                shutdown_graceful_timeout=STOP_SECONDS,
+                update_heartbeat_interval=config.lease_seconds / 4,
+                stalled_worker_timeout=PRUNE_SECONDS,
+            )
         )
-        tickets, clock = App(connector=connector), App(connector=connector)
-        for crew in crews:
-            _register(tickets, queue_of(crew.kind), queue_of(crew.kind), partial(_redeem, crew))
-        _register(clock, DUTIES, CLOCK, duties)
-        tick = _register(clock, "tick", CLOCK, partial(db, _tidy, [crew.kind for crew in crews]), queueing_lock="tick")
-        clock.periodic(cron="* * * * * *")(tick)
-        workers = []
         try:
-            await connector.open_async()
-            workers.append(asyncio.create_task(_serve(clock, CLOCK, concurrency=2)))
-            workers += [asyncio.create_task(_serve(tickets, queue_of(crew.kind), concurrency=1)) for crew in crews]
-            await asyncio.wait(workers, return_when=asyncio.FIRST_COMPLETED)
-        except (ConnectorException, psycopg.Error) as error:
-            logger.warning("Cannot reach the queue: %s", error)
+            await asyncio.wait([worker])
         finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
-            await connector.close_async()
-        # The database restarted, or this process was frozen and given up for dead. That touches none of its leases.
-        logger.warning("This process has lost its place in the queue, and joins it again.")
-        await asyncio.sleep(1)
+            manager.stop()
+            worker.cancel()
+            await asyncio.gather(worker, return_exceptions=True)
+        worker.result()
 
 
-def _register(app: App, name: str, queue: str, function: Callable[[], Awaitable[None]], **options: Any) -> Any:
-    @app.task(name=name, queue=queue, **options)
-    async def task(timestamp: int = 0) -> None:
-        try:
-            await function()
-        except Exception as error:
-            setback_log(name, error)
-
-    return task
-
-
-async def _serve(app: App, queue: str, *, concurrency: int) -> None:
-    await app.run_worker_async(
-        queues=[queue],
-        concurrency=concurrency,
-        delete_jobs="always",
-        install_signal_handlers=False,
-        shutdown_graceful_timeout=0,
-        fetch_job_polling_interval=1,
-        update_heartbeat_interval=STALLED_SECONDS / 4,
-        stalled_worker_timeout=STALLED_SECONDS,
-    )
+async def work(all_slots: Sequence[Slots]) -> None:
+    """Take a share of the work, until cancelled."""
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(_refusals_update_forever(all_slots))
+        while True:
+            try:
+                await _worker_run(all_slots)
+            except (ConnectorException, psycopg.Error) as error:
+                logger.warning("Cannot reach the queue: %s", error.__cause__ or error)
+            await asyncio.sleep(POLL_SECONDS)

@@ -1,24 +1,34 @@
-"""Take, keep and give up work. Runs, jobs and deliveries share this; the database settles every race."""
+"""Offer, take and give up work. Runs, jobs and deliveries share this; the database settles every race.
+
+Work that Procrastinate has handed out has a lease with no end, which only stops a former owner from writing. Other
+leases end unless they are renewed: all those on one machine, and those of work that stays in the process that began it.
+"""
 
 import asyncio
 import functools
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from django.db import connection
-from django.db.models import F, Q
+from django.db.models import Q, QuerySet
 
+from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import bus, now, query, transaction
 from harness_site.errors import Conflict
-from runs.models import Leased
+from runs.models import Leased, Run
+from runs.worker import folders
 
 reserve_new_work = False
 """Set in a process that executes only what it starts."""
+leave_marks_to_servers = False
+"""Set in `harness worker`, which may have another folder at the same path."""
 
+NEVER = datetime(3000, 1, 1, tzinfo=UTC)
+UNMARKED_TOPIC = "unmarked"
 UNKNOWN_OUTCOME = (
     "Harness stopped while this call ran, so its outcome is unknown: it may have had all, some or none of its effect. "
     "Check before you repeat it."
@@ -34,77 +44,126 @@ def topic(kind: type[Leased]) -> str:
     return f"due:{kind._meta.label}"
 
 
-def _held_until() -> datetime:
+def caller_name(caller: Caller) -> str:
+    """A key, or a user of the admin. What their runs and schedules start is theirs too."""
+    return f"{caller.tenant}/{caller.key}/{caller.user_id or ''}"
+
+
+def held_until() -> datetime:
     return now() + timedelta(seconds=config.lease_seconds)
+
+
+def unlocked(rows: QuerySet[Leased]) -> QuerySet[Leased]:
+    """Locks the rows as they are read, and skips those that are locked: waiting while holding one could deadlock."""
+    return rows.select_for_update(no_key=True, skip_locked=True)
 
 
 def offer(work: Leased) -> None:
     """Make new work due. Call it before `save`, in the same transaction."""
-    work.owner, work.due_at = (bus.PROCESS_ID, _held_until()) if reserve_new_work else ("", now())
-    announce(type(work))
+    hold_back(work)
+    work.due_at = held_until() if reserve_new_work else now()
+    _announce(work, is_reserved=reserve_new_work)
 
 
 def hold_back(work: Leased) -> None:
-    """The same for work that something else will make due, which must not cost this process its reservation."""
+    """The same for work that waits for `make_due`."""
     work.owner, work.due_at = bus.PROCESS_ID if reserve_new_work else "", None
-
-
-def announce(kind: type[Leased], count: int = 1) -> None:
-    """Say that so much has become due, in the transaction that makes it so."""
-    bus.publish(topic(kind))
-    if config.is_scaled_out:
-        from runs.worker.tickets import tickets_issue
-
-        tickets_issue(kind, count)
+    # A subagent starts where its parent's folder has been checked.
+    _describe(work, can_mark=not leave_marks_to_servers or (isinstance(work, Run) and bool(work.parent_id)))
 
 
 @transaction()
 def hold(work: Leased) -> None:
     """Save new work as this process's own, since it has already begun here."""
-    work.owner, work.epoch, work.due_at = bus.PROCESS_ID, 1, _held_until()
+    work.owner, work.epoch, work.due_at = bus.PROCESS_ID, 1, held_until()
+    _describe(work, can_mark=True)
     work.save(force_insert=True)
 
 
-def claim(kind: type[Leased], *, limit: int, held: Collection[str]) -> list[Leased]:
-    """Take up to `limit` of what is due, oldest first."""
-    due = Q(due_at__lte=now())
-    if reserve_new_work:
-        due = Q(owner=bus.PROCESS_ID, due_at__isnull=False) & (due | Q(epoch=0))
-    oldest = kind._default_manager.filter(due).order_by("due_at")[: limit + len(held)]
-    # After a laptop's sleep, what this process holds is overdue too.
-    candidates = [work for work in oldest if work.id not in held][:limit]
-    if not candidates:
-        return []
-    with transaction():
-        return [work for work in candidates if _take(work)]
+def _describe(work: Any, *, can_mark: bool) -> None:
+    work.caller_name = caller_name(work.caller)
+    work.folder_mark = folders.mark_of(work.folder) if can_mark or not work.folder else None
 
 
-def _take(work: Leased) -> bool:
-    # The owner may have renewed, or written more, since the row was read.
-    unchanged = type(work)._default_manager.filter(id=work.id, epoch=work.epoch, due_at=work.due_at)
+def make_due(kind: type[Leased], work_id: str) -> None:
+    """For work that was held back. Call it in a transaction."""
+    work = _lease_rows(kind).get(id=work_id)
+    work.due_at = now()
+    _announce(work, is_reserved=bool(work.owner))
+    work.save(update_fields=["due_at", "queue_entry"])
+
+
+def announce(kind: type[Leased]) -> None:
+    bus.publish(topic(kind))
+
+
+def _announce(work: Leased, *, is_reserved: bool = False) -> None:
+    work.queue_entry = None
+    if is_reserved or not config.is_scaled_out:
+        bus.publish(topic(type(work)))
+    elif work.folder_mark is None:
+        bus.publish(UNMARKED_TOPIC)
+    else:
+        from runs.worker.queue import entry_add
+
+        work.queue_entry = entry_add(work)
+
+
+def _lease_rows(kind: type[Leased]) -> QuerySet[Leased]:
+    return kind._default_manager.only(*(field.name for field in Leased._meta.fields))
+
+
+@transaction()
+def marks_add(kind: type[Leased]) -> None:
+    """Mark the folders of what workers have started, and queue that work."""
+    for work in unlocked(kind._default_manager.filter(due_at__isnull=False, folder_mark=None))[:100]:
+        work.folder_mark = folders.mark_of(work.folder)
+        _announce(work)
+        work.save(update_fields=["folder_mark", "queue_entry"])
+
+
+def take(work: Leased, *, until: datetime, queue_entry: int | None = None) -> Leased:
+    """Become the owner of a row that this transaction has locked."""
     work.owner_died = work.owner not in ("", bus.PROCESS_ID)
-    work.owner, work.epoch, work.due_at = bus.PROCESS_ID, work.epoch + 1, _held_until()
-    if not unchanged.update(owner=work.owner, epoch=work.epoch, due_at=work.due_at):
-        return False
-    if work.epoch > 1:
-        work.refresh_from_db()
-    return True
+    work.owner, work.epoch, work.due_at, work.queue_entry = bus.PROCESS_ID, work.epoch + 1, until, queue_entry
+    _update(
+        type(work), work.id, work.epoch - 1, owner=work.owner, epoch=work.epoch, due_at=until, queue_entry=queue_entry
+    )
+    return work
 
 
-@transaction()
-def renew(kind: type[Leased], held: Collection[str]) -> set[str]:
-    """Put off the expiry of what this process holds or has reserved. Returns the ids that it still owns."""
-    owned = kind._default_manager.filter(Q(id__in=held) | Q(epoch=0), owner=bus.PROCESS_ID)
-    owned.filter(due_at__isnull=False).update(due_at=_held_until())
-    return set(owned.filter(id__in=held).values_list("id", flat=True))
+def renew(kind: type[Leased], held: Collection[str]) -> dict[str, int]:
+    """Extend the leases of what this process holds or has reserved. Returns the epoch of each that it still holds."""
+    owned = kind._default_manager.filter(Q(id__in=held) | Q(epoch=0, due_at__isnull=False), owner=bus.PROCESS_ID)
+    ending = owned.filter(due_at__isnull=False, queue_entry=None)
+    if ids := set(ending.values_list("id", flat=True)):
+        with transaction():
+            free = set(unlocked(ending).values_list("id", flat=True))
+            ending.filter(id__in=free).update(due_at=held_until())
+        for work_id in ids - free:
+            transaction()(ending.filter(id=work_id).update)(due_at=held_until())
+    return dict(owned.filter(id__in=held).values_list("id", "epoch"))
 
 
-@transaction()
-def release(kind: type[Leased]) -> None:
-    """Let the next process take this one's work at once."""
-    owned = kind._default_manager.filter(owner=bus.PROCESS_ID, due_at__isnull=False)
-    if count := owned.update(owner="", epoch=F("epoch") + 1, due_at=now()):
-        announce(kind, count)
+def requeue(kind: type[Leased], which: Q, *, delay_seconds: float = 0) -> None:
+    """Take unfinished work from its owner, who can then write nothing more, and let any process have it."""
+    rows = _lease_rows(kind).filter(which, due_at__isnull=False)
+    for work_id in list(rows.order_by("due_at").values_list("id", flat=True)):
+        with transaction():
+            if not (work := rows.select_for_update(no_key=True).filter(id=work_id).first()):
+                continue
+            if work.owner:  # Otherwise it keeps its time, which may be that of a retry.
+                work.due_at, work.epoch = now() + timedelta(seconds=delay_seconds), work.epoch + 1
+            if work.owner == bus.PROCESS_ID:  # Another's name stays, and tells the next owner that it died.
+                work.owner = ""
+            _announce(work)
+            work.save(update_fields=["owner", "epoch", "due_at", "queue_entry"])
+
+
+def _update(kind: type[Leased], work_id: str, at_epoch: int, /, **changes: Any) -> bool:
+    field: Any = kind._meta.get_field
+    values = [field(name).get_db_prep_save(value, connection) for name, value in changes.items()]
+    return bool(query(_update_statement(kind, tuple(changes)), *values, work_id, at_epoch))
 
 
 @functools.cache
@@ -118,6 +177,7 @@ class Lease:
 
     def __init__(self, work: Leased, on_idle: Callable[[], None]) -> None:
         self.kind, self.id, self.epoch = type(work), work.id, work.epoch
+        self.caller_name = work.caller_name
         self.task: asyncio.Task[None]
         self.waits = 0
         self.renewed_at = time.monotonic()
@@ -128,10 +188,7 @@ class Lease:
 
         To try again later, write a later `due_at` and `owner=""`.
         """
-        changes = changes or {"epoch": self.epoch}
-        field: Any = self.kind._meta.get_field
-        values = [field(name).get_db_prep_save(value, connection) for name, value in changes.items()]
-        if not query(_update_statement(self.kind, tuple(changes)), *values, self.id, self.epoch):
+        if not _update(self.kind, self.id, self.epoch, **changes or {"epoch": self.epoch}):
             self.abandon()
             raise LeaseLost(f"{self.id} has been cancelled, or taken over by another process.")
 

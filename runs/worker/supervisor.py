@@ -1,4 +1,4 @@
-"""Carry out leased work in this process, and keep up the duties that only one process of a home has."""
+"""Start and stop all that a process does in the background."""
 
 import asyncio
 import contextvars
@@ -7,21 +7,21 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 from django.apps import apps
 from django.conf import settings
-from django.utils.module_loading import import_string
+from django.db.models import Q
 
 from conversations.providers import warm_up
 from harness_site.config import config
 from harness_site.db import OUTAGE, bus, db, main_loop
 from runs.models import Leased
-from runs.worker import leases
-from runs.worker.crew import TICK_SECONDS, Crew, Executor, setback_log
+from runs.worker import leases, local
 from runs.worker.leases import Lease, LeaseLost
+from runs.worker.slots import Executor, Slots, failure_logged, retry_log
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,13 @@ RELEASE_SECONDS = 3
 exits = AsyncExitStack()
 """Closed when the process stops supervising. For what belongs to the process, such as an upstream server."""
 _tasks: set[asyncio.Task[None]] = set()
-_crews: dict[type[Leased], Crew] = {}
+_slots: dict[type[Leased], Slots] = {}
 
 
 def failure_log(task: asyncio.Task[Any]) -> None:
     error = None if task.cancelled() else task.exception()
     if isinstance(error, OUTAGE):
-        setback_log(task.get_name(), error)
+        retry_log(task.get_name(), error)
     elif error and not isinstance(error, LeaseLost):
         logger.error("%s failed", task.get_name(), exc_info=error)
 
@@ -53,45 +53,43 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
 
 def take_on(work: Leased, executor: Executor) -> Lease:
     """Keep the lease of work that `leases.hold` has made this process's, until `executor` returns."""
-    return _crews[type(work)].start(work, executor)
+    return _slots[type(work)].start(work, executor)
 
 
-async def _keep_up(duty: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        try:
-            await duty()
-        except Exception as error:
-            setback_log(duty.__name__, error)
-            await asyncio.sleep(5 * TICK_SECONDS)
-        await asyncio.sleep(TICK_SECONDS)
-
-
-async def duties_keep_up() -> None:
-    """For ever. Each duty is safe to do twice, since a process that was given up for dead may still be at it."""
-    await asyncio.gather(*(_keep_up(import_string(duty)) for duty in settings.HARNESS_DUTIES))
+async def _marks_add_forever() -> None:
+    with bus.listen(leases.UNMARKED_TOPIC) as listener:
+        while True:
+            for kind in _slots:
+                with failure_logged("Marking folders"):
+                    await db(leases.marks_add, kind)
+            await listener.wait(config.lease_seconds / 2)
 
 
 @asynccontextmanager
 async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIterator[None]:
-    """Execute what this process starts. With `adopt`, also all other work, and `settings.HARNESS_DUTIES`.
+    """Execute what this process starts. With `adopt`, also all other work, and `settings.HARNESS_PERIODIC_TASKS`.
 
     Scaled out, the processes that adopt share all that, except those that are `web_only`.
     """
     leases.reserve_new_work = not adopt
-    _crews.update({model: Crew(model, spawn) for model in apps.get_models() if issubclass(model, Leased)})
+    _slots.update({model: Slots(model, spawn) for model in apps.get_models() if issubclass(model, Leased)})
     with main_loop():
         spawn(bus.watch(after=await db(bus.latest)))
-        for crew in _crews.values():
-            spawn(crew.keep())
-        if not (adopt and config.is_scaled_out):
-            for crew in _crews.values():
-                spawn(crew.seek())
-            if adopt:
-                spawn(duties_keep_up())
-        elif not web_only:
-            from runs.worker import cluster
+        if adopt and config.is_scaled_out:
+            if not leases.leave_marks_to_servers:
+                spawn(_marks_add_forever())
+            if web_only:
+                spawn(local.renew_forever(_slots.values()))
+            else:
+                from runs.worker import cluster
 
-            spawn(cluster.work(list(_crews.values()), duties_keep_up))
+                spawn(cluster.work(list(_slots.values())))
+        else:
+            spawn(local.renew_forever(_slots.values()))
+            for slots in _slots.values():
+                spawn(local.claim_forever(slots))
+            for path, interval in settings.HARNESS_PERIODIC_TASKS.items() if adopt else ():
+                spawn(local.repeat_forever(path, interval))
         try:
             yield
         finally:
@@ -101,10 +99,10 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
             await asyncio.wait([*_tasks, asyncio.create_task(exits.aclose())], timeout=STOP_SECONDS)
             try:
                 async with asyncio.timeout(RELEASE_SECONDS):
-                    for kind in _crews:
-                        await db(leases.release, kind)
+                    for kind in _slots:
+                        await db(leases.requeue, kind, Q(owner=bus.PROCESS_ID))
             except (TimeoutError, *OUTAGE):
-                logger.warning("The database does not answer, so this process's work waits until its leases run out.")
+                logger.warning("The database does not answer, so this process's work waits until it counts as dead.")
             leases.reserve_new_work = False
 
 
@@ -114,7 +112,7 @@ async def _warm() -> None:
 
 
 async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> None:
-    """The life of a server or a worker."""
+    """Run a server or a worker until SIGINT or SIGTERM."""
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -9,6 +9,7 @@ from typing import Self
 
 from harness_site.errors import Invalid
 from runs.models import Run
+from runs.worker.folders import folder_check
 from runs.workspace.sandbox.borrowed import submodules_of
 from runs.workspace.sandbox.repository import Repository, repository_of
 from runs.workspace.worktrees.git import Git, in_users_folder
@@ -26,6 +27,7 @@ class Checkout:
 
     @classmethod
     async def of(cls, run: Run) -> Self:
+        folder_check(run)
         if not (repository := await asyncio.to_thread(repository_of, run.workspace)):
             raise no_repository(run)
         return await cls._read(run, repository)
