@@ -7,18 +7,19 @@ from typing import Self
 
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import db
-from harness_site.errors import Conflict
+from harness_site.errors import Conflict, Forbidden
 from runs.models import AuditEntry, Run
 from runs.policy.audit import audit_add
 from runs.policy.budget import delegated_load
 from runs.services.review import latest_check, run_get_to_review, run_update
-from runs.toolkit.tool import HARNESS_APP, Call, Session
+from runs.signals import tool_call_starting
+from runs.toolkit.tool import Args, Call, Session, Tier, Tool, define
 from runs.workspace.secrets import masked
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.messages import pull_request_body, subject_of
 from runs.workspace.worktrees.pull_requests import Forge
-from runs.workspace.worktrees.remotes import PUSH_GRANT, Remote
+from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
 
 
@@ -29,6 +30,13 @@ def push_refusal(run: Run, stop_reason: str) -> str:
     if run.check_command and not (run.checked and run.checked.passed):
         return "Only a run that passed its check can be pushed. Continue this one."
     return ""
+
+
+class PushArgs(Args):
+    repository: str
+    remote: str
+    branch: str
+    commit: str
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,12 @@ class Push:
     @property
     def destination(self) -> str:
         return f"{self.remote.name}/{self.run.branch}"
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """As `PushArgs`, for an approval and for plugins."""
+        where = {"repository": str(self.users.top), "remote": self.remote.shown, "branch": self.run.branch}
+        return {**where, "commit": self.state.commit}
 
     async def has_work(self) -> bool:
         start = [self.state.start] if self.state.is_users_start else []
@@ -122,20 +136,28 @@ async def push_prepare(*, caller: Caller, run_id: str) -> Push:
 
 async def run_push(*, caller: Caller, run_id: str, version: str, with_pull_request: bool) -> None:
     """`version` is that of the `Push` which the person was shown. Repeating it changes nothing."""
-    push = await push_prepare(caller=caller, run_id=run_id)
-    if push.version != version:
+    planned = await push_prepare(caller=caller, run_id=run_id)
+    if planned.version != version:
         raise Conflict("The work or the remote has changed since this page was loaded. Load it again.")
     if with_pull_request:
-        await Forge.of(push.remote)  # A missing program is reported before anything is pushed.
-    detail = f"{push.state.commit} to {push.run.branch} at {push.remote.shown}"
-    await audit_add(Call(caller, Session(run_id)), f"{HARNESS_APP}.{PUSH_GRANT}", AuditEntry.Decision.APPROVED, detail)
+        await Forge.of(planned.remote)  # A missing program is reported before anything is pushed.
 
-    async def carry_out() -> None:
-        may_exist = await push.may_have_pull_request()
-        await push.send()
-        await db(run_update, push.run, pushed_to=push.destination)
-        if with_pull_request and not push.run.pull_request_url:
-            address = await push.pull_request_open(push.run.output, may_exist=may_exist)
-            await db(run_update, push.run, pull_request_url=address)
+    async def push(call: Call, args: PushArgs) -> None:
+        may_exist = await planned.may_have_pull_request()
+        await planned.send()
+        await db(run_update, planned.run, pushed_to=planned.destination)
+        if with_pull_request and not planned.run.pull_request_url:
+            address = await planned.pull_request_open(planned.run.output, may_exist=may_exist)
+            await db(run_update, planned.run, pull_request_url=address)
 
-    await asyncio.shield(carry_out())
+    # The person's request is the consent, but a plugin may refuse this push as it may a run's own.
+    call = Call(caller.replace(workspace=planned.run.workspace), Session(run_id))
+    tool = define(push, tier=Tier.DANGEROUS, workspace=True)
+    detail = f"{planned.state.commit} to {planned.run.branch} at {planned.remote.shown}"
+    try:
+        await tool_call_starting.asend(Tool, call=call, tool=tool, arguments=planned.arguments)
+    except Forbidden as refusal:
+        await audit_add(call, tool.full_name, AuditEntry.Decision.REFUSED, f"{refusal.code} {detail}")
+        raise
+    await audit_add(call, tool.full_name, AuditEntry.Decision.APPROVED, detail)
+    await asyncio.shield(push(call, PushArgs(**planned.arguments)))

@@ -37,6 +37,8 @@ class UndoRequest(Args):
 class Undone(Struct, omit_defaults=True):
     restored: list[str]
     skipped: list[LeftOut]
+    removed: list[str] = []
+    """Those of `restored` that the run had made, and that are now gone."""
     not_captured: list[LeftOut] = []
     """What stays as it is, because it was never recorded."""
     kept_in: str = ""
@@ -140,6 +142,8 @@ class _Undo:
                         self._result.skipped.append(LeftOut(name, error.message))
                     else:
                         self._result.restored.append(name)
+                        if are_new:
+                            self._result.removed.append(name)
                         done += stretches[0].rows
             await db(_mark_undone, done)
 

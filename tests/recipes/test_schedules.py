@@ -1,4 +1,4 @@
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import pytest
 
@@ -28,6 +28,7 @@ def test_a_nickname_stands_for_its_five_fields():
     ("body", "told"),
     [
         ({"cron": "every day", "prompt": "x"}, "cron expression"),
+        ({"cron": "0 9 * * * *", "prompt": "x"}, "6 fields"),
         ({"cron": "0 0 31 2 *", "prompt": "x"}, "cron expression"),
         ({"cron": "0 0 * * *", "prompt": "x", "timezone": "../Mars"}, "time zone"),
         ({"cron": "0 0 * * *"}, "exactly one"),
@@ -74,31 +75,37 @@ def test_a_yes_for_a_scheduled_run_ends_with_it_and_no_schedule_outlives_its_bud
 
 def test_each_time_fires_once_across_a_restart_and_never_beside_its_last_run(new_daemon, model):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
-    soon = datetime.now(UTC) + timedelta(seconds=2)
     hold = Hold()
     slow = model.script(say("Slow.", hold=hold))
-    once = daemon.post("/v1/schedules", cron=f"{soon:%S %M %H} * * *", prompt="Once.")
-    often = daemon.post("/v1/schedules", cron="* * * * * *", run={"prompt": slow.prompt, "max_steps": 3})
+    once = daemon.post("/v1/schedules", cron="0 0 1 1 *", prompt="Once.")
+    often = daemon.post("/v1/schedules", cron="0 0 1 1 *", run={"prompt": slow.prompt, "max_steps": 3})
     daemon.kill()
-    eventually(lambda: datetime.now(UTC) > soon)
+    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00'")
+    # Every second: 1.0.0 stored a sixth field.
+    daemon.sql("UPDATE runs_schedule SET cron = '* * * * * *' WHERE id = %s", often["id"])
     daemon.start()
 
     assert "has not ended" in eventually(lambda: daemon.get(f"/v1/schedules/{often['id']}")["note"])
     assert not daemon.http.patch(f"/v1/schedules/{often['id']}", json={"enabled": False}).json()["enabled"]
     assert sorted(run["prompt"] for run in daemon.get("/v1/runs")["runs"]) == [slow.prompt, "Once."]
     fired = daemon.get(f"/v1/schedules/{once['id']}")
-    assert datetime.fromisoformat(fired["next_at"]) == datetime.fromisoformat(once["next_at"]) + timedelta(days=1)
+    assert fired["next_at"] == once["next_at"]
     assert daemon.wait(fired["last_id"])["status"] == "completed"
+
+
+def fired_now(daemon, schedule_id):
+    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00' WHERE id = %s", schedule_id)
+    return eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["last_id"])
 
 
 def test_a_recipe_can_be_scheduled(daemon):
     steps = [{"tool": "harness.list_runs", "args": {"limit": "$count"}}]
     daemon.post("/v1/recipes", name="scheduled", steps=steps)
     assert daemon.http.post("/v1/schedules", json={"cron": "* * * * *", "recipe": "unheard_of"}).status_code == 404
-    schedule = daemon.post("/v1/schedules", cron="* * * * * *", recipe="scheduled", params={"count": 1})
+    schedule = daemon.post("/v1/schedules", cron="@monthly", recipe="scheduled", params={"count": 1})
     path = f"/v1/schedules/{schedule['id']}"
 
-    job_id = eventually(lambda: daemon.get(path)["last_id"])
+    job_id = fired_now(daemon, schedule["id"])
     assert daemon.http.delete(path).status_code == 204
     eventually(lambda: daemon.get(f"/v1/jobs/{job_id}")["status"] == "completed")
 
@@ -107,9 +114,9 @@ def test_from_a_terminal_a_recipe_is_scheduled_in_the_current_folder(daemon, tmp
     (tmp_path / "here.txt").touch()
     daemon.post("/v1/recipes", name="look", steps=[{"tool": "harness.ls"}])
 
-    said = daemon.harness("schedule", "add", "* * * * * *", "--recipe", "look", cwd=tmp_path).stdout
+    said = daemon.harness("schedule", "add", "@monthly", "--recipe", "look", cwd=tmp_path).stdout
     path = f"/v1/schedules/{said.split()[0]}"
-    job_id = eventually(lambda: daemon.get(path)["last_id"])
+    job_id = fired_now(daemon, said.split()[0])
     daemon.harness("schedule", "remove", said.split()[0])
 
     assert "now a workspace" in said

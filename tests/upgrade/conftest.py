@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.admin.conftest import Visitor
 from tests.support import servers
 from tests.support.daemon import Daemon, eventually
 from tests.support.gateway import canary_use, step
@@ -63,7 +64,17 @@ def fill(daemon, model):
     daemon.post("/v1/schedules", cron="0 0 1 1 *", prompt="Tidy up.", timezone="Europe/Paris")
     daemon.post("/v1/schedules", cron="0 0 1 1 *", recipe="kept")
     daemon.post("/v1/mcp/servers", name="kept", command="false", env={"TOKEN": SECRET}, enabled=False)
+    made.schedule = superusers_schedule(daemon, "leaver")
     return made
+
+
+def superusers_schedule(daemon, name):
+    """The id of a schedule that a new superuser of that name made in the admin."""
+    visitor = Visitor(daemon)
+    visitor.http.get(daemon.harness("login").stdout.strip(), follow_redirects=True)
+    visitor.submit("runs/schedule/add/", name=name, cron="0 0 1 1 *", timezone="UTC", prompt="Go.")
+    daemon.sql("UPDATE auth_user SET username = %s WHERE username = 'owner'", name)
+    return daemon.sql("SELECT id FROM runs_schedule WHERE name = %s", name)[0][0]
 
 
 def read_all(daemon):
@@ -89,11 +100,16 @@ def upgraded(model, tmp_path_factory):
         daemon.made = fill(daemon.start(), model)
         assert not daemon.sql("SELECT 1 FROM django_migrations WHERE app = 'runs' AND name != '0001_initial'")
         daemon.before, daemon.events_before = read_all(daemon), daemon.events(daemon.made.changed)
+        # After the reading, since the upgrade changes it. Deleting a user deletes their entries in the log.
+        daemon.made.orphan = superusers_schedule(daemon, "deleted")
+        daemon.sql("DELETE FROM django_admin_log WHERE object_id = %s", daemon.made.orphan)
         daemon.harness("backup", daemon.root / "backup.zip")
     finally:
         daemon.stop()
     del daemon.env["PYTHONPATH"]
     with daemon.serving():
         daemon.http.headers["Authorization"] = f"Bearer {daemon.made.owner_key}"
+        daemon.orphan = daemon.get(path := f"/v1/schedules/{daemon.made.orphan}")
+        daemon.http.delete(path)
         daemon.after = read_all(daemon)
         yield daemon

@@ -1,5 +1,6 @@
 """All that release 1.0.0 stored opens whole with today's code. Every new migration must pass this."""
 
+from tests.support.daemon import eventually
 from tests.support.gateway import canary_use
 from tests.support.model_server import call, say
 from tests.support.trees import sh
@@ -40,6 +41,19 @@ def test_keys_keep_their_scopes_and_tenants(upgraded):
 
     assert other.get("/v1/runs").json()["runs"] == []
     assert other.post("/v1/runs", json={"prompt": "Hello."}).status_code == 403
+
+
+def test_a_superusers_schedule_pauses_once_they_are_inactive(upgraded):
+    upgraded.sql("UPDATE auth_user SET is_active = false WHERE username = 'leaver'")
+    upgraded.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00' WHERE id = %s", upgraded.made.schedule)
+
+    note = eventually(lambda: upgraded.get(f"/v1/schedules/{upgraded.made.schedule}")["note"])
+    assert note.startswith("Paused. leaver")
+
+
+def test_a_deleted_superusers_schedule_is_paused(upgraded):
+    assert not upgraded.orphan["enabled"]
+    assert "was not found" in upgraded.orphan["note"]
 
 
 def test_the_vault_and_an_apps_data_open(upgraded):

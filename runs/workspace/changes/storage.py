@@ -28,11 +28,11 @@ def undone_folder() -> Path:
 def conversations_forget(conversation_ids: Iterable[str]) -> None:
     """For deleted conversations, whose rows have gone with their runs. ORM code."""
     for conversation_id in conversation_ids:
-        _conversation_remove(path_of(conversation_id))
+        conversation_folder_remove(path_of(conversation_id))
     _records_remove(_records_without_a_run())
 
 
-def _conversation_remove(folder: Path) -> None:
+def conversation_folder_remove(folder: Path) -> None:
     for kept in folder.glob("undone_*"):  # Where 1.0.0 kept what an undo replaced.
         undone_folder().mkdir(exist_ok=True)
         kept.rename(undone_folder() / kept.name)
@@ -82,7 +82,7 @@ async def changes_prune() -> None:
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
             if await db(_is_done_with, file.read_bytes().decode()):
-                await asyncio.to_thread(_conversation_remove, file.parent)
+                await asyncio.to_thread(conversation_folder_remove, file.parent)
     await asyncio.to_thread(_folders_prune)
 
 
