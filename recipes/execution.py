@@ -160,6 +160,7 @@ class Execution(Session):
                 try:
                     await self._step(index, tool)
                 except ConsentNeeded:
+                    await db(leases.limit_check, Job, self.caller)
                     await self.become_job()
                     await self._step(index, tool)
             except LeaseLost:

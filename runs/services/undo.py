@@ -7,7 +7,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from harness_site.auth.caller import Caller
-from harness_site.db import bus, db, transaction
+from harness_site.db import bus, db, lock_rows, transaction
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import new_id
 from runs.models import FileChange, Run
@@ -203,6 +203,7 @@ def _mark_undone(rows: list[FileChange]) -> None:
 
 @transaction()
 def _save_branch(run: Run) -> None:
+    lock_rows(Run, run.caller.lineage)
     run.save(update_fields=["branch"])
     conversation = Run.objects.filter(conversation_id=run.conversation_id).values("id")
     Run.objects.filter(id=run.parent_id, winner__in=conversation).update(branch=run.branch)

@@ -18,7 +18,7 @@ from django.db.models import Q, QuerySet
 from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import bus, now, query, transaction
-from harness_site.errors import Conflict
+from harness_site.errors import Busy, Conflict
 from runs.models import Leased, Run
 from runs.worker import folders
 
@@ -47,6 +47,29 @@ def topic(kind: type[Leased]) -> str:
 def caller_name(caller: Caller) -> str:
     """A key, or a user of the admin. What their runs and schedules start is theirs too."""
     return f"{caller.tenant}/{caller.key}/{caller.user_id or ''}"
+
+
+def limit_check(kind: type[Leased], caller: Caller) -> None:
+    """Refuse a caller who has too many unfinished. Requests that arrive together can pass the limit by a few."""
+    unfinished = kind._default_manager.filter(caller_name=caller_name(caller), due_at__isnull=False)
+    if (count := unfinished.count()) >= config.max_queued_runs:
+        raise _too_many(f"{count} unfinished {kind._meta.verbose_name_plural}")
+
+
+def run_limit_check(caller: Caller) -> None:
+    """The same for runs. Those that are running are limited by the slots."""
+    by_status = (
+        f"SELECT status, COUNT(*) FROM {Run._meta.db_table} WHERE caller_name = %s AND ended_at IS NULL GROUP BY 1"
+    )
+    counts = dict(query(by_status, caller_name(caller)))
+    if (queued := counts.get(Run.Status.QUEUED, 0)) >= config.max_queued_runs:
+        raise _too_many(f"{queued} queued runs")
+    if (waiting := sum(counts.get(status, 0) for status in Run.WAITING)) > config.max_queued_runs:
+        raise _too_many(f"{waiting} runs that wait for a person")
+
+
+def _too_many(what: str) -> Busy:
+    return Busy(f"You have {what} (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
 
 
 def held_until() -> datetime:

@@ -13,9 +13,9 @@ from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 from harness_site.auth.caller import Caller
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_rows, transaction
 from harness_site.text import clean, shorten
-from runs.models import ChangeNote
+from runs.models import ChangeNote, Run
 from runs.workspace.changes import rebasing, records
 from runs.workspace.changes.checkout import Checkout
 from runs.workspace.changes.work import family
@@ -177,6 +177,7 @@ async def _base_changes(checkout: Checkout, old: set[str], new: set[str]) -> Asy
 
 @transaction()
 def _store_commits(own: Own, commits: list[str], dead: set[str]) -> None:
+    lock_rows(Run, [own.runs[commit] for commit in commits])
     notes = [
         ChangeNote(
             run_id=own.runs[commit],

@@ -87,7 +87,7 @@ class Log:
 
     @transaction()
     def _store(self, changes: list[FileChange], notes: list[ChangeNote], position: int) -> bool:
-        if not records.exists(run_id := self._caller.run_id):
+        if not records.lock_if_exists(run_id := self._caller.run_id):
             return False
         if self._is_marked:
             ChangeLog.objects.filter(name=self.path.name).update(position=position)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_rows, transaction
 from harness_site.text import clean
-from runs.models import FileChange
+from runs.models import FileChange, Run
 from runs.workspace.changes import files
 from runs.workspace.changes.checkout import Blob, Checkout
 from runs.workspace.changes.records import ROWS_AT_ONCE, in_order
@@ -159,6 +159,7 @@ class _Merger:
 
 @transaction()
 def _store(run_ids: list[str], changed: list[FileChange], dropped: list[FileChange]) -> None:
+    lock_rows(Run, run_ids)
     for row in changed:
         if same(row.before, row.after):
             dropped.append(row)

@@ -8,7 +8,7 @@ from functools import cache
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 
-from harness_site.db import query, transaction
+from harness_site.db import IS_SQLITE, query, transaction
 from harness_site.text import clean, shorten
 from runs.models import ChangeNote, FileChange, Run
 from runs.notify.notices import notice_store
@@ -66,7 +66,7 @@ def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, sc
 
     For changes that a scan found, `scanned_ns` is when the scan before it began.
     """
-    if not exists(run_id):  # A job that the run started can outlast it.
+    if not lock_if_exists(run_id):  # A job that the run started can outlast it.
         return False
     storable = []
     for change in changes:
@@ -81,8 +81,10 @@ def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, sc
     return bool(storable) and _merge(run_id, storable, moment(scanned_ns) if scanned_ns else None)
 
 
-def exists(run_id: str) -> bool:
-    return bool(query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s", run_id))
+def lock_if_exists(run_id: str) -> bool:
+    """Until the transaction ends, nobody else records changes for the run, or deletes it."""
+    lock = "" if IS_SQLITE else " FOR NO KEY UPDATE"
+    return bool(query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s{lock}", run_id))
 
 
 def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) -> bool:

@@ -16,7 +16,7 @@ from harness_site.db.backups import RECORDS
 from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files
-from runs.workspace.changes.records import ROWS_AT_ONCE
+from runs.workspace.changes.records import ROWS_AT_ONCE, lock_if_exists
 from runs.workspace.worktrees.folders import folder_remove, holds_undelivered_work, path_of
 
 
@@ -57,7 +57,7 @@ async def record_tidy(run_id: str) -> None:
     """Delete the contents that no row of the run refers to, unless something is still being recorded."""
 
     def needed() -> set[str]:
-        with transaction(shared=True):
+        with transaction():
             ChangeLog.objects.filter(run_id=run_id).delete()
         pairs = FileChange.objects.filter(run_id=run_id).values_list("before", "after").iterator()
         return {version.digest for pair in pairs for version in pair if version}
@@ -111,6 +111,8 @@ def _expire_rows() -> bool:
     old = FileChange.objects.filter(updated_at__lt=before, run__ended_at__lt=before)
     if not (run := Run.objects.filter(id__in=old.values("run_id")[:1]).first()):
         return False
+    if not lock_if_exists(run.id):
+        return True
     FileChange.objects.filter(id__in=list(run.file_changes.values_list("id", flat=True)[:ROWS_AT_ONCE])).delete()
     reason = f"changes are kept for {config.keep_changes_days:g} days (HARNESS_KEEP_CHANGES_DAYS)"
     ChangeNote.objects.update_or_create(run=run, subject=run.caller.workspace, defaults={"text": reason})

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from harness_site.auth.caller import Caller
-from harness_site.db import db, transaction
+from harness_site.db import db, lock_rows, transaction
 from runs.models import ChangeNote, FileChange, Run
 from runs.workspace.changes import files
 from runs.workspace.changes.records import IGNORED_AND_CHANGED, ROWS_AT_ONCE, in_order, overlap
@@ -139,6 +139,7 @@ def files_changed_of(run: Run) -> list[str]:
 @transaction()
 def files_changed_refresh(caller: Caller) -> None:
     """For the run and those that started it."""
+    lock_rows(Run, caller.lineage)
     for run in Run.objects.filter(id__in=caller.lineage).only("caller", "winner"):
         Run.objects.filter(id=run.id).update(files_changed=files_changed_of(run))
 

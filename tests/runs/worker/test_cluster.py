@@ -132,3 +132,58 @@ def test_schedules_fire_once_and_pass_to_another_worker_when_theirs_dies(new_dae
     first.stop(signal.SIGKILL)
     fire(2002)
     assert len(server.get("/v1/runs")["runs"]) == 2
+
+
+def entries(server, run_id):
+    return server.sql("SELECT status::text, worker_id FROM procrastinate_jobs WHERE args->>'id' = %s", run_id)
+
+
+@only_scaled_out
+def test_a_run_is_a_procrastinate_job_that_its_worker_holds_until_it_ends(pair, model):
+    one, hold = pair[0], Hold()
+    run_id = one.start_run(model.script(say("Done.", hold=hold)))
+    assert hold.reached.wait(20)
+    assert [status for status, _ in entries(one, run_id)] == ["doing"]
+
+    hold.release()
+    assert one.wait(run_id)["output"] == "Done."
+    eventually(lambda: not entries(one, run_id))
+
+
+@only_scaled_out
+def test_a_run_does_not_start_until_procrastinate_hands_out_its_job(new_daemon):
+    server = new_daemon().start(None, "--web-only")
+    first, second = server.start_run("Hello."), server.start_run("Hello.")
+    schedule = "UPDATE procrastinate_jobs SET scheduled_at = %s WHERE args->>'id' = %s"
+    server.sql(schedule, "2999-01-01", first)
+    server.twin().work()
+
+    assert server.wait(second)["output"] == "Done."
+    assert server.get(f"/v1/runs/{first}")["status"] == "queued"
+    server.sql(schedule, "2001-01-01", first)
+    assert server.wait(first)["output"] == "Done."
+
+
+@only_scaled_out
+def test_a_dead_workers_run_moves_when_procrastinate_finds_its_heartbeat_too_old(new_daemon, model):
+    server, hold = new_daemon(HARNESS_LEASE_SECONDS=3600).start(None, "--web-only"), Hold()
+    first = server.twin().work()
+    run_id = server.start_run(model.script(say("Never.", hold=hold), say("Done.")))
+    assert hold.reached.wait(20)
+    [(_, worker_id)] = entries(server, run_id)
+    first.kill()
+    server.twin().work()
+
+    server.sql("UPDATE procrastinate_workers SET last_heartbeat = now() - interval '2 h' WHERE id = %s", worker_id)
+    assert server.wait(run_id)["output"] == "Done."
+
+
+@only_scaled_out
+def test_the_job_of_a_run_that_was_cancelled_in_the_queue_is_deleted(new_daemon):
+    server = new_daemon().start(None, "--web-only")
+    run_id = server.start_run("Hello.")
+    server.post(f"/v1/runs/{run_id}/cancel")
+    assert entries(server, run_id) == [("todo", None)]
+
+    server.twin().work()
+    eventually(lambda: not entries(server, run_id))
