@@ -108,12 +108,14 @@ def _describe(work: Any, *, can_mark: bool) -> None:
     work.folder_mark = folders.mark_of(work.folder) if can_mark or not work.folder else None
 
 
-def make_due(kind: type[Leased], work_id: str) -> None:
-    """For work that was held back. Call it in a transaction."""
-    work = _lease_rows(kind).get(id=work_id)
+def make_due(kind: type[Leased], **which: Any) -> bool:
+    """For work that was held back. False if no row matches. Call it in a transaction."""
+    if not (work := _lease_rows(kind).select_for_update(no_key=True).filter(**which).first()):
+        return False
     work.due_at = now()
     _announce(work, is_reserved=bool(work.owner))
     work.save(update_fields=["due_at", "queue_entry"])
+    return True
 
 
 def announce(kind: type[Leased]) -> None:

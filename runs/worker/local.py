@@ -24,7 +24,8 @@ def _claim(kind: type[Leased], busy: Counter[str], held: Collection[str]) -> tup
     if leases.reserve_new_work:
         is_due = Q(owner=bus.PROCESS_ID, due_at__isnull=False) & (is_due | Q(epoch=0))
     due = kind._default_manager.filter(is_due)
-    waiting = dict(due.values_list("caller_name").annotate(Count("due_at")).order_by(Min("due_at")))
+    by_caller = due.values_list("caller_name").annotate(Count("due_at"), since=Min("due_at")).order_by("since")
+    waiting = {caller: count for caller, count, _ in by_caller}
     chosen = Counter[str]()
     while (
         caller := next_caller(kind.slots(), busy + chosen, [n for n in waiting if waiting[n] > chosen[n]])
