@@ -12,10 +12,11 @@ def test_what_a_killed_cluster_left_running_and_queued_goes_on(new_daemon, model
     release, hold = release_unpack(tmp_path_factory.mktemp("release")), Hold()
     settings = {"HARNESS_MAX_CONCURRENT_RUNS": 1, "HARNESS_LEASE_SECONDS": 2, **servers.scale_out(is_empty=True)}
     server = new_daemon(PYTHONPATH=release, **settings).start()
-    runs = [server.start_run(model.script(say("Never.", hold=hold), say("Done.")), conversation_id="one")]
+    runs = [server.start_run(model.script(say("Done.", hold=hold), say("Done.")), conversation_id="one")]
     assert hold.reached.wait(20)
     runs += [server.start_run("Hello.", conversation_id=name) for name in ("one", "two")]
     server.kill()
+    hold.release()
     old_entries = "SELECT 1 FROM procrastinate_jobs WHERE queue_name IN ('runs.run', 'clock')"
     assert server.sql(old_entries)
 

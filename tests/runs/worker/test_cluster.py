@@ -168,10 +168,11 @@ def test_a_run_does_not_start_until_procrastinate_hands_out_its_job(new_daemon):
 def test_a_dead_workers_run_moves_when_procrastinate_finds_its_heartbeat_too_old(new_daemon, model):
     server, hold = new_daemon(HARNESS_LEASE_SECONDS=3600).start(None, "--web-only"), Hold()
     first = server.twin().work()
-    run_id = server.start_run(model.script(say("Never.", hold=hold), say("Done.")))
+    run_id = server.start_run(model.script(say("Done.", hold=hold)))
     assert hold.reached.wait(20)
     [(_, worker_id)] = entries(server, run_id)
     first.kill()
+    hold.release()
     server.twin().work()
 
     server.sql("UPDATE procrastinate_workers SET last_heartbeat = now() - interval '2 h' WHERE id = %s", worker_id)

@@ -117,17 +117,19 @@ def slow_site():
 
 def test_slow_jobs_that_fill_the_slots_and_the_queue_hold_up_only_their_own_caller(server, other, slow_site):
     url, paths = slow_site
-    server.post("/v1/recipes", name="get", steps=[step("harness.fetch", url=f"{url}/${{path}}")])
+    server.post("/v1/recipes", name="slow", steps=[step("harness.fetch", url=f"{url}/slow")])
+    server.post("/v1/recipes", name="quick", steps=[step("harness.list_runs")])
+    answers = [server.http.post("/v1/recipes/slow/run") for _ in range(LIMIT + 1)]
+    assert [answer.status_code for answer in answers[-2:]] == [202, 429]
+    pending = "SELECT id FROM runs_approval WHERE status = 'pending'"
+    eventually(lambda: len(server.sql(pending)) == LIMIT)
+    for (approval_id,) in server.sql(pending):
+        other.post(f"/v1/approvals/{approval_id}/approve").raise_for_status()
+    eventually(lambda: len(paths) >= OTHER_SLOTS)
 
-    def job_start(client, path):
-        return client.post("/v1/recipes/get/run", json={"params": {"path": path}})
-
-    assert [job_start(server.http, "slow").status_code for _ in range(LIMIT + 1)][-2:] == [202, 429]
-    eventually(lambda: len(paths) == OTHER_SLOTS)
-    job_start(other, "quick")
-
-    eventually(lambda: "/quick" in paths, 10)
-    assert paths.count("/slow") == OTHER_SLOTS
+    job_id = other.post("/v1/recipes/quick/run").json()["id"]
+    eventually(lambda: other.get(f"/v1/jobs/{job_id}").json()["status"] == "completed", 10)
+    assert server.sql("SELECT COUNT(*) FROM recipes_job WHERE status = 'pending'") == [(LIMIT,)]
 
 
 def test_slow_webhooks_that_fill_the_slots_hold_up_only_their_own_caller(server, other, slow_site):
