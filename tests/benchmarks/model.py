@@ -2,6 +2,7 @@
 
 Each run is four turns that call `read` and one that answers, each of 50 chunks. A prompt with "wait N" is answered
 after N seconds, in one turn. One with "from N by one" gets three calls instead: read a file, edit it, run a command.
+One with "step N" never ends: each turn takes N seconds and reads another line.
 """
 
 import asyncio
@@ -55,6 +56,13 @@ async def answer(reader, writer):
                 writer.write(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
                 continue
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+            if step := re.search(rb"step ([\d.]+)", body):
+                await asyncio.sleep(float(step[1]))
+                turn = body.count(b'"tool_call_id"')
+                writer.write(
+                    stream(turn, "read", path=f"file{turn % READS}.py", offset=turn // READS % 100 + 1, limit=1)
+                )
+                continue
             if wait := re.search(rb"wait ([\d.]+)", body):
                 await asyncio.sleep(float(wait[1]))
             edit = re.search(rb"from (\d+) by one", body)
