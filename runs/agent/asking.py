@@ -23,6 +23,10 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
         terms = {"questions": questions, "deadline_at": deadline_at}
         question, is_new = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
         if is_new:
+            # A crash leaves an MCP server's question open, with nobody to take its answer.
+            run.questions.filter(answers__isnull=True, call_id__startswith="ask_").exclude(id=question.id).update(
+                answers={}
+            )
             question_announce(run, question)
         if question.answers is None:
             Run.objects.filter(id=run.id, cancel_requested=False).update(status=Run.Status.WAITING_FOR_USER)
