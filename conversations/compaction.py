@@ -10,7 +10,7 @@ from conversations.history import history_append, history_window, with_summary
 from conversations.messages import Turn
 from conversations.models import Conversation, Message
 from conversations.prices import Pricing, pricing_get
-from conversations.providers import ContextOverflow, Model, OnLost, ProviderError, Request, RequestRefused
+from conversations.providers import ContextOverflow, Model, OnEstimate, OnLost, ProviderError, Request, RequestRefused
 from conversations.tokens import IMAGE_TOKENS, clip, text_tokens, tokens_estimate, tokens_used
 from harness_site.db import db, lock_rows, transaction
 from harness_site.errors import Invalid
@@ -56,6 +56,7 @@ async def compact(
     force: bool = False,
     room: int | None = None,
     on_lost: OnLost | None = None,
+    on_estimate: OnEstimate | None = None,
 ) -> Turn | None:
     """Store a summary and return it, or None if the conversation is too short for that to change anything.
 
@@ -93,7 +94,7 @@ async def compact(
         elif len(covered) == 1 and must_shrink and tokens_estimate(covered[0]) <= TASK * window:
             return None  # A summary repeats the task, so it would be no shorter.
         else:
-            summarize = _summarize(model, covered, window, pricing, on_lost)
+            summarize = _summarize(model, covered, window, pricing, on_lost, on_estimate)
             turn = await _summarize_or_trim(summarize, covered, window, force=force, must_shrink=must_shrink)
             if not turn:
                 window = max(SMALLEST_WINDOW, min(window, size) // 2)
@@ -158,14 +159,19 @@ async def _summarize_or_trim(
 
 
 async def _summarize(
-    model: Model, turns: Sequence[Turn], window: int, pricing: Pricing, on_lost: OnLost | None
+    model: Model,
+    turns: Sequence[Turn],
+    window: int,
+    pricing: Pricing,
+    on_lost: OnLost | None,
+    on_estimate: OnEstimate | None,
 ) -> Turn:
     system = INSTRUCTIONS.format(words=min(1500, int(SUMMARY * window / 2)))
     transcript = await asyncio.to_thread(_transcript, turns, SUMMARY_INPUT * window)
     # After a long transcript the instructions are far away, so the request is made again.
     prompt = Turn(role="user", content=f"{transcript}\n\nNow write the summary of that conversation.")
     request = Request(system, [prompt], (), is_summary=True)
-    reply = (await model.complete(request, lambda *_: None, on_lost)).turn
+    reply = (await model.complete(request, lambda *_: None, on_lost, on_estimate)).turn
     if text := reply.content.strip():
         turn = Turn(role="summary", content=OPENING + clip(text, SUMMARY * window))
     else:

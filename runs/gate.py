@@ -1,11 +1,13 @@
 """The one way to call a tool. Every route resolves the name first, and then comes through here."""
 
 import logging
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
-from harness_site import home
+from harness_site import home, traces
 from harness_site.auth.caller import HOME_KEY, Caller
 from harness_site.db import OUTAGE
 from harness_site.errors import Forbidden, HarnessError, internal_error
@@ -16,7 +18,7 @@ from runs.policy.grants import grant_holds
 from runs.policy.rights import call_rights_check
 from runs.signals import tool_call_starting
 from runs.toolkit import registry
-from runs.toolkit.tool import Ask, Call, Result, Tier, Tool
+from runs.toolkit.tool import HARNESS_APP, Ask, Call, Result, Tier, Tool
 from runs.workspace.changes import capture
 from runs.workspace.secrets.calls import arguments_masked, handle_masked
 from runs.workspace.seen import around_command
@@ -26,8 +28,28 @@ logger = logging.getLogger(__name__)
 Decision = AuditEntry.Decision
 
 
-async def call(call: Call, tool: Tool, arguments: Any) -> Result:
-    """Check, ask, audit, and run. Every failure is a `HarnessError`, or an outage of the database."""
+async def call(call: Call, tool: Tool, arguments: Any, *, record_changes: bool = True) -> Result:
+    """Check, ask, audit, and run. Every failure is a `HarnessError`, or an outage of the database.
+
+    Without `record_changes`, the files that it writes are left out of the run's diff and undo.
+    """
+    name = tool.catalog_name or tool.full_name.removeprefix(f"{HARNESS_APP}.")
+    attributes = {
+        "gen_ai.tool.name": name,
+        "gen_ai.tool.type": "function",
+        "gen_ai.tool.call.id": call.id,
+        "harness.run.id": call.caller.run_id,
+    }
+    with traces.span("execute_tool", name, attributes, parent=call.caller.traceparent) as span:
+        if span.traceparent:  # For the runs and jobs that it starts.
+            call = replace(call, caller=call.caller.in_trace(span.traceparent))
+        result = await _call(call, tool, arguments, record_changes)
+        if result.failed:
+            span.fail("tool_error")
+        return result
+
+
+async def _call(call: Call, tool: Tool, arguments: Any, record_changes: bool) -> Result:
     try:
         try:
             check(call, tool)
@@ -43,7 +65,10 @@ async def call(call: Call, tool: Tool, arguments: Any) -> Result:
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
-        async with around_command(call, tool, args), capture.around(call, tool, args):
+        async with (
+            around_command(call, tool, args),
+            capture.around(call, tool, args) if record_changes else nullcontext(),
+        ):
             await call.session.starting(call, tool)
             result = await handle_masked(call, tool, args)
     except (HarnessError, ConsentNeeded, *OUTAGE):

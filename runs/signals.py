@@ -1,10 +1,16 @@
 """What a plugin can listen to. A receiver may be a plain or an async function."""
 
+import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from django.db import connection
 from django.db.transaction import on_commit
 from django.dispatch import Signal
+
+logger = logging.getLogger(__name__)
+
+MAX_WAITING = 1000
 
 tool_call_starting = Signal()
 """With `call`, `tool` and `arguments`, before consent is asked. A receiver refuses the call by raising `Forbidden`."""
@@ -13,6 +19,7 @@ run_ended = Signal()
 """With `run`, after its end has been committed."""
 
 _thread = ThreadPoolExecutor(1, thread_name_prefix="signals")
+_places = threading.Semaphore(MAX_WAITING)
 
 
 def run_ended_send(run: object) -> None:
@@ -22,7 +29,14 @@ def run_ended_send(run: object) -> None:
         try:
             run_ended.send_robust(type(run), run=run)
         finally:
+            _places.release()
             connection.close()
 
+    def queue() -> None:
+        if _places.acquire(blocking=False):
+            _thread.submit(send)
+        else:
+            logger.warning("run_ended is not sent for %s: a plugin's receiver is %d runs behind.", run, MAX_WAITING)
+
     if run_ended.has_listeners():
-        on_commit(lambda: _thread.submit(send))
+        on_commit(queue)

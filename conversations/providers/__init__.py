@@ -3,6 +3,7 @@
 from conversations.providers.base import (
     ContextOverflow,
     OnDelta,
+    OnEstimate,
     OnLost,
     ProviderError,
     Reply,
@@ -28,6 +29,7 @@ __all__ = [
     "MessagesWire",
     "Model",
     "OnDelta",
+    "OnEstimate",
     "OnLost",
     "ProviderError",
     "Reply",

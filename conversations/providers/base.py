@@ -19,6 +19,8 @@ OnDelta = Callable[[DeltaKind, str, int], None]
 """Takes the kind of text, the text and the attempt, from 1. A later attempt replaces all that the earlier ones sent."""
 OnLost = Callable[[Turn], Awaitable[None]]
 """Takes an attempt that gave no reply and may be charged for, as an empty turn. It may raise, to end the attempts."""
+OnEstimate = Callable[[Usage | None], None]
+"""Takes the estimated usage of the reply that is coming in, now and then; or None once that attempt has failed."""
 
 
 class ToolSpec(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import OnDelta, OnLost, ProviderError, Reply, Request
+from conversations.providers.base import OnDelta, ProviderError, Reply, Request
 from conversations.providers.model import Model
 from harness_site.config import config
 from harness_site.errors import HarnessError
@@ -34,7 +34,7 @@ class _Turn(msgspec.Struct):
 
 
 class FakeModel(Model, frozen=True):
-    async def complete(self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None) -> Reply:
+    async def _reply(self, request: Request, on_delta: OnDelta, *_: object) -> Reply:
         turn = await _next_turn(request)
         if turn.error:
             raise ProviderError(turn.error)

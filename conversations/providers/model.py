@@ -14,6 +14,7 @@ from conversations.messages import Turn, Usage
 from conversations.providers.base import (
     ContextOverflow,
     OnDelta,
+    OnEstimate,
     OnLost,
     ProviderError,
     Reply,
@@ -27,7 +28,7 @@ from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks, quirks_of
 from conversations.providers.transport import Client, client_for
 from conversations.tokens import BYTES_PER_TOKEN
-from harness_site import home
+from harness_site import home, traces
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import clean, gist
@@ -38,6 +39,10 @@ FIRST_DELAY_SECONDS = 0.25
 LONGEST_DELAY_SECONDS = 15
 # Fewer than for a refusal, because the provider may charge for each.
 MAX_BROKEN_REPLIES = 4
+
+ESTIMATE_EVERY_CHARACTERS = 2000
+# Where OpenTelemetry's name for a provider differs from ours.
+_TRACED_PROVIDERS = {"openai-responses": "openai", "gemini": "gcp.gemini", "xai": "x_ai"}
 
 _quirks_of = functools.lru_cache(256)(quirks_of)
 
@@ -61,18 +66,39 @@ class Model(msgspec.Struct, frozen=True):
     def quirks(self) -> Quirks:
         return _quirks_of(self.id)
 
-    async def complete(self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None) -> Reply:
+    async def complete(
+        self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None, on_estimate: OnEstimate | None = None
+    ) -> Reply:
+        address = urlsplit(self.endpoint.url)
+        attributes = {
+            "gen_ai.provider.name": _TRACED_PROVIDERS.get(self.provider, self.provider),
+            "gen_ai.request.model": self.remote_name,
+            "gen_ai.request.stream": True,
+            "gen_ai.request.reasoning.level": request.reasoning_effort,
+            "gen_ai.conversation.id": request.cache_key,
+            "server.address": address.hostname,
+            "server.port": address.port or {"http": 80, "https": 443}.get(address.scheme),
+        }
+        with traces.span("chat", self.remote_name, attributes, is_client=True) as span:
+            reply = await self._reply(request, on_delta, on_lost, on_estimate or (lambda _: None))
+            span.set(_reply_attributes(reply))
+            return reply
+
+    async def _reply(
+        self, request: Request, on_delta: OnDelta, on_lost: OnLost | None, on_estimate: OnEstimate
+    ) -> Reply:
         client = await client_for(self.endpoint)
-        draft, patience, attempts = Draft(self.id, self.endpoint, self.quirks, request), _Patience(), count(1)
+        draft, retries, attempts = Draft(self.id, self.endpoint, self.quirks, request), _Retries(), count(1)
         earlier = ""
         while True:
             wire = draft.wire(self.quirks, on_delta, next(attempts))
             try:
-                await self._exchange(client, wire, draft.request)
+                await self._exchange(client, wire, draft.request, on_estimate)
             except Failure as failure:
                 if failure.is_bad_call:
                     turn = Turn(role="assistant", content=failure.generation or wire.turn().content)
                     return Reply(self._measured(turn, wire, draft), False, bad_call=self._reason(failure))
+                on_estimate(None)
                 is_charged = failure.kind == "broken" or wire.ended or wire.characters > 0
                 if is_charged and on_lost:
                     await on_lost(self._measured(Turn(role="assistant"), wire, draft))
@@ -82,7 +108,7 @@ class Model(msgspec.Struct, frozen=True):
                 if draft.amend(failure):
                     earlier = earlier or f" It had refused the request's first form: {self._reason(failure)}."
                     continue
-                if (delay := patience.delay(failure, client, is_charged)) is None:
+                if (delay := retries.delay(failure, client, is_charged)) is None:
                     error = RequestRefused if failure.status in (200, 400, 422) else ProviderError
                     raise error(f"{self._describe(failure)}{earlier} {self._fix(failure)}") from None
                 logger.warning("%s Trying again in %.1f s.", self._describe(failure), delay)
@@ -92,10 +118,20 @@ class Model(msgspec.Struct, frozen=True):
                 turn = self._measured(wire.turn(), wire, draft)
                 return Reply(turn, wire.cut_off, effort=draft.request.reasoning_effort)
 
-    async def _exchange(self, client: Client, wire: Wire, request: Request) -> None:
+    async def _exchange(self, client: Client, wire: Wire, request: Request, on_estimate: OnEstimate) -> None:
+        estimate_at = 0
+
+        def feed(data: bytes) -> bool:
+            nonlocal estimate_at
+            is_last = wire.feed(data)
+            if wire.characters >= estimate_at:
+                estimate_at = wire.characters + ESTIMATE_EVERY_CHARACTERS
+                on_estimate(_estimate(wire, request, wire.characters))
+            return is_last
+
         body = msgspec.json.encode(wire.body(self.remote_name, request) | self.quirks.extra_body)
         try:
-            await client.stream(wire.path, body, wire.feed)
+            await client.stream(wire.path, body, feed)
         except (HarnessError, msgspec.ValidationError) as error:
             raise Failure("broken", f"it sent an event that cannot be read ({error})") from None
         except Failure as failure:
@@ -111,10 +147,7 @@ class Model(msgspec.Struct, frozen=True):
         turn = replace(turn, model=self.id, prefix=draft.prefix)
         if wire.ended and wire.usage:
             return replace(turn, usage=wire.usage)
-        # Anthropic reports the prompt's size as the reply begins.
-        begun = wire.usage or Usage(draft.request.tokens)
-        written = max(wire.characters, len(turn.content)) // BYTES_PER_TOKEN
-        return replace(turn, estimate=replace(begun, completion_tokens=max(begun.completion_tokens, written)))
+        return replace(turn, estimate=_estimate(wire, draft.request, max(wire.characters, len(turn.content))))
 
     def _reason(self, failure: Failure) -> str:
         message = failure.message
@@ -149,7 +182,26 @@ class Model(msgspec.Struct, frozen=True):
         return f"Check the model's name (HARNESS_MODEL), the run's settings and {self.endpoint.url_variable}."
 
 
-class _Patience:
+def _estimate(wire: Wire, request: Request, characters: int) -> Usage:
+    begun = wire.usage or Usage(request.tokens)  # Anthropic reports the prompt's size as the reply begins.
+    return replace(begun, completion_tokens=max(begun.completion_tokens, characters // BYTES_PER_TOKEN))
+
+
+def _reply_attributes(reply: Reply) -> traces.Attributes:
+    reason = (
+        "error" if reply.bad_call else "length" if reply.cut_off else "tool_call" if reply.turn.tool_calls else "stop"
+    )
+    usage = reply.turn.usage or Usage()
+    return {
+        "gen_ai.response.finish_reasons": (reason,),
+        "gen_ai.usage.input_tokens": usage.prompt_tokens or None,
+        "gen_ai.usage.output_tokens": usage.completion_tokens or None,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens or None,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens or None,
+    }
+
+
+class _Retries:
     def __init__(self) -> None:
         self.waited = 0.0
         self.step = FIRST_DELAY_SECONDS

@@ -97,8 +97,7 @@ def _finish(session: RunSession, call: ToolCall, result: Result, duration_ms: in
     text += session.repetition.note(call, text)
     images = tuple(Image(block["mimeType"], block["data"]) for block in result.blocks if block["type"] == "image")
     run = session.run
-    run.progress.logged.pop(call.id, None)
-    run.progress.begun.discard(call.id)
+    session.call_forget(call.id)
     run.progress.seen = session.state(Seen).versions
     session.add(
         Turn(
@@ -112,7 +111,6 @@ def _finish(session: RunSession, call: ToolCall, result: Result, duration_ms: in
             step=run.steps,
         )
     )
-    session.journal.changed("progress")
     error = text.partition("\n")[0] if result.failed else None
     session.journal.emit(
         "tool.call.completed", call_id=call.id, tool=call.name, output=text, error=error, duration_ms=duration_ms

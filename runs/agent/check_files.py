@@ -28,7 +28,8 @@ _RUNNER = re.compile(
 async def check_files_note(session: RunSession) -> None:
     """When the run ends."""
     run = session.run
-    if run.project is None or run.attempts:  # A subagent's work is its parent's, and attempts have their own notices.
+    is_subagent = run.parent_id and not run.request.workspace_type  # An attempt has a parent too, and a worktree.
+    if is_subagent or run.attempts:  # A subagent's work is its parent's, and attempts have their own notices.
         return
     changed = await changed_paths(run)
     named = {posixpath.normpath(word) for word in re.findall(r"[\w./+-]+", run.check_command)}

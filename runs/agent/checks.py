@@ -9,6 +9,7 @@ from harness_site.db import db
 from harness_site.text import shorten
 from runs import shapes
 from runs.agent.commands import command_run
+from runs.agent.packages import undeclared_packages_note
 from runs.agent.session import RunSession
 from runs.agent.workspace import workspace_checking, workspace_commit
 from runs.models import Run
@@ -37,6 +38,7 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
     was_stopped_before = bool(run.checked and run.checked.exit_code is None)
     checked, outcome = await _check(session, answer)
     if checked.passed:
+        await undeclared_packages_note(run)
         await session.journal.commit()
         return Ending(StopReason.FINISHED, output=answer)
     if problem := _reason_to_stop(run, checked, outcome, was_stopped_before):

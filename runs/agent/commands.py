@@ -14,7 +14,6 @@ from runs.toolkit.tool import Args, Ask, Call, Result, Tier, define
 from runs.workspace.project import project_top
 from runs.workspace.sandbox.programs import Setup
 from runs.workspace.sandbox.shells import Outcome, Shells
-from runs.workspace.secrets import masked
 
 OUTPUT_BYTES = 8000
 
@@ -35,14 +34,14 @@ async def command_run(
     """Through the gate, as `harness.<name>`, so that it is audited and a plugin's rules apply.
 
     The user gave the command, so the run's `allowed_tools` and approval policy, which are about the model, do not.
-    `at_top` starts it at the top of the repository.
+    What it writes is not the agent's work, and after a crash it is run again. `at_top` starts it at the top of the
+    repository.
     """
 
     async def run(call: Call, args: CommandArgs) -> Result:
         shells = session.state(Shells)
         outcome = await shells.run(call, args.command, timeout_seconds=config.max_check_seconds, extras=extras)
-        output = truncate.tail(await masked(call.caller, outcome.output), max_bytes=OUTPUT_BYTES).text
-        return Result(replace(outcome, output=output))
+        return Result(outcome, failed=not outcome.ok)
 
     caller = session.run.caller
     caller = caller.replace(
@@ -53,11 +52,12 @@ async def command_run(
             caller = caller.replace(workspace=top)
         else:
             command = f"cd {shlex.quote(top)} || exit; {command}"
-    # `read_only` has it repeated after a crash, and keeps what it writes out of the agent's diff.
-    tool = define(run, name=name, tier=Tier.DANGEROUS, workspace=True, read_only=True, must_ask=_must_ask)
+    tool = define(run, name=name, tier=Tier.DANGEROUS, workspace=True, must_ask=_must_ask)
     session.doing(f"{name} {command}")
     try:
-        outcome: Outcome = (await gate.call(Call(caller, session, call_id), tool, {"command": command})).value
+        result = await gate.call(Call(caller, session, call_id), tool, {"command": command}, record_changes=False)
     finally:
-        session.run.progress.logged.pop(call_id, None)
-    return outcome
+        session.call_forget(call_id)
+    outcome: Outcome = result.value
+    # Cut only after the gate has masked it, since a part of a secret would not be recognized.
+    return replace(outcome, output=truncate.tail(outcome.output, max_bytes=OUTPUT_BYTES).text)

@@ -1,15 +1,13 @@
 """Stop a run that kills each process that works on it, without blaming the runs beside it."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 from harness_site.db import db
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.services.lifecycle import run_give_up
 
-SUSPECT_AT = 2
+RESUME_ALONE_AT = 2
 FAIL_AT = 5
 SAFE_AFTER_SECONDS = 30
 PROBLEM = (
@@ -17,43 +15,24 @@ PROBLEM = (
     "so the run was not resumed again. Its changes so far stay. Continue it to try once more."
 )
 
-_one_suspect = asyncio.Lock()
+_resuming = asyncio.Lock()
 
 
-@asynccontextmanager
-async def counting(session: RunSession) -> AsyncIterator[None]:
-    """Surrounds an owner's work. The count goes back to 0 once the run ends a step, waits, or has lived a while."""
+async def crash_count(session: RunSession) -> None:
+    """If the run's last owner died at work. The count is reset once the run ends a step, waits, or has run 30 s."""
     run = session.run
-    if not run.owner_died or run.status in Run.WAITING or run.status == Run.Status.QUEUED:
-        yield
+    if not (run.owner_died and run.status == Run.Status.RUNNING):
         return
-    is_counted = asyncio.Event()
-    watch = asyncio.create_task(_count(session, is_counted))
-    try:
+    if run.progress.crashes >= RESUME_ALONE_AT:  # One at a time, so that the next crash is counted for only one.
         with session.lease.idle():
-            await is_counted.wait()
-        await session.journal.commit()
-        if run.progress.crashes > FAIL_AT + 1:  # Even ending it in order kills the process.
-            await db(run_give_up, run.id, session.lease.epoch)
-            session.lease.abandon()
-        yield
-    finally:
-        watch.cancel()
-
-
-async def _count(session: RunSession, is_counted: asyncio.Event) -> None:
-    run = session.run
-    # Suspects go on one at a time, so that the next death is counted against only one of them.
-    async with _one_suspect if run.progress.crashes >= SUSPECT_AT else asyncio.Lock():
-        run.progress.crashes += 1
-        session.journal.changed("progress")
-        if run.progress.crashes >= FAIL_AT:
-            run.error = PROBLEM
-            session.journal.changed("error")
-        session.has_survived.clear()
-        is_counted.set()
-        timer = asyncio.get_running_loop().call_later(SAFE_AFTER_SECONDS, session.survived)
-        try:
-            await session.has_survived.wait()
-        finally:
-            timer.cancel()
+            await _resuming.acquire()
+        session.until_survived.callback(_resuming.release)
+    run.progress.crashes += 1
+    if run.progress.crashes >= FAIL_AT:
+        run.error = PROBLEM
+    session.journal.changed("progress", "error")
+    await session.journal.commit()
+    if run.progress.crashes > FAIL_AT + 1:  # Even ending the run kills the process.
+        await db(run_give_up, run.id, session.lease.epoch)
+        session.lease.abandon()
+    session.until_survived.callback(asyncio.get_running_loop().call_later(SAFE_AFTER_SECONDS, session.survived).cancel)

@@ -4,22 +4,25 @@ All that it knows is in the database, so any process can pick a run up after any
 """
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from conversations.messages import Turn
 from conversations.prices import pricing_get
 from conversations.providers import model_resolve
+from harness_site import traces
 from harness_site.auth.rights import rights_check
 from harness_site.db import OUTAGE
 from harness_site.errors import HarnessError, internal_error
 from harness_site.text import first_argument
-from runs.agent import crashes, inbox, repetition
+from runs.agent import inbox, repetition, spending
 from runs.agent.attempts import attempts_run
 from runs.agent.briefing import Briefer
 from runs.agent.calls import calls_close, calls_open, calls_run
 from runs.agent.check_files import check_files_note
 from runs.agent.checks import answer_judge
+from runs.agent.crashes import crash_count
 from runs.agent.network import network_prepare
 from runs.agent.opening import run_open
 from runs.agent.session import RunSession
@@ -43,8 +46,9 @@ async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
     process.may_go_on.set(lease.is_sure)
     try:
-        async with crashes.counting(session):
-            await _see_through(session)
+        with _traced(session), session.until_survived:
+            await crash_count(session)
+            await _work_to_end(session)
     except (LeaseLost, *OUTAGE):
         raise
     except Exception:
@@ -55,13 +59,36 @@ async def execute(run: Run, lease: Lease) -> None:
     logger.info("%s (%s) after %d steps", run.status, run.stop_reason, run.steps)
 
 
-async def _see_through(session: RunSession) -> None:
+@contextmanager
+def _traced(session: RunSession) -> Iterator[None]:
+    run = session.run
+    about = {"gen_ai.request.model": run.model, "gen_ai.conversation.id": run.conversation_id, "harness.run.id": run.id}
+    with traces.span("invoke_agent", "", about, parent=run.caller.traceparent) as span:
+        if span.traceparent:  # For its calls, the runs that it starts, and its next owner.
+            run.caller = run.caller.in_trace(span.traceparent)
+            session.journal.changed("caller")
+        yield
+        span.set(
+            {
+                "harness.run.status": str(run.status),
+                "harness.run.stop_reason": str(run.stop_reason),
+                "harness.run.steps": run.steps,
+                "harness.run.cost_usd": run.cost_usd,
+            }
+        )
+        if run.status == Run.Status.FAILED:
+            span.fail(str(run.stop_reason))
+
+
+async def _work_to_end(session: RunSession) -> None:
     run = session.run
     with inbox.watching(session) as unless_cancelled:
+        await spending.open_reply_charge(session)  # After a crash.
         await run_open(session)
         while True:
             async with session.exits:
                 ending = await unless_cancelled(_or_failure(run, partial(_work, session)))
+            await spending.open_reply_charge(session)  # After a cancel.
             ending = await workspace_leave(session, ending)
             await check_files_note(session)
             if run.request.deliver and ending.reason == StopReason.FINISHED:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -43,11 +43,12 @@ class RunSession(Session):
         """The cost cap that forbids another model call, as of the last step's commit."""
         self.asking = asyncio.Lock()
         """A person is put one question at a time."""
-        self.has_survived = asyncio.Event()
+        self.until_survived = ExitStack()
+        """Closed by `survived`, or when this process stops working on the run."""
 
     def survived(self) -> None:
         """The run is past the point at which its earlier owners died."""
-        self.has_survived.set()
+        self.until_survived.close()
         if self.run.progress.crashes:
             self.run.progress.crashes = 0
             self.journal.changed("progress")
@@ -105,6 +106,12 @@ class RunSession(Session):
             logged.append(type)
             self.journal.changed("progress")
             self.journal.emit(type, call_id=call_id, **payload)
+
+    def call_forget(self, call_id: str) -> None:
+        """The call has ended, so a later owner needs nothing about it."""
+        self.run.progress.logged.pop(call_id, None)
+        self.run.progress.begun.discard(call_id)
+        self.journal.changed("progress")
 
     @asynccontextmanager
     async def awaiting_work(self) -> AsyncIterator[None]:

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from conversations.messages import Turn
+from conversations.messages import Turn, Usage
 from conversations.prices import HIGH_PRICE, price_command
+from conversations.providers import OnEstimate, OnLost
 from runs.agent.session import RunSession
 from runs.models import Run
 from runs.notify.notices import notice_add
@@ -11,14 +12,9 @@ from runs.policy import budget
 
 
 def charge(session: RunSession, turn: Turn) -> None:
-    run, journal, status_before = session.run, session.journal, session.run.cost_status
-    spend = budget.spend_of(turn, session.pricing)
-    budget.spend_add(run, spend)
-    journal.changed(*budget.SPEND_FIELDS)
-    if run.cost_status != status_before:  # Or it would overwrite what a subagent has stored there.
-        journal.changed("cost_status")
-    journal.write(partial(budget.spend_store, spend, model=run.model, ancestors=run.caller.lineage[:-1]))
-    journal.emit(
+    run = session.run
+    _add(session, budget.spend_of(turn, session.pricing))
+    session.journal.emit(
         "usage.delta",
         usage=turn.usage,
         turn_cost_usd=session.pricing.cost(turn.usage),
@@ -27,8 +23,42 @@ def charge(session: RunSession, turn: Turn) -> None:
     )
 
 
-async def lost_reply_charge(session: RunSession, turn: Turn) -> None:
-    """An `OnLost`. The caps are looked at before the model is asked again."""
+def _add(session: RunSession, spend: budget.Spend) -> None:
+    run, journal, status_before = session.run, session.journal, session.run.cost_status
+    run.progress.open_reply = None
+    budget.spend_add(run, spend)
+    journal.changed("progress", *budget.SPEND_FIELDS)
+    if run.cost_status != status_before:  # Or it would overwrite what a subagent has stored there.
+        journal.changed("cost_status")
+    journal.write(partial(budget.spend_store, spend, model=run.model, ancestors=run.caller.lineage[:-1]))
+
+
+def callbacks(session: RunSession) -> tuple[OnLost, OnEstimate]:
+    """For each request that the run makes to its model."""
+    return partial(_lost_reply_charge, session), partial(_open_reply_note, session)
+
+
+def _open_reply_note(session: RunSession, estimate: Usage | None) -> None:
+    """It is stored, so that the reply is counted even if this process dies."""
+    pricing = session.pricing
+    status = Run.CostStatus.AVAILABLE if pricing.known else Run.CostStatus.UNPRICED_MODEL
+    session.run.progress.open_reply = (pricing.counted(estimate), str(status)) if estimate else None
+    session.journal.changed("progress")
+
+
+async def open_reply_charge(session: RunSession) -> None:
+    """For a reply that a cancel or a crash has cut short. The provider charges for it, and reports no usage."""
+    if not (reply := session.run.progress.open_reply):
+        return
+    usd, status = reply
+    _add(session, budget.Spend(Usage(), usd, Run.CostStatus(status)))
+    if usd:
+        text = "A reply of the model's was cut short and may be charged for. The cost includes an estimate for it."
+        await notice_add(session.run.caller, text)
+
+
+async def _lost_reply_charge(session: RunSession, turn: Turn) -> None:
+    """The caps are looked at before the model is asked again."""
     charge(session, turn)
     if not turn.usage and not session.pricing.is_local:
         text = "A reply of the model's broke off and may be charged for. It counts toward the caps at an estimate."

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -143,7 +142,7 @@ async def _complete(session: RunSession, request: Request) -> Reply:
 
     journal.emit("llm.turn.requested", step=step, model=run.model)
     await _window_check(session, request)
-    reply = await session.model.complete(request, on_delta, partial(spending.lost_reply_charge, session))
+    reply = await session.model.complete(request, on_delta, *spending.callbacks(session))
     if session.pricing.is_local:
         await _pricing_load(session)
         await _window_check(session, request)
@@ -165,8 +164,12 @@ async def _compact(session: RunSession, start_tokens: int, *, force: bool = Fals
     session.wants_compaction = False
     journal.emit("auto_compact.started", messages=len(session.history))
     await journal.commit()
-    room, on_lost = room_of(session.pricing.context_window, start_tokens), partial(spending.lost_reply_charge, session)
-    if summary := await compact(conversation_id, session.model, force=force, room=room, on_lost=on_lost):
+    room = room_of(session.pricing.context_window, start_tokens)
+    on_lost, on_estimate = spending.callbacks(session)
+    summary = await compact(
+        conversation_id, session.model, force=force, room=room, on_lost=on_lost, on_estimate=on_estimate
+    )
+    if summary:
         if summary.model:
             spending.charge(session, summary)
         session.history = await db(history_load, conversation_id)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from runs.agent.packages import packages_in
 from tests.support.model_server import Hold, call, say
 from tests.support.trees import repository, sh
 
@@ -220,3 +221,27 @@ def test_an_ignored_file_that_the_check_may_need_is_named_as_left_out(daemon, mo
     status = daemon.run(script, workspace=folder, workspace_type="worktree", check="test -f local.cfg")
 
     assert status["notices"] == ["Git ignores these, so they are not on the branch: local.cfg."]
+
+
+def test_a_pass_names_the_packages_that_were_installed_and_not_declared(daemon, model):
+    project = repository(daemon.folder(), {"api/requirements-dev.txt": "Typing_Extensions>=4\n"})
+    install = call("bash", command="pip() { true; }; pip install -U pip typing-extensions 'arrow>=1' && echo ok")
+    status = daemon.run(model.script(install, say("Done.")), workspace=project, check="true")
+
+    assert status["check"]["passed"]
+    [notice] = status["notices"]
+    assert notice.startswith("The agent installed arrow, which the project does not declare.")
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        (".venv/bin/python -m pip install -q rich==15 'httpx[http2]' 2>&1 | tail -1", ["rich", "httpx"]),
+        ("uv pip install --python python3.12 -r requirements.txt -e '.[dev]' libs/own dist/a.whl b.whl", []),
+        ("pip3 install git+https://example.com/a.git \\\n  attrs; make test", ["attrs"]),
+        ("npm i --no-save @types/node@20 left-pad", ["@types/node", "left-pad"]),
+        ("npm install && npm test", []),
+    ],
+)
+def test_the_packages_that_a_command_installs(command, names):
+    assert list(packages_in(command)) == names
