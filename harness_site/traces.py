@@ -1,6 +1,6 @@
 """OpenTelemetry spans, sent to the collector that the standard `OTEL_*` variables name. Without them nothing is loaded.
 
-The tracer is never made the global one. The MCP and Anthropic SDKs would then add spans of their own, which quote
+The tracer is never made the global one. The MCP SDK would then add spans of its own, which quote
 error messages, and would send the trace's id to other services.
 """
 

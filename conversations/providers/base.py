@@ -86,8 +86,8 @@ class ContextOverflow(RequestRefused):
 class Wire(ABC):
     """One exchange in one protocol: it writes the request's body, then reads the reply's events."""
 
-    sdk: ClassVar[Literal["openai", "anthropic"]]
     path: ClassVar[str]
+    headers: ClassVar[dict[str, str]] = {}
     adds_tools: ClassVar[bool] = False
     """It can offer a tool from a place in the history on."""
 

@@ -78,7 +78,6 @@ class _Call:
 
 
 class ChatWire(Wire):
-    sdk = "openai"
     path = "/chat/completions"
 
     def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:

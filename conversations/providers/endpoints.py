@@ -31,12 +31,16 @@ class Endpoint(msgspec.Struct, frozen=True):
     """It needs no key, and its models are free."""
 
     @property
+    def variable_prefix(self) -> str:
+        return self.prefix or self.name.upper().replace("-", "_")
+
+    @property
     def key_variable(self) -> str:
-        return f"{self.prefix or self.name.upper().replace('-', '_')}_API_KEY"
+        return f"{self.variable_prefix}_API_KEY"
 
     @property
     def url_variable(self) -> str:
-        return f"{self.prefix or self.name.upper().replace('-', '_')}_BASE_URL"
+        return f"{self.variable_prefix}_BASE_URL"
 
     @property
     def key(self) -> str:

@@ -58,8 +58,8 @@ class _Event(msgspec.Struct):
 
 
 class MessagesWire(Wire):
-    sdk = "anthropic"
     path = "/v1/messages"
+    headers = {"anthropic-version": "2026-10-21"}
     adds_tools = True
 
     def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:

@@ -101,7 +101,7 @@ def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
 
 
 async def warm_up() -> None:
-    """Load the default model's SDK and the price list, off the event loop, so that the first run need not wait."""
+    """Load the HTTP client and the price list, off the event loop, so that the first run need not wait."""
     with suppress(HarnessError):
         model = model_resolve()
         if model.endpoint is not FAKE:

@@ -58,7 +58,6 @@ class _Item(msgspec.Struct):
 
 
 class ResponsesWire(Wire):
-    sdk = "openai"
     path = "/responses"
     adds_tools = True
 

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from cachetools import LRUCache
 
 from conversations.providers.endpoints import Endpoint
+from conversations.providers.messages import MessagesWire
 from conversations.providers.model import Model
 from conversations.providers.transport import client_for
 
@@ -68,7 +69,7 @@ async def serving_get(model: Model) -> Serving:
 
 async def _ask(endpoint: Endpoint, name: str) -> Serving:
     get = (await client_for(endpoint)).get
-    if endpoint.wire.sdk == "anthropic":
+    if issubclass(endpoint.wire, MessagesWire):
         return Serving(_window(await get(f"{endpoint.url}/v1/models/{quote(name, safe='')}")))
     if endpoint.name == "gemini" and endpoint.url.endswith("/openai"):
         # Only its own API gives limits, and that takes the key in a header of its own.

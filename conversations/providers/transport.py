@@ -1,132 +1,181 @@
-"""Post a body through a provider's SDK and hand over the reply's events as bytes.
+"""Post a body to a provider, and hand over the reply's events as bytes.
 
-The SDKs' typed requests and events cost several times the rest of a turn, so the wires bring their own.
+A reply is hundreds of small chunks. aiohttp parses them in C, for a fraction of the CPU time that the providers'
+SDKs take.
 """
 
 import asyncio
-import importlib
+import base64
+import io
 import ipaddress
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
-from urllib.parse import urlsplit
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 
 from conversations.providers.base import ProviderError
 from conversations.providers.endpoints import OPENAI, Endpoint
 from conversations.providers.failures import Failure
-from harness_site.config import config
+from harness_site import outbound
+from harness_site.config import MIB, config
 from harness_site.errors import HarnessError
 from harness_site.text import json_decode
+
+if TYPE_CHECKING:
+    import aiohttp
 
 CONNECT_SECONDS = 10
 GET_SECONDS = 5
 DRAIN_SECONDS = 0.5
 # Long enough for most tool calls, so that the next turn needs no new handshake.
 KEEP_ALIVE_SECONDS = 60
-MAX_REPLY_BYTES = 128 * 1024 * 1024
+MAX_REPLY_BYTES = 128 * MIB
 
 
 class Client:
-    """One endpoint's SDK client and its open connections. Making one is slow, and is done in a thread."""
+    """One endpoint's open connections. Making one blocks, so it is done in a thread."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        import httpx2
+        import aiohttp
 
-        self.sdk = importlib.import_module(endpoint.wire.sdk)
+        address = urlsplit(endpoint.url)
+        host, port = address.hostname or "", address.port or (443 if address.scheme == "https" else 80)
+        proxy = None if _is_loopback(host) else outbound.proxy_for(address.scheme, host, port)
+        if proxy and not proxy.startswith(("http://", "https://")):
+            raise ValueError(outbound.NOT_AN_HTTP_PROXY)
         self.has_answered = False
-        limits = httpx2.Limits(
-            max_connections=None,
-            max_keepalive_connections=config.max_concurrent_runs,
-            keepalive_expiry=KEEP_ALIVE_SECONDS,
-        )
-        # A client that is given its transport takes no proxy from the environment.
-        direct = httpx2.AsyncHTTPTransport(limits=limits) if _is_loopback(endpoint.url) else None
-        options = {
-            "base_url": endpoint.url,
-            # Given none, an SDK would look for a key that is meant for someone else.
-            "api_key": endpoint.key or "none",
-            "max_retries": 0,
-            "timeout": httpx2.Timeout(config.model_idle_seconds, connect=CONNECT_SECONDS),
-            "http_client": httpx2.AsyncClient(limits=limits, transport=direct),
+        self._url, self._key, self._headers = _without_login(endpoint.url), endpoint.key, _headers_for(endpoint)
+        self._options: dict[str, Any] = {
+            "proxy": proxy,
+            "ssl": outbound.tls_context() if address.scheme == "https" else True,
+            "allow_redirects": False,  # The key would go along.
+            "timeout": aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=config.model_idle_seconds),
         }
-        if endpoint.wire.sdk == "anthropic":
-            self.api = self.sdk.AsyncAnthropic(**options)
-        elif endpoint.key_variable == OPENAI.key_variable:
-            self.api = self.sdk.AsyncOpenAI(**options)
-        else:
-            self.api = self.sdk.AsyncOpenAI(**options, default_headers=dict.fromkeys(_openai_headers(), self.sdk.omit))
+
+    @cached_property
+    def session(self) -> "aiohttp.ClientSession":
+        """It has no headers of its own, since aiohttp would also send those to a proxy."""
+        import aiohttp
+
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     async def get(self, url: str, *, key_header: str = "") -> Any:
         """The JSON at one of the endpoint's URLs, or None if there is none to be had."""
-        import httpx2
+        import aiohttp
 
-        headers = {"Authorization": self.sdk.omit, key_header: self.api.api_key} if key_header else {}
-        with suppress(self.sdk.APIError, HarnessError, TimeoutError):
-            async with asyncio.timeout(GET_SECONDS):
-                response = await self.api.get(url, cast_to=httpx2.Response, options={"headers": headers})
-            return json_decode(response.content)
+        headers = dict(self._headers)
+        if key_header:
+            del headers["authorization"]
+            headers[key_header] = self._key
+        with suppress(aiohttp.ClientError, Failure, HarnessError, TimeoutError):
+            async with (
+                asyncio.timeout(GET_SECONDS),
+                self.session.get(_without_login(url), headers=headers, **self._options) as response,
+            ):
+                return json_decode(await _whole(response)) if response.status == 200 else None
         return None
 
     async def stream(self, path: str, body: bytes, feed: Callable[[bytes], bool]) -> None:
         """`feed` takes each event, and says whether it was the last."""
-        import httpx2
+        import aiohttp
 
         response = None
         try:
-            response = await self.api.post(path, cast_to=httpx2.Response, content=body, stream=True)
+            async with asyncio.timeout(CONNECT_SECONDS + config.model_idle_seconds):  # The upload can stall too.
+                url, data = self._url + path, io.BytesIO(body)
+                response = await self.session.post(url, data=data, headers=self._headers, **self._options)
             self.has_answered = True
-            try:
+            async with response:
+                if response.status >= 300:
+                    error_body = _error_body(await _whole(response))
+                    raise Failure.of(error_body, response.status, _retry_after(response.headers))
                 await _read_events(response, feed)
-            finally:
-                await response.aclose()
-        except self.sdk.APIStatusError as error:
-            self.has_answered = True
-            answer = error.response
-            raise Failure.of(_error_body(answer.content), answer.status_code, _retry_after(answer.headers)) from None
-        except (self.sdk.APIConnectionError, httpx2.RequestError) as error:
-            cause = error if isinstance(error, httpx2.RequestError) else error.__cause__ or error
-            if isinstance(cause, httpx2.ReadTimeout):
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
                 raise _silence() from None
-            raise Failure("broken" if response else "unreachable", str(cause) or type(cause).__name__) from None
+            # The text of this one would quote the proxy's URL, with its password.
+            reason = f"{error.status} {error.message}" if isinstance(error, aiohttp.ClientResponseError) else str(error)
+            raise Failure("broken" if response else "unreachable", reason or type(error).__name__) from None
 
 
-async def _read_events(response: Any, feed: Callable[[bytes], bool]) -> None:
-    """Feed each `data:` line. Every wire puts one whole JSON value on one.
+def _headers_for(endpoint: Endpoint) -> dict[str, str]:
+    """As the providers' own SDKs send them, with the variables that those read."""
+    headers = {
+        "accept": "application/json",
+        "content-type": "application/json",
+        "user-agent": "Harness",
+        "authorization": f"Bearer {endpoint.key or 'none'}",
+        **endpoint.wire.headers,
+    }
+    if endpoint.key_variable == OPENAI.key_variable:
+        account = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+        headers |= {name: os.environ[variable] for name, variable in account.items() if os.environ.get(variable)}
+    lines = os.environ.get(f"{endpoint.variable_prefix}_CUSTOM_HEADERS", "").splitlines()
+    pairs = (line.split(":", 1) for line in lines if ":" in line)
+    headers |= {name.strip().lower(): value.strip() for name, value in pairs}
+    if (address := urlsplit(endpoint.url)).username or address.password:
+        login = unquote(f"{address.username}:{address.password or ''}")
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    return headers
 
-    `httpx2.EventSource` takes more CPU for each reply, and hides the comments that a silent server may still send.
-    """
+
+def _without_login(url: str) -> str:
+    address = urlsplit(url)
+    return address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
+
+
+async def _chunks(response: "aiohttp.ClientResponse") -> AsyncGenerator[bytes, None]:
+    import aiohttp
+
+    size = 0
+    try:
+        while chunk := await response.content.readany():
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status)
+            yield chunk
+    except aiohttp.ClientError:
+        # No public method gives what arrived just before the connection broke, and that may be the whole reply.
+        yield response.content._read_nowait(-1)
+        raise
+
+
+async def _whole(response: "aiohttp.ClientResponse") -> bytes:
+    return b"".join([chunk async for chunk in _chunks(response)])
+
+
+async def _read_events(response: "aiohttp.ClientResponse", feed: Callable[[bytes], bool]) -> None:
+    """Feed each `data:` line. Every wire puts one whole JSON value on one."""
     if "json" in (kind := response.headers.get("content-type", "")) or "html" in kind:
-        body = _error_body(await response.aread())
+        body = _error_body(content := await _whole(response))
         if isinstance(body, dict) and body.get("error"):
             raise Failure.of(body)
         if isinstance(body, dict) and body.get("choices"):  # Some compatible servers never stream.
-            feed(response.content)
+            feed(content)
             return
-        raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status_code)
+        raise Failure("refused", f"it sent {kind}, not a stream of events", status=response.status)
     unfinished: list[bytes] = []
-    last_event, size = time.monotonic(), 0
-    # A reply is hundreds of tiny chunks, so the layers that decode one are skipped where there is nothing to decode.
-    chunks = response.aiter_bytes() if "content-encoding" in response.headers else aiter(response.stream)
-    async for chunk in chunks:
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status_code)
-        unfinished.append(chunk)
-        if b"\n" not in chunk:
-            continue
-        *lines, rest = b"".join(unfinished).split(b"\n")
-        unfinished = [rest]
-        for line in lines:
-            if line.startswith(b"data:") and (data := line[5:].strip()):
-                last_event = time.monotonic()
-                if feed(data):
-                    await _drain(chunks)
-                    return
-        # A proxy's keep-alive comments would hold off the read timeout for good.
-        if time.monotonic() - last_event > config.model_idle_seconds:
-            raise _silence()
+    last_event = time.monotonic()
+    async with aclosing(_chunks(response)) as chunks:
+        async for chunk in chunks:
+            unfinished.append(chunk)
+            if b"\n" not in chunk:
+                continue
+            *lines, rest = b"".join(unfinished).split(b"\n")
+            unfinished = [rest]
+            for line in lines:
+                if line.startswith(b"data:") and (data := line[5:].strip()):
+                    last_event = time.monotonic()
+                    if feed(data):
+                        await _drain(chunks)
+                        return
+            # A proxy's keep-alive comments would hold off the read timeout for good.
+            if time.monotonic() - last_event > config.model_idle_seconds:
+                raise _silence()
     if (rest := b"".join(unfinished)).startswith(b"data:"):
         feed(rest[5:].strip())
 
@@ -159,18 +208,11 @@ def _retry_after(headers: Mapping[str, str]) -> float:
     return 0
 
 
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
+def _is_loopback(host: str) -> bool:
     with suppress(ValueError):
         address = ipaddress.ip_address(host)
         return address.is_loopback or address.is_unspecified
     return host == "localhost" or host.endswith(".localhost")
-
-
-def _openai_headers() -> list[str]:
-    """The headers that the SDK fills from OpenAI's variables, which no other provider should see."""
-    custom = (line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
-    return ["OpenAI-Organization", "OpenAI-Project", *(name for name in custom if name.lower() != "authorization")]
 
 
 _Key = tuple[asyncio.AbstractEventLoop, str, str, str]
@@ -180,13 +222,13 @@ _clients: dict[_Key, tuple["asyncio.Future[Client]", AsyncGenerator[Client, None
 async def client_for(endpoint: Endpoint) -> Client:
     key = (asyncio.get_running_loop(), endpoint.name, endpoint.url, endpoint.key)
     if key not in _clients:
-        life = _life(key, endpoint)
+        life = _client_until_loop_ends(key, endpoint)
         _clients[key] = asyncio.ensure_future(anext(life)), life
     # Shielded, since a run that is cancelled must not cancel the others' client.
     return await asyncio.shield(_clients[key][0])
 
 
-async def _life(key: _Key, endpoint: Endpoint) -> AsyncGenerator[Client, None]:
+async def _client_until_loop_ends(key: _Key, endpoint: Endpoint) -> AsyncGenerator[Client, None]:
     """Connections belong to one event loop. A loop closes its generators as it ends, and so this client."""
     try:
         try:
@@ -199,6 +241,6 @@ async def _life(key: _Key, endpoint: Endpoint) -> AsyncGenerator[Client, None]:
         try:
             yield client
         finally:
-            await client.api.close()
+            await client.session.close()
     finally:
         del _clients[key]

@@ -40,7 +40,8 @@ class Briefer:
     @classmethod
     async def open(cls, session: RunSession) -> "Briefer":
         run = session.run
-        sections, seen = await db(_load, run)
+        is_new_conversation = session.is_first_owner and run.conversation_id == run.id and not run.steps
+        sections, seen = (None, {}) if is_new_conversation else await db(_load, run)
         session.state(Seen).versions = run.progress.seen = seen
         if seen:
             session.journal.changed("progress")

@@ -31,7 +31,7 @@ async def check_files_note(session: RunSession) -> None:
     is_subagent = run.parent_id and not run.request.workspace_type  # An attempt has a parent too, and a worktree.
     if is_subagent or run.attempts:  # A subagent's work is its parent's, and attempts have their own notices.
         return
-    changed = await changed_paths(run)
+    changed = await changed_paths(run) if session.may_have_changed_files else []
     named = {posixpath.normpath(word) for word in re.findall(r"[\w./+-]+", run.check_command)}
     tests = [each for each in changed if each.status != "added" and not each.is_ignored and _TEST.search(each.path)]
     runners = [

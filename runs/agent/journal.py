@@ -1,7 +1,7 @@
 """All that a run's owner writes, gathered up and committed under its lease."""
 
 import asyncio
-import copy
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -98,8 +98,8 @@ class Journal:
             self.close()
             self._close_delta()
             run, events, turns, writes = self._run, self._events, self._turns, self._writes
-            # Copies, since the run goes on while another thread stores these.
-            changes = {name: copy.deepcopy(getattr(run, name)) for name in sorted(self._fields)}
+            # A copy, since the run goes on while another thread stores these. `deepcopy` is several times slower.
+            changes = pickle.loads(pickle.dumps({name: getattr(run, name) for name in sorted(self._fields)}))
             if events:
                 changes |= {"event_count": run.event_count, "updated_at": timezone.now()}
             self._events, self._turns, self._writes, self._fields, self._timer = [], [], [], set(), None

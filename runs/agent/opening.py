@@ -15,7 +15,7 @@ from runs.policy import budget
 async def run_open(session: RunSession) -> None:
     """Start or resume the run."""
     run, journal = session.run, session.journal
-    if is_new := run.status == Run.Status.QUEUED:
+    if is_new := session.is_first_owner:
         run.status, run.started_at = Run.Status.RUNNING, timezone.now()
         journal.changed("status", "started_at")
         journal.emit("run.started", prompt=run.prompt, model=run.model, workspace=run.workspace)

@@ -71,22 +71,23 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
     """As things are now, by heading. What cannot be given to the model goes into the run's notices."""
     caller, problems = run.caller, list[str]()
 
-    def read() -> tuple[dict[str, str], bool]:
+    def read() -> tuple[dict[str, str], Path | None]:
         project = overview.project_folders(caller.workspace)
         found = {
             ENVIRONMENT: "\n".join(filter(None, _environment(run))),
-            **({FILES: overview.folder_map(caller.workspace)} if with_files else {}),
+            **({FILES: ""} if with_files else {}),
             INSTRUCTIONS: _instructions(caller, project, problems),
             SKILLS: _skills(caller, project, problems),
         }
-        return found, os.path.lexists(project[0] / ".git")
+        return found, project[0] if os.path.lexists(project[0] / ".git") else None
 
-    (sections, is_repository), state = await asyncio.to_thread(read), ""
-    if is_repository and with_files:
-        state, tracked = await asyncio.gather(overview.git_state(caller), overview.tracked_map(caller))
-        sections[FILES] = tracked or sections[FILES]
-    elif is_repository:
+    (sections, top), state = await asyncio.to_thread(read), ""
+    if top and with_files:
+        state, sections[FILES] = await asyncio.gather(overview.git_state(caller), overview.tracked_map(caller, top))
+    elif top:
         state = await overview.git_state(caller)
+    if with_files and not sections[FILES]:
+        sections[FILES] = await asyncio.to_thread(overview.folder_map, caller.workspace)
     sections[ENVIRONMENT] = f"{sections[ENVIRONMENT]}\n{state}".rstrip()
     written = (INSTRUCTIONS, SKILLS)
     return sections | dict(

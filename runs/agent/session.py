@@ -36,6 +36,8 @@ class RunSession(Session):
         self.repetition = Repetition()
         self.started: set[str] = set()
         """The calls that this process has let through."""
+        self.is_first_owner = run.status == Run.Status.QUEUED
+        self.may_have_changed_files = not self.is_first_owner
         self.has_mail = False
         """A steer may be waiting."""
         self.wants_compaction = False
@@ -122,6 +124,7 @@ class RunSession(Session):
 
     async def starting(self, call: Call, tool: Tool) -> None:
         self.started.add(call.id)
+        self.may_have_changed_files |= not tool.read_only
         if not tool.repeatable:
             self.run.progress.begun.add(call.id)
             self.journal.changed("progress")

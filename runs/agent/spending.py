@@ -13,11 +13,11 @@ from runs.policy import budget
 
 def charge(session: RunSession, turn: Turn) -> None:
     run = session.run
-    _add(session, budget.spend_of(turn, session.pricing))
+    _add(session, spend := budget.spend_of(turn, session.pricing))
     session.journal.emit(
         "usage.delta",
         usage=turn.usage,
-        turn_cost_usd=session.pricing.cost(turn.usage),
+        turn_cost_usd=spend.usd if spend.status == Run.CostStatus.AVAILABLE else None,
         cumulative_cost_usd=run.cost_usd,
         cost_status=run.cost_status,
     )
@@ -69,7 +69,7 @@ async def _lost_reply_charge(session: RunSession, turn: Turn) -> None:
 
 
 def unpriced_notice(session: RunSession, turn: Turn) -> str:
-    if session.pricing.is_local or budget.spend_of(turn, session.pricing).status != Run.CostStatus.UNPRICED_MODEL:
+    if session.pricing.is_local or session.pricing.known or session.pricing.cost(turn.usage) is not None:
         return ""
     return (
         f"{session.model.name} has no known price, so it counts toward the caps at ${HIGH_PRICE.input_usd:g} for a "

@@ -1,7 +1,6 @@
 """`write`, `edit` and `apply_patch`."""
 
 import asyncio
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -17,9 +16,7 @@ from runs.workspace.patch.apply import Change, apply
 from runs.workspace.patch.parse import parse
 from runs.workspace.secrets import MASK_START, Masker, masker_for
 from runs.workspace.seen import Seen, background_changes_note, version_of
-from runs.workspace.syntax import syntax_note
-
-MAX_SYNTAX_NOTES = 10
+from runs.workspace.syntax import syntax_notes
 
 FilePath = Annotated[str, Meta(min_length=1)]
 Work = Callable[[paths.Root, Masker], tuple[str, list[Change]]]
@@ -32,7 +29,7 @@ async def _change(call: Call, names: list[str], work: Work, *, replaced: list[st
     files = await asyncio.to_thread(lambda: {name: root.resolve(name, write=True) for name in names})
     await background_changes_note(call, files.values())
 
-    def locked() -> str:
+    def locked() -> tuple[str, list[Change]]:
         with paths.changing():
             outdated = seen.outdated(files.values())
             if lost := [files[name] for name in replaced if files[name] in outdated]:
@@ -44,11 +41,11 @@ async def _change(call: Call, names: list[str], work: Work, *, replaced: list[st
             report, changes = work(root, masker)
             # Changing one part of a file does not show the model what someone else did to another.
             seen.note({path: version_of(path) for path, _, _ in changes if path not in outdated})
-        notes = filter(None, (syntax_note(path, root.show(path), old, new) for path, old, new in changes))
-        return report + "".join(itertools.islice(notes, MAX_SYNTAX_NOTES))
+        return report, changes
 
     async with capture.editing(call.caller, names):
-        return await asyncio.to_thread(locked)
+        report, changes = await asyncio.to_thread(locked)
+    return report + await syntax_notes(root, changes)
 
 
 class WriteArgs(Args):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
@@ -23,6 +24,8 @@ MAX_TAGS = 60_000
 _HTML = ("text/html", "application/xhtml+xml")
 _ACCEPT = "text/markdown, text/html;q=0.9, */*;q=0.8"
 _NOT_CONTENT = ("script", "style", "noscript", "template", "svg", "iframe", "nav")
+# Several conversions at once would take all of the shared threads, and slow the event loop several times over.
+_converting = ThreadPoolExecutor(1, thread_name_prefix="fetch")
 
 
 class FetchArgs(Args):
@@ -56,7 +59,7 @@ async def fetch(call: Call, args: FetchArgs) -> Result:
             return Result(f"{heading}\n{description}.", blocks=(block,), failed=failed)
         if reply.media_type in _HTML and (rest := reply.body.split(b"<", MAX_TAGS)[MAX_TAGS:]):
             reply = replace(reply, body=reply.body[: -len(rest[0]) - 1], cut=True)
-        text = await asyncio.to_thread(_readable, reply)
+        text = await asyncio.get_running_loop().run_in_executor(_converting, _readable, reply)
         if reply.cut:
             text += f"\n[Only the first {len(reply.body):,} bytes were read. A shell command can download it all.]"
     if args.offset > len(text):

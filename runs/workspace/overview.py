@@ -1,4 +1,4 @@
-"""What a newcomer looks up first in a workspace: the state of its repository, and how its files are laid out."""
+"""What a model is first told of a workspace: the state of its repository, and how its files are laid out."""
 
 import asyncio
 import itertools
@@ -7,6 +7,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from cachetools import LRUCache
 
 from harness_site.auth.caller import Caller
 from harness_site.errors import HarnessError
@@ -22,6 +24,8 @@ MAX_WALKED_ENTRIES = 500
 GIT_SECONDS = 10
 INSTALLED = frozenset({"node_modules", "site-packages", "__pycache__", "venv", ".venv", ".git"})
 """Folders whose files are not the project's own."""
+
+_tracked_maps: LRUCache[object, str] = LRUCache(256)
 
 
 def project_folders(workspace: str) -> list[Path]:
@@ -49,9 +53,19 @@ async def git_state(caller: Caller) -> str:
     return "\n".join([f"Git branch: {branch.removeprefix('## ').partition('...')[0]}, {state}", *dirty])
 
 
-async def tracked_map(caller: Caller) -> str:
+async def tracked_map(caller: Caller, top: Path) -> str:
+    """Of the files that git tracks. It is kept until the index of the repository at `top` changes."""
+    version = None
+    with suppress(OSError):  # A linked worktree has its index elsewhere.
+        status = os.stat(top / ".git/index")
+        version = (caller.workspace, status.st_ino, status.st_ctime_ns, status.st_size)
+    if drawn := _tracked_maps.get(version):
+        return drawn
     names = await _git(caller, "ls-files", "-z")
-    return await asyncio.to_thread(lambda: _drawn(dict.fromkeys(names.split("\0")[:-1]))) if names else ""
+    drawn = await asyncio.to_thread(lambda: _drawn(dict.fromkeys(names.split("\0")[:-1]))) if names else ""
+    if version:
+        _tracked_maps[version] = drawn
+    return drawn
 
 
 def folder_map(workspace: str) -> str:

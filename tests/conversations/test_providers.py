@@ -1,18 +1,23 @@
 """Choosing a model, surviving its failures, and the oddities of compatible servers."""
 
 import asyncio
+import gzip
 import json
 import socket
+import ssl
 import time
 
 import pytest
 
 from conversations.messages import Turn, Usage
 from conversations.providers import ProviderError, model_resolve, transport
+from harness_site import outbound
 from harness_site.config import config
 from harness_site.errors import Invalid, Unavailable
 from tests.conversations.test_wires import answered, ask, user
+from tests.support.daemon import eventually
 from tests.support.model_server import Hold, ModelServer, chunk, fail, raw, say
+from tests.support.trees import sh
 from tests.support.web_server import web_server
 
 pytestmark = pytest.mark.anyio
@@ -142,11 +147,83 @@ async def test_loopback_goes_direct_and_a_remote_provider_through_the_proxy(serv
 
 
 async def test_one_providers_credentials_never_reach_another(served, monkeypatch):
-    for name, value in {"API_KEY": "secret", "ORG_ID": "secret", "CUSTOM_HEADERS": "X-Team: secret"}.items():
+    custom = "X-Team: secret\nAuthorization: secret"
+    for name, value in {"API_KEY": "secret", "ORG_ID": "secret", "CUSTOM_HEADERS": custom}.items():
         monkeypatch.setenv(f"OPENAI_{name}", value)
     script = served.script(say("Done."))
     await ask("lmstudio/qwen", user(script.prompt))
     assert "secret" not in str(script.requests[0].headers)
+
+
+async def test_openais_variables_become_headers(served, monkeypatch):
+    for name, value in {"ORG_ID": "org", "PROJECT_ID": "project", "CUSTOM_HEADERS": "X-Team: a: b"}.items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    monkeypatch.setenv("OPENAI_API_KEY", "so that the client reads them")
+    await ask("", user((script := served.script(say("Done."))).prompt))
+    headers = script.requests[0].headers
+    assert (headers["OpenAI-Organization"], headers["OpenAI-Project"], headers["X-Team"]) == ("org", "project", "a: b")
+
+
+async def test_a_login_in_the_address_is_sent(served, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", served.url.replace("//", "//me:p%40ss@"))
+    await ask("", user((script := served.script(say("Done."))).prompt))
+    assert script.requests[0].headers.get_all("Authorization") == ["Basic bWU6cEBzcw=="]
+
+
+async def test_a_proxy_gets_its_own_login_and_no_key_and_errors_show_neither(monkeypatch):
+    monkeypatch.setattr(config, "model_retry_seconds", 0.001)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://models.invalid/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    with web_server() as proxy:
+        monkeypatch.setenv("https_proxy", f"http://me:secret@{proxy.address}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(ProviderError, match="cannot be reached: 404") as raised:
+            await ask("", user("Hello."))
+    method, target, headers, _ = proxy.requests[0]
+    assert (method, target, headers["Proxy-Authorization"]) == ("CONNECT", "models.invalid:443", "Basic bWU6c2VjcmV0")
+    assert "secret" not in f"{headers} {raised.value}"
+
+
+async def test_a_certificate_must_be_trusted_and_a_compressed_reply_is_read(monkeypatch, tmp_path):
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key.pem -out cert.pem"
+    sh(tmp_path, f"openssl {request} -addext subjectAltName=IP:127.0.0.1")
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    monkeypatch.setattr(outbound, "tls_context", outbound.tls_context.__wrapped__)
+    monkeypatch.setattr(config, "model_retry_seconds", 0.001)
+    with web_server(tls) as site:
+        body = gzip.compress(f"data: {json.dumps(chunk('stop', content='Hi.'))}\n\n".encode())
+        site.pages["/chat/completions"] = (200, {"content-type": "text/event-stream", "content-encoding": "gzip"}, body)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"https://{site.address}")
+        with pytest.raises(ProviderError, match="certificate verify failed"):
+            await ask("", user("Hello."))
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        monkeypatch.setenv("OPENAI_API_KEY", "so that the client reads that")
+        assert (await ask("", user("Hello."))).turn.content == "Hi."
+
+
+async def test_a_redirect_is_not_followed(served, monkeypatch):
+    with web_server() as site:
+        site.pages["/chat/completions"] = (307, {"location": f"{served.url}/chat/completions"}, b"")
+        monkeypatch.setenv("OPENAI_BASE_URL", site.url)
+        with pytest.raises(ProviderError, match="answered 307"):
+            await ask("", user("Hello."))
+
+
+async def test_a_whole_reply_is_kept_when_the_connection_then_breaks(served, monkeypatch):
+    async def late(response, feed):
+        await asyncio.to_thread(eventually, response.content.exception)
+        await read_events(response, feed)
+
+    read_events = transport._read_events
+    monkeypatch.setattr(transport, "_read_events", late)
+    script = served.script(raw(chunk("stop", content="Whole."), "[DONE]", drop_after=2))
+    assert (await ask("", user(script.prompt))).turn.content == "Whole."
+
+
+async def test_a_request_of_several_megabytes_arrives_whole(served):
+    script = served.script(say("Done."), prompt="word " * 1_000_000)
+    await ask("", user(script.prompt))
+    assert script.requests[0].prompts == [script.prompt]
 
 
 def piece(arguments, name=None, **identity):

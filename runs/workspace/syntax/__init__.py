@@ -3,26 +3,32 @@
 The parsers run in a child process. They are C code that is given a model's text, and they hold the GIL.
 """
 
+import asyncio
 import atexit
+import itertools
 import json
 import logging
 import os
 import selectors
 import subprocess
 import sys
-import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from harness_site.config import MIB
 from harness_site.text import printable, shorten
 from runs.workspace import textfile
+from runs.workspace.patch.apply import Change
+from runs.workspace.paths import Root
 from runs.workspace.syntax import parsers
 
 logger = logging.getLogger(__name__)
 
 MAX_BYTES = MIB
 MAX_SECONDS = 10
+MAX_NOTES = 10
 _INHERITED = ("HOME", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH")
 
 
@@ -31,16 +37,14 @@ class _Child:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._lock = threading.Lock()
 
     def ask(self, name: str, old: str, new: str) -> parsers.Problem | None:
-        with self._lock:
-            try:
-                answer = json.loads(self._exchange(json.dumps([name, old, new]).encode()))
-            except (OSError, ValueError):
-                logger.warning("The syntax of a %s file could not be checked.", Path(name).suffix)
-                self.stop()
-                return None
+        try:
+            answer = json.loads(self._exchange(json.dumps([name, old, new]).encode()))
+        except (OSError, ValueError):
+            logger.warning("The syntax of a %s file could not be checked.", Path(name).suffix)
+            self.stop()
+            return None
         return parsers.Problem(*answer) if answer else None
 
     def stop(self) -> None:
@@ -72,10 +76,17 @@ class _Child:
 
 _child = _Child()
 atexit.register(_child.stop)
+# The child takes one file at a time. With a thread of its own, calls that wait for it hold none.
+_thread = ThreadPoolExecutor(1, thread_name_prefix="syntax")
 
 
-def syntax_note(path: Path, name: str, old: bytes, new: bytes) -> str:
-    """A line for the tool's result, or nothing. This blocks."""
+async def syntax_notes(root: Root, changes: Iterable[Change]) -> str:
+    """Lines for the tool's result, or nothing."""
+    notes = filter(None, (_note(path, root.show(path), old, new) for path, old, new in changes))
+    return await asyncio.get_running_loop().run_in_executor(_thread, "".join, itertools.islice(notes, MAX_NOTES))
+
+
+def _note(path: Path, name: str, old: bytes, new: bytes) -> str:
     if path.suffix.lower() not in parsers.CHECKS or max(len(old), len(new)) > MAX_BYTES or textfile.is_binary(new):
         return ""
     if not (problem := _child.ask(str(path), textfile.as_saved(old), text := textfile.as_saved(new))):
