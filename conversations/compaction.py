@@ -126,7 +126,7 @@ def _unread_results_start(turns: Sequence[Turn], tokens: float) -> int:
 
 
 def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
-    """The nearest cut at or before this one that parts no call from its result, and keeps what awaits an answer."""
+    """The nearest cut at or before this one that separates no call from its result, and keeps what awaits an answer."""
     cut = max(0, min(cut, len(turns)))
     results = {turn.call_id: index for index, turn in enumerate(turns) if turn.role == "tool"}
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
@@ -154,7 +154,7 @@ async def _summarize_or_trim(
         # Trimming loses more than a summary does, so an outage is no reason for it while there is room.
         if not (force or (must_shrink and isinstance(error, RequestRefused))):
             raise
-        logger.warning("Trimming a conversation, for want of a summary. %s", error)
+        logger.warning("Trimming a conversation, since no summary could be written. %s", error)
         return _trimmed(turns, window)
 
 

@@ -22,7 +22,7 @@ from harness_site.errors import HarnessError
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, TieredPrices
 
-# Where nobody says. A hosted model refuses what is too long, and a local server may drop a part without a word.
+# For an unknown window. A hosted model refuses what is too long, but a local server may silently drop a part.
 HOSTED_CONTEXT_WINDOW = 200_000
 LOCAL_CONTEXT_WINDOW = 32_768
 HIGH_PRICE = Price(input_usd=15, output_usd=75, cache_read_usd=1.5, cache_write_usd=18.75)
@@ -110,7 +110,7 @@ async def pricing_get(model: Model) -> Pricing:
 
 
 def is_priced(model: Model) -> bool:
-    """Whether a cost cap would be held to the model's real price. ORM code."""
+    """Whether the model's real price is known, as a cost cap needs. ORM code."""
     own = _own(model)
     return bool((own and own.input_usd is not None) or _is_local(model, Serving()) or _published(model))
 
@@ -151,7 +151,7 @@ def _published(model: Model) -> "ModelInfo | None":
     for reference, provider, url in searches:
         with suppress(LookupError):
             found = get_snapshot().find_provider_model(reference, None, provider, url)[1]
-            # That one host gives a model away says nothing of what another charges for it.
+            # A model that is free at one host may cost money at another.
             if not endpoint.is_moved or name.endswith(":free") or found.get_prices(datetime.now(UTC)).input_mtok:
                 return found
     return None

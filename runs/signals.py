@@ -19,7 +19,7 @@ run_ended = Signal()
 """With `run`, after its end has been committed."""
 
 _thread = ThreadPoolExecutor(1, thread_name_prefix="signals")
-_places = threading.Semaphore(MAX_WAITING)
+_free_slots = threading.Semaphore(MAX_WAITING)
 
 
 def run_ended_send(run: object) -> None:
@@ -29,11 +29,11 @@ def run_ended_send(run: object) -> None:
         try:
             run_ended.send_robust(type(run), run=run)
         finally:
-            _places.release()
+            _free_slots.release()
             connection.close()
 
     def queue() -> None:
-        if _places.acquire(blocking=False):
+        if _free_slots.acquire(blocking=False):
             _thread.submit(send)
         else:
             logger.warning("run_ended is not sent for %s: a plugin's receiver is %d runs behind.", run, MAX_WAITING)

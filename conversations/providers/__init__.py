@@ -1,4 +1,4 @@
-"""Models. A wire is a protocol, an endpoint is a place that speaks one, and quirks are what a model does otherwise."""
+"""Models. A wire is a protocol, an endpoint is a place that speaks one, and quirks are where a model differs."""
 
 from conversations.providers.base import (
     ContextOverflow,

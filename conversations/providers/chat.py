@@ -254,7 +254,7 @@ def _joined(details: list[Json]) -> list[Json]:
 
 def _usage(usage: _Usage, quirks: Quirks) -> Usage | None:
     if not usage.prompt_tokens:
-        return None  # Zeros are a server's way of not counting.
+        return None  # A server that does not count tokens sends zeros.
     cache = usage.prompt_tokens_details or _CacheDetails()
     # With the user's own key behind a router, the figure is only the router's fee.
     is_billed = quirks.reports_cost and isinstance(usage.cost, int | float) and not usage.is_byok

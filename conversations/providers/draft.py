@@ -45,17 +45,17 @@ class Draft:
 
     def amend(self, failure: Failure) -> bool:
         """Leave out what may be why the request was refused. Says whether there was any such part."""
-        suspects = self._suspects(failure) if failure.kind == "refused" else []
-        if suspects:
-            self._left_out.update(suspects)
+        causes = self._likely_causes(failure) if failure.kind == "refused" else []
+        if causes:
+            self._left_out.update(causes)
             self._write()
-        return bool(suspects)
+        return bool(causes)
 
     def accepted(self) -> None:
         """So that later requests do not fail on the same parts first."""
         _refused.update({(self._model_id, self._url, part): True for part in self._left_out})
 
-    def _suspects(self, failure: Failure) -> Sequence[Hashable]:
+    def _likely_causes(self, failure: Failure) -> Sequence[Hashable]:
         request = self.request
         # OpenAI's newer models take tools only through Responses, also behind a gateway.
         if self.wire is ChatWire and failure.status in (400, 404) and failure.mentions(_ABOUT_RESPONSES):

@@ -117,7 +117,7 @@ class Failure(Exception):
         return self.status in (400, 413, 415, 422)
 
     @property
-    def is_passing(self) -> bool:
+    def is_temporary(self) -> bool:
         if self.is_by_policy or self.is_for_credit:
             return False
         return self.kind != "refused" or self.status in (408, 409, 429) or self.status >= 500

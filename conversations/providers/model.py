@@ -175,7 +175,7 @@ class Model(msgspec.Struct, frozen=True):
             return f"Check {self.endpoint.key_variable}. {home.how_to_set()}"
         if failure.kind == "unreachable":
             return f"Check that it is running, {self.endpoint.url_variable}, and any proxy, then continue the run."
-        if failure.is_passing:
+        if failure.is_temporary:
             return "Continue the run once it is back."
         if failure.status == 404 and "model" not in failure.message.lower() and self.endpoint.is_moved:
             return f"Check the path in {self.endpoint.url_variable}: it ends as {self.endpoint.default_url} does."
@@ -212,7 +212,7 @@ class _Retries:
         # An address that has never answered is more likely wrong than down.
         budget = config.model_retry_seconds / (1 if client.has_answered else 3)
         self.broken += is_charged
-        if not failure.is_passing or self.broken >= MAX_BROKEN_REPLIES or self.waited >= budget:
+        if not failure.is_temporary or self.broken >= MAX_BROKEN_REPLIES or self.waited >= budget:
             return None
         if failure.retry_after > 2 * budget:
             return None

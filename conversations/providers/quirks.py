@@ -1,4 +1,4 @@
-"""Where a provider or a family of models departs from its wire's plain form."""
+"""Where a provider or a family of models differs from its wire's standard form."""
 
 import re
 from typing import Any
@@ -27,7 +27,7 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     """`usage.cost` is what it charged, in US dollars."""
     message_stand_in: dict[str, Any] = {}
     call_stand_in: dict[str, Any] = {}
-    """What it demands on an assistant message, or on its first call, when another model wrote it."""
+    """What it requires on an assistant message, or on its first call, when another model wrote it."""
 
     # Messages
     max_output_tokens: int = 32_000

@@ -55,7 +55,7 @@ _answers: LRUCache[tuple[str, str], tuple[Serving, float]] = LRUCache(256)
 
 
 async def serving_get(model: Model) -> Serving:
-    """Never fails: a server that does not answer has said nothing."""
+    """Never fails: if the server does not answer, the result is empty."""
     key = (model.endpoint.url, model.id)
     earlier, expires = _answers.get(key, (Serving(), 0))
     if time.monotonic() < expires:

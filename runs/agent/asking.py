@@ -19,7 +19,7 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
     run = session.run
     deadline_at = timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds)
 
-    def pose() -> Question:
+    def store() -> Question:
         terms = {"questions": questions, "deadline_at": deadline_at}
         question, is_new = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
         if is_new:
@@ -36,7 +36,7 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
     async with session.asking:
         with bus.listen(status_topic(run.id)) as listener, session.lease.idle():
             session.emit_once("run.waiting_for_user", call_id=call_id, questions=questions, deadline_at=deadline_at)
-            question = await session.write(pose)
+            question = await session.write(store)
             while question.answers is None:
                 await listener.wait_until(question.deadline_at)
                 if timezone.now() >= question.deadline_at:

@@ -127,13 +127,13 @@ async def _fail(session: RunSession, attempts: list[Run]) -> Ending:
         await _notices_copy(run, attempt)
     # One that came as far as the check says most about the task.
     ranked = sorted(attempts, key=lambda each: (each.stop_reason != StopReason.CHECK_FAILED, each.cancel_requested))
-    if not (telling := next(iter(ranked), None)):
+    if not (best := next(iter(ranked), None)):
         return Ending(StopReason.ERROR, error="All of the attempts have been deleted.")
-    run.winner, run.branch, run.checked, run.files_changed = "", "", telling.checked, []
+    run.winner, run.branch, run.checked, run.files_changed = "", "", best.checked, []
     session.journal.changed("winner", "branch", "checked", "files_changed")
     session.journal.emit("attempts.completed", winner=None)
-    problem = f"None of the {len(attempts)} attempts passed. {telling.id}: {telling.error or telling.stop_reason}"
-    return Ending(StopReason(telling.stop_reason), telling.output, problem)
+    problem = f"None of the {len(attempts)} attempts passed. {best.id}: {best.error or best.stop_reason}"
+    return Ending(StopReason(best.stop_reason), best.output, problem)
 
 
 async def _notices_copy(run: Run, attempt: Run) -> None:

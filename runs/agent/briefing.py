@@ -1,4 +1,4 @@
-"""Keep the model informed, and the start of its requests unchanged.
+"""Tell the model about its workspace, without changing the start of its requests.
 
 Providers cache that start, and some bind a model's thinking to it. So what a conversation is first told is stored,
 and whatever differs later is added to the history as a note.

@@ -35,13 +35,13 @@ def calls_open(history: Sequence[Turn]) -> list[ToolCall]:
 
 
 async def calls_run(session: RunSession, calls: Sequence[ToolCall], tools: Mapping[str, Tool], cut_off: bool) -> None:
-    """Neighbours that cannot disturb each other run together; all others run in the model's order."""
+    """Adjacent calls that cannot affect each other run in parallel; all others run in the model's order."""
 
-    def company(call: ToolCall) -> object:
+    def group_key(call: ToolCall) -> object:
         tool = tools.get(call.name)
         return tool.read_only if tool and tool.repeatable else call.id
 
-    for _, group in itertools.groupby(calls, company):
+    for _, group in itertools.groupby(calls, group_key):
         if len(together := list(group)) == 1:
             await _run(session, together[0], tools, cut_off)
         else:
@@ -72,7 +72,7 @@ async def _run(session: RunSession, call: ToolCall, tools: Mapping[str, Tool], c
     except HarnessError as error:
         result = Result(f"Error: {error.message}", failed=True)
     except OUTAGE:
-        session.lease.abandon()  # In a task group, the loop would not know the error for what it is.
+        session.lease.abandon()  # In a task group, the error would be wrapped, and the loop would not recognize it.
         raise
     _finish(session, call, result, round((time.monotonic() - started) * 1000))
     if tool and not tool.read_only:

@@ -1,4 +1,4 @@
-"""A check proves no more than its tests do, so the person is told when a run has changed those."""
+"""A check proves no more than its tests do, so the user is told when a run has changed those."""
 
 import posixpath
 import re

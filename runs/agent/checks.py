@@ -50,7 +50,7 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
 
 
 def _is_due(run: Run) -> bool:
-    """The project's check is spared only if no change is waiting for it, and the work goes nowhere."""
+    """The project's check is skipped only if there are no unchecked changes, and nothing is to be pushed."""
     if run.request.check or run.request.deliver or run.parent_id or run.checked:
         return True
     # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.

@@ -13,8 +13,8 @@ from runs.agent.session import RunSession
 from runs.models import Run, Steer
 from runs.services.lifecycle import Ending, StopReason, inbox_topic
 
-# One look finds what came before anyone listened. Most short runs have ended by then, and need none.
-FIRST_LOOK_SECONDS = 1.0
+# One query finds a steer or cancel that was stored before this process listened. A shorter run needs none.
+FIRST_QUERY_SECONDS = 1.0
 
 Work = Coroutine[Any, Any, Ending]
 
@@ -23,7 +23,7 @@ def has_steers(run: Run) -> bool:
     return bool(query(f"SELECT 1 FROM {Steer._meta.db_table} WHERE conversation_id = %s LIMIT 1", run.conversation_id))
 
 
-def _look(run: Run) -> tuple[bool, bool]:
+def _cancel_and_steers(run: Run) -> tuple[bool, bool]:
     cancelled = query(f"SELECT 1 FROM {Run._meta.db_table} WHERE id = %s AND cancel_requested", run.id)
     return bool(cancelled), has_steers(run)
 
@@ -36,15 +36,15 @@ def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]
     async def unless_cancelled(work: Work) -> Ending:
         task = asyncio.create_task(work)
         task.add_done_callback(listener.wake)
-        seconds = FIRST_LOOK_SECONDS
+        seconds = FIRST_QUERY_SECONDS
         try:
             while not run.cancel_requested:
                 await listener.wait(seconds)
                 seconds = math.inf
                 if task.done():
                     return task.result()
-                run.cancel_requested, has_mail = await db(_look, run)
-                session.has_mail |= has_mail
+                run.cancel_requested, is_steered = await db(_cancel_and_steers, run)
+                session.has_steers |= is_steered
             return Ending(StopReason.CANCELLED)
         finally:
             if task.cancel():
@@ -56,7 +56,7 @@ def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]
 
 async def collect(session: RunSession) -> None:
     """Move the waiting steers into the history."""
-    run, session.has_mail = session.run, False
+    run, session.has_steers = session.run, False
     if await steers_take(session, run__lte=run.id):
         await session.commit_step()
         session.history = await db(history_load, run.conversation_id)

@@ -1,4 +1,4 @@
-"""All that a run's owner writes, gathered up and committed under its lease."""
+"""Collects a run's writes, and commits them in batches under its lease."""
 
 import asyncio
 import pickle

@@ -98,7 +98,7 @@ async def _work_to_end(session: RunSession) -> None:
             await session.journal.commit(partial(lifecycle.run_end_unless_steered, run, ending))
             if run.has_ended:
                 return
-            session.has_mail = True  # A steer slipped in before that commit.
+            session.has_steers = True  # A steer arrived just before that commit.
 
 
 async def _or_failure(run: Run, work: Callable[[], Awaitable[Ending]], output: str = "") -> Ending:
@@ -137,7 +137,7 @@ async def _work(session: RunSession) -> Ending:
             await session.commit_step()
         if reason := run.progress.gave_up:
             return Ending(StopReason.GAVE_UP, output=reason, error=f"The agent gave up: {reason}")
-        if session.has_mail:
+        if session.has_steers:
             await inbox.collect(session)
         if session.history[-1].role == "assistant":
             if ending := await answer_judge(session, "".join([*unfinished, session.history[-1].content])):
@@ -166,7 +166,7 @@ async def _work(session: RunSession) -> Ending:
 def _limit_ending(session: RunSession) -> Ending | None:
     run = session.run
     if len(unfinished := run.progress.unfinished) >= MAX_UNFINISHED_REPLIES:
-        problem = f"The model's reply was empty or cut off {len(unfinished)} times running."
+        problem = f"The model's reply was empty or cut off {len(unfinished)} times in a row."
         return Ending(StopReason.ERROR, output="".join(unfinished), error=problem)
     if cap := session.cap_reached:
         session.journal.emit("run.cost_limit_reached", max_cost_usd=run.max_cost_usd, message=cap)

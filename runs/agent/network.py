@@ -1,4 +1,4 @@
-"""Make the network ready for a run that starts or is taken up again."""
+"""Make the network ready for a run that starts or resumes."""
 
 from harness_site.db import db
 from runs.agent.calls import calls_open

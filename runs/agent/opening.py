@@ -1,4 +1,4 @@
-"""What an owner does before a run's next step: log the start, and load the history."""
+"""Before this process makes a run's next step: log the start, and load the history."""
 
 from django.utils import timezone
 
@@ -32,7 +32,7 @@ async def run_open(session: RunSession) -> None:
             bus.publish(status_topic(run.id))
         if not (is_new and run.conversation_id == run.id):  # Otherwise the prompt is all that there is.
             session.history = history_load(run.conversation_id)
-        session.has_mail = inbox.has_steers(run)
+        session.has_steers = inbox.has_steers(run)
         session.cap_reached = budget.limit_reached(run.caller.lineage)
 
     await journal.commit(load)

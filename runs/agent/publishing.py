@@ -25,7 +25,7 @@ class PushArgs(Args):
 
 
 async def publishing_forecast(session: RunSession) -> None:
-    """Say before the work begins what would stop its push. The person can mend that while the run goes on."""
+    """Say before the work begins what would stop its push. The user can fix that while the run goes on."""
     run = session.run
     users = await Checkout.of(run)
     try:
@@ -46,8 +46,8 @@ async def publish(session: RunSession, ending: Ending) -> Ending:
         await db(run.notices.filter(text=f"{FORECAST} {error.message}").delete)  # The error says it.
         return Ending(StopReason.ERROR, ending.output, f"{error.message}\nThe work is on the branch {run.branch}.")
     finally:
-        run.progress.logged.pop(PUSH_CALL, None)
-    await db(run.notices.filter(text__startswith=FORECAST).delete)  # It has been mended.
+        session.call_forget(PUSH_CALL)
+    await db(run.notices.filter(text__startswith=FORECAST).delete)  # It has been fixed.
     return ending
 
 

@@ -1,4 +1,4 @@
-"""Notice a model that goes round in circles."""
+"""Detect a model that keeps repeating the same calls."""
 
 import re
 from collections import deque
@@ -11,7 +11,7 @@ LONGEST_CYCLE = 6
 
 
 class Repetition:
-    """Counts how often the latest calls have come round with the same arguments and the same results."""
+    """Counts how often the latest calls have been repeated with the same arguments and the same results."""
 
     def __init__(self) -> None:
         self._calls: deque[int] = deque(maxlen=STOP_AT * LONGEST_CYCLE)

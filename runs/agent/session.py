@@ -35,16 +35,16 @@ class RunSession(Session):
         self.history: list[Turn] = []
         self.repetition = Repetition()
         self.started: set[str] = set()
-        """The calls that this process has let through."""
+        """The calls that this process has started."""
         self.is_first_owner = run.status == Run.Status.QUEUED
         self.may_have_changed_files = not self.is_first_owner
-        self.has_mail = False
+        self.has_steers = False
         """A steer may be waiting."""
         self.wants_compaction = False
         self.cap_reached = ""
         """The cost cap that forbids another model call, as of the last step's commit."""
         self.asking = asyncio.Lock()
-        """A person is put one question at a time."""
+        """A person is asked one question at a time."""
         self.until_survived = ExitStack()
         """Closed by `survived`, or when this process stops working on the run."""
 
@@ -65,7 +65,7 @@ class RunSession(Session):
         self.journal.add(turn)
 
     async def commit_step(self) -> None:
-        """Commit, and in the same transaction look at the caps."""
+        """Commit, and in the same transaction check the cost caps."""
         self.survived()
         caps = partial(budget.limit_reached, self.run.caller.lineage)
         self.cap_reached = await self.journal.commit(caps)

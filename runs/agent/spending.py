@@ -1,4 +1,4 @@
-"""Charge a run for its model's replies, and tell its person where the figure is an estimate."""
+"""Charge a run for its model's replies, and tell the user where the figure is an estimate."""
 
 from functools import partial
 
@@ -58,7 +58,7 @@ async def open_reply_charge(session: RunSession) -> None:
 
 
 async def _lost_reply_charge(session: RunSession, turn: Turn) -> None:
-    """The caps are looked at before the model is asked again."""
+    """The caps are checked before the model is asked again."""
     charge(session, turn)
     if not turn.usage and not session.pricing.is_local:
         text = "A reply of the model's broke off and may be charged for. It counts toward the caps at an estimate."

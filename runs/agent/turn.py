@@ -39,9 +39,9 @@ class _Learned:
 async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Reply | None:
     """None if there is nothing to act on: the model has been corrected, or its attempts have reached a cap."""
     run, journal = session.run, session.journal
-    if (corrections := written_calls.corrections_running(session.history)) >= written_calls.MAX_CORRECTIONS:
+    if (corrections := written_calls.corrections_in_a_row(session.history)) >= written_calls.MAX_CORRECTIONS:
         raise ProviderError(
-            f"{session.model.name} made no tool call that could be run, {corrections} times running. Use a model "
+            f"{session.model.name} made no tool call that could be run, {corrections} times in a row. Use a model "
             "that can call tools, and turn on its server's support for that (--jinja for llama.cpp, "
             "--enable-auto-tool-choice for vLLM)."
         )

@@ -39,7 +39,7 @@ def correction(reason: str) -> str:
     )
 
 
-def corrections_running(history: Sequence[Turn]) -> int:
+def corrections_in_a_row(history: Sequence[Turn]) -> int:
     """How many of the latest replies in a row were corrected."""
     count = 0
     for turn in reversed(history):

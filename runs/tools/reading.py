@@ -81,7 +81,7 @@ def _read(root: paths.Root, path: Path, args: ReadArgs) -> str | Result:
 def _page(file: BinaryIO, args: ReadArgs) -> str:
     """Reads no further than it shows, and never holds a whole line, so a file of any size is safe."""
     first, limit = max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES)
-    # Whoever asks for a number of lines is ready for more than the default.
+    # A call that sets a limit may get more bytes than the default.
     room = max(truncate.MAX_BYTES, truncate.ROOMY_BYTES if args.limit else 0)
     shown: list[str] = []
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="\n") as text:

@@ -63,7 +63,7 @@ def _bad_line(lines: list[str], index: int, expected: str) -> Invalid:
 
 
 def _read_hunk(lines: list[str], index: int, hunk: Hunk, removes: int = 0, adds: int = 0) -> int:
-    """Read to the hunk's end, and return where that is. Models miscount, so the counts only settle doubts."""
+    """Read to the hunk's end, and return where that is. Models miscount, so counts decide only unclear cases."""
     first = index
     while index < len(lines) and (line := lines[index])[:1] in ("", " ", "-", "+", "\\"):
         # A removed "-- x" and an added "++ y" look like the next file's header.

@@ -40,7 +40,7 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
 _TYPESCRIPT_GAPS = (
-    ("&", "|"),  # In JSX they take it only as the start of an entity.
+    ("&", "|"),  # In JSX the grammars accept & only as the start of an entity.
     (r"(?m)([<,] *|^ *(?!in [A-Z]))(?:in out|in|out) (?=[A-Z])", r"\1"),
     (r"""\bimport\(["'][^"'\n]*["']\)""", "imported"),
     (r"\b(export|import) (?:type|defer) \*", r"\1 *"),

@@ -39,6 +39,13 @@ def test_the_first_request_has_the_branch_the_dirty_files_a_map_and_the_check(da
     assert "only if it passes: make test" in system
 
 
+def test_a_later_conversation_gets_a_map_with_the_files_added_since(daemon, model):
+    first_request(daemon, model, folder := project(daemon, {"setup.py": ""}))
+    sh(folder, "touch added.py && git add added.py")
+
+    assert "./: added.py, setup.py" in first_request(daemon, model, folder)[0].system
+
+
 def test_the_map_and_the_dirty_files_of_a_large_project_are_bounded(daemon, model):
     folder = project(daemon, {"Makefile": ""} | {f"package{n}/module{m}.py": "" for n in range(70) for m in range(9)})
     sh(folder, "rm */module1.py")

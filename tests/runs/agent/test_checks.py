@@ -223,6 +223,17 @@ def test_an_ignored_file_that_the_check_may_need_is_named_as_left_out(daemon, mo
     assert status["notices"] == ["Git ignores these, so they are not on the branch: local.cfg."]
 
 
+def test_a_run_that_an_earlier_release_queued_also_names_changed_tests(daemon, model):
+    project = repository(daemon.folder(), {"test_sum.py": "assert False\n"})
+    first = daemon.start_run(model.script(say("Done.", hold=(hold := Hold()))), workspace=project)
+    script = model.script(call("write", path="test_sum.py", content=""), say("Done."))
+    queued = daemon.start_run(script, conversation_id=first)
+    daemon.sql("UPDATE runs_run SET project = NULL WHERE id = %s RETURNING id", queued)
+    hold.release()
+
+    assert daemon.wait(queued)["notices"] == ["The run changed existing tests: test_sum.py."]
+
+
 def test_a_pass_names_the_packages_that_were_installed_and_not_declared(daemon, model):
     project = repository(daemon.folder(), {"api/requirements-dev.txt": "Typing_Extensions>=4\n"})
     install = call("bash", command="pip() { true; }; pip install -U pip typing-extensions 'arrow>=1' && echo ok")

@@ -180,7 +180,7 @@ def test_the_step_limit_fails_the_run_and_it_can_be_continued(daemon, model):
     assert daemon.events(following["run_id"], "conversation.continued")[0]["previous_run_id"] == status["run_id"]
 
 
-def test_a_model_that_goes_in_circles_is_warned_and_then_stopped(daemon, model):
+def test_a_model_that_repeats_its_calls_is_warned_and_then_stopped(daemon, model):
     script = model.script(*[call("ls"), call("todos")] * 20)
     status = daemon.run(script, workspace=daemon.folder())
 
@@ -194,7 +194,7 @@ def test_a_model_that_goes_in_circles_is_warned_and_then_stopped(daemon, model):
     ("repeated", "stop_reason"),
     [(call("bash", command="sleep 0"), "finished"), (call("job_output", shell_id="none"), "loop_detected")],
 )
-def test_polling_is_no_circle_unless_there_is_nothing_to_wait_for(daemon, model, repeated, stop_reason):
+def test_polling_is_not_a_loop_unless_there_is_nothing_to_wait_for(daemon, model, repeated, stop_reason):
     script = model.script(*[repeated] * 11, say("Over."))
     assert daemon.run(script, workspace=daemon.folder())["stop_reason"] == stop_reason
 

@@ -140,7 +140,7 @@ def test_an_output_that_takes_more_tokens_than_estimated_is_cut_further_with_no_
     assert (status["output"], script.summary_requests) == ("Done.", [])
 
 
-def test_a_request_that_ollama_would_shorten_without_a_word_fails_the_run(daemon, model, monkeypatch):
+def test_a_request_that_ollama_would_silently_shorten_fails_the_run(daemon, model, monkeypatch):
     def load(seen):
         monkeypatch.setitem(model.pages, "/api/ps", {"models": [{"name": "small:1b", "context_length": 4096}]})
         return say("An answer to a part of it.")

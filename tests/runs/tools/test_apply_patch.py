@@ -91,7 +91,7 @@ def test_a_patch_that_is_cut_off_or_is_none_is_refused(patch):
     assert refusal.value.code == "invalid_patch"
 
 
-def test_wrong_numbers_fences_crlf_and_lost_spaces_are_forgiven():
+def test_wrong_numbers_fences_crlf_and_lost_spaces_are_accepted():
     patch = "```diff\n--- f\n+++ f\n@@ -40,1 +40,9 @@\n a\n\n-b\n+c\n```\n".replace("\n", "\r\n")
     assert result_of("x\na  \n\nb", patch) == "x\na  \n\nc"
 
@@ -123,7 +123,7 @@ PIECES += ["diff --git a/f b/f", 'rename to "\\377"', "@@", "@@ a", "@@ -9,0 +1 
 
 @quick
 @given(st.lists(st.sampled_from(PIECES)), st.sampled_from(["", "a", "a\na\n"]), st.booleans())
-def test_any_jumble_is_applied_or_refused_with_a_message(pieces, text, wrap):
+def test_any_malformed_patch_is_applied_or_refused_with_a_message(pieces, text, wrap):
     with suppress(HarnessError):
         for file in parse(envelope("*** Update File: f", *pieces) if wrap else "\n".join(pieces)):
             assert set(patched(text, file.hunks, "f").splitlines()) <= {"a", "b", "", "-- a/f", "++ b/f"}

@@ -39,7 +39,7 @@ def test_a_write_is_refused_until_the_users_change_has_been_read(daemon, model, 
     assert written.startswith("Replaced")
 
 
-def test_the_models_own_edits_and_commands_cost_it_no_step(daemon, model, file):
+def test_the_models_own_edits_and_commands_need_no_new_read(daemon, model, file):
     (file.parent / "change.sh").write_text("echo more >> a.txt")
     (file.parent / "back.sh").write_text("printf 'one\\ntwo\\n' > a.txt")
     own = (
@@ -51,7 +51,7 @@ def test_the_models_own_edits_and_commands_cost_it_no_step(daemon, model, file):
     assert not [each for each in daemon.outputs(daemon.run(script, workspace=file.parent)["run_id"]) if "Error" in each]
 
 
-def test_what_its_background_shell_wrote_costs_it_no_step(daemon, model, file):
+def test_what_its_background_shell_wrote_needs_no_new_read(daemon, model, file):
     def once_written(_seen):
         (file.parent / "go").touch()
         eventually((file.parent / "done").exists)

@@ -51,7 +51,7 @@ async def test_a_write_an_append_and_a_patch_are_checked_too(use):
     assert "at line 2" in await use("write", path="ok.py", content="else", append=True)
 
 
-async def test_a_file_that_was_broken_before_raises_no_alarm(use, tmp_path):
+async def test_a_file_that_was_broken_before_is_not_reported(use, tmp_path):
     (tmp_path / "a.py").write_text("print 'old'\nx = 1\n")
     move = "*** Begin Patch\n*** Update File: a.py\n*** Move to: b.py\n-x = 2\n+x = 3\n*** End Patch"
 
@@ -81,11 +81,11 @@ async def test_a_file_that_was_broken_before_raises_no_alarm(use, tmp_path):
         ("notes.txt", "def f(:"),
     ],
 )
-async def test_dialects_and_templates_raise_no_alarm(use, name, text):
+async def test_dialects_and_templates_are_not_reported(use, name, text):
     assert "syntax" not in await use("write", path=name, content=text)
 
 
-async def test_a_parser_that_fails_costs_only_its_own_check(use, tmp_path, monkeypatch):
+async def test_a_parser_that_fails_skips_only_its_own_check(use, tmp_path, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(syntax, "MAX_SECONDS", 0)
         assert await use("write", path="a.py", content="x = 1\n" * 50_000 + "(") == "Created a.py (300,001 bytes)."
