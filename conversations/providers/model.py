@@ -70,7 +70,7 @@ class Model(msgspec.Struct, frozen=True):
         self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None, on_estimate: OnEstimate | None = None
     ) -> Reply:
         address = urlsplit(self.endpoint.url)
-        attributes = {
+        attributes: traces.Attributes = {
             "gen_ai.provider.name": _TRACED_PROVIDERS.get(self.provider, self.provider),
             "gen_ai.request.model": self.remote_name,
             "gen_ai.request.stream": True,
