@@ -18,7 +18,8 @@ from runs.worker.supervisor import failure_log, spawn
 
 T = TypeVar("T")
 
-FLUSH_SECONDS = 0.05
+FLUSH_SECONDS = 0.1
+"""Each run that streams commits this often, and all runs share the database's threads."""
 
 
 class Journal:
