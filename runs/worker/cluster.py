@@ -28,7 +28,7 @@ from harness_site.config import config
 from harness_site.db import OUTAGE, db
 from runs.worker import dispatch, leases
 from runs.worker.queue import task_name
-from runs.worker.slots import Slots, failure_logged, next_caller, retry_log
+from runs.worker.slots import Slots, failure_logged, next_caller, renew_all, retry_log
 
 PERIODIC = "periodic"
 CRON = {"second": "* * * * * *", "minute": "* * * * *", "hour": "0 * * * *"}
@@ -66,6 +66,7 @@ class Manager(JobManager):
         self._is_stopping = False
         self._news = asyncio.Event()
         self._beat_at = time.monotonic()
+        self._renewing: asyncio.Task[None] | None = None
         self._fetched: set[int | None] = set()
         self._starting: dict[int | None, tuple[str, str]] = {}
         """The task and caller of entries that have a slot, and no lease yet."""
@@ -145,8 +146,9 @@ class Manager(JobManager):
             await super().update_heartbeat(worker_id)
             # After a long silence, another worker may be about to take the work. The next heartbeat will show.
             was_silent, self._beat_at = time.monotonic() - self._beat_at > config.lease_seconds, asked_at
-            for slots in self.slots.values():
-                await slots.renew(0 if was_silent else asked_at)
+            # Not awaited: the database threads may be waiting for a frozen process's rows.
+            if not self._renewing or self._renewing.done():
+                self._renewing = asyncio.create_task(renew_all(self.slots.values(), 0 if was_silent else asked_at))
 
     async def listen_for_jobs(self, *, on_notification: Any, queues: Iterable[str] | None = None) -> None:
         async def notified(**notification: Any) -> None:

@@ -12,7 +12,7 @@ from harness_site.config import config
 from harness_site.db import bus, db, now, transaction
 from runs.models import Leased
 from runs.worker import leases
-from runs.worker.slots import Slots, failure_logged, next_caller
+from runs.worker.slots import Slots, failure_logged, next_caller, renew_all
 
 SECONDS = {"second": 1, "hour": 3600}
 RETRY_SECONDS = 5
@@ -61,9 +61,7 @@ async def claim_forever(slots: Slots) -> None:
 async def renew_forever(all_slots: Collection[Slots]) -> None:
     while True:
         await asyncio.sleep(config.lease_seconds / 4)
-        for slots in all_slots:
-            with failure_logged("Renewing leases"):
-                await slots.renew(time.monotonic())
+        await renew_all(all_slots, time.monotonic())
 
 
 async def repeat_forever(path: str, interval: str) -> None:

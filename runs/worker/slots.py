@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -78,6 +78,12 @@ class Slots:
                     lease.renewed_at = asked_at
                 else:
                     lease.abandon()
+
+
+async def renew_all(all_slots: Iterable[Slots], asked_at: float) -> None:
+    for slots in all_slots:
+        with failure_logged("Renewing leases"):
+            await slots.renew(asked_at)
 
 
 async def _execute(executor: Executor, work: Leased, lease: Lease) -> None:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
@@ -16,6 +17,7 @@ from django.conf import settings
 from django.db.models import Q
 
 from conversations.providers import warm_up
+from harness_site import upgrades
 from harness_site.config import config
 from harness_site.db import OUTAGE, bus, db, main_loop
 from runs.models import Leased
@@ -27,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 6
 RELEASE_SECONDS = 3
+# For `asyncio.to_thread`. Its default, six on two cores, lets a few slow file or git calls hold up all the others.
+FILE_THREADS = 32
 
 exits = AsyncExitStack()
 """Closed when the process stops supervising. For what belongs to the process, such as an upstream server."""
@@ -113,14 +117,18 @@ async def _warm() -> None:
 
 async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> None:
     """Run a server or a worker until SIGINT or SIGTERM."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(FILE_THREADS))
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with supervise(adopt=True, web_only=web_only):
         print(greeting, flush=True)
         spawn(_warm())  # Apart, so that a stop need not wait for it.
-        await stopping.wait()
+        ends = [asyncio.create_task(stopping.wait()), asyncio.create_task(upgrades.wait_for_installer())]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     # All is saved. A thread that is stuck in a download or a view must not keep the process.
     logging.shutdown()
     sys.stdout.flush()
+    if not stopping.is_set():
+        upgrades.restart()
     os._exit(0)

@@ -11,7 +11,7 @@ from pathlib import Path
 from django.utils import timezone
 
 from harness_site.config import config
-from harness_site.db import db, transaction
+from harness_site.db import chore, db, transaction
 from harness_site.db.backups import RECORDS
 from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
@@ -76,9 +76,9 @@ async def record_tidy(run_id: str) -> None:
 
 async def changes_prune() -> None:
     """Delete what belongs to old runs and deleted conversations, and what old undos replaced."""
-    while await db(_expire_rows):
+    while await chore(_expire_rows):
         pass
-    await asyncio.to_thread(_records_remove, await db(_records_expired))
+    await asyncio.to_thread(_records_remove, await chore(_records_expired))
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
             if await db(_is_done_with, file.read_bytes().decode()):
