@@ -14,6 +14,8 @@ from itertools import filterfalse
 from os.path import dirname
 from pathlib import Path
 
+from cachetools import cached
+
 from runs.workspace.links import resolved
 
 
@@ -76,15 +78,16 @@ def _real(entry: str) -> Path:
     return Path(entry).resolve()
 
 
-@functools.cache
+@cached({}, condition=threading.Condition())
 def unshare_own_files() -> None:
     """uv installs by hard links from its cache, so a file of Harness's can also be one in a project's virtualenv."""
-    samples = (file for path in own_code().whole for file in (path, f"{path}/__init__.py") if file.endswith(".py"))
+    samples = {file for path in own_code().whole for file in (path, f"{path}/__init__.py") if file.endswith(".py")}
     if sys.prefix == sys.base_prefix or not any(map(_is_shared, samples)):
         return
-    for folder, _, names in os.walk(sys.prefix):
-        for path in filter(_is_shared, (os.path.join(folder, name) for name in names)):
-            os.replace(shutil.copy2(path, f"{path}.{os.getpid()}.{threading.get_ident()}"), path)
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(os.path.realpath(sys.prefix)) for name in names)
+    # The samples come last, so that the next process finishes the work if this one is killed.
+    for path in filter(_is_shared, sorted(files, key=samples.__contains__)):
+        os.replace(shutil.copy2(path, f"{path}.{os.getpid()}"), path)
 
 
 def _is_shared(path: str) -> bool:

@@ -113,8 +113,3 @@ async def finish_abandoned() -> None:
     journals = abandoned()
     while journal := await asyncio.to_thread(next, journals, None):
         await _add_notices(journal, journal.state.notes)
-
-
-async def finish_abandoned_hourly() -> None:
-    await finish_abandoned()
-    await asyncio.sleep(3600)
