@@ -11,7 +11,7 @@ from conversations.models import Conversation, Message
 from conversations.services import conversation_get
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import bus, chore, db, lock_rows, now, retried_transaction, transaction
-from harness_site.db.deleting import ROWS_AT_ONCE, rows_delete
+from harness_site.db.deleting import rows_delete
 from harness_site.errors import Conflict, Invalid
 from runs.models import Event, FileChange, Run
 from runs.notify.events import ENDED_RUNS_TOPIC
@@ -20,6 +20,7 @@ from runs.workspace.changes import storage
 
 CONVERSATIONS_AT_ONCE = 50
 RUNS_AT_ONCE = 10
+EVENTS_AT_ONCE = 2000
 MESSAGES_AT_ONCE = 50  # Each is also taken out of the search indexes.
 
 
@@ -51,7 +52,7 @@ async def deletions_finish() -> None:
 
 async def events_delete(run_id: str, event_count: int) -> None:
     """All but the last, which says how the run ended and ends any stream. The first is deleted last."""
-    for start in reversed(range(0, event_count - 1, ROWS_AT_ONCE)):
+    for start in reversed(range(0, event_count - 1, EVENTS_AT_ONCE)):
         await chore(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=event_count - 1).delete))
 
 
@@ -91,7 +92,7 @@ async def _purge(ids: Sequence[str]) -> None:
     hidden = (await db(_due)).filter(id__in=ids)
     await rows_delete(Message.objects.filter(conversation__in=hidden), at_once=MESSAGES_AT_ONCE)
     runs = Run.objects.filter(conversation__in=hidden)
-    long = runs.filter(event_count__gt=ROWS_AT_ONCE // RUNS_AT_ONCE).values_list("id", "event_count")
+    long = runs.filter(event_count__gt=EVENTS_AT_ONCE // RUNS_AT_ONCE).values_list("id", "event_count")
     for run_id, event_count in await chore(lambda: list(long)):
         await events_delete(run_id, event_count)
     await rows_delete(FileChange.objects.filter(run__in=runs))
