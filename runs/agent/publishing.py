@@ -7,21 +7,14 @@ from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
 from runs.policy.approvals import ConsentDenied
 from runs.services.lifecycle import Ending, StopReason
-from runs.services.publishing import Push
-from runs.toolkit.tool import Args, Ask, Call, Tier, define
+from runs.services.publishing import Push, PushArgs
+from runs.toolkit.tool import Ask, Call, Tier, define
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 
 PUSH_CALL = "push"
 FORECAST = "This could not be delivered when the run began."
-
-
-class PushArgs(Args):
-    repository: str
-    remote: str
-    branch: str
-    commit: str
 
 
 async def publishing_forecast(session: RunSession) -> None:
@@ -69,10 +62,9 @@ async def _publish(session: RunSession, answer: str) -> None:
     tool = define(
         push, tier=Tier.DANGEROUS, workspace=True, resumable=True, must_ask=ask, fingerprint=remote.fingerprint
     )
-    where = {"repository": str(planned.users.top), "remote": remote.shown, "branch": run.branch}
     try:
         call = Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL)
-        await gate.call(call, tool, {**where, "commit": planned.state.commit})
+        await gate.call(call, tool, planned.arguments)
     except ConsentDenied as denial:
         raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
     if run.pushed_to != planned.destination:
