@@ -8,10 +8,9 @@ import msgspec
 from django.db.models import Count, QuerySet
 
 from harness_site.auth.caller import Caller, Scope
-from harness_site.config import config
 from harness_site.db import bus, db, lock_name, lock_rows, retried_transaction, transaction
 from harness_site.db.paging import newest_first
-from harness_site.errors import Busy, Conflict, Forbidden, HarnessError, Invalid, NotFound
+from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, NotFound
 from harness_site.text import new_id, shorten
 from recipes.checks import plan_check
 from recipes.execution import Execution, cancel_topic, ending, job_close, job_topic
@@ -74,8 +73,7 @@ def _queue(job: Job) -> Job:
         lock_name("job", job.tenant, job.key, job.idempotency_key)
         if earlier := _started_earlier(job.caller, job.plan, job.idempotency_key):
             return earlier
-    if (queued := Job.objects.filter(due_at__isnull=False).count()) >= config.max_queued_runs:
-        raise Busy(f"{queued} jobs are unfinished (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
+    leases.limit_check(Job, job.caller)
     leases.offer(job)
     job.save(force_insert=True)
     return job

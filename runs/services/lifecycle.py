@@ -121,6 +121,5 @@ def _next_run_offer(conversation_id: str, now: datetime) -> None:
     Conversation.objects.filter(id=conversation_id).update(updated_at=now)
     queued = f"SELECT id FROM {Run._meta.db_table} WHERE conversation_id = %s AND ended_at IS NULL ORDER BY id LIMIT 1"
     while following := query(queued, conversation_id):
-        if Run.objects.filter(id=following[0][0], ended_at=None).update(due_at=now):  # Unless it was just cancelled.
-            leases.announce(Run)
+        if leases.make_due(Run, id=following[0][0], ended_at=None):  # Unless it was just cancelled.
             return

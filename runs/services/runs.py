@@ -15,9 +15,9 @@ from harness_site.auth.caller import Caller, Permissions, Scope
 from harness_site.config import config
 from harness_site.db import bus, lock_name, now, query, retried_transaction, transaction
 from harness_site.db.paging import newest_first
-from harness_site.errors import Busy, Conflict, Forbidden, Invalid, NotFound, TooLarge
+from harness_site.errors import Conflict, Forbidden, Invalid, NotFound, TooLarge
 from harness_site.text import new_id, shorten
-from runs.models import Run, Steer
+from runs.models import Delivery, Run, Steer
 from runs.models.run import Progress
 from runs.notify.events import event_next, events_store
 from runs.notify.webhooks import webhook_check
@@ -155,7 +155,9 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
     with transaction():
         if request.idempotency_key and (earlier := _started_earlier(caller, asked)):
             return earlier
-        _queue_check()
+        leases.run_limit_check(caller)
+        if request.webhook_url:
+            leases.limit_check(Delivery, caller)
         conversation_id, run_id = _conversation_enter(caller, request)
         previous = run_latest(conversation_id) if request.conversation_id else None
         if previous:
@@ -232,13 +234,6 @@ def _started_earlier(caller: Caller, request: RunRequest) -> Run | None:
             code="idempotency_key_reused",
         )
     return run
-
-
-def _queue_check() -> None:
-    """Takes no lock, so on PostgreSQL requests that arrive together can each take the last place."""
-    [(queued,)] = query(f"SELECT COUNT(*) FROM {Run._meta.db_table} WHERE status = 'queued'")
-    if queued >= config.max_queued_runs:
-        raise Busy(f"{queued} runs are queued (HARNESS_MAX_QUEUED_RUNS). Try again when some have ended.")
 
 
 def _progress_inherited(previous: Run | None) -> Progress:
