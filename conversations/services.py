@@ -163,10 +163,10 @@ class Fork:
 
 
 def conversation_fork(
-    *, caller: Caller, conversation_id: str, without_run: str | None = None, inherited: Json | None = None
+    *, caller: Caller, conversation_id: str, without_run: str | None = None
 ) -> tuple[Conversation, int]:
     """A whole `Fork` at once, and the number of its messages."""
-    fork = Fork(caller=caller, conversation_id=conversation_id, without_run=without_run, inherited=inherited)
+    fork = Fork(caller=caller, conversation_id=conversation_id, without_run=without_run)
     while fork.copy_some():
         pass
     return fork.conversation, fork.message_count

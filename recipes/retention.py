@@ -1,14 +1,12 @@
 """Delete old jobs, and the grants of ended jobs and connections."""
 
-import asyncio
-
 from django.db.models import Q
 
 from harness_site.config import config
 from harness_site.db.deleting import rows_delete
 from recipes.models import Job
 from runs.models import Grant, Run
-from runs.services.retention import EVERY_SECONDS, days_ago
+from runs.services.retention import days_ago
 
 JOBS_AT_ONCE = 20  # Each takes the results of its steps with it.
 
@@ -23,8 +21,3 @@ async def prune() -> None:
     await rows_delete(grants)
     jobs = Job.objects.filter(status__in=Job.ENDED, ended_at__lt=days_ago(config.keep_jobs_days))
     await rows_delete(jobs, at_once=JOBS_AT_ONCE)
-
-
-async def prune_hourly() -> None:
-    await prune()
-    await asyncio.sleep(EVERY_SECONDS)

@@ -32,15 +32,13 @@ DROPPED_OR_READ_ONLY = ("25P03", "25006")
 """PostgreSQL's codes for two outages that psycopg does not class as such."""
 DEADLOCK = "40P01"
 DEADLOCK_RETRIES = 3
-WRITER_LOCK = 0x4861726E  # Any number serves, as long as every process uses the same.
 RECONNECT_SECONDS = 0.25
 MAX_CHORE_PAUSE_SECONDS = 0.05
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
 _chore_threads = ThreadPoolExecutor(2, thread_name_prefix="chore")
-# SQLite's own answer to a second writer is to sleep and try again; a lock hands over at once.
-# On PostgreSQL it keeps a process that freezes from having a whole queue of turns, each to be timed out.
-_writer = threading.RLock()
+# SQLite makes a second writer sleep and try again. This lock passes to the next thread at once.
+_sqlite_writer = threading.RLock()
 _main_loop: asyncio.AbstractEventLoop | None = None
 _thread = threading.local()
 view_suspender: ContextVar[Callable[[Coroutine[Any, Any, Any]], Any]] = ContextVar("view_suspender")
@@ -104,20 +102,28 @@ def explained(error: Exception) -> HarnessError | None:
 
 
 @contextmanager
-def transaction(*, shared: bool = False) -> Iterator[None]:
+def transaction() -> Iterator[None]:
     """A write transaction. Also a decorator: `@transaction()`.
 
-    No other runs beside it, on either database, so what it has read stays true and it cannot deadlock.
+    On SQLite no other runs beside it. On PostgreSQL others do, so lock what a rule is about before reading it, with
+    `lock_rows`, `lock_name` or an UPDATE that tests the rule itself. To avoid deadlocks, lock in this order:
 
-    Scaled out, `shared` ones do run beside each other; that is what lets many runs step at once. Such a one may
-    append rows, and may change rows only in this order: its own work's, its ancestors' from the nearest, the day's
-    spend. It must not contain one that is not shared.
+    1. A setting: a server, the workspaces, a tenant's recipes, a key.
+    2. A job.
+    3. A run's lineage, outermost run first. Whoever holds that run may change the others, and their approvals,
+       questions and grants, in any order.
+    4. The day's spend. Each connection adds to a row of its own.
+    5. An idempotency key.
+    6. A conversation.
+    7. The conversation's next queued run.
+
+    Unrelated runs that direct each other can still deadlock. That is an `OUTAGE` to the transaction that loses.
     """
-    shared = shared and config.is_scaled_out
+    is_outermost = not connection.in_atomic_block
     try:
-        with nullcontext() if shared else _writer, atomic():
-            if not IS_SQLITE:
-                _lock(shared=shared)
+        with _sqlite_writer if IS_SQLITE else nullcontext(), atomic():
+            if is_outermost and not IS_SQLITE:
+                _timeouts_set()
             _thread.has_begun = True
             yield
     except InternalError as error:
@@ -126,13 +132,12 @@ def transaction(*, shared: bool = False) -> Iterator[None]:
         raise
 
 
-def _lock(*, shared: bool) -> None:
-    # The server drops a process that freezes or is cut off with the lock, before the others' leases run out.
-    patience_ms = str(round(max(config.lease_seconds / 2, 2) * 1000))
+def _timeouts_set() -> None:
+    """The server drops a process that freezes or is cut off while it holds locks, before any lease runs out."""
+    milliseconds = str(round(max(config.lease_seconds / 2, 2) * 1000))
     query(
-        "SELECT set_config('idle_in_transaction_session_timeout', %s, true), set_config('tcp_user_timeout', %s, true), "
-        f"pg_advisory_xact_lock{'_shared' if shared else ''}({WRITER_LOCK})",
-        *(patience_ms, patience_ms),
+        "SELECT set_config('idle_in_transaction_session_timeout', %s, true), set_config('tcp_user_timeout', %s, true)",
+        *(milliseconds, milliseconds),
     )
 
 

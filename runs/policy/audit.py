@@ -41,7 +41,7 @@ class _Batch:
     def _store(self) -> None:
         with self.lock:
             self.is_open = False
-        with transaction(shared=True):
+        with transaction():
             _insert(self.rows)
 
 

@@ -10,7 +10,7 @@ from conversations.messages import Turn, Usage
 from conversations.prices import Pricing, pricing_get
 from conversations.providers import Model
 from harness_site.config import config
-from harness_site.db import db, query, transaction
+from harness_site.db import IS_SQLITE, db, query, transaction
 from harness_site.errors import HarnessError
 from runs.models import DailySpend, Run
 
@@ -23,10 +23,12 @@ SPEND_FIELDS = (
     "last_turn_usd",
     "own_usd",
 )
+# On PostgreSQL the day's total is spread over several rows, or every step of every run would wait for the same one.
+_PART = "0" if IS_SQLITE else "mod(pg_backend_pid(), 256)"
 
 
 class Spend(NamedTuple):
-    """What one reply of a model's took."""
+    """The tokens and cost of one model reply."""
 
     usage: Usage
     usd: float
@@ -69,11 +71,12 @@ def delegated_load(run: Run) -> None:
 def spend_store(spend: Spend, *, model: str, ancestors: Sequence[str] = ()) -> None:
     """Charge the day, and the runs that started the spender."""
     unknown = {} if spend.status == CostStatus.AVAILABLE else {"cost_status": spend.status}
-    for run_id in reversed(ancestors):  # The order that a shared transaction must keep.
+    for run_id in ancestors:  # Outermost first, which is the order in which runs are locked.
         Run.objects.filter(id=run_id).update(delegated_usd=F("delegated_usd") + spend.usd, **unknown)
     table = DailySpend._meta.db_table
     query(
-        f"INSERT INTO {table} (day, model, cost_usd, tokens) VALUES (%s, %s, %s, %s) ON CONFLICT (day, model, part) "
+        f"INSERT INTO {table} (day, model, part, cost_usd, tokens) VALUES (%s, %s, {_PART}, %s, %s) "
+        "ON CONFLICT (day, model, part) "
         f"DO UPDATE SET cost_usd = {table}.cost_usd + excluded.cost_usd, tokens = {table}.tokens + excluded.tokens "
         "RETURNING 1",
         *(_today(), model, spend.usd, spend.usage.total_tokens),

@@ -2,15 +2,8 @@
 
 import asyncio
 import logging
-from datetime import timedelta
 from functools import partial
-from typing import Any
 
-import msgspec
-from django.db.models import QuerySet
-from django.utils import timezone
-
-from conversations import services
 from conversations.compaction import compact
 from conversations.history import history_load
 from conversations.models import Conversation
@@ -19,31 +12,18 @@ from conversations.providers import model_resolve
 from conversations.services import conversation_get
 from conversations.tokens import tokens_used
 from harness_site.auth.caller import Caller, Scope
-from harness_site.db import bus, chore, db, transaction
-from harness_site.errors import Conflict, HarnessError, Invalid, internal_error
+from harness_site.db import chore, db, transaction
+from harness_site.errors import Conflict, HarnessError, internal_error
 from runs import shapes
 from runs.models import Run
-from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.policy import budget
 from runs.services.runs import run_get, run_get_to_direct, size_check, steer_post
 from runs.services.settings import conversation_settings
 from runs.worker.supervisor import spawn
-from runs.workspace.changes import storage
 
 logger = logging.getLogger(__name__)
 
-DELETE_BATCH = 50
-
 _compacting: dict[tuple[Caller, str], asyncio.Future[shapes.Compacted | HarnessError]] = {}
-
-
-@transaction()
-def conversation_fork(*, caller: Caller, conversation_id: str) -> tuple[Conversation, int]:
-    """A new conversation with the same history and settings, and the number of its messages."""
-    kept = conversation_settings(tenant=caller.tenant, conversation_id=conversation_id)
-    return services.conversation_fork(
-        caller=caller, conversation_id=conversation_id, inherited=msgspec.to_builtins(kept)
-    )
 
 
 def _compaction_check(caller: Caller, conversation_id: str) -> tuple[Conversation, str]:
@@ -121,33 +101,3 @@ async def run_context(*, caller: Caller, run_id: str) -> shapes.Context:
     used = tokens_used(turns)
     is_compacted = bool(turns) and turns[0].role == "summary"
     return shapes.Context(len(turns), used, window, round(100 * used / window, 1), is_compacted)
-
-
-def conversation_delete(*, caller: Caller, conversation_id: str) -> None:
-    caller.require(Scope.RUNS_WRITE)
-    conversation = conversation_get(caller=caller, conversation_id=conversation_id)
-    if not _delete_idle(Conversation.objects.filter(id=conversation.id)):
-        raise Conflict(f"Conversation {conversation.id} has an active run. Cancel it first.", code="run_active")
-
-
-def conversation_cleanup(*, caller: Caller, max_age_days: float) -> int:
-    """Delete the tenant's conversations, with their runs, that have not been used for that long."""
-    caller.require(Scope.RUNS_WRITE)
-    if not 0 < max_age_days <= 36_500:
-        raise Invalid("max_age_days must be more than 0, and at most 36500.")
-    before = timezone.now() - timedelta(days=max_age_days)
-    old, deleted = Conversation.objects.filter(tenant=caller.tenant, updated_at__lt=before), 0
-    while count := _delete_idle(old):
-        deleted += count
-    return deleted
-
-
-def _delete_idle(conversations: QuerySet[Conversation, Any]) -> int:
-    """One short transaction's worth."""
-    with transaction():
-        idle = conversations.exclude(runs__status__in=Run.UNFINISHED).select_for_update()
-        ids = list(idle.values_list("id", flat=True)[:DELETE_BATCH])
-        Conversation.objects.filter(id__in=ids).delete()
-        bus.publish(ENDED_RUNS_TOPIC)
-    storage.conversations_forget(ids)
-    return len(ids)

@@ -18,8 +18,6 @@ from runs.services.deletion import deletions_finish, events_delete
 from runs.workspace.changes.storage import changes_prune
 from runs.workspace.sandbox.keeper.temporary import tree_remove
 
-EVERY_SECONDS = 3600
-
 
 def days_ago(days: float) -> datetime:
     return timezone.now() - timedelta(days=min(days, 36_500))
@@ -59,8 +57,3 @@ async def prune() -> None:
     ):
         await rows_delete(rows)
     await asyncio.to_thread(_caches_prune)
-
-
-async def prune_hourly() -> None:
-    await prune()
-    await asyncio.sleep(EVERY_SECONDS)

@@ -3,6 +3,7 @@ import secrets
 
 import pytest
 
+from tests.support.history import history_lengthen
 from tests.support.model_server import Hold, call, say
 
 
@@ -65,3 +66,54 @@ def test_lists_page_newest_first(daemon):
     assert second["next_cursor"] is None
     assert daemon.get("/v1/runs", conversation_id=conversation, status="failed", cursor="")["runs"] == []
     assert conversation in [row["id"] for row in daemon.get("/v1/conversations")["conversations"]]
+
+
+@pytest.mark.parametrize("length", [12, 128])
+def test_two_tenants_use_one_conversation_id_and_each_sees_only_its_own(daemon, outsider, length):
+    name, word = secrets.token_hex(length // 2), f"w{secrets.token_hex(6)}"
+    theirs = outsider.post("/v1/runs", json={"prompt": "Theirs.", "conversation_id": name}).json()
+    started = daemon.post("/v1/runs", prompt=f"Mine, {word}.", conversation_id=name)
+    first = daemon.wait(started["run_id"])
+    second = daemon.wait(daemon.post(f"/v1/runs/{first['run_id']}/continue", prompt="More.")["run_id"])
+    runs = daemon.get(f"/v1/conversations/{name}/runs")["runs"]
+    messages = daemon.get(f"/v1/conversations/{name}/messages")["messages"]
+    fork = daemon.post(f"/v1/conversations/{name}/fork")["conversation_id"]
+
+    assert [run["run_id"] for run in runs] == [second["run_id"], first["run_id"]]
+    assert [each["content"] for each in messages if each["role"] == "user"] == [f"Mine, {word}.", "More."]
+    assert daemon.get(f"/v1/conversations/{fork}")["forked_from"] == name
+    shown = [
+        *(theirs, started, first, second, *runs),
+        daemon.get(f"/v1/runs/{first['run_id']}"),
+        daemon.get(f"/v1/conversations/{name}"),
+        daemon.post(f"/v1/runs/{first['run_id']}/compact"),
+        daemon.get("/v1/conversations/search", q=word)["results"][-1],
+        *(event["payload"] for event in daemon.events(second["run_id"])),
+    ]
+    assert {each["conversation_id"] for each in shown} == {name}
+
+    assert daemon.http.delete(f"/v1/conversations/{name}").is_success
+    assert [run["run_id"] for run in outsider.get(f"/v1/conversations/{name}/runs").json()["runs"]] == [
+        theirs["run_id"]
+    ]
+
+
+def test_a_long_conversation_is_deleted_with_all_of_its_rows(daemon):
+    run_id = daemon.run("Hello.")["run_id"]
+    history_lengthen(daemon, run_id, events=4500, messages=120)
+
+    assert daemon.http.delete(f"/v1/conversations/{run_id}").is_success
+    for table, column in [("runs_event", "run_id"), ("conversations_message", "conversation_id")]:
+        assert daemon.sql(f"SELECT COUNT(*) FROM {table} WHERE {column} = %s", run_id) == [(0,)]
+    assert daemon.sql("SELECT id FROM conversations_conversation WHERE id = %s", run_id) == []
+
+
+def test_the_id_of_a_conversation_that_is_being_deleted_starts_a_new_one(daemon):
+    name = secrets.token_hex(6)
+    old = daemon.run("Old.", conversation_id=name)["run_id"]
+    daemon.sql("UPDATE conversations_conversation SET delete_at = '2999-01-01 00:00:00' WHERE id = %s", name)
+
+    assert daemon.http.get(f"/v1/conversations/{name}").status_code == 404
+    assert daemon.http.post(f"/v1/runs/{old}/continue", json={"prompt": "More."}).status_code == 404
+    assert daemon.run("New.", conversation_id=name)["conversation_id"] == name
+    assert daemon.get(f"/v1/conversations/{name}/messages")["messages"][0]["content"] == "New."
