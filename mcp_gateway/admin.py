@@ -23,9 +23,7 @@ from mcp_gateway.apps.server_spec import spec_of, spec_parse
 from mcp_gateway.apps.services import app_problems, apps_known
 from mcp_gateway.forms import ServerForm
 from mcp_gateway.models import Server, ToolRule
-from recipes.models import Recipe
-from recipes.schedules import schedules_of
-from runs.models import Grant, Schedule
+from runs.models import Grant
 from runs.policy.grants import GRANTS_TOPIC
 from runs.toolkit.registry import CHANGED_TOPIC
 from runs.toolkit.tool import Tier
@@ -103,12 +101,6 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
 
     def edited(self, server: Server) -> Any:
         return [spec_of(server), server.tenant]
-
-    def used_by(self, server: Server) -> list[Schedule]:
-        def calls_it(recipe: Recipe) -> bool:
-            return any(step.tool.startswith(f"{server.name}.") for step in recipe.definition.steps)
-
-        return [schedule for recipe in filter(calls_it, Recipe.objects.all()) for schedule in schedules_of(recipe)]
 
     def response_add(self, request: HttpRequest, server: Server, *args: Any) -> Any:
         return self._saved_but_down(request, server) or super().response_add(request, server, *args)

@@ -1,7 +1,7 @@
 """The base of every model's admin: Django checks the permission, and then a service does the work."""
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -12,9 +12,7 @@ from django.db import models
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect
 from django.urls import URLPattern, path
-from django.utils.html import escape
 from django.utils.http import url_has_allowed_host_and_scheme
-from django.utils.text import capfirst
 from django.views.decorators.http import require_POST, require_safe
 from unfold.admin import ModelAdmin
 from unfold.paginator import InfinitePaginator
@@ -95,15 +93,6 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
     def is_own(self, request: HttpRequest, obj: Any) -> bool:
         """Whether this user started it, and so may see and direct it with only the permission to add."""
         return False
-
-    def used_by(self, obj: Any) -> Iterable[models.Model]:
-        """What would stop working without it, and so must be deleted first."""
-        return ()
-
-    def get_deleted_objects(self, objs: Any, request: HttpRequest) -> Any:
-        *about, protected = super().get_deleted_objects(objs, request)
-        users = [f"{capfirst(user._meta.verbose_name)}: {user}" for obj in objs for user in self.used_by(obj)]
-        return *about, [*protected, *map(escape, users)]
 
     def save_model(self, *args: Any) -> None:
         """`store` has saved it."""

@@ -24,9 +24,7 @@ from recipes.files import files_import
 from recipes.forms import RecipeForm
 from recipes.models import Job, Recipe
 from recipes.plans import Plan
-from recipes.schedules import schedules_of
 from recipes.variables import as_text
-from runs.models import Schedule
 
 
 @admin.register(Recipe)
@@ -74,9 +72,6 @@ class RecipeAdmin(HarnessAdmin):
         if context["original"] and (problem := _file_problem(context["original"])):
             messages.warning(request, f"{problem} Saving here replaces that file.")
         return super().render_change_form(request, context, *args, **kwargs)
-
-    def used_by(self, recipe: Recipe) -> list[Schedule]:
-        return schedules_of(recipe)
 
     def store(self, request: HttpRequest, form: RecipeForm) -> Recipe:
         typed, definition = form.cleaned_data, form.definition()

@@ -19,7 +19,6 @@ from recipes.schedules import ScheduleRequest, schedule_create, schedule_delete,
 from runs.admin.links import asker_urls, link
 from runs.models import Schedule
 
-CRON_FIELDS = 5
 WHEN = ("name", "cron", "timezone")
 
 
@@ -34,13 +33,6 @@ class ScheduleForm(forms.ModelForm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.initial["active"] = self.instance.next_at is not None
-
-    def clean_cron(self) -> str:
-        cron: str = self.cleaned_data["cron"]
-        # A sixth field would be read as seconds, at the front, and shift the others.
-        if len(cron.split()) > CRON_FIELDS and cron != self.instance.cron:
-            raise forms.ValidationError(f"That has {len(cron.split())} fields. Write {CRON_FIELDS}.")
-        return cron
 
 
 @admin.register(Schedule)

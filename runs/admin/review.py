@@ -18,7 +18,7 @@ from runs.models import Run
 from runs.notify.events import status_topic
 from runs.services.apply import run_apply
 from runs.services.publishing import push_prepare, push_refusal, run_push
-from runs.services.review import Comment, attempt_take, branch_discard, run_follow_up, run_keep
+from runs.services.review import Comment, attempt_take, run_discard, run_follow_up, run_keep
 from runs.services.undo import UndoRequest, run_undo
 from runs.toolkit.tool import Args
 
@@ -37,12 +37,14 @@ def review_context(run: Run) -> dict[str, Any]:
     """What the heading of each of a run's pages needs."""
     later = Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id).only("prompt")
     following = later.order_by("id").first()
-    is_open = run.has_ended and not following and not (run.branch and run.verdict == Run.Verdict.DISCARDED)
+    can_undo = run.has_ended and not (run.branch and run.verdict == Run.Verdict.DISCARDED)
+    is_open = can_undo and not following
     # A subagent's branch is its parent's.
     has_branch = is_open and run.branch and run.request.workspace_type
     return {
         "run": run,
         "following": following,
+        "can_undo": can_undo,
         "is_open": is_open,
         "has_branch": has_branch,
         "can_push": has_branch and not run.pull_request_url and not push_refusal(run, run.stop_reason),
@@ -84,8 +86,11 @@ class ReviewAdmin(RecordAdmin):
     @verb("change", "Discarded its branch.")
     def discard(self, request: HttpRequest, run: Run) -> str:
         _shown_check(request, run)
-        if tip := on_loop(branch_discard(caller=caller_of(request, run.tenant), run_id=run.id)):
-            self.message_user(request, f"Deleted the branch. To get it back: git branch {run.branch} {tip}", "success")
+        for branch, tip in on_loop(run_discard(caller=caller_of(request, run.tenant), run_id=run.id)).items():
+            if tip:
+                self.message_user(request, f"Deleted a branch. To get it back: git branch {branch} {tip}", "success")
+            else:
+                self.message_user(request, f"Kept {branch}, which you have checked out or added to.", "warning")
         return url_of(run)
 
     @verb("change", "Kept its work.")
@@ -108,9 +113,9 @@ class ReviewAdmin(RecordAdmin):
             if left or (undone.incomplete and undone.next):
                 raise Conflict(left or undone.next)
             return None
-        count = len(undone.restored)
-        restored = f"Put back {_files(count)}. " if count else ""
-        self.message_user(request, restored + undone.next, "success" if count else "warning")
+        counts = {"Restored": len(undone.restored) - len(undone.removed), "Removed": len(undone.removed)}
+        done = "".join(f"{action} {_files(count)}. " for action, count in counts.items() if count)
+        self.message_user(request, done + undone.next, "success" if done else "warning")
         if left:
             self.message_user(request, left, "warning")
         return url_of(run, "changes")

@@ -1,6 +1,5 @@
 """Workspaces, and the hosts that their runs may reach."""
 
-from pathlib import Path
 from typing import Any
 
 from django import forms
@@ -13,12 +12,11 @@ from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, OwnerOnly
 from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import TextField, line_field
-from runs.models import AllowedHost, Schedule, Workspace
+from runs.models import AllowedHost, Workspace
 from runs.policy.hosts import entry_parse, host_allow, host_revoke
 from runs.workspace.workspaces import (
     workspace_add,
     workspace_check,
-    workspace_default,
     workspace_remove,
     workspace_resolve,
 )
@@ -57,14 +55,6 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
 
     def folder(self, workspace: Workspace) -> str:
         return markup.two_lines(workspace.name, workspace.path)
-
-    def used_by(self, workspace: Workspace) -> list[Schedule]:
-        def needs_it(schedule: Schedule) -> bool:
-            folder = Path(schedule.request.workspace if schedule.request else schedule.caller.workspace)
-            return folder.is_relative_to(workspace.path) and not any(map(folder.is_relative_to, others))
-
-        others = [str(workspace_default()), *Workspace.objects.exclude(id=workspace.id).values_list("path", flat=True)]
-        return list(filter(needs_it, Schedule.objects.defer("params")))
 
     def get_fieldsets(self, request: HttpRequest, workspace: Any = None) -> Any:
         # A variable's value may be a secret.

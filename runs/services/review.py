@@ -1,5 +1,6 @@
 """What a person decides about an ended run's work, besides applying, undoing and pushing it."""
 
+import asyncio
 from datetime import timedelta
 from typing import Annotated, Any
 
@@ -17,9 +18,11 @@ from runs.models import Notice, Run
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
 from runs.services.runs import run_continue, run_get_to_direct
+from runs.workspace.changes.storage import conversation_folder_remove
 from runs.workspace.changes.work import files_changed_of
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone
+from runs.workspace.worktrees.folders import holds_undelivered_work, path_of
 
 REVIEW_DAYS = 14
 REVIEWED_RUNS = 1000
@@ -132,19 +135,43 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     run_update(run, winner=attempt.id, files_changed=files_changed_of(run), **taken)
 
 
-async def branch_discard(*, caller: Caller, run_id: str) -> str:
-    """Delete the run's branch from the user's repository, and return the commit that it was on."""
+async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
+    """Delete the branches and clones of the run and of its attempts.
+
+    Returns the commit that each deleted branch was on, and an empty one for an attempt's branch that had to stay.
+    """
     run = await db(run_get_to_review, caller=caller, run_id=run_id)
     if not run.branch:
         raise Conflict(f"Run {run.id} has no branch. Undo its changes instead.", code="no_branch")
     _undecided_check(run)
+    users, attempts = await Checkout.of(run), await db(_attempts_not_continued, run)
     worker = await db(Run.objects.filter(id=run.winner).first) or run
-    users, ref = await Checkout.of(run), f"refs/heads/{run.branch}"
-    if tip := await users.git.commit_of(ref):
-        if await users.is_checked_out(run.branch):
-            raise Conflict(f"You have {run.branch} checked out. Switch to another branch first.")
-        if tip != Clone.of(worker).state.delivered:
-            raise Conflict(f"{run.branch} may hold commits that are not this run's. Delete it with git.")
-        await users.git("update-ref", "-d", ref, tip)
+    tips = await _branch_delete(users, run.branch, worker)
     await db(run_update, run, verdict=Run.Verdict.DISCARDED)
-    return tip
+    for each in [run, *attempts]:
+        try:
+            if each.branch not in ("", run.branch):
+                tips |= await _branch_delete(users, each.branch, each)
+        except Conflict:
+            tips[each.branch] = ""
+        else:
+            if not holds_undelivered_work(each):
+                await asyncio.to_thread(conversation_folder_remove, path_of(each.conversation_id))
+    return tips
+
+
+def _attempts_not_continued(run: Run) -> list[Run]:
+    later = Run.objects.filter(conversation_id=OuterRef("conversation_id"), id__gt=OuterRef("id"))
+    return list(Run.objects.filter(~Exists(later), id__in=run.attempts, ended_at__isnull=False, pushed_to=""))
+
+
+async def _branch_delete(users: Checkout, branch: str, worker: Run) -> dict[str, str]:
+    """Returns the branch with the commit that it was on, or nothing if it was already gone."""
+    if not (tip := await users.git.commit_of(ref := f"refs/heads/{branch}")):
+        return {}
+    if await users.is_checked_out(branch):
+        raise Conflict(f"You have {branch} checked out. Switch to another branch first.")
+    if tip != Clone.of(worker).state.delivered:
+        raise Conflict(f"{branch} may hold commits that are not this run's. Delete it with git.")
+    await users.git("update-ref", "-d", ref, tip)
+    return {branch: tip}

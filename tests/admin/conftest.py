@@ -22,7 +22,12 @@ class Visitor:
     """A browser without scripts."""
 
     def __init__(self, daemon):
-        self.http = daemon.client()
+        self.daemon, self.http = daemon, daemon.client()
+
+    def signed_in_as_owner(self):
+        assert self.http.get(self.daemon.harness("login").stdout.strip()).status_code == 302
+        assert "harness_session" in self.http.cookies
+        return self
 
     def get(self, path, **query):
         return self.http.get(f"/admin/{path}", params=query or None, follow_redirects=True)
@@ -61,9 +66,7 @@ def site(model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def owner(site):
-    visitor = Visitor(site)
-    assert visitor.http.get(site.harness("login").stdout.strip(), follow_redirects=True).url.path == "/admin/"
-    return visitor
+    return Visitor(site).signed_in_as_owner()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,17 @@ from tests.support import upstream
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.needs import need, only_scaled_out
 
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# These keep Chromium off the network, and halve its CPU time by reusing one renderer for every page.
+UNUSED_FEATURES = (
+    "MediaRouter,DialMediaRouteProvider,Translate,OptimizationHints,BackForwardCache,RenderDocument,"
+    "ProactivelySwapBrowsingInstance,SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
+    "InitialWebUI,WebUIReloadButton"
+)
+FLAGS = [
+    *(f"--disable-{name}" for name in ("gpu", "gpu-compositing", "software-rasterizer", "site-isolation-trials")),
+    *(f"--disable-{name}" for name in ("quic", "background-networking", "component-update")),
+    f"--disable-features={UNUSED_FEATURES}",
+]
 
 expect.set_options(timeout=20_000)
 
@@ -23,7 +33,7 @@ expect.set_options(timeout=20_000)
 def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     need(program, "chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=FLAGS) as browser:
         yield browser
 
 
@@ -96,7 +106,7 @@ def test_a_run_is_started_watched_answered_approved_read_and_undone(page, site, 
     expect(page.locator(".file .diff .bad")).to_have_text("-hello")
     assert (folder / "greeting.txt").read_text() == "bonjour\n"
     press(page, "Undo")
-    expect(page.get_by_text("Put back 1 file.")).to_be_visible()
+    expect(page.get_by_text("Restored 1 file.")).to_be_visible()
     assert (folder / "greeting.txt").read_text() == "hello\n"
 
 

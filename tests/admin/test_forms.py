@@ -135,16 +135,18 @@ def test_a_fault_is_named_beside_its_field(owner, path, fields, field, words):
     assert words in beside(owner.post(f"{path}/add/", prompt="Go.", **fields), field)
 
 
-def test_what_a_schedule_uses_is_not_deleted(site, owner, tmp_path):
-    name, recipe = recipe_add(owner)
+def test_what_a_schedule_uses_is_not_deleted_in_the_admin_or_over_rest(site, owner, server, tmp_path):
+    steps = json.dumps([{"tool": f"{server.name}.echo", "args": {"text": "hi"}}])
+    name, recipe = recipe_add(owner, steps)
     owner.submit("runs/workspace/add/", path=tmp_path, name=name, tenant="default")
     [(workspace_id,)] = site.sql("SELECT id FROM runs_workspace WHERE name = %s", name)
     id = site.post("/v1/schedules", name="Every year", recipe=name, workspace=name, **YEARLY)["id"]
-    pages = [f"{recipe}delete/", f"runs/workspace/{workspace_id}/delete/"]
+    pages = [f"{recipe}delete/", f"runs/workspace/{workspace_id}/delete/", f"{server.path}delete/"]
 
-    assert all("Schedule: Every year" in owner.post(page, post="yes").text for page in pages)
+    assert [page for page in pages if "“Every year”" not in problems(owner.post(page, post="yes"))] == []
+    assert site.http.delete(f"/v1/recipes/{name}").json()["error"]["code"] == "in_use"
     site.http.delete(f"/v1/schedules/{id}")
-    assert all("deleted successfully" in owner.post(page, post="yes").text for page in pages)
+    assert [page for page in pages if "deleted successfully" not in owner.post(page, post="yes").text] == []
 
 
 def test_a_default_with_lines_and_spaces_is_run_unchanged(site, owner):

@@ -56,7 +56,7 @@ def test_too_many_wrong_passwords_block_that_name_for_a_while_but_not_a_link(sit
     attempt("")
     assert "Too many" in attempt(PASSWORD)
     assert "correct username and password" in attempt("wrong", username="other")
-    assert Visitor(site).http.get(site.harness("login").stdout.strip(), follow_redirects=True).url.path == "/admin/"
+    Visitor(site).signed_in_as_owner()
 
     site.sql("UPDATE harness_site_loginattempt SET expires_at = '2020-01-01 00:00:00'")
     assert stranger.submit("login/", username="guessed", password=PASSWORD) == ""

@@ -5,11 +5,21 @@ import re
 
 import pytest
 
-from tests.admin.conftest import problems
+from tests.admin.conftest import Visitor, problems
 from tests.runs.agent.test_attempts import CHECK, LARGE, SMALL, WRONG, racing
 from tests.runs.workspace.worktrees.test_publishing import refs, with_remote
 from tests.support.model_server import TURN_COST, call, say
 from tests.support.trees import repository, sh
+
+NO_PUSH = """
+from harness_site.errors import Forbidden
+from runs.signals import tool_call_starting
+
+@lambda receiver: tool_call_starting.connect(receiver, weak=False)
+def refuse(tool, arguments, **_):
+    if tool.name == "push":
+        raise Forbidden(f"Not {arguments['branch']}.")
+"""
 
 
 @pytest.fixture
@@ -52,6 +62,25 @@ def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
 
 
+def test_a_plugin_can_refuse_a_persons_push(new_daemon, model, tmp_path):
+    info = tmp_path / "plugin/no_push-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: no-push\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[harness.plugins]\nno_push = no_push\n")
+    (info.parent / "no_push.py").write_text(NO_PUSH)
+    site = new_daemon(PYTHONPATH=info.parent).start()
+    owner = Visitor(site).signed_in_as_owner()
+    (remote := tmp_path / "remote").mkdir()
+    with_remote(folder := site.folder(), remote)
+    script = model.script(call("write", path="b", content=""), say("Done."))
+    status = site.run(script, workspace=folder, workspace_type="worktree")
+    path = f"runs/run/{status['run_id']}/"
+
+    refused = owner.post(f"{path}push/", version=version_on(owner.text(f"{path}delivery/")))
+    assert (problems(refused), refs(remote)) == (f"Not {status['branch']}.", ["main"])
+    assert site.sql("SELECT decision FROM runs_auditentry WHERE tool = 'harness.push'") == [("refused",)]
+
+
 def test_another_attempt_that_passed_is_taken_and_applied(site, owner, model, project):
     status = site.run(racing(model, LARGE, WRONG, SMALL), workspace=project, check=CHECK, attempts=3)
     path = f"runs/run/{status['run_id']}/"
@@ -81,6 +110,23 @@ def test_a_discarded_branch_is_deleted_unless_it_holds_the_users_commits(site, o
     sh(project, f"git branch -f {branch} {tip}")
     assert f"git branch {branch} {tip}" in owner.post(path).text
     assert sh(project, "git branch --format='%(refname:short)'") == "main"
+
+    later = site.post(f"/v1/runs/{status['run_id']}/continue", prompt=model.script(say("Done.")).prompt)
+    assert sh(project, f"git show {site.wait(later['run_id'])['branch']}:sum") == "3"
+
+
+def test_discarding_deletes_the_attempts_branches_and_clones_but_not_a_branch_in_use(site, owner, model, project):
+    status = site.run(racing(model, LARGE, WRONG, SMALL), workspace=project, check=CHECK, attempts=3)
+    [failed] = [each for each in status["attempts"] if not each["passed"]]
+    sh(project, f"git switch -q {failed['branch']}")
+    path = f"runs/run/{status['run_id']}/"
+
+    page = owner.post(f"{path}discard/").text
+    assert (page.count("To get it back"), f"Kept {failed['branch']}" in page) == (2, True)
+    assert sh(project, "git branch --format='%(refname:short)'").split() == [failed["branch"], "main"]
+    with_clone = {file.read_text() for file in site.home.glob("conversations/*/id")}
+    assert with_clone & {each["run_id"] for each in status["attempts"]} == {failed["run_id"]}
+    assert "Undo file" not in owner.text(f"{path}changes/")
 
 
 def test_every_page_of_a_large_diff_has_whole_files_that_can_be_undone(site, owner, model):

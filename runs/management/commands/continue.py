@@ -4,6 +4,8 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site.commands import HarnessCommand
+from harness_site.errors import Invalid
+from harness_site.text import clean
 from runs.management import report, terminal
 from runs.management.foreground import Start, run_attend, run_detach, start_arguments_add, text_given
 from runs.management.naming import command, run_argument_add, run_named, short_id
@@ -18,11 +20,14 @@ class Command(HarnessCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         run_argument_add(parser)
         start_arguments_add(parser, "What to do next")
+        parser.add_argument("--check", metavar="CMD", help="The check from now on. '' turns it off.")
 
-    def handle(self, *, prompt: str, detach: bool, json: bool, **options: Any) -> None:
+    def handle(self, *, prompt: str, detach: bool, json: bool, check: str | None, **options: Any) -> None:
         run, caller = run_named(options["run"])
-        prompt = text_given(prompt)
+        prompt, check = text_given(prompt), check and clean(check)
         if run.status == Run.Status.WAITING_FOR_USER:
+            if check is not None:
+                raise Invalid("The run waits for an answer, and keeps its check. Answer it without --check.")
             question_answer(caller=caller, run_id=run.id, answers=prompt)
             run.refresh_from_db()
             self.stdout.write(report.as_json(run) if json else run.id)
@@ -36,8 +41,8 @@ class Command(HarnessCommand):
         start = Start(
             caller=caller,
             model=run.model,
-            here=lambda: run_continue(caller=caller, run_id=run.id, prompt=prompt, queue=True),
+            here=lambda: run_continue(caller=caller, run_id=run.id, prompt=prompt, queue=True, check=check),
             path=f"/v1/runs/{run.id}/continue",
-            body={"prompt": prompt, "queue": True},
+            body={"prompt": prompt, "queue": True, "check": check},
         )
         (run_detach if detach else run_attend)(start, json=json)

@@ -31,8 +31,9 @@ class Command(HarnessCommand):
         skipped = {
             each.path: each.reason.replace("include_uncertain", "--include-uncertain") for each in undone.skipped
         }
+        removed = set(undone.removed)
         lines = [
-            *(f"Restored {name}" for name in undone.restored),
+            *(f"{'Removed' if name in removed else 'Restored'} {name}" for name in undone.restored),
             *(f"Skipped {name}: {reason}" for name, reason in skipped.items()),
             *(f"Left {each.path}: {each.reason}" for each in undone.not_captured if each.path not in skipped),
             undone.kept_in and f"What this replaced is kept in {undone.kept_in}",

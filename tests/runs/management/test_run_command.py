@@ -80,12 +80,12 @@ def test_at_a_terminal_it_asks_and_takes_answers_from_elsewhere_too(daemon, mode
     assert "Not that name." in script.requests[-1].results[2]
 
 
-def test_a_run_s_changes_are_shown_and_taken_back_in_the_terminal(daemon, model):
+def test_a_runs_changes_are_shown_and_undone_in_the_terminal(daemon, model):
     (file := daemon.folder() / "notes.txt").write_text("old\n")
-    command = "echo new > notes.txt; mkdir -p shop/__pycache__; touch shop/__pycache__/cart.pyc"
+    command = "echo new > notes.txt; touch added.txt; mkdir -p shop/__pycache__; touch shop/__pycache__/cart.pyc"
     run_id = daemon.run(model.script(call("bash", command=command), say("Done.")), workspace=str(file.parent))["run_id"]
 
     shown = daemon.harness("diff", run_id)
     assert (shown.stdout.endswith("-old\n+new\n"), shown.stderr) == (True, "")
-    assert "Restored notes.txt" in daemon.harness("undo", run_id).stdout
+    assert daemon.harness("undo", run_id).stdout.startswith("Removed added.txt\nRestored notes.txt\n")
     assert file.read_text() == "old\n"

@@ -119,6 +119,15 @@ def test_a_run_is_steered_cancelled_and_continued(daemon, model):
     assert [each["content"] for each in later["messages"] if each["role"] == "user"][-2:] == ["Use tabs.", "Go on."]
 
 
+@pytest.mark.parametrize("in_daemon", [False, True])
+def test_continue_replaces_the_check(daemon, in_daemon):
+    run_id = daemon.run("Hello.", workspace=daemon.folder(), check="echo first")["run_id"]
+    env = without_model(daemon) if in_daemon else daemon.env
+    later = json.loads(daemon.harness("continue", run_id, "Go on.", "--check", "echo second", "--json", env=env).stdout)
+
+    assert (later["check"]["command"], later["check"]["passed"]) == ("echo second", True)
+
+
 def test_cost_counts_a_subagent_once(daemon, model):
     folder, child = daemon.folder(), model.script(say(secrets.token_hex(4)))
     status = daemon.run(model.script(call("spawn_agent", prompt=child.prompt), say("Done.")), workspace=folder)
