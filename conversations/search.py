@@ -1,4 +1,4 @@
-"""Full-text search over what users and models said. The database keeps the indexes; see the migrations."""
+"""Full-text search of users' and models' messages. The database keeps the indexes; see the migrations."""
 
 import re
 

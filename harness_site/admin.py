@@ -98,7 +98,7 @@ class PermissionsAdmin(OwnerOnly, ModelAdmin, FormAdmin):  # type: ignore[misc]
 
     def formfield_for_manytomany(self, *args: Any, **kwargs: Any) -> Any:
         field = super().formfield_for_manytomany(*args, **kwargs, widget=UnfoldAdminCheckboxSelectMultipleWidget)
-        if field and field.queryset.model is Permission:
+        if field and field.queryset is not None and field.queryset.model is Permission:
             field.choices = permission_choices()
         return field
 
@@ -122,5 +122,5 @@ class UserAdmin(auth_admin.UserAdmin, PermissionsAdmin):  # type: ignore[type-ar
 
 
 @admin.register(Group)
-class GroupAdmin(auth_admin.GroupAdmin, PermissionsAdmin):  # type: ignore[misc]
+class GroupAdmin(auth_admin.GroupAdmin, PermissionsAdmin):
     pass

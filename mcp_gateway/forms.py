@@ -11,7 +11,7 @@ HIDDEN = "••••••"
 
 
 class SecretsField(TextField):
-    """Names and values, one pair a line. Stored values are never sent to the browser."""
+    """Names and values, one pair per line. Stored values are never sent to the browser."""
 
     def __init__(self, separator: str, example: str, **options: Any) -> None:
         attrs = {"class": "source", "placeholder": example, "spellcheck": "false"}
@@ -62,7 +62,7 @@ class ServerForm(forms.ModelForm):  # type: ignore[type-arg]
         return {"url": "", "command": command, "args": args}
 
     def spec(self) -> dict[str, Any]:
-        """In which None removes a variable or a header."""
+        """As the service takes it. A value of None removes a variable or a header."""
         typed = self.cleaned_data
 
         def merged(stored: dict[str, str], lines: dict[str, str]) -> dict[str, str | None]:

@@ -43,7 +43,7 @@ class RecipeForm(forms.ModelForm):  # type: ignore[type-arg]
         self.initial["words"] = "\n".join(self.instance.triggers)
 
     def _part(self, name: str, value: Any) -> Any:
-        """Parse one field alone, so that its error lands beside it."""
+        """Parse one field alone, so that its error is shown beside it."""
         try:
             definition_parse({"name": "", "steps": [], name: value})
         except HarnessError as error:

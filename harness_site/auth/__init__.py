@@ -1,1 +1,1 @@
-"""Who is asking: keys, sign-in links, and the `Caller` that they become."""
+"""Authentication: keys, sign-in links, and the `Caller` that each request is made by."""

@@ -1,4 +1,4 @@
-"""Who asks, and what they may do. Stored on each run, job and schedule; what those start can only narrow it."""
+"""Who makes a request, and what they may do. Stored on each run, job and schedule, whose work never has more."""
 
 import re
 from enum import StrEnum
@@ -27,7 +27,7 @@ TOKEN_SCOPES = frozenset({Scope.RUNS_READ, Scope.RUNS_WRITE, Scope.TOOLS_CALL})
 
 
 NETWORKS = ("deny", "ask", "allow")
-"""From the strictest."""
+"""Strictest first."""
 
 
 class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,7 +36,7 @@ class Permissions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     network: Literal["ask", "allow", "deny"] = msgspec.field(default_factory=lambda: config.network)
 
     def within(self, limit: "Permissions") -> "Permissions":
-        """The stricter of the two on each count."""
+        """The stricter value of each field."""
         return Permissions(
             sandbox=min(self.sandbox, limit.sandbox, key=("workspace", "local", "unrestricted").index),
             approval=min(self.approval, limit.approval, key=("all", "destructive", "none").index),
@@ -54,7 +54,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
     permissions: Permissions = Permissions()
     allowed_tools: frozenset[str] | None = None
     unattended: bool = False
-    """Nobody is there: deny instead of asking."""
+    """No person can answer, so deny instead of asking."""
     workspace: str = ""
     """A resolved path: where this caller's tools work, and its runs by default."""
     workspace_granted: bool = False
@@ -95,7 +95,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
             )
 
     def with_token_scopes(self) -> Self:
-        """No more than a model may hold."""
+        """With only the scopes that a model may hold."""
         return self.replace(scopes=frozenset(filter(self.can, TOKEN_SCOPES)))
 
     def in_trace(self, traceparent: object) -> Self:
@@ -111,5 +111,5 @@ HOME_CALLER = Caller(key=HOME_KEY, scopes=TOKEN_SCOPES)
 
 
 def owner(tenant: str = DEFAULT_TENANT) -> Caller:
-    """Whoever has the user's shell, or the right permission in the admin. It shares the token's grants."""
+    """The caller for a command, or for a superuser in the admin. It shares the token's grants."""
     return Caller(key=HOME_KEY, scopes=frozenset(Scope), tenant=tenant)

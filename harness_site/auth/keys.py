@@ -71,12 +71,12 @@ def key_revoke(*, caller: Caller, name: str) -> None:
 
 
 def user_key(user: User) -> str:
-    """What stands for a key when a staff user starts work in the admin. No real key's name has a `#`."""
+    """The key name for work that a staff user starts in the admin. No real key's name has a `#`."""
     return f"{user.username[:40]}#{user.pk}"
 
 
 def ticket_create(caller: Caller) -> str:
-    """Stands for a key for a minute, so that a command has its own rights at the daemon. The token has fewer.
+    """A credential that lasts a minute, with which the daemon gives a command more rights than the token has.
 
     It is signed with the home's `secret_key`. Whoever can read that can run the command too.
     """

@@ -1,4 +1,4 @@
-"""What the person or key behind stored work may do now. A run, job or schedule never has more."""
+"""What the user or key that started some work may do now. A run, job or schedule never has more."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from harness_site.errors import Forbidden
 from harness_site.models import ApiKey
 
 SUPERUSER = "superuser"
-"""Stands for a permission that no colleague has."""
+"""A permission name that only a superuser passes."""
 
 _is_revoked: Memo[str, bool] = Memo(
     lambda name: ApiKey.objects.filter(name=name, revoked_at__isnull=False).exists(), topic=KEYS_TOPIC

@@ -7,7 +7,7 @@ from harness_site.ui.markdown import markdown
 
 register = template.Library()
 
-for name in ("pretty", "pill", "app_pill", "folder_name", "path", "web_link", "moment", "usd", "quantity", "duration"):
+for name in ("pill", "app_pill", "folder_name", "path", "web_link", "moment", "usd", "quantity", "duration"):
     register.filter(name, getattr(markup, name))
 register.filter("markdown", markdown)
 register.filter("printable", printable)

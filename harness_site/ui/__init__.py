@@ -1,4 +1,4 @@
-"""What every app's admin is built from. This module is all of it that a command loads."""
+"""The shared parts of the admin. A command imports only this module, so it must stay light."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ POLICY = (
 
 
 class UnfoldConfig(AppConfig):
-    """Unfold's own configs import its site, forms and widgets."""
+    """Replaces Unfold's own configs, which import its site, forms and widgets at each start."""
 
     name = "unfold"
 

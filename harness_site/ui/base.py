@@ -29,9 +29,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Route(NamedTuple):
-    """What `verb` and `subpage` leave on a method."""
+    """What `verb` and `subpage` attach to a method."""
 
-    only: Callable[[Any], Any]
+    require_method: Callable[[Any], Any]
     permission: str
     history: str = ""
 
@@ -169,12 +169,12 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
             work = partial(view, request, object_id)
             return work() if is_scripted(request) else once(request, work)
 
-        return self.admin_site.admin_view(route.only(view_once))
+        return self.admin_site.admin_view(route.require_method(view_once))
 
     def page(
         self, request: HttpRequest, obj: Any, template: str, topics: Sequence[str] = (), **context: Any
     ) -> HttpResponse:
-        """One of an object's own pages, which follows `topics`."""
+        """One of an object's own pages. It refreshes when one of the `topics` is published."""
         may = {name: getattr(self, f"has_{name}_permission")(request) for name in ("view", "add", "change", "delete")}
         may["direct"] = may["change"] or self.is_own(request, obj)
         common = {"opts": self.opts, "original": obj, "title": str(obj), "may": may}

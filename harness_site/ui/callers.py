@@ -1,4 +1,4 @@
-"""Who a user of the admin is to the services."""
+"""The `Caller` of a user of the admin."""
 
 from typing import Any
 

@@ -1,6 +1,6 @@
 """Pages that keep themselves up to date.
 
-A page arrives whole, and names some topics of the bus. A stream says when one was published, and nothing more; the
+A page is rendered whole, and names some topics of the bus. A stream says when one was published, and nothing more; the
 browser then asks for the page's content again and swaps the parts that differ. So everything is rendered, escaped and
 permitted in one place, the page's own view.
 """

@@ -47,12 +47,12 @@ def folder_name(folder: str | Path) -> str:
 
 
 def path(value: str) -> SafeString:
-    """A long one breaks after a slash."""
+    """A long path wraps after a slash."""
     return mark_safe(escape(value).replace("/", "/<wbr>"))
 
 
 def web_link(address: str) -> str:
-    """Another program gave the address, so any but a web page's stays text."""
+    """The address comes from another program, so only http and https become links."""
     if not address.startswith(("https://", "http://")):
         return address
     return format_html('<a class="link" href="{0}" rel="noopener noreferrer">{0}</a>', address)
@@ -77,6 +77,10 @@ def quantity(value: int) -> str:
     if value >= 999_950:
         return f"{value / 1e6:.1f}M"
     return f"{value / 1e3:.1f}k" if value >= 1000 else str(value)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def duration(milliseconds: float) -> str:

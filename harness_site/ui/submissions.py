@@ -1,6 +1,6 @@
 """A form takes effect once, however often the browser sends it."""
 
-import time
+import asyncio
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
-from harness_site.db import transaction
+from harness_site.db import on_loop, transaction
 from harness_site.models import Submission
 from harness_site.text import json_text
 
@@ -37,7 +37,7 @@ def once(request: HttpRequest, work: Callable[[], HttpResponse]) -> HttpResponse
     while earlier := _claim(digest):
         if earlier.led_to:
             return HttpResponseRedirect(earlier.led_to)
-        time.sleep(WAIT_SECONDS)
+        on_loop(asyncio.sleep(WAIT_SECONDS))  # The first request may need this thread to go on.
     led_to = ""
     try:
         response = work()

@@ -1,4 +1,4 @@
-"""Jobs: plans as they are carried out."""
+"""Jobs."""
 
 import base64
 
@@ -25,7 +25,7 @@ from runs.policy.approvals import approval_topic, approvals_pending
 
 @admin.register(Job)
 class JobAdmin(RecordAdmin):
-    about = "Recipes, and calls that had to wait, as they are carried out."
+    about = "Each run of a recipe, and each call that had to wait."
     list_display = ("job", "state", "key", "started")
     started = moment_column("created_at", "started")
     list_defer = ("plan", "progress", "caller")

@@ -106,7 +106,7 @@ class RecipeAdmin(HarnessAdmin):
 
     @verb("run")
     def start(self, request: HttpRequest, recipe: Recipe) -> HttpResponse:
-        """A dry run too. Either way, what is wrong is shown with the form as it was filled in."""
+        """Also for a dry run. An error is shown with the form as it was filled in."""
         caller = delegate_of(request, recipe.tenant)
         try:
             plan = _plan(request, caller, recipe.name)

@@ -1,4 +1,4 @@
-"""The admin of runs, and of all that is theirs. Importing a module registers its models."""
+"""The admin of the runs app. Importing a module registers its models."""
 
 from runs.admin import consent, conversations, runs, webhooks, workspaces
 

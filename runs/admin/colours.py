@@ -13,7 +13,7 @@ from harness_site.text import printable
 
 # Lexing and comparing take quadratic time at worst.
 MAX_LINE_CHARACTERS = 500
-MIN_LIKENESS = 0.4
+MIN_SIMILARITY = 0.4
 CLASSES = {
     "Comment": "c",
     "Keyword": "k",
@@ -74,12 +74,12 @@ def coloured(path: str, lines: list[str], deadline: float) -> list[list[Piece]]:
 
 
 def changed_spans(old: str, new: str) -> tuple[list[Span], list[Span]]:
-    """The words that differ. None if the lines have little in common."""
+    """The words that differ. Empty if the lines have little in common."""
     if max(len(old), len(new)) > MAX_LINE_CHARACTERS:
         return [], []
     before, after = _WORD.findall(old), _WORD.findall(new)
     matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
-    if matcher.ratio() < MIN_LIKENESS:
+    if matcher.ratio() < MIN_SIMILARITY:
         return [], []
 
     def span(words: list[str], start: int, end: int) -> Span:

@@ -84,10 +84,10 @@ def _session_kind(approval: Approval) -> str:
 
 
 def _tools_asked_for() -> list[str]:
-    """Hops through the index from one name to the next, where DISTINCT would read every approval."""
+    """The distinct tools, by one index lookup each. DISTINCT would read every approval."""
     first = f"SELECT MIN(tool) FROM {Approval._meta.db_table}"
-    hops = f"{first} UNION ALL SELECT ({first} WHERE tool > name) FROM names WHERE name IS NOT NULL"
-    return [name for (name,) in query(f"WITH RECURSIVE names(name) AS ({hops}) SELECT name FROM names") if name]
+    lookups = f"{first} UNION ALL SELECT ({first} WHERE tool > name) FROM names WHERE name IS NOT NULL"
+    return [name for (name,) in query(f"WITH RECURSIVE names(name) AS ({lookups}) SELECT name FROM names") if name]
 
 
 @admin.register(Approval)
@@ -122,7 +122,7 @@ class ApprovalAdmin(RecordAdmin):
         return approval.asker
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
-        # Oldest first, so that a new one never slides under a finger.
+        # Oldest first, so that a new card never moves one that is about to be pressed.
         pending = list(Approval.objects.filter(status=Approval.Status.PENDING).order_by("id")[: SHOWN_CARDS + 1])
         return {"approvals": approval_cards(request, pending[:SHOWN_CARDS]), "more_approvals": pending[SHOWN_CARDS:]}
 
@@ -153,7 +153,7 @@ class ApprovalAdmin(RecordAdmin):
 
 @admin.register(Grant)
 class GrantAdmin(RecordAdmin):
-    about = "Calls that go on without asking. Answering an approval with “Always” or “For this run” makes one."
+    about = "Calls that are allowed without asking. Answering an approval with “Always” or “For this run” makes one."
     list_display = ("tool", "key", "lasts", "given_by", "given")
     given = moment_column("created_at", "given")
     search_fields = ("tool", "key__exact")

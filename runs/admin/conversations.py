@@ -37,7 +37,7 @@ class ConversationAdmin(RecordAdmin):
     used = moment_column("updated_at", "last used")
     ordering = ("-updated_at", "-id")
     search_fields = ("id",)
-    search_help_text = "Words that were said, or an id"
+    search_help_text = "Words in messages, or an id"
 
     def get_queryset(self, request: HttpRequest) -> Any:
         runs = Run.objects.filter(conversation=OuterRef("id")).values("conversation").annotate(count=Count("id"))

@@ -80,7 +80,7 @@ def diff_files(patch: str) -> list[FileDiff]:
             old, new, in_header = int(hunk[1]), int(hunk[2]), False
             lines.append(Line("@", line.removesuffix("\r")))
         elif in_header:
-            if line.startswith(COMMENT):  # How a file reads whose patch is in binary form.
+            if line.startswith(COMMENT):  # The readable form of a binary patch.
                 text = line.removeprefix(COMMENT)
                 lines.append(Line(text[0], text[1:]) if text.startswith(("+", "-", " ")) else Line("@", text))
             elif line.startswith(("Binary ", "old mode", "new mode")):
@@ -117,7 +117,7 @@ def _marks(lines: list[Line], deadline: float) -> dict[int, list[Span]]:
 
 
 def lines_html(path: str, lines: list[Line], deadline: float) -> SafeString:
-    # A carriage return is spelled out, unless every line has one.
+    # A carriage return is shown as an escape, unless every line has one.
     end = "\r" * all(line.text.endswith("\r") for line in lines if line.sign != "@")
     lines = [line._replace(text=shorten(line.text.removesuffix(end), SHOWN_LINE_CHARACTERS)) for line in lines]
     marks, pieces, rows = _marks(lines, deadline), _pieces(path, lines, deadline), []
@@ -144,10 +144,10 @@ def _list_html(names: list[str], files: list[FileDiff], start: int, scope: str) 
 
 def changes_page(request: HttpRequest, run: Run) -> dict[str, Any]:
     """The files from the one numbered `from`; or only the `file` of that number, from its `line`."""
-    is_joined = request.GET.get("scope") == "conversation"
+    all_runs = request.GET.get("scope") == "conversation"
     alone, first_line = position(request, "file"), position(request, "line") or 0
     start = min((position(request, "from") if alone is None else alone) or 0, 10**8)
-    query = DiffQuery(scope="conversation" if is_joined else "run", cursor=f"{start}-0")
+    query = DiffQuery(scope="conversation" if all_runs else "run", cursor=f"{start}-0")
     gathered = diff_gather(
         caller=caller_of(request, run.tenant),
         run_id=run.id,
@@ -165,8 +165,8 @@ def changes_page(request: HttpRequest, run: Run) -> dict[str, Any]:
         elif len(file.lines) <= min(room, LINES_BESIDE_OTHERS):
             file.html, room = lines_html(file.path, file.lines, deadline), room - len(file.lines)
     is_whole = len(diff.files) == diff.total_files
-    names = [file.path for file in diff.files] if is_whole else Work.of(run, with_conversation=is_joined).names()
-    scope = "scope=conversation&" * is_joined
+    names = [file.path for file in diff.files] if is_whole else Work.of(run, with_conversation=all_runs).names()
+    scope = "scope=conversation&" * all_runs
     has_more_lines = len(files) == 1 and len(files[0].lines) > first_line + PAGE_LINES
     return {
         "diff": diff,

@@ -1,4 +1,4 @@
-"""How a run stands, as pills. Only a run that finished is green."""
+"""A run's status, as pills. Only a run that finished is green."""
 
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
@@ -20,7 +20,7 @@ def run_pill(run: Run) -> SafeString:
 
 @register.filter
 def run_pills(run: Run) -> SafeString:
-    """With the check, for a run that says that it is done."""
+    """A finished run gets a second pill, for its check."""
     if run.stop_reason != Run.StopReason.FINISHED:
         return run_pill(run)
     label = check_label(run)

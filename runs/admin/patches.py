@@ -34,7 +34,7 @@ def _replacement(old: str, new: str) -> list[str]:
 
 
 def arguments_html(tool: str, arguments: Any) -> SafeString:
-    """Every argument, whole, with characters that could hide a part of it spelled out."""
+    """Every argument, whole, with control and direction characters shown as escapes."""
     if not isinstance(arguments, dict):
         return _code(pretty(arguments))
     rest, body = dict(arguments), mark_safe("")

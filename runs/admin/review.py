@@ -1,9 +1,8 @@
-"""The part of a run's admin in which its work is read, and taken or rejected."""
+"""The pages and actions with which a person reviews a run's work."""
 
 from typing import Any
 
 from django.http import HttpRequest, HttpResponse
-from django.template.defaultfilters import pluralize
 
 from harness_site.db import on_loop
 from harness_site.errors import Conflict, HarnessError
@@ -12,7 +11,7 @@ from harness_site.text import json_decode, shorten
 from harness_site.ui.base import RecordAdmin, subpage, verb
 from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import posted
-from harness_site.ui.markup import url_of
+from harness_site.ui.markup import counted, url_of
 from runs.admin.diffs import changes_page
 from runs.models import Run
 from runs.notify.events import status_topic
@@ -27,10 +26,6 @@ APPLIED = {
     "uncommitted": "Added its changes to {files} to your uncommitted ones.",
     "already_applied": "Your checkout already had all of it.",
 }
-
-
-def _files(count: int) -> str:
-    return f"{count} file{pluralize(count)}"
 
 
 def review_context(run: Run) -> dict[str, Any]:
@@ -76,16 +71,16 @@ class ReviewAdmin(RecordAdmin):
 
     @verb("change", "Applied its branch.")
     def apply(self, request: HttpRequest, run: Run) -> str:
-        _shown_check(request, run)
+        _winner_check(request, run)
         applied = on_loop(run_apply(caller=caller_of(request, run.tenant), run_id=run.id))
-        self.message_user(request, APPLIED[applied.result].format(files=_files(len(applied.files))), "success")
+        self.message_user(request, APPLIED[applied.result].format(files=counted(len(applied.files), "file")), "success")
         if applied.next:
             self.message_user(request, applied.next, "warning")
         return url_of(run)
 
     @verb("change", "Discarded its branch.")
     def discard(self, request: HttpRequest, run: Run) -> str:
-        _shown_check(request, run)
+        _winner_check(request, run)
         for branch, tip in on_loop(run_discard(caller=caller_of(request, run.tenant), run_id=run.id)).items():
             if tip:
                 self.message_user(request, f"Deleted a branch. To get it back: git branch {branch} {tip}", "success")
@@ -103,7 +98,7 @@ class ReviewAdmin(RecordAdmin):
 
     @verb("change", "Undid its changes.")
     def undo(self, request: HttpRequest, run: Run) -> str | None:
-        _shown_check(request, run)
+        _winner_check(request, run)
         paths = request.POST.getlist("path") or None
         wanted = parser_for(UndoRequest)({"paths": paths, "include_uncertain": "uncertain" in request.POST})
         undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id, request=wanted))
@@ -114,7 +109,7 @@ class ReviewAdmin(RecordAdmin):
                 raise Conflict(left or undone.next)
             return None
         counts = {"Restored": len(undone.restored) - len(undone.removed), "Removed": len(undone.removed)}
-        done = "".join(f"{action} {_files(count)}. " for action, count in counts.items() if count)
+        done = "".join(f"{action} {counted(count, 'file')}. " for action, count in counts.items() if count)
         self.message_user(request, done + undone.next, "success" if done else "warning")
         if left:
             self.message_user(request, left, "warning")
@@ -122,7 +117,7 @@ class ReviewAdmin(RecordAdmin):
 
     @verb("add", "Continued.")
     def follow_up(self, request: HttpRequest, run: Run) -> str:
-        _shown_check(request, run)
+        _winner_check(request, run)
         written = parser_for(_Review)({"comments": json_decode(request.POST.get("comments") or "[]")})
         caller, text = caller_of(request, run.tenant), posted(request, "text")
         return url_of(run_follow_up(caller=caller, run_id=run.id, text=text, comments=written.comments))
@@ -132,6 +127,6 @@ class _Review(Args):
     comments: list[Comment]
 
 
-def _shown_check(request: HttpRequest, run: Run) -> None:
+def _winner_check(request: HttpRequest, run: Run) -> None:
     if request.POST.get("winner", run.winner) != run.winner:
         raise Conflict("Another attempt has been taken since this page was loaded. Load it again.")

@@ -82,7 +82,7 @@ class RunAdmin(ReviewAdmin):
     list_defer = LARGE_FIELDS
     list_filter = (StageFilter, "status", ModelFilter)
     search_fields = ("id",)
-    search_help_text = "Words that were said, or an id"
+    search_help_text = "Words in messages, or an id"
     home_topics = (events_topic("*"), ENDED_RUNS_TOPIC)
 
     def has_add_permission(self, request: HttpRequest) -> bool:

@@ -1,4 +1,4 @@
-"""Lists of runs and conversations, narrowed to those in which some words were said."""
+"""Lists of runs and conversations, filtered by a search of their messages."""
 
 from typing import Any
 

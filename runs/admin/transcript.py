@@ -21,7 +21,7 @@ from runs.admin.patches import arguments_html
 from runs.models import Event, Run
 
 PAGE_MESSAGES = 120
-# Past this, a message or a call's arguments are a link away, so that no page grows with what a run read or wrote.
+# Longer messages and arguments are cut and linked, so that a page's size does not depend on what a run read or wrote.
 SHOWN_CHARACTERS = 6000
 SHOWN_REPLY_CHARACTERS = 30_000
 MAX_DELTAS = 3000

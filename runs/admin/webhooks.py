@@ -16,14 +16,14 @@ from runs.models import Delivery, Run
 
 
 def _shown(request: HttpRequest, url: str) -> str:
-    """Without the login and the query, where services put keys. Some put one in the path, which is for the owner."""
+    """Without the login and the query, where services put keys. Some use the path, so only a superuser sees it."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path if request.user.is_superuser else '/…'}"
 
 
 @admin.register(Delivery)
 class DeliveryAdmin(RecordAdmin):
-    about = "A run that has a webhook_url announces its end there."
+    about = "A run that has a webhook_url posts to it when it ends."
     list_display = ("delivery", "run_id", "state", "attempts", "created")
     state = pill_column("status")
     created = moment_column("created_at", "created")

@@ -34,8 +34,8 @@ class WorkspaceForm(forms.ModelForm):  # type: ignore[type-arg]
         rows=3,
         required=False,
         attrs={"class": "source"},
-        help_text="What its commands and fetch reach without asking, one a line: example.com, *.example.com or "
-        "localhost:5432. Allowed hosts lists those of all workspaces too.",
+        help_text="What its commands and fetch reach without asking, one per line: example.com, *.example.com or "
+        "localhost:5432. The page Allowed hosts also has those for all workspaces.",
     )
     shown_hosts = forms.CharField(required=False, widget=forms.HiddenInput)
     """An approval may add a host while the page is open, and saving must not revoke that one."""
@@ -80,7 +80,7 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
         if not typed.pk and (known := Workspace.objects.filter(path=str(workspace_check(typed.path))).first()):
             raise Conflict(f"That folder is already the workspace {known.name!r}. Edit that one.", field="path")
         workspace = workspace_add(caller=caller, path=typed.path, name=typed.name, shared=typed.shared)
-        # In the service's transaction, so its wake-up covers these too.
+        # In the service's transaction, so the change that it publishes includes these.
         Workspace.objects.filter(id=workspace.id).update(**{name: getattr(typed, name) for name in EXTRAS})
         by, hosts = request.user.get_username(), set(map(entry_parse, form.cleaned_data["hosts"].split()))
         shown = set(form.cleaned_data["shown_hosts"].split())
@@ -96,7 +96,7 @@ class WorkspaceAdmin(OwnerOnly, HarnessAdmin):
 
 @admin.register(AllowedHost)
 class AllowedHostAdmin(OwnerOnly, HarnessAdmin):
-    about = "Commands and fetch reach these without asking, as they do their own servers and your package indexes."
+    about = "Commands and fetch reach these hosts without asking. Your package indexes need no entry."
     list_display = ("host", "where", "tenant", "given_by")
     fields = ("host", "workspace", "tenant")
     search_fields = ("host", "workspace")

@@ -1,4 +1,4 @@
-"""Start a run from the terminal and stay with it to its end, or leave it to the daemon."""
+"""Start a run from the terminal and follow it to its end, or leave it to the daemon."""
 
 import asyncio
 import logging
@@ -54,14 +54,14 @@ def run_detach(start: Start, *, json: bool) -> None:
     terminal.show_line(f"To follow it: {command('attach', short_id(run.id))}", dim=True)
 
 
-def run_attend(start: Start, *, json: bool) -> None:
+def run_in_foreground(start: Start, *, json: bool) -> None:
     """Exits 1 unless the run finished."""
-    logging.disable(logging.INFO)  # The terminal shows the same, better.
-    if asyncio.run(_attend(start, json=json)).stop_reason != Run.StopReason.FINISHED:
+    logging.disable(logging.INFO)  # The terminal already shows these events.
+    if asyncio.run(_run_to_end(start, json=json)).stop_reason != Run.StopReason.FINISHED:
         sys.exit(1)
 
 
-async def _attend(start: Start, *, json: bool) -> Run:
+async def _run_to_end(start: Start, *, json: bool) -> Run:
     async def cancel() -> None:
         with suppress(Conflict):
             await db(run_cancel, caller=start.caller, run_id=run_id)

@@ -26,9 +26,9 @@ from runs.workspace.workspaces import workspace_add
 
 
 def daemon_ensure(model: str) -> None:
-    """One that starts here has this shell's settings, as with `harness serve`."""
+    """A daemon that is started here has this shell's settings, as with `harness serve`."""
     if not home.daemon_running():
-        model_resolve(model)  # Start none that could not do the run.
+        model_resolve(model)  # Raises, so that no daemon starts without a usable model.
         daemon_start(os.environ | _absolute_paths())
         show_line(f"Started the daemon. To end it: {command('stop')}", dim=True)
 

@@ -10,7 +10,7 @@ from harness_site.text import Json, clean
 from runs.shapes import RunRequest
 
 PERMISSIONS = {
-    "sandbox": "local frees commands from the sandbox; unrestricted frees the file tools too.",
+    "sandbox": "local turns the sandbox off for commands; unrestricted also for the file tools.",
     "approval": "destructive asks before each change; all asks before every call.",
     "network": "allow lets commands reach any host without asking; deny lets them reach none.",
 }

@@ -12,7 +12,7 @@ from harness_site import home
 from harness_site.config import config
 from harness_site.screen import Screen, Style
 from harness_site.text import gist, shorten
-from harness_site.ui.markup import duration, folder_name, usd
+from harness_site.ui.markup import counted, duration, folder_name, usd
 from runs import shapes
 from runs.management.naming import command, short_id
 from runs.models import Run
@@ -39,10 +39,6 @@ def json_for_terminal(value: Any) -> str:
 def as_json(run: Run, status: shapes.RunStatus | None = None) -> str:
     live = {name: getattr(status, name, None) for name in ("question", "approval")}
     return json_for_terminal(msgspec.structs.asdict(RunDetail.of(run)) | (live if status else {}))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def status_part(run: Run) -> Part:
@@ -134,7 +130,7 @@ def _attempt(run: Run, attempt: shapes.Attempt) -> Part:
 
 
 def _next(run: Run) -> Iterator[tuple[str, str]]:
-    """What the person may want now, and the command for it."""
+    """The likely next actions, each with its command."""
     name = short_id(run.id)
     if has_no_worker(run):
         yield "It goes on once a daemon runs:", command("serve")
@@ -149,12 +145,12 @@ def _next(run: Run) -> Iterator[tuple[str, str]]:
             yield "To refuse:", command("deny", approval.id)
     elif not run.has_ended:
         yield "To follow it:", command("attach", name)
-    elif run.steps or run.branch or not run.caller.origin:  # Or else its setup failed, as a follow-up's would.
+    elif run.steps or run.branch or not run.caller.origin:  # Otherwise its setup failed, and so would a follow-up's.
         if run.files_changed:
             yield "To see the changes:", command("diff", name)
         if run.stop_reason != Run.StopReason.FINISHED or not run.files_changed:
             yield "To go on:", command("continue", name, "PROMPT")
         elif not run.branch:
-            yield "To take them back:", command("undo", name)
+            yield "To undo them:", command("undo", name)
         elif not run.pull_request_url:
             yield "To merge them:", command("apply", name)

@@ -1,4 +1,4 @@
-"""Show a run in a terminal, and put its questions and approvals to the person there."""
+"""Show a run in a terminal, and ask the person there its questions and approvals."""
 
 import asyncio
 import sys
@@ -53,10 +53,10 @@ def show_line(text: str, *, dim: bool = False, style: Style = "") -> None:
 async def _read_line(prompt: str, *unless: str) -> str | None:
     """The line typed, or None if one of the topics is published first: it was answered elsewhere.
 
-    The end of the input is no answer, since closing the terminal causes it too.
+    End of input does not count as an answer, since closing the terminal causes it too.
     """
     global _at_line_start
-    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # What was typed before the question is no answer to it.
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)  # Discard what was typed before the question.
     show(prompt)
     loop = asyncio.get_running_loop()
     with bus.listen(*unless) as listener:
@@ -81,7 +81,8 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     if approval.tool == NETWORK:
         choices["w"], hint = Remember.WORKSPACE, "[y]es, for this [r]un, this [w]orkspace, [a]lways, "
     show_line(approvals.approval_describe(approval), style="wait")
-    line = await _read_line(f"Allow it? {hint}[n]o, or a reason why not: ", approvals.approval_topic(approval.id))
+    question = "Answer it?" if approval.tool == SERVER_QUESTION else "Allow it?"
+    line = await _read_line(f"{question} {hint}[n]o, or a reason why not: ", approvals.approval_topic(approval.id))
     if line is None:
         return
     word = line.strip().lower()

@@ -47,7 +47,7 @@ def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
     latest = Run.objects.filter(id__gte=new_id("run", now() - timedelta(days=REVIEW_DAYS))).order_by("-id")
     same = Run.objects.filter(conversation_id=OuterRef("conversation_id"))
     undecided = {"verdict": "", "pushed_to": ""}
-    # A follow-up that changed nothing stands for the work before it.
+    # A follow-up that changed nothing is listed for the undecided work before it.
     work = same.filter(**undecided).exclude(files_changed=[])
     decided = same.filter(id__gt=OuterRef("id")).exclude(**undecided)
     return top_level(runs).filter(
@@ -145,8 +145,8 @@ async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
         raise Conflict(f"Run {run.id} has no branch. Undo its changes instead.", code="no_branch")
     _undecided_check(run)
     users, attempts = await Checkout.of(run), await db(_attempts_not_continued, run)
-    worker = await db(Run.objects.filter(id=run.winner).first) or run
-    tips = await _branch_delete(users, run.branch, worker)
+    author = await db(Run.objects.filter(id=run.winner).first) or run
+    tips = await _branch_delete(users, run.branch, author)
     await db(run_update, run, verdict=Run.Verdict.DISCARDED)
     for each in [run, *attempts]:
         try:
@@ -165,13 +165,13 @@ def _attempts_not_continued(run: Run) -> list[Run]:
     return list(Run.objects.filter(~Exists(later), id__in=run.attempts, ended_at__isnull=False, pushed_to=""))
 
 
-async def _branch_delete(users: Checkout, branch: str, worker: Run) -> dict[str, str]:
+async def _branch_delete(users: Checkout, branch: str, author: Run) -> dict[str, str]:
     """Returns the branch with the commit that it was on, or nothing if it was already gone."""
     if not (tip := await users.git.commit_of(ref := f"refs/heads/{branch}")):
         return {}
     if await users.is_checked_out(branch):
         raise Conflict(f"You have {branch} checked out. Switch to another branch first.")
-    if tip != Clone.of(worker).state.delivered:
+    if tip != Clone.of(author).state.delivered:
         raise Conflict(f"{branch} may hold commits that are not this run's. Delete it with git.")
     await users.git("update-ref", "-d", ref, tip)
     return {branch: tip}

@@ -35,7 +35,7 @@ def test_colours_and_marks_never_change_a_lines_text(path, lines, deadline):
     assert [html.unescape(re.sub("<.*?>", "", each)) for each in shown] == [printable(line.text) for line in lines]
 
 
-def test_an_approval_shows_every_argument_and_spells_out_what_could_hide_one():
+def test_an_approval_shows_every_argument_and_escapes_control_characters():
     shown = arguments_html("harness.bash", {"command": "ls \u202e; rm x\r", "unsandboxed": True})
     assert r"ls \u202e; rm x\r" in shown
     assert "unsandboxed <code>true</code>" in shown

@@ -132,7 +132,7 @@ def test_staff_without_permissions_see_nothing(staff_with, waiting):
         assert nobody.get(path).status_code == 403
 
 
-def test_an_approver_is_named_and_can_allow_for_good_until_that_is_revoked(site, owner, staff_with, waiting):
+def test_an_approver_is_named_and_can_allow_always_until_that_is_revoked(site, owner, staff_with, waiting):
     path = f"runs/approval/{waiting['approval']['id']}/"
     approver = staff_with("change_approval")
     approver.submit(f"{path}approve/", remember="always")

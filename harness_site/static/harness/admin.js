@@ -1,19 +1,20 @@
-// Pages arrive whole. This keeps them up to date (see ui/live.py) and sends their forms without leaving them.
+// The server renders whole pages. This keeps them up to date (see ui/live.py), and sends their forms with fetch.
 (() => {
+  // Unfold loads htmx, whose defaults the Content-Security-Policy forbids.
   Object.assign(htmx.config, { includeIndicatorStyles: false, allowEval: false });
 
   const SCRIPTED = { "X-Harness-Script": "1" };
   const TOKENS = "[name=csrfmiddlewaretoken]";
   const UNITS = { day: 86400, hour: 3600, minute: 60 };
-  const SETTLE_MS = 1200;
+  const ANSWER_DELAY_MS = 1200;
   const RETRY_MS = [500, 1000, 2000, 5000];
   const LOAD_MS = 30_000;
-  const AWAY = "Harness cannot be reached, so this page may be out of date. Trying again…";
+  const UNREACHABLE = "Harness cannot be reached, so this page may be out of date. Trying again…";
   const SIGNED_OUT = "You are signed out, or may no longer see this page, so it is out of date.";
   const GONE = "This has been deleted.";
   const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
   const sources = new WeakMap();
-  const settlesAt = new Map();
+  const enabledAt = new Map();
   const all = (selector, root = document) => [...root.querySelectorAll(selector)];
   const byId = (id) => document.getElementById(id);
   const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
@@ -34,8 +35,8 @@
     }
   }
 
-  // For what has no place in the page. It stays until it is closed, or replaced by one with the same id.
-  function tell(id, text, action = make("button", { textContent: "Close", onclick: () => byId(id).remove() })) {
+  // A floating note. It stays until it is closed, or replaced by one with the same id.
+  function showNote(id, text, action = make("button", { textContent: "Close", onclick: () => byId(id).remove() })) {
     byId(id)?.remove();
     if (!text) return;
     const note = make("p", { id, role: "alert" });
@@ -48,10 +49,10 @@
   function showError(form, text) {
     const now = form.isConnected ? form : byId(form.id);
     if (now?.parentElement.checkVisibility() && !now.closest("header")) now.append(make("p", { role: "alert", textContent: text }));
-    else tell(`lost-${form.id}`, [text, ...typedIn(form).map((typed) => `You wrote: ${typed}`)].join("\n"));
+    else showNote(`lost-${form.id}`, [text, ...typedIn(form).map((typed) => `You wrote: ${typed}`)].join("\n"));
   }
 
-  // The token is masked afresh on each page, which is no change.
+  // The CSRF token differs on each page, which must not count as a change.
   const sourceOf = (part) => part.outerHTML.replace(/name="csrfmiddlewaretoken" value="\w+"/g, "");
 
   // Swap one part, and keep what the reader has opened, typed, chosen and been told in it.
@@ -77,19 +78,19 @@
   const decisions = () => all("[data-decision]").map((card) => card.id);
 
   // A card that is new, or has moved into another's place, takes no answer until there was time to see it.
-  function settle(before = decisions()) {
+  function delayAnswers(before = decisions()) {
     for (const [index, id] of decisions().entries()) {
       if (before[index] !== id) {
-        settlesAt.set(id, performance.now() + SETTLE_MS);
-        setTimeout(() => settle(), SETTLE_MS + 20);
+        enabledAt.set(id, performance.now() + ANSWER_DELAY_MS);
+        setTimeout(() => delayAnswers(), ANSWER_DELAY_MS + 20);
       }
-      for (const button of all("button", byId(id))) button.disabled = performance.now() < settlesAt.get(id);
+      for (const button of all("button", byId(id))) button.disabled = performance.now() < enabledAt.get(id);
     }
   }
 
   // A transcript's end is not the page's: on a phone, the run's facts come after it.
-  const belowSight = () => document.querySelector(".chat").getBoundingClientRect().bottom + 16 - innerHeight;
-  const showEnd = () => scrollBy(0, Math.max(0, belowSight()));
+  const hiddenBelow = () => document.querySelector(".chat").getBoundingClientRect().bottom + 16 - innerHeight;
+  const showEnd = () => scrollBy(0, Math.max(0, hiddenBelow()));
 
   async function load() {
     const url = new URL(location);
@@ -100,9 +101,9 @@
       throw response.status === 403 || response.url.includes("/login/") ? SIGNED_OUT : GONE;
     }
     const fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
-    if (!response.ok || !fresh) throw AWAY;
+    if (!response.ok || !fresh) throw UNREACHABLE;
     if (tail && fresh.querySelector("[data-later]")) return location.replace(location.pathname); // Over a page behind.
-    const [follows, before] = [tail && belowSight() < 120, decisions()];
+    const [follows, before] = [tail && hiddenBelow() < 120, decisions()];
     const token = fresh.querySelector(TOKENS)?.value;
     for (const part of all("[data-part]", fresh)) {
       const [old, source] = [byId(part.id), sourceOf(part)];
@@ -112,7 +113,7 @@
     }
     // Signing in again, in another tab, has changed the token.
     if (token) for (const field of all(TOKENS)) field.value = token;
-    settle(before);
+    delayAnswers(before);
     showTimes();
     if (follows) showEnd();
     live.dataset.stream = fresh.dataset.stream;
@@ -130,7 +131,7 @@
         listen();
         if (stream?.readyState !== EventSource.CONNECTING) recovered();
       } catch (problem) {
-        failed(typeof problem === "string" ? problem : AWAY);
+        failed(typeof problem === "string" ? problem : UNREACHABLE);
       } finally {
         refreshing = null;
       }
@@ -139,19 +140,19 @@
 
   function recovered() {
     failures = 0;
-    tell("connection", "");
+    showNote("connection", "");
   }
 
-  // A browser gives a stream up for good once a proxy answers 502, so the retries are ours.
-  function failed(problem = AWAY) {
-    hangUp();
+  // A browser stops reconnecting a stream once a proxy answers 502, so this retries.
+  function failed(problem = UNREACHABLE) {
+    closeStream();
     const action = problem === SIGNED_OUT ? make("a", { textContent: "Sign in", href: "/admin/", target: "_blank" }) : "";
-    if (failures && byId("connection")?.firstChild.textContent !== problem) tell("connection", problem, action);
+    if (failures && byId("connection")?.firstChild.textContent !== problem) showNote("connection", problem, action);
     clearTimeout(retry);
     if (problem !== GONE || !failures) retry = setTimeout(refresh, RETRY_MS[Math.min(failures++, RETRY_MS.length - 1)]);
   }
 
-  function hangUp() {
+  function closeStream() {
     stream = stream?.close();
     clearTimeout(watchdog);
   }
@@ -161,11 +162,11 @@
     watchdog = setTimeout(() => failed(), live.dataset.quietSeconds * 1000 + 10_000);
   }
 
-  // A browser has six connections to a host, so a hidden tab gives its own back.
+  // A browser has six connections to a host, so a hidden tab closes its stream.
   function listen() {
-    if (document.hidden || !live.dataset.stream) return hangUp();
+    if (document.hidden || !live.dataset.stream) return closeStream();
     if (stream?.url.endsWith(live.dataset.stream)) return;
-    hangUp();
+    closeStream();
     stream = new EventSource(live.dataset.stream);
     stream.onerror = () => failed();
     stream.onmessage = ({ data }) => (expectMessage(), data === "changed" && refresh());
@@ -189,7 +190,7 @@
       .then((response) => response.json())
       .catch(() => ({ error: "Harness did not confirm that. Check that it is running and that you are signed in." }));
     if (answer.error) {
-      if (form.matches("[data-on-change]")) unchoose(form);
+      if (form.matches("[data-on-change]")) resetChoice(form);
       showError(form, answer.error);
     } else {
       for (const field of all("[data-draft]", current())) sessionStorage.removeItem(draftKey(field));
@@ -201,12 +202,12 @@
     current().ariaBusy = null;
   }
 
-  function unchoose(form) {
+  function resetChoice(form) {
     form.reset();
     form.querySelector("[data-save]")?.remove();
   }
 
-  // Keys move through a closed list one choice at a time, so what they reach is saved only by Enter or Save.
+  // Keys move through a closed list one choice at a time, so such a choice is saved only by Enter or Save.
   function changed({ target }) {
     const form = target.closest("[data-on-change]");
     const save = form?.querySelector("[data-save]");
@@ -220,7 +221,7 @@
     form.requestSubmit();
   }
 
-  // To a question that takes one answer, that is an option or the person's own words, whichever came last.
+  // A single-choice question takes an option or the person's own words, whichever came last.
   function typed({ target }) {
     target.dataset.touched = "";
     if (target.matches("[data-draft]")) sessionStorage.setItem(draftKey(target), target.value);

@@ -11,7 +11,7 @@ from runs.services.runs import run_cancel
 from runs.services.status import run_wait
 from runs.worker.supervisor import supervise
 
-PATIENCE_SECONDS = 10
+WAIT_SECONDS = 10
 
 
 class Command(HarnessCommand):
@@ -34,4 +34,4 @@ class Command(HarnessCommand):
 
 async def _status_at_end(caller: Caller, run_id: str) -> str:
     async with supervise():
-        return (await run_wait(caller=caller, run_id=run_id, seconds=PATIENCE_SECONDS, until=Run.ENDED)).status
+        return (await run_wait(caller=caller, run_id=run_id, seconds=WAIT_SECONDS, until=Run.ENDED)).status

@@ -7,7 +7,7 @@ from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid
 from harness_site.text import clean
 from runs.management import report, terminal
-from runs.management.foreground import Start, run_attend, run_detach, start_arguments_add, text_given
+from runs.management.foreground import Start, run_detach, run_in_foreground, start_arguments_add, text_given
 from runs.management.naming import command, run_argument_add, run_named, short_id
 from runs.models import Run
 from runs.services.questions import question_answer
@@ -45,4 +45,4 @@ class Command(HarnessCommand):
             path=f"/v1/runs/{run.id}/continue",
             body={"prompt": prompt, "queue": True, "check": check},
         )
-        (run_detach if detach else run_attend)(start, json=json)
+        (run_detach if detach else run_in_foreground)(start, json=json)

@@ -6,8 +6,8 @@ from harness_site.commands import HarnessCommand, count_argument
 from harness_site.config import config
 from harness_site.errors import Invalid
 from harness_site.screen import Screen
-from harness_site.ui.markup import folder_name, usd
-from runs.management.report import counted, json_for_terminal
+from harness_site.ui.markup import counted, folder_name, usd
+from runs.management.report import json_for_terminal
 from runs.services.spending import DAYS, daily_costs, model_costs, unknown_cost_count, workspace_costs
 
 MAX_DAYS = 3660

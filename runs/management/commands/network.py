@@ -29,7 +29,7 @@ class Command(HarnessCommand):
         listing.add_argument("--json", action="store_true", help="Print the list as JSON.")
         for action in (allow, revoke, listing):
             action.add_argument("--workspace", metavar="W", help="A workspace's name, or a folder. Default: all.")
-            action.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant whose runs it is for.")
+            action.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant whose runs it applies to.")
 
     def handle(self, *, action: str, host: str, workspace: str | None, tenant: str, **options: Any) -> None:
         caller = owner(tenant)

@@ -6,7 +6,7 @@ from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from harness_site.schemas import parser_for
 from runs.management import terminal
-from runs.management.foreground import Start, run_attend, run_detach, start_arguments_add, text_given
+from runs.management.foreground import Start, run_detach, run_in_foreground, start_arguments_add, text_given
 from runs.management.options import run_options_add, run_options_given
 from runs.services.runs import run_start
 from runs.shapes import RunRequest
@@ -39,4 +39,4 @@ class Command(HarnessCommand):
             body=request,
             registers_folder=True,
         )
-        (run_detach if detach else run_attend)(start, json=json)
+        (run_detach if detach else run_in_foreground)(start, json=json)

@@ -18,6 +18,6 @@ class Command(HarnessCommand):
     def handle(self, *, text: str, **options: Any) -> None:
         run, caller = run_named(options["run"])
         run_steer(caller=caller, run_id=run.id, message=text_given(text))
-        self.stdout.write(f"{run.id} reads that before its next step.")
+        self.stdout.write(f"{run.id} will read that before its next step.")
         if run.status in Run.WAITING:
             self.stdout.write(f"First it needs an answer from you: {command('show', short_id(run.id))}")

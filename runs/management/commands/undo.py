@@ -13,7 +13,7 @@ from runs.worker.supervisor import supervise
 
 
 class Command(HarnessCommand):
-    help = "Put back the files that an ended run changed. Exits 0 only if all that was asked for came back."
+    help = "Undo an ended run's changes to files. Exits 0 only if all that was asked for was undone."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         run_argument_add(parser)

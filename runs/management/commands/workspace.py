@@ -16,7 +16,7 @@ class Command(HarnessCommand):
         add = actions.add_parser("add", help="Let runs work in a folder.")
         add.add_argument("path")
         add.add_argument("--name", default="", help="Default: the folder's name.")
-        add.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant whose it is.")
+        add.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant that owns it.")
         add.add_argument("--shared", action="store_true", help="Let every tenant work there.")
         actions.add_parser("list", help="List the workspaces.")
         actions.add_parser("remove", help="Forget a workspace. Its files stay.").add_argument(

@@ -17,7 +17,7 @@ from tests.support.daemon import BIN, eventually
 from tests.support.model_server import Hold, call, say
 from tests.support.terminal import Terminal
 
-HOSTILE = "\x1b]0;title\x07\x9b2J\rCheck     passed"
+ESCAPES = "\x1b]0;title\x07\x9b2J\rCheck     passed"
 
 
 def without_model(daemon):
@@ -67,9 +67,9 @@ def test_a_ticket_is_refused_once_it_is_old_or_altered(monkeypatch):
             keys.callers.get(f"Bearer {ticket}")
 
 
-def test_last_and_the_list_pass_over_subagents_and_no_text_controls_the_terminal(daemon, model):
+def test_last_and_the_list_skip_subagents_and_no_text_controls_the_terminal(daemon, model):
     child = model.script(say("From the child."))
-    script = model.script(call("spawn_agent", prompt=child.prompt), say(f"Done.\n{HOSTILE}"), prompt=HOSTILE)
+    script = model.script(call("spawn_agent", prompt=child.prompt), say(f"Done.\n{ESCAPES}"), prompt=ESCAPES)
     run_id = daemon.run(script, workspace=daemon.folder())["run_id"]
     assert child.requests
 
