@@ -87,7 +87,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     max_run_processes: Count = 4096
     """For all of one run's commands."""
     max_concurrent_runs: Count = 64
-    """Runs that one process works on at once. Further runs queue."""
+    """Runs that one process works on at once. When all are in use, a caller with less than an equal share gets more."""
     ask_user_timeout_seconds: Amount = 86400
     """After this a question or approval goes back to the model as unanswered."""
     sse_keepalive_seconds: Amount = 15
@@ -126,7 +126,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     max_page_size: Count = 200
     """Items in one page of a list."""
     max_queued_runs: Count = 10_000
-    """Runs that wait for a slot, and likewise unfinished jobs."""
+    """For each caller: queued runs, runs that wait for a person, unfinished jobs, and pending webhooks."""
     max_open_streams: Count = 2_500
     """Event streams and long polls on one process. One caller may use four fifths of what others leave."""
     max_open_requests: Count = 1_250

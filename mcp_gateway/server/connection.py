@@ -188,8 +188,11 @@ class Request:
         if seconds := self.channel.max_wait_seconds or config.max_wait_seconds:
             return seconds
         arguments, host = self.params.get("arguments"), self.client.name
-        # The second is that of `wh_cortex job.wait`.
-        sets_timeout = member(arguments, "timeout_seconds") or member(member(arguments, "args"), "timeoutMs")
+        sets_timeout = (
+            member(arguments, "timeout_seconds")
+            or member(arguments, "wait_seconds")
+            or member(member(arguments, "args"), "timeoutMs")  # wh_cortex job.wait
+        )
         is_patient = not IMPATIENT_HOSTS.search(host) if sets_timeout else PATIENT_HOSTS.search(host)
         return None if is_patient else DEFAULT_WAIT_SECONDS
 

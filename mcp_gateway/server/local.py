@@ -49,7 +49,8 @@ class LocalServer(Server):
         session = request.connection.session
         assert isinstance(session, HostSession)
         current_request.set(request)
-        if (seconds := request.max_wait_seconds) and tool.app != HARNESS_APP:
+        seconds = request.max_wait_seconds
+        if tool.app != HARNESS_APP:
             tool = session.within(seconds, tool)
         as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:

@@ -6,18 +6,29 @@ to look, not a target: a case that starts a program or asks a model is bound to 
 
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from functools import partial
 
+from tests.admin.conftest import problems
 from tests.benchmarks import rig, survey_cases
 from tests.benchmarks.rig import Row
 from tests.benchmarks.seed import seed_home
 from tests.support.daemon import BIN
 from tests.support.model_server import ModelServer
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 BYTES_A_MS = 50_000
+ADMIN_ROUTES = """
+from django.contrib import admin
+from django.contrib.admindocs.views import extract_views_from_urlpatterns
+admin.autodiscover()
+for _, route, _, name in extract_views_from_urlpatterns(admin.site.get_urls()):
+    if "<str:" in route or (name or "").endswith("_changelist"):
+        print(route)
+"""
+"""Prints the admin's lists, and the routes that Harness has added to Django's."""
 SCOPES = ("runs:read", "runs:write", "tools:call", "approve", "admin")
 
 
@@ -29,7 +40,7 @@ class Survey:
         self.http = daemon.client(
             daemon.harness("key", "create", "survey", *(f"--scope={s}" for s in SCOPES)).stdout.strip()
         )
-        self.http.get(daemon.harness("login").stdout.strip())
+        self.http.get(daemon.harness("login").stdout.strip(), follow_redirects=True)
         self.found = {}
         """For each (interface, name, note): the first time, the best time, and the bytes that went both ways."""
 
@@ -59,8 +70,26 @@ class Survey:
     def rest(self, route, note="", /, **arguments):
         self.time(("REST", route, note), lambda **given: self.send(route, **given).content, arguments)
 
-    def page(self, path):
-        self.time(("admin", path, ""), lambda: self.send(f"GET /admin/{path}").content, {})
+    def page(self, path, note="", /, **arguments):
+        def act(**given):
+            response = self.http.get(f"/admin/{path.format(**given)}")
+            assert response.status_code == 200, (path, response.status_code)
+            return response.content
+
+        self.time(("admin", path, note), act, arguments)
+
+    def form(self, path, note="", /, **arguments):
+        """Send it, and load the page to which it leads."""
+
+        def act(**given):
+            headers = {"X-CSRFToken": self.http.cookies["harness_csrf"]}
+            response = self.http.post(
+                f"/admin/{path.format(**given)}", data=given, headers=headers, follow_redirects=True
+            )
+            assert (response.status_code, problems(response)) == (200, ""), (path, problems(response))
+            return response.content
+
+        self.time(("admin", path, note), act, arguments)
 
     def mcp(self, tool, note="", /, **arguments):
         self.time(("MCP", tool, note), partial(self.over_http, tool), arguments)
@@ -96,9 +125,18 @@ class Survey:
             "catalog": [tool["name"] for tool in self.host.request("tools/list")["tools"]],
             "capability": canary["apps"][0]["capabilities"],
             "command": [file.stem for file in rig.HERE.parents[1].glob("*/management/commands/[a-z]*.py")],
+            "admin": map(_without_ids, self.daemon.harness("shell", "-v0", "-c", ADMIN_ROUTES).stdout.split()),
         }
-        timed = {(interface, each) for interface, name, _ in self.found for each in (name, name.partition(" ")[0])}
+        timed = {
+            (interface, each)
+            for interface, name, _ in self.found
+            for each in (name, name.partition(" ")[0], _without_ids(name))
+        }
         return [name for interface, names in offered.items() for name in names if (interface, name) not in timed]
+
+
+def _without_ids(path):
+    return re.sub(r"<.*?>|\{.*?\}", "ID", path.partition("?")[0])
 
 
 def survey_home(runs, groups):

@@ -1,17 +1,22 @@
 """What the survey times. Nothing here touches the desktop, or any server but its own."""
 
 import random
+import re
 import sys
 from functools import partial
 
 from tests.benchmarks import rig
 from tests.benchmarks.seed import ADMIN_PAGES, COMMON_WORD, LONG_RUN
+from tests.runs.workspace.worktrees.test_publishing import with_remote
 from tests.support import upstream
 from tests.support.gateway import step, unique
 from tests.support.model_server import call, say
 from tests.support.trees import sh
 
-GROUPS = ("reading", "directing", "changing", "automation", "gateway", "catalog", "commands", "admin")
+GROUPS = (
+    *("reading", "directing", "changing", "reviewing", "automation", "gateway", "catalog"),
+    *("commands", "terminal", "admin"),
+)
 
 _random = random.Random(0)
 WORDS = ["".join(_random.choices("etaoinshrdlucmé", k=_random.randint(2, 9))) for _ in range(5000)]
@@ -88,6 +93,7 @@ def directing(survey):
         survey.mcp("submit_user_input", note, run_id=asking, input=text)
         survey.rest("POST /v1/runs/{run_id}/continue", note, run_id=ended, prompt=text)
         survey.mcp("continue_run", note, run_id=ended, prompt=text)
+        survey.rest("POST /v1/runs/{run_id}/reply", note, run_id=ended, prompt=text)
         survey.rest("POST /v1/runs", note, prompt=text)
         survey.mcp("start_run", note, prompt=text)
     survey.rest("GET /v1/runs/{run_id}/input", run_id=asking())
@@ -116,13 +122,43 @@ def changing(survey):
         run_id = changed()
         survey.rest("GET /v1/runs/{run_id}/diff", note, run_id=run_id)
         survey.mcp("get_run_diff", note, run_id=run_id)
-        survey.time(
-            ("admin", "a run's changes", note),
-            lambda id: survey.send(f"GET /admin/runs/run/{id}/changes/").content,
-            {"id": run_id},
-        )
+        survey.page("runs/run/{id}/changes/", note, id=run_id)
         survey.rest("POST /v1/runs/{run_id}/undo", note, run_id=changed)
     survey.mcp("undo_run", note, run_id=changed)
+
+
+def reviewing(survey):
+    """A run's branch in a repository of 2,000 files."""
+    folder = survey.daemon.folder()
+    sh(folder, "mkdir src; cd src; seq 200000 | split -l 100 -a 3")
+    with_remote(folder, rig.new_folder())
+    for note, count in {"one file": 1, "1,000 files": 1000}.items():
+
+        def branch(count=count, **request):
+            command = f"mkdir {(name := unique())}; cd {name}; seq {count * 20} | split -l 20 -a 3"
+            return run_of(survey, call("bash", command=command), workspace=folder, workspace_type="worktree", **request)
+
+        run_id = branch()
+        survey.page("runs/run/{id}/changes/", f"a branch, {note}", id=run_id)
+        survey.page("runs/run/{id}/delivery/", note, id=run_id)
+        page = survey.send(f"GET /admin/runs/run/{run_id}/delivery/").text
+        survey.form("runs/run/{id}/push/", note, id=run_id, version=re.search('"version" value="(.+?)"', page)[1])
+        survey.form("runs/run/{id}/keep/", note, id=run_id)
+        survey.command("diff", note, words=[run_id])
+        survey.form("runs/run/{id}/follow_up/", note, id=branch, text="Add a test.")
+        for verb in ("undo", "discard", "apply"):
+            survey.form("runs/run/{id}/" + f"{verb}/", note, id=branch)
+        survey.rest("POST /v1/runs/{run_id}/apply", note, run_id=branch)
+        survey.mcp("apply_run", note, run_id=branch)
+        for name in ("apply", "undo"):
+            survey.command(name, note, words=lambda branch=branch: [branch()])
+    status = survey.daemon.wait(branch(1, attempts=2, check="true"))
+
+    def loser():
+        [(winner,)] = survey.daemon.sql("SELECT winner FROM runs_run WHERE id = %s", status["run_id"])
+        return next(each["run_id"] for each in status["attempts"] if each["run_id"] != winner)
+
+    survey.form("runs/run/{id}/take/", id=status["run_id"], attempt=loser)
 
 
 def automation(survey):
@@ -151,8 +187,15 @@ def automation(survey):
             args={"id": (job := made("POST /v1/recipes/{name}/run", "id", name=name)())},
         )
         survey.rest("GET /v1/jobs/{job_id}", note, job_id=job)
+        survey.page("recipes/job/{id}/change/", note, id=job)
+        survey.page("recipes/job/{id}/result/?step=1", note, id=job)
+        survey.form("recipes/job/{id}/keep/", note, id=job, name=unique)
+        [(recipe_id,)] = survey.daemon.sql("SELECT id FROM recipes_recipe WHERE name = %s", name)
+        survey.page("recipes/recipe/{id}/run/", note, id=recipe_id)
+        survey.form("recipes/recipe/{id}/start/", note, id=recipe_id)
     asks = made("POST /v1/recipes", "name", name=unique, steps=[step("canary.vault.delete", key="a")])()
     survey.rest("POST /v1/jobs/{job_id}/cancel", job_id=made("POST /v1/recipes/{name}/run", "id", name=asks))
+    survey.form("recipes/job/{id}/cancel/", id=made("POST /v1/recipes/{name}/run", "id", name=asks))
     for _ in range(200):
         made("POST /v1/recipes", "name", name=unique, triggers=[trigger := unique()], steps=steps[:3])()
     survey.rest("GET /v1/recipes", "200 of them")
@@ -170,6 +213,7 @@ def automation(survey):
     survey.daemon.harness("grant", "harness.cron_create")
     survey.catalog("cron_create", **yearly)
     survey.catalog("cron_list")
+    survey.command("schedule list")
     survey.catalog("cron_delete", schedule_id=schedule)
 
 
@@ -190,6 +234,12 @@ def gateway(survey):
     survey.rest("PUT /v1/mcp/servers/{name}/tools/{tool}", name=name, tool="echo", tier="safe")
     survey.rest("DELETE /v1/mcp/servers/{name}", name=server)
     survey.rest("DELETE /v1/grants/{grant_id}", grant_id=grant)
+    survey.form("runs/grant/{id}/revoke/", id=grant)
+    [(server_id,)] = survey.daemon.sql("SELECT id FROM mcp_gateway_server WHERE name = %s", name)
+    survey.page("mcp_gateway/server/{id}/status/", id=server_id)
+    survey.page("mcp_gateway/server/app/{id}/", id="canary")
+    survey.form("mcp_gateway/server/{id}/restart/", id=server_id)
+    survey.form("mcp_gateway/server/{id}/set_tool/", id=server_id, tool="echo", tier="safe", enabled="on")
     survey.catalog("list_mcp_resources")
     granted = (
         "vault.read",
@@ -306,6 +356,40 @@ def commands(survey):
     survey.command("backup", words=lambda: [str(survey.daemon.root / unique())])
 
 
+def terminal(survey):
+    asking = partial(run_of, survey, ASK)
+    for note, id in {"2 messages": run_of(survey), "2,000 messages": LONG_RUN}.items():
+        survey.command("show", note, words=[id])
+        survey.command("attach", note, words=[id])
+    for name in ("runs", "cost", "show last", "network list", "price list"):
+        survey.command(name)
+    survey.command("runs", "200 of them", words=["-n", 200])
+    survey.command("cost", "a year", words=["--days", 365])
+    survey.command("continue", words=lambda: [run_of(survey), "Go on.", "--detach"])
+    survey.command("steer", words=[asking(), "Go on."])
+    survey.command("cancel", words=lambda: [asking()])
+    survey.command("network allow", words=lambda: [f"{unique()}.example"])
+    survey.command("price set", words=lambda: [unique(), "--input=1", "--output=2"])
+    survey.command("service status", check=False)
+
+
 def admin(survey):
-    for path in ADMIN_PAGES:
+    for path in (*ADMIN_PAGES, "runs/allowedhost/", "auth/user/", "auth/group/", "runs/run/?stage=review"):
         survey.page(path)
+    asking, gated = partial(run_of, survey, ASK), partial(run_of, survey, call("ls"), permissions={"approval": "all"})
+    survey.form("runs/run/{id}/steer/", id=asking, text="Go on.")
+    survey.form("runs/run/{id}/cancel/", id=asking)
+    for verb in ("approve", "deny"):
+        survey.form("runs/approval/{id}/" + f"{verb}/", id=lambda: survey.daemon.wait(gated())["approval"]["id"])
+    for note, id in {"1 MB": run_of(survey, say(TEXTS["1 MB"])), "2,000 messages": LONG_RUN}.items():
+
+        def fork(id=id):
+            return survey.daemon.post(f"/v1/conversations/{id}/fork")["conversation_id"]
+
+        survey.page("runs/run/{id}/change/", note, id=id)
+        [(last,)] = survey.daemon.sql("SELECT max(id) FROM conversations_message WHERE run_id = %s", id)
+        for kind in ("runs/run", "conversations/conversation"):
+            survey.page(kind + "/{id}/message/?id={message}", note, id=id, message=last)
+        survey.page("conversations/conversation/{id}/export/", note, id=id)
+        for verb in ("fork", "compact", "discard"):
+            survey.form("conversations/conversation/{id}/" + f"{verb}/", note, id=fork)
