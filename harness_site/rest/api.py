@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 class KeyAuthentication(authentication.BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[None, Caller]:
-        return None, callers.get(request.META.get("HTTP_AUTHORIZATION", ""))
+        caller = callers.get(request.META.get("HTTP_AUTHORIZATION", ""))
+        return None, caller.in_trace(request.META.get("HTTP_TRACEPARENT"))
 
 
 class JsonParser(parsers.BaseParser):

@@ -58,6 +58,7 @@ class LocalServer(Server):
                 caller = _passed_on(caller, depth)
             if name == "start_run" and request.channel.launch_folder:
                 caller = await db(_launched_in, caller, request.channel.launch_folder)
+            caller = caller.in_trace(member(request.params.get("_meta"), "traceparent"))
             call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=seconds)
             result = await gate.call(call, tool, {} if arguments is None else arguments)
         except dialogs.InputRequired as needed:
