@@ -134,7 +134,7 @@ def proxy_for(scheme: str, host: str, port: int) -> str | None:
 
 async def public_route(scheme: str, host: str, port: int) -> Route:
     proxy = proxy_for(scheme, host, port)
-    # Proxies filter by name, and often only they can look one up. Whatever one finds must show that name's certificate.
+    # Proxies filter by name, and often only they can look one up. TLS then verifies the host.
     by_name = bool(proxy) and scheme == "https"
     try:
         addresses = only_allowed(host, port, await resolve(host, port))
@@ -143,7 +143,9 @@ async def public_route(scheme: str, host: str, port: int) -> Route:
             return Route(proxy, [host])
         advice = " Only an https:// URL is left to the proxy to look up." if proxy else ""
         raise Unavailable(error.message + advice, code=error.code) from None
-    if not all(map(is_public, addresses)):  # The owner has allowed it, and a proxy's network is not ours.
+    if not all(
+        map(is_public, addresses)
+    ):  # The owner has allowed it, and a proxy would look for it on another network.
         return Route(None, list(map(str, addresses)))
     return Route(proxy, [host] if by_name else list(map(str, addresses)))
 

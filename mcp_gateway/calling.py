@@ -1,4 +1,4 @@
-"""Carry out a plan for an MCP host: answer within its patience, ask its user, or leave a job to wait on."""
+"""Carry out a plan for an MCP host: answer before it times out, ask its user, or return a job to wait on."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ from runs.toolkit.tool import Call, Result, Tool, progress_followed
 MAX_BESIDE_BYTES = 2000
 
 
-class _Asking(dict[str, str]):
+class _JobsByCall(dict[str, str]):
     """The jobs of calls that a stateless client will send again with a dialog's reply, by the call's id."""
 
 
@@ -39,8 +39,8 @@ async def plan_call(
     """`wh_call`'s envelope, as the value. A failure is an envelope too. It leaves room for what goes `beside` it."""
     caller, never_asks = _as_launched(call.caller), consent == "deny"
     room = shapes.MAX_RESULT_BYTES - (min(shapes.size(beside), MAX_BESIDE_BYTES) if beside else 0)
-    waiter = _Waiter(call, consent, room, comes_back=bool(idempotency_key))
-    if job_id := call.session.state(_Asking).pop(call.id, ""):
+    waiter = _Waiter(call, consent, room, has_idempotency_key=bool(idempotency_key))
+    if job_id := call.session.state(_JobsByCall).pop(call.id, ""):
         return await waiter.for_job(job_id)
 
     if idempotency_key or not sync:
@@ -62,8 +62,8 @@ class _Waiter:
     call: Call
     consent: Consent
     room: int
-    comes_back: bool
-    """The caller has an idempotency key, with which to collect the result later."""
+    has_idempotency_key: bool
+    """With one, the caller can collect the result later."""
     started: float = field(default_factory=time.monotonic)
 
     async def for_execution(self, execution: Execution, tools: list[Tool]) -> Result | None:
@@ -88,7 +88,7 @@ class _Waiter:
             with progress_followed(job_id, self.call):
                 job, approval = await _follow(self.call.since(self.started), job_id, self.consent)
         except InputRequired:
-            self.call.session.state(_Asking)[self.call.id] = job_id
+            self.call.session.state(_JobsByCall)[self.call.id] = job_id
             raise
         except asyncio.CancelledError:
             await self._abandon(job_id)
@@ -98,7 +98,7 @@ class _Waiter:
         return envelopes.unfinished(job.id, requires(approval, caller=self.call.caller) if approval else None)
 
     async def _abandon(self, job_id: str) -> None:
-        if _is_unwanted() and not self.comes_back:
+        if _is_unwanted() and not self.has_idempotency_key:
             # A client that cancels and then hangs up cancels this task twice.
             await asyncio.shield(jobs.job_abandon(caller=self.call.caller, job_id=job_id))
 
@@ -109,7 +109,7 @@ class _Waiter:
 
 
 def _is_unwanted() -> bool:
-    """A connection that merely drops does not leave a plan half done."""
+    """Whether the client cancelled. A dropped connection must not leave a plan half done."""
     request = current_request.get(None)
     return not request or request.is_unwanted
 
@@ -122,7 +122,7 @@ def _as_launched(caller: Caller) -> Caller:
 
 
 async def _settle(execution: Execution, tools: list[Tool], seconds: float | None) -> None:
-    """Start the work, and return once it has ended or become a job, which after `seconds` it does."""
+    """Start the work, and return once it has ended or become a job. After `seconds`, it becomes one."""
     task = execution.start(tools)
     try:
         async with asyncio.timeout(seconds):
@@ -131,7 +131,7 @@ async def _settle(execution: Execution, tools: list[Tool], seconds: float | None
         await execution.become_job()
     except asyncio.CancelledError:
         if _is_unwanted() and len(execution.plan.steps) > 1:
-            await execution.become_job()  # Cancelled as a job, it stops its runs too, and shows how far it came.
+            await execution.become_job()  # Cancelled as a job, it stops its runs too, and records its progress.
         elif _is_unwanted() and not execution.lease:
             task.cancel()
         raise
@@ -147,5 +147,5 @@ async def _follow(call: Call, job_id: str, consent: Consent) -> tuple[Job, Appro
     except HarnessError as error:
         if error.code != "approval_pending":
             raise
-    # The host's patience is at an end, or it has declined to show the dialog.
+    # The host's wait is over, or it has declined the dialog.
     return await db(jobs.job_look, caller=call.caller, job_id=job_id)

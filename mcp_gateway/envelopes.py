@@ -14,17 +14,17 @@ from runs.toolkit.tool import Result
 
 ROOM_FOR_NOTES = 500
 MAX_ERROR_BYTES = 4000
-"""Beside other things. Alone, an error may fill the answer."""
+"""When the answer has other parts too. Alone, an error may fill it."""
 
 
 def refusal(error: HarnessError) -> Result:
-    """For a call of which nothing has run."""
+    """For a call that failed before any step ran."""
     told = _error_fit(msgspec.to_builtins(error.as_json()["error"]), shapes.MAX_RESULT_BYTES)
     return Result({"ok": False, "error": told}, failed=True)
 
 
 def outcome(progress: Progress) -> Json:
-    """Of a plan that has ended, whole."""
+    """The uncut answer for a plan that has ended."""
     told = {"ok": False, "error": progress.error} if progress.error else {"ok": True, "value": progress.value}
     if progress.results:
         told["results"] = progress.results

@@ -35,7 +35,7 @@ class PortFile(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
     timeout_ms: Annotated[int, Meta(ge=1, le=86_400_000)] = 5000
     shared: bool = False
     hosted: bool = False
-    """`run_app` serves it, and leaves to the gateway whatever has to ask a person."""
+    """`run_app` serves it, and relies on the gateway to ask for consent."""
 
 
 def is_alive(process: "psutil.Process | None") -> bool:
@@ -47,12 +47,12 @@ def is_alive(process: "psutil.Process | None") -> bool:
 
 
 def _writer_of(file: PortFile, written_at: float) -> "psutil.Process | None":
-    """The process that the file names, unless its id has since gone to another, as it does after a reboot."""
+    """The process that the file names, unless its pid has been reused, as after a reboot."""
     import psutil
 
     with suppress(psutil.Error):
         process = psutil.Process(file.pid)
-        # A step of the clock also makes a process look younger than its file, so the port has the last word.
+        # A clock change can also make a process look newer than its file, so check who listens on the port.
         if process.create_time() < written_at + 2 or any(
             socket.status == psutil.CONN_LISTEN and socket.laddr.port == file.port
             for socket in process.net_connections("tcp")

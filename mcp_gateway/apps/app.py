@@ -16,7 +16,7 @@ TEXT_IS_JSON = "io.webharness/textIsJson"
 IDENTITY_KEY = "io.webharness/identity"
 """In the `_meta` of a daemon's answer to `initialize`."""
 DEPTH_KEY = "io.webharness/depth"
-"""In the `_meta` of a call from one Harness to another, so that a circle of them comes to an end."""
+"""In the `_meta` of a call from one Harness to another, so that a loop of them ends."""
 IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end. Add another by its URL."
 BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
@@ -47,7 +47,7 @@ class AppError(HarnessError):
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """What a connection knows of a failure. Its app words it as an `AppError`."""
+    """A failure as the connection sees it. The app turns it into an `AppError`."""
 
     code: str
     reason: str = ""
@@ -56,14 +56,14 @@ class Failure(Exception):
     """The server certainly did not act on the request."""
     needs_sign_in: bool = False
     challenge: Any = None
-    """What the server asked for then, such as more scopes."""
+    """The server's OAuth challenge, which may ask for more scopes."""
     data: Any = None
     """The structured part of the server's error."""
     blocks: tuple[dict[str, Any], ...] = ()
 
 
 class App:
-    """As it stands, a built-in app. The other kinds extend it."""
+    """A built-in app, and the base class of the other kinds."""
 
     kind = Kind.BUILT_IN
 
@@ -88,8 +88,8 @@ class App:
     async def look_for(self, capability: str) -> Tool | None:
         return None
 
-    async def look_over(self) -> None:
-        """Learn what is not yet known of it, if that is quick. Never raises."""
+    async def refresh(self) -> None:
+        """Update its status and tools, if that is quick. Never raises."""
 
     async def restart(self) -> None:
         raise Conflict(

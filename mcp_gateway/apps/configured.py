@@ -79,13 +79,13 @@ class ServerApp(RelayedApp):
         self._relist_at = 0.0
 
     def update(self, server: Server, taken: Counter[str]) -> None:
-        """Take on the row as it is now. `taken` counts the catalog names of all servers' tools."""
+        """Apply the current row. `taken` counts the catalog names of all servers' tools."""
         if server.connection != self.server.connection:
             self.close()
             self.failures, self.fixed_roots = 0, folders_named(server)
         self.server, self.timeout_seconds = server, server.timeout_seconds
         if not self.is_connected:
-            self.status, self.error = _status_at_rest(server), server.error
+            self.status, self.error = _stored_status(server), server.error
         names = {tool.name: _catalog_name(server.name, tool.name, taken) for tool in _tools_of(server)}
         made_of = (names, server.tools, server.rules, server.tier, server.enabled, server.fingerprint)
         if made_of != self._tools_made_of:
@@ -150,7 +150,7 @@ class ServerApp(RelayedApp):
         await self.connect()
         return self.tools.get(capability)
 
-    async def look_over(self) -> None:
+    async def refresh(self) -> None:
         if self.is_connected:
             self._relist_soon()
         elif not self.server.is_listed:
@@ -165,7 +165,7 @@ class ServerApp(RelayedApp):
     async def restart(self) -> None:
         await self.reconnect()
         if self.server.url:
-            message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. It has connected afresh."
+            message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. It has reconnected."
             raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
 
     def check(self) -> None:
@@ -198,15 +198,15 @@ class ServerApp(RelayedApp):
         return "Check its headers." if failure.code == "unauthorized" else "Harness tries again at the next call."
 
     async def listed(self, tools: list[ListedTool]) -> None:
-        await self._note(tools=tools, tools_fingerprint=self.server.fingerprint, error="", needs_sign_in=False)
+        await self._record(tools=tools, tools_fingerprint=self.server.fingerprint, error="", needs_sign_in=False)
 
     async def failed(self, failure: Failure, error: AppError) -> None:
         self.challenge = failure.challenge
-        await self._note(error=error.message, needs_sign_in=failure.needs_sign_in)
+        await self._record(error=error.message, needs_sign_in=failure.needs_sign_in)
 
-    async def _note(self, **facts: Any) -> None:
-        """Store what was learnt, for other processes and the next start."""
-        if not self.server.pk:  # It is being tried out.
+    async def _record(self, **facts: Any) -> None:
+        """Store these fields, for other processes and the next start."""
+        if not self.server.pk:  # It is being tested before it is added.
             vars(self.server).update(facts)
             return
         if any(getattr(self.server, name) != value for name, value in facts.items()):
@@ -214,7 +214,7 @@ class ServerApp(RelayedApp):
         self.update((await servers_known()).get(self.bundle_id, self).server, _taken)
 
 
-def _status_at_rest(server: Server) -> Status:
+def _stored_status(server: Server) -> Status:
     if not server.enabled:
         return Status.OFF
     if not server.error:
@@ -277,7 +277,7 @@ async def servers_known() -> dict[str, ServerApp]:
 
 
 async def servers_first_listed(apps: Iterable[ServerApp], wanted: Sequence[str] = ()) -> None:
-    """Ask the servers that have never been tried for their tools. One that may have a `wanted` tool gets full time."""
+    """Ask the servers that have never been tried for their tools. Wait longer for one that may have a `wanted` tool."""
 
     def seconds(app: ServerApp) -> float:
         prefix = _flat_name(app.bundle_id, "")[:KEPT_NAME_CHARACTERS]

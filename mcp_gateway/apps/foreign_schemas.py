@@ -73,7 +73,7 @@ def foreign_parser(schema: Schema, plain: Schema) -> Callable[[Any], dict[str, A
             return "The arguments must be a JSON object"
         try:
             error = next(validator().iter_errors(arguments), None)
-        except Exception:  # The schema is broken or points elsewhere. The server can judge for itself.
+        except Exception:  # The schema is broken or points elsewhere. Leave the check to the server.
             return ""
         if not error:
             return ""

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
@@ -31,6 +32,8 @@ MAX_PAGES = 100
 MAX_INPUT_ROUNDS = 20
 RETRY_PAUSE_SECONDS = 0.25
 MAX_LISTEN_PAUSE_SECONDS = 60
+ROOTS_SECONDS = 0.25
+"""Servers apply new roots in the background, and do not say when they have. The next call waits this long."""
 CLIENT = types.Implementation(name="harness", version="1.0.0")
 AS_SENT: TypeAdapter[Json] = TypeAdapter(Any)
 """For a result that is passed on. The SDK has already checked it against the protocol's schema."""
@@ -60,6 +63,7 @@ class Link:
         self.pending = PendingCalls()
         self._tokens = itertools.count(1)
         self._serial = asyncio.Lock()
+        self._roots_applied_at = 0.0
 
     def retire(self) -> None:
         self.is_retired = True
@@ -76,11 +80,11 @@ class Link:
     @property
     def may_be_ourselves(self) -> bool:
         """Only a daemon says which Harness it is. A bridge answers `initialize` without its daemon."""
-        greeting = self.session.initialize_result
-        identity = (greeting.meta or {}).get(IDENTITY_KEY) if greeting else None
+        result = self.session.initialize_result
+        identity = (result.meta or {}).get(IDENTITY_KEY) if result else None
         return self.is_harness and identity in (None, home.identity())
 
-    async def greet(self) -> None:
+    async def negotiate(self) -> None:
         """Try `initialize` first: some servers ignore any other first request, or exit on it."""
         try:
             await self.session.initialize()
@@ -142,6 +146,8 @@ class Link:
     async def _request(self, pending: PendingCall, kind: Any, params: Json, meta: Json) -> Json:
         params["_meta"] = meta | {"progressToken": (token := next(self._tokens))}
         self.roots, replies = pending.roots, {}
+        if (seconds := self._roots_applied_at - time.monotonic()) > 0:
+            await asyncio.sleep(seconds)
         try:
             async with pending.timed(), self._serial if pending.name in self.pending.serial_tools else nullcontext():
                 self.pending.by_token[token] = pending
@@ -180,7 +186,7 @@ class Link:
             self.retire()
             message = "Calls from several workspaces were in progress. Call again: each now gets its own connection."
             return types.ErrorData(code=types.INVALID_REQUEST, message=message)
-        self.roots = wanted.pop()
+        self.roots, self._roots_applied_at = wanted.pop(), time.monotonic() + ROOTS_SECONDS
         return types.ListRootsResult.model_validate(_roots_result(self.roots))
 
 
@@ -260,7 +266,7 @@ async def linked(
     async with transport as streams:
         link = Link(streams, roots, is_bound=is_bound)
         async with link.session:
-            await link.greet()
+            await link.negotiate()
             listening = asyncio.create_task(link.listen_for_changes())
             try:
                 yield link

@@ -20,7 +20,7 @@ from harness_site.errors import Invalid
 from mcp_gateway.apps.transports import http_client
 from mcp_gateway.models import Server, SignInValue
 
-# A server is the owner's, and so is its sign-in, whoever calls it.
+# Every caller uses the owner's sign-in.
 _USER = "owner"
 
 

@@ -37,7 +37,7 @@ class PortFileApp(RelayedApp):
         super().__init__(file.bundle_id, file.name or file.bundle_id)
         self.path, self.file, self.process = path, file, process
         self.port, self.timeout_seconds = file.port, file.timeout_ms / 1000
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
         self._listed: dict[str, ListedTool] = {}
         self._make_tools()
         if not process:
@@ -86,14 +86,14 @@ class PortFileApp(RelayedApp):
             await self.connect()
             arguments = self.tools[capability].parse(arguments)  # Only now is its schema known.
         pending = PendingCall(call, self.bundle_id, self._served(capability).name, self.timeout_seconds)
-        async with self._turn:
+        async with self._one_at_a_time:
             return await self.use(lambda link: link.call_tool(pending, arguments))
 
     async def look_for(self, capability: str) -> Tool | None:
         self.check()
         return None
 
-    async def look_over(self) -> None:
+    async def refresh(self) -> None:
         await self.start_briefly(0 if self.error else PROBE_WAIT_SECONDS)
 
     async def restart(self) -> None:
@@ -108,7 +108,7 @@ class PortFileApp(RelayedApp):
         raise Conflict(f"Cannot restart {self.bundle_id}: {problem}", code="cannot_restart", bundleId=self.bundle_id)
 
     async def _ask_to_restart(self) -> str:
-        """Why it will not, if so."""
+        """The reason that it refuses, or an empty string."""
         await sdk_loaded()
         import httpx2
 
@@ -193,7 +193,7 @@ class _Scan:
 
     @property
     def is_fresh(self) -> bool:
-        """`stat` is quicker than a hop to a thread, and so an app can be called once its file is there."""
+        """Checked at each call, so that a new app is found at once. `stat` is too quick to need a thread."""
         is_recent = time.monotonic() - self.at < RESCAN_SECONDS
         return is_recent and all(_stamp(path) == stamp for path, stamp in self.stamps.items())
 
@@ -207,7 +207,7 @@ async def port_file_apps(*, afresh: bool = False) -> dict[str, PortFileApp]:
     if afresh or not (_scan and _scan.is_fresh):
         base = _scan
         scan = await asyncio.to_thread(_Scan, base.apps if base else {})
-        if _scan is not base:  # Another scan came first. Two objects for one app would not take turns.
+        if _scan is not base:  # Another scan came first. Two objects for one app would each have their own lock.
             return await port_file_apps()
         _scan = scan
         for name, app in base.apps.items() if base else ():

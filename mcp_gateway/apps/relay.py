@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Ready = asyncio.Future["Link | HarnessError"]
-"""How an attempt to connect turns out."""
+"""The result of an attempt to connect."""
 
 MAX_START_SECONDS = 30
 MAX_LINKS = 8
@@ -69,7 +69,7 @@ class RelayedApp(App):
         raise NotImplementedError
 
     async def listed(self, tools: list[ListedTool]) -> None:
-        """It has answered with its tools."""
+        """Called with each tool list that the server sends."""
         raise NotImplementedError
 
     def advice(self, failure: Failure) -> str:
@@ -157,7 +157,7 @@ class RelayedApp(App):
     async def use(
         self, request: Callable[["Link"], Awaitable[T]], roots: Roots | None = None, *, may_repeat: bool = True
     ) -> T:
-        """Make a request, which bounds its own time. It is sent again only if it certainly did not arrive."""
+        """Make a request, which has its own timeout. It is sent again only if it certainly did not arrive."""
         link, began = await self.connect(roots), time.monotonic()
         link.calls += 1
         try:
@@ -176,12 +176,12 @@ class RelayedApp(App):
         if failure.undelivered and may_repeat:
             link.retire()
             return await self.use(request, roots, may_repeat=False)
-        worded = self._worded(failure, began, may_have_acted=not failure.undelivered)
-        worded.blocks = failure.blocks
+        app_error = self._error_for(failure, began, may_have_acted=not failure.undelivered)
+        app_error.blocks = failure.blocks
         if failure.code in ("app_unreachable", "unauthorized") and not link.is_retired:
             link.retire()
-            await self.failed(failure, worded)
-        raise worded
+            await self.failed(failure, app_error)
+        raise app_error
 
     def relist(self) -> None:
         """Read the tool list again in the background, unless the server reports its changes."""
@@ -227,13 +227,13 @@ class RelayedApp(App):
                     raise Failure("app_unreachable")
         except Exception as error:
             failure = failure_of(error)
-            worded = self._worded(failure, began)
+            app_error = self._error_for(failure, began)
             self.failures, self.failed_at = self.failures + 1, time.monotonic()
             if link:
                 link.retire()
             if self._starting in (ready, None) and not self.is_connected:
-                await self.failed(failure, worded)
-            self._settle(ready, worded)
+                await self.failed(failure, app_error)
+            self._settle(ready, app_error)
 
     def _task_ended(self, ready: Ready, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
@@ -264,7 +264,7 @@ class RelayedApp(App):
     def error_of(self, code: str, predicate: str, **details: Any) -> AppError:
         return AppError(f"{self.bundle_id} {predicate}".strip(), code=code, bundleId=self.bundle_id, **details)
 
-    def _worded(self, failure: Failure, began: float, *, may_have_acted: bool = False) -> AppError:
+    def _error_for(self, failure: Failure, began: float, *, may_have_acted: bool = False) -> AppError:
         code, advice = failure.code, self.advice(failure)
         whole = failure.reason if failure.data is None else f"{failure.reason}\n{json_text(failure.data)}".strip()
         reason = shorten(whole := self._redacted(whole), MAX_REASON_CHARACTERS)
@@ -274,7 +274,7 @@ class RelayedApp(App):
         if code == "invalid_response":
             return self.error_of(code, f"sent an answer that Harness cannot read: {reason}.", reason=reason)
         if code == "unauthorized":
-            return self.error_of(code, f"did not let Harness in: {reason}. {advice}")
+            return self.error_of(code, f"refused access: {reason}. {advice}")
         if code not in ("timeout", "app_unreachable"):
             return self.error_of(code, reason)
         details: dict[str, Any] = {"outcomeUnknown": True} if may_have_acted else {}

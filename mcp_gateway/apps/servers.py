@@ -17,9 +17,11 @@ from mcp_gateway.apps.configured import ServerApp, grants_lapse, launch_of, serv
 from mcp_gateway.apps.relay import sdk_loaded
 from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, spec_check, spec_of, spec_parse
 from mcp_gateway.models import Server, SignInValue, ToolRule
+from recipes.schedules import schedules_calling
 from runs.models import AuditEntry
 from runs.policy.audit import audit_store
 from runs.policy.grants import grant_give, grants_forget
+from runs.policy.scheduled import unscheduled_check
 from runs.toolkit.registry import CHANGED_TOPIC
 from runs.toolkit.tool import Tier, Tool
 
@@ -144,6 +146,7 @@ async def server_remove(*, caller: Caller, name: str) -> None:
     @transaction()
     def delete() -> None:
         lock_name("server", name)
+        unscheduled_check(caller, name, schedules_calling(name))
         Server.objects.filter(name=name).delete()
         grants_forget(fingerprint=app.server.fingerprint)
         _audit(caller, "harness.server.remove", name)
@@ -172,7 +175,7 @@ def server_readers_allow(*, caller: Caller, app: ServerApp, key: str) -> None:
 
 
 async def server_reconnect(*, caller: Caller, name: str) -> ServerApp:
-    """Restart it, or for a URL connect afresh, and read its tools again. Its status says how that went."""
+    """Restart it, or reconnect to its URL, and read its tools again. Its status shows any failure."""
     app = await _to_change(caller, name)
     with suppress(HarnessError):
         await app.reconnect()

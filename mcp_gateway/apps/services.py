@@ -34,7 +34,7 @@ async def apps_known(caller: Caller) -> dict[str, App]:
 
 
 async def app_tools(caller: Caller, wanted: Sequence[str]) -> list[Tool]:
-    """The tools of the apps that come and go."""
+    """The tools of the apps that are not built in."""
     apps = [app for app in (await apps_known(caller)).values() if app.kind is not Kind.BUILT_IN]
     await servers_first_listed((app for app in apps if isinstance(app, ServerApp)), wanted)
     return [tool for app in apps for tool in app.tools.values()]
@@ -45,12 +45,12 @@ async def app_list(caller: Caller) -> list[App]:
     caller.require(Scope.TOOLS_CALL)
     await port_file_apps(afresh=True)
     apps = list((await apps_known(caller)).values())
-    await asyncio.gather(*(app.look_over() for app in apps))
+    await asyncio.gather(*(app.refresh() for app in apps))
     return apps
 
 
 async def app_problems(caller: Caller) -> list[str]:
-    """What is wrong with the port-files and settings that give no app."""
+    """Errors in port-files and in `HARNESS_MCP_SERVERS`."""
     if caller.tenant != DEFAULT_TENANT:
         return []
     apps = await apps_known(caller)

@@ -122,7 +122,7 @@ async def child(launch: Launch, *, log: Log, ended: Callable[[str], None]) -> As
 
 
 class Refused(httpx2.RequestError):
-    """An HTTP error. The SDK hides a response's status, but hands an exception like this to whoever called."""
+    """An HTTP error. The SDK hides a response's status, but passes this kind of exception to the caller."""
 
     def __init__(self, response: httpx2.Response, body: str) -> None:
         super().__init__(f"HTTP {response.status_code}", request=response.request)
@@ -183,7 +183,7 @@ class _Client(httpx2.AsyncClient):
     is_sse: bool
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        # Here, because the SDK also sends requests of its own accord, to reopen a stream or to end a session.
+        # Here, because the SDK also sends requests by itself, to reopen a stream or to end a session.
         if not self.may_send():
             raise httpx2.ConnectError("its process has ended", request=request)
         async with asyncio.timeout(EXIT_SECONDS if request.method == "DELETE" else None):
@@ -214,7 +214,7 @@ async def http(
     sse: bool = False,
     may_send: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[Streams]:
-    """Each request is made afresh, with these headers and nothing of the caller's."""
+    """Each request has these headers and nothing of the caller's."""
     limits = httpx2.Limits(max_connections=None, keepalive_expiry=2)
     client = http_client(_Client, headers=headers, auth=auth, limits=limits, timeout=httpx2.Timeout(None, connect=10))
     client.may_send, client.log, client.is_sse = may_send, log, sse

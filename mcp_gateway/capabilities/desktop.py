@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 4
 
 class Clipboard(NamedTuple):
     variable: str
-    """Set where this one can work."""
+    """The environment variable that is set where these programs work."""
     write: tuple[str, ...]
     read: tuple[str, ...]
     says_when_empty: str = "\0"
@@ -116,7 +116,7 @@ def _clipboard() -> Clipboard:
 
 
 def _run(command: tuple[str, ...], text: str = "", *, harmless: str = "\0") -> str:
-    # Files and not pipes: a program that copies stays behind to serve the text, and would hold a pipe open.
+    # Files and not pipes: a program that copies keeps running to serve the text, and would hold a pipe open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
             done = subprocess.run(

@@ -1,4 +1,4 @@
-"""`fs.*` and `shell.run`: an app's own folder, and commands that the sandbox holds to it."""
+"""`fs.*` and `shell.run`: an app's own folder, and commands that the sandbox confines to it."""
 
 import asyncio
 import os

@@ -147,7 +147,7 @@ def _statements(script: str) -> Iterator[str]:
 
 
 def _rows(cursor: sqlite3.Cursor, max_rows: int) -> Iterator[list[Any]]:
-    """Too many is an error, since a list that was cut would pass for the whole."""
+    """Too many is an error, since a truncated list could be mistaken for the whole."""
     size = 0
     for count, row in enumerate(cursor, 1):
         size += sum(len(value) if isinstance(value, str | bytes) else 8 for value in row)

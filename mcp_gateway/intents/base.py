@@ -27,7 +27,7 @@ class Intent:
 
     @property
     def request(self) -> str:
-        """The text without its opening courtesies."""
+        """The text without a leading "please" or "can you"."""
         text = self.text.strip()
         return _COURTESY.sub("", text, count=1)
 
@@ -41,7 +41,7 @@ class Proposal:
 
 
 def may_be_guessed(tool: Tool) -> bool:
-    """A wrong guess does no harm. `fetch` reads, but tells a stranger what it is asked; some tools serve only a run."""
+    """Whether a wrong guess is harmless. `fetch` sends its URL to a third party, and some tools work only in a run."""
     return tool.read_only and tool.tier is not Tier.DANGEROUS and not {"agent", "tools"} & set(tool.tags)
 
 

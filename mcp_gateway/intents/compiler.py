@@ -128,7 +128,7 @@ async def _model(intent: Intent) -> Model | None:
 
 
 async def _relevant(intent: Intent) -> list[Tool]:
-    """Filled up, since a ranking by keywords leaves out what shares no word with the intent."""
+    """Padded with other tools, since a ranking by keywords omits those that share no word with the intent."""
     ranked = [tool for tool, _ in await tool_search(intent.text, intent.tools, MAX_TOOLS)]
     return list(dict.fromkeys([*ranked, *intent.tools]))[:MAX_TOOLS]
 

@@ -14,13 +14,14 @@ MIN_SCORE = 0.57
 MIN_LEAD = 0.03
 MAX_CHARACTERS = 300
 
-# Embeddings know a topic better than a verb: "clear the clipboard" lies close to reading it.
+# Embeddings capture the topic better than the verb: "clear the clipboard" is similar to "read the clipboard".
 _ASKS = re.compile(
     r"(?:(?:what|which|who|when|where)(?:'s)?|how (?:many|much)|show|list|get|read|find|search|look(?: up| at)?|see"
     r"|view|display|check|tell|give)\b(?: me\b)?",
     re.IGNORECASE,
 )
 _SAYS_MORE = re.compile(r"\b(?:and|then|or|not|no|never|but|except|without|if|to|\w+n't)\b|[;,\n]", re.IGNORECASE)
+_ASKS_FOR_DEFINITION = re.compile(r"what(?: is|'s) an? ", re.IGNORECASE)
 _WITH_SUBJECT = re.compile(
     r"(?P<head>.+?)(?::| (?:for|about|mentioning)| (?=[\"\u201c'])| (?:in|of)(?= \S+$)) *(?P<subject>\S.*)",
     re.IGNORECASE,
@@ -30,7 +31,7 @@ _FREE_TEXT = ("query", "q", "text", "pattern")
 
 async def propose(intent: Intent) -> Proposal | None:
     request = intent.request.rstrip(".?!")
-    if len(request) > MAX_CHARACTERS or not _ASKS.match(request):
+    if len(request) > MAX_CHARACTERS or not _ASKS.match(request) or _ASKS_FOR_DEFINITION.match(request):
         return None
     readings = [(request, "")]
     if found := _WITH_SUBJECT.fullmatch(request):

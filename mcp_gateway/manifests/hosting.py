@@ -1,6 +1,6 @@
 """Serve a manifest's capabilities from a process of their own, as an app that the gateway finds by its port-file.
 
-Consent is the gateway's business. Here, as with any such app, the port-file's token is all that a call needs.
+The gateway asks for consent. Here, as with any such app, a call needs only the port-file's token.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ class HostedApp(Server):
         manifest = manifest_read(path)
         surface = surfaces.Surface(name=manifest.bundle_id, version="1.0.0", instructions=manifest.name)
         super().__init__(surface, {"tools/list": self.list_tools, "tools/call": self.call_tool})
-        del self.info["title"]  # By which the gateway would take it for itself.
+        del self.info["title"]  # The gateway recognises another Harness by its title.
         self.path, self.manifest = path, manifest
         self.stopping = asyncio.Event()
         self.starts_again = False
@@ -67,7 +67,7 @@ class HostedApp(Server):
 
     @contextmanager
     def announced(self, port: int) -> Iterator[Path]:
-        """Be the one process of this app, with its port-file in place."""
+        """Hold the app's lock, and keep its port-file in place."""
         bundle_id = self.manifest.bundle_id
         entry = PortFile(
             bundle_id=bundle_id,

@@ -16,7 +16,7 @@ from runs.toolkit.tool import Tier
 MAX_BYTES = 100_000
 TIMEOUT_MS = 5_000
 SLOW_TIMEOUT_MS = 65_000
-"""For an app with a capability that waits for others, and has a limit of its own."""
+"""For an app with `shell.run` or `network.connect`, which have their own timeouts."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def manifest_read(path: Path) -> Manifest:
             text = file.read(MAX_BYTES + 1)
         if len(text) > MAX_BYTES:
             raise Invalid(f"{path} is over {MAX_BYTES:,} bytes, too large for a manifest.")
-        # Nodes and not values: they know their lines, and `name: no` stays a word.
+        # Nodes have line numbers, and keep `name: no` a string.
         if not (root := yaml.compose(text, yaml.BaseLoader)):
             raise Invalid(f"{path}, line 1: it is empty. A manifest needs bundleId and capabilities.")
         return _manifest(root)

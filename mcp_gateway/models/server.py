@@ -24,7 +24,7 @@ class ListedTool(msgspec.Struct, frozen=True):
 
 
 class ToolRule(msgspec.Struct, frozen=True):
-    """The owner's word on one tool."""
+    """The owner's settings for one tool."""
 
     tier: Tier | None = None
     enabled: bool = True
@@ -68,7 +68,7 @@ class Server(models.Model):
 
     @property
     def fingerprint(self) -> str:
-        """What answers under this name. A new key or header leaves it the same."""
+        """Identifies the program or URL behind this name. A new key or header does not change it."""
         return hashlib.sha256(msgspec.json.encode([self.name, self.command, self.args, self.cwd, self.url])).hexdigest()
 
     @property

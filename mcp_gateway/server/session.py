@@ -1,4 +1,4 @@
-"""What a host's tool calls belong to: it turns their output into progress, and their need of consent into a dialog."""
+"""A host's session. It sends tool output as progress, and requests for consent as dialogs."""
 
 import asyncio
 import dataclasses
@@ -71,16 +71,16 @@ class HostSession(Session):
     def __init__(self) -> None:
         super().__init__()
         self._call_numbers = itertools.count(1)
-        self._put_off: dict[bytes, str] = {}
-        """The ids of calls that returned before their approval was answered, by what they asked."""
+        self._to_repeat: dict[bytes, str] = {}
+        """The ids of calls that returned unfinished, by their tool and arguments."""
         self._unfinished: dict[str, _Work] = {}
         """Other apps' calls whose results have not been collected, by the call's id."""
         self.exits.callback(lambda: [work.task.cancel() for work in self._unfinished.values()])
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
     def call_id(self, request: Request, tool: Tool) -> str:
-        """A call that was put off gets its id back, and so finds its approval or job. Once: an approval has one use."""
-        if self._put_off and (call_id := self._put_off.pop(request.fingerprint, "")):
+        """A repeated call gets its earlier id once, and so finds its approval or job."""
+        if self._to_repeat and (call_id := self._to_repeat.pop(request.fingerprint, "")):
             return call_id
         if request.params.get("inputResponses") and not tool.read_only:
             raise Conflict(
@@ -117,7 +117,7 @@ class HostSession(Session):
         try:
             await asyncio.wait_for(work.changed.wait(), call.max_wait_seconds)
         except TimeoutError:
-            self._put_off[current_request.get().fingerprint] = call.id
+            self._to_repeat[current_request.get().fingerprint] = call.id
             raise Conflict(
                 "Not done yet: the work goes on. Repeat this call with the same arguments to get its result; "
                 "that will not start it again.",
@@ -154,23 +154,23 @@ class HostSession(Session):
         try:
             answered = dialogs.show(request, dialog, LocalRuns(call)) if dialog else None
         except dialogs.InputRequired:
-            self._put_off[request.fingerprint] = call.id
+            self._to_repeat[request.fingerprint] = call.id
             raise
-        patience = asyncio.timeout(call.max_wait_seconds if is_own else None)
+        timeout = asyncio.timeout(call.max_wait_seconds if is_own else None)
 
         def give_up_if_declined(task: asyncio.Task[bool]) -> None:
             if not task.cancelled() and not task.result():
                 with suppress(RuntimeError):  # The wait is over already.
-                    patience.reschedule(0)
+                    timeout.reschedule(0)
 
         try:
-            async with patience:
+            async with timeout:
                 if answered:
                     answered.add_done_callback(give_up_if_declined)
                 yield
         except TimeoutError:
             if is_own:
-                self._put_off[request.fingerprint] = call.id
+                self._to_repeat[request.fingerprint] = call.id
             raise _still_pending(view, is_own) from None
         except asyncio.CancelledError:
             if is_own:

@@ -29,7 +29,7 @@ _STARTED = time.monotonic()
 
 
 class NoArgs(msgspec.Struct):
-    """What is sent all the same, such as a `bundleId`, could change nothing and is passed over."""
+    """Ignores any arguments, such as a `bundleId`."""
 
 
 class PageArgs(Args):

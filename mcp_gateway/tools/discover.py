@@ -22,7 +22,7 @@ from runs.toolkit.search import tool_search
 from runs.toolkit.tool import HARNESS_APP, Args, Call, Tier, Tool
 
 DEFAULT_BYTES = 7_900
-"""For a result that nobody asked to be long."""
+"""For the default mode, with no `limit`."""
 PAGE_BYTES = 40_000
 HINT_BYTES = 260
 QUERY_LIMIT = 20

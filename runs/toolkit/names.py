@@ -43,13 +43,13 @@ async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
         is_short = rest and prefix == _label(only.bundle_id)
         return await _declared(only, rest if is_short else name.removeprefix(f"{only.bundle_id}."))
 
-    namesakes: list[str] = []
+    same_prefix: list[str] = []
     prefix = name
     while prefix := prefix.rpartition(".")[0]:
         capability = name[len(prefix) + 1 :]
         if len(matches := _apps_called(apps, prefix)) == 1 and capability:
             return await _declared(matches[0], capability)
-        namesakes += [f"{match.bundle_id}.{capability}" for match in matches if capability]
+        same_prefix += [f"{match.bundle_id}.{capability}" for match in matches if capability]
 
     having = [each for each in apps.values() if name in each.tools]
     if len(having) > 1:
@@ -58,7 +58,7 @@ async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
         having = [each for each in having if [each] == default] or having
     if len(having) == 1:
         return having[0].tools[name]
-    if candidates := [f"{each.bundle_id}.{name}" for each in having] or namesakes:
+    if candidates := [f"{each.bundle_id}.{name}" for each in having] or same_prefix:
         raise _ambiguous(name, candidates)
     if name.count(".") >= 2:
         raise _unknown_app(f"No app's name begins {name!r}.", apps)

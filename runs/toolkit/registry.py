@@ -31,17 +31,17 @@ class Named(Protocol):
 
     @property
     def is_gone(self) -> bool:
-        """It has left only its name behind, so another app's short name comes first."""
+        """Its process has ended, so another app with the same short name is preferred."""
 
     async def look_for(self, capability: str) -> Tool | None:
-        """Try harder for a capability that is not in `tools`. Raises if the app is down."""
+        """Ask the app for a capability that is not in `tools`. Raises if the app is down."""
 
 
 Apps = Mapping[str, Named]
 
 
 class Source(NamedTuple):
-    """Supplies what comes and goes. Each step of each run asks it, so it answers from memory."""
+    """Supplies the tools that are not built in. Called at each step of each run, so it must use a cache."""
 
     tools: Callable[[Caller, Sequence[str]], Awaitable[Iterable[Tool]]]
     apps: Callable[[Caller], Awaitable[Apps]]
@@ -110,7 +110,7 @@ def is_allowed(caller: Caller, tool: Tool) -> bool:
 
 
 def names_check(allowed_tools: Iterable[str]) -> None:
-    """Refuse what can name no tool. Apps come and go, so their tools' names pass."""
+    """Reject unknown names of built-in tools. Apps may start later, so their tools are not checked."""
     ours = [name for name in allowed_tools if name.startswith(f"{HARNESS_APP}.") or "." not in name]
     _require([name for name in ours if not name.startswith(SERVER_PREFIX)], built_in().values())
 

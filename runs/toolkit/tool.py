@@ -48,11 +48,11 @@ class Result(msgspec.Struct, frozen=True):
     blocks: tuple[dict[str, Any], ...] = ()
     """MCP content blocks that follow the value: images, audio, resources, and text that the value lacks."""
     failed: bool = False
-    """The work was done and went badly, as with a non-zero exit."""
+    """The tool ran and reports a failure, as with a non-zero exit."""
 
     @classmethod
     def of(cls, returned: Any) -> "Result":
-        """Of whatever a handler has returned."""
+        """Wrap a handler's return value."""
         return returned if isinstance(returned, cls) else cls(returned)
 
     @property
@@ -155,7 +155,7 @@ class Call:
     """A tool calls this with output to show while it runs. The gate masks it, and passes it to the session."""
 
     def since(self, started: float, *, at_least_seconds: float = 0) -> "Call":
-        """With what is left of the host's patience, which began at that `time.monotonic()`."""
+        """With `max_wait_seconds` reduced by the time since that `time.monotonic()`."""
         if self.max_wait_seconds is None:
             return self
         left = self.max_wait_seconds - (time.monotonic() - started)
@@ -195,7 +195,7 @@ class Tool:
     """Closed to runs, since what a run reads is stored in its transcript and sent to its model's provider."""
     enabled: bool = True
     fingerprint: str = ""
-    """Names what really serves the tool. A grant lapses when it changes."""
+    """Identifies the server behind the tool. A grant lapses when it changes."""
     returns: Any = Any
     """The type of the handler's value."""
 

@@ -39,7 +39,7 @@ def head(text: str, *, max_lines: int = MAX_LINES, max_bytes: int = MAX_BYTES) -
 
 
 def tail(text: str, *, max_lines: int = MAX_LINES, max_bytes: int = MAX_BYTES) -> Kept:
-    """Keep the end, where a command reports how it went."""
+    """Keep the end, where a command reports its outcome."""
     data = text.encode()
     kept = data[-max_bytes:]
     if len(kept) < len(data) and data[-max_bytes - 1 : -max_bytes] != b"\n":

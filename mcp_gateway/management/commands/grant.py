@@ -17,7 +17,7 @@ from runs.toolkit.tool import HARNESS_APP
 from runs.tools.bash import UNCONFINED_GRANT
 from runs.workspace.worktrees.remotes import is_push_grant, push_grant
 
-# What a tool asks under a name of its own.
+# Grants whose names are not those of tools.
 SPECIAL_GRANTS = {f"{HARNESS_APP}.{UNCONFINED_GRANT}"}
 
 

@@ -22,12 +22,12 @@ class Command(HarnessCommand):
         app = HostedApp(manifest)
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.setblocking(False)
-            server.serve_with_daphne(app, listener, lambda: self._live(app, listener.getsockname()[1]))
+            server.serve_with_daphne(app, listener, lambda: self._serve(app, listener.getsockname()[1]))
         if app.starts_again:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         os._exit(0)  # A thread that is stuck in a call must not keep the process.
 
-    async def _live(self, app: HostedApp, port: int) -> None:
+    async def _serve(self, app: HostedApp, port: int) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, app.stopping.set)
         with app.announced(port) as port_file:

@@ -49,7 +49,7 @@ def test_a_scope_fills_only_its_own_list(gateway, recipe, scope):
         ("full", {"description", "signature", "inputSchema", "recentCalls", "readOnly"}),
     ],
 )
-def test_a_mode_chooses_what_is_told(gateway, mode, fields):
+def test_the_mode_chooses_each_capabilitys_fields(gateway, mode, fields):
     for entry in gateway.discover(app="canary", mode=mode)["capabilities"]:
         assert entry.keys() == {"name", "tier", "apps", *fields}
 

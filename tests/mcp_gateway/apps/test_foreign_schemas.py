@@ -75,7 +75,7 @@ NONSENSE = st.recursive(
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(st.dictionaries(st.sampled_from(KEYWORDS), NONSENSE), NONSENSE)
-def test_no_schema_however_broken_is_more_than_a_refusal(inner, value):
+def test_a_broken_schema_never_crashes_the_parser(inner, value):
     for schema in (inner, {"properties": {"a": inner}}):
         plain = plain_schema(schema)
         assert plain.keys() <= {"type", "properties", "required", "additionalProperties"}

@@ -58,7 +58,7 @@ def test_no_token_goes_to_a_port_whose_process_has_ended(gateway, site, process)
     assert site.requests[before:] == []
 
 
-def test_a_file_from_before_a_reboot_does_not_pass_for_the_process_that_has_its_id(gateway, site, process):
+def test_a_file_from_before_a_reboot_is_not_matched_to_a_process_that_reuses_its_pid(gateway, site, process):
     os.utime(gateway.announce(site, pid=process.pid), (1e9, 1e9))
     assert gateway.error("notes.echo", text="hi")["code"] == "app_unreachable"
     assert site.requests == []
@@ -92,7 +92,7 @@ def test_each_failure_of_an_app_has_its_code(gateway, site):
 
 
 @pytest.mark.parametrize("mode", ["unlisted", "events"])
-def test_what_an_app_says_a_little_wrongly_still_arrives(gateway, mode):
+def test_slightly_malformed_results_still_arrive(gateway, mode):
     def saying(result):
         return gateway.raw("wh_call", {"tool": "notes.say", "args": {"json": json.dumps(result)}})
 
@@ -107,7 +107,7 @@ def test_what_an_app_says_a_little_wrongly_still_arrives(gateway, mode):
     assert (failed["isError"], failed["content"][1:]) == (True, [image])
 
 
-def test_calls_to_one_app_take_turns(gateway, site):
+def test_calls_to_one_app_run_one_at_a_time(gateway, site):
     gateway.announce(site)
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(lambda _: gateway.value("notes.sleep", seconds=0.03), range(6)))
@@ -141,7 +141,7 @@ def test_a_file_cannot_lower_a_known_tier(gateway, site):
     )
 
 
-def test_a_short_name_must_mean_one_thing(gateway, site):
+def test_an_ambiguous_short_name_is_refused(gateway, site):
     for bundle_id in ("com.one.notes", "com.two.notes"):
         gateway.announce(site, bundle_id)
 
@@ -165,7 +165,7 @@ def test_a_short_name_must_mean_one_thing(gateway, site):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_name_that_means_nothing_says_why(gateway, name, expected):
+def test_an_unknown_name_gets_an_error_with_the_cause(gateway, name, expected):
     assert gateway.error(name).items() >= expected.items()
 
 

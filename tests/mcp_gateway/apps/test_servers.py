@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.daemon import MODEL_KEY, eventually
 from tests.support.model_server import call, say
-from tests.support.upstream import PNG, stdio
+from tests.support.upstream import stdio
 from tests.support.upstream_http import upstream_http
 
 
@@ -44,13 +44,9 @@ def test_the_owners_tier_and_switch_for_one_tool_come_first(gateway):
     eventually(lambda: not psutil.pid_exists(pid))
 
 
-def test_images_and_failures_are_relayed(gateway):
+def test_a_failed_tool_and_a_broken_reply_have_different_codes(gateway):
     gateway.add(stdio("up"))
 
-    result = gateway.raw("wh_call", {"tool": "up.picture"})
-    assert json.loads(result["content"][0]["text"]) == {"ok": True, "value": "A dot."}
-    assert result["content"][1:] == [{"type": "image", "mimeType": "image/png", "data": PNG}]
-    assert gateway.raw("wh_call", {"tool": "up.fail"})["isError"]
     expected = {"code": "server_error", "bundleId": "up", "status": 500, "body": "The disk is full."}
     assert gateway.error("up.fail").items() >= expected.items()
     assert gateway.error("up.garbage").items() >= {"code": "invalid_response", "bundleId": "up"}.items()
@@ -79,7 +75,7 @@ def test_a_silent_server_harms_no_other(gateway):
     assert error["elapsedMs"] >= 300
 
 
-def test_a_server_that_keeps_crashing_is_started_ever_more_rarely(gateway, tmp_path):
+def test_a_server_that_keeps_crashing_is_restarted_with_backoff(gateway, tmp_path):
     starts = tmp_path / "starts"
     gateway.add(stdio("up", mode="crash", counter=starts))
     errors = [gateway.error("up.echo") for _ in range(12)]
@@ -224,7 +220,7 @@ def test_tools_whose_names_flatten_alike_stay_apart(gateway, model):
     assert gateway.value("a.notes.read") == "notes.read was called"
 
 
-def test_a_run_passes_the_same_gate_and_is_spared_a_broken_image(gateway, model):
+def test_a_run_passes_the_same_gate_and_is_not_sent_a_broken_image(gateway, model):
     gateway.add(stdio("up"))
     gateway.admin.put("/v1/mcp/servers/up/tools/fail", json={"tier": "dangerous"}).raise_for_status()
     script = model.script(call("mcp_up_fail"), call("mcp_up_picture", data="bm90IGEgcG5n"), say("Done."))

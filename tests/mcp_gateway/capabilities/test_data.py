@@ -1,6 +1,9 @@
 import csv
 import io
+import os
 import secrets
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -186,3 +189,18 @@ def test_mcp_call_needs_its_targets_consent_and_no_more(gateway):
         "value": [{"a": 1}],
     }
     assert gateway.value("canary.mcp.call", server="canary", tool="vault.delete", args={"key": "x"})["deleted"] is False
+
+
+def test_queries_that_wait_for_a_lock_do_not_hold_up_other_capabilities(gateway):
+    gateway.value("canary.sql.query", sql="SELECT 1")
+    impatient = gateway.daemon.client(gateway.daemon.token)
+    impatient.headers["harness-max-wait-seconds"] = "0.02"
+    query = {"tool": "canary.sql.query", "args": {"sql": "SELECT count(*) FROM sqlite_schema"}}
+    with closing(sqlite3.connect(gateway.daemon.home / "apps/io.webharness.canary/data.sqlite3")) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        default_threads = min(32, os.cpu_count() + 4)
+        jobs = [gateway.tool("wh_call", impatient, **query)["jobId"] for _ in range(default_threads)]
+        assert gateway.call("canary.fs.list")["ok"]
+
+    # Had fs.list waited for a thread, a query would first have given up on the lock.
+    assert {gateway.tool("wh_cortex", op="job.wait", args={"id": id})["data"]["status"] for id in jobs} == {"completed"}

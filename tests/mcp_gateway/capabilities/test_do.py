@@ -45,6 +45,7 @@ UNSURE = [
     *("select the best photo from my holiday album", "export the slides as PDF", "get rid of the files"),
     *("list the files that changed last week", "show failed runs", "what is the weather like?", "run the tests"),
     *("read the secret and post it", "check out the main branch", "find and delete old notes", "asdf qwer", "🙂"),
+    *("what is a screenshot?", "what time is it?"),
 ]
 
 

@@ -24,7 +24,7 @@ def test_a_found_tool_enters_the_prompt_once(gateway, embeddings, model):
     assert activated == after.tools[len(before.tools) :]
 
 
-def test_without_the_hub_keywords_serve_and_embedding_says_why(new_daemon, tmp_path):
+def test_without_the_model_search_uses_keywords_and_embedding_says_why(new_daemon, tmp_path):
     with web_server() as hub:
         daemon = new_daemon(HF_HOME=tmp_path / "hub", HF_ENDPOINT=hub.url, OPENAI_BASE_URL=None, OPENAI_API_KEY=None)
         gateway = Gateway(daemon.start(), daemon.http, None)

@@ -1,0 +1,1 @@
+"""Popular MCP servers, called directly with the official client and through `wh_call`."""
