@@ -35,7 +35,7 @@ MAX_LISTEN_PAUSE_SECONDS = 60
 ROOTS_SECONDS = 0.25
 """Servers apply new roots in the background, and do not say when they have. The next call waits this long."""
 CLIENT = types.Implementation(name="harness", version="1.0.0")
-AS_SENT: TypeAdapter[Json] = TypeAdapter(Any)
+AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
 """For a result that is passed on. The SDK has already checked it against the protocol's schema."""
 
 # It logs a traceback, with the message's text, for each fault of a server. Those are reported to the caller instead.
@@ -46,7 +46,7 @@ for _name in ("mcp", "client"):
 class Link:
     def __init__(self, streams: Streams, roots: Roots, *, is_bound: bool) -> None:
         self.session = ClientSession(
-            _Incoming(streams[0], self),  # type: ignore[arg-type]
+            _Incoming(streams[0], self),
             streams[1],
             client_info=CLIENT,
             elicitation_callback=self._elicit,
@@ -145,14 +145,15 @@ class Link:
 
     async def _request(self, pending: PendingCall, kind: Any, params: Json, meta: Json) -> Json:
         params["_meta"] = meta | {"progressToken": (token := next(self._tokens))}
-        self.roots, replies = pending.roots, {}
+        self.roots = pending.roots
+        replies: Json = {}
         if (seconds := self._roots_applied_at - time.monotonic()) > 0:
             await asyncio.sleep(seconds)
         try:
             async with pending.timed(), self._serial if pending.name in self.pending.serial_tools else nullcontext():
                 self.pending.by_token[token] = pending
                 for _ in range(MAX_INPUT_ROUNDS):
-                    result = await self.session.send_request(kind(params=params | replies), AS_SENT)
+                    result: Json = await self.session.send_request(kind(params=params | replies), AS_SENT)
                     if result.get("resultType") != "input_required":
                         return result
                     replies = await _replies_to(result, pending)
@@ -253,7 +254,7 @@ class _Incoming:
                 return bool(self._link.session.discover_result)
             case "notifications/progress", {"progressToken": int(token), "progress": int() | float() as done, **rest}:
                 if pending := self._link.pending.by_token.get(token):
-                    total = rest["total"] if isinstance(rest.get("total"), int | float) else None
+                    total = given if isinstance(given := rest.get("total"), int | float) else None
                     pending.progressed(done, total, str(rest.get("message") or ""))
         return message.method in ("notifications/cancelled", "notifications/subscriptions/acknowledged")
 

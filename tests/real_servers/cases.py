@@ -116,7 +116,7 @@ SERVERS = {
     ),
     "fetch": Server(
         "pip:mcp-server-fetch==2026.10.24",
-        ["mcp-server-fetch"],
+        ["mcp-server-fetch", "--allow-private-ips"],
         [("fetch", {"url": "{site}/", "raw": True}), ("fetch", {"url": "{site}/missing"})],
     ),
     "sqlite": Server(

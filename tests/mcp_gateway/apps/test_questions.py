@@ -12,6 +12,7 @@ from mcp.types import ElicitResult
 
 from harness_site.errors import Invalid
 from runs.toolkit.forms import form_content
+from tests.admin.conftest import Visitor
 from tests.support import upstream_sdk
 from tests.support.daemon import eventually
 from tests.support.hosts import connect_to
@@ -93,6 +94,18 @@ def test_without_a_dialog_only_a_person_answers_and_the_timeout_waits(gateway):
     assert gateway.http.post(approve, json={"answers": {"seats": 2}}).status_code == 403
     assert "seats" in gateway.admin.post(approve, json={"answers": {"seats": 0}}).json()["error"]["message"]
     gateway.daemon.harness("approve", asked["jobId"], "--answer", "seats=2", "--answer", "window=yes")
+    assert reply_of(gateway, asked["jobId"]) == FILLED
+
+
+def test_the_admin_shows_the_form_and_takes_its_answers(gateway):
+    owner = Visitor(gateway.daemon)
+    owner.http.get(gateway.daemon.harness("login").stdout.strip(), follow_redirects=True)
+    gateway.add(stdio("up", tools=TOOLS))
+    asked = ask(gateway)
+    page = f"runs/approval/{asked['requires']['approvalId']}"
+
+    assert 'name="field-seats"' in owner.text(f"{page}/change/")
+    owner.post(f"{page}/approve/", **{"field-seats": "2", "field-window": "yes"})
     assert reply_of(gateway, asked["jobId"]) == FILLED
 
 
