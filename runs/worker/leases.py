@@ -118,10 +118,6 @@ def make_due(kind: type[Leased], **which: Any) -> bool:
     return True
 
 
-def announce(kind: type[Leased]) -> None:
-    bus.publish(topic(kind))
-
-
 def _announce(work: Leased, *, is_reserved: bool = False) -> None:
     work.queue_entry = None
     if is_reserved or not config.is_scaled_out:

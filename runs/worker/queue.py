@@ -2,6 +2,7 @@
 
 import hashlib
 
+import psycopg
 from django.db import OperationalError
 from procrastinate.contrib.django import app
 from procrastinate.exceptions import ConnectorException
@@ -15,7 +16,8 @@ def task_name(kind: type[Leased]) -> str:
 
 def queue_name(kind: type[Leased], caller_name: str, folder_mark: str | None) -> str:
     """Each caller has a queue for each folder, so that a worker can choose whose work it takes, and where."""
-    return f"{kind._meta.label} {hashlib.sha256(ascii((caller_name, folder_mark)).encode()).hexdigest()[:24]}"
+    # At most 40 characters: Procrastinate adds 23 to name a NOTIFY channel, and PostgreSQL allows 63.
+    return f"{kind._meta.label} {hashlib.sha256(ascii((caller_name, folder_mark)).encode()).hexdigest()[:20]}"
 
 
 def entry_add(work: Leased) -> int:
@@ -24,4 +26,6 @@ def entry_add(work: Leased) -> int:
     try:
         return app.configure_task(task_name(type(work)), queue=queue, schedule_at=work.due_at).defer(id=work.id)
     except ConnectorException as error:
-        raise OperationalError(str(error)) from error
+        if isinstance(error.__cause__, psycopg.OperationalError | psycopg.InterfaceError | psycopg.InternalError):
+            raise OperationalError(error.__cause__) from error  # An outage, as Django's own queries report one.
+        raise
