@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from harness_site.config import config
 from harness_site.db import query
 from tests.support.daemon import Daemon
 from tests.support.model_server import ModelServer
 from tests.support.servers import IS_SCALED_OUT
+from tests.support.web_server import web_server
 
 # A suite that was started in the background ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -67,6 +69,14 @@ def admin(daemon):
 def outsider(daemon):
     """Another tenant, with every scope but `admin`."""
     return daemon.client(daemon.key("runs:read", "runs:write", "tools:call", "approve", tenant="other"))
+
+
+@pytest.fixture
+def website(monkeypatch):
+    """A web server that this process's outbound requests may reach."""
+    with web_server() as server:
+        monkeypatch.setattr(config, "allowed_private_hosts", server.address)
+        yield server
 
 
 @pytest.fixture
