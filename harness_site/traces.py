@@ -51,6 +51,10 @@ class Span:
             self._recorded.set_status(StatusCode.ERROR)
 
 
+def are_on() -> bool:
+    return _tracer is not None
+
+
 @contextmanager
 def span(
     operation: str, subject: str, attributes: Attributes, *, parent: str = "", is_client: bool = False

@@ -33,6 +33,8 @@ async def call(call: Call, tool: Tool, arguments: Any, *, record_changes: bool =
 
     Without `record_changes`, the files that it writes are left out of the run's diff and undo.
     """
+    if not traces.are_on():
+        return await _call(call, tool, arguments, record_changes)
     name = tool.catalog_name or tool.full_name.removeprefix(f"{HARNESS_APP}.")
     attributes = {
         "gen_ai.tool.name": name,
@@ -41,8 +43,7 @@ async def call(call: Call, tool: Tool, arguments: Any, *, record_changes: bool =
         "harness.run.id": call.caller.run_id,
     }
     with traces.span("execute_tool", name, attributes, parent=call.caller.traceparent) as span:
-        if span.traceparent:  # For the runs and jobs that it starts.
-            call = replace(call, caller=call.caller.in_trace(span.traceparent))
+        call = replace(call, caller=call.caller.in_trace(span.traceparent))  # For the runs and jobs that it starts.
         result = await _call(call, tool, arguments, record_changes)
         if result.failed:
             span.fail("tool_error")
@@ -55,7 +56,7 @@ async def _call(call: Call, tool: Tool, arguments: Any, record_changes: bool) ->
             check(call, tool)
             await call_rights_check(call, tool)
             args = tool.parse(arguments)
-            if tool_call_starting.has_listeners():
+            if tool_call_starting.receivers:
                 await tool_call_starting.asend(Tool, call=call, tool=tool, arguments=msgspec.to_builtins(args))
             decision, note = await _consent(call, tool, args, arguments)
         except Forbidden as error:
@@ -65,6 +66,9 @@ async def _call(call: Call, tool: Tool, arguments: Any, record_changes: bool) ->
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
+        if tool.read_only and not tool.workspace:  # It touches no files.
+            await call.session.starting(call, tool)
+            return await handle_masked(call, tool, args)
         async with (
             around_command(call, tool, args),
             capture.around(call, tool, args) if record_changes else nullcontext(),
