@@ -17,7 +17,7 @@ from django.conf import settings
 from django.db.models import Q
 
 from conversations.providers import warm_up
-from harness_site import upgrades
+from harness_site import traces, upgrades
 from harness_site.config import config
 from harness_site.db import OUTAGE, bus, db, main_loop
 from runs.models import Leased
@@ -77,7 +77,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
     """
     leases.reserve_new_work = not adopt
     _slots.update({model: Slots(model, spawn) for model in apps.get_models() if issubclass(model, Leased)})
-    with main_loop():
+    with main_loop(), traces.exporting():
         spawn(bus.watch(after=await db(bus.latest)))
         if adopt and config.is_scaled_out:
             if not leases.leave_marks_to_servers:

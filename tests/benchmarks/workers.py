@@ -14,7 +14,7 @@ from tests.support import servers
 from tests.support.daemon import Daemon, eventually
 
 SLOTS = 4
-MODEL_SECONDS = 2
+MODEL_SECONDS = 10
 AHEAD = 130
 
 
@@ -70,7 +70,7 @@ def slow_model(model):
                 for run_id in [server.start_run(prompt) for _ in range(count)]:
                     assert server.wait(run_id)["status"] == "completed"
             rates.append(count / (time.monotonic() - started))
-    work = f"Runs a second, {SLOTS} slots a worker, {MODEL_SECONDS} s a model turn"
+    work = f"Runs a second, {SLOTS} slots a worker, {MODEL_SECONDS} s of waiting for the model"
     return rig.Row(work, f"Two workers: {rates[1]:.2f}", f"One worker: {rates[0]:.2f}", rates[1] / rates[0], 1.8)
 
 
