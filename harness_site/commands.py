@@ -27,7 +27,7 @@ MIGRATION_LOCK = 0x4861726F  # Any number, as long as every version uses the sam
 def database_prepare() -> None:
     """Create or migrate the database, so that every command works on an empty home."""
     try:
-        # Under the lock even to look: two first starts would both try to turn on SQLite's WAL.
+        # Even the check needs the lock: two first starts would both try to turn on SQLite's WAL.
         with home.locked("migrate"), _across_machines():
             if not _is_migrated():
                 call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
@@ -38,7 +38,7 @@ def database_prepare() -> None:
 
 
 def _is_migrated() -> bool:
-    """By the files' names, which spares every command the loading of them."""
+    """Compares file names only, since loading the migrations would slow every command."""
     files = {
         (app.label, file.stem) for app in apps.get_app_configs() for file in Path(app.path).glob("migrations/0*.py")
     }
@@ -95,11 +95,11 @@ class HarnessCommand(BaseCommand):
         return sys.stdin.isatty() and self.stdout.isatty()
 
     def ask(self, question: str, *, secretly: bool = False) -> str:
-        """Not from inside an event loop, which would hold Ctrl-C back."""
+        """Not from inside an event loop, which would delay Ctrl-C."""
         try:
             return (getpass if secretly else input)(question).strip()
         except (EOFError, KeyboardInterrupt):
-            raise SystemExit("\nWhat is said above was done, and nothing more.") from None
+            raise SystemExit("\nStopped. Only the steps above were done.") from None
 
     def agrees(self, question: str, *, default: bool = False) -> bool:
         """With nobody at a terminal, the answer is no."""

@@ -43,7 +43,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     workspace: str = ""
     """The folder in which runs work unless they name another. Default: the current folder."""
     default_workspace: str = ""
-    """Stands in for the current folder when `HARNESS_WORKSPACE` is not set. `make run` sets it."""
+    """Used instead of the current folder when `HARNESS_WORKSPACE` is not set. `make run` sets it."""
     api_key: str = ""
     """A client's key. Without it a client sends the home's token, and only to that home's daemon."""
     auth_disabled: bool = False

@@ -32,12 +32,12 @@ def daemon_start(environment: Mapping[str, str], *, is_wanted: Callable[[], bool
             return
         log = home.path(LOG_NAME)
         if log.exists() and log.stat().st_size > config.max_log_bytes:
-            log.replace(f"{log}.1")  # A daemon that cannot start rotates nothing.
-        alive, held = os.pipe()  # The daemon holds one end, so the other says when it has died.
+            log.replace(f"{log}.1")  # A daemon that cannot start does not rotate its log.
+        alive, held = os.pipe()  # The daemon holds one end, so the other end shows when it has exited.
         with open(os.open(log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as file, open(alive) as died:
             offset = file.tell()
             with open(held, "w"):
-                # By way of a shell that exits at once: some hosts end a server's whole tree of processes.
+                # Through a shell that exits at once: some hosts end a server's whole tree of processes.
                 subprocess.run(
                     ["/bin/sh", "-c", '"$@" &', "sh", *serve_command()],
                     cwd="/",
@@ -50,12 +50,12 @@ def daemon_start(environment: Mapping[str, str], *, is_wanted: Callable[[], bool
                 )
             deadline = time.monotonic() + START_SECONDS
             while True:
-                # It also ends if another was first, such as the login service's.
+                # It also ends if another daemon started first, such as the login service's.
                 has_failed = select.select([died], [], [], 0)[0] and not home.daemon_is_starting()
                 if not is_wanted() or home.daemon_running():
                     return
                 if has_failed or time.monotonic() > deadline:
                     file.seek(offset)
-                    said = file.read().decode(errors="replace").strip().rpartition("\n")[2]
-                    raise Unreachable(f"The Harness daemon did not start. {said} (See {log}.)")
+                    last_line = file.read().decode(errors="replace").strip().rpartition("\n")[2]
+                    raise Unreachable(f"The Harness daemon did not start. {last_line} (See {log}.)")
                 time.sleep(0.02)

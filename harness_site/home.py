@@ -25,7 +25,7 @@ class Daemon(msgspec.Struct, frozen=True):
     pid: int
     url: str
     machine: str = ""
-    """Set when scaled out. Machines then share the home, and its process id and address hold on one of them only."""
+    """Set when scaled out. Machines then share the home, and the process id and address are valid on only one."""
 
 
 _own_url = ""
@@ -74,7 +74,7 @@ def token() -> str:
 
 @functools.cache
 def identity() -> str:
-    """Tells this Harness from any other, at whatever address it is reached. It is no secret."""
+    """Identifies this installation, at whatever address it is reached. It is not secret."""
     return hashlib.sha256(b"identity " + secret("secret_key").encode()).hexdigest()[:32]
 
 
@@ -88,7 +88,7 @@ def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:
 
 @contextmanager
 def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
-    """Be this home's one daemon. The kernel frees the lock however the process ends."""
+    """Hold the lock that only one daemon of a home can have. The kernel frees the lock however the process ends."""
     with path("daemon.lock").open("ab", buffering=0) as file:
         # `daemon_running` holds the lock for an instant, which must not count as a daemon.
         deadline = time.monotonic() + 0.5

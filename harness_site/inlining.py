@@ -10,10 +10,10 @@ from harness_site.text import json_text
 
 Schema = dict[str, Any]
 
-# A few references to references can stand for millions of nodes.
+# A few references to references can expand to millions of nodes.
 MAX_INLINED = 200
 MAX_DEPTH = 24
-# What describes a value and is taken by every host and provider.
+# The keywords that every host and provider accepts.
 _KEPT = {
     **dict.fromkeys(("description", "format", "pattern"), str),
     **dict.fromkeys(("minimum", "maximum", "minLength", "maxLength", "minItems", "maxItems"), int | float),
@@ -27,7 +27,7 @@ def _of_type(value: Any, kind: type) -> Any:
 
 
 def _pointed_at(root: Schema, reference: str) -> Any:
-    """A part of this very schema. Any other address stands for anything, and is never fetched."""
+    """A part of this schema. A reference to another document allows any value, and is never fetched."""
     node: Any = root
     for part in unquote(reference).split("/")[1:]:
         named = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else node
@@ -35,7 +35,7 @@ def _pointed_at(root: Schema, reference: str) -> Any:
     return node if reference.partition("/")[0] == "#" else {}
 
 
-def _both(first: Schema, second: Schema) -> Schema:
+def _merged(first: Schema, second: Schema) -> Schema:
     merged = first | second
     if "properties" in first and "properties" in second:
         merged["properties"] = first["properties"] | second["properties"]
@@ -85,10 +85,10 @@ def inlined(root: Schema, *, also: Collection[str] = (), nullable: bool = False)
         parts = [either([typed(name) for name in types]) if types != ["null"] else {"type": "null"}]
         if isinstance(reference := node.get("$ref"), str):
             target = _of_type(_pointed_at(root, reference), dict)
-            goes_on = reference not in within and next(references) < MAX_INLINED
-            parts.append(walk(target if goes_on else {"type": target.get("type")}, (*within, reference)))
+            is_followed = reference not in within and next(references) < MAX_INLINED
+            parts.append(walk(target if is_followed else {"type": target.get("type")}, (*within, reference)))
         parts += [walk(part, below) for part in _of_type(node.get("allOf"), list)]
         parts.append(either([walk(choice, below) for choice in _of_type(node.get("anyOf", node.get("oneOf")), list)]))
-        return functools.reduce(_both, [*parts, plain])
+        return functools.reduce(_merged, [*parts, plain])
 
     return walk(root, ("#",))

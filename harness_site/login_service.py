@@ -28,7 +28,7 @@ def _name() -> str:
 
 
 def _command() -> list[str]:
-    # Both managers restart it only after a failure. So it stays ended after `stop`, and beside another daemon.
+    # Both managers restart it only after a failure. So it stays stopped after `stop`, or if a daemon already runs.
     return [*serve_command(), "--unless-running"]
 
 
@@ -119,7 +119,7 @@ WorkingDirectory=/
 {environment}
 Restart=on-failure
 RestartSec=5
-# The daemon ends its own commands, and outlives one that runs out of memory.
+# The daemon ends its own commands, and keeps running if one runs out of memory.
 KillMode=mixed
 OOMPolicy=continue
 

@@ -20,7 +20,7 @@ work_id: ContextVar[str] = ContextVar("work_id", default="")
 
 _SECRET_NAME = re.compile("(KEY|TOKEN|SECRET|PASSWORD)$")
 # Each keeps its group, and hides the rest of the match.
-_SHAPES = (
+_PATTERNS = (
     re.compile(r"(\b(?:hk_|sk-))[\w-]{16,}"),
     re.compile(r"(?i)(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}"),
     re.compile(r"(/admin/login/)[\w-]{16,}"),
@@ -31,7 +31,7 @@ _concealed: deque[str] = deque(maxlen=1024)
 
 
 def conceal(*secrets: str) -> None:
-    """Hide these too, should an exception quote one: nothing in a vault value's shape gives it away."""
+    """Hide these values too, in case an exception quotes one. No pattern could recognise a vault value."""
     _concealed.extend(each for each in secrets if SHORTEST_SECRET <= len(each) <= 8192 and each not in _concealed)
 
 
@@ -39,8 +39,8 @@ def redacted(text: str) -> str:
     given = (value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET)
     for secret in sorted([*_concealed, *given], key=len, reverse=True):
         text = text.replace(secret, HIDDEN).replace(repr(secret)[1:-1], HIDDEN)
-    for shape in _SHAPES:
-        text = shape.sub(rf"\1{HIDDEN}", text)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\1{HIDDEN}", text)
     return text
 
 
@@ -50,14 +50,14 @@ class Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         record.work = f" [{work}]" if (work := work_id.get()) else ""
-        # Indented, so that text from outside cannot pass for a line of ours.
+        # Indented, so that text from outside cannot look like a log line of its own.
         return printable(redacted(super().format(record))).replace("\n", "\n  ")
 
 
 class _LogFile(RotatingFileHandler):
     def _open(self) -> TextIOWrapper:
         descriptor = os.open(self.baseFilename, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(descriptor, 2)  # A crash writes there, and must not go on into a file that was rotated away.
+        os.dup2(descriptor, 2)  # A crash writes there, and must not end up in a file that was rotated.
         return open(descriptor, "a", encoding="utf-8", errors="backslashreplace")
 
 

@@ -15,6 +15,6 @@ def plugin_apps() -> list[str]:
         except Exception as error:
             package = entry.dist.name if entry.dist else entry.name
             raise SystemExit(
-                f"The plugin {entry.name} cannot be loaded: {error!r}. Mend or uninstall the package {package}."
+                f"The plugin {entry.name} cannot be loaded: {error!r}. Repair or uninstall the package {package}."
             ) from None
     return list(dict.fromkeys(entry.module for entry in found))

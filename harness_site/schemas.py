@@ -1,4 +1,4 @@
-"""JSON Schemas in the plain form that every host and provider takes, and arguments read as models really send them."""
+"""JSON Schemas in the plain form that every host and provider accepts, and parsing of arguments as models send them."""
 
 import functools
 import re

@@ -37,7 +37,7 @@ class Screen:
     def field(self, label: str, parts: Sequence[tuple[str, Style]], *, indent: int) -> list[str]:
         """A label with its text beside it, or under it where the terminal is narrow.
 
-        Only a label starts a line, so a text cannot pass for another field.
+        Only a label starts a line, so a text cannot look like another field.
         """
         is_narrow = bool(self.width and self.width - indent < MIN_TEXT_COLUMNS)
         indent = len(GAP) if is_narrow else indent
@@ -50,7 +50,8 @@ class Screen:
     def table(self, header: Sequence[str], rows: Sequence[Sequence[tuple[str, Style]]]) -> list[str]:
         """The last column takes the room that is left.
 
-        Where that is too little, the columns before it go, down to the first three. Then it gets a line of its own.
+        Where that is too little, the columns before it are dropped, except the first three. If that is still too
+        little, it gets a line of its own.
         """
         cells: list[list[tuple[str, Style]]] = [[(name, "dim") for name in header]]
         cells += [[(" ".join(printable(text).split()), style) for text, style in row] for row in rows]

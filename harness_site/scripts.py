@@ -1,4 +1,4 @@
-"""The installed scripts. Each is another spelling of a management command."""
+"""The installed scripts. Each is an alias of a management command."""
 
 import atexit
 import gc
@@ -15,8 +15,8 @@ def _run(arguments: list[str]) -> None:
 
         print(version("django-agent-harness"))
         return
-    # Looking for garbage among what has just been loaded, and again on the way out, is a third of a short command.
-    # A busy daemon gains from the rarer looks too.
+    # Garbage collection while loading, and again at exit, takes a third of a short command's time.
+    # A busy daemon gains from fewer collections too.
     gc.set_threshold(10_000)
     atexit.register(gc.freeze)
     if arguments[:1] == ["mcp_stdio"]:
@@ -34,13 +34,13 @@ def _run(arguments: list[str]) -> None:
     if arguments[:1] == ["serve"]:
         home.daemon_starting()  # Before Django, whose loading is most of a start.
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale can spell.
+        sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale's encoding.
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"
     from django.core.management import execute_from_command_line
 
     try:
         execute_from_command_line(["harness", *arguments])
-    except BrokenPipeError:  # The reader, such as head or less, has seen enough.
+    except BrokenPipeError:  # The reader, such as head or less, has closed the pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except KeyboardInterrupt:

@@ -27,7 +27,7 @@ def clean(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With control and direction characters spelled out, so that a model's text cannot drive a terminal."""
+    """With control and direction characters spelled out, so that a model's text cannot control a terminal."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -82,7 +82,7 @@ def json_text(value: Any) -> str:
 
 
 def one_line(json: bytes) -> bytes:
-    """Escape what JSON allows raw, and some readers take for a line's end."""
+    """Escape what JSON allows raw, and some readers treat as a line's end."""
     if not json.isascii():
         for separator in "\x85\u2028\u2029":
             json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))

@@ -9,24 +9,24 @@ from harness_site.config import config
 
 
 def record_of(folder: str) -> Path:
-    """A folder for notes on that one. It lies beside the caches, and is deleted as they are after long disuse."""
+    """Where Harness keeps notes about that folder. Like the caches beside it, it is deleted when long unused."""
     return config.home / "cache" / hashlib.sha256(os.fsencode(f"{folder}\0commands")).hexdigest()[:16]
 
 
 def is_in_home(path: str) -> bool:
-    """Clones and caches are there, which need no record."""
+    """The clones and caches in the home need no record."""
     return path.startswith(f"{config.home}/")
 
 
 def mark_writable(folder: str) -> None:
     if not is_in_home(folder):
-        with suppress(OSError):  # A full disk stops no run.
+        with suppress(OSError):  # A full disk must not stop the run.
             (record := record_of(folder)).mkdir(parents=True, exist_ok=True)
             os.utime(record)
 
 
 def is_trusted(folder: str) -> bool:
-    """A project's own environment never is, even after its record has been deleted."""
+    """A project's virtualenv or `node_modules` is never trusted, even after its record has been deleted."""
     if not os.path.isabs(folder) or "node_modules" in Path(folder).parts or os.path.exists(f"{folder}/../pyvenv.cfg"):
         return False
     places = {str(each) for path in (Path(folder), Path(folder).resolve()) for each in (path, *path.parents)}

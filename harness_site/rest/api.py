@@ -45,7 +45,7 @@ class JsonRenderer(renderers.BaseRenderer):
 
 
 class AlwaysJson(negotiation.BaseContentNegotiation):
-    """There is one format, so a missing or careless `Content-Type` or `Accept` is no error."""
+    """There is one format, so a missing or wrong `Content-Type` or `Accept` is ignored."""
 
     def select_parser(self, request: Request, parsers: Any) -> Any:
         return parsers[0]
@@ -109,7 +109,7 @@ def endpoint(status: int = 200, media_type: str = "application/json") -> Callabl
 def described_only(
     description: str, *, query: Any = None, returns: Any = None, media_type: str = "application/json"
 ) -> Any:
-    """Puts a route in the OpenAPI schema that a consumer serves, ahead of Django."""
+    """Adds a route to the OpenAPI schema. A consumer serves that route, before Django sees it."""
 
     def handle(view: Any, request: Request, **arguments: Any) -> HttpResponse:
         return no_such_route(request._request)

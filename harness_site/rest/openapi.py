@@ -1,4 +1,4 @@
-"""Teach drf-spectacular to read `endpoint` signatures."""
+"""Let drf-spectacular read `endpoint` signatures."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""From a socket to a handler: the two servers, what they admit, and the consumers. `asgi.py` has the routes."""
+"""From a socket to a handler: the two servers, their limits, and the consumers. `asgi.py` has the routes."""
 
 from collections.abc import Awaitable, Callable
 

@@ -18,7 +18,7 @@ from harness_site.errors import HarnessError, Unavailable
 from harness_site.serving import Application
 from harness_site.serving.admission import ANONYMOUS_BYTES, body_too_large, upload_bytes, uploader
 
-# Closing on a client that is still sending resets the connection, which can cost it the answer.
+# Closing on a client that is still sending resets the connection, and the client may lose the answer.
 LINGER_SECONDS = 2
 
 
@@ -86,7 +86,7 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
                 self._upload = ExitStack()
                 self._upload.enter_context(upload_bytes.held_by(sender, self._length or config.max_body_bytes))
         except Exception as error:
-            # A body that has arrived meanwhile is the application's, which makes the same check.
+            # A body that has arrived meanwhile goes to the application, which makes the same check.
             if self.channel and not (self._is_whole or self._is_refused):
                 self._refuse(error if isinstance(error, HarnessError) else Unavailable("The key cannot be checked."))
         transport.resumeProducing()

@@ -1,4 +1,4 @@
-"""uvicorn streams a body to the application, but gathers a request's line and headers without limit."""
+"""uvicorn streams a body to the application, but buffers a request's line and headers without limit."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -6,18 +6,18 @@ MAX_HEAD_BYTES = 64 * 1024
 
 
 class Protocol(HttpToolsProtocol):
-    _gathered = 0
+    _head_bytes = 0
 
     def data_received(self, data: bytes) -> None:
-        self._gathered += len(data)
+        self._head_bytes += len(data)
         super().data_received(data)
-        if self._gathered > MAX_HEAD_BYTES and not self.transport.is_closing():
+        if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"A request's line and headers may be {MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
-        self._gathered = 0
+        self._head_bytes = 0
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._gathered = 0
+        self._head_bytes = 0
         super().on_body(body)

@@ -1,4 +1,4 @@
-"""Keep web pages from driving the daemon: a request's `Host` and `Origin` must be ours."""
+"""Keep other web pages from calling the daemon: a request's `Host` and `Origin` must be ours."""
 
 import functools
 import ipaddress

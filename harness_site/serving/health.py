@@ -16,16 +16,16 @@ DATABASE_SECONDS = 2
 
 
 async def storage_problem() -> str:
-    """Empty if there is none. All who ask within one second share one look, since asking needs no key."""
-    return await asyncio.shield(_look_once(asyncio.get_running_loop(), int(time.monotonic())))
+    """Empty if there is none. All requests within one second share one check, since they need no key."""
+    return await asyncio.shield(_check_once(asyncio.get_running_loop(), int(time.monotonic())))
 
 
 @functools.lru_cache(1)
-def _look_once(loop: asyncio.AbstractEventLoop, _second: int) -> asyncio.Task[str]:
-    return loop.create_task(_look())
+def _check_once(loop: asyncio.AbstractEventLoop, _second: int) -> asyncio.Task[str]:
+    return loop.create_task(_check())
 
 
-async def _look() -> str:
+async def _check() -> str:
     try:
         for folder in {config.home, Path(connection.settings_dict["NAME"]).parent if IS_SQLITE else config.home}:
             await asyncio.to_thread(_write_in, folder)

@@ -1,4 +1,4 @@
-"""Listen on one port with Daphne or uvicorn, for as long as a coroutine says."""
+"""Listen on one port with Daphne or uvicorn, until a coroutine returns."""
 
 import asyncio
 import errno
@@ -60,7 +60,7 @@ def serve_with_daphne(application: Application, listener: socket.socket, lifetim
         ready_callable=start,
         request_buffer_size=1 << 18,
     )
-    server.endpoints = []  # Daphne insists on one, and `start` gives it the socket instead.
+    server.endpoints = []  # Daphne requires one, and `start` gives it the socket instead.
     server.run()
     task.result()
 

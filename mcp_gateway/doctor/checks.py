@@ -1,4 +1,4 @@
-"""Try each thing that Harness depends on, and say how to mend what fails."""
+"""Try each thing that Harness depends on, and say how to fix what fails."""
 
 import asyncio
 import difflib
@@ -125,11 +125,11 @@ def _misspelt() -> Iterator[Finding]:
     known = Config.__struct_encode_fields__
     for name in sorted(os.environ.keys() - known):
         if name.startswith("HARNESS_") and (close := difflib.get_close_matches(name, known, 1, cutoff=0.85)):
-            yield Finding("warn", "settings", f"{name} is no setting. Did you mean {close[0]}?")
+            yield Finding("warn", "settings", f"{name} is not a setting. Did you mean {close[0]}?")
 
 
 async def _apps() -> list[Finding]:
-    # A second copy of a server could trip over the port or the lock of the daemon's.
+    # A second copy of a server could conflict with the daemon's copy over a port or a lock.
     in_use = set()
     with suppress(HarnessError):
         if home.daemon_running():

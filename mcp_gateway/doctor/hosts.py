@@ -41,7 +41,7 @@ class HostChecks:
 
     async def check(self) -> list[Finding]:
         was_running = home.daemon_running()
-        # A daemon would take up that work, and be stopped in the middle of it.
+        # A daemon would resume that work, and be stopped in the middle of it.
         self.may_start = bool(was_running) or not await db(_work_waits)
         machines, found = [Machine()], []
         try:
@@ -94,7 +94,7 @@ class HostChecks:
         except HarnessError as error:
             fix = "" if error.code == "call_failed" else f" To rewrite it: {register}"
             return Finding("FAIL", host.title, f"The entry in {path} fails. {error.message}{fix}")
-        held = "" if self.may_start else " No daemon was started, since it would take up unfinished work."
+        held = "" if self.may_start else " No daemon was started, since it would resume unfinished work."
         return Finding("ok", host.title, f"The entry in {path} launches, with {count} tools.{held}")
 
 

@@ -1,4 +1,4 @@
-"""Launch an entry as a desktop host does, from `/` with next to no environment, and use it once."""
+"""Launch an entry as a desktop host does, from `/` with almost no environment, and use it once."""
 
 import asyncio
 import os
@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from harness_site.config import config
+from harness_site.daemon_start import START_SECONDS
 from harness_site.errors import Unavailable
 from mcp_gateway.hosts.entry import Entry
-from mcp_gateway.server.daemon import START_SECONDS
 
 ANSWER_SECONDS = START_SECONDS + 5
 EXIT_SECONDS = 5
@@ -46,18 +46,18 @@ async def entry_probe(entry: Entry, *, call: bool = True) -> int:
             raise Unavailable(f"{entry.command} cannot be launched: {getattr(error, 'strerror', error)}.") from None
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await _converse(process, call=call)
+                return await _use(process, call=call)
         except TimeoutError:
             raise Unavailable(f"{entry.command} did not answer within {ANSWER_SECONDS} s.") from None
         except (ValueError, KeyError, msgspec.DecodeError):
             log.seek(0)
-            said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise Unavailable(f"{entry.command} did not answer in MCP. {said}".strip()) from None
+            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise Unavailable(f"{entry.command} did not answer in MCP. {last_line}".strip()) from None
         finally:
             await _end(process)
 
 
-async def _converse(process: asyncio.subprocess.Process, *, call: bool) -> int:
+async def _use(process: asyncio.subprocess.Process, *, call: bool) -> int:
     def send(**message: Any) -> None:
         assert process.stdin
         process.stdin.write(msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")

@@ -78,7 +78,7 @@ def _account_home() -> Path | None:
 
 
 def is_foreign(entry: Any, distribution: str = "") -> bool:
-    """Another product is called Harness too. An entry that launches nothing is taken for an old one of ours."""
+    """Another product is called Harness too. An entry that launches nothing counts as an old one of ours."""
     if not isinstance(entry, dict):
         return False
     if not isinstance(command := entry.get("command"), str):
@@ -127,7 +127,7 @@ def _differences(old: Json, new: Json, at: tuple[str, ...] = ()) -> Iterator[tup
                 yield from _differences(old[name], value, (*at, name))
             else:
                 yield (*at, name), value
-    # Last, since a TOML table can vanish with its only key.
+    # Last, since a TOML table is removed with its only key.
     yield from (((*at, name), None) for name in old if name not in new)
 
 

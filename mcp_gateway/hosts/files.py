@@ -33,7 +33,7 @@ def config_parse(*, path: Path, data: bytes) -> dict[str, Any]:
 
 
 def config_bytes(*, path: Path) -> bytes:
-    """A file that is not there is as good as an empty one."""
+    """A missing file counts as empty."""
     try:
         return path.read_bytes()
     except FileNotFoundError:
@@ -66,7 +66,7 @@ def config_save(*, path: Path, old: bytes, text: str, back_up: bool = True) -> P
     backup = path.with_name(f"{path.name}.harness-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.bak")
     try:
         before = target.stat() if target.exists() else None
-        # A rename would get past this, and a file is read-only for a reason.
+        # A rename would replace a read-only file too, so check first.
         if before and not (before.st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
             raise Invalid(f"{path} is read-only. Make it writable, or change it where it is generated.")
         target.parent.mkdir(parents=True, exist_ok=True)

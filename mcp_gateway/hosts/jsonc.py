@@ -1,6 +1,6 @@
 """JSON with comments and trailing commas: read it, and change one member while every other character stays.
 
-The standard parser does the parsing, on a copy with those blanked out. Claude Code's file can run to megabytes.
+The standard parser does the parsing, on a copy with those blanked out. Claude Code's file can have several megabytes.
 """
 
 import json
@@ -86,7 +86,7 @@ def put(text: str, path: Sequence[str], value: Any, newline: str) -> str:
 
     if member:
         return text[: member.value] + written(_margin(text, member.start)) + text[member.end :]
-    # It goes first, where it brings its own comma and comes between no other member and its comment.
+    # Insert it first. There it needs only its own comma, and separates no member from its comment.
     outer = _margin(text, opening)
     margin = _margin(text, members[0].start) if members and "\n" in plain[opening : members[0].start] else outer + step
     added = f"{newline}{margin}{json.dumps(path[-1])}: {written(margin)}{',' * bool(members)}"

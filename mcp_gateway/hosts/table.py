@@ -44,7 +44,7 @@ class Host:
     places: Callable[[Machine], list[Path]]
     """Each file that some edition of the host reads. The first is the usual one."""
     restart: str
-    """What makes the host take up a change."""
+    """What makes the host load a change."""
     key: str = "mcpServers"
     program: str = ""
     """Its command, if that being on `PATH` shows that it is installed."""
@@ -53,7 +53,7 @@ class Host:
 
     @property
     def is_in_terminal(self) -> bool:
-        """From WSL, such a host is taken to be in WSL too, and any other on Windows."""
+        """From WSL, such a host is assumed to be in WSL too, and any other on Windows."""
         return self.name in ("claude-code", "gemini-cli", "codex")
 
     def files(self, machine: Machine) -> list[Path]:

@@ -1,7 +1,7 @@
 """Change one key of a TOML text while every other statement stays as it is.
 
-A whole document does not come through `tomlkit` so: it moves split arrays of tables together, and drops the comments
-that follow a removed table. It is given one statement at a time.
+Given a whole document, `tomlkit` moves split arrays of tables together, and drops the comments that follow a removed
+table. So it is given one statement at a time.
 """
 
 import re
@@ -51,7 +51,7 @@ def _key(text: str) -> Key:
 
 
 def _statements(text: str) -> Iterator[_Statement]:
-    """The parser says where each ends, so a header that is quoted in a long string is not taken for one."""
+    """The parser says where each ends, so a header that is quoted in a long string is not read as one."""
     table: Key = ()
     lines: list[str] = []
     for line in re.findall(r".*\n|.+", text):

@@ -1,6 +1,6 @@
-"""The bridge: a stdio host's way to one of the daemon's HTTP surfaces.
+"""The bridge: it connects a stdio host to one of the daemon's HTTP surfaces.
 
-It does the handshake itself and names its own session, so it needs no daemon to begin and takes a new one up unaided.
+It does the handshake and makes the session's id itself. So it starts without a daemon, and reconnects to a new one.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ from mcp_gateway.server.surfaces import Surface
 
 RECONNECT_SECONDS = 0.5
 REFUSED_SECONDS = 20
-"""The pause after something has answered and said no, which it would only do again."""
+"""The pause after a refusal, which an early retry would only get again."""
 RELAYED = (
     *("prompts/get", "completion/complete", "resources/read"),
     *("tasks/get", "tasks/result", "tasks/update", "tasks/cancel"),
@@ -61,9 +61,9 @@ class Bridge(Server):
             with suppress(FileNotFoundError):
                 self.headers[surfaces.FOLDER_HEADER] = quote(os.getcwdb())
         self.subscriptions: dict[str, Json] = {}
-        """The requests that a daemon must hear again after a restart, by what they subscribe to."""
-        self.behind = False
-        """The host has missed something, since the daemon was away."""
+        """The requests that a daemon must be sent again after a restart, by what they subscribe to."""
+        self.has_missed_changes = False
+        """Set when the daemon was unreachable, until the host has been notified."""
 
     async def initialize(self, request: Request) -> Json:
         result = await super().initialize(request)
@@ -112,7 +112,7 @@ class Bridge(Server):
             self._listen(request.connection)
         return await self._ask(_message(request), request.send)
 
-    async def _tell(self, message: Json) -> None:
+    async def _post_one_way(self, message: Json) -> None:
         with suppress(HarnessError):  # A daemon that has gone no longer needs to know.
             async for _ in self._exchange(message, wake=False):
                 pass
@@ -121,12 +121,12 @@ class Bridge(Server):
         if str(message.get("id")) in channel.connection.replies:
             await super().replied(message, channel)
         else:
-            await self._tell(message)
+            await self._post_one_way(message)
 
     async def cancel(self, request: Request) -> None:
         request.cancelled = True
         if not request.stateless:  # Before hanging up, which in this era would leave the call's job running.
-            await self._tell(rpc.notification("notifications/cancelled", {"requestId": request.id}))
+            await self._post_one_way(rpc.notification("notifications/cancelled", {"requestId": request.id}))
         request.cancel()
 
     async def relay_call(self, request: Request) -> Json:
@@ -147,7 +147,7 @@ class Bridge(Server):
             return await self.relay(request)
         except HarnessError as error:
             print(error.message, file=sys.stderr)
-        self.behind = True
+        self.has_missed_changes = True
         if request.method in LISTS:
             return {LISTS[request.method]: []}
         # The tools' definitions need Django, which this process never loads.
@@ -160,7 +160,7 @@ class Bridge(Server):
         try:
             await self.relay(request)
         except Unreachable:
-            self.behind = True
+            self.has_missed_changes = True
         if request.method == "resources/subscribe":
             self.subscriptions[uri] = _message(request)
         else:
@@ -199,7 +199,7 @@ class Bridge(Server):
         while True:
             try:
                 async with self.daemon.open("GET", self.surface.path, headers=headers, wake=False) as response:
-                    if self.behind:
+                    if self.has_missed_changes:
                         await self._catch_up(connection)
                     async for message in _events(response):
                         if message["method"] == "run/completed":
@@ -209,12 +209,12 @@ class Bridge(Server):
                 pass
             except HarnessError:
                 await asyncio.sleep(REFUSED_SECONDS)
-            self.behind = True
+            self.has_missed_changes = True
             await asyncio.sleep(RECONNECT_SECONDS)
 
     async def _catch_up(self, connection: Connection) -> None:
         """Subscribe again, and tell the host of all that may have changed meanwhile."""
-        self.behind = False
+        self.has_missed_changes = False
         for subject, message in list(self.subscriptions.items()):
             with suppress(RpcError):
                 answer = (await self._ask(message, lambda _: None, wake=False)).get("structuredContent", {})

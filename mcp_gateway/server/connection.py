@@ -1,4 +1,4 @@
-"""Who is on the other end, what lasts between their requests, and one request's context."""
+"""The client, the state that lasts between its requests, and one request's context."""
 
 import asyncio
 import base64
@@ -61,7 +61,7 @@ class Client(msgspec.Struct, frozen=True, array_like=True):
         )
 
     def new_session_id(self) -> str:
-        """An id that carries the handshake, so that any process can take the session up, after a restart too."""
+        """An id that carries the handshake, so that any process can continue the session, after a restart too."""
         return f"{secrets.token_hex(16)}.{base64.urlsafe_b64encode(msgspec.json.encode(self)).decode()}"
 
     @classmethod
@@ -206,7 +206,7 @@ class Request:
 
     @property
     def is_unwanted(self) -> bool:
-        """Once its task is cancelled: whether the client meant that. In the handshake era, hanging up does not."""
+        """Once its task is cancelled: whether the client meant that. Before 2026-07-28, a disconnect does not."""
         return self.cancelled or self.stateless
 
     @property

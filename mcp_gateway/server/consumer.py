@@ -46,7 +46,7 @@ def _server(path: str) -> LocalServer:
 
 
 async def _close_all() -> None:
-    """Stopping is not cancelling: a cancelled call would take its job along, which the next daemon should resume."""
+    """Stopping is not cancelling: a cancelled call would cancel its job, which the next daemon should resume."""
     await asyncio.gather(*(connection.session.exits.aclose() for connection in _connections.values()))
 
 
@@ -136,8 +136,8 @@ class McpConsumer(LeanConsumer):
                 self._timer.cancel()
             if self._streaming:
                 self._streaming.cancel()
-        greeted = connection.client if method == "initialize" else None
-        headers = [(SESSION_HEADER, greeted.new_session_id().encode())] if greeted else []
+        new_client = connection.client if method == "initialize" else None
+        headers = [(SESSION_HEADER, new_client.new_session_id().encode())] if new_client else []
         return await self._reply(response, headers, accept)
 
     def _counted(self, caller: Caller, message: Any) -> AbstractContextManager[None]:

@@ -12,7 +12,6 @@ import msgspec
 
 from harness_site import home
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
-from harness_site.daemon_start import START_SECONDS as START_SECONDS
 from harness_site.daemon_start import Unreachable as Unreachable
 from harness_site.daemon_start import daemon_start
 from harness_site.errors import HarnessError, Unauthorized, Unavailable
@@ -34,7 +33,7 @@ class Interrupted(Unavailable):
     code = "outcome_unknown"
 
 
-def _place(url: str) -> tuple[str, str | None, int | None]:
+def _address(url: str) -> tuple[str, str | None, int | None]:
     parts = urlsplit(url)
     return parts.scheme, ALIASES.get(parts.hostname or "", parts.hostname), parts.port
 
@@ -43,7 +42,7 @@ def _own_url() -> str | None:
     """The address of this home's daemon, if it runs and `HARNESS_ADDR` names no other."""
     running = home.daemon_running()
     any_port = not os.environ.get("HARNESS_ADDR") or config.port == 0
-    return running.url if running and (any_port or _place(running.url) == _place(config.url)) else None
+    return running.url if running and (any_port or _address(running.url) == _address(config.url)) else None
 
 
 def _environment() -> dict[str, str]:
@@ -105,7 +104,7 @@ class Daemon:
     async def open(
         self, method: str, path: str, *, headers: dict[str, str] | None = None, wake: bool = True, **options: Any
     ) -> AsyncIterator["httpx2.Response"]:
-        """The response, unread. Only a request with `wake` starts a daemon, so that `stop` is not undone unasked."""
+        """The response, unread. Only a request with `wake` starts a daemon, so that no retry undoes `stop`."""
         import httpx2
 
         try:
@@ -144,10 +143,10 @@ async def body(response: "httpx2.Response", kind: type[T]) -> T:
     try:
         return msgspec.json.decode(await response.aread(), type=kind)
     except msgspec.DecodeError:
-        raise _stranger(response) from None
+        raise _not_harness(response) from None
 
 
-def _stranger(response: "httpx2.Response") -> Unavailable:
+def _not_harness(response: "httpx2.Response") -> Unavailable:
     return Unavailable(
         f"What answers at {config.url} (HTTP {response.status_code}) is not Harness. Check HARNESS_ADDR.",
         code="not_harness",
@@ -158,7 +157,7 @@ async def _raise_unless_rpc_error(response: "httpx2.Response") -> None:
     answer = await body(response, Json)
     error: Any = answer.get("error")
     if not isinstance(member(error, "message"), str):
-        raise _stranger(response)
+        raise _not_harness(response)
     if response.status_code == 401 and "authorization" not in response.request.headers:
         raise Unauthorized(
             f"The daemon at {config.url} is not that of {config.home}, so it was not sent that home's token. "

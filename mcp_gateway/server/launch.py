@@ -36,7 +36,7 @@ def run_without_django(arguments: list[str]) -> bool:
     if unknown:
         return False
     stdio.claim()  # Before any more code is loaded, and can print.
-    gc.disable()  # Until `stdio.serve`: loading makes little garbage, and looking for it slows the start.
+    gc.disable()  # Until `stdio.serve`: loading makes little garbage, and collections slow the start.
     # Before the tools are loaded, whose descriptions state it.
     config.max_tool_output_bytes = config.max_tool_output_bytes or HOST_OUTPUT_BYTES
     if options.mode:

@@ -1,6 +1,6 @@
 """The protocol core: a message in, messages out. It knows no transport and no Django.
 
-A request whose `_meta` names a protocol version is stateless (2026-07-28). Any other belongs to the handshake era,
+A request whose `_meta` names a protocol version is stateless (2026-07-28). Any other is of a version with a handshake,
 and is served whether or not `initialize` came first.
 """
 
@@ -67,8 +67,8 @@ class Server:
         self.handlers: dict[str, Handler] = {
             "initialize": self.initialize,
             "server/discover": self.discover,
-            "ping": _nothing,
-            "logging/setLevel": _nothing,
+            "ping": _empty_result,
+            "logging/setLevel": _empty_result,
             **handlers,
         }
 
@@ -178,7 +178,7 @@ class Server:
         }
 
 
-async def _nothing(request: Request) -> Json:
+async def _empty_result(request: Request) -> Json:
     return {}
 
 
@@ -192,7 +192,7 @@ def _request(message: Json, channel: Channel) -> Request:
         raise RpcError(rpc.INVALID_PARAMS, '"params" must be an object.')
     meta, headers = params.get("_meta"), channel.headers
     header_version = headers.get("mcp-protocol-version") if headers else None
-    # An `initialize` is always answered, with a counter-offer if need be, whatever its header says.
+    # An `initialize` is always answered, with another version if necessary, whatever its header says.
     header_counts = method != "initialize"
     version = member(meta, VERSION_KEY)
     if version is None and not (header_counts and header_version == STATELESS_VERSION):

@@ -19,7 +19,7 @@ from runs.toolkit.tool import Call, Result, Tier, define
 T = TypeVar("T")
 
 RESTART_SECONDS = 20
-"""How long a wait holds on for a daemon that went away under it."""
+"""How long a wait keeps retrying after its daemon has stopped."""
 
 
 class Proxy(Bridge):
@@ -77,18 +77,20 @@ class Proxy(Bridge):
 
     async def wait(self, run_id: str, seconds: float, seen: str) -> shapes.RunStatus:
         """A run outlives the daemon's restart, so a wait for it does too."""
-        deadline, patience = time.monotonic() + seconds, None
+        deadline, retry_until = time.monotonic() + seconds, None
         while True:
             left = max(deadline - time.monotonic(), 0)
             try:
                 path = _path(run_id, "status")
-                return await self._get(shapes.RunStatus, path, wake=not patience, wait_seconds=f"{left:.3f}", seen=seen)
+                return await self._get(
+                    shapes.RunStatus, path, wake=not retry_until, wait_seconds=f"{left:.3f}", seen=seen
+                )
             except Interrupted:
-                patience = time.monotonic() + RESTART_SECONDS
+                retry_until = time.monotonic() + RESTART_SECONDS
                 if not left:
                     raise
             except Unreachable:
-                if not patience or time.monotonic() > min(patience, deadline):
+                if not retry_until or time.monotonic() > min(retry_until, deadline):
                     raise
             await asyncio.sleep(RECONNECT_SECONDS)
 

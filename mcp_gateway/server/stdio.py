@@ -1,4 +1,4 @@
-"""The stdio transport: one message a line, on descriptors that no other code holds."""
+"""The stdio transport: one message a line, on file descriptors that no other code uses."""
 
 import asyncio
 import functools
@@ -50,7 +50,7 @@ def _read(descriptor: int, deliver: Callable[[bytes | None], object]) -> None:
 
 def _write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
-    with suppress(OSError):  # The host has gone, and stdin is about to say so.
+    with suppress(OSError):  # The host has gone, and stdin will soon be at its end.
         while rest:
             rest = rest[os.write(descriptor, rest) :]
 

@@ -1,4 +1,4 @@
-"""Tell a client of changes: on its connection in the handshake era, on a `subscriptions/listen` stream in the other."""
+"""Tell a client of changes: on its connection, or since 2026-07-28 on a `subscriptions/listen` stream."""
 
 import asyncio
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def _check_room(count: int) -> None:
 
 
 def tell_of_list_changes(connection: Connection) -> None:
-    """From now on, if the client has shaken hands. A stateless one asks for what it wants."""
+    """From now on, if the client has sent `initialize`. A stateless one asks for what it wants."""
     for name, topic in LIST_TOPICS.items() if connection.client else ():
         connection.start(name, partial(_on_each, topic, partial(connection.notify, LIST_CHANGES[name])))
 
@@ -70,13 +70,15 @@ async def listen(request: Request) -> Json:
     _check_room(len(uris))
     assert isinstance(wanted, dict)
     agreed: Json = {name: True for name in LIST_TOPICS if wanted.get(name) is True}
-    news = [(LIST_TOPICS[name], subscribed(request, LIST_CHANGES[name])) for name in agreed]
+    notifications = [(LIST_TOPICS[name], subscribed(request, LIST_CHANGES[name])) for name in agreed]
     for uri in dict.fromkeys(uris):
-        with suppress(RpcError, HarnessError):  # The acknowledgement leaves out what cannot be had.
-            news.append((await resources.topic(request, uri), subscribed(request, RESOURCE_CHANGE, {"uri": uri})))
+        with suppress(RpcError, HarnessError):  # The acknowledgement leaves out what the caller cannot read.
+            notifications.append(
+                (await resources.topic(request, uri), subscribed(request, RESOURCE_CHANGE, {"uri": uri}))
+            )
             agreed.setdefault("resourceSubscriptions", []).append(uri)
     async with asyncio.TaskGroup() as group:
-        for topic, message in news:
+        for topic, message in notifications:
             group.create_task(_on_each(topic, partial(request.send, message)))
         request.send(acknowledgement(request, agreed))
         return await asyncio.Future[Json]()  # Until the client cancels.

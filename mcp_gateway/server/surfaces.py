@@ -1,4 +1,4 @@
-"""What each way in offers, and how its tools and their results look to a host."""
+"""What each MCP endpoint offers, and how its tools and their results look to a host."""
 
 import functools
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ class Surface:
     path: str = ""
     """Where the daemon serves it."""
     tools: tuple[str, ...] = ()
-    """Empty for the catalog, whose tools come and go."""
+    """Empty for the catalog, whose tools can change."""
 
     @property
     def has_runs(self) -> bool:
@@ -113,7 +113,7 @@ def describe(tool: Tool, surface: Surface) -> Json:
     if surface.has_runs and name in TASK_TOOLS:
         entry["execution"] = {"taskSupport": "optional"}
     if tool.output_schema and surface is not CATALOG:
-        # A failure is structured too, and some clients hold it against this schema.
+        # A failure is structured too, and some clients validate it against this schema.
         fields = {name: field for name, field in tool.output_schema["properties"].items() if name != "error"}
         if surface is not ALL:
             entry["outputSchema"] = {"type": "object", "properties": _without_bounds(fields)}
@@ -127,7 +127,7 @@ def describe(tool: Tool, surface: Surface) -> Json:
 
 
 def _without_bounds(schema: Json) -> Json:
-    """Leave out the limits that only guard against nonsense. They cost the model's context, and the server checks."""
+    """Leave out the limits that only reject absurd values. They cost the model's context, and the server checks."""
     return {
         key: _without_bounds(value) if isinstance(value, dict) else value
         for key, value in schema.items()

@@ -57,7 +57,7 @@ async def _describe(request: Request, status: shapes.RunStatus) -> Json:
             state = "input_required"
     elif status.status == Run.Status.CANCELLED:
         state = "cancelled"
-    elif status.status in Run.ENDED:  # In this era only a fault of the protocol makes a task fail.
+    elif status.status in Run.ENDED:  # In 2026-07-28 only a protocol error makes a task fail.
         state, details = "completed", {"result": _result(status) | {"resultType": "complete"}}
     elif dialog := dialogs.run_dialog(status, request):
         state, details = "input_required", {"inputRequests": dialog.input_requests}

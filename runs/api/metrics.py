@@ -32,7 +32,7 @@ class Figures:
         yield work
 
         now = timezone.now()
-        # One that is not due waits for its conversation's turn, which no further worker would hasten.
+        # One that is not due waits for its conversation's turn, which more workers would not shorten.
         due = Run.objects.filter(status=Run.Status.QUEUED, due_at__isnull=False)
         waited = now - (due.aggregate(oldest=Min("created_at"))["oldest"] or now)
         yield GaugeMetricFamily(

@@ -35,11 +35,14 @@ def test_a_missing_key_is_told_where_one_is(daemon):
         assert str(daemon.home / "token") in response.json()["error"]["message"]
 
 
-def test_secrets_are_private_and_a_key_is_stored_hashed_and_can_be_revoked(daemon):
+def test_the_home_and_its_token_are_private(daemon):
+    assert (daemon.home.stat().st_mode & 0o777, (daemon.home / "token").stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+def test_a_key_is_stored_hashed_and_works_within_its_scopes_until_it_is_revoked(daemon):
     key = daemon.harness("key", "create", "reader", "--scope", "runs:read").stdout.strip()
     reader = daemon.client(key)
 
-    assert (daemon.home.stat().st_mode & 0o777, (daemon.home / "token").stat().st_mode & 0o777) == (0o700, 0o600)
     assert reader.get("/v1/runs").status_code == 200
     assert reader.post("/v1/runs", json={"prompt": "Hello."}).status_code == 403
     assert key.encode() not in daemon.stored()

@@ -37,7 +37,7 @@ def test_a_secret_that_an_exception_quotes_is_hidden(text, monkeypatch):
     assert "RET" not in line
 
 
-def test_text_from_outside_cannot_forge_a_line_or_drive_a_terminal():
+def test_text_from_outside_cannot_forge_a_line_or_control_a_terminal():
     _, *rest = line_for(ValueError("x\n2030-01-01 INFO forged\x1b[2J")).split("\n")
 
     assert all(line.startswith("  ") and "\x1b" not in line for line in rest)

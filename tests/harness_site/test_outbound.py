@@ -160,7 +160,7 @@ async def proxy(monkeypatch):
         yield server
 
 
-async def test_a_proxy_is_asked_by_name_only_where_a_certificate_vouches_for_the_name(proxy):
+async def test_a_proxy_is_given_the_hosts_name_only_for_https(proxy):
     for host in ("public.test", "unknown.test"):
         with pytest.raises(Unavailable, match="404"):
             await outbound.request("GET", f"https://{host}/")

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib.metadata import version
 
 import pytest
 from django.db import connections
@@ -117,10 +118,10 @@ def test_help_and_version_are_those_of_harness_and_not_of_django(new_daemon):
     listed = daemon.harness("--help").stdout
     assert "Print a one-time link" in listed
     assert "squashmigrations" not in listed
-    assert daemon.harness("--version").stdout.startswith("1.")
+    assert daemon.harness("--version").stdout.strip() == version("django-agent-harness")
 
 
-def test_a_reader_that_has_seen_enough_causes_no_traceback(new_daemon):
+def test_a_closed_output_pipe_causes_no_traceback(new_daemon):
     read, write = os.pipe()
     os.close(read)
     env = new_daemon(PYTHONUNBUFFERED=1).env

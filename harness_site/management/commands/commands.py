@@ -19,7 +19,7 @@ GROUPS = {
     "A run's work": "diff apply undo",
     "Setting up": "doctor init_hosts workspace network price login serve service stop",
 }
-LAST_WORDS = (
+FOOTER = (
     "RUN is a run's id, any unique part of one, or last. Add --help to a command for its options. "
     "Django's own commands, such as shell, work too."
 )
@@ -40,4 +40,4 @@ class Command(HarnessCommand):
             for name in names:
                 text = load_command_class(ours[name], name).help
                 lines += screen.field(name, [(text, "")], indent=max(map(len, ours)) + 2)
-        self.stdout.write("\n".join([*lines, "", *screen.wrap(LAST_WORDS)]))
+        self.stdout.write("\n".join([*lines, "", *screen.wrap(FOOTER)]))

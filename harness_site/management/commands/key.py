@@ -22,8 +22,8 @@ class Command(HarnessCommand):
             help="Default: the first three.",
         )
         create.add_argument("--tenant", default=DEFAULT_TENANT, help="Tenants cannot see each other's work.")
-        actions.add_parser("list", help="List the live keys.")
-        actions.add_parser("revoke", help=f"End a key. Revoking {HOME_KEY} replaces the token.").add_argument("name")
+        actions.add_parser("list", help="List the keys that are not revoked.")
+        actions.add_parser("revoke", help=f"Revoke a key. Revoking {HOME_KEY} replaces the token.").add_argument("name")
 
     def handle(self, *, action: str, **options: Any) -> None:
         if action == "create":

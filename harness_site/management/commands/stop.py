@@ -10,7 +10,7 @@ from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from harness_site.errors import Unavailable
 
-PATIENCE_SECONDS = 15
+WAIT_SECONDS = 15
 
 
 class Command(HarnessCommand):
@@ -29,9 +29,9 @@ class Command(HarnessCommand):
         self.stdout.write(f"Stopped the daemon at {daemon.url}.")
 
 
-def _wait_while(holds: Callable[[], bool], problem: str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while holds():
+def _wait_while(condition: Callable[[], bool], problem: str) -> None:
+    deadline = time.monotonic() + WAIT_SECONDS
+    while condition():
         if time.monotonic() > deadline:
             raise Unavailable(problem)
         time.sleep(0.05)

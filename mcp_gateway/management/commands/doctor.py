@@ -13,9 +13,9 @@ class Command(HarnessCommand):
     help = "Try the model, the sandbox, the daemon, each host's entry and each app, and name each fix."
 
     def handle(self, **options: Any) -> None:
-        config.model_retry_seconds = 1  # A run has reason to wait for a model that is down.
+        config.model_retry_seconds = 1  # Unlike a run, the doctor should not wait for a model that is down.
         if failures := asyncio.run(self._report()):
-            raise CommandError(f"These need mending: {', '.join(failures)}.")
+            raise CommandError(f"These checks failed: {', '.join(failures)}.")
 
     async def _report(self) -> list[str]:
         styles = {"ok": self.style.SUCCESS, "warn": self.style.WARNING, "FAIL": self.style.ERROR}

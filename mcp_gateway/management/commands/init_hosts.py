@@ -74,7 +74,7 @@ class Command(HarnessCommand):
             raise CommandError("Some files were left as they were. Correct them as above, and run this again.")
 
     def _edit(self, host: Host, *, named: bool) -> set[str]:
-        """What came of each of the host's files."""
+        """The outcomes of editing the host's files."""
         edit, kinds = entry_unregister if self.remove else entry_register, set[str]()
 
         def report(kind: str, text: str) -> None:
@@ -119,14 +119,14 @@ class Command(HarnessCommand):
         if desktop.items() - before.items():
             settings_save(values=desktop)
             self.stdout.write(f"Saved this desktop's address in {ENV_FILE}, for notifications and the clipboard.")
-        self._settle_model()
+        self._save_model_settings()
         if settings_saved() != before and home.daemon_running():
             self.stdout.write(f"The running daemon keeps its old settings until you end it: {home.command('stop')}")
         if self.agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there.", default=True):
             self._open_admin()
         self.stdout.write(f"\nTo check it all: {home.command('doctor')}")
 
-    def _settle_model(self) -> None:
+    def _save_model_settings(self) -> None:
         if values := model_settings_unsaved():
             self.stdout.write(f"\nA daemon that a host starts will not see this shell's {', '.join(values)}.")
             if not self.agrees(f"Save in {ENV_FILE}?", default=True):

@@ -30,7 +30,7 @@ class Command(HarnessCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
         actions.add_parser("install", help="Start it now and at each login, with this shell's PATH.")
-        actions.add_parser("remove", help="End the service and take it out. Runs and settings stay.")
+        actions.add_parser("remove", help="End the service and remove it. Runs and settings stay.")
         status = actions.add_parser("status", help="Say whether it is installed, and whether the daemon runs.")
         status.add_argument("--json", action="store_true", help="Print it as JSON.")
 
@@ -50,7 +50,7 @@ class Command(HarnessCommand):
         variables = _variables()
         manager.install(variables)
         self.stdout.write(f"Wrote {manager.file}. Harness now starts at login.")
-        self._settle_settings(variables)
+        self._offer_to_save_settings(variables)
         if daemon := home.daemon_running():
             self.stdout.write(
                 f"The daemon that already runs at {daemon.url} goes on as it is. To replace it now:\n"
@@ -65,7 +65,7 @@ class Command(HarnessCommand):
             raise Unavailable(f"The service is installed, but the daemon did not start. See: {manager.errors}")
         self.stdout.write(_daemon_line())
 
-    def _settle_settings(self, given: dict[str, str]) -> None:
+    def _offer_to_save_settings(self, given: dict[str, str]) -> None:
         """Any of them may be a secret, so they go into the home's private file and never into the service's."""
         saved, names = settings_saved(), {field.encode_name for field in msgspec.structs.fields(Config)} - given.keys()
         unsaved = toolchain_settings_unsaved() | model_settings_unsaved()

@@ -149,7 +149,7 @@ def test_at_a_terminal_a_typed_key_is_saved_unseen_and_no_means_no(laptop):
     assert not laptop.processes()
 
 
-def test_the_doctor_finds_a_good_setup_well_and_leaves_no_daemon(laptop, model):
+def test_the_doctor_passes_a_good_setup_and_leaves_no_daemon(laptop, model):
     laptop.save(OPENAI_BASE_URL=model.url, HARNESS_MCP_SERVERS=json.dumps([stdio("notes")]))
     laptop.harness("init_hosts")
     laptop.program("cargo", "#!/bin/sh\necho cargo 1\n")
@@ -224,7 +224,7 @@ def test_the_doctor_asks_a_running_daemon_and_leaves_it_running(laptop, daemon):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_the_doctor_starts_no_daemon_that_would_take_up_waiting_work(user, monkeypatch):
+def test_the_doctor_starts_no_daemon_that_would_resume_waiting_work(user, monkeypatch):
     monkeypatch.setattr(config, "addr", "127.0.0.1:0")
     Schedule.objects.create(id="due", cron="0 3 * * *", caller=HOME_CALLER, next_at=timezone.now())
     init_hosts("--host", "cursor")
@@ -239,7 +239,7 @@ def test_the_doctor_starts_no_daemon_that_would_take_up_waiting_work(user, monke
 def test_the_doctor_warns_of_a_misspelt_setting(monkeypatch):
     monkeypatch.setenv("HARNESS_MODLE", "x")
 
-    assert [each.text for each in checks._misspelt()] == ["HARNESS_MODLE is no setting. Did you mean HARNESS_MODEL?"]
+    assert [each.text for each in checks._misspelt()] == ["HARNESS_MODLE is not a setting. Did you mean HARNESS_MODEL?"]
 
 
 def test_the_doctor_notices_an_env_file_that_is_newer_than_the_daemon(monkeypatch, tmp_path):

@@ -97,7 +97,7 @@ def test_the_packaged_claude_desktop_is_preferred_and_two_packages_stop_it(tmp_p
         desktop.files(machine)
 
 
-def test_all_eight_hosts_get_an_entry_once_and_lose_it_again(user):
+def test_all_eight_hosts_get_an_entry_once_and_it_can_be_removed(user):
     paths = {name: write(user / places[PLATFORMS.index(sys.platform)], "") for name, places in PLACES.items()}
     printed = init_hosts()
 
@@ -186,7 +186,7 @@ def test_what_the_user_added_to_the_entry_outlives_an_update(user):
     assert "HARNESS_ADDR" not in file.read_text()
 
 
-def test_a_key_in_the_entry_is_never_parted_from_its_address(user):
+def test_a_key_in_the_entry_keeps_its_address(user):
     variables = {"HARNESS_ADDR": "http://127.0.0.1:1", "HARNESS_API_KEY": "hk_other"}
     file = write(user / CURSOR, json.dumps({"mcpServers": {"harness": {"command": COMMAND, "env": variables}}}))
     init_hosts()

@@ -127,7 +127,7 @@ async def test_the_folder_of_the_launch_is_the_default_workspace_if_it_may_be_on
 
 
 @only_embedded
-async def test_hosts_that_launch_at_once_start_one_daemon_that_is_none_of_theirs(new_daemon, model):
+async def test_hosts_that_launch_at_once_start_one_daemon_that_is_not_their_child(new_daemon, model):
     place = new_daemon(HARNESS_ADDR=free_address(), OF_THE_HOST="secret", OPENAI_BASE_URL=None, OPENAI_API_KEY=None)
     place.env["WAYLAND_DISPLAY"] = str(place.root / "screen")
     place.home.mkdir()

@@ -54,7 +54,7 @@ def assert_fits_every_host(tool):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_surface_greets_lists_and_survives_bad_input(connect, way):
+async def test_a_surface_initializes_lists_and_survives_bad_input(connect, way):
     async with connect(way, greet=False) as host:
         # A newer client asks this first, with or without its `_meta`.
         assert STATELESS in (await host.result("server/discover"))["supportedVersions"]

@@ -29,7 +29,7 @@ LIST = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
         ["-m", "harness_site", "mcp_stdio", "--gateway"],
     ],
 )
-def test_no_spelling_of_the_proxy_or_bridge_loads_django_and_each_answers_a_closed_pipe(daemon, command):
+def test_no_alias_of_the_proxy_or_bridge_loads_django_and_each_answers_a_closed_pipe(daemon, command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *command], input=LIST, env=daemon.env, capture_output=True, text=True
     )
@@ -54,7 +54,7 @@ def test_a_server_whose_stdin_is_closed_from_the_start_exits_quietly(daemon):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-async def test_the_catalog_works_on_an_empty_home_and_keeps_its_pipes_to_itself(new_daemon, tmp_path):
+async def test_the_catalog_works_on_an_empty_home_and_gives_no_child_its_pipes(new_daemon, tmp_path):
     workspace, noisy = tmp_path / "chosen", tmp_path / "noisy"
     workspace.mkdir()
     noisy.mkdir()
