@@ -1,4 +1,5 @@
 import html
+import json
 import os
 import re
 import secrets
@@ -11,7 +12,7 @@ import pytest
 
 from tests.runs.workspace.worktrees.test_publishing import FORGE
 from tests.support import upstream
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, eventually
 
 PASSWORD = "a long enough phrase"
 SERVER = {"enabled": "on", "timeout_seconds": 30, "tenant": "default"}
@@ -91,7 +92,22 @@ def staff_with(site, owner):
 @pytest.fixture
 def server(owner):
     """A new MCP server's `name`, and the `path` of its pages."""
-    name, address = f"s{secrets.token_hex(3)}", shlex.join([sys.executable, upstream.__file__, "{}"])
+    name = f"s{secrets.token_hex(3)}"
+    address = shlex.join([sys.executable, upstream.__file__, '{"tools": ["echo", "whoami", "ask"]}'])
     page = owner.submit("mcp_gateway/server/add/", name=name, address=address, tier="sensitive", **SERVER)
     yield SimpleNamespace(name=name, path=(path := page.removesuffix("status/")))
     owner.post(f"{path}delete/", post="yes")
+
+
+def server_question(site, server, fields):
+    """The ids of a job and of its approval, once the server has asked for those fields."""
+    form = {"message": "Tell me more.", "requestedSchema": {"type": "object", "properties": fields}}
+    site.harness("grant", f"{server.name}.ask")
+    site.post("/v1/recipes", name=server.name, steps=[{"tool": f"{server.name}.ask", "args": {"form": form}}])
+    job_id = site.post(f"/v1/recipes/{server.name}/run")["id"]
+    return job_id, eventually(lambda: site.sql("SELECT id FROM runs_approval WHERE asked_by = %s", job_id))[0][0]
+
+
+def server_reply(site, job_id):
+    """The answers that the server got."""
+    return json.loads(eventually(lambda: site.get(f"/v1/jobs/{job_id}").get("result")))["content"]

@@ -2,15 +2,13 @@
 
 import json
 import re
-import shlex
 import shutil
-import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.admin.conftest import server_question, server_reply
 from tests.harness_site.test_proxy import Nginx
-from tests.support import upstream
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.needs import need, only_scaled_out
 
@@ -127,6 +125,29 @@ def test_on_a_phone_home_shows_a_new_approval_and_a_denials_reason_reaches_the_m
 
     expect(card).to_have_count(0)
     assert "Use the sandbox." in site.outputs(run_id)[0]
+
+
+def test_forms_with_long_choices_fit_a_phone(page):
+    page.set_viewport_size({"width": 320, "height": 700})
+    for path in ("auth/group/add/", "harness_site/apikey/add/"):
+        page.goto(f"/admin/{path}")
+        assert page.evaluate("document.documentElement.scrollWidth") == 320, path
+
+
+def test_a_servers_question_is_answered_in_its_form(page, site, server):
+    fields = {"seats": {"type": "integer"}, "side": {"enum": ["Aisle", "Window"]}}
+    fields["meals"] = {"type": "array", "items": {"enum": ["Lunch", "Tea", "Dinner"]}}
+    job_id, approval_id = server_question(site, server, fields)
+    page.goto(f"/admin/runs/approval/{approval_id}/change/")
+    for choice in ("Window", "Lunch", "Dinner"):
+        page.get_by_label(choice).check()
+    page.get_by_label("seats").fill("two")
+    press(page, "Send")
+    expect(page.get_by_role("alert")).to_contain_text("seats")
+
+    page.get_by_label("seats").fill("2")
+    press(page, "Send")
+    assert server_reply(site, job_id) == {"seats": 2, "side": "Window", "meals": ["Lunch", "Dinner"]}
 
 
 def test_a_schedules_next_time_is_readable_without_a_pointer(page, site):
@@ -283,10 +304,8 @@ def test_a_recipe_is_written_corrected_tried_run_and_saved_again(page):
     expect(page.get_by_label("number")).to_have_value("21")
 
 
-def test_a_servers_tool_is_given_a_tier_and_switched_off_in_place(page, owner):
-    address = shlex.join([sys.executable, upstream.__file__, '{"tools": ["echo"]}'])
-    added = {"name": "notes", "address": address, "enabled": "on", "timeout_seconds": 30, "tenant": "default"}
-    page.goto("/admin/" + owner.submit("mcp_gateway/server/add/", **added))
+def test_a_servers_tool_is_given_a_tier_and_switched_off_in_place(page, server):
+    page.goto(f"/admin/{server.path}status/")
 
     posts = []
     page.route("**/set_tool/", lambda route: posts.append(route.fulfill(json={"error": "Not saved."})))
@@ -299,7 +318,7 @@ def test_a_servers_tool_is_given_a_tier_and_switched_off_in_place(page, owner):
     page.unroute("**/set_tool/")
 
     page.get_by_label("Tier of echo").select_option("safe")
-    expect(page.locator("#tools .pill")).to_have_text("safe")
+    expect(page.locator("#tools .pill").first).to_have_text("safe")
     page.get_by_label("echo is on").uncheck()
-    expect(page.locator("#tools .pill")).to_have_text("off")
+    expect(page.locator("#tools .pill").first).to_have_text("off")
     expect(page.get_by_label("Tier of echo")).to_have_value("safe")

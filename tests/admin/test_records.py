@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 
-from tests.admin.conftest import SERVER, problems
+from tests.admin.conftest import SERVER, problems, server_question, server_reply
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -130,6 +130,12 @@ def test_a_recipe_that_is_refused_for_a_switched_off_tool_is_audited(site, owner
     owner.submit(f"{path}set_tool/", tool="echo")
     assert site.http.post(f"/v1/recipes/{name}/run", json={}).status_code == 403
     assert f"tool_disabled, at step 1 of {name}" in owner.text("runs/auditentry/", q=f"{name}.echo")
+
+
+def test_a_servers_question_is_answered_with_the_approve_command(site, server):
+    job_id, approval_id = server_question(site, server, {"seats": {"type": "integer"}})
+    site.harness("approve", approval_id, "--answer", "seats=2")
+    assert server_reply(site, job_id) == {"seats": 2}
 
 
 def test_a_server_that_is_down_is_not_called_a_success(owner):

@@ -225,7 +225,7 @@
   function typed({ target }) {
     target.dataset.touched = "";
     if (target.matches("[data-draft]")) sessionStorage.setItem(draftKey(target), target.value);
-    const question = target.closest("[data-decision] fieldset:has([type=radio])");
+    const question = target.closest("[data-decision] fieldset:has([type=radio]):has(.input)");
     if (question && target.type === "radio") question.querySelector(".input").value = "";
     else if (question) for (const option of all("[type=radio]", question)) option.checked = false;
   }
