@@ -12,10 +12,11 @@ from tests.support.model_server import TURN_COST, call, say
 from tests.support.trees import repository, sh
 
 NO_PUSH = """
+from django.dispatch import receiver
 from harness_site.errors import Forbidden
 from runs.signals import tool_call_starting
 
-@lambda receiver: tool_call_starting.connect(receiver, weak=False)
+@receiver(tool_call_starting)
 def refuse(tool, arguments, **_):
     if tool.name == "push":
         raise Forbidden(f"Not {arguments['branch']}.")
@@ -67,7 +68,8 @@ def test_a_plugin_can_refuse_a_persons_push(new_daemon, model, tmp_path):
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Name: no-push\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[harness.plugins]\nno_push = no_push\n")
-    (info.parent / "no_push.py").write_text(NO_PUSH)
+    (info.parent / "no_push").mkdir()
+    (info.parent / "no_push/__init__.py").write_text(NO_PUSH)
     site = new_daemon(PYTHONPATH=info.parent).start()
     owner = Visitor(site).signed_in_as_owner()
     (remote := tmp_path / "remote").mkdir()
