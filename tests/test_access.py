@@ -97,7 +97,7 @@ CONSUMERS = {"McpConsumer", "EventsConsumer", "StatusConsumer", "LiveConsumer", 
 RUN, CONVERSATION = {"run_id": "{run_id}"}, {"conversation_id": "{conversation_id}"}
 # Each row: the scope, and the arguments. Those that name nothing of the owner's may succeed for another tenant.
 TOOLS = {
-    "start_run": (WRITE, PROMPT | CONVERSATION),
+    "start_run": (WRITE, PROMPT),
     "get_run_status": (READ, RUN),
     "wait_for_run": (READ, RUN),
     "subscribe_run": (READ, RUN),

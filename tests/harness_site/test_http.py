@@ -60,6 +60,16 @@ def test_another_tenant_has_its_own_runs_and_folder(daemon, outsider):
     assert ours not in outsider.get("/v1/runs").text + outsider.get("/v1/conversations/search?q=zanzibar").text
 
 
+def test_another_tenant_that_uses_the_same_conversation_id_gets_none_of_its_history(daemon, outsider, model):
+    ours = daemon.run("A private word: timbuktu.")["conversation_id"]
+    script = model.script(say("Done."))
+    theirs = outsider.post("/v1/runs", json={"prompt": script.prompt, "conversation_id": ours}).json()
+
+    assert outsider.get(f"/v1/runs/{theirs['run_id']}/status?wait_seconds=20").json()["conversation_id"] == ours
+    assert "timbuktu" not in repr(script.requests[0].messages) + outsider.get(f"/v1/conversations/{ours}/export").text
+    assert len(daemon.get(f"/v1/conversations/{ours}/runs")["runs"]) == 1
+
+
 @pytest.mark.parametrize(
     ("body", "status", "told"),
     [

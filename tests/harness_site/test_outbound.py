@@ -20,13 +20,6 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def site(monkeypatch):
-    with web_server() as server:
-        monkeypatch.setattr(config, "allowed_private_hosts", server.address)
-        yield server
-
-
-@pytest.fixture
 async def lookups(monkeypatch):
     """Every name resolves to loopback, and is noted."""
     asked = []
@@ -76,12 +69,12 @@ def test_what_is_not_a_web_address_is_refused(url):
         outbound.parse_url(url)
 
 
-async def test_a_name_is_looked_up_once_and_still_sent_as_the_host(site, lookups):
-    site.pages["/a?b=1"] = (200, {}, b"hello")
-    reply = await outbound.request("GET", f"http://me:pw@docs.test:{site.server_port}/a?b=1")
-    assert (reply.text, reply.url, lookups) == ("hello", f"http://docs.test:{site.server_port}/a?b=1", ["docs.test"])
-    headers = site.requests[0][2]
-    assert (headers["host"], headers["authorization"]) == (f"docs.test:{site.server_port}", "Basic bWU6cHc=")
+async def test_a_name_is_looked_up_once_and_still_sent_as_the_host(website, lookups):
+    website.pages["/a?b=1"] = (200, {}, b"hello")
+    reply = await outbound.request("GET", f"http://me:pw@docs.test:{website.server_port}/a?b=1")
+    assert (reply.text, reply.url, lookups) == ("hello", f"http://docs.test:{website.server_port}/a?b=1", ["docs.test"])
+    headers = website.requests[0][2]
+    assert (headers["host"], headers["authorization"]) == (f"docs.test:{website.server_port}", "Basic bWU6cHc=")
 
 
 async def test_a_certificate_is_checked_against_the_name_not_the_pinned_address(lookups, tmp_path, monkeypatch):
@@ -93,7 +86,7 @@ async def test_a_certificate_is_checked_against_the_name_not_the_pinned_address(
         .sign(key, hashes.SHA256())
     )
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    (file := tmp_path / "site.pem").write_bytes(certificate.public_bytes(pem) + secret)
+    (file := tmp_path / "website.pem").write_bytes(certificate.public_bytes(pem) + secret)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(file)
     monkeypatch.setattr(outbound, "tls_context", lambda: ssl.create_default_context(cafile=file))
     with web_server(tls) as server:
@@ -103,30 +96,30 @@ async def test_a_certificate_is_checked_against_the_name_not_the_pinned_address(
             await outbound.request("GET", f"https://other.test:{server.server_port}/")
 
 
-async def test_each_redirect_is_checked_and_loses_credentials_on_another_host(site, monkeypatch):
+async def test_each_redirect_is_checked_and_loses_credentials_on_another_host(website, monkeypatch):
     with web_server() as other:
-        site.pages = {"/a": (302, {"location": "b"}, b""), "/b": (307, {"location": f"{other.url}/c"}, b"")}
+        website.pages = {"/a": (302, {"location": "b"}, b""), "/b": (307, {"location": f"{other.url}/c"}, b"")}
         with pytest.raises(Forbidden):
-            await outbound.request("GET", f"{site.url}/a")
+            await outbound.request("GET", f"{website.url}/a")
         assert other.requests == []
 
-        monkeypatch.setattr(config, "allowed_private_hosts", f"{site.address},{other.address}")
-        reply = await outbound.request("GET", f"{site.url}/a", headers={"X-Key": "dummy"})
+        monkeypatch.setattr(config, "allowed_private_hosts", f"{website.address},{other.address}")
+        reply = await outbound.request("GET", f"{website.url}/a", headers={"X-Key": "dummy"})
     assert reply.url == f"{other.url}/c"
-    assert (site.requests[-1][2]["x-key"], other.requests[0][2]["x-key"]) == ("dummy", None)
+    assert (website.requests[-1][2]["x-key"], other.requests[0][2]["x-key"]) == ("dummy", None)
 
 
-async def test_a_post_is_not_redirected_and_a_loop_ends(site):
-    site.pages["/"] = (307, {"location": "/"}, b"")
-    assert (await outbound.request("POST", site.url, content=b"x")).status == 307
-    assert [request[3] for request in site.requests] == [b"x"]
+async def test_a_post_is_not_redirected_and_a_loop_ends(website):
+    website.pages["/"] = (307, {"location": "/"}, b"")
+    assert (await outbound.request("POST", website.url, content=b"x")).status == 307
+    assert [request[3] for request in website.requests] == [b"x"]
     with pytest.raises(Unavailable, match="redirects"):
-        await outbound.request("GET", site.url)
+        await outbound.request("GET", website.url)
 
 
-async def test_the_limit_counts_bytes_after_decompression(site):
-    site.pages["/"] = (200, {"content-encoding": "gzip"}, gzip.compress(b"a" * 5_000_000))
-    reply = await outbound.request("GET", site.url, max_bytes=1000)
+async def test_the_limit_counts_bytes_after_decompression(website):
+    website.pages["/"] = (200, {"content-encoding": "gzip"}, gzip.compress(b"a" * 5_000_000))
+    reply = await outbound.request("GET", website.url, max_bytes=1000)
     assert (reply.body, reply.cut) == (b"a" * 1000, True)
 
 
@@ -172,8 +165,8 @@ async def test_a_proxy_is_given_the_hosts_name_only_for_https(proxy):
     assert proxy.requests[-1][2]["host"] == "public.test"
 
 
-async def test_a_proxy_opens_no_private_host_and_is_not_asked_for_an_allowed_one(proxy, site):
+async def test_a_proxy_opens_no_private_host_and_is_not_asked_for_an_allowed_one(proxy, website):
     with pytest.raises(Forbidden):
         await outbound.request("GET", f"https://inside.test:{proxy.server_port}/")
-    await outbound.request("GET", site.url)
-    assert (len(site.requests), proxy.requests) == (1, [])
+    await outbound.request("GET", website.url)
+    assert (len(website.requests), proxy.requests) == (1, [])
