@@ -1,14 +1,11 @@
-"""Tell a person who is away of questions, approvals and ended runs: on the desktop, and at `HARNESS_NOTIFY_URLS`.
+"""Notify the user of questions, approvals and ended runs: on the desktop, and at `HARNESS_NOTIFY_URLS`.
 
-Each is announced by the transaction that stores it, so a restart does not announce it again.
+Each is announced in the transaction that stores it, so a restart neither loses nor repeats the announcement.
 """
 
 # ruff: noqa: RUF001 (Characters that look like others are the point.)
 import re
-from functools import partial
 from pathlib import Path
-
-from django.db.transaction import on_commit
 
 from harness_site import logs
 from harness_site.auth.caller import Caller
@@ -34,7 +31,7 @@ def _announce(caller: Caller, title: str, *, detail: str, summary: str, link: st
     lines = [summary]
     if config.notify_urls and (first := Run.objects.filter(id__in=caller.lineage[:1]).first()):
         lines.append(f"Task in {_inert(Path(first.workspace).name, 40)}: {_inert(first.prompt, 100)}")
-    on_commit(partial(channels.send, channels.Message(caller, title, detail, "\n".join([*lines, link]))))
+    channels.send(caller, title, on_desktop=detail, at_urls="\n".join([*lines, link]))
 
 
 def question_announce(run: Run, question: Question) -> None:

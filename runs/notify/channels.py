@@ -1,117 +1,149 @@
-"""Where announcements go. Each place has a thread and a queue of its own, so a slow one holds up nothing else."""
+"""Send notifications: to the desktop at once, and to each of `HARNESS_NOTIFY_URLS` as stored work that is retried."""
 
 import asyncio
 import logging
-import queue
 import re
 import threading
-import time
-from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from datetime import timedelta
 from functools import cache, partial
 from typing import NamedTuple
 
+from django.db.transaction import on_commit
+
 from harness_site import logs
 from harness_site.auth.caller import DEFAULT_TENANT, Caller
+from harness_site.auth.keys import digest
 from harness_site.config import config
-from harness_site.db import on_loop
-from harness_site.errors import HarnessError, Invalid, Unavailable
+from harness_site.db import OUTAGE, bus, db, now, transaction
+from harness_site.text import new_id
+from runs.models import Notification
 from runs.notify import desktop
 from runs.notify.notices import notice_add
-from runs.worker import supervisor
+from runs.worker import leases, supervisor
+from runs.worker.leases import Lease
 
 logger = logging.getLogger(__name__)
 
+RETRY_SECONDS = (5, 60, 600, 3600)
 EXIT_SECONDS = supervisor.STOP_SECONDS - 1
 
 _loading = threading.Lock()
+_attempts: dict[str, asyncio.Task[bool]] = {}
+"""Those that this process is making, by the notification's id."""
 
 
-class Message(NamedTuple):
-    caller: Caller
-    title: str
-    on_desktop: str
-    at_urls: str
+class Channel(NamedTuple):
+    name: str
+    """For messages. The URL is a secret."""
+    url: str
 
 
-class Channel:
-    def __init__(self, name: str, deliver: Callable[[Message], None]) -> None:
-        self.name, self._deliver = name, deliver
-        self.waiting: queue.Queue[Message] = queue.Queue()
-        threading.Thread(target=self._work, name="notify", daemon=True).start()
+class Failure(NamedTuple):
+    reason: str
+    is_final: bool
 
-    def _work(self) -> None:
-        while True:
-            message = self.waiting.get()
-            try:
-                self._deliver_or_report(message)
-            except Exception as error:  # Its text could hold a part of the URL.
-                logger.warning("A notification to %s failed with %s.", self.name, type(error).__name__)
-            finally:
-                self.waiting.task_done()
 
-    def _deliver_or_report(self, message: Message) -> None:
+def are_any() -> bool:
+    return bool(_channels()) or _has_desktop()
+
+
+def send(caller: Caller, title: str, *, on_desktop: str, at_urls: str) -> None:
+    """Call it in the transaction that stores what it is about."""
+    if _has_desktop():
+        on_commit(partial(desktop.show_soon, title, on_desktop))
+    for url_digest in _channels():
+        notification = Notification(id=new_id("note"), caller=caller, url_digest=url_digest, title=title, body=at_urls)
+        leases.offer(notification)
+        notification.save(force_insert=True)
+
+
+async def execute(notification: Notification, lease: Lease) -> None:
+    if await asyncio.shield(_attempt_start(notification)):
+        due_at = await db(now) + timedelta(seconds=RETRY_SECONDS[notification.attempts])
+        await db(transaction()(lease.write), attempts=notification.attempts + 1, due_at=due_at, owner="")
+
+
+@cache
+def _has_desktop() -> bool:
+    return config.desktop_notifications and desktop.exists()
+
+
+@cache
+def _channels() -> dict[str, Channel]:
+    """By the digest of each URL."""
+    found = {}
+    # A URL may hold commas itself, as in a list of recipients.
+    for number, url in enumerate(filter(None, re.split(r",*\s[\s,]*|,+(?=\w+://|$)", config.notify_urls)), 1):
+        logs.conceal(url)
+        scheme = f" ({start[0]})" if (start := re.match(r"\w{1,20}://", url)) else ""
+        found[digest(url)] = Channel(f"URL {number}{scheme} of HARNESS_NOTIFY_URLS", url)
+    if found:
+        supervisor.exits.push_async_callback(_finish)
+    return found
+
+
+def _attempt_start(notification: Notification) -> asyncio.Task[bool]:
+    """The task is not cancelled when the process begins to stop, so that `_finish` can wait for it."""
+    if not (task := _attempts.get(notification.id)):
+        task = _attempts[notification.id] = asyncio.create_task(_attempt(notification))
+        task.add_done_callback(lambda _: _attempts.pop(notification.id))
+    return task
+
+
+async def _attempt(notification: Notification) -> bool:
+    """Says whether to try again. If not, the notification has been deleted."""
+    if not (channel := _channels().get(notification.url_digest)):
+        logger.warning("A notification was dropped, since its URL is not in this process's HARNESS_NOTIFY_URLS.")
+    elif failure := await _deliver(channel.url, notification):
+        problem = f"A notification to {channel.name} failed: {failure.reason}"
+        logger.warning("%s", problem)
+        if notification.caller.tenant == DEFAULT_TENANT:  # Whoever missed it looks at the run, not at the log.
+            await notice_add(notification.caller, problem)
+        if not failure.is_final and notification.attempts < len(RETRY_SECONDS):
+            return True
+    await db(transaction()(Notification.objects.filter(id=notification.id).delete))
+    return False
+
+
+async def _deliver(url: str, notification: Notification) -> Failure | None:
+    outcome: Future[Failure | None] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
         try:
-            self._deliver(message)
-        except HarnessError as error:
-            problem = f"A notification to {self.name} failed: {error.message}"
-            logger.warning("%s", problem)
-            if message.caller.tenant == DEFAULT_TENANT:  # Whoever missed it looks at the run, not at the log.
-                on_loop(notice_add(message.caller, problem))
+            outcome.set_result(_deliver_blocking(url, notification))
+        except Exception as error:  # Its text could hold a part of the URL.
+            outcome.set_result(Failure(f"Apprise raised {type(error).__name__}.", is_final=True))
+
+    # Not a pool's thread, which would keep the process from ending while a URL does not answer.
+    threading.Thread(target=work, name="notify", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
-def _to_desktop(message: Message) -> None:
-    try:
-        desktop.show_blocking(message.title, message.on_desktop)
-    except Unavailable as error:
-        logger.debug("%s", error)
-
-
-def _to_url(url: str, message: Message) -> None:
+def _deliver_blocking(url: str, notification: Notification) -> Failure | None:
     with _loading:  # Apprise finds its plugins on first use.
         import apprise
 
         logging.getLogger("apprise").propagate = False  # Its lines name topics, hosts and accounts.
-        # In this thread: Apprise's own would keep the process from ending.
         service = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False, service_timeout=0))
         service.asset.app_id = "Harness"
         if not service.add([url]):
-            raise Invalid("Apprise does not know that URL. Write it as Apprise's documentation shows.")
+            return Failure("Apprise does not know that URL. Write it as Apprise's documentation shows.", is_final=True)
     # The text holds no markup. Apprise would escape it for Markdown all the same, and so break the link.
     text, markdown = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
     form = markdown if service[0].resolve_format(text) == markdown else text
-    result = service.notify(title=message.title, body=message.at_urls, body_format=form)
-    if not result:
-        status = re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs()))
-        raise Unavailable(f"it answered {status[1]}." if status else "it refused, or did not answer in time.")
+    if result := service.notify(title=notification.title, body=notification.body, body_format=form):
+        return None
+    if status := re.search(r"error=(\d{3})\b", " ".join(entry.message for entry in result.logs())):
+        return Failure(f"it answered {status[1]}.", is_final=status[1] < "500" and status[1] not in ("408", "429"))
+    return Failure("it refused, or did not answer in time.", is_final=False)
 
 
-def are_any() -> bool:
-    return bool(_channels())
-
-
-def send(message: Message) -> None:
-    """Returns at once, on any thread."""
-    for channel in _channels():
-        channel.waiting.put(message)
-
-
-@cache
-def _channels() -> list[Channel]:
-    found = [Channel("the desktop", _to_desktop)] if config.desktop_notifications and desktop.exists() else []
-    # A URL may hold commas itself, as in a list of recipients.
-    urls = filter(None, re.split(r",*\s[\s,]*|,+(?=\w+://|$)", config.notify_urls))
-    for number, url in enumerate(urls, 1):
-        logs.conceal(url)
-        scheme = f" ({start[0]})" if (start := re.match(r"\w{1,20}://", url)) else ""
-        found.append(Channel(f"URL {number}{scheme} of HARNESS_NOTIFY_URLS", partial(_to_url, url)))
-    supervisor.exits.push_async_callback(_finish, found)
-    return found
-
-
-async def _finish(channels: list[Channel]) -> None:
-    """Give what is not yet sent a few seconds, since the process is about to end."""
-    deadline = time.monotonic() + EXIT_SECONDS
-    while (busy := [each for each in channels if each.waiting.unfinished_tasks]) and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(0.02)
-    for channel in busy:
-        logger.warning("A notification to %s may be lost: it did not answer in time.", channel.name)
+async def _finish() -> None:
+    """The process is about to end. Give its notifications a few seconds; a daemon sends what is then left."""
+    with suppress(TimeoutError, *OUTAGE):
+        async with asyncio.timeout(EXIT_SECONDS):
+            own = await db(lambda: list(Notification.objects.filter(owner=bus.PROCESS_ID)))
+            await asyncio.gather(*map(_attempt_start, own))

@@ -2,16 +2,21 @@
 
 import asyncio
 import html
+import logging
 import os
 import shutil
 import subprocess
 import sys
+import threading
 
 from harness_site.config import desktop_address
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
 from harness_site.writable import trusted_path
 
+logger = logging.getLogger(__name__)
+
+_showing = threading.BoundedSemaphore(16)
 _APPLESCRIPT = "on run {t, b}\ndisplay notification b with title t\nend run"
 
 
@@ -35,10 +40,25 @@ def exists() -> bool:
 
 
 async def show(title: str, body: str) -> None:
-    await asyncio.to_thread(show_blocking, title, body)
+    await asyncio.to_thread(_show_blocking, title, body)
 
 
-def show_blocking(title: str, body: str) -> None:
+def show_soon(title: str, body: str) -> None:
+    """Returns at once, on any thread. It is dropped if too many others are still being shown."""
+
+    def work() -> None:
+        try:
+            _show_blocking(title, body)
+        except Unavailable as error:
+            logger.debug("%s", error)
+        finally:
+            _showing.release()
+
+    if _showing.acquire(blocking=False):
+        threading.Thread(target=work, name="notify", daemon=False).start()  # A command waits for it before it exits.
+
+
+def _show_blocking(title: str, body: str) -> None:
     if not (command := _command(shorten(title, 100), shorten(body, 400))):
         raise Unavailable("There is no desktop to notify here. On Linux it takes a desktop session and notify-send.")
     try:

@@ -2,8 +2,9 @@
 
 import json
 import socket
+from http.client import parse_headers
 
-from tests.support.daemon import eventually
+from tests.support.daemon import SECONDS, eventually
 from tests.support.model_server import call, say
 from tests.support.web_server import web_server
 
@@ -30,6 +31,7 @@ def test_each_question_approval_and_end_is_told_once_as_text_with_a_link_and_no_
         waiting = daemon.run(script, workspace=daemon.folder())
         run_id = waiting["run_id"]
         eventually(lambda: received(server) and len(daemon.get(f"/v1/runs/{run_id}")["notices"]) == 2)
+        eventually(lambda: daemon.sql("SELECT COUNT(*) FROM runs_notification") == [(1,)])  # The silent URL's.
         daemon.kill()
         daemon.start()
         daemon.wait_for_event(run_id, "run.resumed")
@@ -60,3 +62,22 @@ def test_the_end_of_a_run_in_the_terminal_is_told_before_the_command_exits(daemo
         daemon.harness("run", "Hello.", env=env, cwd=daemon.folder())
 
         assert [each["title"] for each in received(server)] == ["Harness run completed"]
+
+
+def test_a_notification_is_sent_after_a_crash_and_again_after_a_failure(new_daemon):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(SECONDS)
+        url = f"json://127.0.0.1:{server.getsockname()[1]}/?rto=60"
+        daemon = new_daemon(HARNESS_NOTIFY_URLS=url, HARNESS_LEASE_SECONDS=2).start()
+        daemon.run("Hello.")
+        with server.accept()[0]:
+            daemon.kill()
+        daemon.start()
+        for status in (b"503 Busy", b"200 OK"):
+            with server.accept()[0] as connection, connection.makefile("rb") as request:
+                request.readline()
+                body = request.read(int(parse_headers(request)["content-length"]))
+                connection.sendall(b"HTTP/1.0 %s\r\n\r\n" % status)
+            assert json.loads(body)["title"] == "Harness run completed"
+
+    eventually(lambda: not daemon.sql("SELECT id FROM runs_notification"))
