@@ -1,4 +1,4 @@
-"""Carry out a plan, a step at a time. It is stored as a job only once it has to outlast its call."""
+"""Carry out a plan, a step at a time. It is stored as a job only if it continues after its call."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from recipes import variables
 from recipes.checks import plan_check
 from recipes.models import Job, StepOutcome, StepResult
 from recipes.plans import Outcome, Plan, Progress
-from recipes.steps import failure, masked, secrets_check, secrets_in, step_judge, step_target, step_tool
+from recipes.steps import failure, masked, secrets_check, secrets_in, step_result_check, step_target, step_tool
 from runs import gate
 from runs.policy.approvals import ConsentNeeded, approvals_withdraw
 from runs.toolkit.names import tool_resolve
@@ -111,12 +111,12 @@ class Execution(Session):
                 return
             job = self.as_job()
             await db(self.job_insert, job, leases.hold)
-            self.lease = supervisor.take_on(job, lambda *_: self.attend())
+            self.lease = supervisor.take_on(job, lambda *_: self.wait_or_cancel())
             if self._waiting:
                 self._waiting.enter_context(self.lease.idle())
         self.settled.set()
 
-    async def attend(self) -> None:
+    async def wait_or_cancel(self) -> None:
         """Let the work go on for as long as the lease is held and nobody cancels the job."""
         with bus.listen(cancel_topic(self.id)) as listener:
             self._task.add_done_callback(listener.wake)
@@ -139,7 +139,9 @@ class Execution(Session):
             if not isinstance(error, HarnessError):
                 logger.exception("%s failed", self.id)
             told = (error if isinstance(error, HarnessError) else internal_error()).as_json()["error"]
-            self._note(error=masked(msgspec.to_builtins(told), self.progress.secrets) | {"code": told["code"]})
+            self._progress_update(
+                error=masked(msgspec.to_builtins(told), self.progress.secrets) | {"code": told["code"]}
+            )
         async with self._saving:
             if self.lease:
                 await super().write(partial(self._end, self.lease))
@@ -166,7 +168,7 @@ class Execution(Session):
             except LeaseLost:
                 raise
             except HarnessError as error:
-                self._note(blocks=self.progress.blocks + error.blocks)
+                self._progress_update(blocks=self.progress.blocks + error.blocks)
                 self._outcomes.append((index + 1, Outcome(blocks=error.blocks)))
                 raise failure(error, plan, index, tool) from None
 
@@ -179,7 +181,7 @@ class Execution(Session):
             arguments = variables.substitute(arguments, self.plan.params | self.progress.results)
         target, given = await step_target(self.caller, self.plan, tool, arguments)
         if target.name == "vault.write":
-            self._note(secrets=self.progress.secrets + secrets_in(given.get("value")))
+            self._progress_update(secrets=self.progress.secrets + secrets_in(given.get("value")))
         secrets_check(self.caller, target, given, self.progress.secrets)
         is_root = self.plan.workspace and target.catalog_name.startswith(SERVER_PREFIX)  # An MCP server may ask for it.
         if (target.workspace or is_root) and self.progress.needs_folder:
@@ -187,7 +189,7 @@ class Execution(Session):
             await self._save(needs_folder=False)
         call, started = self._call(f"step_{index + 1}"), time.monotonic()
         result = await gate.call(call, tool, arguments)
-        step_judge(target, result, time.monotonic() - started)
+        step_result_check(target, result, time.monotonic() - started)
 
         before, value = self.progress, msgspec.to_builtins(result.value)
         self._outcomes.append((index + 1, Outcome(value, result.blocks)))
@@ -203,11 +205,11 @@ class Execution(Session):
     def _call(self, id: str) -> Call:
         return Call(self.caller, self, id, "deny" if self.never_asks else "ask" if self.lease else "raise")
 
-    def _note(self, **changes: Any) -> None:
+    def _progress_update(self, **changes: Any) -> None:
         self.progress = msgspec.structs.replace(self.progress, **changes)
 
     async def _save(self, status: Job.Status = Job.Status.PENDING, **changes: Any) -> None:
-        self._note(**changes)
+        self._progress_update(**changes)
         async with self._saving:
             if self.lease:
                 await super().write(partial(self._store, self.lease, status))
@@ -231,7 +233,7 @@ class Execution(Session):
 
     async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:
-            self._note(has_begun=True)
+            self._progress_update(has_begun=True)
             async with self._saving:  # It may be turning into a job.
                 lease = self.lease
             if lease:
@@ -262,4 +264,4 @@ async def execute(job: Job, lease: Lease) -> None:
     execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
     execution.job, execution.lease = job, lease
     execution.start()
-    await execution.attend()
+    await execution.wait_or_cancel()

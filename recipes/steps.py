@@ -1,4 +1,4 @@
-"""What sets a plan's step apart from any other call: when it has failed, and what it may not be given."""
+"""How a plan's step differs from other calls: when it has failed, and what it may not be given."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -31,11 +31,11 @@ def step_tool(tool: Tool, plan: Plan) -> Tool:
     if tool.name == "run_recipe":
         raise Invalid("A plan cannot run a recipe. Copy that recipe's steps, or call it by itself, as `recipe`.")
     if tool.name == "wait_for_run" and not plan.is_literal:
-        return dataclasses.replace(tool, handler=_wait_to_the_end)
+        return dataclasses.replace(tool, handler=_wait_until_ended)
     return tool
 
 
-async def _wait_to_the_end(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
+async def _wait_until_ended(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
     """The next step counts on the run's work, so a question or an approval is no reason to stop waiting."""
     async with call.session.awaiting_work():
         return await run_wait(caller=call.caller, run_id=args.run_id, seconds=args.timeout_seconds, until=Run.ENDED)
@@ -46,7 +46,7 @@ def is_built_in(tool: Tool) -> bool:
 
 
 async def step_target(caller: Caller, plan: Plan, tool: Tool, arguments: Json) -> tuple[Tool, Json]:
-    """The tool that will do the work, and its arguments. Passing a call on escapes none of the rules here."""
+    """The tool that will do the work, and its arguments. A relayed call follows the same rules."""
     while tool.name == RELAY and not tool.fingerprint:  # With one, another process serves it.
         relayed = tool.parse(arguments)
         tool, arguments = step_tool(await tool_resolve(caller, relayed.tool, app=relayed.server), plan), relayed.args
@@ -60,8 +60,8 @@ def secrets_check(caller: Caller, tool: Tool, arguments: Json, secrets: Iterable
         raise Forbidden(f"{tool.name} would store a vault value in clear. Leave it out.", code="vault_value_refused")
 
 
-def step_judge(tool: Tool, result: Result, elapsed_seconds: float) -> None:
-    """Raise if the tool has answered that its work went badly."""
+def step_result_check(tool: Tool, result: Result, elapsed_seconds: float) -> None:
+    """Raise if the tool's result reports a failure."""
     value = result.value
     if result.failed:
         raise HarnessError(f"{tool.full_name} failed.", code="server_error", status=500, body=result.text)

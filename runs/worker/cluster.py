@@ -5,7 +5,6 @@ next owner gets a new entry, not a retry: a worker that was only frozen would fi
 """
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -38,8 +37,6 @@ UNLIMITED = 1_000_000
 PRUNE_SECONDS = 86_400
 """A worker's row is kept for this long, so that one that was only frozen can go on."""
 
-logger = logging.getLogger(__name__)
-
 
 @contextmanager
 def _outage_logged(what: str) -> Iterator[None]:
@@ -49,6 +46,8 @@ def _outage_logged(what: str) -> Iterator[None]:
         if not isinstance(error.__cause__, psycopg.OperationalError):
             raise
         retry_log(what, OperationalError(error.__cause__))
+    except psycopg.OperationalError as error:  # From opening the pool.
+        retry_log(what, OperationalError(error))
     except OUTAGE as error:
         retry_log(what, error)
 
@@ -111,7 +110,14 @@ class Manager(JobManager):
 
     async def execute(self, context: JobContext, id: str) -> None:
         """The task of each run, job and delivery."""
-        entry, slots = context.job, self.slots[context.job.task_name]
+        try:
+            await self._execute(context.job, id)
+        except Exception as error:
+            retry_log(id, error)  # `finish_job` then leaves the entry to be replaced.
+            raise
+
+    async def _execute(self, entry: Entry, id: str) -> None:
+        slots = self.slots[entry.task_name]
         assert entry.id
         try:
             work = None if self._is_stopping else await db(dispatch.take, slots.kind, id, entry.id)
@@ -132,6 +138,7 @@ class Manager(JobManager):
         await self._work_requeue(entry, delay_seconds=0 if self._is_stopping else 1)
 
     async def finish_job(self, job: Entry, status: Status, delete_job: bool) -> None:
+        """An entry whose task failed stays, until its work has been queued again."""
         try:
             if status is Status.SUCCEEDED:
                 await super().finish_job(job, status, delete_job)
@@ -262,8 +269,6 @@ async def work(all_slots: Sequence[Slots]) -> None:
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_refusals_update_forever(all_slots))
         while True:
-            try:
+            with failure_logged("The worker"), _outage_logged("Reaching the queues"):
                 await _worker_run(all_slots)
-            except (ConnectorException, psycopg.Error) as error:
-                logger.warning("Cannot reach the queue: %s", error.__cause__ or error)
             await asyncio.sleep(POLL_SECONDS)

@@ -224,7 +224,7 @@ class Lease:
             await commit()
 
     def abandon(self) -> None:
-        """Stop working on it. If it is unfinished, it is taken up again from what was committed."""
+        """Stop working on it. If it is unfinished, it is resumed from what was committed."""
         self.epoch = -1
         self.task.get_loop().call_soon_threadsafe(self.task.cancel)
 

@@ -123,10 +123,10 @@ async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> N
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with supervise(adopt=True, web_only=web_only):
         print(greeting, flush=True)
-        spawn(_warm())  # Apart, so that a stop need not wait for it.
+        spawn(_warm())  # In the background, so that a stop need not wait for it.
         ends = [asyncio.create_task(stopping.wait()), asyncio.create_task(upgrades.wait_for_installer())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-    # All is saved. A thread that is stuck in a download or a view must not keep the process.
+    # Everything is saved. A thread that is stuck in a download or a view must not keep the process.
     logging.shutdown()
     sys.stdout.flush()
     if not stopping.is_set():

@@ -1,4 +1,4 @@
-"""People who use Harness without pause while it is being harmed, and then check what they were promised."""
+"""Clients that use Harness without pause while faults are injected, and then check each acknowledged request."""
 
 import itertools
 import random
@@ -52,7 +52,7 @@ class Team:
         assert response.is_success or response.status_code == 409, (path, response.text)
         return response.json() if response.is_success else None
 
-    def insist(self, *request, **options):
+    def ask_until_answered(self, *request, **options):
         while True:
             with suppress(Unanswered):
                 return self.ask(*request, **options)
@@ -73,16 +73,18 @@ class Team:
     def begin(self):
         name, folder = next(self.names), str(self.folder)
         if self.chance.random() < 0.3:
-            started = self.insist("POST", "/v1/recipes/twice/run", name, params={"name": name}, workspace=folder)["id"]
+            started = self.ask_until_answered(
+                "POST", "/v1/recipes/twice/run", name, params={"name": name}, workspace=folder
+            )["id"]
             self.jobs[started] = name
         else:
             options = {"prompt": self.script(name).prompt, "workspace": folder, "webhook_url": self.hook_url}
             options["permissions"] = {"approval": self.chance.choice(["none", "destructive"])}
-            started = self.insist("POST", "/v1/runs", name, **options)["run_id"]
+            started = self.ask_until_answered("POST", "/v1/runs", name, **options)["run_id"]
             self.runs[started] = name
         self.open.add(started)
 
-    def attend(self, work_id):
+    def poll(self, work_id):
         path = f"/v1/jobs/{work_id}" if work_id in self.jobs else f"/v1/runs/{work_id}"
         status, luck = self.ask("GET", path)["status"], self.chance.random()
         if status in ENDED:
@@ -92,7 +94,7 @@ class Team:
                 assert self.answers.setdefault(work_id, answer) == answer
         elif work_id in self.runs and luck < 0.01:
             self.cancels.add(work_id)
-            self.insist("POST", f"{path}/cancel")
+            self.ask_until_answered("POST", f"{path}/cancel")
         elif work_id in self.runs and luck < 0.1:
             steer = f"Steer {next(self.names)}."
             if self.ask("POST", f"{path}/steer", prompt=steer):
@@ -114,7 +116,7 @@ class Team:
                 self.begin()
             with suppress(Unanswered):
                 if self.open:
-                    self.attend(self.chance.choice(sorted(self.open)))
+                    self.poll(self.chance.choice(sorted(self.open)))
                 self.approve()
             time.sleep(0.02)
 
@@ -124,7 +126,7 @@ class Team:
         for run_id in self.runs:
             self.check_run(server, run_id, effects)
         for job_id, name in self.jobs.items():
-            job = self.insist("GET", f"/v1/jobs/{job_id}")
+            job = self.ask_until_answered("GET", f"/v1/jobs/{job_id}")
             if job["status"] == "completed":
                 assert effects[f"{name}-0"] == effects[f"{name}-1"] == 1
             else:
@@ -167,7 +169,7 @@ class Team:
 
 @contextmanager
 def busy_team(servers, model, seed=1):
-    """Do harm in the block. At its end the team finishes its work, and checks all of it."""
+    """Inject faults in the block. At its end the team finishes its work, and checks all of it."""
     with web_server() as site, ThreadPoolExecutor(1) as thread:
         site.pages["/hook"] = (200, {}, b"")
         team = Team(servers, model, f"{site.url}/hook", seed)
@@ -177,7 +179,7 @@ def busy_team(servers, model, seed=1):
                 eventually(lambda: working.done() or (team.folder / "effects").exists())
                 yield team
             except BaseException:
-                team.insist = team.ask = None  # Ends its thread, though the servers may be gone.
+                team.ask_until_answered = team.ask = None  # Ends its thread, though the servers may be gone.
                 raise
             finally:
                 team.is_leaving.set()

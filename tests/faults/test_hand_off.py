@@ -16,7 +16,7 @@ check = "echo spoiled > sum; {PAUSE.format("check")}; test -e marks/ready && git
 """
 
 
-def test_each_happens_once_across_a_kill(new_daemon, model, mode, tmp_path):
+def test_setup_check_and_push_finish_once_across_a_kill(new_daemon, model, mode, tmp_path):
     daemon, remote = new_daemon(HARNESS_LEASE_SECONDS=1, **mode).start(), tmp_path / "remote.git"
     shop = repository(daemon.folder(), {"sum": "3\n", ".gitignore": "marks\n", ".harness.toml": PROJECT})
     sh(shop, f"git clone -q --bare . {remote}; git remote add origin {remote}; git fetch -q")

@@ -49,5 +49,5 @@ def test_all_that_was_acknowledged_ends_exactly_once(new_daemon, model, mode, se
 
 
 @only_scaled_out
-def test_so_it_does_on_postgresql_without_redis(new_daemon, model):
+def test_acknowledged_work_ends_exactly_once_on_postgresql_without_redis(new_daemon, model):
     survive(new_daemon(**SETTINGS, DATABASE_URL=servers.database_create(servers.POSTGRES_URL)), model, 0, 2)

@@ -1,4 +1,4 @@
-"""What Harness stands on fails for a while: its process, its servers, its disk, its model's provider."""
+"""Something that Harness depends on fails for a while: its process, its servers, its disk, its model's provider."""
 
 import resource
 import signal
@@ -88,15 +88,15 @@ def test_the_database_drops_a_process_that_freezes_in_a_transaction(new_daemon):
 
 
 @pytest.mark.django_db(transaction=True)
-def test_to_that_process_it_is_an_outage_and_no_bug():
-    def dawdle():
+def test_a_dropped_transaction_is_an_outage():
+    def idle_in_a_transaction():
         with transaction():
             query("SELECT set_config('idle_in_transaction_session_timeout', '1', true)")
             time.sleep(0.5)
             query("SELECT 1")
 
     with pytest.raises(OUTAGE):
-        dawdle()
+        idle_in_a_transaction()
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["postgresql", "redis"])
@@ -120,7 +120,7 @@ def test_a_server_restarts_and_nothing_is_lost(new_daemon, model, which):
             assert "Traceback" not in server.log, server.log.partition("Traceback")[2][:5000]
 
 
-def test_without_redis_news_is_late_but_arrives(new_daemon, model):
+def test_without_redis_events_are_late_but_arrive(new_daemon, model):
     with servers.Redis() as redis:
         variables = servers.scale_out(redis_url=redis.url) | {"HARNESS_SSE_KEEPALIVE_SECONDS": 600}
         server = new_daemon(**variables).start(None, "--web-only")
@@ -134,7 +134,7 @@ def test_without_redis_news_is_late_but_arrives(new_daemon, model):
         assert eventually(lambda: server.log.count("Cannot reach Redis")) == 1
 
 
-def test_news_arrives_from_a_worker_and_a_command_that_alone_cannot_reach_redis(new_daemon, model):
+def test_events_arrive_from_a_worker_and_a_command_that_cannot_reach_redis(new_daemon, model):
     server = new_daemon().start(None, "--web-only")
     cut_off = server.twin(REDIS_URL=f"redis://127.0.0.1:{servers.free_port()}").work()
     script = model.script(call("ls"), say("Done.", hold=(hold := Hold())))
@@ -149,7 +149,7 @@ def test_news_arrives_from_a_worker_and_a_command_that_alone_cannot_reach_redis(
 
     server.twin().work()
     run_id = server.run(model.script(call("ls"), say("Done.")), permissions={"approval": "all"})["run_id"]
-    time.sleep(3)  # Until the doubts that follow one worker's end and another's start are over.
+    time.sleep(3)  # Until the extra wake-ups after one worker's end and another's start are over.
     cut_off.harness("approve", run_id)
     assert server.events(run_id)[-1]["type"] == "run.completed"
 

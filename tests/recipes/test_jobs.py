@@ -47,14 +47,14 @@ async def test_prompt_says_how_to_answer_and_the_job_goes_on_once_a_person_has(o
     assert (ended["status"], ended["result"].strip(), tally.count()) == ("completed", "counted", 1)
 
 
-async def test_auto_waits_for_the_answer_and_passes_on_a_no(wh, tally):
+async def test_auto_waits_for_the_answer_and_reports_a_denial(wh, tally):
     waiting = asyncio.create_task(wh.call(**tally.step))
     wh.answer((await wh.asked())["id"], "deny", reason="Not today.")
     error = (await waiting)["error"]
     assert (error["code"], "Not today." in error["reason"], tally.count()) == ("consent_denied", True, 0)
 
 
-async def test_no_route_round_the_dispatcher_skips_consent(own, wh, tally):
+async def test_indirect_calls_need_consent_too(own, wh, tally):
     name = await wh.add(tally.step)
     relayed = step("mcp.call", server="harness", tool="bash", args=tally.step["args"])
     for route in (tally.step, relayed, {"steps": [tally.step]}, {"recipe": name}):
@@ -85,7 +85,7 @@ async def test_a_hosts_dialog_answers_for_a_key_that_may_approve(own, wh, tally,
     assert (answer["ok"], tally.count()) == ((True, 2) if action == "accept" else (False, 0))
 
 
-async def test_a_call_that_outlasts_the_hosts_patience_goes_on_as_a_job(own, wh, model):
+async def test_a_call_that_takes_longer_than_the_wait_limit_continues_as_a_job(own, wh, model):
     hold = turns.Hold()
     run_id = own.start_run(model.script(turns.say("At last.", hold=hold)))
     async with connect_to(own, "gateway bridge", variables={"HARNESS_MAX_WAIT_SECONDS": "0.1"}) as host:
@@ -160,7 +160,7 @@ async def test_a_vault_value_is_in_no_file_and_reaches_no_other_key_or_run(own, 
     assert secret.encode() not in own.log_file.read_bytes() + own.stored()
 
 
-async def test_a_run_waits_with_its_recipe_and_takes_it_along_when_cancelled(own, wh, model):
+async def test_a_run_waits_for_its_recipe_and_cancelling_it_cancels_the_job(own, wh, model):
     name = await wh.add(step("canary.shell.run", command="echo ${word|shell}"), description="Says a word.")
     running = turns.call("run_recipe", name=name, params={"word": "hello"})
     run_id = own.start_run(model.script(turns.call("run_recipe"), running, running))

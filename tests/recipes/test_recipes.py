@@ -55,7 +55,7 @@ def test_a_file_that_windows_saved_reads_like_a_clean_one(tmp_path, data):
     ],
     ids=range(8),
 )
-def test_a_bad_file_is_named_with_its_fault(tmp_path, data, problem):
+def test_an_invalid_file_is_named_with_its_error(tmp_path, data, problem):
     (path := tmp_path / "bad.json").write_bytes(data)
     with pytest.raises(HarnessError) as refusal:
         file_read(path)
@@ -64,7 +64,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, data, problem):
 
 
 @only_embedded
-def test_a_recipe_follows_its_file(own, file):
+def test_a_recipe_changes_when_its_file_does(own, file):
     name, url = file.stem, f"/v1/recipes/{file.stem}"
     file.write_text(TEXT)
     assert said(own, name) == "café"

@@ -20,7 +20,7 @@ def test_a_daily_time_fires_once_on_the_days_when_the_clocks_change():
     assert firings("30 2 * * *", "Europe/Paris", "2027-10-31T01:10Z", 1) == ["01 01:30"]
 
 
-def test_a_nickname_stands_for_its_five_fields():
+def test_a_cron_alias_equals_its_five_fields():
     assert firings("@daily", "Asia/Tokyo", "2027-03-27T00:00Z", 2) == ["27 15:00", "28 15:00"]
 
 
@@ -56,7 +56,7 @@ def test_an_agent_schedules_a_task_with_consent_and_can_delete_it(daemon, model,
     assert daemon.http.get(f"/v1/schedules/{deleted.split()[1].rstrip('.')}").status_code == 404
 
 
-def test_a_yes_for_a_scheduled_run_ends_with_it_and_no_schedule_outlives_its_budget(daemon, model, approver):
+def test_a_grant_for_a_scheduled_run_ends_with_it_and_a_schedule_pauses_without_its_budget(daemon, model, approver):
     task = model.script(call("cron_create", cron="0 0 1 1 *", prompt="Again."), say("Done."))
     run_id = daemon.run(model.script(call("cron_create", cron="0 0 1 1 *", prompt=task.prompt), say("Done.")))["run_id"]
     approver.post(f"/v1/runs/{run_id}/approve")

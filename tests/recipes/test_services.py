@@ -72,7 +72,7 @@ def test_a_recipe_made_from_a_job_asks_for_its_vault_value(plan, value):
 
 
 @pytest.mark.django_db
-def test_a_plan_that_spells_out_a_vault_value_is_not_saved():
+def test_a_plan_that_contains_a_vault_value_is_not_saved():
     job_id = completed(Plan.of_call("notify.send", {"body": "It is hunter2."}), "hunter2")
     with pytest.raises(Conflict, match="vault value"):
         services.recipe_from_job(caller=OWNER, job_id=job_id, name="saved")

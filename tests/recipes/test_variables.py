@@ -52,7 +52,7 @@ def test_variables_cannot_multiply_without_bound():
 
 @quick
 @given(values)
-def test_an_escaped_value_stands_for_itself(value):
+def test_an_escaped_value_is_unchanged_by_substitution(value):
     assert not used(escape(value))
     assert substitute(escape(value), {}) == value
 

@@ -1,6 +1,6 @@
 """A run's own commits, and what its git commands brought in from other commits, which is not its work.
 
-The reflog says which commits the run made. The others that HEAD stands on are its base. When a checkout, merge, pull,
+The reflog says which commits the run made. The others that HEAD builds on are its base. When a checkout, merge, pull,
 rebase or reset moves the base, the same change is merged into each file's recorded old content. What is left between
 old and new is then the run's own.
 """
@@ -88,7 +88,7 @@ def _stored(caller: Caller) -> tuple[list[str], dict[str, str]]:
 
 
 async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
-    """Take in the lines that the run added to a reflog. Says whether that changed the record of any file."""
+    """Process the lines that the run added to a reflog. Says whether that changed the record of any file."""
     moves, (run_ids, made) = list(_moves(lines)), await db(_stored, caller)
     if not (moves or made) or not (checkout := await Checkout.of(caller, git_dir)):
         return False
@@ -111,13 +111,15 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
     known = [commit for commit in own.runs if commit in own.commits]
     if known:
         refs = ("--not", "--branches", "--tags", "HEAD", "--")
-        dead = await checkout.git("rev-list", "--ignore-missing", "--stdin", *refs, stdin="\n".join([*known, ""]))
-        await db(_store_commits, own, known, set(dead.split()))
+        unreachable = await checkout.git(
+            "rev-list", "--ignore-missing", "--stdin", *refs, stdin="\n".join([*known, ""])
+        )
+        await db(_store_commits, own, known, set(unreachable.split()))
     has_changed = False
     for old, new, is_reset in steps:
         async for start, end in _base_changes(checkout, own.base(old), own.base(new)):
             # A soft or mixed reset moves HEAD and no file.
-            has_changed |= await rebasing.bring(checkout, run_ids, start, end, if_present=is_reset)
+            has_changed |= await rebasing.rebase(checkout, run_ids, start, end, if_present=is_reset)
     return has_changed
 
 
@@ -147,7 +149,7 @@ async def follow_open_merge(caller: Caller, tree: Tree) -> bool:
         return False
     if not (start := (await checkout.git("merge-base", "HEAD", "MERGE_HEAD", may_fail=True)).strip()):
         return False
-    return await rebasing.bring(checkout, (await db(_stored, caller))[0], start, "MERGE_HEAD", if_present=True)
+    return await rebasing.rebase(checkout, (await db(_stored, caller))[0], start, "MERGE_HEAD", if_present=True)
 
 
 async def _commits(checkout: Checkout, wanted: set[str]) -> dict[str, Commit]:
@@ -176,12 +178,12 @@ async def _base_changes(checkout: Checkout, old: set[str], new: set[str]) -> Asy
 
 
 @transaction()
-def _store_commits(own: Own, commits: list[str], dead: set[str]) -> None:
+def _store_commits(own: Own, commits: list[str], unreachable: set[str]) -> None:
     lock_rows(Run, [own.runs[commit] for commit in commits])
     notes = [
         ChangeNote(
             run_id=own.runs[commit],
-            kind=Kind.REPLACED_COMMIT if commit in dead else Kind.COMMIT,
+            kind=Kind.REPLACED_COMMIT if commit in unreachable else Kind.COMMIT,
             subject=commit,
             text=shorten(clean(own.commits[commit].subject), 200),
         )

@@ -27,7 +27,7 @@ class _Conflict(Exception):
     """What git brought cannot be told from the rest of this file."""
 
 
-async def bring(checkout: Checkout, run_ids: list[str], start: str, end: str, *, if_present: bool) -> bool:
+async def rebase(checkout: Checkout, run_ids: list[str], start: str, end: str, *, if_present: bool) -> bool:
     """What differs between the two commits is git's doing. An empty name stands for no files.
 
     With `if_present`, that holds only for a file that has the difference now. Says whether any row changed.
@@ -39,7 +39,7 @@ async def bring(checkout: Checkout, run_ids: list[str], start: str, end: str, *,
         some = fields[at : at + 2 * ROWS_AT_ONCE]
         pairs = {f"{checkout.top}/{name}": _pair(line) for line, name in zip(some[::2], some[1::2], strict=False)}
         stretches = await db(_last_stretches, run_ids, list(pairs))
-        gone = [path for path, stretch in stretches.items() if _is_all_gits(stretch, pairs[path])]
+        gone = [path for path, stretch in stretches.items() if _is_only_gits_change(stretch, pairs[path])]
         changed = await _merge_all(checkout, pairs, {p: s for p, s in stretches.items() if p not in gone}, if_present)
         dropped = [row for path in gone for row in stretches[path].rows]
         if changed or dropped:
@@ -58,7 +58,7 @@ def _blob(version: Version | None) -> Blob | None:
     return Blob(version.mode, version.digest) if version else None
 
 
-def _is_all_gits(stretch: Stretch, pair: Pair) -> bool:
+def _is_only_gits_change(stretch: Stretch, pair: Pair) -> bool:
     return (_blob(stretch.first.before), _blob(stretch.last.after)) == pair
 
 

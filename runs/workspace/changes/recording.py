@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def never_stopping(caller: Caller) -> AsyncIterator[None]:
-    """The work matters more than its record. An outage of the database is not hidden: the logs wait for its end."""
+    """A failure to record does not stop the run. A database outage does, and the logs are stored after it."""
     try:
         yield
     except OUTAGE:
@@ -53,8 +53,8 @@ class Recording:
         """Those under way. A shell that starts outside them, such as a check's, is not the agent's work."""
         self.is_open = False
         self.written: dict[str, str] | None = None
-        """Since the last command began, as in `News`. None if no listener heard it."""
-        self._turn = asyncio.Lock()
+        """Since the last command began, as in `News`. None if no listener recorded it."""
+        self._lock = asyncio.Lock()
         self._logs: list[Log] = []
         self._used_bytes: list[int] = []
         self._reftables: dict[str, int] = {}
@@ -78,15 +78,15 @@ class Recording:
         if call.id not in self.calls:
             return None
         self.written = None
-        # A listener takes away a command's means of gaining privileges, so one that is free of all else gets none.
-        is_free = shell.unsandboxed or (
+        # A listener takes away a command's means of gaining privileges, so an unconfined one gets none.
+        is_unconfined = shell.unsandboxed or (
             caller.permissions.sandbox != "workspace" and caller.permissions.network == "allow"
         )
         async with never_stopping(caller):
             tree = await asyncio.to_thread(files.tree_of, caller)
             if (length := await history.reftable_length(caller, tree["git_dir"])) is not None:
                 self._reftables[tree["git_dir"]] = length
-            if is_free or not enforcement().listener:
+            if is_unconfined or not enforcement().listener:
                 named = await asyncio.to_thread(naming.in_command, caller.workspace, shell.command)
                 await self.scan(call, named)
                 # A shell that goes on in the background runs for too long for its names to prove anything.
@@ -107,12 +107,12 @@ class Recording:
 
     async def collect(self, caller: Caller, *, rescan: bool = False) -> None:
         """Store what is known by now."""
-        if rescan or self._turn.locked() or any(log.has_lost_writer or log.has_more() for log in self._logs):
+        if rescan or self._lock.locked() or any(log.has_lost_writer or log.has_more() for log in self._logs):
             # A cancel must not leave half of it stored. The session's end waits for the lock.
             await asyncio.shield(self._collect(caller, rescan))
 
     async def _collect(self, caller: Caller, rescan: bool) -> None:
-        async with self._turn:
+        async with self._lock:
             news = News()
             async with never_stopping(caller):
                 for log in list(self._logs):

@@ -104,13 +104,17 @@ def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) 
     obsolete: list[int] = []
     for change in changes:
         meanwhile, last = recent.get(change.path, []), latest.get(change.path)
-        if scanned_at and not _is_news(change, [row for row in meanwhile if not row.doubt or row.run_id == run_id]):
+        if scanned_at and not _trim_to_unrecorded(
+            change, [row for row in meanwhile if not row.doubt or row.run_id == run_id]
+        ):
             continue
         if not change.doubt:  # Another run's scan may have seen this change first.
             obsolete += (row.id for row in meanwhile if row.doubt and not row.began_at and row.run_id != run_id)
-        if rivals := [row.id for row in meanwhile if overlap(row, change) and root_of(row.run_id) != root_of(run_id)]:
+        if concurrent := [
+            row.id for row in meanwhile if overlap(row, change) and root_of(row.run_id) != root_of(run_id)
+        ]:
             change.doubt = True
-            FileChange.objects.filter(id__in=rivals).update(doubt=True)
+            FileChange.objects.filter(id__in=concurrent).update(doubt=True)
         if last and last.doubt == change.doubt and same(last.after, change.before):
             last.after, last.after_data, last.updated_at = change.after, b"", max(last.updated_at, change.updated_at)
             if same(last.before, last.after):
@@ -128,7 +132,7 @@ def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) 
     return bool(new or obsolete)
 
 
-def _is_news(change: FileChange, known: list[FileChange]) -> bool:
+def _trim_to_unrecorded(change: FileChange, known: list[FileChange]) -> bool:
     """A scan also finds what was recorded by other means since the last one. This trims the change to the rest."""
     if not known:
         return True

@@ -19,16 +19,16 @@ import msgspec
 
 from harness_site.auth.caller import Caller
 from runs.models import ChangeNote, FileChange
-from runs.workspace.changes import files, logs, pictures, records
+from runs.workspace.changes import files, logs, records, snapshots
 from runs.workspace.changes.naming import Named
-from runs.workspace.changes.pictures import MAX_SCANNED_FILES, Picture
+from runs.workspace.changes.snapshots import MAX_SCANNED_FILES, Snapshot
 from runs.workspace.changes.versions import version_of
 from runs.workspace.sandbox.keeper.contents import Contents, Signature, Unrecorded, signature, status_of
 from runs.workspace.sandbox.keeper.ignores import DEPENDENCY_FOLDERS, entries
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED, MOVED_IN
 
 SUFFIX = ".scan"
-MAX_IGNORED_LOOKS = 3_000
+MAX_IGNORED_ENTRIES = 3_000
 MAX_POLLED_FILES = 100
 POLL_SECONDS = 0.05
 
@@ -36,13 +36,13 @@ TOO_MANY = f"a scan follows only {MAX_SCANNED_FILES:,} files"
 
 
 class Scanner:
-    """One session's view of its workspace. While it watches, its file holds the picture, in case of a crash."""
+    """One session's view of its workspace. While it watches, its file holds the snapshot, in case of a crash."""
 
     def __init__(self, caller: Caller, contents: Contents, path: Path) -> None:
         self._caller, self._contents, self._path = caller, contents, path
         self._file = path.open("a+b", buffering=0)
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._picture, self._named = Picture(), Named()
+        self._snapshot, self._named = Snapshot(), Named()
         self._first_writes: dict[str, Signature] = {}
         self._poller: asyncio.Task[None] | None = None
 
@@ -51,10 +51,10 @@ class Scanner:
         return self._poller is not None
 
     async def begin(self, named: Named, *, is_fresh: bool = False) -> None:
-        """What changes from now on may be the run's. `is_fresh` straight after `end`, which took a picture."""
+        """What changes from now on may be the run's. `is_fresh` straight after `end`, which took a snapshot."""
         if not is_fresh:
-            self._picture, _ = await pictures.take(self._caller, self._picture)
-        await pictures.keep_contents(self._caller, self._picture, self._contents)
+            self._snapshot, _ = await snapshots.take(self._caller, self._snapshot)
+        await snapshots.keep_contents(self._caller, self._snapshot, self._contents)
         await asyncio.to_thread(self._save)
         self._named, self._first_writes = named, {}
         self._poller = asyncio.create_task(self._poll({path: _signature(path) for path in self._polled()}))
@@ -62,19 +62,19 @@ class Scanner:
     async def end(self, news: logs.News) -> None:
         """Store what has changed since `begin`."""
         self._stop_polling()
-        old, (new, changed) = self._picture, await pictures.take(self._caller, self._picture)
-        await pictures.fetch_contents(self._caller, old, changed, self._contents)
+        old, (new, changed) = self._snapshot, await snapshots.take(self._caller, self._snapshot)
+        await snapshots.fetch_contents(self._caller, old, changed, self._contents)
         changes, notes = await asyncio.to_thread(self._compare, old, new, changed)
         await logs.store_all(self._caller.run_id, changes, notes, news, scanned_ns=old.at_ns)
         if self._named.runs_git or self._caller.origin:
             await asyncio.to_thread(_read_reflogs, old, new, news)
-        self._picture = new
+        self._snapshot = new
         self._file.truncate(0)
 
     async def recover(self, news: logs.News) -> None:
         """For a file that a crash left. The user may have changed anything since, so no file counts as named."""
         with suppress(msgspec.DecodeError):  # Empty between calls, or half written before one began.
-            self._picture = msgspec.msgpack.decode(await asyncio.to_thread(self._path.read_bytes), type=Picture)
+            self._snapshot = msgspec.msgpack.decode(await asyncio.to_thread(self._path.read_bytes), type=Snapshot)
             await self.end(news)
 
     def close(self, *, keep: bool = False) -> None:
@@ -85,7 +85,7 @@ class Scanner:
         self._file.close()
 
     def _save(self) -> None:
-        data, disk = msgspec.msgpack.encode(self._picture), os.statvfs(self._path)
+        data, disk = msgspec.msgpack.encode(self._snapshot), os.statvfs(self._path)
         if len(data) * 8 < disk.f_bavail * disk.f_frsize:  # Otherwise only a crash loses the record.
             self._file.write(data)
 
@@ -108,13 +108,13 @@ class Scanner:
             self._poller.cancel()
         self._poller = None
 
-    def _is_pinned(self, path: str) -> bool:
+    def _is_surely_the_runs(self, path: str) -> bool:
         was_written_again = path in self._first_writes and self._first_writes[path] != _signature(path)
         return bool(self._caller.origin) or (self._named.has(path) and not was_written_again)
 
-    def _compare(self, old: Picture, new: Picture, changed: list[bytes]) -> tuple[list[FileChange], list[ChangeNote]]:
+    def _compare(self, old: Snapshot, new: Snapshot, changed: list[bytes]) -> tuple[list[FileChange], list[ChangeNote]]:
         run_id, changes, now_ns = self._caller.run_id, list[FileChange](), time.time_ns()
-        missed = dict.fromkeys(_touched(old, new), (IGNORED, True))
+        missed = dict.fromkeys(_changed_ignored_folders(old, new), (IGNORED, True))
         for name in changed:
             path, was, entry = os.fsdecode(name), old.entries.get(name), new.entries.get(name)
             if reason := _why_unknown(old, name) or (IGNORED if entry and entry.reason and not was else ""):
@@ -130,7 +130,7 @@ class Scanner:
             except Unrecorded as error:
                 missed[path] = str(error), True
                 continue
-            before, doubt = version_of(was.saved if was else None), not self._is_pinned(path)
+            before, doubt = version_of(was.saved if was else None), not self._is_surely_the_runs(path)
             changes += records.rows_for(run_id, path, before, after, doubt=doubt, times_ns=(0, now_ns))
 
         sources = (
@@ -150,8 +150,8 @@ def _signature(path: str) -> Signature:
     return signature(status_of(path))
 
 
-def _why_unknown(old: Picture, name: bytes) -> str:
-    """Why the old picture cannot say what was at this path. Empty if it can."""
+def _why_unknown(old: Snapshot, name: bytes) -> str:
+    """Why the old snapshot cannot say what was at this path. Empty if it can."""
     if entry := old.entries.get(name):
         return entry.reason
     folders = (name[:end] + b"/" for end in range(1, len(name) + 1) if name[end : end + 1] in b"/")
@@ -167,15 +167,15 @@ def _moved_in(changes: list[FileChange], since_ns: int) -> Iterator[str]:
             yield change.path
 
 
-def _touched(old: Picture, new: Picture) -> set[str]:
+def _changed_ignored_folders(old: Snapshot, new: Snapshot) -> set[str]:
     """The ignored folders in which something changed. They are searched breadth first, and only so far."""
     folders = [os.fsdecode(name) for name in new.entries if name.endswith(b"/") and name in old.entries]
     touched = {folder for folder in folders if (status := status_of(folder)) and status.st_ctime_ns >= old.at_ns}
-    waiting, looks = deque((folder, folder) for folder in folders), MAX_IGNORED_LOOKS
-    while waiting and looks > 0:
+    waiting, entries_left = deque((folder, folder) for folder in folders), MAX_IGNORED_ENTRIES
+    while waiting and entries_left > 0:
         folder, inner = waiting.popleft()
-        for path, status in islice(entries(inner), 0 if folder in touched else looks):
-            looks -= 1
+        for path, status in islice(entries(inner), 0 if folder in touched else entries_left):
+            entries_left -= 1
             if status.st_ctime_ns >= old.at_ns:
                 touched.add(folder)
             elif stat.S_ISDIR(status.st_mode):
@@ -183,7 +183,7 @@ def _touched(old: Picture, new: Picture) -> set[str]:
     return touched
 
 
-def _read_reflogs(old: Picture, new: Picture, news: logs.News) -> None:
+def _read_reflogs(old: Snapshot, new: Snapshot, news: logs.News) -> None:
     for git_dir, length in new.reflogs.items():
         lines, start = news.reflogs.setdefault(os.fsdecode(git_dir), []), old.reflogs.get(git_dir, 0)
         if length > start:

@@ -81,7 +81,7 @@ async def changes_prune() -> None:
     await asyncio.to_thread(_records_remove, await chore(_records_expired))
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
-            if await db(_is_done_with, file.read_bytes().decode()):
+            if await db(_has_expired, file.read_bytes().decode()):
                 await asyncio.to_thread(conversation_folder_remove, file.parent)
     await asyncio.to_thread(_folders_prune)
 
@@ -119,7 +119,7 @@ def _expire_rows() -> bool:
     return True
 
 
-def _is_done_with(conversation_id: str) -> bool:
+def _has_expired(conversation_id: str) -> bool:
     if not (last := Run.objects.filter(conversation_id=conversation_id).order_by("id").last()):
         return True
     before = _kept_since()

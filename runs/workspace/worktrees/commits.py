@@ -116,8 +116,8 @@ async def _commit(part: Part, message: str, *options: str) -> None:
     except Unavailable as error:
         raise filter_failure(error) from None
     if await part.git("diff", "--cached", "--name-only", "--no-renames", "--ignore-submodules=none"):
-        plainly = ("--quiet", "--no-gpg-sign", "--cleanup=whitespace", "--file=-")
-        await part.git("commit", *plainly, *options, stdin=message.encode())
+        plain_options = ("--quiet", "--no-gpg-sign", "--cleanup=whitespace", "--file=-")
+        await part.git("commit", *plain_options, *options, stdin=message.encode())
 
 
 async def part_commit(part: Part, message: str, *, amend: bool = False) -> None:

@@ -57,7 +57,7 @@ async def _deliver_all(top: Part, commit: str) -> None:
         await notice_add(run.caller, f"The work on the agent's branch {on_branch} arrived as {state.branch}.")
     run.branch, state.delivered = state.branch, commit
     top.clone.save()
-    await _deliver_left_aside(top, top.users)
+    await _deliver_other_branches(top, top.users)
     if problems := await _deliver_submodules(top, commit):
         raise Conflict(" ".join(problems))
 
@@ -93,8 +93,8 @@ async def _fetch(part: Part, users: Checkout, commit: str, branch: str, *, repla
         names = ("objects", "shallow")
         await asyncio.to_thread(view_write, view, part.git_dir, names=names, head=commit, formats=formats)
         (view / "refs").mkdir()
-        quietly = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
-        await users.git("fetch", *quietly, str(view), "HEAD", read_paths=[view, part.git_dir])
+        fetch_options = ("--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules")
+        await users.git("fetch", *fetch_options, str(view), "HEAD", read_paths=[view, part.git_dir])
     done = await users.git.attempt("update-ref", "-m", part.clone.run.id, f"refs/heads/{branch}", commit, replaces)
     if not done.ok:
         raise Conflict(f"git could not write the branch {branch}: {done.error}")
@@ -104,10 +104,10 @@ async def _is_on_a_branch(users: Checkout, commit: str) -> bool:
     return bool((await users.git.attempt("branch", "--all", f"--contains={commit}")).stdout)
 
 
-async def _deliver_left_aside(top: Part, users: Checkout) -> None:
+async def _deliver_other_branches(top: Part, users: Checkout) -> None:
     run = top.clone.run
-    left_aside = await top.git("branch", "--no-merged=HEAD", "--format=%(objectname) %(refname:lstrip=2)")
-    for tip, _, name in (line.partition(" ") for line in left_aside.split("\n") if line):
+    unmerged = await top.git("branch", "--no-merged=HEAD", "--format=%(objectname) %(refname:lstrip=2)")
+    for tip, _, name in (line.partition(" ") for line in unmerged.split("\n") if line):
         if not await top.git("rev-list", "-1", tip, *NOT_USERS) or await _is_on_a_branch(users, tip):
             continue
         if await commits.secrets_in(top, tip):

@@ -32,7 +32,7 @@ async def clone_enter(run: Run) -> Caller:
     else:
         await clone_upgrade(clone)
         await commits.check_clean_up(clone)
-        await _catch_up(top, users, earlier)
+        await _update_from_user(top, users, earlier)
     if run.request.include_uncommitted and not (clone.state.has_uncommitted or earlier):
         await notice_add(run.caller, "include_uncommitted had no effect, since this conversation's worktree exists.")
     inside = Path(run.workspace).relative_to(users.top)
@@ -80,7 +80,7 @@ async def _make(top: Part, users: Checkout, earlier: Run | None) -> None:
     parts = await _check_out(top, users, tip or head)
     await _copy_wanted(parts, users)
     if state.is_users_start:
-        await _treat_uncommitted(parts)
+        await _commit_or_report_uncommitted(parts)
     state.start = await top.git("rev-parse", "HEAD")
     state.is_incomplete = False
     clone.save()
@@ -135,7 +135,7 @@ async def _copy_wanted(parts: list[Part], users: Checkout) -> None:
         await notice_add(clone.run.caller, text)
 
 
-async def _treat_uncommitted(parts: list[Part]) -> None:
+async def _commit_or_report_uncommitted(parts: list[Part]) -> None:
     """Make a commit of them, or say that they were left out."""
     clone, left_out = parts[-1].clone, []
     for part in parts:
@@ -174,8 +174,8 @@ async def clone_upgrade(clone: Clone) -> None:
     clone.save()
 
 
-async def _catch_up(top: Part, users: Checkout, earlier: Run | None) -> None:
-    """Fetch what the user has done since, and settle the branch's name before the model is told it."""
+async def _update_from_user(top: Part, users: Checkout, earlier: Run | None) -> None:
+    """Fetch what the user has done since, and choose the branch's name before the model is told it."""
     git, state = top.git, top.clone.state
     for part in await top.with_submodules():
         await part.git.attempt("fetch", "--quiet", "--prune", "--no-recurse-submodules", "origin")

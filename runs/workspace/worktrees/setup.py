@@ -19,7 +19,7 @@ _running: dict[tuple[Path, str], asyncio.Event] = {}
 
 
 async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]]) -> bool:
-    """Says whether the command was spared. After a failure or a crash, the next call starts it again."""
+    """Says whether an earlier install was reused. After a failure or a crash, the next call starts it again."""
     top = await Part.top_of(clone)
     checked_out = await top.with_submodules()
     kept, is_repeated = await installs.place_for(checked_out), clone.state.has_setup_begun

@@ -33,7 +33,7 @@ def test_a_worker_says_which_setting_it_lacks(new_daemon):
 
 
 @only_scaled_out
-def test_a_machine_with_secrets_of_its_own_is_turned_away(pair, new_daemon):
+def test_a_machine_with_another_vault_key_is_refused(pair, new_daemon):
     done = new_daemon(**{name: pair[0].env[name] for name in ("DATABASE_URL", "REDIS_URL")}).harness(
         "worker", check=False
     )

@@ -125,7 +125,7 @@ def test_a_long_run_with_two_compactions_and_a_kill_ends_with_the_right_cost(new
     assert_log_is_whole(daemon.events(run_id))
 
 
-def test_whatever_befalls_a_conversation_each_provider_gets_a_valid_history(new_daemon, model):
+def test_after_random_interruptions_each_provider_gets_a_valid_history(new_daemon, model):
     """The scripted server refuses what the real ones do, so a broken history shows as a failed run."""
     chance = random.Random(7)
     daemon = new_daemon(**QUICK_LEASE, ANTHROPIC_API_KEY="k", ANTHROPIC_BASE_URL=model.anthropic_url).start()

@@ -147,7 +147,7 @@ def test_a_command_cannot_reach_the_store_and_reading_makes_none(server, run):
     assert "denied" in server.outputs(run(bash(f"ls {server.home}/records")))[0].replace("not permitted", "denied")
 
 
-def test_strangers_and_readers_are_refused(server, run, outsider, approver):
+def test_other_tenants_and_read_only_keys_are_refused(server, run, outsider, approver):
     run_id = run()
     assert outsider.get(f"/v1/runs/{run_id}/diff").status_code == 404
     assert outsider.post(f"/v1/runs/{run_id}/undo").status_code == 404

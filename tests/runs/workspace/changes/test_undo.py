@@ -80,7 +80,7 @@ def test_what_an_undo_replaced_outlasts_the_conversation(server, folder, run):
 
 
 @pytest.mark.parametrize("listens", [False], indirect=True)
-def test_a_scan_borrows_what_git_stores_and_says_when_that_is_gone(server, folder, run):
+def test_a_scan_does_not_copy_what_git_stores_and_says_when_that_is_gone(server, folder, run):
     sh(folder, r"echo '*.bat eol=crlf' > .gitattributes; printf 'a\r\n' > a.bat")
     sh(
         folder,

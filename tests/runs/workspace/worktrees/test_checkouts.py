@@ -51,7 +51,7 @@ def test_git_crypt_files_are_readable_and_committed_encrypted(daemon, folder, ru
     assert sh(folder, "cat a.key b.key").split() == ["old-secret", "new-secret", "new-secret"]
 
 
-def test_a_commit_that_went_round_git_crypt_is_made_again(folder, run, encrypted):
+def test_a_commit_that_bypassed_git_crypt_is_made_again(folder, run, encrypted):
     status = run(
         bash("git config --remove-section filter.git-crypt; echo new-secret > b.key; git add .; git commit -qmB")
     )

@@ -28,11 +28,11 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     saved: Saved | None = None
     reason: str = ""
     """Why it cannot be saved."""
-    lender: int = -1
-    """The place in `Picture.tops` of the repository that stores its content, if that was not copied."""
+    repository: int = -1
+    """The place in `Snapshot.tops` of the repository that stores its content, if that was not copied."""
 
 
-class Picture(msgspec.Struct):
+class Snapshot(msgspec.Struct):
     at_ns: int = 0
     entries: dict[bytes, Entry] = {}
     """By path. An ignored folder's ends in a slash."""
@@ -42,8 +42,8 @@ class Picture(msgspec.Struct):
     is_whole: bool = True
 
 
-async def take(caller: Caller, earlier: Picture) -> tuple[Picture, list[bytes]]:
-    """A new picture, and the paths that differ from the earlier one. Their contents are not yet kept."""
+async def take(caller: Caller, earlier: Snapshot) -> tuple[Snapshot, list[bytes]]:
+    """A new snapshot, and the paths that differ from the earlier one. Their contents are not yet kept."""
     new, changed = await asyncio.to_thread(_walk, caller, earlier)
     for top in map(os.fsdecode, new.tops):
         if not os.path.isdir(git_dir := f"{top}/{GIT_FOLDER}"):
@@ -54,10 +54,10 @@ async def take(caller: Caller, earlier: Picture) -> tuple[Picture, list[bytes]]:
     return new, changed
 
 
-def _walk(caller: Caller, old: Picture) -> tuple[Picture, list[bytes]]:
+def _walk(caller: Caller, old: Snapshot) -> tuple[Snapshot, list[bytes]]:
     tree, clock, changed = files.tree_of(caller), files.record_folder(caller.run_id), []
     os.utime(clock)  # Files get their times from a coarser clock than `time` reads.
-    new = Picture(clock.stat().st_ctime_ns)
+    new = Snapshot(clock.stat().st_ctime_ns)
     # A repository keeps its place in the list, since entries refer to it.
     tops = dict.fromkeys([*old.tops, *([os.fsencode(tree["top"])] if tree["git_dir"] else [])])
     for path, status, left_out in Ignores(tree).walk(caller.workspace):
@@ -78,19 +78,19 @@ def _walk(caller: Caller, old: Picture) -> tuple[Picture, list[bytes]]:
     return new, changed + [name for name in old.entries if name not in new.entries]
 
 
-async def keep_contents(caller: Caller, picture: Picture, contents: Contents) -> None:
-    """Of each file that has none kept yet: borrowed from git, or else copied."""
-    waiting = {name for name, entry in picture.entries.items() if not entry.saved and not entry.reason}
-    for lender, top in enumerate(picture.tops):
+async def keep_contents(caller: Caller, snapshot: Snapshot, contents: Contents) -> None:
+    """Of each file that has none kept yet: a reference to git's object, or else a copy."""
+    waiting = {name for name, entry in snapshot.entries.items() if not entry.saved and not entry.reason}
+    for repository, top in enumerate(snapshot.tops):
         inside = top + b"/"
         if sum(name.startswith(inside) for name in waiting) > _FEW_FILES:
             options = ("-z", "-v", "--stage", "--modified")
             listing = await Checkout(caller, os.fsdecode(top)).git("ls-files", *options, may_fail=True)
-            await asyncio.to_thread(_borrow, picture, lender, os.fsencode(listing), waiting)
-    await asyncio.to_thread(_copy, picture, waiting, contents)
+            await asyncio.to_thread(_refer_to_git, snapshot, repository, os.fsencode(listing), waiting)
+    await asyncio.to_thread(_copy, snapshot, waiting, contents)
 
 
-def _borrow(picture: Picture, lender: int, listing: bytes, waiting: set[bytes]) -> None:
+def _refer_to_git(snapshot: Snapshot, repository: int, listing: bytes, waiting: set[bytes]) -> None:
     clean: dict[bytes, bytes] = {}
     for line in listing.split(b"\0"):
         about, _, tracked = line.partition(b"\t")
@@ -100,38 +100,38 @@ def _borrow(picture: Picture, lender: int, listing: bytes, waiting: set[bytes]) 
         else:
             clean.pop(tracked, None)
     for tracked, digest in clean.items():
-        if (name := b"%b/%b" % (picture.tops[lender], tracked)) in waiting:
-            entry, status = picture.entries[name], kept.status_of(os.fsdecode(name))
+        if (name := b"%b/%b" % (snapshot.tops[repository], tracked)) in waiting:
+            entry, status = snapshot.entries[name], kept.status_of(os.fsdecode(name))
             is_file = status and not stat.S_ISDIR(status.st_mode) and status.st_size <= kept.MAX_FILE_BYTES
             if status and is_file and entry.signature == hash(kept.signature(status)):
-                entry.saved, entry.lender = kept.described(status, digest.decode()), lender
+                entry.saved, entry.repository = kept.described(status, digest.decode()), repository
                 waiting.remove(name)
 
 
-def _copy(picture: Picture, names: set[bytes], contents: Contents) -> None:
+def _copy(snapshot: Snapshot, names: set[bytes], contents: Contents) -> None:
     for name in sorted(names):
-        entry = picture.entries[name]
+        entry = snapshot.entries[name]
         try:
             entry.saved = files.read(contents, Path(os.fsdecode(name)), "undo")
         except Unrecorded as error:
             entry.reason = str(error)
 
 
-async def fetch_contents(caller: Caller, picture: Picture, names: list[bytes], contents: Contents) -> None:
-    """Copy those of these that were borrowed, since git may drop them."""
-    for lender, top in enumerate(picture.tops):
-        entries = ((os.fsdecode(name[len(top) + 1 :]), picture.entries.get(name)) for name in names)
-        borrowed = [(name, entry) for name, entry in entries if entry and entry.lender == lender]
-        for start in range(0, len(borrowed), ROWS_AT_ONCE):
-            some = borrowed[start : start + ROWS_AT_ONCE]
+async def fetch_contents(caller: Caller, snapshot: Snapshot, names: list[bytes], contents: Contents) -> None:
+    """Copy those of these that only git stores, since git may drop them."""
+    for repository, top in enumerate(snapshot.tops):
+        entries = ((os.fsdecode(name[len(top) + 1 :]), snapshot.entries.get(name)) for name in names)
+        in_git = [(name, entry) for name, entry in entries if entry and entry.repository == repository]
+        for start in range(0, len(in_git), ROWS_AT_ONCE):
+            some = in_git[start : start + ROWS_AT_ONCE]
             blobs = [(name, Blob(entry.saved.mode, entry.saved.digest)) for name, entry in some if entry.saved]
             async with Checkout(caller, os.fsdecode(top)).files(blobs) as folder:
-                await asyncio.to_thread(_take, folder, some, contents)
+                await asyncio.to_thread(_copy_from, folder, some, contents)
 
 
-def _take(folder: Path, borrowed: list[tuple[str, Entry]], contents: Contents) -> None:
-    for name, entry in borrowed:
-        was, entry.saved, entry.lender, entry.reason = entry.saved, None, -1, NOT_IN_GIT
+def _copy_from(folder: Path, in_git: list[tuple[str, Entry]], contents: Contents) -> None:
+    for name, entry in in_git:
+        was, entry.saved, entry.repository, entry.reason = entry.saved, None, -1, NOT_IN_GIT
         try:
             copy = files.read(contents, folder / name, "undo")
         except Unrecorded as error:
