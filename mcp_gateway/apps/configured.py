@@ -78,6 +78,10 @@ class ServerApp(RelayedApp):
         self._tools_made_of: object = None
         self._relist_at = 0.0
 
+    @property
+    def is_shared(self) -> bool:
+        return self.server.shared
+
     def update(self, server: Server, taken: Counter[str]) -> None:
         """Apply the current row. `taken` counts the catalog names of all servers' tools."""
         if server.connection != self.server.connection:

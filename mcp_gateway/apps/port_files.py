@@ -47,6 +47,10 @@ class PortFileApp(RelayedApp):
     def is_gone(self) -> bool:
         return not self.process
 
+    @property
+    def is_shared(self) -> bool:
+        return self.file.shared
+
     def _gone(self) -> AppError:
         problem = f"is not running: process {self.file.pid} has ended and left {self.path} behind. Start it again."
         return self.error_of("app_unreachable", problem)

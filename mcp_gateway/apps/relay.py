@@ -87,6 +87,11 @@ class RelayedApp(App):
         self.status, self.error = Status.DOWN, error.message
 
     @property
+    def is_shared(self) -> bool:
+        """Then its log may be about another tenant's calls, so only an error at its start quotes it."""
+        raise NotImplementedError
+
+    @property
     def is_connected(self) -> bool:
         return any(not link.is_retired for link in self._links)
 
@@ -227,7 +232,7 @@ class RelayedApp(App):
                     raise Failure("app_unreachable")
         except Exception as error:
             failure = failure_of(error)
-            app_error = self._error_for(failure, began)
+            app_error = self._error_for(failure, began, is_starting=not ready.done())
             self.failures, self.failed_at = self.failures + 1, time.monotonic()
             if link:
                 link.retire()
@@ -264,7 +269,9 @@ class RelayedApp(App):
     def error_of(self, code: str, predicate: str, **details: Any) -> AppError:
         return AppError(f"{self.bundle_id} {predicate}".strip(), code=code, bundleId=self.bundle_id, **details)
 
-    def _error_for(self, failure: Failure, began: float, *, may_have_acted: bool = False) -> AppError:
+    def _error_for(
+        self, failure: Failure, began: float, *, may_have_acted: bool = False, is_starting: bool = False
+    ) -> AppError:
         code, advice = failure.code, self.advice(failure)
         whole = failure.reason if failure.data is None else f"{failure.reason}\n{json_text(failure.data)}".strip()
         reason = shorten(whole := self._redacted(whole), MAX_REASON_CHARACTERS)
@@ -280,7 +287,7 @@ class RelayedApp(App):
         details: dict[str, Any] = {"outcomeUnknown": True} if may_have_acted else {}
         if may_have_acted:
             advice = "The outcome is unknown: the call may have taken effect, so check before you repeat it."
-        if tail := self.stderr_tail[-500:]:
+        if (is_starting or not self.is_shared) and (tail := self.stderr_tail[-500:]):
             advice += f"\nIts last output: {tail}"
         if code == "timeout":
             seconds = time.monotonic() - began

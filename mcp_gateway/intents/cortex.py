@@ -21,7 +21,6 @@ _ASKS = re.compile(
     re.IGNORECASE,
 )
 _SAYS_MORE = re.compile(r"\b(?:and|then|or|not|no|never|but|except|without|if|to|\w+n't)\b|[;,\n]", re.IGNORECASE)
-_ASKS_FOR_DEFINITION = re.compile(r"what(?: is|'s) an? ", re.IGNORECASE)
 _WITH_SUBJECT = re.compile(
     r"(?P<head>.+?)(?::| (?:for|about|mentioning)| (?=[\"\u201c'])| (?:in|of)(?= \S+$)) *(?P<subject>\S.*)",
     re.IGNORECASE,
@@ -31,7 +30,7 @@ _FREE_TEXT = ("query", "q", "text", "pattern")
 
 async def propose(intent: Intent) -> Proposal | None:
     request = intent.request.rstrip(".?!")
-    if len(request) > MAX_CHARACTERS or not _ASKS.match(request) or _ASKS_FOR_DEFINITION.match(request):
+    if len(request) > MAX_CHARACTERS or not _ASKS.match(request):
         return None
     readings = [(request, "")]
     if found := _WITH_SUBJECT.fullmatch(request):

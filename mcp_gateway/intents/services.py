@@ -1,5 +1,7 @@
 """Ask each provider in turn for a plan. The first that has one wins."""
 
+import re
+
 from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.db import db
@@ -15,6 +17,7 @@ from runs.toolkit.names import tool_resolve
 from runs.toolkit.search import tool_search
 
 MAX_CANDIDATES = 5
+_ASKS_FOR_DEFINITION = re.compile(r"what(?: is|'s) an? ", re.IGNORECASE)
 
 
 async def intent_plan(*, caller: Caller, text: str, app: str, max_seconds: float) -> Proposal:
@@ -39,7 +42,8 @@ async def intent_plan(*, caller: Caller, text: str, app: str, max_seconds: float
 
     problem = "No recipe or tool clearly fits, and there is no model to ask."
     try:
-        for propose in (_by_recipe, keywords.propose, cortex.propose, compiler.propose):
+        guessers = () if _ASKS_FOR_DEFINITION.match(intent.request) else (keywords.propose, cortex.propose)
+        for propose in (_by_recipe, *guessers, compiler.propose):
             if proposal := await propose(intent):
                 return proposal
     except NotFound as error:

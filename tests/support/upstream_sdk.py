@@ -26,6 +26,11 @@ async def greet_together(who: str, context: Context) -> str:
 
 
 @server.tool()
+async def repeat(text: str, times: int) -> str:
+    return text * times
+
+
+@server.tool()
 async def grow(context: Context) -> list[str]:
     server.add_tool(lambda: "Grown.", name="grown")
     await context.notify_tools_changed()
@@ -33,5 +38,7 @@ async def grow(context: Context) -> list[str]:
 
 
 if __name__ == "__main__":
-    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    app = server.streamable_http_app()
+    app.routes.extend(server.sse_app().routes)
+    config = uvicorn.Config(app, log_level="critical")
     uvicorn.Server(config).run(sockets=[socket.socket(fileno=int(sys.argv[1]))])

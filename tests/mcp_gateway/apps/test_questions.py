@@ -1,10 +1,6 @@
 """A server's question reaches the person behind the call that it belongs to, and nobody else."""
 
-import asyncio
 import json
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,10 +9,9 @@ from mcp.types import ElicitResult
 from harness_site.errors import Invalid
 from runs.toolkit.forms import form_content
 from tests.admin.conftest import Visitor
-from tests.support import upstream_sdk
 from tests.support.daemon import eventually
 from tests.support.hosts import connect_to
-from tests.support.mcp_schemas import ERAS, HANDSHAKE
+from tests.support.mcp_schemas import ERAS
 from tests.support.model_server import call, say
 from tests.support.upstream import stdio
 
@@ -185,36 +180,6 @@ def test_a_late_question_about_a_cancelled_call_is_not_put_to_another_caller(gat
     eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
 
     assert "another caller gave up" in ask(gateway, stranger, held=False)["value"]
-
-
-@pytest.fixture(scope="module")
-def sdk_url():
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        command = [sys.executable, "-P", upstream_sdk.__file__, str(listening.fileno())]
-        with subprocess.Popen(command, pass_fds=[listening.fileno()]) as server:
-            yield f"http://127.0.0.1:{listening.getsockname()[1]}/mcp"
-            server.kill()
-
-
-@pytest.mark.anyio
-async def test_two_questions_at_once_over_http_each_reach_their_own_host(gateway, sdk_url):
-    async def greet(who):
-        async def show(context, params):
-            return ElicitResult(action="accept", content={"name": f"{who}, asked {params.message!r}"})
-
-        options = {"official": True, "era": HANDSHAKE, "elicitation_callback": show}
-        async with connect_to(gateway.daemon, "/mcp/gateway", **options) as client:
-            result = await client.call_tool("wh_call", {"tool": "sdk.greet_together", "args": {"who": who}})
-        return result.structured_content["value"]["result"]
-
-    gateway.add({"name": "sdk", "url": sdk_url})
-    assert await asyncio.gather(greet("A"), greet("B")) == [f"{n} is {n}, asked 'sdk asks: Who is {n}?'" for n in "AB"]
-
-
-def test_a_change_that_the_sdk_reports_only_in_the_newer_era_is_found(gateway, sdk_url):
-    gateway.add({"name": "sdk", "url": sdk_url})
-    assert gateway.call("sdk.grow") == {"ok": True, "value": {"result": ["one", "two"]}}
-    eventually(lambda: "grown" in [tool["name"] for tool in gateway.server("sdk")["tools"]])
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,13 @@ def test_a_server_that_keeps_crashing_is_restarted_with_backoff(gateway, tmp_pat
     assert len(starts.read_text()) <= 7
 
 
+def test_a_shared_servers_log_is_not_quoted_in_errors(gateway, stranger, tmp_path):
+    gateway.add(stdio("up", counter=tmp_path / "calls"), shared=True)
+
+    assert "Dying" not in json.dumps([gateway.call("up.count_and_die", stranger), gateway.discover(stranger)])
+    assert "Dying" in gateway.server("up")["stderr_tail"]
+
+
 def test_noise_on_stderr_and_stdout_is_drained_and_only_its_end_is_kept(gateway):
     gateway.add(stdio("up", mode="noisy"))
 
