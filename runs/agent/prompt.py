@@ -35,8 +35,8 @@ You are Harness, a coding agent. Work alone until the task is done.
 Never claim a result that you did not see."""
 
 SANDBOX = """\
-Commands run in a sandbox with none of the user's credentials. They can write only the workspace, $TMPDIR (not /tmp) \
-and a private $HOME, so install packages into the project."""
+Commands run in a sandbox with none of the user's credentials. They can write only the workspace, $TMPDIR \
+(which may not be /tmp) and a private $HOME, so install packages into the project."""
 
 NETWORK = {
     "ask": "Package indexes and your own servers can be reached; any other host needs the user's approval.",
