@@ -139,7 +139,10 @@ def _project_for(folder: Path, request: RunRequest, previous: Run | None, parent
     if parent_id:  # An attempt has its parent's. A subagent's work is checked with its parent's.
         return Run.objects.only("project").get(id=parent_id).project if request.workspace_type else None
     if previous and previous.workspace == str(folder) and previous.project is not None:
-        return previous.project
+        # After a failed setup no agent has worked yet, and the user may have corrected the file.
+        worked = Run.objects.filter(conversation_id=previous.conversation_id, steps__gt=0)
+        if previous.status != Run.Status.FAILED or worked.exists():
+            return previous.project
     return project_read(str(folder))
 
 
