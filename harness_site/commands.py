@@ -73,6 +73,10 @@ def count_argument(text: str) -> int:
     return int(text)
 
 
+class Error(CommandError):
+    """Django prints the name of the class before the message."""
+
+
 class HarnessCommand(BaseCommand):
     requires_system_checks = ()
     suppressed_base_arguments = {
@@ -86,7 +90,9 @@ class HarnessCommand(BaseCommand):
                 database_prepare()
             return super().execute(*args, **options)
         except HarnessError as error:
-            raise CommandError(printable(error.message)) from None
+            raise Error(printable(error.message)) from None
+        except CommandError as error:
+            raise Error(*error.args, returncode=error.returncode) from None
         finally:
             bus.let_daemon_hear()
 

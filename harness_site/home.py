@@ -6,6 +6,7 @@ import hashlib
 import os
 import secrets
 import shlex
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -151,9 +152,14 @@ def command(*arguments: str) -> str:
     return setting + shlex.join([*launcher, *arguments])
 
 
+def for_this_shell(text: str) -> str:
+    """With the script's folder left out of each `command` in the text, if this shell finds the script without it."""
+    path, found = script("harness"), shutil.which("harness")
+    is_on_path = found and path.exists() and path.samefile(found)
+    return text.replace(f"{shlex.quote(str(path))} ", "harness ") if is_on_path else text
+
+
 def how_to_set() -> str:
     """For a message about a setting. Restarting a host is not enough, since the daemon outlives it."""
-    return (
-        f"Set it in the environment or in {config.home / '.env'}. "
-        f"A running daemon sees that only once it has been ended and started again: {command('stop')}"
-    )
+    restart = f" The running daemon reads it only when it next starts. To end it: {command('stop')}"
+    return f"Set it in the environment or in {config.home / '.env'}." + restart * bool(daemon_running())

@@ -150,5 +150,5 @@ async def _app(app: App, in_use: bool) -> Finding:
             remove = home.command("server", "remove", app.bundle_id)
             fix = " Correct it in " + ("HARNESS_MCP_SERVERS." if app.server.declared_by else f"the admin, or: {remove}")
         return Finding("FAIL", app.bundle_id, error.message + fix)
-    kind = "Connected" if isinstance(app, RelayedApp) else "Built in"
+    kind = "Connected" if isinstance(app, RelayedApp) else "An app that runs inside Harness"
     return Finding("ok", app.bundle_id, f"{kind}, with {len(app.tools)} tool{'s' * (len(app.tools) != 1)}.")

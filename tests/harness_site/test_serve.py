@@ -12,6 +12,7 @@ import pytest
 from django.db import connections
 from django.db.transaction import atomic
 
+from harness_site import home
 from harness_site.config import CHECKOUT, config
 from harness_site.models import ApiKey
 from runs.workspace.workspaces import workspace_default
@@ -23,6 +24,7 @@ def refusal(daemon, *command):
     done = daemon.harness(*command, check=False)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
+    assert "CommandError" not in done.stderr
     return done.stderr
 
 
@@ -119,6 +121,14 @@ def test_help_and_version_are_those_of_harness_and_not_of_django(new_daemon):
     assert "Print a one-time link" in listed
     assert "squashmigrations" not in listed
     assert daemon.harness("--version").stdout.strip() == version("django-agent-harness")
+
+
+def test_a_printed_command_has_the_scripts_folder_only_if_the_shell_needs_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert home.for_this_shell(home.command("stop")).split()[-2] == f"{BIN}/harness"
+
+    (tmp_path / "harness").symlink_to(BIN / "harness")
+    assert home.for_this_shell(home.command("stop")).split()[-2] == "harness"
 
 
 def test_a_closed_output_pipe_causes_no_traceback(new_daemon):

@@ -3,6 +3,7 @@ from typing import Any
 
 from django.core.management import CommandError
 
+from harness_site import home
 from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from mcp_gateway.doctor.checks import findings
@@ -22,7 +23,8 @@ class Command(HarnessCommand):
         failures = []
         async with supervise():
             async for state, subject, text in findings():
-                self.stdout.write(f"{styles[state](state.ljust(4))}  {subject:<20}  {' '.join(text.splitlines())}")
+                line = home.for_this_shell(" ".join(text.splitlines()))
+                self.stdout.write(f"{styles[state](state.ljust(4))}  {subject:<20}  {line}")
                 self.stdout.flush()
                 if state == "FAIL":
                     failures.append(subject)
