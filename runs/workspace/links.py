@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from harness_site.writable import is_in_home, mark_writable, record_of
 
 _MAX_LINKS = 40
@@ -42,6 +40,8 @@ def is_users(path: str) -> bool:
 
 @functools.lru_cache(4096)
 def _is_users(path: str, changed: float) -> bool:
+    import psutil
+
     for folder in (path, *map(str, Path(path).parents)):
         ends: dict[tuple[int, float], float] = {}
         with suppress(FileNotFoundError), _log_of(folder).open() as log:

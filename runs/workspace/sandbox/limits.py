@@ -1,10 +1,9 @@
 """Shares a run's memory and processes among its commands. Each command's keeper enforces its share."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
-
-import psutil
 
 from harness_site.config import MIB, config
 from runs.workspace.sandbox.enforcement import enforcement
@@ -24,7 +23,7 @@ def run_limits() -> Usage:
 def _memory_bytes() -> int:
     """Of the machine, or of the container that Harness runs in."""
     caps = (linux.read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
-    return min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(int(cap) for cap in caps if cap.isdigit())])
 
 
 class Limits(Peer):
