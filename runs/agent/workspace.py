@@ -78,7 +78,7 @@ async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
             f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
         )
         fix = "Correct it in .harness.toml" + (", or raise HARNESS_MAX_CHECK_SECONDS," if is_slow else "")
-        lines = [f"The setup `{command}` {how}. {fix} and start a new run.", outcome.output.rstrip(), *outcome.notes]
+        lines = [f"The setup `{command}` {how}. {fix} and continue the run.", outcome.output.rstrip(), *outcome.notes]
         raise Invalid("\n".join(filter(None, lines)), code="setup_failed")
 
 

@@ -137,8 +137,14 @@ class Team:
         assert not server.sql("SELECT parent_id FROM runs_run GROUP BY 1 HAVING COUNT(parent_id) > 1")
         assert not server.sql("SELECT id FROM runs_approval WHERE status = 'pending'")
         eventually(lambda: not server.sql("SELECT id FROM runs_run WHERE ended_at IS NULL"))
-        [(steps, spent)] = server.sql("SELECT SUM(steps), (SELECT SUM(cost_usd) FROM runs_dailyspend) FROM runs_run")
-        assert spent == pytest.approx(steps * TURN_COST)
+        cut_short = {
+            run_id for (run_id,) in server.sql("SELECT run_id FROM runs_notice WHERE text LIKE %s", "%cut short%")
+        }
+        runs = server.sql("SELECT id, steps, own_usd FROM runs_run")
+        for run_id, steps, usd in runs:  # A reply that a kill or a cancel cut short adds an estimate.
+            assert usd == pytest.approx(steps * TURN_COST) or (run_id in cut_short and usd > steps * TURN_COST)
+        [(spent,)] = server.sql("SELECT SUM(cost_usd) FROM runs_dailyspend")
+        assert spent == pytest.approx(sum(usd for _, _, usd in runs))
         # A webhook may come twice, with the same id.
         eventually(lambda: len({headers["webhook-id"] for _, _, headers, _ in site.requests}) == len(self.runs))
 

@@ -27,7 +27,8 @@ async def clone_enter(run: Run) -> Caller:
     """The run's caller, moved into the clone, which is made if this is the first time."""
     clone, users, earlier = Clone.of(run), await Checkout.of(run), await db(last_delivered, run)
     top = Part(clone, clone.path, users)
-    if clone.state.is_incomplete or not clone.path.exists():
+    # After a failed setup no agent has worked there, and the user may have committed a fix.
+    if clone.state.is_incomplete or clone.state.needs_setup or not clone.path.exists():
         await _make(top, users, earlier)
     else:
         await clone_upgrade(clone)

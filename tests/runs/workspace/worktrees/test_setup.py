@@ -33,6 +33,15 @@ def test_a_failed_setup_ends_the_run_with_its_output_before_any_model_is_asked(f
     assert [message["role"] for message in status["messages"]] in ([], ["user"])
 
 
+def test_continuing_after_a_failed_setup_uses_the_corrected_file_and_commit(daemon, model, folder, run):
+    sh(folder, f"{project(setup='false')}; {REPOSITORY}")
+    failed = run(bash("cat made"), ends="failed")
+    sh(folder, f"{project(setup='cp lock made')}; echo pinned > lock; git add -A; git commit -qm fix")
+
+    status = daemon.wait(daemon.post(f"/v1/runs/{failed['run_id']}/continue", prompt="Again.")["run_id"])
+    assert (status["status"], daemon.outputs(status["run_id"])[0].strip()) == ("completed", "pinned")
+
+
 def test_a_setup_that_a_kill_cut_short_is_repeated_and_one_that_hangs_is_stopped(new_daemon, model):
     daemon = new_daemon().start()
     setup = "echo began >> log; test $(wc -l < log) = 2 || sleep 600"
