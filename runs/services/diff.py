@@ -73,7 +73,13 @@ class Gathered(Struct):
 
 
 def diff_gather(
-    *, caller: Caller, run_id: str, query: DiffQuery, max_bytes: int = MAX_PAGE_BYTES, max_entries: int = MAX_ENTRIES
+    *,
+    caller: Caller,
+    run_id: str,
+    query: DiffQuery,
+    max_bytes: int = MAX_PAGE_BYTES,
+    max_entries: int = MAX_ENTRIES,
+    with_undone: bool = True,
 ) -> Gathered:
     """The part of a diff that needs the database. `diff_finish` does the rest."""
     work = Work.of(run_get(caller=caller, run_id=run_id), with_conversation=query.scope == "conversation")
@@ -90,7 +96,9 @@ def diff_gather(
     entries = [[each[index : index + 1] for each in rest] for index in range(min(max_entries, max(map(len, rest))))]
     taken, pairs, size = max(1, shapes.fitting(entries, max_bytes // 3)), list[patches.Pair](), 0
     for number, (name, stretches) in enumerate(changed[:taken], 1):
-        pairs += (added := [patches.pair_of(name, stretch) for stretch in stretches])
+        pairs += (
+            added := [patches.pair_of(name, stretch) for stretch in stretches if with_undone or not stretch.last.undone]
+        )
         if (size := size + sum(pair.size for pair in added)) > MAX_COMPARED_BYTES:
             taken = number
             break
@@ -141,6 +149,6 @@ async def diff_finish_masked(gathered: Gathered) -> Diff:
     return await asyncio.to_thread(diff_finish, gathered, masker)
 
 
-def run_diff(*, caller: Caller, run_id: str, query: DiffQuery) -> Diff:
+def run_diff(*, caller: Caller, run_id: str, query: DiffQuery, with_undone: bool = True) -> Diff:
     """For a view or the admin, which have a thread of their own."""
-    return diff_finish(diff_gather(caller=caller, run_id=run_id, query=query))
+    return diff_finish(diff_gather(caller=caller, run_id=run_id, query=query, with_undone=with_undone))

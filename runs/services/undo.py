@@ -10,7 +10,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, transaction
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import new_id
-from runs.models import FileChange, Run
+from runs.models import FileChange, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.notify.notices import notice_add
 from runs.services.diff import LeftOut, not_captured
@@ -23,6 +23,7 @@ from runs.workspace.changes import capture, files, restoring, storage
 from runs.workspace.changes.records import ROWS_AT_ONCE
 from runs.workspace.changes.work import Stretch, Work, is_under
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
+from runs.workspace.worktrees.git import some
 
 UNCERTAIN = "someone else may have made this change; include_uncertain undoes it too"
 
@@ -57,8 +58,11 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     if files.pending_files(work.run.id):  # The run ended while one of its keepers was frozen.
         await capture.recover(work.run.caller)
     result = await undo.carry_out()
+    if result.restored:
+        await db(_next_run_tell, run_id, result.restored)
     if result.restored and keeper:
-        result.next = await worktrees.deliver(keeper, f"Undo {run_id}")
+        message = f"Undo the changes to {some(result.restored, 1)}\n\nHarness-Run: {run_id}\n"
+        result.next = await worktrees.deliver(keeper, message)
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
         if keeper.branch:
@@ -66,6 +70,15 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     if result.restored and not (result.incomplete or keeper or (request and request.paths)):
         await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
+
+
+@transaction()
+def _next_run_tell(run_id: str, restored: list[str]) -> None:
+    """Or the model would go on as if its changes were still there."""
+    lock_rows(Run, [run_id])
+    if run := Run.objects.filter(id=run_id).only("conversation_id").first():
+        text = f"[Your changes to these files were undone: {some(restored, 50)}. Redo them only if you are asked to.]"
+        Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
 
 
 def _branch_notice(run: Run, branch: str) -> str:
@@ -83,9 +96,9 @@ def _undoable(caller: Caller, run_id: str) -> tuple[Work, Run | None]:
         .filter(status__in=Run.UNFINISHED)
         .first()
     ):
-        raise Conflict(
-            f"Run {active.id} is {active.status}. Wait for it to end, or cancel it.", code="run_not_completed"
-        )
+        is_asking = active.status == Run.Status.WAITING_FOR_APPROVAL
+        first = "Approve or deny its request first" if is_asking else "Wait for it to end"
+        raise Conflict(f"Run {active.id} is {active.status}. {first}, or cancel it.", code="run_not_completed")
     return work, keeper
 
 
@@ -186,8 +199,8 @@ class _Undo:
         return opened
 
     async def _folders_close(self, opened: list[Stretch]) -> None:
-        def close_all(some: list[Stretch]) -> list[FileChange]:
-            closed = (each for each in some if restoring.folder_close(Path(each.last.path), each.first.before))
+        def close_all(batch: list[Stretch]) -> list[FileChange]:
+            closed = (each for each in batch if restoring.folder_close(Path(each.last.path), each.first.before))
             return [row for each in closed for row in each.rows]
 
         opened.sort(key=lambda each: each.last.path, reverse=True)

@@ -26,6 +26,8 @@ _OPERATIONS = {
     "REVERT_HEAD": "revert",
 }
 _GIT_CRYPT_HEADER = b"\0GITCRYPT\0"
+_COMPILED_HEADERS = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"!<arch>\n")
+"""Programs, object files and libraries of Linux and macOS."""
 
 
 async def new_files(git: Git) -> list[str]:
@@ -46,6 +48,15 @@ def digest_of(file: Path) -> str:
     with suppress(HarnessError), paths.opened(file) as stream:
         return hashlib.file_digest(cast(BufferedReader, stream), "sha256").hexdigest()
     return ""
+
+
+def _compiled(part: Part, names: list[str]) -> list[str]:
+    found = []
+    for name in names:
+        with suppress(HarnessError), paths.opened(part.path / name) as stream:
+            if stream.read(8).startswith(_COMPILED_HEADERS):
+                found.append(name)
+    return found
 
 
 def _changed_leftovers(part: Part) -> list[str]:
@@ -80,6 +91,11 @@ async def _stage(part: Part) -> None:
         entries = listing(f"100644 {empty}\t{path}" for path in placeholders)
         await git("update-index", "--replace", "-z", "--index-info", stdin=entries)
         new = await new_files(git)
+    # Running the tests builds these, and not every project has a .gitignore.
+    if compiled := await asyncio.to_thread(_compiled, part, new):
+        new = sorted(set(new) - set(compiled))
+        text = f"Compiled files were left out of the branch: {some(map(part.name_of, compiled))}."
+        await notice_add(part.clone.run.caller, f"{text} To keep one, have the agent `git add` it.")
     if new := [*new, *entered, *await asyncio.to_thread(_changed_leftovers, part)]:
         await git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listing(new))
     if copied := part.own(part.clone.state.copied):

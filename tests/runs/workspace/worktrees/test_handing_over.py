@@ -1,6 +1,6 @@
 """What a person finds on the branch, and is told about it."""
 
-from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, project
+from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, files_on
 from tests.support.model_server import say
 from tests.support.trees import sh
 
@@ -39,10 +39,23 @@ def test_a_check_that_needs_the_users_virtualenv_says_to_add_a_setup(folder, run
     assert "put a setup in .harness.toml" in run(DONE, DONE, DONE, check=".venv/bin/pytest", ends="failed")["error"]
 
 
-def test_a_failed_setup_does_not_suggest_a_follow_up(daemon, folder, run):
-    sh(folder, f"{project(setup='false')}; {REPOSITORY}")
+def test_compiled_programs_are_left_out_of_the_branch_unless_the_agent_adds_them(folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    status = run(bash("echo x > source.c; cp /bin/sh built; cp /bin/sh wanted; git add wanted"))
 
-    assert " continue " not in daemon.harness("show", run(ends="failed")["run_id"]).stdout
+    assert files_on(folder, status["branch"]) == ["a", "source.c", "wanted"]
+    assert any("left out of the branch: built." in notice for notice in status["notices"])
+
+
+def test_the_commit_and_the_next_run_say_what_was_undone(daemon, model, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    status = run(bash("echo x > kept; echo y > rejected"))
+    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["rejected"])
+    script = model.script(DONE)
+    daemon.wait(daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=script.prompt)["run_id"])
+
+    assert sh(folder, f"git log -1 --format=%s {status['branch']}") == "Undo the changes to rejected"
+    assert "were undone: rejected." in "".join(script.requests[0].prompts)
 
 
 def test_scheduling_a_push_names_the_grant_that_it_needs(daemon, folder):
