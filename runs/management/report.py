@@ -19,7 +19,9 @@ from runs.models import Run
 from runs.notify.notices import notices_of
 from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
+from runs.policy.hosts import NETWORK
 from runs.services.reports import RunDetail, attempts_of, progress_of
+from runs.workspace.changes.work import Work
 
 Part = tuple[str, Style]
 Field = tuple[str, list[Part]]
@@ -69,16 +71,22 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
     if not after_following:
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
-    fields += [("Error", [(run.error, "bad")]), *_live(run, status), *_outcome(run)]
+    files = Work.of(run, with_conversation=True).names() if _continues_branch(run) else run.files_changed
+    fields += [("Error", [(run.error, "bad")]), *_live(run, status), *_outcome(run, files)]
     lines = []
     for name, parts in fields:
         if parts := [part for part in parts if part[0].strip()]:
             lines += screen.field(name, parts, indent=INDENT)
     # Not wrapped, so that each can be copied.
     lines.append("")
-    for purpose, line in _next(run):
+    for purpose, line in _next(run, files):
         lines += [screen.paint(purpose, "dim"), f"  {screen.paint(line)}"]
     return "\n".join(lines).rstrip()
+
+
+def _continues_branch(run: Run) -> bool:
+    """Apply and push take the whole branch, so the report of such a run lists the earlier runs' files too."""
+    return bool(run.progress.follows and run.branch)
 
 
 def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
@@ -88,13 +96,13 @@ def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
         todos: list[Part] = [(f"{TODO_MARKS[todo.status]} {gist(todo.text, 200)}", "") for todo in progress.todos]
         yield "Progress", [("" if run.status in Run.WAITING else progress.current, "busy"), *todos]
     for asked in status.question.questions if status and status.question else ():
-        options: list[Part] = [(f"- {option.label}", "") for option in asked.options]
+        options: list[Part] = [(f"- {each.label}: {each.description}".rstrip(": "), "") for each in asked.options]
         yield "Question", [(asked.question, "wait"), *options]
     for approval in approvals_pending(run.id):
         yield "Approval", [(approval_describe(approval), "wait")]
 
 
-def _outcome(run: Run) -> Iterator[Field]:
+def _outcome(run: Run, changed: list[str]) -> Iterator[Field]:
     label, style = check_part(run)
     if check := run.checked:
         ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
@@ -103,15 +111,17 @@ def _outcome(run: Run) -> Iterator[Field]:
         yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
     elif run.check_command and not run.has_ended:
         yield "Check", [(f"to come: {run.check_command}", style)]
-    else:
-        yield "Check", [(NOT_CHECKED, "wait" if run.files_changed else style)]
+    elif run.has_ended:
+        yield "Check", [(NOT_CHECKED, "wait" if changed else style)]
     yield "Attempts", [_attempt(run, attempt) for attempt in attempts_of(run)]
     for notice in notices_of(run.id):
         yield "Notice", [(notice, "wait")]
 
-    files: list[Part] = [(path.replace("\n", "\\n"), "") for path in run.files_changed[:SHOWN_FILES]]
-    if more := len(run.files_changed) - len(files):
+    files: list[Part] = [(path.replace("\n", "\\n"), "") for path in changed[:SHOWN_FILES]]
+    if more := len(changed) - len(files):
         files.append((f"and {more} more", "dim"))
+    if files and _continues_branch(run):
+        files.append(("(with those of the conversation's earlier runs)", "dim"))
     yield "Files", files or [("none changed" if run.has_ended else "", "dim")]
     yield "Branch", [(run.branch, "")]
     yield "Pushed", [(run.pushed_to, "good"), (run.pull_request_url, "good")]
@@ -129,11 +139,11 @@ def _attempt(run: Run, attempt: shapes.Attempt) -> Part:
     return (f"{text}, chosen", "good") if is_chosen else (text, "")
 
 
-def _next(run: Run) -> Iterator[tuple[str, str]]:
+def _next(run: Run, changed: list[str]) -> Iterator[tuple[str, str]]:
     """The likely next actions, each with its command."""
     name = short_id(run.id)
     if has_no_worker(run):
-        yield "It goes on once a daemon runs:", command("serve")
+        yield "No daemon runs. To start one and follow the run:", command("attach", name)
     if run.status == Run.Status.WAITING_FOR_USER:
         yield "To answer:", command("continue", name, "ANSWER")
     elif run.status == Run.Status.WAITING_FOR_APPROVAL:
@@ -141,16 +151,25 @@ def _next(run: Run) -> Iterator[tuple[str, str]]:
         for approval in approvals_pending(run.id)[:1]:
             yield "To allow it:", command("approve", approval.id)
             if approval.grant and not approval.is_remembered:
+                yield "To allow it until this run ends:", command("approve", approval.id, "--for-run")
+                if approval.tool == NETWORK:
+                    yield "To allow it in this workspace:", command("approve", approval.id, "--for-workspace")
                 yield "To allow it from now on:", command("approve", approval.id, "--always")
             yield "To refuse:", command("deny", approval.id)
     elif not run.has_ended:
-        yield "To follow it:", command("attach", name)
+        if not has_no_worker(run):
+            yield "To follow it:", command("attach", name)
     elif run.steps or run.branch or not run.caller.origin:  # Otherwise its setup failed, and so would a follow-up's.
-        if run.files_changed:
-            yield "To see the changes:", command("diff", name)
-        if run.stop_reason != Run.StopReason.FINISHED or not run.files_changed:
+        if changed:
+            yield "To see the changes:", command("diff", name, *["--all"] * _continues_branch(run))
+        if run.stop_reason != Run.StopReason.FINISHED or not changed:
             yield "To go on:", command("continue", name, "PROMPT")
         elif not run.branch:
             yield "To undo them:", command("undo", name)
-        elif not run.pull_request_url:
-            yield "To merge them:", command("apply", name)
+        elif not run.pull_request_url and run.verdict != Run.Verdict.DISCARDED:
+            if run.verdict != Run.Verdict.APPLIED:
+                yield "To merge them:", command("apply", name)
+            if not run.pushed_to:
+                yield "To push them:", command("push", name)
+    if run.cost_status == Run.CostStatus.UNPRICED_MODEL:
+        yield "To count this model's cost:", command("price", "set", run.model, "--input", "USD", "--output", "USD")

@@ -63,6 +63,21 @@ def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
 
 
+def test_the_terminal_shows_and_pushes_the_whole_branch_of_a_follow_up(site, model, tmp_path):
+    remote = with_remote(folder := site.folder(), tmp_path)
+    script = model.script(call("write", path="first.txt", content="x"), say("Done."), say("Nothing more."))
+    first = site.run(script, workspace=folder, workspace_type="worktree")
+    site.wait(later := site.post(f"/v1/runs/{first['run_id']}/continue", prompt="More?")["run_id"])
+
+    report = site.harness("show", later).stdout
+    assert [
+        text for text in ("first.txt", f"diff {later[-8:]} --all", f"push {later[-8:]}") if text not in report
+    ] == []
+    assert "first.txt" in site.harness("diff", later, "--all").stdout
+    assert site.harness("push", later, "--pull-request").stdout.endswith("\nhttps://forge.test/pull/1\n")
+    assert sh(remote, f"git ls-tree --name-only {first['branch']}").split() == ["a", "first.txt"]
+
+
 def test_a_plugin_can_refuse_a_persons_push(new_daemon, model, tmp_path):
     info = tmp_path / "plugin/no_push-1.dist-info"
     info.mkdir(parents=True)

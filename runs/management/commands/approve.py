@@ -1,9 +1,8 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site import home
 from harness_site.commands import HarnessCommand
-from runs.management.naming import approval_named
+from runs.management.naming import approval_named, command
 from runs.models import Approval
 from runs.policy.approvals import Remember, approval_approve, approval_describe
 
@@ -34,8 +33,6 @@ class Command(HarnessCommand):
             self.stdout.write(f"Approved {approval_describe(approval)}")
         elif pending := Approval.objects.filter(status=Approval.Status.PENDING).order_by("id"):
             self.stdout.write("\n\n".join(map(approval_describe, pending)))
-            self.stdout.write(
-                f"\nAnswer with: {home.command('approve', 'ID')}\n         or: {home.command('deny', 'ID')}"
-            )
+            self.stdout.write(f"\nAnswer with: {command('approve', 'ID')}\n         or: {command('deny', 'ID')}")
         else:
             self.stdout.write("Nothing waits for approval.")

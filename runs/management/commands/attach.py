@@ -5,7 +5,7 @@ from typing import Any
 
 from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
-from runs.management import report, terminal
+from runs.management import handover, report, terminal
 from runs.management.foreground import result_print
 from runs.management.naming import command, run_argument_add, run_named, short_id
 from runs.models import Run
@@ -24,8 +24,8 @@ class Command(HarnessCommand):
     def handle(self, *, json: bool, **options: Any) -> None:
         run, caller = run_named(options["run"])
         if report.has_no_worker(run):
-            terminal.show_line(f"It goes on once a daemon runs: {command('serve')}")
-        elif not run.has_ended and terminal.has_person():
+            handover.daemon_ensure(run.model)
+        if not run.has_ended and terminal.has_person():
             terminal.show_line("Ctrl-C leaves, and the run goes on.", dim=True)
         shown = terminal.Reply()
         try:

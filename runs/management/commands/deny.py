@@ -2,9 +2,9 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site.commands import HarnessCommand
-from harness_site.text import clean
+from harness_site.text import clean, printable
 from runs.management.naming import approval_named
-from runs.policy.approvals import approval_deny, approval_describe
+from runs.policy.approvals import approval_deny
 
 
 class Command(HarnessCommand):
@@ -17,4 +17,4 @@ class Command(HarnessCommand):
     def handle(self, *, id: str, reason: str, **options: Any) -> None:
         approval_id, caller = approval_named(id)
         approval = approval_deny(caller=caller, approval_id=approval_id, reason=clean(reason), by="command line")
-        self.stdout.write(f"Denied {approval_describe(approval)}")
+        self.stdout.write(f"Denied {approval.id}: {printable(approval.tool)}")

@@ -1,6 +1,6 @@
 import sys
 from argparse import ArgumentParser
-from typing import Any
+from typing import Any, Literal
 
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
@@ -15,12 +15,14 @@ class Command(HarnessCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         run_argument_add(parser)
         parser.add_argument("--path", default="", help="Only this file or folder of its workspace.")
+        parser.add_argument("--all", action="store_true", help="The changes of all its conversation's runs.")
 
     def handle(self, *, run: str, path: str, **options: Any) -> None:
         found, caller = run_named(run)
+        scope: Literal["run", "conversation"] = "conversation" if options["all"] else "run"
         cursor: str | None = ""
         while cursor is not None:
-            page = run_diff(caller=caller, run_id=found.id, query=DiffQuery(path=path, cursor=cursor))
+            page = run_diff(caller=caller, run_id=found.id, query=DiffQuery(scope=scope, path=path, cursor=cursor))
             self.stdout.write(printable(page.diff) if sys.stdout.isatty() else page.diff, ending="")
             for file in page.files:
                 if file.uncertain:

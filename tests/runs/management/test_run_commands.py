@@ -24,14 +24,16 @@ def without_model(daemon):
     return {name: value for name, value in daemon.env.items() if not name.startswith("OPENAI_")}
 
 
-def test_detach_starts_a_daemon_with_the_shells_model_and_registers_the_folder(new_daemon, model, tmp_path):
+def test_detach_and_attach_start_a_daemon_with_the_shells_model(new_daemon, model, tmp_path):
     home, project, hold = new_daemon(), tmp_path / "my project", Hold()
     project.mkdir()
     try:
         done = home.harness("run", "--detach", model.script(say("Later.", hold=hold)).prompt, cwd=project)
         assert re.fullmatch(r"run_\w+\n", done.stdout)
         assert hold.reached.wait(30)
+        home.harness("stop")
         hold.release()
+        assert "No daemon runs" in home.harness("runs").stderr
         assert home.harness("attach", "last").stdout == "Later.\n"
     finally:
         home.harness("stop")
@@ -47,7 +49,7 @@ def test_a_detached_run_has_the_terminals_rights_and_waits_for_a_person(daemon, 
 
     approval_id = daemon.wait(run_id)["approval"]["id"]
     assert daemon.get(f"/v1/runs/{run_id}")["permissions"] == rights
-    assert f"approve {approval_id}" in daemon.harness("show", run_id[-6:].upper()).stdout
+    assert f"approve {approval_id} --for-run" in daemon.harness("show", run_id[-6:].upper()).stdout
     daemon.harness("approve", "last")
     assert daemon.wait(run_id)["output"] == "Wrote it."
 
