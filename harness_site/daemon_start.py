@@ -25,6 +25,13 @@ def serve_command() -> list[str]:
     return [sys.executable, "-P", "-m", "harness_site", "serve", f"--log-file={home.path(LOG_NAME)}"]
 
 
+def shell_environment() -> dict[str, str]:
+    """This process's variables. Paths are made absolute, since the daemon runs in another folder."""
+    names = ("HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_WORKSPACE", "HARNESS_FAKE_TURNS")
+    paths = {name: os.path.abspath(path) for name in names if os.path.exists(path := os.environ.get(name, ""))}
+    return {**os.environ, **paths}
+
+
 def daemon_start(environment: Mapping[str, str], *, is_wanted: Callable[[], bool] = lambda: True) -> None:
     """Return once a daemon runs, or is no longer wanted."""
     with home.locked("start"):

@@ -86,7 +86,7 @@ class Manager(ABC):
             raise Unavailable(
                 f"{' '.join(command)} failed: {done.stderr.strip() or f'exit {done.returncode}'}\n"
                 "It needs your own login session, not sudo or a container. "
-                f"Without a service, keep this running: {home.command('serve')}"
+                f"To start the daemon without a service: {home.command('start')}"
             )
         return done.stdout
 

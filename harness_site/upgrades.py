@@ -35,6 +35,8 @@ def _modified_at(path: Path | None) -> int | None:
 
 _RECORD = _record()
 _INSTALLED_AT = _modified_at(_RECORD)
+VERSION = _RECORD.parent.stem.partition("-")[2] if _RECORD else "unknown"
+"""From the folder's name, since loading `importlib.metadata` would slow the bridge's start."""
 
 
 def code_files() -> list[Path]:

@@ -100,7 +100,7 @@ async def _daemon() -> tuple[Finding, str]:
     try:
         if not running and not config.api_key and config.host in LOOPBACK_HOSTS:
             server.listen()[0].close()
-            return Finding("ok", "daemon", f"Not running. A host starts it, and so does: {home.command('serve')}"), ""
+            return Finding("ok", "daemon", f"Not running. A host starts it, and so does: {home.command('start')}"), ""
         models = await _daemon_list("models")
     except HarnessError as error:
         silent = f"It did not answer. End it, and let it start again: {home.command('stop')}"

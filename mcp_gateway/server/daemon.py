@@ -97,7 +97,7 @@ class Daemon:
             return await self._http.send(request, stream=True)
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError):
             running = home.daemon_running()
-            fix = f"Set HARNESS_ADDR to {running.url}." if running else f"Start it with: {home.command('serve')}"
+            fix = f"Set HARNESS_ADDR to {running.url}." if running else f"Start it with: {home.command('start')}"
             raise Unreachable(f"No Harness daemon answers at {url}. {fix}") from None
 
     @asynccontextmanager

@@ -9,6 +9,7 @@ import msgspec
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import Json, shorten
+from harness_site.upgrades import VERSION
 from mcp_gateway.server.connection import Request
 from mcp_gateway.server.rpc import INVALID_PARAMS, RpcError
 from runs.toolkit.tool import HARNESS_APP, Result, Tool
@@ -66,7 +67,7 @@ GATEWAY = Surface(
 )
 ALL = Surface(
     name="harness",
-    version="1.0.0",
+    version=VERSION,
     path="/mcp/all",
     instructions=_START + _WAIT + "At waiting_for_user, answer with submit_user_input and wait again. " + _APPROVAL
     + "steer_run corrects a run that is working, and cancel_run stops it. When it has ended, report its output and "

@@ -237,7 +237,7 @@ def gateway(survey):
     survey.form("runs/grant/{id}/revoke/", id=grant)
     [(server_id,)] = survey.daemon.sql("SELECT id FROM mcp_gateway_server WHERE name = %s", name)
     survey.page("mcp_gateway/server/{id}/status/", id=server_id)
-    survey.page("mcp_gateway/server/app/{id}/", id="canary")
+    survey.page("mcp_gateway/server/app/{id}/", id="io.webharness.canary")
     survey.form("mcp_gateway/server/{id}/restart/", id=server_id)
     survey.form("mcp_gateway/server/{id}/set_tool/", id=server_id, tool="echo", tier="safe", enabled="on")
     survey.catalog("list_mcp_resources")
@@ -361,7 +361,7 @@ def terminal(survey):
     for note, id in {"2 messages": run_of(survey), "2,000 messages": LONG_RUN}.items():
         survey.command("show", note, words=[id])
         survey.command("attach", note, words=[id])
-    for name in ("runs", "cost", "show last", "network list", "price list"):
+    for name in ("runs", "cost", "show last", "start", "network list", "price list"):
         survey.command(name)
     survey.command("runs", "200 of them", words=["-n", 200])
     survey.command("cost", "a year", words=["--days", 365])

@@ -49,6 +49,18 @@ def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_da
     assert daemon.process.wait(10) == 0
 
 
+def test_start_leaves_one_daemon_in_the_background_however_often_it_is_run(new_daemon):
+    place = new_daemon()
+    try:
+        first, second = (place.harness("start").stdout for _ in range(2))
+        place.url = first.removeprefix("Started the daemon at ").partition(". ")[0]
+
+        assert second.startswith(f"The daemon already runs at {place.url}. ")
+        assert place.client().get("/healthz").json() == {"status": "ok"}
+    finally:
+        place.harness("stop")
+
+
 def test_stop_ends_a_daemon_that_is_still_starting(new_daemon):
     daemon = new_daemon()
     daemon.launch([BIN / "harnessd"], b"")

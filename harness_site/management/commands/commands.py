@@ -17,7 +17,7 @@ In a project's folder:
 GROUPS = {
     "Runs": "run runs show attach steer continue cancel approve deny cost",
     "A run's work": "diff apply undo",
-    "Setting up": "doctor init_hosts workspace network price login serve service stop",
+    "Setting up": "doctor init_hosts workspace network price login start stop serve service",
 }
 FOOTER = (
     "RUN is a run's id, any unique part of one, or last. Add --help to a command for its options. "

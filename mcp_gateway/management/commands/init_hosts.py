@@ -130,7 +130,7 @@ class Command(HarnessCommand):
         if values := model_settings_unsaved():
             self.stdout.write(f"\nA daemon that a host starts will not see this shell's {', '.join(values)}.")
             if not self.agrees(f"Save in {ENV_FILE}?", default=True):
-                self.stdout.write(f"Put them in {ENV_FILE}, or keep this running: {home.command('serve')}")
+                self.stdout.write(f"Put them in {ENV_FILE}, or start it from this shell: {home.command('start')}")
                 return
         else:
             try:

@@ -59,7 +59,7 @@ async def test_hosts_stay_connected_while_the_daemon_is_down_comes_up_and_restar
             assert await host.result("prompts/list") == {"prompts": []}
             down = await host.failure("list_runs")
             assert down["code"] == "daemon_unreachable"
-            assert down["message"].endswith(" serve")
+            assert down["message"].endswith(" start")
 
         await asyncio.to_thread(daemon.start)
         for host in (bridge, listener):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 from hypothesis import given, settings
@@ -27,7 +28,7 @@ MORE = {"wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run"
 EXPECTED = {
     "/mcp": ("go-agent-harness", "1.0", TEN),
     **dict.fromkeys(("/mcp/gateway", "gateway bridge"), ("webharness-mcp", "1.0.0", FOUR)),
-    **dict.fromkeys(("/mcp/all", "all bridge"), ("harness", "1.0.0", TEN | FOUR | MORE)),
+    **dict.fromkeys(("/mcp/all", "all bridge"), ("harness", version("django-agent-harness"), TEN | FOUR | MORE)),
     "proxy": ("harness-mcp", "1.0.0", {"start_run", "get_run_status", "wait_for_run", "continue_run", "list_runs"}),
 }
 
