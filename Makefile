@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-slow test-cluster toolchains faults check docs bench eval fuzz pins
+.PHONY: run install test test-slow test-cluster toolchains real-servers faults check docs bench eval fuzz pins
 
 run: .venv/runnable
 	HARNESS_DEFAULT_WORKSPACE="$(CURDIR)/workspace" exec $(BIN)/harness serve
@@ -33,6 +33,10 @@ test-cluster: install
 # Builds a project with each toolchain in the sandbox. Needs those toolchains and the package registries.
 toolchains: install
 	$(BIN)/python -m tests.toolchains $(TESTS)
+
+# Compares the calls of real MCP servers, direct and relayed. Needs root, Node, Chromium and the package registries.
+real-servers: install
+	$(BIN)/python -m tests.real_servers $(TESTS)
 
 faults: install
 	TEST_KILLS=200 $(BIN)/python -m tests.support.servers $(BIN)/pytest --capture=no tests/faults
