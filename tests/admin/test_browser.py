@@ -236,7 +236,9 @@ def test_comments_from_two_tabs_go_back_as_one_run_and_one_file_is_undone(page, 
         [request] = held
         request.continue_()
         page.unroute("**/follow_up/")
-        expect(page.locator(".typed").first).to_contain_text("__init__.py:2\n> return 1 + 3\nUse *args.")
+        expect(page.locator(".typed", has_text="review comments").first).to_contain_text(
+            "__init__.py:2\n> return 1 + 3\nUse *args."
+        )
         other.get_by_label("Message").fill("And again.")
         press(other, "Send to the agent")
         expect(other.get_by_role("alert")).to_contain_text("has been continued")
