@@ -159,7 +159,7 @@ def content(result: Result) -> Json:
     text = result.text
     shaped: Json = {"content": [{"type": "text", "text": text}, *result.blocks], "isError": result.failed}
     # Beside structured content, some hosts would show none of the blocks.
-    if not isinstance(result.value, str) and text.startswith("{") and not result.blocks:
+    if not isinstance(result.value, str) and text.startswith("{") and all(b["type"] == "text" for b in result.blocks):
         shaped["structuredContent"] = msgspec.Raw(text)
     return shaped
 
