@@ -88,7 +88,7 @@ def _start(start: Start) -> str:
         terminal.show_line("This shell has no model, so the daemon carries out the run.", dim=True)
         return run_id
     if not run.due_at:
-        note = f"It waits for the conversation's earlier run. If nothing works on that: {command('serve')}"
+        note = f"It waits for the conversation's earlier run. If nothing works on that: {command('start')}"
         terminal.show_line(note, dim=True)
     return run.id
 

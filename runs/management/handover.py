@@ -3,7 +3,6 @@
 The daemon checks the request against its own models and limits, so the shell needs no model key.
 """
 
-import os
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -17,7 +16,7 @@ from harness_site import home
 from harness_site.auth.caller import Caller
 from harness_site.auth.keys import ticket_create
 from harness_site.config import config
-from harness_site.daemon_start import START_SECONDS, daemon_start
+from harness_site.daemon_start import START_SECONDS, daemon_start, shell_environment
 from harness_site.errors import HarnessError, Unavailable
 from runs.management.naming import command
 from runs.management.terminal import show_line
@@ -29,20 +28,14 @@ def daemon_ensure(model: str) -> None:
     """A daemon that is started here has this shell's settings, as with `harness serve`."""
     if not home.daemon_running():
         model_resolve(model)  # Raises, so that no daemon starts without a usable model.
-        daemon_start(os.environ | _absolute_paths())
+        daemon_start(shell_environment())
         show_line(f"Started the daemon. To end it: {command('stop')}", dim=True)
-
-
-def _absolute_paths() -> dict[str, str]:
-    """The settings that may name a path from this folder, since the daemon runs in another."""
-    names = ("HARNESS_HOME", "WEBHARNESS_HOME", "HARNESS_WORKSPACE", "HARNESS_FAKE_TURNS")
-    return {name: os.path.abspath(path) for name in names if os.path.exists(path := os.environ.get(name, ""))}
 
 
 def daemon_post(caller: Caller, path: str, body: object) -> str:
     """The id of the run that the request started."""
     if not (daemon := home.daemon_running()):
-        raise Unavailable(f"The daemon has just ended. Start it with: {command('serve')}")
+        raise Unavailable(f"The daemon has just ended. Start it with: {command('start')}")
     headers = {"authorization": f"Bearer {ticket_create(caller)}", "content-type": "application/json"}
     try:
         with closing(HTTPConnection(urlsplit(daemon.url).netloc, timeout=START_SECONDS)) as connection:

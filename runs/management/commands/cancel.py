@@ -25,7 +25,7 @@ class Command(HarnessCommand):
         run_cancel(caller=caller, run_id=run.id)
         run.refresh_from_db()
         if report.has_no_worker(run):
-            self.stdout.write(f"{run.id} does nothing more. It ends when a daemon next runs: {command('serve')}")
+            self.stdout.write(f"{run.id} does nothing more. It ends when a daemon next runs: {command('start')}")
         elif (status := asyncio.run(_status_at_end(caller, run.id))) in Run.ENDED:
             self.stdout.write(f"{run.id} is {status}.")
         else:

@@ -37,9 +37,8 @@ class Command(HarnessCommand):
             self.stdout.write(report.json_for_terminal({"runs": rows}))
         elif runs:
             self.stdout.write("\n".join(Screen(sys.stdout).table(HEADER, [_row(run) for run in runs])))
-            if stalled := next(filter(report.has_no_worker, runs), None):
-                attach = command("attach", short_id(stalled.id))
-                terminal.show_line(f"No daemon runs, so the unfinished runs wait. To start one: {attach}")
+            if any(map(report.has_no_worker, runs)):
+                terminal.show_line(f"No daemon runs, so the unfinished runs wait. To start one: {command('start')}")
             if len(found) > limit and sys.stdout.isatty():
                 terminal.show_line("There are more. Raise --limit.", dim=True)
         elif status:
