@@ -69,7 +69,7 @@ class Command(HarnessCommand):
         if error := job.progress.error:
             terminal.show_line(f"{error['message']}\n{error.get('body', '')}".strip())
         for run in jobs.job_runs(job).filter(status__in=Run.UNFINISHED):
-            where = "in the daemon" if home.daemon_running() else f"once a daemon runs: {home.command('serve')}"
+            where = "in the daemon" if home.daemon_running() else f"once a daemon runs: {home.command('start')}"
             terminal.show_line(f"The run {run.id} has not ended. It goes on {where}")
         terminal.show_line(f"{job.id} {job.status}", dim=True)
         if error:

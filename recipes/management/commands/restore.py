@@ -38,7 +38,7 @@ class Command(HarnessCommand):
             self.stdout.write(f"Its .env was kept. The backup's is {settings}.")
         if cancelled:
             self.stdout.write(f"Cancelled, since they may have gone further after the backup: {', '.join(cancelled)}")
-        self.stdout.write(f"Start it with: {home.command('serve')}")
+        self.stdout.write(f"Start it with: {home.command('start')}")
 
 
 @transaction()
