@@ -1,7 +1,5 @@
 """What a command's `RUN` argument means."""
 
-import shlex
-import shutil
 from argparse import ArgumentParser
 
 from django.db.models import QuerySet
@@ -25,9 +23,7 @@ def short_id(run_id: str) -> str:
 
 def command(*arguments: str) -> str:
     """As `home.command`, but without the script's folder if this shell finds it."""
-    script, line = home.script("harness"), home.command(*arguments)
-    is_on_path = script.exists() and (found := shutil.which("harness")) and script.samefile(found)
-    return line.replace(shlex.quote(str(script)), "harness") if is_on_path else line
+    return home.for_this_shell(home.command(*arguments))
 
 
 def run_argument_add(parser: ArgumentParser) -> None:

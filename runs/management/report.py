@@ -72,7 +72,7 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
     files = Work.of(run, with_conversation=True).names() if _continues_branch(run) else run.files_changed
-    fields += [("Error", [(run.error, "bad")]), *_live(run, status), *_outcome(run, files)]
+    fields += [("Error", [(home.for_this_shell(run.error), "bad")]), *_live(run, status), *_outcome(run, files)]
     lines = []
     for name, parts in fields:
         if parts := [part for part in parts if part[0].strip()]:
@@ -115,7 +115,7 @@ def _outcome(run: Run, changed: list[str]) -> Iterator[Field]:
         yield "Check", [(NOT_CHECKED, "wait" if changed else style)]
     yield "Attempts", [_attempt(run, attempt) for attempt in attempts_of(run)]
     for notice in notices_of(run.id):
-        yield "Notice", [(notice, "wait")]
+        yield "Notice", [(home.for_this_shell(notice), "wait")]
 
     files: list[Part] = [(path.replace("\n", "\\n"), "") for path in changed[:SHOWN_FILES]]
     if more := len(changed) - len(files):

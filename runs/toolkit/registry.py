@@ -76,7 +76,8 @@ def source_add(source: Source) -> None:
 def built_in() -> dict[tuple[str, str], Tool]:
     """Import each app's `tools` module, or each module of that package. They register themselves."""
     for app in settings.HARNESS_APPS:
-        if spec := importlib.util.find_spec(f"{app}.tools"):
+        is_package = hasattr(importlib.import_module(app), "__path__")
+        if is_package and (spec := importlib.util.find_spec(f"{app}.tools")):
             importlib.import_module(spec.name)
             for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
                 importlib.import_module(f"{spec.name}.{module.name}")
