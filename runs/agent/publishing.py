@@ -1,7 +1,7 @@
 """Push a run's branch and open its pull request, with a person's consent."""
 
 from harness_site.db import db
-from harness_site.errors import HarnessError
+from harness_site.errors import Conflict, HarnessError
 from runs import gate
 from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
@@ -47,6 +47,8 @@ async def publish(session: RunSession, ending: Ending) -> Ending:
 async def _publish(session: RunSession, answer: str) -> None:
     run = session.run
     planned, with_pull_request = await Push.of(run), run.request.deliver == "pull_request"
+    if planned.is_changed_since_check:
+        raise Conflict("The branch has changed since it passed the check. Continue the run, to check it again.")
     if not await planned.has_work():
         await notice_add(run.caller, "The run changed nothing, so nothing was pushed.")
         return
@@ -66,6 +68,9 @@ async def _publish(session: RunSession, answer: str) -> None:
         call = Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL)
         await gate.call(call, tool, planned.arguments)
     except ConsentDenied as denial:
+        if denial.note:  # A person decided so, which is no failure of the run.
+            await notice_add(run.caller, f"The push was denied, so the work is only on the branch {run.branch}.")
+            return
         raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
     if run.pushed_to != planned.destination:
         run.pushed_to = planned.destination

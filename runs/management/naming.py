@@ -1,6 +1,8 @@
 """What a command's `RUN` argument means."""
 
 from argparse import ArgumentParser
+from contextlib import suppress
+from pathlib import Path
 
 from django.db.models import QuerySet
 
@@ -14,6 +16,7 @@ from runs.policy.approvals import owner_of
 LAST = "last"
 SHORT_ID_CHARACTERS = 8
 SHOWN_MATCHES = 5
+RECENT_RUNS = 1000
 
 
 def short_id(run_id: str) -> str:
@@ -35,11 +38,20 @@ def top_level_runs() -> QuerySet[Run]:
     return Run.objects.filter(parent=None).order_by("-id")
 
 
+def _latest_here() -> list[Run]:
+    """In the current folder or one above it, so that a run of another project does not become the target."""
+    with suppress(OSError):
+        folders = [clean(str(folder)) for folder in (Path.cwd(), *Path.cwd().parents)]
+        recent = top_level_runs().values("id")[:RECENT_RUNS]
+        return list(top_level_runs().filter(id__in=recent, workspace__in=folders)[:1])
+    return []
+
+
 def run_named(name: str) -> tuple[Run, Caller]:
     """The run, and the machine's owner as a member of its tenant."""
     part = clean(name).strip().lower()
     if part == LAST:
-        found = list(top_level_runs()[:1])
+        found = _latest_here() or list(top_level_runs()[:1])
     elif not (found := list(Run.objects.filter(id=part))) and part:
         # As a subquery, so that only the index of ids is searched.
         matching = Run.objects.filter(id__contains=part).order_by("-id").values("id")[: SHOWN_MATCHES + 1]

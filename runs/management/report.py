@@ -72,7 +72,8 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
     files = Work.of(run, with_conversation=True).names() if _continues_branch(run) else run.files_changed
-    fields += [("Error", [(home.for_this_shell(run.error), "bad")]), *_live(run, status), *_outcome(run, files)]
+    undone = Work.of(run, with_conversation=_continues_branch(run)).undone_names(files[:SHOWN_FILES])
+    fields += [("Error", [(home.for_this_shell(run.error), "bad")]), *_live(run, status), *_outcome(run, files, undone)]
     lines = []
     for name, parts in fields:
         if parts := [part for part in parts if part[0].strip()]:
@@ -102,7 +103,7 @@ def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
         yield "Approval", [(approval_describe(approval), "wait")]
 
 
-def _outcome(run: Run, changed: list[str]) -> Iterator[Field]:
+def _outcome(run: Run, changed: list[str], undone: set[str]) -> Iterator[Field]:
     label, style = check_part(run)
     if check := run.checked:
         ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
@@ -117,7 +118,9 @@ def _outcome(run: Run, changed: list[str]) -> Iterator[Field]:
     for notice in notices_of(run.id):
         yield "Notice", [(home.for_this_shell(notice), "wait")]
 
-    files: list[Part] = [(path.replace("\n", "\\n"), "") for path in changed[:SHOWN_FILES]]
+    files: list[Part] = [
+        (path.replace("\n", "\\n") + " (undone)" * (path in undone), "") for path in changed[:SHOWN_FILES]
+    ]
     if more := len(changed) - len(files):
         files.append((f"and {more} more", "dim"))
     if files and _continues_branch(run):
@@ -159,7 +162,7 @@ def _next(run: Run, changed: list[str]) -> Iterator[tuple[str, str]]:
     elif not run.has_ended:
         if not has_no_worker(run):
             yield "To follow it:", command("attach", name)
-    elif run.steps or run.branch or not run.caller.origin:  # Otherwise its setup failed, and so would a follow-up's.
+    else:
         if changed:
             yield "To see the changes:", command("diff", name, *["--all"] * _continues_branch(run))
         if run.stop_reason != Run.StopReason.FINISHED or not changed:

@@ -1,6 +1,7 @@
 """What a run changed, as a patch that `git apply` takes, a page at a time."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -14,9 +15,11 @@ from runs.models import ChangeNote
 from runs.services.runs import run_get
 from runs.toolkit.tool import Args
 from runs.worker.folders import folder_check
-from runs.workspace.changes import patches
+from runs.workspace.changes import files, patches
 from runs.workspace.changes.work import Status, Stretch, Work, is_under, status_of
+from runs.workspace.sandbox.keeper.ignores import Ignores
 from runs.workspace.secrets import Masker, masker_for, masker_with
+from runs.workspace.secrets.files import is_secret_file
 
 MAX_ENTRIES = 1_000
 MAX_PAGE_BYTES = 4 * MIB
@@ -91,8 +94,8 @@ def diff_gather(
 
     skip, offset = map(int, (query.cursor or "0-0").split("-"))
     changed = list(work.stretches(names[skip : skip + min(max_entries, max_bytes // _SMALLEST_ENTRY_BYTES)]))
-    files = [_described(*each) for each in changed]
-    rest: tuple[Sequence[object], ...] = (files, commits[skip:], missed[skip:])
+    described = [_described(*each) for each in changed]
+    rest: tuple[Sequence[object], ...] = (described, commits[skip:], missed[skip:])
     entries = [[each[index : index + 1] for each in rest] for index in range(min(max_entries, max(map(len, rest))))]
     taken, pairs, size = max(1, shapes.fitting(entries, max_bytes // 3)), list[patches.Pair](), 0
     for number, (name, stretches) in enumerate(changed[:taken], 1):
@@ -104,7 +107,7 @@ def diff_gather(
             break
     listed = 0 if offset else taken
     page = Diff(
-        files=files[:listed],
+        files=described[:listed],
         commits=commits[skip : skip + listed],
         not_captured=missed[skip : skip + listed],
         diff="",
@@ -130,9 +133,12 @@ def _described(name: str, stretches: list[Stretch]) -> ChangedFile:
 
 def diff_finish(gathered: Gathered, masker: Masker | None = None) -> Diff:
     """Blocks, and needs no database."""
-    page, text, room = gathered.page, patches.patch_of(gathered.pairs), max(gathered.room, 100)
-    if masker:
-        text = masker.mask(text.decode()).encode()
+    page, room = gathered.page, max(gathered.room, 100)
+    if masker is None:
+        text = _patch_without_secret_files(gathered.caller, gathered.pairs)
+    else:
+        text = patches.patch_of(gathered.pairs)
+        text = masker.mask(text.decode()).encode() if masker else text
     if gathered.offset > len(text):
         raise Invalid("That cursor is past the end, as the changes are no longer the same. Start again without it.")
     page.diff = shapes.head(text[gathered.offset : gathered.offset + room].decode(errors="ignore"), room)
@@ -140,6 +146,16 @@ def diff_finish(gathered: Gathered, masker: Masker | None = None) -> Diff:
         page.diff = page.diff[: page.diff.rfind("\n") + 1] or page.diff
         page.next_cursor = f"{gathered.skip}-{gathered.offset + len(page.diff.encode())}"
     return page
+
+
+def _patch_without_secret_files(caller: Caller, pairs: list[patches.Pair]) -> bytes:
+    """A patch to apply cannot be masked. So it leaves out the secret files that no repository would hold."""
+    hidden = [pair.name for pair in pairs if is_secret_file(*os.path.split(f"/{pair.name}"))]
+    if hidden and (tree := files.tree_of(caller))["git_dir"]:
+        ignores = Ignores(tree)
+        hidden = [name for name in hidden if ignores.left_out(f"{caller.workspace}/{name}", False)]
+    notes = (f"{patches.COMMENT}{name!r} may hold secrets, so its text is left out.\n" for name in hidden)
+    return "".join(notes).encode() + patches.patch_of([pair for pair in pairs if pair.name not in hidden])
 
 
 async def diff_finish_masked(gathered: Gathered) -> Diff:

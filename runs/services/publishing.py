@@ -22,6 +22,8 @@ from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
 
+UNCHECKED = "The check has not run since a part of the work was undone."
+
 
 def push_refusal(run: Run, stop_reason: str) -> str:
     """Why a run that ends for that reason may not be pushed. Empty if it may."""
@@ -55,9 +57,12 @@ class Push:
         users, state = await Checkout.of(run), Clone.of(worker).state
         if not (run.branch and state.commit):
             raise Conflict(f"Run {run.id} has no worktree of its own, or it has been deleted. Push its work with git.")
-        if run.check_command and state.commit != state.passed:
-            raise Conflict("The branch has changed since it passed the check. Continue the run, to check it again.")
         return cls(run, users, state, await Remote.of(users.users_git, state.onto))
+
+    @property
+    def is_changed_since_check(self) -> bool:
+        """By an undo."""
+        return bool(self.run.check_command) and self.state.commit != self.state.passed
 
     @property
     def version(self) -> str:
@@ -85,6 +90,7 @@ class Push:
             "rev-list", "-1", self.state.start, "--not", f"--remotes={self.remote.name}"
         )
         holds = " It includes work of yours that is not there yet." * bool(unpushed)
+        holds += f" {UNCHECKED}" * self.is_changed_since_check
         return f"This would push {self.run.branch} to {self.remote.shown}{more}, with your login.{holds}"
 
     async def send(self) -> None:
@@ -94,7 +100,7 @@ class Push:
             await self.remote.push(self.users, self.state.commit, self.run.branch)
         except Conflict as error:
             by_hand = shlex.join(["git", "-C", str(self.users.top), "push", self.remote.name, self.run.branch])
-            raise Conflict(f"{error.message}\nOnce that is mended: {by_hand}") from None
+            raise Conflict(f"{error.message}\nOnce that is fixed: {by_hand}") from None
 
     async def may_have_pull_request(self) -> bool:
         """Ask before `send`."""
@@ -109,7 +115,8 @@ class Push:
         await db(delegated_load, run)
         cost = "unknown" if run.cost_usd is None else f"${run.cost_usd:.{2 if run.cost_usd >= 0.1 else 4}f}"
         task, answer = await masked(run.caller, run.prompt), await masked(run.caller, answer)
-        body = pull_request_body(task=task, answer=answer, check=run.checked, cost=cost, run_id=run.id)
+        check = None if self.is_changed_since_check else run.checked
+        body = pull_request_body(task=task, answer=answer, check=check, cost=cost, run_id=run.id)
         is_on_remote = onto and await self.users.git.commit_of(f"refs/remotes/{self.remote.name}/{onto}")
         return await forge.open(run.branch, onto=onto if is_on_remote else "", title=subject_of(task), body=body)
 

@@ -19,7 +19,7 @@ from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
 from runs.worker.folders import folder_check
 from runs.workspace import paths, worktrees
-from runs.workspace.changes import capture, files, restoring, storage
+from runs.workspace.changes import capture, files, restoring
 from runs.workspace.changes.records import ROWS_AT_ONCE
 from runs.workspace.changes.work import Stretch, Work, is_under
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
@@ -107,7 +107,7 @@ class _Undo:
         self.root = paths.Root(Path(work.run.caller.workspace))
         self._work, self._request, self._result = work, request, Undone([], [])
         self._wanted = [work.relative(path) for path in request.paths or [""]]
-        self._kept = storage.undone_folder() / new_id("undone")
+        self._kept = files.undone_folder() / new_id("undone")
         self._was_undone = False
 
     async def carry_out(self) -> Undone:

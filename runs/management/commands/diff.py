@@ -22,10 +22,13 @@ class Command(HarnessCommand):
         scope: Literal["run", "conversation"] = "conversation" if options["all"] else "run"
         cursor: str | None = ""
         while cursor is not None:
-            page = run_diff(caller=caller, run_id=found.id, query=DiffQuery(scope=scope, path=path, cursor=cursor))
+            query = DiffQuery(scope=scope, path=path, cursor=cursor)
+            page = run_diff(caller=caller, run_id=found.id, query=query, with_undone=False)
             self.stdout.write(printable(page.diff) if sys.stdout.isatty() else page.diff, ending="")
             for file in page.files:
-                if file.uncertain:
+                if file.undone:
+                    terminal.show_line(f"Undone: {file.path}", dim=True)
+                elif file.uncertain:
                     terminal.show_line(f"Uncertain: {file.path} (someone else may have made this change)", dim=True)
             for missed in page.not_captured:
                 terminal.show_line(f"Not captured: {missed.path} ({missed.reason})", dim=True)

@@ -6,7 +6,7 @@ from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
 from runs.management.naming import run_argument_add, run_named
-from runs.services.publishing import Push, push_prepare, run_push
+from runs.services.publishing import UNCHECKED, Push, push_prepare, run_push
 
 
 class Command(HarnessCommand):
@@ -21,6 +21,7 @@ class Command(HarnessCommand):
         push = asyncio.run(_push(caller, run.id, with_pull_request=pull_request))
         run.refresh_from_db()
         pushed = f"Pushed {run.branch} ({push.state.commit[:12]}) to {push.remote.shown}."
+        pushed += f" {UNCHECKED}" * push.is_changed_since_check
         self.stdout.write(printable(f"{pushed}\n{run.pull_request_url}".rstrip()))
 
 

@@ -26,6 +26,11 @@ def record_folder(run_id: str) -> Path:
     return config.home / RECORDS / run_id
 
 
+def undone_folder() -> Path:
+    """Holds copies of the files that an undo replaced, or a run deleted. They are the user's, and outlast the run."""
+    return config.home / "undone"
+
+
 def contents_folder(run_id: str) -> Path:
     return record_folder(run_id) / "contents"
 

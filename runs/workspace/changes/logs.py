@@ -32,6 +32,8 @@ class News:
     kept_bytes: list[int] = field(default_factory=lambda: [0, 0])
     written: dict[str, str] = field(default_factory=dict)
     """By path, the digest that each file was left with. Empty for one that was not recorded."""
+    deleted: list[str] = field(default_factory=list)
+    """Ignored files, which were copied first."""
     reflogs: dict[str, list[str]] = field(default_factory=dict)
     """By git folder, the lines that the run's commands added."""
 
@@ -77,6 +79,8 @@ class Log:
                     case writes_log.MISSED, path, reason, existed:
                         notes.append(records.missed(run_id, path, reason, existed=existed))
                         news.written[path] = ""
+                    case writes_log.DELETED, paths:
+                        news.deleted += paths
                     case writes_log.HEAD, git_dir, line:
                         news.reflogs.setdefault(git_dir, []).append(line)
                     case writes_log.KEPT, old_bytes, new_bytes:

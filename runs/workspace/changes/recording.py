@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from harness_site.auth.caller import Caller
 from harness_site.db import OUTAGE, db
 from harness_site.errors import HarnessError
+from harness_site.text import clean, shorten
+from runs.notify.notices import notice_add
 from runs.toolkit.tool import Call
 from runs.workspace.changes import files, history, logs, naming, records, scan, work
 from runs.workspace.changes.logs import Log, News
@@ -41,6 +44,10 @@ async def take_in(caller: Caller, news: News) -> None:
     for git_dir, lines in news.reflogs.items():
         async with never_stopping(caller):
             news.has_other_files |= await history.follow(caller, git_dir, lines)
+    if news.deleted:
+        names = shorten(", ".join(os.path.relpath(path, caller.workspace) for path in news.deleted), 300)
+        text = f"A command deleted ignored files, which undo does not restore: {clean(names)}."
+        await notice_add(caller, f"{text} Copies are in {files.undone_folder() / caller.run_id}")
     if news.has_other_files:
         await db(work.files_changed_refresh, caller)
 
@@ -94,7 +101,10 @@ class Recording:
                 return None
             contents, used_bytes = await self._contents(caller)
             path = files.pending_path(caller.run_id, logs.SUFFIX)
-            peer = _Keeper(Spec(tree=tree, log=str(path), contents=contents, used_bytes=used_bytes), Log(caller, path))
+            # A clone's ignored files were made by its setup, or copied from the user's.
+            copies = "" if caller.origin else str(files.undone_folder() / caller.run_id)
+            spec = Spec(tree=tree, log=str(path), contents=contents, used_bytes=used_bytes, ignored_copies=copies)
+            peer = _Keeper(spec, Log(caller, path))
             self._logs.append(peer.log)
             self.written = {}
             return peer

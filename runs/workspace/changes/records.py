@@ -21,7 +21,7 @@ ROWS_AT_ONCE = 250
 MAX_NOTES = 1_000
 MAX_PATH_BYTES = 2_000  # PostgreSQL cannot index a much longer one.
 
-IGNORED_AND_CHANGED = "ignored, so what it held before was not kept"
+IGNORED_AND_CHANGED = "ignored, so undo does not restore what it held before"
 
 
 def moment(time_ns: int) -> datetime:

@@ -20,11 +20,6 @@ from runs.workspace.changes.records import ROWS_AT_ONCE, lock_if_exists
 from runs.workspace.worktrees.folders import folder_remove, holds_undelivered_work, path_of
 
 
-def undone_folder() -> Path:
-    """Holds a folder for each undo, with the files that it replaced. They are the user's, and outlast the run."""
-    return config.home / "undone"
-
-
 def conversations_forget(conversation_ids: Iterable[str]) -> None:
     """For deleted conversations, whose rows have gone with their runs. ORM code."""
     for conversation_id in conversation_ids:
@@ -34,8 +29,8 @@ def conversations_forget(conversation_ids: Iterable[str]) -> None:
 
 def conversation_folder_remove(folder: Path) -> None:
     for kept in folder.glob("undone_*"):  # Where 1.0.0 kept what an undo replaced.
-        undone_folder().mkdir(exist_ok=True)
-        kept.rename(undone_folder() / kept.name)
+        files.undone_folder().mkdir(exist_ok=True)
+        kept.rename(files.undone_folder() / kept.name)
     folder_remove(folder)
 
 
@@ -98,7 +93,7 @@ def _records_expired() -> list[str]:
 
 def _folders_prune() -> None:
     shutil.rmtree(config.home / "changes", ignore_errors=True)  # The copies of workspaces that 1.0.0 compared with.
-    for kept in undone_folder().glob("*"):
+    for kept in files.undone_folder().glob("*"):
         with suppress(FileNotFoundError):
             if kept.stat().st_mtime < _kept_since().timestamp():
                 shutil.rmtree(kept, ignore_errors=True)

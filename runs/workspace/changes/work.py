@@ -106,6 +106,9 @@ class Work:
                     found.setdefault(self.name(row.path), []).append(row)
             yield from ((name, stretches_of(found.get(name, []))) for name in some)
 
+    def undone_names(self, names: list[str]) -> set[str]:
+        return {name for name, stretches in self.stretches(names) if stretches and stretches[-1].last.undone}
+
     def notes(self, kind: ChangeNote.Kind) -> dict[str, str]:
         notes = ChangeNote.objects.filter(run_id__in=self.run_ids, kind=kind).order_by("id")
         return dict(notes.values_list("subject", "text"))

@@ -148,3 +148,10 @@ def test_a_schedule_takes_the_options_of_run_with_the_terminals_rights(daemon, m
     daemon.http.delete(f"/v1/schedules/{schedule_id}")
 
     assert "Check     passed: test -f a" in daemon.harness("show", "last").stdout
+
+
+def test_last_is_the_latest_run_of_this_folder_if_it_has_one(daemon, model, tmp_path):
+    here, elsewhere = (daemon.run(model.script(say(text)), workspace=daemon.folder()) for text in ("Here.", "There."))
+
+    assert here["run_id"] in daemon.harness("show", "last", cwd=here["workspace"]).stdout
+    assert elsewhere["run_id"] in daemon.harness("show", "last", cwd=tmp_path).stdout

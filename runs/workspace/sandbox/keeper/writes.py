@@ -14,7 +14,8 @@ from .ignores import Ignores, Tree
 from .request import Request
 from .seccomp import Rule
 from .syscalls import NUMBERS
-from .writes_calls import MAKES, PAIRS, REMOVALS, write_rules, written_paths
+from .writes_calls import MAKES, PAIRS, REMOVALS, discards_content, write_rules, written_paths
+from .writes_ignored import IgnoredCopies
 from .writes_recorder import Call, Recorder
 
 CLOSED_PROGRAM = "a program ran whose system calls Harness may not read"
@@ -27,6 +28,7 @@ class Spec(TypedDict):
     tree: Tree
     log: str
     contents: str
+    ignored_copies: str
     used_bytes: tuple[int, int]
 
 
@@ -39,9 +41,9 @@ class Writes(Handler):
         self._is_settling = False
         self._log, tree = log.Writer(spec["log"]), spec["tree"]
         self._git = _GitMoves(self._log)
-        self._recorder = Recorder(
-            tree["workspace"], Ignores(tree), Contents(spec["contents"], spec["used_bytes"]), self._log
-        )
+        workspace, ignores = tree["workspace"], Ignores(tree)
+        self._recorder = Recorder(workspace, ignores, Contents(spec["contents"], spec["used_bytes"]), self._log)
+        self._ignored = IgnoredCopies(workspace, ignores, spec["ignored_copies"], self._log.opened_ns)
 
     def rules(self) -> list[Rule]:
         return write_rules()
@@ -66,6 +68,8 @@ class Writes(Handler):
 
     def _record(self, request: Request, paths: list[str]) -> None:
         name, recorder = request.call, self._recorder
+        if paths and discards_content(request) and self.spec["ignored_copies"]:
+            self._ignored.keep(paths[-1])
         if all(map(recorder.is_in_ignored_folder, paths)) or name.startswith("mknod"):
             return
         call, path = Call(request.pid, NUMBERS[name] or 0, time.monotonic()), paths[-1]
@@ -99,6 +103,8 @@ class Writes(Handler):
     def _flush(self, is_last: bool) -> None:
         self._git.read_lines(None if is_last else 0)
         self._recorder.flush(is_last=is_last)
+        if deleted := self._ignored.take_deleted():
+            self._log.add(log.DELETED, deleted)
 
     def exited(self) -> None:
         self._safely(self._flush, False)

@@ -47,6 +47,13 @@ def written_paths(request: Request) -> list[str]:
     return [_real(request, request.path(*place), follow=name in IN_PLACE) for place in _PLACES[name]]
 
 
+def discards_content(request: Request) -> bool:
+    """Of the last of its `written_paths`."""
+    if request.call in ("open", "openat"):
+        return bool(request.args[1 + (request.call == "openat")] & os.O_TRUNC)
+    return request.call.startswith(("unlink", "rename", "creat", "truncate"))
+
+
 def makes_existing_folder(request: Request) -> bool:
     """Installers call `mkdir` before each file, which is half of all their calls. False if that is not certain."""
     with suppress(OSError):

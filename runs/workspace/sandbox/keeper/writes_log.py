@@ -5,6 +5,7 @@ Its writer holds a lock on it. Each record is a tuple that starts with its kind:
     BEGIN   path, before, time          A file is about to change. Its old content has been kept.
     END     path, before, after, doubt, time of the first write and of the last
     MISSED  path, reason, existed       It changed, and cannot be put back.
+    DELETED paths                       Ignored files that are gone, and of which there is a copy.
     HEAD    git folder, reflog line     Git moved HEAD. Without a line, it changed a branch.
     KEPT    bytes for undo, for a diff  Since the last such record.
     CLOSED                              The record is whole.
@@ -17,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-BEGIN, END, MISSED, HEAD, KEPT, CLOSED = "begin", "end", "missed", "head", "kept", "closed"
+BEGIN, END, MISSED, DELETED, HEAD, KEPT, CLOSED = "begin", "end", "missed", "deleted", "head", "kept", "closed"
 MAX_BYTES = 128 * 1024 * 1024
 
 Record = tuple[Any, ...]

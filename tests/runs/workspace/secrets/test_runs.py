@@ -156,3 +156,14 @@ def test_a_token_in_the_path_of_the_users_package_index_is_masked(new_daemon, mo
         "https://index.invalid/[masked-secret:index#2]/team/simple\n"
         "registry=https://registry.invalid/[masked-secret:index]/team/"
     ]
+
+
+def test_a_patch_names_an_ignored_secret_file_without_its_text_and_still_applies(daemon, model, shop, key):
+    edits = call("edit", path=".env", old_text="3000", new_text="4000"), call("write", path="app.py", content="new\n")
+    run_id = daemon.run(model.script(*edits, say("Done.")), workspace=shop)["run_id"]
+    (shop / "patch").write_text(patch := daemon.get(f"/v1/runs/{run_id}/diff")["diff"])
+
+    assert key not in patch
+    assert "'.env' may hold secrets" in patch
+    sh(shop, "git apply --reverse patch")
+    assert not (shop / "app.py").exists()

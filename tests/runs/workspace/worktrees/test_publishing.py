@@ -150,3 +150,22 @@ def test_a_push_and_its_pull_request_happen_once_across_kills(new_daemon, model,
     assert "Passed:\n\n```text\ntest -f b\n```" in options["--body"]
     assert "Cost: $" in options["--body"]
     assert "users-token" not in daemon.outputs(run_id)[0]
+
+
+def test_a_push_that_the_person_denies_leaves_a_completed_run_and_its_branch(daemon, run, remote, approver):
+    waiting = run(bash("touch b"), deliver="push", ends="waiting_for_approval")
+    approver.post(f"/v1/runs/{waiting['run_id']}/deny").raise_for_status()
+    status = daemon.wait(waiting["run_id"])
+
+    assert (status["status"], refs(remote)) == ("completed", ["main"])
+    assert status["notices"] == [f"The push was denied, so the work is only on the branch {status['branch']}."]
+
+
+def test_after_rejecting_a_file_the_terminal_shows_and_pushes_the_rest(daemon, folder, run, remote):
+    branch = run(bash("echo x > kept; echo y > rejected"), check="true")["branch"]
+    daemon.harness("undo", "last", "--path", "rejected", cwd=folder)
+
+    assert "rejected (undone)" in daemon.harness("show", "last", cwd=folder).stdout
+    assert "rejected" not in daemon.harness("diff", "last", cwd=folder).stdout
+    assert "The check has not run since" in daemon.harness("push", "last", cwd=folder).stdout
+    assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "kept"]
