@@ -1,12 +1,16 @@
 """A check proves no more than its tests do, so the user is told when a run has changed those."""
 
+import asyncio
 import posixpath
 import re
 
+from harness_site.db import db
 from harness_site.text import shorten
 from runs.agent.session import RunSession
+from runs.models import Run
 from runs.notify.notices import notice_add
-from runs.workspace.changes.work import ChangedPath, changed_paths
+from runs.workspace.changes import patches
+from runs.workspace.changes.work import ChangedPath, Work, changed_paths
 from runs.workspace.worktrees import branch_lacks
 
 SHOWN_NAMES = 8
@@ -40,7 +44,8 @@ async def check_files_note(session: RunSession) -> None:
         if run.check_command and not each.is_ignored and each not in tests and _is_run_by_check(each, named)
     ]
     if tests:
-        await notice_add(run.caller, f"The run changed existing tests: {_listed(tests)}.")
+        verb = "only added lines to" if await _has_only_added_lines(run, tests) else "changed"
+        await notice_add(run.caller, f"The run {verb} existing tests: {_listed(tests)}.")
     if runners:
         await notice_add(run.caller, f"The run changed what its check runs: {_listed(runners)}.")
     ignored = {each.path: each for each in changed if run.branch and each.is_ignored and _is_source(each)}
@@ -49,6 +54,22 @@ async def check_files_note(session: RunSession) -> None:
     if tests or runners:
         run.progress.has_changed_tests = True
         session.journal.changed("progress")
+
+
+async def _has_only_added_lines(run: Run, tests: list[ChangedPath]) -> bool:
+    """As when a test is added to a file. An added line can still switch a test off, so the user is told either way."""
+
+    def pairs() -> list[patches.Pair]:
+        found = Work.of(run).stretches([each.path for each in tests])
+        return [patches.pair_of(name, stretch) for name, stretches in found for stretch in stretches]
+
+    def keeps_all_lines(pair: patches.Pair) -> bool:
+        old, new = (side and side.load() for side in (pair.old, pair.new))
+        remaining = iter((new or b"").splitlines())
+        return bool(old and new) and all(line in remaining for line in (old or b"").splitlines())
+
+    changes = await db(pairs) if len(tests) <= SHOWN_NAMES else []
+    return len(changes) >= len(tests) and await asyncio.to_thread(all, map(keeps_all_lines, changes))
 
 
 def _is_run_by_check(changed: ChangedPath, named: set[str]) -> bool:

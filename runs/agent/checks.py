@@ -16,6 +16,8 @@ from runs.models import Run
 from runs.notify.notices import notice_add
 from runs.services.lifecycle import Ending, StopReason
 from runs.workspace.sandbox.shells import Outcome
+from runs.workspace.worktrees import has_clone
+from runs.workspace.worktrees.clones import Clone
 
 NOT_FOUND = 127
 _SHELL_LACKS = re.compile(r"^\S*sh: (?:line )?\d+: (\S+): (?:command )?not found\Z", re.MULTILINE)
@@ -52,6 +54,8 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
 def _is_due(run: Run) -> bool:
     """The project's check is skipped only if there are no unchecked changes, and nothing is to be pushed."""
     if run.request.check or run.request.deliver or run.parent_id or run.checked:
+        return True
+    if has_clone(run) and (state := Clone.of(run).state).passed not in ("", state.commit):  # After an undo.
         return True
     # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.
     each = Run.objects.filter(id=run.id).first()

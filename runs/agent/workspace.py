@@ -18,7 +18,7 @@ from runs.services.publishing import push_refusal
 from runs.toolkit.tool import Call
 from runs.worker import folders
 from runs.workspace import worktrees
-from runs.workspace.changes import capture
+from runs.workspace.changes import capture, work
 from runs.workspace.sandbox.layout import setup_cache
 from runs.workspace.sandbox.programs import Setup
 from runs.workspace.secrets import masked
@@ -123,6 +123,8 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
     session.journal.changed("branch")
     output = ending.output.replace(told, run.branch) if told and run.branch else ending.output
     if not problem:
+        if run.branch and (binaries := await db(work.new_binaries, run)):  # Compiled files stay off the branch.
+            await db(work.changes_forget, run, await worktrees.branch_lacks(run, binaries))
         return Ending(ending.reason, output, ending.error)
     # The commit for a check may have failed for the same reason.
     return Ending(StopReason.ERROR, output, problem if ending.error in problem else f"{ending.error} {problem}")
@@ -136,5 +138,8 @@ async def workspace_publish(session: RunSession, ending: Ending) -> Ending:
 
 
 async def _message(run: Run, answer: str) -> str:
-    task, answer = await masked(run.caller, run.prompt), await masked(run.caller, answer)
+    # After a failed setup, the prompt is something like "Try again", and the task is the earlier run's.
+    never_began = Run.objects.filter(id=run.progress.follows, steps=0, status=Run.Status.FAILED)
+    task = (run.progress.follows and await db(never_began.values_list("prompt", flat=True).first)) or run.prompt
+    task, answer = await masked(run.caller, task), await masked(run.caller, answer)
     return commit_message(task=task, answer=answer, run_id=run.id)

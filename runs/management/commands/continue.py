@@ -6,7 +6,7 @@ from typing import Any
 from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid
 from harness_site.text import clean
-from runs.management import report, terminal
+from runs.management import handover, report, terminal
 from runs.management.foreground import Start, run_detach, run_in_foreground, start_arguments_add, text_given
 from runs.management.naming import command, run_argument_add, run_named, short_id
 from runs.models import Run
@@ -30,6 +30,8 @@ class Command(HarnessCommand):
                 raise Invalid("The run waits for an answer, and keeps its check. Answer it without --check.")
             question_answer(caller=caller, run_id=run.id, answers=prompt)
             run.refresh_from_db()
+            if report.has_no_worker(run):
+                handover.daemon_ensure(run.model)
             self.stdout.write(report.as_json(run) if json else run.id)
             terminal.show_line(f"Answered. To follow it: {command('attach', short_id(run.id))}", dim=True)
             return

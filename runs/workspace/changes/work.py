@@ -147,6 +147,21 @@ def files_changed_refresh(caller: Caller) -> None:
         Run.objects.filter(id=run.id).update(files_changed=files_changed_of(run))
 
 
+def new_binaries(run: Run) -> list[str]:
+    work = Work.of(run)
+    added = ((name, each[-1].last.after) for name, each in work.stretches(work.names()) if status_of(each) == "added")
+    return [name for name, version in added if version and not version.is_text]
+
+
+@transaction()
+def changes_forget(run: Run, names: list[str]) -> None:
+    """For files that are no part of the work after all."""
+    lock_rows(Run, run.caller.lineage)
+    work = Work.of(run)
+    FileChange.objects.filter(run_id__in=work.run_ids, path__in=[work.prefixes[0] + name for name in names]).delete()
+    files_changed_refresh(run.caller)
+
+
 class ChangedPath(NamedTuple):
     path: str
     """Relative to the workspace. An ignored folder stands for all in it, and ends in a slash."""

@@ -156,4 +156,5 @@ async def branch_lacks(run: Run, names: list[str]) -> list[str]:
     git = Git.confined(run, Path(run.workspace))
     listed = await git.attempt("ls-tree", "-r", "-z", "--name-only", f"refs/heads/{run.branch}")
     held = set(os.fsdecode(listed.stdout).split("\0"))
-    return [name for name in names if name not in held]
+    # A submodule is listed without its files.
+    return [name for name in names if listed.ok and held.isdisjoint(map(str, (name, *Path(name).parents)))]

@@ -201,6 +201,7 @@ def test_a_live_run_shows_its_progress(daemon, model):
     ("command", "notice"),
     [
         ("echo > tests/sum.py", "changed existing tests: tests/sum.py."),
+        ("echo more >> tests/sum.py", "only added lines to existing tests: tests/sum.py."),
         ("git mv src/a.spec.ts src/a.off", "changed existing tests: src/a.spec.ts (deleted)."),
         ("echo true > verify", "changed what its check runs: verify."),
         ("touch conftest.py", "changed what its check runs: conftest.py."),
@@ -208,7 +209,7 @@ def test_a_live_run_shows_its_progress(daemon, model):
     ],
 )
 def test_the_notices_name_changed_tests_and_what_the_check_runs(daemon, model, command, notice):
-    files = {"tests/sum.py": "1", "src/a.spec.ts": "2", "src/latest.py": "3", "verify": ":"}
+    files = {"tests/sum.py": "1\n", "src/a.spec.ts": "2", "src/latest.py": "3", "verify": ":"}
     script = model.script(call("bash", command=command), say("Done."))
     status = daemon.run(script, workspace=repository(daemon.folder(), files), check="sh ./verify")
 

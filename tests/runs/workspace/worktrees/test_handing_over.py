@@ -44,6 +44,7 @@ def test_compiled_programs_are_left_out_of_the_branch_unless_the_agent_adds_them
     status = run(bash("echo x > source.c; cp /bin/sh built; cp /bin/sh wanted; git add wanted"))
 
     assert files_on(folder, status["branch"]) == ["a", "source.c", "wanted"]
+    assert status["files_changed"] == ["source.c", "wanted"]
     assert any("left out of the branch: built." in notice for notice in status["notices"])
 
 
@@ -64,3 +65,12 @@ def test_scheduling_a_push_names_the_grant_that_it_needs(daemon, folder):
     daemon.http.delete(f"/v1/schedules/{said.split()[0]}")
 
     assert f"grant harness.push:{folder}" in said
+
+
+def test_the_projects_check_runs_again_after_an_undo_even_if_nothing_else_changes(daemon, model, folder, run):
+    sh(folder, f"echo 'check = \"true\"' > .harness.toml; {REPOSITORY}")
+    status = run(bash("echo x > kept; echo y > rejected"))
+    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["rejected"])
+    again = daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=model.script(DONE).prompt)
+
+    assert daemon.wait(again["run_id"])["check"]["passed"]

@@ -42,6 +42,15 @@ def test_continuing_after_a_failed_setup_uses_the_corrected_file_and_commit(daem
     assert (status["status"], daemon.outputs(status["run_id"])[0].strip()) == ("completed", "pinned")
 
 
+def test_a_commit_after_a_failed_setup_is_named_for_the_task(daemon, folder, run):
+    sh(folder, f"{project(setup='false')}; {REPOSITORY}")
+    failed = run(bash("touch new"), ends="failed")
+    sh(folder, project(setup="true"))
+    status = daemon.wait(daemon.post(f"/v1/runs/{failed['run_id']}/continue", prompt="Again.")["run_id"])
+
+    assert sh(folder, f"git log -1 --format=%s {status['branch']}").startswith("Do the task")
+
+
 def test_a_setup_that_a_kill_cut_short_is_repeated_and_one_that_hangs_is_stopped(new_daemon, model):
     daemon = new_daemon().start()
     setup = "echo began >> log; test $(wc -l < log) = 2 || sleep 600"
