@@ -66,6 +66,8 @@ async def compact(
     """
     if keep_from_step is not None and keep_from_step < 0:
         raise Invalid("keep_from_step is the position of the first message to keep, counted from 0.")
+    if not (conversation := await db(Conversation.objects.filter(id=conversation_id).first)):
+        return None
     pricing = await pricing_get(model)
     previous, turns = await db(history_window, conversation_id)
     sent = with_summary(previous, turns)
@@ -102,7 +104,7 @@ async def compact(
         turn = replace(turn, content=turn.content + TASK_OPENING + clip(task, TASK * window))
     replies = sum(each.covered_replies + (each.role == "assistant") for each in covered)
     turn = replace(turn, covers=start + cut, covered_replies=replies)
-    return turn if await db(_store, conversation_id, turn) else None
+    return turn if await db(_store, conversation, turn) else None
 
 
 def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
@@ -209,9 +211,10 @@ def _covered_task(conversation_id: str, covers: int) -> str:
 
 
 @transaction()
-def _store(conversation_id: str, summary: Turn) -> bool:
-    lock_rows(Conversation, [conversation_id])
-    exists = Conversation.objects.filter(id=conversation_id).exists()
+def _store(conversation: Conversation, summary: Turn) -> bool:
+    lock_rows(Conversation, [conversation.id])
+    # It may have been deleted while the model wrote, and its id taken again, by another tenant too.
+    exists = Conversation.objects.filter(id=conversation.id, created_at=conversation.created_at).exists()
     if exists:
-        history_append(conversation_id, "", [summary])
+        history_append(conversation.id, "", [summary])
     return exists

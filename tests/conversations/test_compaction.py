@@ -78,6 +78,20 @@ async def test_what_a_run_appends_during_a_compaction_is_kept(served):
     assert await db(history_load, "c") == [summary, asking, result]
 
 
+async def test_a_summary_is_not_stored_in_a_new_conversation_with_the_same_id(served):
+    hold = Hold()
+    script = served.script(summary=say("The first tenant's secrets.", hold=hold))
+    await store(user(script.prompt), *steps(4))
+    compacting = asyncio.create_task(compact("c", model_resolve()))
+    assert await asyncio.to_thread(hold.reached.wait, 20)
+    await db(Conversation.objects.filter(id="c").delete)
+    await db(Conversation.objects.create, id="c", tenant="other")
+    await store(user("Mine."))
+    hold.release()
+    await compacting
+    assert [turn.content for turn in await db(history_load, "c")] == ["Mine."]
+
+
 @pytest.mark.parametrize("summary", [None, say(""), fail(400), say("long " * 9000)], ids=["", "empty", "error", "long"])
 @pytest.mark.parametrize(("count", "size"), [(40, 400), (1, 200_000)])
 async def test_a_history_far_past_the_real_window_is_brought_to_fit(served, summary, count, size):
