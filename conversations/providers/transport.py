@@ -9,6 +9,7 @@ import base64
 import io
 import ipaddress
 import os
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -34,6 +35,8 @@ DRAIN_SECONDS = 0.5
 # Long enough for most tool calls, so that the next turn needs no new handshake.
 KEEP_ALIVE_SECONDS = 60
 MAX_REPLY_BYTES = 128 * MIB
+_PROXY = re.compile(r"https?://([^/?#\[\]\\]*@)?[^@]*")
+"""A login with one of those characters, not percent-encoded, would be read as the host."""
 
 
 class Client:
@@ -45,7 +48,7 @@ class Client:
         address = urlsplit(endpoint.url)
         host, port = address.hostname or "", address.port or (443 if address.scheme == "https" else 80)
         proxy = None if _is_loopback(host) else outbound.proxy_for(address.scheme, host, port)
-        if proxy and not proxy.startswith(("http://", "https://")):
+        if proxy and not _PROXY.fullmatch(proxy):
             raise ValueError(outbound.NOT_AN_HTTP_PROXY)
         self.has_answered = False
         self._url, self._key, self._headers = _without_login(endpoint.url), endpoint.key, _headers_for(endpoint)
@@ -98,8 +101,10 @@ class Client:
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
                 raise _silence() from None
-            # The text of this one would quote the proxy's URL, with its password.
-            reason = f"{error.status} {error.message}" if isinstance(error, aiohttp.ClientResponseError) else str(error)
+            # The text of these two would quote the proxy's URL, with its password.
+            reason = "" if isinstance(error, aiohttp.InvalidURL) else str(error)
+            if isinstance(error, aiohttp.ClientResponseError):
+                reason = f"{error.status} {error.message}"
             raise Failure("broken" if response else "unreachable", reason or type(error).__name__) from None
 
 

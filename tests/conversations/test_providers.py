@@ -184,6 +184,19 @@ async def test_a_proxy_gets_its_own_login_and_no_key_and_errors_show_neither(mon
     assert "secret" not in f"{headers} {raised.value}"
 
 
+@pytest.mark.parametrize("password", ["secret#1", "1/secret", "secret[1", "secret\u2100"])
+async def test_an_error_does_not_show_a_proxy_url_that_cannot_be_read(monkeypatch, password):
+    monkeypatch.setattr(config, "model_retry_seconds", 0.001)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://models.invalid/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-1")
+    monkeypatch.setenv("no_proxy", "")
+    with web_server() as proxy:
+        monkeypatch.setenv("https_proxy", f"http://me:{password}@{proxy.address}")
+        with pytest.raises(ProviderError, match="proxy") as raised:
+            await ask("", user("Hello."))
+    assert "secret" not in str(raised.value)
+
+
 async def test_a_certificate_must_be_trusted_and_a_compressed_reply_is_read(monkeypatch, tmp_path):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key.pem -out cert.pem"
     sh(tmp_path, f"openssl {request} -addext subjectAltName=IP:127.0.0.1")
