@@ -122,7 +122,7 @@ def _permissions_for(schedule: Schedule) -> list[str]:
 
 async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedule:
     caller.require(Scope.RUNS_WRITE)
-    caller = caller.replace(traceparent="")  # Each start is a trace of its own.
+    caller = caller.untraced()  # Each start is a trace of its own.
     if sum(map(bool, (request.prompt, request.run, request.recipe))) != 1:
         raise Invalid("Give exactly one of prompt, run (a whole run request) and recipe.")
     _cron_check(request.cron)

@@ -103,6 +103,10 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
         is_valid = isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)
         return self.replace(traceparent=traceparent) if is_valid else self
 
+    def untraced(self) -> Self:
+        """Equal for all requests of one caller, each of which may have a span of its own."""
+        return self.replace(traceparent="")
+
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)
 

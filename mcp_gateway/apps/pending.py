@@ -28,6 +28,7 @@ class UnknownAsker(Exception):
 class PendingCall:
     def __init__(self, call: Call, server: str, name: str, seconds: float, roots: Roots = ()) -> None:
         self.call, self.server, self.name, self.seconds, self.roots = call, server, name, seconds, roots
+        self.caller = call.caller.untraced()
         self.ended: asyncio.Future[None]
         self.was_abandoned = False
         """It timed out or was cancelled, so the server may still be working on it."""
@@ -101,7 +102,7 @@ class PendingCalls:
 
     def remove(self, token: int) -> None:
         if (pending := self.by_token.pop(token, None)) and pending.was_abandoned:
-            self._abandoned = self._still_abandoned() | {pending.call.caller: time.monotonic() + pending.seconds}
+            self._abandoned = self._still_abandoned() | {pending.caller: time.monotonic() + pending.seconds}
 
     def _still_abandoned(self) -> dict[Caller, float]:
         return {caller: until for caller, until in self._abandoned.items() if until > time.monotonic()}
@@ -128,6 +129,8 @@ class PendingCalls:
         if not candidates:
             raise UnknownAsker("No call is in progress, so there is nobody to ask.")
         (only,) = candidates
-        if self._still_abandoned().keys() - {only.call.caller}:
+        # An abandoned call is removed only once its open questions have been closed.
+        closing = {pending.caller for pending in self.by_token.values() if pending.was_abandoned}
+        if (self._still_abandoned().keys() | closing) - {only.caller}:
             raise UnknownAsker("This question may belong to a call that another caller gave up. Call again later.")
         return only

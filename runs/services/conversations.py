@@ -12,8 +12,10 @@ from conversations.providers import model_resolve
 from conversations.services import conversation_get
 from conversations.tokens import tokens_used
 from harness_site.auth.caller import Caller, Scope
+from harness_site.config import config
 from harness_site.db import chore, db, transaction
 from harness_site.errors import Conflict, HarnessError, internal_error
+from harness_site.serving.admission import Limit
 from runs import shapes
 from runs.models import Run
 from runs.policy import budget
@@ -24,6 +26,7 @@ from runs.worker.supervisor import spawn
 logger = logging.getLogger(__name__)
 
 _compacting: dict[tuple[Caller, str], asyncio.Future[shapes.Compacted | HarnessError]] = {}
+_compactions = Limit(config.max_waiting_requests, "compactions are in progress (HARNESS_MAX_WAITING_REQUESTS)")
 
 
 def _compaction_check(caller: Caller, conversation_id: str) -> tuple[Conversation, str]:
@@ -72,17 +75,19 @@ async def conversation_compact_within(
 
     async def work(outcome: asyncio.Future[shapes.Compacted | HarnessError]) -> None:
         try:
-            outcome.set_result(await conversation_compact(caller=caller, conversation_id=conversation_id))
+            with _compactions.held_by(caller.key):
+                outcome.set_result(await conversation_compact(caller=caller, conversation_id=conversation_id))
         except HarnessError as error:
             logger.info("A conversation was not compacted: %s", error.message)
             outcome.set_result(error)
         finally:
-            del _compacting[caller, conversation_id]
+            del _compacting[request]
             if not outcome.done():
                 outcome.set_result(internal_error())
 
-    if not (outcome := _compacting.get((caller, conversation_id))):
-        outcome = _compacting[caller, conversation_id] = asyncio.get_running_loop().create_future()
+    request = caller.untraced(), conversation_id
+    if not (outcome := _compacting.get(request)):
+        outcome = _compacting[request] = asyncio.get_running_loop().create_future()
         spawn(work(outcome), "a compaction")
     await asyncio.wait([outcome], timeout=seconds)
     if not outcome.done():

@@ -75,6 +75,22 @@ def test_compactions_that_wait_for_a_model_hold_up_no_other_request(small, model
     assert "It read the notes." in waiting[-1].result().text
 
 
+def test_compactions_that_go_on_after_their_calls_are_limited(small, model):
+    def compact(conversation_id):
+        return tool_call(hasty, "compact_conversation", conversation_id=conversation_id).text
+
+    hold, hasty = Hold(), small.client(small.key())
+    hasty.headers["harness-max-wait-seconds"] = "0.01"
+    script = model.script(call("ls"), call("todos"), say("Done."), summary=say("Short.", hold=hold))
+    run_id = small.run(script)["run_id"]
+    forks = [small.post(f"/v1/conversations/{run_id}/fork")["conversation_id"] for _ in range(WAITING + 1)]
+    try:
+        assert all("timed_out" in compact(fork) for fork in forks[:WAITING])
+        assert "Too many compactions" in compact(forks[-1])
+    finally:
+        hold.release()
+
+
 def test_one_callers_mcp_waits_leave_room_for_another_caller_and_for_a_cancel(small, held_run):
     with ThreadPoolExecutor(OPEN + 2) as pool:
         waits = [pool.submit(tool_call, small.http, "wait_for_run", run_id=held_run) for _ in range(OPEN + 2)]

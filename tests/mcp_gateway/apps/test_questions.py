@@ -182,6 +182,20 @@ def test_a_late_question_about_a_cancelled_call_is_not_put_to_another_caller(gat
     assert "another caller gave up" in ask(gateway, stranger, held=False)["value"]
 
 
+def test_a_caller_is_asked_after_it_has_cancelled_a_call_of_another_trace(gateway):
+    gateway.add(stdio("up", tools=TOOLS))
+    arguments = {"tool": "up.ask", "args": {"form": FORM, "held": True}, "sync": False}
+    params = {"name": "wh_call", "arguments": arguments, "_meta": {"traceparent": f"00-{'a' * 32}-{'1' * 16}-01"}}
+    sent = gateway.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+    gateway.value("up.await_held")
+    gateway.tool("wh_cortex", op="job.cancel", args={"id": sent.json()["result"]["structuredContent"]["jobId"]})
+    eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
+
+    asked = ask(gateway, held=False)
+    assert asked["status"] == "requires_consent"
+    gateway.tool("wh_cortex", op="job.cancel", args={"id": asked["jobId"]})
+
+
 @pytest.mark.parametrize(
     ("field", "typed", "expected"),
     [

@@ -50,8 +50,10 @@ async def test_a_slow_compaction_goes_on_when_the_host_cannot_wait_and_is_paid_f
     run = daemon.run(script)
     async with connect("/mcp") as host:
         host.http.headers["harness-max-wait-seconds"] = "0.05"
-        for _ in range(2):
-            assert (await host.call("compact_conversation", conversation_id=run["conversation_id"]))["timed_out"]
+        for span in "12":  # A host that traces sends another span with each call.
+            params = {"name": "compact_conversation", "arguments": {"conversation_id": run["conversation_id"]}}
+            meta = {"traceparent": f"00-{'a' * 32}-{span * 16}-01"}
+            assert (await host.result("tools/call", params | {"_meta": meta}))["structuredContent"]["timed_out"]
     hold.release()
     eventually(lambda: daemon.get(f"/v1/runs/{run['run_id']}/context")["is_compacted"])
     assert len(script.summary_requests) == 1
