@@ -1,7 +1,7 @@
 """What a person decides about an ended run's work, besides applying, undoing and pushing it."""
 
-import asyncio
 from datetime import timedelta
+from functools import partial
 from typing import Annotated, Any
 
 from django.db.models import Exists, OuterRef, QuerySet
@@ -18,7 +18,7 @@ from runs.models import Notice, Run
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
 from runs.services.runs import run_continue, run_get_to_direct
-from runs.workspace.changes.storage import conversation_folder_remove
+from runs.workspace.changes.storage import folder_remove_if
 from runs.workspace.changes.work import files_changed_of
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone
@@ -155,9 +155,13 @@ async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
         except Conflict:
             tips[each.branch] = ""
         else:
-            if not holds_undelivered_work(each):
-                await asyncio.to_thread(conversation_folder_remove, path_of(each.conversation_id))
+            await folder_remove_if(partial(_is_clone_unused, each), each.conversation_id, path_of(each.conversation_id))
     return tips
+
+
+def _is_clone_unused(run: Run) -> bool:
+    later = Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id)
+    return not (later.exists() or holds_undelivered_work(run))
 
 
 def _attempts_not_continued(run: Run) -> list[Run]:

@@ -2,13 +2,16 @@
 
 import html
 import re
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.admin.conftest import Visitor, problems
 from tests.runs.agent.test_attempts import CHECK, LARGE, SMALL, WRONG, racing
 from tests.runs.workspace.worktrees.test_publishing import refs, with_remote
-from tests.support.model_server import TURN_COST, call, say
+from tests.support.daemon import eventually
+from tests.support.model_server import TURN_COST, Hold, call, say
 from tests.support.trees import repository, sh
 
 NO_PUSH = """
@@ -130,6 +133,27 @@ def test_a_discarded_branch_is_deleted_unless_it_holds_the_users_commits(site, o
 
     later = site.post(f"/v1/runs/{status['run_id']}/continue", prompt=model.script(say("Done.")).prompt)
     assert sh(project, f"git show {site.wait(later['run_id'])['branch']}:sum") == "3"
+
+
+def test_a_follow_up_that_starts_during_a_discard_keeps_its_clone(site, owner, model, project):
+    status = site.run(
+        model.script(call("bash", command=SMALL), say("Done.")), workspace=project, workspace_type="worktree"
+    )
+    hold = Hold()
+    script = model.script(call("write", path="new", content="1\n"), say("Done.", hold=hold))
+    # Git waits for this lock, so the discard has made its checks and has not yet deleted the branch.
+    sh(project, "git config core.filesRefLockTimeout 20000")
+    (lock := project / f".git/refs/heads/{status['branch']}.lock").touch()
+    deleting = {"update-ref", f"refs/heads/{status['branch']}"}
+    with ThreadPoolExecutor() as pool:
+        discarding = pool.submit(owner.post, f"runs/run/{status['run_id']}/discard/")
+        eventually(lambda: any(deleting <= set(p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])))
+        later = site.post(f"/v1/runs/{status['run_id']}/continue", prompt=script.prompt)
+        assert hold.reached.wait(20)
+        lock.unlink()
+        assert "To get it back" in discarding.result().text
+    hold.release()
+    assert sh(project, f"git show {site.wait(later['run_id'])['branch']}:new") == "1"
 
 
 def test_discarding_deletes_the_attempts_branches_and_clones_but_not_a_branch_in_use(site, owner, model, project):

@@ -3,31 +3,45 @@
 import asyncio
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from django.utils import timezone
 
+from conversations.models import Conversation
 from harness_site.config import config
-from harness_site.db import chore, db, transaction
+from harness_site.db import chore, db, lock_rows, transaction
 from harness_site.db.backups import RECORDS
 from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files
 from runs.workspace.changes.records import ROWS_AT_ONCE, lock_if_exists
-from runs.workspace.worktrees.folders import folder_remove, holds_undelivered_work, path_of
+from runs.workspace.worktrees.folders import folder_remove, folder_set_aside, holds_undelivered_work, path_of
 
 
 def conversations_forget(conversation_ids: Iterable[str]) -> None:
     """For deleted conversations, whose rows have gone with their runs. ORM code."""
     for conversation_id in conversation_ids:
-        conversation_folder_remove(path_of(conversation_id))
+        _folder_remove(path_of(conversation_id))
     _records_remove(_records_without_a_run())
 
 
-def conversation_folder_remove(folder: Path) -> None:
+async def folder_remove_if(is_unused: Callable[[], bool], conversation_id: str, folder: Path) -> None:
+    """`is_unused` is ORM code. No run can start in the conversation until the folder is out of its way."""
+
+    @transaction()
+    def set_aside() -> Path | None:
+        lock_rows(Conversation, [conversation_id])
+        return folder_set_aside(folder) if is_unused() else None
+
+    if await db(is_unused) and (aside := await db(set_aside)):
+        await asyncio.to_thread(_folder_remove, aside)
+
+
+def _folder_remove(folder: Path) -> None:
     for kept in folder.glob("undone_*"):  # Where 1.0.0 kept what an undo replaced.
         files.undone_folder().mkdir(exist_ok=True)
         kept.rename(files.undone_folder() / kept.name)
@@ -76,8 +90,8 @@ async def changes_prune() -> None:
     await asyncio.to_thread(_records_remove, await chore(_records_expired))
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
-            if await db(_has_expired, file.read_bytes().decode()):
-                await asyncio.to_thread(conversation_folder_remove, file.parent)
+            conversation_id = file.read_bytes().decode()
+            await folder_remove_if(partial(_has_expired, conversation_id, file.parent), conversation_id, file.parent)
     await asyncio.to_thread(_folders_prune)
 
 
@@ -114,10 +128,12 @@ def _expire_rows() -> bool:
     return True
 
 
-def _has_expired(conversation_id: str) -> bool:
+def _has_expired(conversation_id: str, folder: Path) -> bool:
+    if folder.suffix == ".old":  # It was set aside, and its process stopped.
+        return True
     if not (last := Run.objects.filter(conversation_id=conversation_id).order_by("id").last()):
         return True
     before = _kept_since()
     # An undo changes a clone after the last run has ended.
-    is_idle = path_of(conversation_id).stat().st_mtime < before.timestamp()
+    is_idle = folder.stat().st_mtime < before.timestamp()
     return is_idle and last.ended_at is not None and last.ended_at < before and not holds_undelivered_work(last)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from harness_site import home
@@ -43,6 +43,17 @@ def holds_undelivered_work(last: Run) -> bool:
     states = map(state_read, path_of(last.conversation_id).glob("clone-*"))
     # For a clone that 1.0.0 made, only the run can tell.
     return any(state.has_undelivered if state.is_configured else not last.branch for state in states)
+
+
+def folder_set_aside(conversation_folder: Path) -> Path:
+    """Rename it and its clones' sandbox homes, which is quick. The next run then makes new ones."""
+    aside = conversation_folder.with_name(f"{os.urandom(8).hex()}.old")
+    for clone in conversation_folder.glob("clone-*"):
+        with suppress(FileNotFoundError):
+            cache_folder(str(clone)).rename(cache_folder(str(aside / clone.name)))
+    with suppress(FileNotFoundError):
+        conversation_folder.rename(aside)
+    return aside
 
 
 def folder_remove(conversation_folder: Path) -> None:
