@@ -175,7 +175,7 @@ class _Undo:
             if not old and new and new.is_in_row:
                 restoring.emptied_remove(path.parent, self.root.path)
 
-        await asyncio.to_thread(restore)
+        await paths.changing(restore)
 
     async def _folders_open(self, names: list[str], *, were_removed: bool) -> list[Stretch]:
         def is_opened(name: str, whole: Stretch) -> bool:

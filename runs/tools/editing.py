@@ -30,21 +30,20 @@ async def _change(call: Call, names: list[str], work: Work, *, replaced: list[st
     await background_changes_note(call, files.values())
 
     def locked() -> tuple[str, list[Change]]:
-        with paths.changing():
-            outdated = seen.outdated(files.values())
-            if lost := [files[name] for name in replaced if files[name] in outdated]:
-                raise Conflict(
-                    f"{root.show(lost[0])} has changed since you saw it, and this could lose someone's work. "
-                    "Read it again, and keep their changes.",
-                    code="changed_since_read",
-                )
-            report, changes = work(root, masker)
-            # Changing one part of a file does not show the model what someone else did to another.
-            seen.note({path: version_of(path) for path, _, _ in changes if path not in outdated})
+        outdated = seen.outdated(files.values())
+        if lost := [files[name] for name in replaced if files[name] in outdated]:
+            raise Conflict(
+                f"{root.show(lost[0])} has changed since you saw it, and this could lose someone's work. "
+                "Read it again, and keep their changes.",
+                code="changed_since_read",
+            )
+        report, changes = work(root, masker)
+        # Changing one part of a file does not show the model what someone else did to another.
+        seen.note({path: version_of(path) for path, _, _ in changes if path not in outdated})
         return report, changes
 
     async with capture.editing(call.caller, names):
-        report, changes = await asyncio.to_thread(locked)
+        report, changes = await paths.changing(locked)
     return report + await syntax_notes(root, changes)
 
 

@@ -4,16 +4,18 @@ The daemon is not sandboxed, and a shell can swap a folder for a link between th
 resolved once, checked, and then opened part by part, following no link. All of this blocks: call it in a thread.
 """
 
+import asyncio
 import errno
 import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import BinaryIO, Self, TypeVar
 
 from harness_site import home
 from harness_site.auth.caller import Caller
@@ -23,6 +25,9 @@ from harness_site.text import clean, shorten
 from harness_site.writable import mark_writable
 from runs.workspace.own_code import import_nothing_from, read_only_in, why_read_only
 
+T = TypeVar("T")
+
+_changing_thread = ThreadPoolExecutor(1, thread_name_prefix="changing")
 # Where it exists, O_PATH passes through a folder that may be entered but not listed.
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 # What HFS+ leaves out when it compares names.
@@ -93,9 +98,12 @@ def _is_gits_own(path: Path) -> bool:
     )
 
 
-def changing() -> AbstractContextManager[None]:
-    """Hold this from reading a file to writing it back, so that no run or process of this home loses an edit."""
-    return home.locked("files")
+async def changing(function: Callable[[], T]) -> T:
+    """Call what reads files and writes them back, under a lock, so that no run or process of this home loses an edit.
+
+    It has a thread of its own, or calls that wait for the lock would fill the threads that all file tools share.
+    """
+    return await asyncio.get_running_loop().run_in_executor(_changing_thread, home.locked("files")(function))
 
 
 @contextmanager

@@ -68,7 +68,7 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
 
 async def _edit_store(caller: Caller, edit: Edit) -> None:
     async with never_stopping(caller):
-        await asyncio.to_thread(edit.end)
+        await paths.changing(edit.end)  # So it waits for a write that goes on after its call was cancelled.
         await edit.log.finish(news := News())
         await take_in(caller, news)
 

@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 from harness_site.auth.caller import Caller
-from runs.workspace import paths
 from runs.workspace.changes import files, logs
 from runs.workspace.sandbox.keeper import writes_log
 from runs.workspace.sandbox.keeper.contents import Contents, Saved, Signature, Unrecorded, signature, status_of
@@ -31,14 +30,12 @@ class Edit:
                 self._missed[path] = str(error), signature(status_of(str(path)))
 
     def end(self) -> None:
-        # The lock waits out a write that goes on in its thread after its call was cancelled.
-        with paths.changing():
-            for path, before in self._before.items():
-                try:
-                    after = files.read(self._contents, path, "diff")
-                    self._writer.add(writes_log.END, str(path), before, after, False, self._since_ns, time.time_ns())
-                except Unrecorded as error:
-                    self._writer.add(writes_log.MISSED, str(path), str(error), True)
+        for path, before in self._before.items():
+            try:
+                after = files.read(self._contents, path, "diff")
+                self._writer.add(writes_log.END, str(path), before, after, False, self._since_ns, time.time_ns())
+            except Unrecorded as error:
+                self._writer.add(writes_log.MISSED, str(path), str(error), True)
         for path, (reason, seen) in self._missed.items():
             if signature(status_of(str(path))) != seen:
                 self._writer.add(writes_log.MISSED, str(path), reason, True)

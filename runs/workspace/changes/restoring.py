@@ -25,24 +25,23 @@ def _current(root: paths.Root, path: Path) -> Version | None:
 def file_restore(
     root: paths.Root, path: Path, old: Version | None, new: Version | None, data: bytes | None, kept: Path
 ) -> None:
-    """If it is still `new`. What is there is first copied into `kept`."""
-    with paths.changing():
-        if (now := _current(root, path)) and now.mode == FOLDER:
-            if old:
-                raise Conflict("a folder has taken its place")
-            return
-        if same(now, old):
-            return
-        if not same(now, new):
-            raise Conflict(CHANGED_SINCE)
-        if old and data is None:
-            raise Conflict("its old content is no longer in Harness's home")
-        if now:
-            _write(kept / path.relative_to(root.path), now, _read(path, now), None)
+    """If it is still `new`. What is there is first copied into `kept`. Call it through `paths.changing`."""
+    if (now := _current(root, path)) and now.mode == FOLDER:
         if old:
-            _write(path, old, data or b"", now)
-        else:
-            paths.remove(path)
+            raise Conflict("a folder has taken its place")
+        return
+    if same(now, old):
+        return
+    if not same(now, new):
+        raise Conflict(CHANGED_SINCE)
+    if old and data is None:
+        raise Conflict("its old content is no longer in Harness's home")
+    if now:
+        _write(kept / path.relative_to(root.path), now, _read(path, now), None)
+    if old:
+        _write(path, old, data or b"", now)
+    else:
+        paths.remove(path)
 
 
 def _read(path: Path, version: Version) -> bytes:

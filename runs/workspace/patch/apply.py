@@ -106,7 +106,7 @@ def _occurrences(lines: list[str], wanted: list[str], start: int) -> Iterator[in
 
 
 def apply(root: paths.Root, files: list[FilePatch], masker: Masker) -> tuple[list[str], list[Change]]:
-    """Returns a line for each file, and what has changed. The caller holds `paths.changing()`."""
+    """Returns a line for each file, and what has changed. Call it through `paths.changing`."""
     before: dict[Path, _File | None] = {}
     after: dict[Path, _File | None] = {}
 

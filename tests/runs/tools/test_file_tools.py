@@ -4,12 +4,14 @@ import io
 import os
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from harness_site import home
 from harness_site.config import config
 from harness_site.errors import Forbidden, HarnessError, Invalid, NotFound
 from runs.toolkit import truncate
@@ -249,3 +251,14 @@ def test_a_cap_keeps_one_end_within_both_limits_and_counts_the_rest(text, max_li
         assert bool(kept.text) == bool(text)
         assert kept.lines <= max_lines
         assert len(text.encode()) - kept.omitted_bytes == len(kept.text.encode()) <= max_bytes
+
+
+async def test_writes_that_wait_for_another_process_hold_up_no_read(use, root):
+    (root / "note").write_text("Hello.")
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    with home.locked("files"):
+        writes = asyncio.gather(*(use("write", path=f"new{number}", content="x") for number in range(4)))
+        for _ in range(10):  # By the last, every write has reached the lock.
+            assert "Hello." in await asyncio.wait_for(use("read", path="note"), 10)
+    await writes
+    assert len(list(root.glob("new*"))) == 4
