@@ -1,4 +1,4 @@
-"""Reading, starting and copying conversations. All of it is ORM code."""
+"""Reading, starting and copying conversations. All but `fork_prepare` is ORM code."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from conversations.models import Conversation, Message, conversation_name
 from harness_site.auth.caller import Caller, Scope
-from harness_site.db import lock_name, now, query, transaction
+from harness_site.db import chore, db, lock_name, now, query, transaction
 from harness_site.db.paging import limit_check
 from harness_site.errors import Conflict, Invalid, NotFound
 from harness_site.text import Json, gist, new_id, one_line, shorten
@@ -119,7 +119,7 @@ def _messages_after(conversation: Conversation, message_id: int, limit: int) -> 
 
 
 class Fork:
-    """A new conversation with another's history as it is now. It is hidden until `copy_some` has copied all of that."""
+    """A new conversation with another's history as it is now. Call `copy_some` until it is whole, and then `show`."""
 
     @transaction()
     def __init__(
@@ -158,18 +158,23 @@ class Fork:
         # A conversation is hidden before any of its messages is deleted, so if it is still there the copy is whole.
         if not self._source.exists():
             raise _not_found(conversation_name(fork.forked_from))
-        Conversation.with_hidden.filter(id=fork.id).update(delete_at=None)
         return False
 
+    @transaction()
+    def show(self) -> str:
+        """Until now it is hidden, and would be deleted if this process stopped. Returns its id."""
+        Conversation.with_hidden.filter(id=self.conversation.id).update(delete_at=None)
+        return self.conversation.id
 
-def conversation_fork(
-    *, caller: Caller, conversation_id: str, without_run: str | None = None
-) -> tuple[Conversation, int]:
-    """A whole `Fork` at once, and the number of its messages."""
-    fork = Fork(caller=caller, conversation_id=conversation_id, without_run=without_run)
-    while fork.copy_some():
+
+async def fork_prepare(
+    *, caller: Caller, conversation_id: str, without_run: str | None = None, inherited: Json | None = None
+) -> Fork:
+    """One that is whole and still hidden. It is copied in short transactions."""
+    fork = await db(Fork, caller=caller, conversation_id=conversation_id, without_run=without_run, inherited=inherited)
+    while await chore(fork.copy_some):
         pass
-    return fork.conversation, fork.message_count
+    return fork
 
 
 def conversation_export(*, caller: Caller, conversation_id: str) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import msgspec
 
 from conversations.history import history_append
 from conversations.messages import Turn
-from conversations.services import conversation_fork
+from conversations.services import Fork, fork_prepare
 from harness_site.db import bus, db
 from runs.agent.session import RunSession
 from runs.models import Run, Steer
@@ -20,7 +20,8 @@ async def attempts_run(session: RunSession) -> Ending:
     """Safe to repeat after a restart: the attempts' ids are stored in the transaction that starts them."""
     run = session.run
     if not run.attempts:
-        run.attempts = await session.write(lambda: _start_all(run))
+        forks = [await _fork(run) for _ in range(run.request.attempts)]
+        run.attempts = await session.write(lambda: _start_all(run, forks))
         session.journal.emit("attempts.started", run_ids=run.attempts)
     async with session.awaiting_work():
         attempts = await _wait_for_all(session)
@@ -48,13 +49,14 @@ def _start(run: Run, prompt: str, conversation_id: str | None) -> str:
     return run_start(caller=run.caller, request=request, parent_id=run.id).id
 
 
-def _start_all(run: Run) -> list[str]:
-    def conversation() -> str | None:
-        if not run.progress.follows:
-            return None
-        return conversation_fork(caller=run.caller, conversation_id=run.conversation_id, without_run=run.id)[0].id
+async def _fork(run: Run) -> Fork | None:
+    if not run.progress.follows:
+        return None
+    return await fork_prepare(caller=run.caller, conversation_id=run.conversation_id, without_run=run.id)
 
-    ids = [_start(run, run.prompt, conversation()) for _ in range(run.request.attempts)]
+
+def _start_all(run: Run, forks: list[Fork | None]) -> list[str]:
+    ids = [_start(run, run.prompt, fork.show() if fork else None) for fork in forks]
     Run.objects.filter(id=run.id).update(attempts=ids, cost_status=Run.CostStatus.AVAILABLE)
     return ids
 

@@ -16,7 +16,6 @@ from conversations.services import (
     Fork,
     conversation_ensure,
     conversation_export,
-    conversation_fork,
     conversation_get,
     conversation_list,
     message_list,
@@ -84,7 +83,7 @@ def test_an_id_that_would_break_its_url_is_refused(name):
         store(name)
 
 
-@pytest.mark.parametrize("service", [conversation_get, message_list, conversation_fork, conversation_export])
+@pytest.mark.parametrize("service", [conversation_get, message_list, Fork, conversation_export])
 def test_another_tenant_finds_nothing_and_a_key_needs_its_scope(service):
     store("c", "Hello.")
     with pytest.raises(NotFound):
@@ -114,9 +113,10 @@ def test_a_long_fork_is_hidden_until_it_is_whole_and_has_no_later_message():
     fork = Fork(caller=CALLER, conversation_id="c")
     assert fork.copy_some()
     store("c", "Later.")
+    assert not fork.copy_some()
     assert [each.id for each in pages(conversation_list)] == ["c"]
 
-    assert not fork.copy_some()
+    fork.show()
     assert len(pages(conversation_list)) == 2
     assert [turn.content for turn in history_load(fork.conversation.id)] == texts
 
@@ -133,10 +133,11 @@ def test_a_fork_fails_if_its_original_is_deleted_meanwhile():
 
 def test_a_fork_has_the_same_history_and_then_its_own():
     store("c", "one", "two", Turn(role="summary", content="One.", covers=1), "three")
-    fork, count = conversation_fork(caller=CALLER, conversation_id="c")
-    store(fork.id, "four")
-    assert (fork.forked_from, count) == ("c", 4)
-    assert [turn.content for turn in history_load(fork.id)] == ["One.", "two", "three", "four"]
+    fork = Fork(caller=CALLER, conversation_id="c")
+    fork.copy_some()
+    store(fork_id := fork.show(), "four")
+    assert (fork.conversation.forked_from, fork.message_count) == ("c", 4)
+    assert [turn.content for turn in history_load(fork_id)] == ["One.", "two", "three", "four"]
     assert len(history_load("c")) == 3
     assert Message.objects.filter(run_id="run_1", content="one").count() == 1
 
