@@ -7,7 +7,7 @@ import msgspec
 from harness_site.errors import HarnessError
 from harness_site.text import Json, json_text
 from recipes import variables
-from recipes.plans import Progress
+from recipes.plans import Progress, is_plain_text
 from recipes.shapes import Requires
 from runs import shapes
 from runs.toolkit.tool import Result
@@ -28,22 +28,12 @@ def outcome(progress: Progress) -> Json:
     told = {"ok": False, "error": progress.error} if progress.error else {"ok": True, "value": progress.value}
     if progress.results:
         told["results"] = progress.results
-    return told | text_of(progress.blocks) if progress.blocks else told
-
-
-def _is_plain_text(block: Json) -> bool:
-    return block["type"] == "text" and not block.get("annotations")
-
-
-def text_of(blocks: tuple[Json, ...]) -> Json:
-    """The text that a server sent beside a structured value. In the envelope, it is cut and paged like the rest."""
-    texts = [block["text"] for block in blocks if _is_plain_text(block)]
-    return {"text": "\n".join(texts)} if texts else {}
+    return told | {"text": text} if (text := progress.text) else told
 
 
 def blocks_after(blocks: tuple[Json, ...]) -> tuple[Json, ...]:
-    """Those that follow the envelope."""
-    return tuple(block for block in blocks if not _is_plain_text(block))
+    """Those that follow the envelope. Plain text is in it, and is cut and paged like the rest."""
+    return tuple(block for block in blocks if not is_plain_text(block))
 
 
 def unfinished(job_id: str, requires: Requires | None) -> Result:

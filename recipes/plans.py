@@ -65,3 +65,12 @@ class Progress(Struct, kw_only=True, frozen=True, omit_defaults=True):
     error: Json | None = None
     secrets: tuple[str, ...] = ()
     """What has come from or gone to a vault."""
+
+    @property
+    def text(self) -> str:
+        """What servers sent beside their structured values."""
+        return "\n".join(block["text"] for block in self.blocks if is_plain_text(block))
+
+
+def is_plain_text(block: Json) -> bool:
+    return block["type"] == "text" and not block.get("annotations")

@@ -36,8 +36,10 @@ class JobView(Struct, kw_only=True, omit_defaults=True):
     admin_url: str
     requires: Requires | None = None
     result: Any | UnsetType = UNSET
-    """The last step's value, once it has completed. Only for the job's own key, as are `results`."""
+    """The last step's value, once it has completed. Only for the job's own key, as are `results` and `text`."""
     results: Json = {}
+    text: str = ""
+    """What an MCP server sent beside a structured value."""
     error: Json | None = None
 
 
@@ -59,7 +61,7 @@ def job_view(job: Job, approval: Approval | None = None, *, caller: Caller) -> J
     view, progress = job_brief(job), job.progress
     view.requires = requires(approval, caller=caller) if approval else None
     if job_is_own(caller=caller, job=job):
-        view.results, view.error = progress.results, progress.error
+        view.results, view.text, view.error = progress.results, progress.text, progress.error
         view.result = progress.value if job.status == Job.Status.COMPLETED else UNSET
     return view
 

@@ -24,10 +24,10 @@ from mcp_gateway.apps.declared import servers_load
 from mcp_gateway.apps.foreign_schemas import foreign_parser, plain_schema
 from mcp_gateway.apps.pending import PendingCall
 from mcp_gateway.apps.relay import MAX_DESCRIPTION_CHARACTERS, MAX_START_SECONDS, RelayedApp
-from mcp_gateway.apps.results import for_session
 from mcp_gateway.apps.roots import folders_named, roots_of
 from mcp_gateway.capabilities import SECRET_READERS
 from mcp_gateway.models import ListedTool, Server, ToolRule
+from runs.agent.blocks import for_session
 from runs.agent.session import RunSession
 from runs.policy.grants import grants_forget
 from runs.toolkit.registry import CHANGED_TOPIC, SERVER_PREFIX

@@ -1,16 +1,12 @@
-"""A server's tool result: as Harness keeps it, and as a run's model gets it."""
+"""A server's tool result, as Harness keeps it."""
 
-import asyncio
-import base64
 from contextlib import suppress
 from typing import Any
 
 from harness_site.errors import HarnessError
-from harness_site.text import Json, json_decode, json_text
+from harness_site.text import Json, json_decode
 from mcp_gateway.apps.app import TEXT_IS_JSON, Failure
-from runs.agent.session import RunSession
-from runs.toolkit.images import image_block
-from runs.toolkit.tool import Call, Result
+from runs.toolkit.tool import Result
 
 
 def result_of(sent: Json) -> Result:
@@ -39,24 +35,3 @@ def _spells(text: str, *values: Any) -> bool:
     with suppress(HarnessError):
         return text in values or json_decode(text) in values
     return False
-
-
-async def for_session(call: Call, result: Result) -> Result:
-    """A model gets text, and only images that no provider would refuse. Other callers get the result as it is."""
-    if not (result.blocks and isinstance(call.session, RunSession)):
-        return result
-    texts, images = [result.text], []
-    for block in result.blocks:
-        inner = block.get("resource", block)
-        if block["type"] == "text":
-            if not isinstance(result.value, str):
-                texts.append(block["text"])
-        elif (inner.get("mimeType") or "").startswith("image/") and (data := inner.get("data") or inner.get("blob")):
-            try:
-                images.append((await asyncio.to_thread(lambda text: image_block(base64.b64decode(text)), data))[1])
-            except (HarnessError, ValueError):
-                texts.append("[An image that is damaged or too large was left out.]")
-        else:
-            about = {name: inner[name] for name in ("uri", "name", "description", "mimeType") if inner.get(name)}
-            texts.append(f"[{block['type']} {json_text(about)}]\n{inner.get('text', '')}".strip())
-    return Result("\n".join(texts), tuple(images), result.failed)

@@ -91,10 +91,7 @@ async def _job_wait(call: Call, args: WaitArgs) -> Result:
     with progress_followed(job.id, call) if is_own else nullcontext():
         job, approval = await jobs.job_wait(caller=call.caller, job_id=args.id, seconds=seconds)
     blocks = job.progress.blocks if is_own else ()
-    whole, room = (
-        _job(call, job, approval) | envelopes.text_of(blocks),
-        min(args.max_bytes, config.max_body_bytes) - 100,
-    )
+    whole, room = _job(call, job, approval), min(args.max_bytes, config.max_body_bytes) - 100
     if not (args.part or args.offset):
         return Result(
             envelopes.fit(whole, value_name="result", job_id=job.id, room=room), envelopes.blocks_after(blocks)
@@ -108,7 +105,8 @@ async def _job_wait(call: Call, args: WaitArgs) -> Result:
 
 def _job(call: Call, job: Job, approval: Approval | None = None) -> Json:
     view: Json = msgspec.to_builtins(job_view(job, approval, caller=call.caller))
-    return {name: view[name] for name in ("id", "status", "result", "results", "error", "requires") if name in view}
+    names = ("id", "status", "result", "results", "text", "error", "requires")
+    return {name: view[name] for name in names if name in view}
 
 
 async def _job_cancel(call: Call, args: JobArgs) -> Json:

@@ -8,8 +8,8 @@ from msgspec import Meta
 from harness_site.errors import HarnessError, NotFound
 from harness_site.text import clean, shorten
 from mcp_gateway.apps.configured import ServerApp
-from mcp_gateway.apps.results import for_session
 from mcp_gateway.apps.services import apps_known
+from runs.agent.blocks import for_session
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Ask, Call, Result, Tier
 

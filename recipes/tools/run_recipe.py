@@ -6,10 +6,11 @@ from msgspec import Meta
 from harness_site.db import db
 from harness_site.errors import Forbidden
 from harness_site.text import Json, shorten
-from recipes import variables
 from recipes.jobs import job_abandon, job_follow, job_get, job_start
 from recipes.models import Job
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
+from recipes.steps import masked
+from runs.agent.blocks import for_session
 from runs.agent.session import RunSession
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Call, Result, Tier
@@ -41,11 +42,14 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
     if not job.has_ended:
         state = f"waits for a person's consent, at {approval.admin_url}" if approval else "is still running"
         return Result(f"The recipe {state}\nDo not start it again: call run_recipe with job_id {job.id}.")
-    error = job.progress.error
-    text = f"{error['message']}\n{error.get('body', '')}" if error else variables.as_text(job.progress.value)
-    kept = truncate.head(text)
+    progress, error = job.progress, job.progress.error
+    value = f"{error['message']}\n{error.get('body', '')}" if error else progress.value
+    # An earlier step's text may quote a vault value.
+    blocks = tuple(each if "data" in each else masked(each, progress.secrets) for each in progress.blocks)
+    result = await for_session(call, Result(value, blocks))
+    kept = truncate.head(result.text)
     note = f"\n[{kept.omitted_bytes} more bytes are at {job.admin_url}]" if kept.omitted_bytes else ""
-    return Result(kept.text + note, job.progress.blocks, failed=bool(error))
+    return Result(kept.text + note, result.blocks, failed=bool(error))
 
 
 async def _job(call: Call, args: RunRecipeArgs) -> Job:

@@ -83,6 +83,21 @@ def test_a_run_is_given_text_structure_and_links_of_results_and_errors(speaker, 
     ]
 
 
+def test_a_recipe_gives_a_servers_text_to_a_job_and_to_a_run_but_no_damaged_image(speaker, model):
+    daemon, damaged = speaker.daemon, IMAGE | {"data": "AAAA"}
+    sent = saying(content=[text("Cut short."), damaged], structuredContent={"n": 1})
+    speaker.admin.put("/v1/recipes/speak", json={"steps": [{"tool": "up.say", "args": sent}]}).raise_for_status()
+    job_id = daemon.post("/v1/recipes/speak/run")["id"]
+    eventually(lambda: daemon.get(f"/v1/jobs/{job_id}")["status"] == "completed")
+    run = daemon.run(model.script(call("run_recipe", name="speak"), say("Done.")))
+    speaker.admin.delete("/v1/recipes/speak")
+
+    assert daemon.get(f"/v1/jobs/{job_id}")["text"] == "Cut short."
+    assert daemon.outputs(run["run_id"]) == [
+        '{"n":1}\nCut short.\n[An image that is damaged or too large was left out.]'
+    ]
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize(("mode", "era"), list(zip(MODES, ERAS, strict=True)))
 async def test_progress_is_passed_on_and_keeps_the_call_alive(gateway, mode, era):
