@@ -17,7 +17,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types.methods import validate_server_result
 from pydantic import TypeAdapter, ValidationError
 
-from harness_site import home
+from harness_site import VERSION, home
 from harness_site.text import Json, clean
 from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, Failure, Roots
 from mcp_gateway.apps.failures import failure_of
@@ -34,7 +34,7 @@ RETRY_PAUSE_SECONDS = 0.25
 MAX_LISTEN_PAUSE_SECONDS = 60
 ROOTS_SECONDS = 0.25
 """Servers apply new roots in the background, and do not say when they have. The next call waits this long."""
-CLIENT = types.Implementation(name="harness", version="1.0.0")
+CLIENT = types.Implementation(name="harness", version=VERSION)
 AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
 """For a result that is passed on. The SDK has already checked it against the protocol's schema."""
 
@@ -64,6 +64,8 @@ class Link:
         self._tokens = itertools.count(1)
         self._serial = asyncio.Lock()
         self._roots_applied_at = 0.0
+        self._roots_of_calls: dict[int, Roots] = {}
+        """Also of the calls that wait for their turn."""
 
     def retire(self) -> None:
         self.is_retired = True
@@ -147,9 +149,10 @@ class Link:
         params["_meta"] = meta | {"progressToken": (token := next(self._tokens))}
         self.roots = pending.roots
         replies: Json = {}
-        if (seconds := self._roots_applied_at - time.monotonic()) > 0:
-            await asyncio.sleep(seconds)
         try:
+            self._roots_of_calls[token] = pending.roots
+            if (seconds := self._roots_applied_at - time.monotonic()) > 0:
+                await asyncio.sleep(seconds)
             async with pending.timed(), self._serial if pending.name in self.pending.serial_tools else nullcontext():
                 self.pending.by_token[token] = pending
                 for _ in range(MAX_INPUT_ROUNDS):
@@ -158,6 +161,7 @@ class Link:
                         return result
                     replies = await _replies_to(result, pending)
         finally:
+            del self._roots_of_calls[token]
             self.pending.remove(token)
         raise Failure("server_error", f"It still needed input after {MAX_INPUT_ROUNDS} rounds.")
 
@@ -182,7 +186,7 @@ class Link:
 
     async def _list_roots(self, context: Any) -> types.ListRootsResult | types.ErrorData:
         self.is_bound = True
-        wanted = {pending.roots for pending in self.pending.by_token.values()} or {self.roots}
+        wanted = set(self._roots_of_calls.values()) or {self.roots}
         if len(wanted) > 1:
             self.retire()
             message = "Calls from several workspaces were in progress. Call again: each now gets its own connection."

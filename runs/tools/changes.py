@@ -37,5 +37,6 @@ async def undo_run(call: Call, args: UndoArgs) -> Undone:
         counts = ", ".join(f"{len(entries)} {name}" for name, entries in lists.items())
         result.next = f"{shapes.head(result.next, 1000)} In all: {counts}. get_run_diff lists them.".strip()
         for entries in lists.values():
-            del entries[shapes.fitting(entries, 1900) :]
+            del entries[shapes.fitting(entries, 1500) :]
+        result.removed = sorted(set(result.removed) & set(result.restored))
     return result

@@ -89,7 +89,7 @@ def test_adding_at_a_terminal_allows_the_read_only_tools_only_on_a_yes(gateway, 
     command = [script("harness"), "server", "add", "up", "--", up["command"], *up["args"]]
     with Terminal(command, env=gateway.daemon.env) as terminal:
         terminal.answer(r"without asking\? \[y/N\]", keys)
-        terminal.expect("Allowed: |To let those run|and nothing more")
+        terminal.expect("Allowed: |To let those run|Only the steps above")
         assert terminal.process.wait(30) == exit_code
     assert bool(gateway.daemon.get("/v1/grants")["grants"]) == is_allowed
 

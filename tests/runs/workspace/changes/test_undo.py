@@ -58,7 +58,7 @@ def test_a_part_is_undone_by_its_paths(server, folder, run):
     assert server.http.post(f"/v1/runs/{run_id}/undo", json={"paths": []}).status_code == 400
 
     wrong = server.harness("undo", run_id[-8:], "--path", "b", "--path", "../typo", check=False)
-    assert (wrong.returncode, "Restored b" in wrong.stdout) == (1, True)
+    assert (wrong.returncode, "Removed b" in wrong.stdout) == (1, True)
     assert "typo: the run did not change it" in wrong.stdout
     assert server.harness("undo", run_id, "--path", "b").stdout == "That was already undone.\n"
 
