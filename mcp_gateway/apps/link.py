@@ -17,8 +17,9 @@ from mcp.shared.message import SessionMessage
 from mcp_types.methods import validate_server_result
 from pydantic import TypeAdapter, ValidationError
 
-from harness_site import VERSION, home
+from harness_site import home
 from harness_site.text import Json, clean
+from harness_site.upgrades import VERSION
 from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, Failure, Roots
 from mcp_gateway.apps.failures import failure_of
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT
