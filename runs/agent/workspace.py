@@ -140,6 +140,6 @@ async def workspace_publish(session: RunSession, ending: Ending) -> Ending:
 async def _message(run: Run, answer: str) -> str:
     # After a failed setup, the prompt is something like "Try again", and the task is the earlier run's.
     never_began = Run.objects.filter(id=run.progress.follows, steps=0, status=Run.Status.FAILED)
-    task = (run.progress.follows and await db(never_began.values_list("prompt", flat=True).first)) or run.prompt
-    task, answer = await masked(run.caller, task), await masked(run.caller, answer)
+    earlier = await db(never_began.first) if run.progress.follows else None
+    task, answer = await masked(run.caller, (earlier or run).prompt), await masked(run.caller, answer)
     return commit_message(task=task, answer=answer, run_id=run.id)
