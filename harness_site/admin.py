@@ -41,7 +41,7 @@ class KeyForm(forms.ModelForm):  # type: ignore[type-arg]
     )
 
     def validate_unique(self) -> None:
-        """Left to the service, which can tell a repeated request from a name that is taken."""
+        """Skipped: the service checks this, and can distinguish a repeated request from a duplicate name."""
 
 
 @admin.register(ApiKey)
@@ -65,7 +65,7 @@ class KeyAdmin(OwnerOnly, RecordAdmin):
 
     def store(self, request: HttpRequest, form: Any) -> ApiKey:
         name, scopes, tenant = (form.cleaned_data[field] for field in self.fields)
-        # After a double click the browser shows only the second answer, which must have the key too.
+        # After a double click the browser shows only the second response, so that response must contain the key too.
         random = fingerprint("key", submission) if (submission := submission_of(request)) else ""
         secret = key_create(caller=caller_of(request), name=name, scopes=scopes, tenant=tenant, random=random)
         request.__dict__["secret"] = secret
@@ -112,7 +112,7 @@ class UserAdmin(auth_admin.UserAdmin, PermissionsAdmin):  # type: ignore[type-ar
     change_password_form = unfold_forms.AdminPasswordChangeForm
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> Any:
-        """Without Django's transaction, in which a repeated request would never see the first one end."""
+        """Skip Django's transaction, inside which a repeated request would never see the first request finish."""
         return self._add_view(request, form_url, extra_context)
 
     def save_related(self, request: HttpRequest, form: Any, *args: Any, **kwargs: Any) -> None:

@@ -58,7 +58,7 @@ def _across_machines() -> Iterator[None]:
 
 
 def _home_check() -> None:
-    """A machine that made its own secrets would store what no other could read."""
+    """A machine that generated its own secrets would store data that the other machines could not read."""
     ours = hashlib.sha256(b"home " + home.secret("vault_key").encode()).hexdigest()
     if HomeMark.objects.get_or_create(id=1, defaults={"digest": ours})[0].digest != ours:
         raise Unavailable(
@@ -101,14 +101,14 @@ class HarnessCommand(BaseCommand):
         return sys.stdin.isatty() and self.stdout.isatty()
 
     def ask(self, question: str, *, secretly: bool = False) -> str:
-        """Not from inside an event loop, which would delay Ctrl-C."""
+        """Do not call this inside an event loop, which would delay Ctrl-C."""
         try:
             return (getpass if secretly else input)(question).strip()
         except (EOFError, KeyboardInterrupt):
             raise SystemExit("\nStopped. Only the steps above were done.") from None
 
     def agrees(self, question: str, *, default: bool = False) -> bool:
-        """With nobody at a terminal, the answer is no."""
+        """Ask a yes/no question. Without a terminal, the answer is no."""
         if not self.at_terminal:
             return False
         answer = self.ask(f"{question} {'[Y/n]' if default else '[y/N]'} ").lower()

@@ -194,7 +194,7 @@ def _load() -> tuple[Config, list[Path]]:
     home = Path(os.environ.get("HARNESS_HOME") or beside_checkout.get("HARNESS_HOME") or "~/.harnessd").expanduser()
     if not harness_site.reads_settings:
         return Config(home=home.resolve()), []
-    # Into the environment, since provider keys and proxies are looked up there. Children get an allowlist of it.
+    # Copied to `os.environ`, where provider keys and proxies are looked up. Children get only allowlisted variables.
     for name, value in (beside_checkout | _read_env_file(home / ".env")).items():
         os.environ.setdefault(name, value)
     try:

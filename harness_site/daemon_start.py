@@ -40,11 +40,11 @@ def daemon_start(environment: Mapping[str, str], *, is_wanted: Callable[[], bool
         log = home.path(LOG_NAME)
         if log.exists() and log.stat().st_size > config.max_log_bytes:
             log.replace(f"{log}.1")  # A daemon that cannot start does not rotate its log.
-        alive, held = os.pipe()  # The daemon holds one end, so the other end shows when it has exited.
+        alive, held = os.pipe()  # The daemon holds the write end, so EOF shows that it has exited.
         with open(os.open(log, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "a+b") as file, open(alive) as died:
             offset = file.tell()
             with open(held, "w"):
-                # Through a shell that exits at once: some hosts end a server's whole tree of processes.
+                # Start it through a shell that exits at once, because some hosts kill a server's whole process tree.
                 subprocess.run(
                     ["/bin/sh", "-c", '"$@" &', "sh", *serve_command()],
                     cwd="/",
@@ -57,7 +57,7 @@ def daemon_start(environment: Mapping[str, str], *, is_wanted: Callable[[], bool
                 )
             deadline = time.monotonic() + START_SECONDS
             while True:
-                # It also ends if another daemon started first, such as the login service's.
+                # The process also exits if another daemon started first, such as the login service's.
                 has_failed = select.select([died], [], [], 0)[0] and not home.daemon_is_starting()
                 if not is_wanted() or home.daemon_running():
                     return

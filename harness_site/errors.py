@@ -4,7 +4,7 @@ from typing import Any
 
 
 class HarnessError(Exception):
-    """A failure whose message is fit to show to a person or a model, and says what to do next."""
+    """A failure whose message can be shown to a person or a model, and says what to do next."""
 
     status = 500
     code = "internal_error"
@@ -69,5 +69,5 @@ class Unavailable(HarnessError):
 
 
 def internal_error() -> HarnessError:
-    """What a caller is told of a bug. The traceback goes to the log only."""
+    """The error that a caller sees for a bug. The traceback goes only to the log."""
     return HarnessError("Harness hit an internal error. Its log has the details.")

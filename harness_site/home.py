@@ -42,7 +42,7 @@ def path(name: str) -> Path:
 
 
 def write_private(target: Path, text: str) -> None:
-    """Replace a file at once, so that no reader and no crash sees half of it."""
+    """Replace a file atomically, so that it is never seen half written, even after a crash."""
     draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
         file.write(text)
@@ -106,7 +106,7 @@ def daemon_lock(*, required: bool = True) -> Iterator[IO[bytes] | None]:
 
 
 def daemon_announce(lock: IO[bytes], url: str) -> None:
-    """Say where the daemon listens. Only once it owns the port, since clients then send the token there."""
+    """Record the daemon's URL. Call it only after binding the port, since clients then send the token there."""
     global _own_url
     _own_url = url
     lock.write(msgspec.json.encode(Daemon(os.getpid(), url, os.uname().nodename if config.is_scaled_out else "")))
@@ -153,13 +153,13 @@ def command(*arguments: str) -> str:
 
 
 def for_this_shell(text: str) -> str:
-    """With the script's folder left out of each `command` in the text, if this shell finds the script without it."""
+    """Remove the script's folder from each `command` in the text, if this shell finds the script without it."""
     path, found = script("harness"), shutil.which("harness")
     is_on_path = found and path.exists() and path.samefile(found)
     return text.replace(f"{shlex.quote(str(path))} ", "harness ") if is_on_path else text
 
 
 def how_to_set() -> str:
-    """For a message about a setting. Restarting a host is not enough, since the daemon outlives it."""
+    """How to change a setting, for error messages. Restarting a host is not enough: the daemon keeps running."""
     restart = f" The running daemon reads it only when it next starts. To end it: {command('stop')}"
     return f"Set it in the environment or in {config.home / '.env'}." + restart * bool(daemon_running())

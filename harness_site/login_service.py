@@ -28,7 +28,7 @@ def _name() -> str:
 
 
 def _command() -> list[str]:
-    # Both managers restart it only after a failure. So it stays stopped after `stop`, or if a daemon already runs.
+    # Both managers restart the daemon only after a failure, so not after `stop` or when a daemon already runs.
     return [*serve_command(), "--unless-running"]
 
 
@@ -167,7 +167,7 @@ class Launchd(Manager):
             "EnvironmentVariables": dict(variables),
             "RunAtLoad": True,
             "KeepAlive": {"SuccessfulExit": False},
-            "ProcessType": "Interactive",  # Otherwise launchd throttles it, and so the builds that runs start.
+            "ProcessType": "Interactive",  # Otherwise launchd throttles the daemon and the builds that runs start.
             "StandardErrorPath": self.errors,
         }
         return plistlib.dumps(agent).decode()

@@ -19,7 +19,7 @@ work_id: ContextVar[str] = ContextVar("work_id", default="")
 """The run, job or delivery that the current task works on."""
 
 _SECRET_NAME = re.compile("(KEY|TOKEN|SECRET|PASSWORD)$")
-# Each keeps its group, and hides the rest of the match.
+# In each pattern, the group is kept and the rest of the match is hidden.
 _PATTERNS = (
     re.compile(r"(\b(?:hk_|sk-))[\w-]{16,}"),
     re.compile(r"(?i)(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}"),

@@ -59,7 +59,7 @@ class Wakeup(models.Model):
 
 
 class HomeMark(models.Model):
-    """One row, which ties a database on a server to the home whose secrets go with it."""
+    """A single row that links a database on a server to the home that holds its secrets."""
 
     digest = models.CharField(max_length=64)
 

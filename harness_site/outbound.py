@@ -29,7 +29,7 @@ _IPV6_UNICAST = ip_network("2000::/3")
 class Route(NamedTuple):
     proxy: str | None
     hosts: list[str]
-    """What to connect to, or to ask the proxy for: addresses that were checked, where that can be."""
+    """The addresses to connect to, or to request from the proxy. Already checked, where that is possible."""
 
 
 Router = Callable[[str, str, int], Awaitable[Route]]
@@ -46,7 +46,7 @@ class Reply:
     charset: str
     """As the header declares it, or UTF-8."""
     cut: bool
-    """The body went on past `max_bytes`."""
+    """The body was longer than `max_bytes`."""
 
     @property
     def media_type(self) -> str:
@@ -134,7 +134,7 @@ def proxy_for(scheme: str, host: str, port: int) -> str | None:
 
 async def public_route(scheme: str, host: str, port: int) -> Route:
     proxy = proxy_for(scheme, host, port)
-    # Proxies filter by name, and often only they can look one up. TLS then verifies the host.
+    # Proxies filter by name, and often only the proxy can resolve a name. TLS then verifies the host.
     by_name = bool(proxy) and scheme == "https"
     try:
         addresses = only_allowed(host, port, await resolve(host, port))
@@ -145,7 +145,7 @@ async def public_route(scheme: str, host: str, port: int) -> Route:
         raise Unavailable(error.message + advice, code=error.code) from None
     if not all(
         map(is_public, addresses)
-    ):  # The owner has allowed it, and a proxy would look for it on another network.
+    ):  # The owner has allowed this private host. A proxy would look for it on another network.
         return Route(None, list(map(str, addresses)))
     return Route(proxy, [host] if by_name else list(map(str, addresses)))
 
@@ -176,9 +176,10 @@ async def request(
     max_bytes: int = 5 * MIB,
     router: Router | None = None,
 ) -> Reply:
-    """Any status is a reply. Only GET and HEAD follow redirects, so a body goes to no one but the host named.
+    """Send a request. An error status does not raise.
 
-    `router` is asked before each hop. It may wait for a person, so its time does not count.
+    Only GET and HEAD follow redirects, so a body is sent only to the named host. `router` is called before each hop. It
+    may wait for a person, so its time does not count toward the timeout.
     """
     tls = await asyncio.to_thread(tls_context)  # Also keeps the first, slow import off the event loop.
     import httpx2
@@ -226,7 +227,7 @@ async def _send(
     headers: "httpx2.Headers",
     content: bytes | None,
 ) -> "httpx2.Response":
-    """Connect to what the router chose. Looked up again, the name could give another answer."""
+    """Connect to the addresses that the router chose. A second DNS lookup could return different ones."""
     import httpx2
 
     async def send_to(address: str) -> httpx2.Response:

@@ -24,7 +24,7 @@ def schema_of(kind: Any, *, output: bool = False) -> Schema:
             return [tidy(item) for item in node] if isinstance(node, list) else node
         if isinstance(node.get("title"), str):  # A struct's docstring is for readers of the code.
             node.pop("description", None)
-        if isinstance(node.get("type"), str):  # A union may be published as one of its types, and take the others too.
+        if isinstance(node.get("type"), str):  # A union may be published as one type, and still accept the others.
             node.pop("anyOf", None)
         elif isinstance(node.get("enum"), list):
             node["type"] = "string"
@@ -61,7 +61,7 @@ def unwrap(value: Any, schema: Any) -> Any:
 
 
 def _given(value: Any, schema: Schema) -> Any:
-    """Models and clients write "not given" as null, or as "" where that could be no value. Free-form values stay."""
+    """Drop fields that mean "not given": null, or "" where that is not a valid value. Free-form values are kept."""
     if isinstance(value, list) and "properties" in schema.get("items", ()):
         return [_given(item, schema["items"]) for item in value]
     if not (isinstance(value, dict) and "properties" in schema):

@@ -32,7 +32,7 @@ def _run(arguments: list[str]) -> None:
     except OSError as error:
         raise SystemExit(f"Cannot use Harness's home: {error}. Make it yours, or set HARNESS_HOME.") from None
     if arguments[:1] == ["serve"]:
-        home.daemon_starting()  # Before Django, whose loading is most of a start.
+        home.daemon_starting()  # Before importing Django, which takes most of the start-up time.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Results are printed whole, whatever the locale's encoding.
     os.environ["DJANGO_SETTINGS_MODULE"] = "harness_site.settings"

@@ -11,10 +11,10 @@ ALLOWED_HOSTS = ["*"]  # `guard.py` checks Host and Origin ahead of every route,
 CSRF_TRUSTED_ORIGINS = [config.public_url] if config.public_url else []
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = SECURE_SSL_REDIRECT = config.public_url.startswith("https://")
 if SECURE_SSL_REDIRECT:
-    # `web.py` then takes a request for HTTPS unless the proxy says otherwise, so plain loopback is not redirected.
+    # `web.py` then treats a request as HTTPS unless the proxy says otherwise, so plain loopback is not redirected.
     CSRF_TRUSTED_ORIGINS += [f"http://{host}:{config.port}" for host in ("localhost", "127.0.0.1", "[::1]")]
     SECURE_HSTS_SECONDS = 365 * 86_400
-# HSTS for subdomains, and preloading, would bind hosts that are not Harness's.
+# HSTS for subdomains, and preloading, would affect hosts that are not Harness's.
 SILENCED_SYSTEM_CHECKS = ["security.W005", "security.W021"]
 # Cookies ignore ports, so the usual names would clash with other Django sites on localhost.
 SESSION_COOKIE_NAME = "harness_session"
@@ -31,7 +31,7 @@ HARNESS_APPS = ["harness_site", "conversations", "runs", "recipes", "mcp_gateway
 INSTALLED_APPS = [
     *HARNESS_APPS,
     "harness_site.ui.UnfoldConfig",
-    "harness_site.ui.AdminConfig",  # `urls.py` loads the admin, so commands do not pay for it.
+    "harness_site.ui.AdminConfig",  # `urls.py` loads the admin, so that commands start without it.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -100,7 +100,7 @@ if config.is_scaled_out:
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.rest.api.KeyAuthentication"],
-    "DEFAULT_PERMISSION_CLASSES": [],  # Services check scopes, so that every way in gets the same answer.
+    "DEFAULT_PERMISSION_CLASSES": [],  # Services check scopes, so that every interface applies the same rules.
     "DEFAULT_PARSER_CLASSES": ["harness_site.rest.api.JsonParser"],
     "DEFAULT_RENDERER_CLASSES": ["harness_site.rest.api.JsonRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "harness_site.rest.api.AlwaysJson",
@@ -113,7 +113,7 @@ SPECTACULAR_SETTINGS = {
     "VERSION": "1",
     "OAS_VERSION": "3.1.0",
     "SCHEMA_PATH_PREFIX": "/v1",
-    "POSTPROCESSING_HOOKS": [],  # The one that names enums fails on those that msgspec writes, which have no type.
+    "POSTPROCESSING_HOOKS": [],  # The default enum-naming hook fails on msgspec's enums, which have no type.
 }
 
 LOGGING = {

@@ -27,7 +27,7 @@ def clean(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """With control and direction characters spelled out, so that a model's text cannot control a terminal."""
+    """Escape control and direction characters, so that a model's text cannot control a terminal."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -82,7 +82,7 @@ def json_text(value: Any) -> str:
 
 
 def one_line(json: bytes) -> bytes:
-    """Escape what JSON allows raw, and some readers treat as a line's end."""
+    """Escape the characters that JSON allows unescaped but some readers treat as line ends."""
     if not json.isascii():
         for separator in "\x85\u2028\u2029":
             json = json.replace(separator.encode(), b"\\u%04x" % ord(separator))
@@ -96,7 +96,7 @@ def new_id(prefix: str, at: datetime | None = None) -> str:
 
 
 def first_argument(arguments: str) -> str:
-    """A call's first text argument, as one line. It says most of what the call does."""
+    """A call's first text argument, as one line. It is usually the best summary of the call."""
     with suppress(HarnessError, AttributeError):
         arguments = next((value for value in json_decode(arguments).values() if isinstance(value, str)), "")
     return gist(arguments, 160)

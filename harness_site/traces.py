@@ -92,7 +92,7 @@ def _given(attributes: Attributes) -> dict[str, str | int | float | bool | tuple
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """Surrounds the life of a process that does work. A thread sends the spans, from a queue of bounded size."""
+    """Wraps the lifetime of a process that does work. A thread sends the spans from a bounded queue."""
     global _tracer
     if not (provider := _provider()):
         yield

@@ -1,6 +1,6 @@
-"""Restart a server or worker when Harness is installed anew under it, so that it does not mix old and new code.
+"""Restart a server or worker when Harness is reinstalled while it runs, so that it does not mix old and new code.
 
-Edits in a checkout cause no restart: they may be unfinished, or an agent's.
+Edits in a checkout cause no restart: they may be unfinished, or made by an agent.
 """
 
 import asyncio

@@ -9,7 +9,7 @@ from harness_site.config import config
 
 
 def record_of(folder: str) -> Path:
-    """Where Harness keeps notes about that folder. Like the caches beside it, it is deleted when long unused."""
+    """The path of Harness's record of that folder. Like the caches beside it, it is deleted after long disuse."""
     return config.home / "cache" / hashlib.sha256(os.fsencode(f"{folder}\0commands")).hexdigest()[:16]
 
 

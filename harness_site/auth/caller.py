@@ -1,4 +1,4 @@
-"""Who makes a request, and what they may do. Stored on each run, job and schedule, whose work never has more."""
+"""The caller of a request, and its rights. Stored on each run, job and schedule, as the limit of their rights."""
 
 import re
 from enum import StrEnum
@@ -22,7 +22,7 @@ class Scope(StrEnum):
     ADMIN = "admin"
 
 
-# What a model may hold: it can work, and cannot approve its own requests.
+# The scopes that a model may have: it can start work, but cannot approve its own requests.
 TOKEN_SCOPES = frozenset({Scope.RUNS_READ, Scope.RUNS_WRITE, Scope.TOOLS_CALL})
 
 
@@ -99,12 +99,12 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
         return self.replace(scopes=frozenset(filter(self.can, TOKEN_SCOPES)))
 
     def in_trace(self, traceparent: object) -> Self:
-        """A missing or malformed one is ignored, as the W3C's rules ask."""
+        """A missing or malformed `traceparent` is ignored, as the W3C specification requires."""
         is_valid = isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent)
         return self.replace(traceparent=traceparent) if is_valid else self
 
     def untraced(self) -> Self:
-        """Equal for all requests of one caller, each of which may have a span of its own."""
+        """The caller without its trace context, so that it is equal for all of that caller's requests."""
         return self.replace(traceparent="")
 
     def replace(self, **changes: object) -> Self:

@@ -40,7 +40,7 @@ def name_check(name: str, what: str) -> str:
 def key_create(
     *, caller: Caller, name: str, scopes: Iterable[Scope] = (), tenant: str = DEFAULT_TENANT, random: str = ""
 ) -> str:
-    """The new key. Only its hash is stored, so this is the one time that it can be shown.
+    """The new key. Only its hash is stored, so it can be shown only now.
 
     Within a minute, a repeat with the same `random` text gives the same key.
     """
@@ -76,9 +76,9 @@ def user_key(user: User) -> str:
 
 
 def ticket_create(caller: Caller) -> str:
-    """A credential that lasts a minute, with which the daemon gives a command more rights than the token has.
+    """A credential, valid for one minute, with which the daemon gives a command more rights than the token has.
 
-    It is signed with the home's `secret_key`. Whoever can read that can run the command too.
+    It is signed with the home's `secret_key`. Anyone who can read that file can run the command too.
     """
     return signing.dumps(msgspec.to_builtins(caller), salt=TICKET_SALT)
 
@@ -102,4 +102,4 @@ def _authenticate(authorization: str) -> Caller:
 
 
 callers = Memo(_authenticate, topic=KEYS_TOPIC)
-"""By the header's value. Raises `Unauthorized`."""
+"""Callers cached by the value of the `Authorization` header. Raises `Unauthorized`."""

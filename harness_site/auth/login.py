@@ -38,7 +38,7 @@ def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
     with transaction():
         used, _ = LoginLink.objects.filter(digest=digest(secret), expires_at__gt=timezone.now()).delete()
         if used:
-            # Whoever has the shell is the owner, so a link also restores an owner who was locked out by mistake.
+            # Anyone with shell access is the owner, so a link also restores an owner who was locked out by mistake.
             powers = {"is_active": True, "is_staff": True, "is_superuser": True}
             user, _ = User.objects.update_or_create(
                 username=OWNER_USERNAME, defaults=powers, create_defaults={**powers, "password": make_password(None)}
@@ -53,8 +53,8 @@ def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
 def password_attempt(username: str) -> Iterator[None]:
     """Wraps a password check, which must raise if the password is wrong.
 
-    Attempts count by name, whether or not a user has it: behind a proxy, all come from one address. They count
-    before the check, so that parallel attempts cannot exceed the limit. Login links are not limited.
+    Attempts are counted by username, even an unknown one, because behind a proxy they all come from one address. They
+    are counted before the check, so that parallel attempts cannot exceed the limit. Login links are not limited.
     """
     name_digest, now = digest(username), timezone.now()
     attempts = LoginAttempt.objects.filter(name_digest=name_digest)

@@ -1,4 +1,4 @@
-"""What the user or key that started some work may do now. A run, job or schedule never has more."""
+"""The current rights of the user or key that started some work. A run, job or schedule never has more rights."""
 
 from collections.abc import Iterable
 
@@ -24,7 +24,7 @@ class RightsLacking(Forbidden):
 
 
 def user_id_of(caller: Caller) -> int | None:
-    """What 1.0.0 stored has a colleague's id only in the key."""
+    """In callers stored by 1.0.0, a colleague's user id is only in the key name."""
     return int(caller.key.rpartition("#")[2]) if caller.is_colleague else caller.user_id
 
 
@@ -41,7 +41,7 @@ def permission_label(permission: str) -> str:
 
 
 async def rights_check(caller: Caller, *permissions: str) -> None:
-    """Raise `RightsLacking` if its key is revoked, or its user is gone or lacks one of the admin's permissions."""
+    """Raise `RightsLacking` if the caller's key is revoked, or its user is gone or lacks an admin permission."""
     if user_id := user_id_of(caller):
         await db(_user_check, user_id, permissions if caller.is_colleague else [SUPERUSER])
     elif caller.key != HOME_KEY and await _is_revoked.aget(caller.key):

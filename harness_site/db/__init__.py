@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 IS_SQLITE = "sqlite" in str(settings.DATABASES["default"]["ENGINE"])
 OUTAGE = (OperationalError, InterfaceError)
-"""The database is down, full or locked. The work that met this is not at fault, and can continue later."""
+"""The database is down, full or locked. The affected work is not at fault, and can continue later."""
 DROPPED_OR_READ_ONLY = ("25P03", "25006")
 """PostgreSQL's codes for two outages that psycopg does not class as such."""
 DEADLOCK = "40P01"
@@ -37,7 +37,7 @@ MAX_CHORE_PAUSE_SECONDS = 0.05
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
 _chore_threads = ThreadPoolExecutor(2, thread_name_prefix="chore")
-# SQLite makes a second writer sleep and try again. This lock passes to the next thread at once.
+# SQLite makes a second writer sleep and retry. With this lock, the next thread starts without that delay.
 _sqlite_writer = threading.RLock()
 _main_loop: asyncio.AbstractEventLoop | None = None
 _thread = threading.local()
@@ -58,9 +58,9 @@ async def db(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
 
 
 async def chore(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Like `db`, for one piece of a long task. It may read for long, but must keep each transaction short.
+    """Like `db`, for one step of a long task. It may read for a long time, but must keep each transaction short.
 
-    It has threads of its own, and then pauses for as long as it took, so that other writers get their turn.
+    It uses separate threads, and then pauses for as long as the step took, so that other writers are not starved.
     """
     started = time.monotonic()
     result = await _call_on(_chore_threads, functools.partial(function, *args, **kwargs))
@@ -93,7 +93,7 @@ def _call(function: Callable[[], T]) -> T:
 
 
 def explained(error: Exception) -> HarnessError | None:
-    """What a caller is told of an outage, or None if the error is something else."""
+    """The error to show to a caller for an outage, or None if the error is not an outage."""
     if not isinstance(error, OUTAGE):
         return None
     logger.warning("The database failed: %s", error)
@@ -133,7 +133,7 @@ def transaction() -> Iterator[None]:
 
 
 def _timeouts_set() -> None:
-    """The server drops a process that freezes or is cut off while it holds locks, before any lease runs out."""
+    """Set timeouts so that the server disconnects a frozen or unreachable lock holder before any lease expires."""
     milliseconds = str(round(max(config.lease_seconds / 2, 2) * 1000))
     query(
         "SELECT set_config('idle_in_transaction_session_timeout', %s, true), set_config('tcp_user_timeout', %s, true)",
@@ -144,7 +144,7 @@ def _timeouts_set() -> None:
 def retried_transaction(function: Callable[P, T]) -> Callable[P, T]:
     """Like `@transaction()`, but called again if PostgreSQL rolls it back to end a deadlock.
 
-    Only for a function that changes nothing but the database. Inside another transaction, that one fails as a whole.
+    Only for a function that changes nothing but the database. Inside another transaction, the outer transaction fails.
     """
 
     @functools.wraps(function)
@@ -169,13 +169,13 @@ def lock_rows(model: type[models.Model], ids: Sequence[Any]) -> None:
 
 
 def lock_name(*name: str) -> None:
-    """The same for a rule about rows that may not exist yet, such as `lock_name("price", model)`."""
+    """Lock a name until the transaction ends. For rows that may not exist yet: `lock_name("price", model)`."""
     if not IS_SQLITE:
         query("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", ascii(name))
 
 
 def now() -> datetime:
-    """The database's time, for whatever machines with different clocks must agree on. ORM code."""
+    """The database's time, for values that machines with different clocks must agree on. ORM code."""
     moment: datetime = timezone.now() if IS_SQLITE else query("SELECT clock_timestamp()")[0][0]
     return moment
 
@@ -219,9 +219,9 @@ def main_loop() -> Iterator[None]:
 
 
 def on_loop(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Wait for async code from a view or another thread. Never in a transaction, or on a database thread.
+    """Wait for async code from a view or another thread. Never call it in a transaction, or on a database thread.
 
-    A view holds no thread while it waits. It gets `Busy` if its caller has too many that wait.
+    A waiting view holds no thread. Raises `Busy` if the view's caller has too many waiting views.
     """
     if suspend := view_suspender.get(None):
         result: T = suspend(coroutine)

@@ -31,7 +31,7 @@ RECIPES = config.webharness_home / "recipes"
 
 @contextmanager
 def _scratch(folder: Path) -> Iterator[Path]:
-    """Private, and on the file system of `folder`, so that what is made here is moved there at once."""
+    """A private temporary folder on the same file system as `folder`, so that files can be moved there atomically."""
     try:
         with tempfile.TemporaryDirectory(prefix=".harness-backup-", dir=folder) as scratch:
             yield Path(scratch)
@@ -40,12 +40,12 @@ def _scratch(folder: Path) -> Iterator[Path]:
 
 
 def backup_write(target: Path) -> list[Path]:
-    """Returns what apps' folders hold that a backup cannot: links, pipes, and names that are not text."""
+    """Returns the entries of apps' folders that were skipped: links, pipes, and names that are not valid text."""
     if os.path.lexists(target):
         raise Conflict(f"{target} exists. Choose another name, or remove it.")
     if not target.parent.is_dir():
         raise Invalid(f"There is no folder {target.parent}.")
-    home.secret("vault_key")  # Create it now, or a secret stored during the backup would have no key in it.
+    home.secret("vault_key")  # Create it now, or the backup could lack the key of a secret stored meanwhile.
     with _scratch(target.parent) as scratch, (scratch / "draft").open("xb") as draft:
         os.fchmod(draft.fileno(), 0o600)
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as archive:
@@ -63,7 +63,8 @@ def backup_write(target: Path) -> list[Path]:
                     archive.write(file, clean(f"recipes/{file.name}"))
             for file in config.home.glob("apps/*/*.sqlite3"):
                 _add_database(archive, file, str(file.relative_to(config.home)), scratch)
-            # After the database, so that every change in it finds its contents. These files never change.
+            # Copied after the database, so that the contents of every recorded change are included. These files never
+            # change.
             for file in config.home.glob(f"{RECORDS}/*/contents/[0-9a-f][0-9a-f]*"):
                 with suppress(FileNotFoundError):
                     archive.write(file, str(file.relative_to(config.home)))
@@ -81,7 +82,7 @@ def _add_database(archive: zipfile.ZipFile, source: Path, name: str, scratch: Pa
 
 
 def _add_folder(archive: zipfile.ZipFile, top: Path) -> Iterator[Path]:
-    """A sandboxed command may be changing it, so no link is followed, even one that appears meanwhile."""
+    """A sandboxed command may be changing the folder, so no link is followed, even one that appears meanwhile."""
     for parent, folders, files, descriptor in os.fwalk(top):
         for name in (*folders, *files):
             path = Path(parent, name)
@@ -107,7 +108,7 @@ def _add_file(archive: zipfile.ZipFile, file: IO[bytes], name: str, mode: int) -
 
 
 def _unpack(source: Path, folder: Path) -> None:
-    """All of it, checksums included, before anything is replaced."""
+    """Unpack everything and verify the checksums, before any file is replaced."""
     try:
         with zipfile.ZipFile(source) as archive:
             if archive.comment != MARK:
@@ -123,7 +124,7 @@ def _unpack(source: Path, folder: Path) -> None:
 
 
 def backup_restore(source: Path, *, replace: bool) -> Path | None:
-    """Call it under the daemon's lock. Returns the folder to which it moved what was in the way."""
+    """Call it under the daemon's lock. Returns the folder to which the replaced files were moved."""
     database = Path(connection.settings_dict["NAME"])
     with _scratch(config.home) as unpacked:
         _unpack(source, unpacked)
@@ -134,7 +135,7 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
             places |= {SQLITE + end: Path(f"{database}{end}") for end in ("-wal", "-shm", "")}
         else:
             snapshots.postgres_check_empty()
-        # The settings that are here name this machine's database and address.
+        # Keep the existing settings, which name this machine's database and address.
         if places[".env"].exists() and not _is_same(unpacked / ".env", places.pop(".env")):
             with suppress(FileNotFoundError):
                 (unpacked / ".env").rename(unpacked / ".env.restored")
@@ -142,7 +143,7 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
 
         there = {name: place for name, place in places.items() if os.path.lexists(place)}
         in_the_way = {name: place for name, place in there.items() if not _is_same(unpacked / name, place)}
-        in_the_way.pop("secret_key", None)  # Each command makes one, this too. It only signs sessions.
+        in_the_way.pop("secret_key", None)  # Every command creates one, even this command. It only signs sessions.
         if in_the_way and not replace:
             raise Conflict(
                 f"This would replace {', '.join(map(str, in_the_way.values()))}. Set HARNESS_HOME and WEBHARNESS_HOME "

@@ -57,15 +57,15 @@ class Listener:
         self._woken.set()
 
     def recheck(self) -> None:
-        self._may_have_missed = True  # Kept, since it may have read the database and not yet begun to wait.
+        self._may_have_missed = True  # Kept: the waiter may have read the database and not yet begun to wait.
         if self._has_timeout:
             self.wake()
 
     async def wait(self, seconds: float | None = None) -> list[Any]:
         """The latest payloads since the last call, or `[]` once `seconds` have passed.
 
-        A wake-up from another process has the payload `None`. Whoever gives `seconds`, which may be infinite, is also
-        woken when one may have been lost.
+        A wake-up from another process has the payload `None`. If `seconds` is given (it may be infinite), this also
+        returns when a wake-up may have been lost.
         """
         if seconds is not None and not self._has_timeout and self._may_have_missed:
             self.wake()
@@ -112,7 +112,7 @@ def publish(*topics: str, payload: Any = None) -> None:
     """Wake the topics' listeners in every process, once the current transaction has committed. ORM code."""
     if config.is_scaled_out:
         on_commit(partial(_redis().send, topics))
-    # Other processes notice a lost message only from a process that keeps sending, so a short command stores it too.
+    # A lost message is detected only if its sender keeps sending, so a short command also stores its wake-up.
     if not (config.is_scaled_out and _redis().is_watching):
         _store(*topics)
     on_commit(partial(_wake, topics, payload))
@@ -139,7 +139,7 @@ def _wake(topics: tuple[str, ...], payload: Any = None) -> None:
 
 
 def _recheck_all() -> None:
-    """A wake-up may have been lost."""
+    """Make waiters read the database again, because a wake-up may have been lost."""
     for listener in set().union(*_listeners.values()):
         listener.loop.call_soon_threadsafe(listener.recheck)
 
@@ -175,7 +175,7 @@ class _RowReader:
             self._last = max(self._last, row_id)
             if origin != PROCESS_ID:
                 _wake(tuple(topics.split("\n")))
-        # Those were rolled back, or this process was paused for so long that they have been deleted.
+        # An expired id was rolled back, or this process was paused for so long that the row has been deleted.
         still = [item for item in self._awaited.items() if item[1] > moment][-MAX_AWAITED_IDS:]
         if len(still) < len(self._awaited):
             self._awaited = dict(still)
@@ -190,7 +190,7 @@ def latest() -> int:
 
 
 async def watch(after: int) -> None:
-    """Pass on other processes' wake-ups. One of these runs in each process that waits for anything."""
+    """Deliver other processes' wake-ups. This runs once in each process that has waiters."""
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(_watch_rows(after))
         if config.is_scaled_out:
@@ -202,7 +202,7 @@ async def _watch_rows(after: int) -> None:
     while True:
         await asyncio.sleep(WATCH_BESIDE_REDIS_SECONDS if config.is_scaled_out else WATCH_SECONDS)
         try:
-            if config.is_scaled_out and _redis().is_down:  # The others may still reach it, and notice nothing.
+            if config.is_scaled_out and _redis().is_down:  # Other processes may still reach Redis, and see no failure.
                 await db(transaction()(_store), RECHECK_TOPIC)
             await db(rows.read)
         except (DatabaseError, *OUTAGE) as error:

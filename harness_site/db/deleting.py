@@ -12,7 +12,7 @@ KEYS_IN_MEMORY = 20_000
 
 
 async def rows_delete(rows: QuerySet[Any], *, at_once: int = ROWS_AT_ONCE) -> None:
-    """In short transactions. A row that matched once is deleted, even if it has changed since."""
+    """Delete the rows in short transactions. A row that matched once is deleted, even if it has changed since."""
     while keys := await chore(lambda: list(rows.values_list("pk", flat=True)[:KEYS_IN_MEMORY])):
         for start in range(0, len(keys), at_once):
             await chore(_delete, rows.model, keys[start : start + at_once])

@@ -15,7 +15,7 @@ MAX_ENTRIES = 1024
 
 
 class Memo(Generic[K, V]):
-    """Remembers what an ORM function returned, until `topic` is published. `None` is never remembered."""
+    """Caches an ORM function's results until `topic` is published. `None` is never cached."""
 
     def __init__(self, load: Callable[[K], V], *, topic: str, keep: Callable[[V], bool] = lambda _: True) -> None:
         self._load = load
@@ -24,7 +24,7 @@ class Memo(Generic[K, V]):
         bus.on(topic, self.forget)
 
     def forget(self) -> None:
-        # A new dict, so that a load that began before the change stores its answer in the old one.
+        # A new dict, so that a load that began before the change stores its stale result in the old dict.
         self._known: dict[K, V] = {}
         self._forget_at = time.monotonic() + MEMO_SECONDS
 

@@ -51,7 +51,7 @@ class RedisRelay:
         return self._loop is not None
 
     def send(self, topics: Iterable[str]) -> None:
-        """From any thread but the event loop's. It never raises, since the change is already committed."""
+        """Call it from any thread except the event loop's. It never raises, since the change is already committed."""
         if loop := self._loop:
             loop.call_soon_threadsafe(self._post, topics)
         else:
@@ -99,7 +99,7 @@ class RedisRelay:
             for origin in [
                 origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS
             ]:
-                del self._senders[origin]  # It may have died after a commit and before sending its wake-up.
+                del self._senders[origin]  # That process may have died between a commit and its wake-up.
                 self._recheck()
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):

@@ -15,7 +15,7 @@ from harness_site.errors import Conflict, Unavailable
 
 
 def sqlite_copy(source: Path, target: Path) -> None:
-    """In one step, which reads one snapshot. A copy in several would start again at each write."""
+    """Copy in one step, which reads one snapshot. A copy in several steps would restart at each write."""
     try:
         with closing(sqlite3.connect(source, timeout=60)) as live, closing(sqlite3.connect(target)) as copy:
             live.backup(copy)
@@ -58,7 +58,7 @@ def _postgres(program: str, *arguments: str) -> None:
             f"This needs {program} on PATH, no older than the server. Debian has it in postgresql-client."
         )
     given = {name: value for name, value in connection.get_connection_params().items() if isinstance(value, str | int)}
-    # Others can read a command line.
+    # The password goes in the environment, because other users can read a command line.
     password = {"PGPASSWORD": str(given.pop("password"))} if "password" in given else {}
     command = [program, "--no-password", f"--dbname=postgresql://?{urlencode(given, quote_via=quote)}", *arguments]
     done = subprocess.run(command, env=os.environ | password, capture_output=True, text=True, errors="replace")

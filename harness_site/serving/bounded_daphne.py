@@ -35,7 +35,8 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
     _is_refused = _is_whole = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs, parsePOSTFormSubmission=False)  # Django does, once it accepts the request.
+        # Django parses the form, once it accepts the request.
+        super().__init__(*args, **kwargs, parsePOSTFormSubmission=False)
 
     def gotLength(self, length: int | None) -> None:  # noqa: N802
         self.content = io.BytesIO()
@@ -86,7 +87,7 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
                 self._upload = ExitStack()
                 self._upload.enter_context(upload_bytes.held_by(sender, self._length or config.max_body_bytes))
         except Exception as error:
-            # A body that has arrived meanwhile goes to the application, which makes the same check.
+            # If the body is complete by now, it goes to the application, which makes the same check.
             if self.channel and not (self._is_whole or self._is_refused):
                 self._refuse(error if isinstance(error, HarnessError) else Unavailable("The key cannot be checked."))
         transport.resumeProducing()

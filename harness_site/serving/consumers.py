@@ -32,7 +32,7 @@ WATCH_AFTER_SECONDS = 0.05
 
 _unwatched: set["LeanConsumer"] = set()
 _timer: asyncio.TimerHandle | None = None
-"""One for all requests, since a timer for each would be a twentieth of a short request's cost."""
+"""One timer for all requests. A timer for each would add about 5% to the cost of a short request."""
 
 
 def _watch_unfinished() -> None:
@@ -45,8 +45,8 @@ def _watch_unfinished() -> None:
 class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
     """Checks Host, Origin and the body's size, then calls `handle(body)`.
 
-    That is cancelled if the client leaves, or if the key that `authenticate` accepted is revoked.
-    The stock consumer cannot see a disconnect while `handle` runs, and its dispatch costs a quarter of the throughput.
+    `handle` is cancelled if the client leaves, or if the key that `authenticate` accepted is revoked. The stock
+    consumer cannot see a disconnect while `handle` runs, and its dispatch costs a quarter of the throughput.
     """
 
     has_answered = _has_key = _is_interrupted = False
@@ -130,7 +130,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
             await self.authenticate()
 
     def on_slow(self) -> None:
-        """Called if `handle` has not ended at once: the place to set up what only a long request needs."""
+        """Called if `handle` has not finished immediately. Set up here what only a long request needs."""
 
     def on_revoked(self) -> None:
         """Called before `handle` is cancelled because its key was revoked."""
@@ -153,7 +153,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
 
     @cached_property
     def sender(self) -> str:
-        """Whose share of the limits this request uses. Not verified, so that it needs no database."""
+        """The sender whose limits this request counts against. Not verified, so that no database query is needed."""
         path: str = self.scope["path"]
         if not path.startswith("/admin/"):
             return self.headers.get(b"authorization", b"").decode("latin-1").strip().partition(" ")[2].strip()
@@ -177,7 +177,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         return admission.streams.held_by(self.sender)
 
     async def start_events(self, headers: Headers = (), first: bytes = PING) -> None:
-        """Begin an SSE answer. Headers leave only with the first bytes of the body, so some are sent at once."""
+        """Begin an SSE response. Headers are sent only with the first bytes of the body, so send some immediately."""
         await self._check_key_again()
         self.has_answered = True
         sse = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]

@@ -25,7 +25,7 @@ def refusal(host: bytes, origin: bytes | None) -> str:
         name, port = asked.hostname or "", asked.port
     except ValueError:
         name, port = "", None
-    # DNS rebinding needs a name, so a daemon that listens on every address may be called by any of them.
+    # DNS rebinding needs a host name, so a daemon that listens on all addresses accepts any IP address as its Host.
     by_address = config.host in {"0.0.0.0", "::"} and _is_address(name)
     if "@" in authority or not (name in LOOPBACK_HOSTS or name in {config.host, public.hostname} or by_address):
         return f"The Host {authority!r} is not this server's. If it should be, set HARNESS_PUBLIC_URL."

@@ -16,7 +16,7 @@ DATABASE_SECONDS = 2
 
 
 async def storage_problem() -> str:
-    """Empty if there is none. All requests within one second share one check, since they need no key."""
+    """Empty if there is no problem. The result is cached for one second, since these requests need no key."""
     return await asyncio.shield(_check_once(asyncio.get_running_loop(), int(time.monotonic())))
 
 

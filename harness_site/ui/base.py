@@ -88,10 +88,10 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
         raise NotImplementedError
 
     def list_prepare(self, request: HttpRequest, rows: Any) -> None:
-        """Put on a page's rows what their columns need from other tables."""
+        """Add to a page's rows the data that their columns need from other tables."""
 
     def is_own(self, request: HttpRequest, obj: Any) -> bool:
-        """Whether this user started it, and so may see and direct it with only the permission to add."""
+        """Whether this user started the object. If so, the add permission is enough to see and direct it."""
         return False
 
     def save_model(self, *args: Any) -> None:
@@ -128,7 +128,7 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
         return [*own, *super().get_urls()]
 
     def has_direct_permission(self, request: HttpRequest) -> bool:
-        """For a verb that whoever started the object may use too."""
+        """For an action that the user who started the object may also use."""
         return bool(self.has_change_permission(request))
 
     def object_for(self, request: HttpRequest, object_id: str, permission: str = "view") -> Any:
@@ -165,7 +165,7 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
             return JsonResponse({"url": outcome}) if is_scripted(request) else redirect(outcome or here)
 
         def view_once(request: HttpRequest, object_id: str) -> Any:
-            # A script sends a form once by itself, and may send the same one again on purpose.
+            # A script does not submit twice by accident, and may send the same form again on purpose.
             work = partial(view, request, object_id)
             return work() if is_scripted(request) else once(request, work)
 
@@ -182,7 +182,7 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
 
 
 class RecordAdmin(HarnessAdmin):
-    """For rows that Harness writes, by the hundred thousand. They are not edited, counted or re-sorted."""
+    """For the very large tables that Harness writes. Their rows are not edited, counted or re-sorted."""
 
     paginator = InfinitePaginator
     show_full_result_count = False
@@ -210,7 +210,7 @@ class RecordAdmin(HarnessAdmin):
 
 
 class OwnerOnly:
-    """For models through which a user could take any other power: only a superuser changes them."""
+    """For models that a user could use to gain any other permission. Only a superuser changes them."""
 
     def has_add_permission(self, request: Any) -> bool:
         return bool(request.user.is_superuser)

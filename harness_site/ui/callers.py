@@ -11,7 +11,7 @@ PERMISSIONS = {Scope.RUNS_READ: "runs.view_run", Scope.RUNS_WRITE: "runs.add_run
 
 
 def caller_of(request: HttpRequest, tenant: str = DEFAULT_TENANT) -> Caller:
-    """A superuser is the owner. Anyone else works like a key of their own: in the sandbox, with their own grants."""
+    """A superuser is the owner. Any other user acts as a separate key: sandboxed, and with separate grants."""
     user: Any = request.user
     if user.is_superuser:
         return owner(tenant).replace(user_id=user.pk)

@@ -1,4 +1,4 @@
-"""How the admin handles a model's form: it takes effect once, on the version that it showed, and keeps typed text."""
+"""How the admin handles a model's form: a submission applies once, is refused if stale, and keeps typed text."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ class FormAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     """The field beside which each of a service's error codes is shown."""
 
     def edited(self, obj: Any) -> Any:
-        """The values that its form overwrites. The form is refused if they have changed since it was opened."""
+        """The values that the object's form overwrites. The form is refused if they changed after it was opened."""
         return [field.value_from_object(obj) for field in self.opts.concrete_fields]
 
     def changeform_view(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ class FormAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         try:
             return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
         except (HarnessError, forms.ValidationError) as refusal:
-            # Once more, so that the form comes back as it was typed, with the service's error.
+            # Run the view again, so that the form is shown as it was typed, with the service's error.
             request.__dict__["refusal"] = refusal
             return self._changeform_view(request, *args, **kwargs)  # type: ignore[attr-defined]
 
@@ -77,7 +77,7 @@ class FormAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if (version := getattr(request, "version", "")) and self.has_change_permission(request):
-            # A form with errors keeps the version that it had, unless the error is that there is a newer one.
+            # A form with errors keeps its old version, unless the error is that the object has a newer version.
             is_warned = getattr(getattr(request, "refusal", None), "code", "") == CHANGED_MEANWHILE
             _version_add(context["adminform"], version if is_warned else request.POST.get(VERSION_FIELD, version))
         context.update(show_save_and_add_another=False, show_save_and_continue=False)

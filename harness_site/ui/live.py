@@ -23,7 +23,7 @@ from harness_site.errors import Forbidden
 from harness_site.serving.consumers import LeanConsumer
 
 CHANGED = b"data: changed\n\n"
-# A script cannot see a comment, and must be able to tell a quiet stream from a dead one.
+# A script cannot see SSE comments, and must be able to distinguish an idle stream from a broken one.
 ALIVE = b"data: alive\n\n"
 SALT = "harness.live"
 
@@ -54,7 +54,7 @@ def _staff_id(cookies: str) -> object:
 
 
 class LiveConsumer(LeanConsumer):
-    """The ticket shows that a view let this user see the page. Each refresh passes that view again."""
+    """The ticket proves that a view let this user see the page. Each refresh is checked by that view again."""
 
     async def handle(self, body: bytes) -> None:
         ticket = parse_qs(self.scope["query_string"].decode("latin-1")).get("ticket", [""])[0]

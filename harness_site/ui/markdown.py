@@ -9,7 +9,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 MAX_CHARACTERS = 40_000
-# Prose of that length takes less. A table's short rows are filled up, so a few kilobytes can ask for a million cells.
+# Prose of that length takes less time. But short table rows are padded, so a few kilobytes can make a million cells.
 MAX_CPU_SECONDS = 0.1
 
 

@@ -59,7 +59,7 @@ def web_link(address: str) -> str:
 
 
 def moment(value: datetime | None) -> str:
-    """`admin.js` shows it relative to now, and one that is still to come also in the reader's own time."""
+    """`admin.js` shows the time relative to now, and a future time also in the reader's time zone."""
     if not value:
         return "-"
     return format_html('<time datetime="{}">{}</time>', value.isoformat(), value.strftime("%Y-%m-%d %H:%M UTC"))

@@ -45,7 +45,7 @@ def _choice(permission: Permission) -> str:
 
 
 def permission_gaps(held: Iterable[str]) -> list[str]:
-    """A sentence for each of these that allows nothing without another."""
+    """A sentence for each held permission that has no effect without another one."""
     names = {name.rpartition(".")[2] for name in held}
     names |= {name.replace("change_", "view_") for name in names}
     return [

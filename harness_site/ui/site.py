@@ -77,7 +77,7 @@ class Site(UnfoldAdminSite):  # type: ignore[misc]
         return live_page(request, "harness/home.html", context, topics, pause_seconds=2)
 
     def login(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
-        # The full command names folders on the server, which is not for everyone who can reach this page.
+        # The full command names folders on the server, so it is shown only to local visitors.
         is_local = request.META.get("REMOTE_ADDR") in ("127.0.0.1", "::1") and not config.public_url
         command = home.command("login") if is_local else "harness login"
         response: HttpResponse = super().login(request, {"login_command": command})

@@ -30,14 +30,17 @@ def submission_of(request: HttpRequest) -> list[Any] | None:
 
 
 def once(request: HttpRequest, work: Callable[[], HttpResponse]) -> HttpResponse:
-    """A repeat waits for the first request, and is redirected to the same page. If that failed, the repeat runs."""
+    """Run `work` once for each submission.
+
+    A repeated request waits for the first, and is redirected to the same page. If the first failed, the repeat runs.
+    """
     if not (submission := submission_of(request)):
         return work()
     digest = fingerprint("submission", submission)
     while earlier := _claim(digest):
         if earlier.led_to:
             return HttpResponseRedirect(earlier.led_to)
-        on_loop(asyncio.sleep(WAIT_SECONDS))  # The first request may need this thread to go on.
+        on_loop(asyncio.sleep(WAIT_SECONDS))  # The first request may need this thread to continue.
     led_to = ""
     try:
         response = work()
