@@ -1,1 +1,1 @@
-"""What was said, and to which model."""
+"""Conversations, and the models and providers that they are sent to."""

@@ -39,7 +39,7 @@ NO_SUMMARY = "No summary could be written, so this is the conversation so far, s
 
 
 def is_nearly_full(turns: Sequence[Turn], context_window: int, start_tokens: int = 0) -> bool:
-    """Of the room that the system prompt and the tools leave, since no summary can shorten those."""
+    """Measured against the space left by the system prompt and the tools, since a summary cannot shorten those."""
     return tokens_used(turns, start_tokens) - start_tokens > NEARLY_FULL * room_of(context_window, start_tokens)
 
 
@@ -77,7 +77,7 @@ async def compact(
     summary = summary.strip()
     if not sent or not (must_shrink or summary or keep_from_step is not None or len(sent) >= FEWEST_MESSAGES):
         return None
-    # After a refusal the window is known to be smaller than the history, whatever the price list says.
+    # After a refusal the window is known to be smaller than the history, even if the price list gives a larger one.
     window = max(SMALLEST_WINDOW, min(room, size)) if force else room
     start = previous.covers if previous else 0
     turn = None
@@ -108,7 +108,7 @@ async def compact(
 
 
 def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
-    """Where the longest tail that fits begins. It never begins with a result."""
+    """The index at which the longest tail that fits begins. A tail never begins with a tool result."""
     start = len(turns)
     for index in reversed(range(len(turns))):
         if turns[index].role != "summary" and (tokens := tokens - tokens_estimate(turns[index])) < 0:
@@ -119,7 +119,7 @@ def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
 
 
 def _unread_results_start(turns: Sequence[Turn], tokens: float) -> int:
-    """Where the last reply is, if its results are still to be read and can be cut to fit in `tokens`."""
+    """The index of the last reply, if the model has not read its results yet and they can be cut to fit `tokens`."""
     for index in reversed(range(len(turns))):
         if (reply := turns[index]).role == "assistant":
             images = IMAGE_TOKENS * sum(len(turn.images) for turn in turns[index:])
@@ -128,7 +128,7 @@ def _unread_results_start(turns: Sequence[Turn], tokens: float) -> int:
 
 
 def _whole_pairs(turns: Sequence[Turn], cut: int) -> int:
-    """The nearest cut at or before this one that separates no call from its result, and keeps what awaits an answer."""
+    """The nearest cut at or before `cut` that keeps each call with its result, and keeps unanswered messages."""
     cut = max(0, min(cut, len(turns)))
     results = {turn.call_id: index for index, turn in enumerate(turns) if turn.role == "tool"}
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
@@ -153,7 +153,7 @@ async def _summarize_or_trim(
     except ProviderError as error:
         if isinstance(error, ContextOverflow) and window > SMALLEST_WINDOW:
             return None
-        # Trimming loses more than a summary does, so an outage is no reason for it while there is room.
+        # Trimming loses more than a summary does, so do not trim during an outage while there is still room.
         if not (force or (must_shrink and isinstance(error, RequestRefused))):
             raise
         logger.warning("Trimming a conversation, since no summary could be written. %s", error)
@@ -170,7 +170,7 @@ async def _summarize(
 ) -> Turn:
     system = INSTRUCTIONS.format(words=min(1500, int(SUMMARY * window / 2)))
     transcript = await asyncio.to_thread(_transcript, turns, SUMMARY_INPUT * window)
-    # After a long transcript the instructions are far away, so the request is made again.
+    # The instructions are far back after a long transcript, so repeat the request at the end.
     prompt = Turn(role="user", content=f"{transcript}\n\nNow write the summary of that conversation.")
     request = Request(system, [prompt], (), is_summary=True)
     reply = (await model.complete(request, lambda *_: None, on_lost, on_estimate)).turn
@@ -186,7 +186,7 @@ def _trimmed(turns: Sequence[Turn], window: int) -> Turn:
 
 
 def _transcript(turns: Sequence[Turn], tokens: float) -> str:
-    """The turns as text. The longest messages lose their middles first, and only then the whole does."""
+    """The turns as text. To fit, the middles of the longest messages are cut first, then the middle of the whole."""
     texts = [
         (turn.role, "\n".join([turn.content, *(f"{call.name}({call.arguments})" for call in turn.tool_calls)]).strip())
         for turn in turns
@@ -199,7 +199,7 @@ def _transcript(turns: Sequence[Turn], tokens: float) -> str:
 
 
 def _covered_task(conversation_id: str, covers: int) -> str:
-    """What the user said in the latest run, as far as it lies among the first `covers` messages."""
+    """The user's messages in the latest run that are among the first `covers` messages."""
     messages = Message.objects.filter(conversation_id=conversation_id).order_by("id")
     prompts = messages.filter(role="user")
     if not covers or not (last := prompts.last()):
@@ -213,7 +213,7 @@ def _covered_task(conversation_id: str, covers: int) -> str:
 @transaction()
 def _store(conversation: Conversation, summary: Turn) -> bool:
     lock_rows(Conversation, [conversation.id])
-    # It may have been deleted while the model wrote, and its id taken again, by another tenant too.
+    # The conversation may have been deleted while the model wrote, and its id reused, even by another tenant.
     exists = Conversation.objects.filter(id=conversation.id, created_at=conversation.created_at).exists()
     if exists:
         history_append(conversation.id, "", [summary])

@@ -39,7 +39,7 @@ def history_window(conversation_id: str) -> tuple[Turn | None, list[Turn]]:
     summary_id, summary = 0, None
     if latest := rows.filter(role="summary").last():
         summary_id, summary = latest[0], replace(latest[2], content=latest[1])
-    # What was reported before the summary measured a history that is no longer sent.
+    # Usage reported before the summary describes a history that is no longer sent.
     return summary, [
         replace(details, content=content, usage=details.usage if message_id > summary_id else None)
         for message_id, content, details in rows[summary.covers if summary else 0 :]
@@ -56,7 +56,7 @@ def with_summary(summary: Turn | None, turns: Sequence[Turn]) -> list[Turn]:
 
 
 def history_repair(turns: Sequence[Turn]) -> list[Turn]:
-    """A history that every provider accepts, whatever a cancel, a steer, a crash or a model did to this one."""
+    """A history that every provider accepts, even if a cancel, steer, crash or model left this one malformed."""
     results = {turn.call_id: turn for turn in reversed(turns) if turn.role == "tool"}
     repaired = []
     for turn in turns:

@@ -14,13 +14,13 @@ from conversations.tokens import BYTES_PER_TOKEN, text_tokens, tokens_estimate
 from harness_site.text import gist
 
 OUTPUT_PREFIX = "output:"
-"""Before a call's id, the path at which `read` shows that call's stored output."""
+"""This prefix and a call's id form the path at which `read` shows that call's stored output."""
 
 # Shares of the room in the window. Together they stay under the share at which a summary is written.
 ONE_STEP = 0.4
 KEPT = 0.2
 BATCH = 0.25
-# A batch has the kept part read again at the full price, so it must be large enough to pay for that.
+# Masking a batch makes the provider read the kept part again at full price, so a batch must save more than that.
 MAX_KEPT_TOKENS = 24_000
 MAX_BATCH_TOKENS = 40_000
 SMALLEST_MASKED_TOKENS = 150
@@ -64,7 +64,7 @@ def outputs_shorten(turns: Sequence[Turn], room: float, recall: Recall) -> list[
             if size >= SMALLEST_MASKED_TOKENS and _is_maskable(calls[turns[index].call_id], recall):
                 unmasked.append((index, size))
                 total += size
-    # What the provider reported before the latest batch measured outputs that are no longer sent.
+    # Usage reported before the latest batch includes outputs that are no longer sent.
     if not any(turn.usage for turn in sent[last_batch:]):
         sent = [replace(turn, usage=None) if turn.usage else turn for turn in sent]
     return sent
@@ -97,7 +97,7 @@ def _is_maskable(call: ToolCall, recall: Recall) -> bool:
 
 
 def _advice(call: ToolCall, recall: Recall, *, from_line: int = 0) -> str:
-    """A file is better read as it is now. Any other output is read from the store, which repeats nothing."""
+    """How to get the output again. A file is read in its current state; other output is read from the store."""
     is_repeatable = call.name in recall.repeatable
     if is_repeatable and (call.name == "read" or not recall.can_read):
         return "Ask for that part, and for less at a time." if from_line else "Repeat the call if you need it."
@@ -115,7 +115,7 @@ def _masked(turn: Turn, call: ToolCall, recall: Recall) -> Turn:
 
 
 def _cut(turn: Turn, call: ToolCall, tokens: float, recall: Recall) -> Turn:
-    """Keeps the start, and the end, where a command reports how it went and a tool says how to go on."""
+    """Keeps the start and the end. The end holds a command's outcome, or a tool's note on how to continue."""
     if text_tokens(turn.content) <= max(tokens, 2 * CUT_NOTE_TOKENS):
         return turn
     data, size = turn.content.encode(), int(max(tokens - CUT_NOTE_TOKENS, CUT_NOTE_TOKENS) * BYTES_PER_TOKEN)

@@ -26,7 +26,7 @@ class Conversation(models.Model):
     title = models.CharField(max_length=200, blank=True)
     forked_from = models.CharField(max_length=200, blank=True, editable=False)
     inherited: StructField[Json | None] = StructField(Json, null=True)
-    """Of a fork: its original's settings when it was made, as a run's request."""
+    """For a fork: the original's settings at the time of the fork, as a run request."""
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     updated_at = models.DateTimeField(default=timezone.now, editable=False)
     delete_at = models.DateTimeField(null=True, editable=False)

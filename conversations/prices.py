@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 HOSTED_CONTEXT_WINDOW = 200_000
 LOCAL_CONTEXT_WINDOW = 32_768
 HIGH_PRICE = Price(input_usd=15, output_usd=75, cache_read_usd=1.5, cache_write_usd=18.75)
-"""At which a hosted model that has no price counts toward the caps."""
+"""The price at which a hosted model with no known price counts toward the caps."""
 FAKE_PRICE = Price(input_usd=1, output_usd=2, context_window=200_000)
 
 _cache: TTLCache[str, "Pricing"] = TTLCache(256, ttl=3)
@@ -62,13 +62,15 @@ class Pricing(msgspec.Struct, frozen=True):
         return round(sum(rates[kind] * count for kind, count in tokens.items()) / 1e6, 12) if rates else None
 
     def counted(self, usage: Usage) -> float:
-        """What counts toward the caps: the cost, or without one a high price for all but a local model."""
+        """The amount that counts toward the caps: the cost or, if it is unknown and the model is not local, a high
+        price.
+        """
         if (cost := self.cost(usage)) is None and not self.is_local:
             cost = Pricing(self.context_window, HIGH_PRICE).cost(usage)
         return cost or 0
 
     def rates(self, prompt_tokens: int = 0) -> dict[str, float] | None:
-        """Today's dollars for a million tokens of each kind. Some models charge more past a size of prompt."""
+        """Today's price in dollars per million tokens of each kind. Some models charge more above a prompt size."""
         kinds = ("input", "output", "cache_read", "cache_write")
         if self.own:
             given = {kind: getattr(self.own, f"{kind}_usd") for kind in kinds}
@@ -126,7 +128,7 @@ def _is_default(model: Model) -> bool:
 
 
 def _is_local(model: Model, serving: Serving) -> bool:
-    """A gateway to paid models may be on this machine too, so a server that takes a key must say what it is."""
+    """A gateway to paid models may also run on this machine, so a server with a key must identify itself as local."""
     endpoint = model.endpoint
     if model.quirks.is_hosted or endpoint.is_local:
         return not model.quirks.is_hosted

@@ -17,7 +17,7 @@ from harness_site.text import clean, excerpt
 MAX_QUERY_CHARACTERS = 1000
 SNIPPET_CHARACTERS = 240
 MIN_START_CHARACTERS = 3
-"""Fewer would be the start of most words."""
+"""A shorter prefix would match too many words."""
 
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. They put no space between words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
@@ -94,16 +94,16 @@ def _sqlite_matches(terms: list[str]) -> dict[str, str]:
 
 def _newest_in_sqlite(terms: list[str], tenant: str | None, limit: int, before: int | None) -> list[int]:
     own = ""
-    # Every message has its tenant's word, so asking for it doubles the work of a search that finds little.
+    # Filter by tenant only if there are others: a term that every message has doubles the work of a small search.
     if tenant is not None and Conversation.objects.filter(Q(tenant__lt=tenant) | Q(tenant__gt=tenant)).exists():
         own = f' AND tenant : "{tenant.encode().hex()}0"'
-    # The index of characters holds no other words, so the text of its matches is checked too.
+    # The character index does not contain words of spaced scripts, so the text of its matches is checked too.
     checked = terms if any(map(_UNSPACED_RUN.search, terms)) else []
     has_term = f" AND (SELECT instr(lower(content), lower(%s)) FROM {Message._meta.db_table} WHERE id = found.rowid)"
     ids: set[int] = set()
     with connection.cursor() as cursor:
         for table, match in _sqlite_matches(terms).items():
-            # In the index's own order it stops at the limit. Ranking would score every match of a common word.
+            # In index order the query stops at the limit. Ranking would score every match of a common word.
             cursor.execute(
                 f"SELECT rowid FROM {table} AS found WHERE {table} MATCH %s AND rowid < %s{has_term * len(checked)} "
                 "ORDER BY rowid DESC LIMIT %s",

@@ -119,7 +119,7 @@ def _messages_after(conversation: Conversation, message_id: int, limit: int) -> 
 
 
 class Fork:
-    """A new conversation with another's history as it is now. Call `copy_some` until it is whole, and then `show`."""
+    """A copy of a conversation's current history. Call `copy_some` until it returns False, and then `show`."""
 
     @transaction()
     def __init__(
@@ -142,7 +142,7 @@ class Fork:
 
     @transaction()
     def copy_some(self) -> bool:
-        """Says whether there is more to copy."""
+        """Returns whether there is more to copy."""
         fork = self.conversation
         if ids := list(self._messages.filter(id__gt=self._copied_id).values_list("id", flat=True)[:FORK_BATCH]):
             # The copies belong to no run, or a run would list each of its messages twice.
@@ -162,7 +162,7 @@ class Fork:
 
     @transaction()
     def show(self) -> str:
-        """Until now it is hidden, and would be deleted if this process stopped. Returns its id."""
+        """Make the fork visible, and return its id. A hidden fork would be deleted if this process stopped."""
         Conversation.with_hidden.filter(id=self.conversation.id).update(delete_at=None)
         return self.conversation.id
 
@@ -170,7 +170,7 @@ class Fork:
 async def fork_prepare(
     *, caller: Caller, conversation_id: str, without_run: str | None = None, inherited: Json | None = None
 ) -> Fork:
-    """One that is whole and still hidden. It is copied in short transactions."""
+    """A fork that is complete and still hidden. It is copied in short transactions."""
     fork = await db(Fork, caller=caller, conversation_id=conversation_id, without_run=without_run, inherited=inherited)
     while await chore(fork.copy_some):
         pass

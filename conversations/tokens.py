@@ -1,4 +1,4 @@
-"""Sizes in tokens, estimated where the provider has not said."""
+"""Token counts, estimated where the provider has not reported them."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,7 @@ def tokens_used(turns: Sequence[Turn], start_tokens: int = 0) -> int:
 
 
 def clip(text: str, tokens: float) -> str:
-    """Without its middle, if it is longer than that."""
+    """The text with its middle removed, if it is longer than `tokens`."""
     data, half = text.encode(errors="replace"), int(tokens * BYTES_PER_TOKEN) // 2
     if len(data) <= 2 * half + 1:
         return text

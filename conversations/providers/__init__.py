@@ -1,4 +1,4 @@
-"""Models. A wire is a protocol, an endpoint is a place that speaks one, and quirks are where a model differs."""
+"""Model providers. A wire is a protocol, an endpoint is a server that uses one, and quirks are a model's deviations."""
 
 from conversations.providers.base import (
     ContextOverflow,

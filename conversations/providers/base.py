@@ -18,9 +18,9 @@ DeltaKind = Literal["text", "thinking"]
 OnDelta = Callable[[DeltaKind, str, int], None]
 """Takes the kind of text, the text and the attempt, from 1. A later attempt replaces all that the earlier ones sent."""
 OnLost = Callable[[Turn], Awaitable[None]]
-"""Takes an attempt that gave no reply and may be charged for, as an empty turn. It may raise, to end the attempts."""
+"""Called with an empty turn for an attempt that gave no reply and may be billed. It may raise to stop the retries."""
 OnEstimate = Callable[[Usage | None], None]
-"""Takes the estimated usage of the reply that is coming in, now and then; or None once that attempt has failed."""
+"""Called periodically with the estimated usage of the streaming reply, and with None if that attempt fails."""
 
 
 class ToolSpec(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Request(msgspec.Struct, frozen=True):
 
     @property
     def start_tokens(self) -> int:
-        """An estimate of what comes before the turns."""
+        """The estimated tokens of the system prompt and the tools."""
         return text_tokens(self.system) + text_tokens(json_text(self.tools))
 
     @property
@@ -72,7 +72,7 @@ class ProviderError(HarnessError):
 
 
 class RequestRefused(ProviderError):
-    """The provider is up and takes the key, but not this request."""
+    """The provider is up and accepts the key, but rejects this request."""
 
 
 class ContextOverflow(RequestRefused):
@@ -89,7 +89,7 @@ class Wire(ABC):
     path: ClassVar[str]
     headers: ClassVar[dict[str, str]] = {}
     adds_tools: ClassVar[bool] = False
-    """It can offer a tool from a place in the history on."""
+    """Whether the protocol can add a tool partway through the history."""
 
     def __init__(self, quirks: Quirks, on_delta: OnDelta, attempt: int) -> None:
         self.quirks, self._on_delta, self._attempt = quirks, on_delta, attempt
@@ -98,14 +98,14 @@ class Wire(ABC):
         self.characters = 0
         """Of text, thinking and arguments, so far."""
         self.failure: Failure | None = None
-        """Why the reply cannot be used. The stream is read to its end all the same, since the usage comes last."""
+        """Why the reply cannot be used. The stream is still read to its end, since the usage comes last."""
 
     @abstractmethod
     def body(self, model: str, request: Request) -> Json: ...
 
     @abstractmethod
     def feed(self, data: bytes) -> bool:
-        """Take one event, and say whether it was the last."""
+        """Process one event. Returns whether it was the last."""
 
     @abstractmethod
     def turn(self) -> Turn: ...
@@ -118,10 +118,10 @@ class Wire(ABC):
         if "\\u" in arguments:
             with suppress(HarnessError):
                 arguments = json_text(json_decode(arguments))  # An escape may hide a NUL or half a character.
-        # No arguments at all are fine for a tool that takes none, unless the reply ended before they began.
+        # Empty arguments are valid for a tool that takes none, unless the reply was cut off before they began.
         return ToolCall(new_id("call"), name, arguments if arguments.strip() or self.cut_off else "{}")
 
 
 def replayed(turn: Turn, wire: str) -> Any:
-    """The fields that a wire stored with the turn. Another model's have been taken away by now."""
+    """The fields that a wire stored with the turn. Those of another model have already been removed."""
     return turn.replay.get(wire) if turn.replay else None

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, as the many compatible servers really speak it."""
+"""OpenAI's Chat Completions, with the deviations of the many compatible servers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -116,7 +116,7 @@ class ChatWire(Wire):
             elif turn.role == "tool":
                 messages.append({"role": "tool", "tool_call_id": turn.call_id, "content": turn.content})
                 images += turn.images
-                # Only a user's message can hold an image, and none may come between a reply's results.
+                # Only a user message can hold an image, and no user message may come between a reply's tool results.
                 if images and (index + 1 == len(turns) or turns[index + 1].role != "tool"):
                     messages.append(_user("The images from those results:", images))
                     images = []
@@ -240,7 +240,7 @@ def _is_whole(arguments: str) -> bool:
 
 
 def _joined(details: list[Json]) -> list[Json]:
-    """OpenRouter streams a block of reasoning in pieces, and wants it back whole."""
+    """OpenRouter streams a reasoning block in pieces, and requires it to be sent back whole."""
     blocks: list[Json] = []
     for piece in details:
         field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(piece.get("type")))

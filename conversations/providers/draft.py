@@ -1,4 +1,4 @@
-"""A request in the form that one model takes, by its quirks and by what it has refused before."""
+"""A request adapted to one model, based on its quirks and on what it has refused before."""
 
 import re
 import zlib
@@ -26,7 +26,7 @@ _ABOUT_REASONING = re.compile(r"signature|thinking|reasoning|encrypted", re.IGNO
 _ABOUT_IMAGES = re.compile(r"image|multimodal|vision", re.IGNORECASE)
 _CHAT, _FOUND_TOOLS = "Chat Completions", "tools added in the history"
 
-# The parts of requests that a model refused, once it has taken the request without them.
+# The request parts that a model refused. A part is stored once the request succeeds without it.
 _refused: LRUCache[tuple[str, str, Hashable], bool] = LRUCache(10_000)
 _encode = msgspec.json.Encoder(order="sorted").encode
 
@@ -35,7 +35,7 @@ class Draft:
     wire: type[Wire]
     request: Request
     prefix: int
-    """The checksum of `request`, for a model that binds its thinking."""
+    """The checksum of `request`, for a model whose thinking is valid only after an unchanged prefix."""
 
     def __init__(self, model_id: str, endpoint: Endpoint, quirks: Quirks, request: Request) -> None:
         self._model_id, self._endpoint, self._url, self._quirks = model_id, endpoint, endpoint.url, quirks
@@ -44,7 +44,7 @@ class Draft:
         self._write()
 
     def amend(self, failure: Failure) -> bool:
-        """Leave out what may be why the request was refused. Says whether there was any such part."""
+        """Leave out the parts that may have caused the refusal. Returns whether there were any."""
         causes = self._likely_causes(failure) if failure.kind == "refused" else []
         if causes:
             self._left_out.update(causes)
@@ -52,7 +52,7 @@ class Draft:
         return bool(causes)
 
     def accepted(self) -> None:
-        """So that later requests do not fail on the same parts first."""
+        """Remember the parts that were left out, so that later requests do not fail on them again."""
         _refused.update({(self._model_id, self._url, part): True for part in self._left_out})
 
     def _likely_causes(self, failure: Failure) -> Sequence[Hashable]:
@@ -86,7 +86,7 @@ class Draft:
         while effort and (effort in self._quirks.refused_efforts or not self._takes(effort)):
             effort = _NEXT_EFFORT.get(effort, "")
         turns = [turn if self._takes_whole(turn) else _plain(turn) for turn in self._whole.turns]
-        # A found tool joins the others if the wire cannot add it later, or a summary covers the place for that.
+        # A found tool goes in the normal tool list if the wire cannot add it later, or a summary replaced its turn.
         adds = self.wire.adds_tools and self._quirks.adds_tools and self._takes(_FOUND_TOOLS)
         placed = {name for turn in turns for name in turn.found} if adds else set()
         tools = [replace(t, is_found=False) if t.is_found and t.name not in placed else t for t in self._whole.tools]
@@ -102,7 +102,7 @@ class Draft:
         return (turn.model == self._model_id if turn.replay else self._quirks.images) and self._takes(_part(turn))
 
     def _with_valid_thinking(self, turns: Sequence[Turn], tools: Sequence[ToolSpec]) -> Iterator[Turn]:
-        """Thinking is refused unless all before it is as it was when it was written, so only such thinking is sent."""
+        """Send a thinking block only if everything before it is unchanged. The provider refuses it otherwise."""
         found = {tool.name: tool for tool in tools if tool.is_found}
         self.prefix = zlib.crc32(_encode((self._whole.system, [tool for tool in tools if not tool.is_found])))
         for turn in turns:

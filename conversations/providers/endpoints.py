@@ -1,4 +1,4 @@
-"""The places that serve models. A new compatible one is a row here, or a plugin's call to `endpoint_add`."""
+"""The servers that provide models. To add a compatible one, add a row here or call `endpoint_add` in a plugin."""
 
 import functools
 import ipaddress
@@ -56,7 +56,7 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     @property
     def is_generic(self) -> bool:
-        """Whether it stands for any server that speaks its wire, and not for one company's service."""
+        """Whether it represents any server that uses its wire, rather than one company's service."""
         return self.url_variable in (OPENAI.url_variable, ANTHROPIC.url_variable)
 
     @property
@@ -73,7 +73,7 @@ class Endpoint(msgspec.Struct, frozen=True):
 
 
 OPENAI = Endpoint("openai", "https://api.openai.com/v1", ResponsesWire, "gpt-6.2-sol")
-# What `openai` means once OPENAI_BASE_URL is set: every compatible server speaks Chat Completions.
+# What `openai` means once OPENAI_BASE_URL is set: every compatible server supports Chat Completions.
 COMPATIBLE = msgspec.structs.replace(OPENAI, wire=ChatWire)
 ANTHROPIC = Endpoint("anthropic", "https://api.anthropic.com", MessagesWire, "claude-sonnet-5-6")
 FAKE = Endpoint("fake", "", is_local=True)
@@ -105,6 +105,6 @@ def endpoint_add(endpoint: Endpoint) -> None:
 
 @functools.cache
 def endpoints() -> Mapping[str, Endpoint]:
-    """Ours, and those that each app's `providers` module adds."""
+    """The built-in endpoints, and those that each app's `providers` module adds."""
     autodiscover_modules("providers")
     return _endpoints

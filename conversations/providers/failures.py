@@ -22,7 +22,7 @@ _OVERFLOW = _any_of(
     r"reduce the length",
     r"too many tokens",
 )
-# OpenAI and Groq say this of a request that is larger than the account may send in a minute, so waiting cannot help.
+# OpenAI and Groq report this for a request that exceeds the account's per-minute limit, so retrying cannot help.
 _TOO_LARGE = _any_of(r"request[ _]too[ _]large")
 _TOKEN_LIMIT = re.compile(
     r"(?:maximum (?:context|prompt|model) length (?:is|of)|context (?:size|length) (?:is only |of only |of )?\(?"
@@ -57,7 +57,7 @@ class Failure(Exception):
         super().__init__(message)
         self.kind, self.message, self.status, self.code, self.retry_after = kind, message, status, code, retry_after
         self.generation = ""
-        """What the model wrote, where the provider refused that and quotes it."""
+        """The model's output, if the provider rejected it and quoted it in the error."""
 
     @classmethod
     def filtered(cls, explanation: str | None = None) -> "Failure":
@@ -90,12 +90,12 @@ class Failure(Exception):
 
     @property
     def is_overflow(self) -> bool:
-        # Rate limits speak of too many tokens as well.
+        # Rate limit errors also mention too many tokens.
         return self.status == 413 or self.mentions(_TOO_LARGE) or (self.status != 429 and self.mentions(_OVERFLOW))
 
     @property
     def token_limit(self) -> int | None:
-        """The size that an overflow says a request may have."""
+        """The maximum request size that an overflow error states."""
         found = _TOKEN_LIMIT.search(self.message)
         return int(found[1]) if found else None
 

@@ -1,4 +1,4 @@
-"""A scripted model, for demos and for users' own tests. It keeps no state: the history says which turn is next."""
+"""A scripted model, for demos and for users' own tests. It keeps no state: the history decides the next turn."""
 
 import asyncio
 import re

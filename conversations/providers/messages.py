@@ -69,7 +69,7 @@ class MessagesWire(Wire):
 
     def body(self, model: str, request: Request) -> Json:
         messages = _messages(request.turns, {tool.name for tool in request.tools if tool.is_found})
-        # The last mark writes the cache; the one before finds the previous request's, however many blocks lie between.
+        # The last cache mark writes the cache. The one before it finds the previous request's entry, at any distance.
         for message in [] if request.is_summary else messages[-1:-4:-2]:
             message["content"][-1] = message["content"][-1] | _CACHED
         body: Json = {"model": model, "max_tokens": self.quirks.max_output_tokens, "messages": messages, "stream": True}
@@ -91,7 +91,7 @@ class MessagesWire(Wire):
                 "thinking": {"type": "adaptive", "display": "summarized"},
                 "output_config": {"effort": "low" if effort == "minimal" else effort},
             }
-        # With a budget, a round of tool calls must have begun with thinking, which another model's round has not.
+        # With a thinking budget, a round of tool calls must begin with thinking. A round from another model has none.
         opening = "thinking"
         for message in reversed(messages):
             if message["role"] == "assistant":
@@ -144,7 +144,7 @@ class MessagesWire(Wire):
             text = "".join(pieces)
             if block.type == "tool_use":
                 calls.append(self.call(block.name, text or (json_text(block.input) if block.input else "")))
-                replay.append({"type": "tool_use"})  # Only its place; the rest is taken from the turn.
+                replay.append({"type": "tool_use"})  # A placeholder; the rest is taken from the turn.
             elif block.type == "text":
                 texts.append(text)
                 replay += [{"type": "text", "text": text}] if text.strip() else []
@@ -164,7 +164,7 @@ class MessagesWire(Wire):
 
 
 def _input_schema(schema: Json) -> Json:
-    """One argument named like `ids[]` or `$filter` has the whole request refused, so those are given in words."""
+    """An argument named like `ids[]` or `$filter` makes the API refuse the request, so those are described in text."""
     odd = {name: each for name, each in schema["properties"].items() if not _PROPERTY_NAME.fullmatch(name)}
     if not odd:
         return schema

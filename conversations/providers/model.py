@@ -135,7 +135,7 @@ class Model(msgspec.Struct, frozen=True):
         except (HarnessError, msgspec.ValidationError) as error:
             raise Failure("broken", f"it sent an event that cannot be read ({error})") from None
         except Failure as failure:
-            # A connection that is dropped or left open after the reply has ended has lost nothing.
+            # If the reply has ended, a connection that is then dropped or left open is not a failure.
             if not wire.ended or failure.kind != "broken":
                 raise
         if wire.failure:

@@ -29,7 +29,7 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     call_stand_in: dict[str, Any] = {}
     """What it requires on an assistant message, or on its first call, when another model wrote it."""
 
-    # Messages
+    # Anthropic's Messages
     max_output_tokens: int = 32_000
     thinking_budget: bool = False
     """Thinking takes a number of tokens, not an effort."""
@@ -55,7 +55,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
     (r"^openrouter/anthropic/", {"extra_body": {"cache_control": {"type": "ephemeral"}}}),
     (r"claude-(3-7|[a-z]+-4(-[015]\b|-20|$))", {"thinking_budget": True}),
     (r"^anthropic/.*claude-[a-z]+-(4-[5-9]\b|[5-9])", {"adds_tools": True}),
-    # These think unless they are told how little, so no effort at all would be more than a low one.
+    # These models think by default, so sending no effort would cause more thinking than sending a low one.
     (r"claude-[a-z]+-(5[-.][1-9]\b|[6-9])", {"binds_thinking": True, "refused_efforts": ("none",)}),
     (r"claude-3-5", {"max_output_tokens": 8192}),
 ]

@@ -1,4 +1,4 @@
-"""From a name, as a user writes it, to a model."""
+"""Resolve a model name, as a user writes it, to a model."""
 
 import asyncio
 import importlib
@@ -86,7 +86,7 @@ def _route(name: str) -> tuple[Endpoint, str]:
 
 
 def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
-    """The usable ones of the default, the named and each provider's usual model, and whether each is the default."""
+    """The usable models among the default, `names` and each provider's usual model, and whether each is the default."""
     usual = [
         f"{each.name}/{each.usual_model}"
         for each in endpoints().values()

@@ -114,7 +114,7 @@ class ResponsesWire(Wire):
 
     def turn(self) -> Turn:
         messages = (item.content or () for item in self.parsed if item.type == "message")
-        # A call's place is kept; its id and arguments are taken from the turn when it is sent.
+        # Only a call's position is kept; its id and arguments are taken from the turn when it is sent.
         replay = [
             {"type": "function_call", "id": item.get("id")} if item["type"] == "function_call" else item
             for item in self.items

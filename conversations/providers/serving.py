@@ -15,7 +15,7 @@ REMOTE_SECONDS = 600
 # A server on the user's machine may be started again with another window.
 NEARBY_SECONDS = 30
 
-# In the order of trust: a model may be loaded with less than it was trained for.
+# Most reliable first: a model may be loaded with a smaller window than it was trained for.
 _WINDOW_FIELDS = (
     ("loaded_context_length",),  # LM Studio
     ("meta", "n_ctx"),  # llama.cpp
@@ -38,11 +38,11 @@ _LOCAL_SERVERS = {
 class Serving(NamedTuple):
     window: int | None = None
     server: str = ""
-    """Its name, if it is one of the programs that run a model on the user's own hardware."""
+    """The server's name, if it is one of the programs that run a model on the user's own hardware."""
 
     @property
     def truncates(self) -> bool:
-        """It drops a part of a request that is past this window, and reports no error."""
+        """Whether the server silently drops part of a request that exceeds this window."""
         return self.server == "ollama" and bool(self.window)
 
     @property
@@ -72,7 +72,7 @@ async def _ask(endpoint: Endpoint, name: str) -> Serving:
     if issubclass(endpoint.wire, MessagesWire):
         return Serving(_window(await get(f"{endpoint.url}/v1/models/{quote(name, safe='')}")))
     if endpoint.name == "gemini" and endpoint.url.endswith("/openai"):
-        # Only its own API gives limits, and that takes the key in a header of its own.
+        # Only the provider's native API gives limits, and it expects the key in a different header.
         url = f"{endpoint.url.removesuffix('/openai')}/models/{quote(name.removeprefix('models/'), safe='')}"
         return Serving(_window(await get(url, key_header="x-goog-api-key")))
     listed = _entry(await get(f"{endpoint.url}/models"), name)

@@ -1,7 +1,7 @@
-"""Post a body to a provider, and hand over the reply's events as bytes.
+"""Post a body to a provider, and return the reply's events as bytes.
 
-A reply is hundreds of small chunks. aiohttp parses them in C, for a fraction of the CPU time that the providers'
-SDKs take.
+A reply is hundreds of small chunks. aiohttp parses them in C, for a fraction of the CPU time that the providers' SDKs
+take.
 """
 
 import asyncio
@@ -55,7 +55,7 @@ class Client:
         self._options: dict[str, Any] = {
             "proxy": proxy,
             "ssl": outbound.tls_context() if address.scheme == "https" else True,
-            "allow_redirects": False,  # The key would go along.
+            "allow_redirects": False,  # A redirect would forward the key.
             "timeout": aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=config.model_idle_seconds),
         }
 
@@ -68,7 +68,7 @@ class Client:
         return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
 
     async def get(self, url: str, *, key_header: str = "") -> Any:
-        """The JSON at one of the endpoint's URLs, or None if there is none to be had."""
+        """The JSON at one of the endpoint's URLs, or None if it is not available."""
         import aiohttp
 
         headers = dict(self._headers)
@@ -84,7 +84,7 @@ class Client:
         return None
 
     async def stream(self, path: str, body: bytes, feed: Callable[[bytes], bool]) -> None:
-        """`feed` takes each event, and says whether it was the last."""
+        """`feed` is called with each event, and returns whether it was the last."""
         import aiohttp
 
         response = None
@@ -154,7 +154,7 @@ async def _whole(response: "aiohttp.ClientResponse") -> bytes:
 
 
 async def _read_events(response: "aiohttp.ClientResponse", feed: Callable[[bytes], bool]) -> None:
-    """Feed each `data:` line. Every wire puts one whole JSON value on one."""
+    """Feed each `data:` line. In every wire, one line holds one whole JSON value."""
     if "json" in (kind := response.headers.get("content-type", "")) or "html" in kind:
         body = _error_body(content := await _whole(response))
         if isinstance(body, dict) and body.get("error"):
@@ -178,7 +178,7 @@ async def _read_events(response: "aiohttp.ClientResponse", feed: Callable[[bytes
                     if feed(data):
                         await _drain(chunks)
                         return
-            # A proxy's keep-alive comments would hold off the read timeout for good.
+            # A proxy's keep-alive comments would otherwise prevent the read timeout forever.
             if time.monotonic() - last_event > config.model_idle_seconds:
                 raise _silence()
     if (rest := b"".join(unfinished)).startswith(b"data:"):
@@ -234,7 +234,7 @@ async def client_for(endpoint: Endpoint) -> Client:
 
 
 async def _client_until_loop_ends(key: _Key, endpoint: Endpoint) -> AsyncGenerator[Client, None]:
-    """Connections belong to one event loop. A loop closes its generators as it ends, and so this client."""
+    """Connections belong to one event loop. A loop closes its generators when it ends, which closes this client."""
     try:
         try:
             client = await asyncio.to_thread(Client, endpoint)
