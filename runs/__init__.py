@@ -1,1 +1,1 @@
-"""Do the work, under one policy."""
+"""Execute runs and tool calls, under one policy."""

@@ -105,7 +105,7 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
         return Decision.ALLOWED, ""
 
     grant = _grant_name(tool, ask)
-    # A run's policy takes the key's grants away; only an answer given for this very run stands against it.
+    # A run's approval policy overrides the key's grants. Only a grant given for this run overrides the policy.
     sessions = (call.session.id, *caller.lineage) if by_policy else (call.session.id, *caller.lineage, "")
     if grant and await grant_holds(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
         return Decision.GRANTED, ""
@@ -114,7 +114,7 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
 
 
 def _grant_name(tool: Tool, ask: Ask | None) -> str:
-    """Under which a yes may be remembered. Empty for a call that is asked about every time."""
+    """The name under which consent is stored as a grant. Empty for a call that needs consent every time."""
     if not ask:
         return tool.full_name
     return f"{tool.app}.{ask.grant}" if ask.grant else ""

@@ -68,7 +68,7 @@ class StatusArgs(RunRef):
 
 
 class WaitArgs(RunRef):
-    # The schema shows no default, since a model would send it and so ask for more than its host may wait.
+    # The schema shows no default: a model would send that value, which may be longer than its host waits.
     timeout_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] | None = None
 
     def seconds(self, cap: float | None) -> float:
@@ -85,7 +85,7 @@ class SteerArgs(RunRef):
 
 
 class InputArgs(RunRef):
-    # The object may come as it is, too. A schema with a union would not suit every host.
+    # A plain object is accepted too. Not every host supports a union in a schema.
     input: Annotated[
         str | dict[str, str | list[str]],
         Meta(

@@ -54,7 +54,7 @@ def _askers_link(request: HttpRequest, rows: Any, field: str) -> None:
 
 
 def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[dict[str, Any]]:
-    """The context of `approval_card.html` for each. Without a permission, a user sees what their own work asks."""
+    """The context of `approval_card.html` for each. A user without the permission sees only their own approvals."""
     if not (request.user.has_perm("runs.view_approval") or request.user.has_perm("runs.change_approval")):
         approvals = [approval for approval in approvals if approval.key == caller_of(request).key]
     approvals = list(approvals)
@@ -122,7 +122,7 @@ class ApprovalAdmin(RecordAdmin):
         return approval.asker
 
     def home(self, request: HttpRequest) -> dict[str, Any]:
-        # Oldest first, so that a new card never moves one that is about to be pressed.
+        # Oldest first, so that a new card never moves a card that the user is about to click.
         pending = list(Approval.objects.filter(status=Approval.Status.PENDING).order_by("id")[: SHOWN_CARDS + 1])
         return {"approvals": approval_cards(request, pending[:SHOWN_CARDS]), "more_approvals": pending[SHOWN_CARDS:]}
 

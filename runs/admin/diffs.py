@@ -95,7 +95,7 @@ def diff_files(patch: str) -> list[FileDiff]:
 
 
 def _pieces(path: str, lines: list[Line], deadline: float) -> dict[int, list[Piece]]:
-    """Each side of each hunk is lexed alone, since it is a part of one file."""
+    """The old and new side of each hunk are lexed separately, since each comes from one version of the file."""
     found: dict[int, list[Piece]] = {}
     for is_code, group in itertools.groupby(range(len(lines)), lambda index: lines[index].sign != "@"):
         hunk = list(group)
@@ -131,7 +131,7 @@ def lines_html(path: str, lines: list[Line], deadline: float) -> SafeString:
 
 
 def _list_html(names: list[str], files: list[FileDiff], start: int, scope: str) -> SafeString:
-    """Not a template, whose loop would take most of the page's time."""
+    """Built without a template, whose loop would take most of the page's rendering time."""
     shown, rows = {file.number: file for file in files}, []
     first = max(0, min(start - PAGE_FILES, len(names) - LISTED_FILES))
     for number, name in enumerate(names[first : first + LISTED_FILES], first):
@@ -157,7 +157,7 @@ def changes_page(request: HttpRequest, run: Run) -> dict[str, Any]:
     )
     diff = on_loop(diff_finish_masked(gathered))
     files, room, deadline = diff_files(diff.diff), PAGE_LINES, time.thread_time() + COLOUR_CPU_SECONDS
-    # By order, since masking a secret may have changed a name in the patch.
+    # Matched by position, since masking a secret may have changed a name in the patch.
     for number, (file, about) in enumerate(zip(files, diff.files, strict=False), start):
         file.number, file.about = number, about
         if len(files) == 1:

@@ -12,7 +12,7 @@ _MODELS = {"run_": "runs.Run", "job_": "recipes.Job"}
 
 
 def asker_urls(request: HttpRequest, ids: Iterable[str]) -> dict[str, str]:
-    """Of those with a page that this user may see. A connection has none, nor a call that never became a job."""
+    """URLs for the ids whose page this user may see. Connections, and calls that never became jobs, have no page."""
     urls: dict[str, str] = {}
     ids = set(ids)
     for prefix, label in _MODELS.items():

@@ -218,7 +218,7 @@ class RunAdmin(ReviewAdmin):
 
 
 def _attempts(run: Run) -> list[tuple[Run, float | None]]:
-    """Each with its whole cost."""
+    """Each attempt with its total cost."""
     if not run.attempts:
         return []
     runs = Run.objects.in_bulk(run.attempts)
@@ -226,7 +226,7 @@ def _attempts(run: Run) -> list[tuple[Run, float | None]]:
 
 
 def _defaults() -> dict[str, str]:
-    """What a run gets if its form names nothing."""
+    """The settings that a run gets for fields left empty in the form."""
     try:
         model, problem = model_resolve().name, ""
     except HarnessError as error:

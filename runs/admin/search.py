@@ -16,9 +16,9 @@ MAX_PAGE = 40
 def rows_matching(
     request: HttpRequest, rows: Any, term: str, *, field: str, per_page: int
 ) -> tuple[Any, dict[str, int]]:
-    """The rows, latest match first, up to one past the page that is asked for; and each one's matching message.
+    """The matching rows, latest match first, and each row's matching message.
 
-    `field` is the column of a message that names its row.
+    Returns up to one row past the requested page. `field` is the message column that refers to the row.
     """
     page = request.GET.get("p", "")
     wanted = per_page * (min(int(page), MAX_PAGE) if page.isdecimal() and len(page) < 9 else 1) + 1

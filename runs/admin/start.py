@@ -126,7 +126,7 @@ def _settings_of(conversation_id: str | None) -> RunRequest | None:
 
 
 def form_initial(conversation_id: str) -> dict[str, Any]:
-    """The form's values for a conversation's next run. It is in the sandbox again, unless the person says otherwise."""
+    """The form's initial values for a conversation's next run. The sandbox is on again unless the user turns it off."""
     if not (kept := _settings_of(clean(conversation_id))):
         return {}
     permissions = kept.permissions or Permissions()

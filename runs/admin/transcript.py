@@ -106,7 +106,7 @@ class Transcript:
 
     @property
     def tail(self) -> int:
-        """Where a refresh starts. An entry changes only as its calls end."""
+        """The id of the message at which a refresh starts. An entry changes only when one of its calls ends."""
         for entry in self.entries:
             if not all(call.result for call in entry.calls):
                 return entry.message.id

@@ -15,7 +15,7 @@ from runs.services.questions import question_close
 
 
 async def question_ask(session: RunSession, call_id: str, questions: list[shapes.Question]) -> dict[str, str]:
-    """The answers, or none if the time ran out. After a crash, it finds the same question."""
+    """The answers, which are empty after a timeout. After a crash, the same question is found again."""
     run = session.run
     deadline_at = timezone.now() + timedelta(seconds=config.ask_user_timeout_seconds)
 
@@ -23,7 +23,7 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
         terms = {"questions": questions, "deadline_at": deadline_at}
         question, is_new = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
         if is_new:
-            # A crash leaves an MCP server's question open, with nobody to take its answer.
+            # A crash leaves an MCP server's question open, with no call waiting for its answer.
             run.questions.filter(answers__isnull=True, call_id__startswith="ask_").exclude(id=question.id).update(
                 answers={}
             )

@@ -1,4 +1,4 @@
-"""A run with `attempts` asks no model. It starts that many runs, each in a clone, and takes the best one's work."""
+"""A run with `attempts` calls no model. It starts that many runs, each in a clone, and takes the best one's work."""
 
 import msgspec
 
@@ -25,7 +25,7 @@ async def attempts_run(session: RunSession) -> Ending:
         session.journal.emit("attempts.started", run_ids=run.attempts)
     async with session.awaiting_work():
         attempts = await _wait_for_all(session)
-    if session.history[-1].role == "assistant":  # An earlier owner has chosen.
+    if session.history[-1].role == "assistant":  # An earlier owner already chose the winner.
         return Ending(StopReason.FINISHED, output=session.history[-1].content)
     if passed := [attempt for attempt in attempts if attempt.has_passed]:
         ranks = {attempt.id: await _rank(attempt) for attempt in passed}
@@ -62,12 +62,12 @@ def _start_all(run: Run, forks: list[Fork | None]) -> list[str]:
 
 
 def _load(run: Run) -> list[Run]:
-    """Without any whose conversation has been deleted."""
+    """The run's attempts, except those whose conversation has been deleted."""
     return list(Run.objects.filter(id__in=run.attempts).order_by("id"))
 
 
 def _steers_pass_on(run: Run) -> tuple[list[str], list[Turn]]:
-    """Every attempt gets the run's steers. One that has ended gets them as a new run, unless it was cancelled."""
+    """Forward the run's steers to every attempt. An ended attempt gets them as a new run, unless it was cancelled."""
     steers = Steer.objects.filter(conversation_id=run.conversation_id, run__lte=run.id)
     turns = [Turn(role="user", content=steer.text) for steer in steers.exclude(text="").order_by("id")]
     steers.delete()
@@ -101,13 +101,13 @@ async def _wait_for_all(session: RunSession) -> list[Run]:
 
 
 async def _rank(attempt: Run) -> tuple[bool, bool, int]:
-    """Lowest wins. To do nothing, or to delete the failing test, is the smallest way to pass, so those come last."""
+    """Lowest wins. Changing nothing, or deleting the failing test, is the smallest way to pass, so those rank last."""
     size = await worktrees.branch_size(attempt)
     return size == 0, any(each.progress.has_changed_tests for each in await db(_runs_of, attempt)), size
 
 
 def _runs_of(attempt: Run) -> list[Run]:
-    """A steer goes on with an ended attempt as a new run. Its branch has the work of all of them."""
+    """An attempt's runs: a steer continues an ended attempt as a new run. Its branch has the work of all of them."""
     return list(Run.objects.filter(conversation_id=attempt.conversation_id, parent_id=attempt.parent_id).order_by("id"))
 
 
@@ -127,7 +127,7 @@ async def _fail(session: RunSession, attempts: list[Run]) -> Ending:
     run = session.run
     for attempt in attempts:
         await _notices_copy(run, attempt)
-    # One that came as far as the check says most about the task.
+    # Prefer an attempt that reached the check, since it gives the most information about the task.
     ranked = sorted(attempts, key=lambda each: (each.stop_reason != StopReason.CHECK_FAILED, each.cancel_requested))
     if not (best := next(iter(ranked), None)):
         return Ending(StopReason.ERROR, error="All of the attempts have been deleted.")

@@ -1,7 +1,7 @@
-"""Tell the model about its workspace, without changing the start of its requests.
+"""Describe the workspace to the model, without changing the prefix of its requests.
 
-Providers cache that start, and some bind a model's thinking to it. So what a conversation is first told is stored,
-and whatever differs later is added to the history as a note.
+Providers cache that prefix, and some accept a model's thinking only after the same prefix. So a conversation's first
+description is stored, and later differences are added to the history as notes.
 """
 
 import asyncio
@@ -78,7 +78,7 @@ class Briefer:
             if note.startswith(UPDATE):
                 heading, _, text = note.removeprefix(f"{UPDATE}# ").partition("\n")
                 told[heading] = text
-        # The model follows changes to the files by itself, so it needs a new map only of a new workspace.
+        # The model tracks file changes itself, so it needs a new overview only when the workspace has moved.
         has_moved = f" {run.caller.workspace}\n" not in f"{told[prompt.ENVIRONMENT]}\n"
         for heading, text in (await prompt.sections_read(run, with_files=has_moved)).items():
             if (text or NOTHING) != (told.get(heading) or NOTHING):
@@ -121,7 +121,7 @@ class Briefer:
 
 
 def _unusable(run: Run) -> list[str]:
-    """Tools that could only refuse in this run."""
+    """Tools whose calls would always be refused in this run."""
     cannot_ask, is_offline = run.caller.unattended or run.parent_id, run.caller.permissions.network == "deny"
     return [questions.TOOL_NAME] * bool(cannot_ask) + ["fetch"] * is_offline
 
@@ -131,7 +131,7 @@ class _Opened:
 
 
 async def briefing_renew(session: RunSession) -> None:
-    """After a summary, which takes the place of notes too."""
+    """Call it after a summary, which also replaces the notes."""
     await session.state(_Opened).briefer.update(anew=True)
 
 
@@ -139,13 +139,13 @@ def _load(run: Run) -> tuple[dict[str, str] | None, dict[str, str]]:
     """The conversation's stored sections, and the versions of files that its model has seen so far."""
     sections = Briefing.objects.filter(pk=run.conversation_id).values_list("sections", flat=True).first()
     progress = run.progress
-    if progress.follows and not progress.seen:  # Only now, since this run may have been queued while that one worked.
+    if progress.follows and not progress.seen:  # Read only now: this run may have been queued during the previous run.
         progress = Run.objects.filter(id=progress.follows).values_list("progress", flat=True).first() or progress
     return sections, progress.seen
 
 
 def _folders_to(workspace: Path, named: Iterable[Path]) -> list[Path]:
-    """From the top down. What a dependency tells its own developers is no instruction here."""
+    """From the top down. Instruction files inside dependencies do not apply to this project."""
     inside = (path.relative_to(workspace) for path in named)
     folders = {folder for path in inside for folder in (path, *path.parents) if INSTALLED.isdisjoint(folder.parts)}
     return [workspace / folder for folder in sorted(folders) if folder.parts]

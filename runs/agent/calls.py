@@ -51,7 +51,7 @@ async def calls_run(session: RunSession, calls: Sequence[ToolCall], tools: Mappi
 
 
 def calls_close(session: RunSession, reason: str) -> None:
-    """The run ends. A call that was left without a result would get every later request refused."""
+    """Close the open calls when the run ends. A call without a result would make the provider refuse later requests."""
     for call in calls_open(session.history):
         session.emit_once("tool.call.started", call_id=call.id, tool=call.name, arguments=call.arguments)
         has_started = call.id in session.run.progress.begun or call.id in session.started

@@ -1,4 +1,4 @@
-"""A check proves no more than its tests do, so the user is told when a run has changed those."""
+"""A check is only as good as its tests, so the user is told when a run has changed them."""
 
 import asyncio
 import posixpath
@@ -21,7 +21,7 @@ _TEST = re.compile(
     r"|[a-z0-9](Tests?|Spec|IT)\.\w+$"
 )
 _SCRIPT = re.compile(r"(^|/)(\.ci/[^/]+|(scripts?|bin|tools)/[^/]*(test|check|ci|lint|verify)[^/]*)$")
-# A new one of these changes what runs as surely as an edited one.
+# Adding one of these files changes which tests run, just as editing one does.
 _RUNNER = re.compile(
     r"(GNUm|[Mm])akefile|[Jj]ustfile|Taskfile\.ya?ml|Rakefile|CMakeLists\.txt|pom\.xml|build\.gradle(\.kts)?|Cargo\.toml"
     r"|package\.json|(jest|vitest|playwright|ava)\.config\.\w+|\.mocharc\.\w+|\.rspec|phpunit\.xml(\.dist)?"

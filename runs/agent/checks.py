@@ -27,13 +27,13 @@ _LACKS_PACKAGES = re.compile(
 
 
 async def answer_judge(session: RunSession, answer: str) -> Ending | None:
-    """How the run ends, or None if the check failed and the model has been told to go on."""
+    """How the run ends, or None if the check failed and the model has been told to continue."""
     run = session.run
-    if run.checked and run.checked.passed and run.progress.checked_step == run.steps:  # Before a restart.
+    if run.checked and run.checked.passed and run.progress.checked_step == run.steps:  # Passed before a restart.
         return Ending(StopReason.FINISHED, output=answer)
     if not run.check_command:
         return Ending(StopReason.FINISHED, output=answer)
-    await session.exits.aclose()  # A background shell could change files under the check, or hold its port.
+    await session.exits.aclose()  # A background shell could change files during the check, or hold its port.
     if not await db(_is_due, run):
         return Ending(StopReason.FINISHED, output=answer)
 
@@ -120,7 +120,7 @@ def _setup_advice(run: Run, outcome: Outcome) -> str:
 
 
 def _how_to_replace(run: Run) -> str:
-    """A follow-up would have the same check, even if `.harness.toml` has been corrected."""
+    """How to change the check. A follow-up keeps the same check, even if `.harness.toml` has been corrected."""
     command = home.command("run", "--conversation", run.conversation_id, "--check", "CMD", "PROMPT")
     return f"To keep this work and use another check, run this in its folder: {command}"
 

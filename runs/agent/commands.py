@@ -23,7 +23,7 @@ class CommandArgs(Args):
 
 
 async def _must_ask(call: Call, args: CommandArgs) -> Ask | None:
-    """Where `bash` would: on a machine that cannot confine a command."""
+    """Ask whenever `bash` would: on a machine that cannot confine a command."""
     bash = registry.get("bash")
     return await bash.must_ask(call, bash.parse({"command": args.command})) if bash.must_ask else None
 
@@ -31,10 +31,10 @@ async def _must_ask(call: Call, args: CommandArgs) -> Ask | None:
 async def command_run(
     session: RunSession, name: str, command: str, *, call_id: str, at_top: bool, extras: Setup | None = None
 ) -> Outcome:
-    """Through the gate, as `harness.<name>`, so that it is audited and a plugin's rules apply.
+    """Run a command through the gate, as `harness.<name>`, so that it is audited and plugins' rules apply.
 
-    The user gave the command, so the run's `allowed_tools` and approval policy, which are about the model, do not.
-    What it writes is not the agent's work, and after a crash it is run again. `at_top` starts it at the top of the
+    The user gave the command, so the run's `allowed_tools` and approval policy, which restrict the model, do not apply.
+    Its writes are not recorded as the agent's, and it is run again after a crash. `at_top` starts it at the top of the
     repository.
     """
 
@@ -48,7 +48,7 @@ async def command_run(
         allowed_tools=None, permissions=msgspec.structs.replace(caller.permissions, approval="none")
     )
     if at_top and (top := str(await asyncio.to_thread(project_top, caller.workspace))) != caller.workspace:
-        if caller.origin:  # All of a clone is the run's own.
+        if caller.origin:  # The whole clone belongs to the run.
             caller = caller.replace(workspace=top)
         else:
             command = f"cd {shlex.quote(top)} || exit; {command}"

@@ -1,4 +1,4 @@
-"""Stop a run that kills each process that works on it, without blaming the runs beside it."""
+"""Stop a run that crashes every process that works on it, without failing other runs in those processes."""
 
 import asyncio
 
@@ -19,7 +19,7 @@ _resuming = asyncio.Lock()
 
 
 async def crash_count(session: RunSession) -> None:
-    """If the run's last owner died at work. The count is reset once the run ends a step, waits, or has run 30 s."""
+    """Count a crash if the run's last owner died. The count is reset once the run ends a step, waits, or runs 30 s."""
     run = session.run
     if not (run.owner_died and run.status == Run.Status.RUNNING):
         return

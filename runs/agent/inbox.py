@@ -30,7 +30,7 @@ def _cancel_and_steers(run: Run) -> tuple[bool, bool]:
 
 @contextmanager
 def watching(session: RunSession) -> Iterator[Callable[[Work], Awaitable[Ending]]]:
-    """Gives a function that awaits the run's work, and interrupts it if the run is cancelled."""
+    """Yields a function that awaits the run's work, and interrupts it if the run is cancelled."""
     run = session.run
 
     async def unless_cancelled(work: Work) -> Ending:
@@ -63,7 +63,7 @@ async def collect(session: RunSession) -> None:
 
 
 async def steers_take(session: RunSession, **of_runs: str) -> bool:
-    """Add those of the conversation's steers to the journal. False if there are none."""
+    """Add the conversation's matching steers to the journal. Returns False if there are none."""
     run = session.run
     waiting = Steer.objects.filter(conversation_id=run.conversation_id, **of_runs)
     if not (steers := await db(lambda: list(waiting.order_by("id")))):
@@ -71,7 +71,7 @@ async def steers_take(session: RunSession, **of_runs: str) -> bool:
     for steer in steers:
         if steer.text:
             if run.progress.unfinished and session.history[-1].role == "assistant":
-                # That answer is whole, and the next is a new one.
+                # The previous answer is complete, and the next reply starts a new one.
                 run.progress.unfinished.clear()
                 session.journal.changed("progress")
             session.add(Turn(role="user", content=steer.text, step=run.steps))

@@ -23,7 +23,7 @@ FLUSH_SECONDS = 0.1
 
 
 class Journal:
-    """What is noted between two awaits is committed together, at the next `commit` or within `FLUSH_SECONDS`."""
+    """Writes added between two awaits are committed together, at the next `commit` or within `FLUSH_SECONDS`."""
 
     def __init__(self, run: Run, lease: Lease) -> None:
         self._run = run
@@ -55,12 +55,12 @@ class Journal:
         self._commit_soon()
 
     def changed(self, *fields: str) -> None:
-        """These fields of the run have new values."""
+        """Mark these fields of the run as changed."""
         self._fields.update(fields)
         self._commit_soon()
 
     def write(self, function: Callable[[], object]) -> None:
-        """ORM code to go with the next commit."""
+        """Add ORM code to run in the next commit."""
         self._writes.append(function)
         self._commit_soon()
 
@@ -69,9 +69,9 @@ class Journal:
     @overload
     async def commit(self, then: Callable[[], T]) -> T: ...
     async def commit(self, then: Callable[[], Any] | None = None) -> Any:
-        """Commit all that is noted, with `then` in the same transaction. A cancel does not interrupt it."""
+        """Commit all pending writes, with `then` in the same transaction. A cancel does not interrupt it."""
         task = asyncio.create_task(self._commit(then or (lambda: None)), name="A commit")
-        # A failure cancels whoever waits here, and asyncio would then log it as one that nobody saw.
+        # A failure cancels the task that waits here, and asyncio would then log the exception as never retrieved.
         task.add_done_callback(failure_log)
         return await asyncio.shield(task)
 
@@ -99,7 +99,7 @@ class Journal:
             self.close()
             self._close_delta()
             run, events, turns, writes = self._run, self._events, self._turns, self._writes
-            # A copy, since the run goes on while another thread stores these. `deepcopy` is several times slower.
+            # A copy, since the run continues while another thread stores these. `deepcopy` is several times slower.
             changes = pickle.loads(pickle.dumps({name: getattr(run, name) for name in sorted(self._fields)}))
             if events:
                 changes |= {"event_count": run.event_count, "updated_at": timezone.now()}

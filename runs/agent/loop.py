@@ -1,6 +1,6 @@
-"""The agent loop: ask the model, carry out its calls, and go on until it answers or a limit stops it.
+"""The agent loop: ask the model, execute its calls, and repeat until it answers or reaches a limit.
 
-All that it knows is in the database, so any process can pick a run up after any commit.
+All its state is in the database, so any process can resume a run after any commit.
 """
 
 import logging
@@ -115,7 +115,7 @@ async def _or_failure(run: Run, work: Callable[[], Awaitable[Ending]], output: s
 
 async def _work(session: RunSession) -> Ending:
     run, journal, unfinished = session.run, session.journal, session.run.progress.unfinished
-    if run.error:  # An earlier owner gave up.
+    if run.error:  # An earlier owner marked the run as failed.
         return Ending(StopReason.ERROR, error=run.error)
     session.model = model_resolve(run.model)
     session.pricing = await pricing_get(session.model)

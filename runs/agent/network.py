@@ -13,14 +13,14 @@ async def network_prepare(session: RunSession) -> None:
     if session.lease.epoch > 1:
         repeated = {call.id for call in calls_open(session.history)} - run.progress.begun
         await db(questions_drop, run.id, repeated_calls=repeated)
-    # What a run starts has been narrowed to that run's network, and stays so.
+    # A run started by another run is limited to that run's network access, and stays limited.
     if wanted and len(run.caller.lineage) == 1 and wanted.has_more_network_than(run.caller.permissions.network):
         run.caller = await network_obtain(Call(run.caller, session, "network"), wanted)
         session.journal.changed("caller")
 
 
 async def is_a_persons(run: Run) -> bool:
-    """Whether no model started it. A model could write a `setup`, and then start a run to have it reach any host."""
+    """Whether a person started the run. A model could write a `setup`, then start a run so that it reaches any host."""
     *above, _ = run.caller.lineage
     if len(above) != 1:
         return not above

@@ -21,7 +21,7 @@ async def run_open(session: RunSession) -> None:
         journal.emit("run.started", prompt=run.prompt, model=run.model, workspace=run.workspace)
         if run.progress.follows:
             journal.emit("conversation.continued", previous_run_id=run.progress.follows)
-            # What an earlier run left unread was typed before this prompt.
+            # Steers that an earlier run left unread were sent before this prompt.
             await inbox.steers_take(session, run__lt=run.id)
         session.add(Turn(role="user", content=run.prompt))
     else:
@@ -30,7 +30,7 @@ async def run_open(session: RunSession) -> None:
     def load() -> None:
         if is_new:
             bus.publish(status_topic(run.id))
-        if not (is_new and run.conversation_id == run.id):  # Otherwise the prompt is all that there is.
+        if not (is_new and run.conversation_id == run.id):  # Otherwise the history is only the prompt.
             session.history = history_load(run.conversation_id)
         session.has_steers = inbox.has_steers(run)
         session.cap_reached = budget.limit_reached(run.caller.lineage)

@@ -32,7 +32,7 @@ _INSTALLERS = {"pip", "setuptools", "wheel", "uv", "npm"}
 
 
 async def undeclared_packages_note(run: Run) -> None:
-    """After a check has passed. It goes by the conversation's `pip install` and `npm install` commands."""
+    """Call it after a check has passed. It is based on the conversation's `pip install` and `npm install` commands."""
     if not (installed := await db(_installed_in, run.conversation_id)):
         return
     if names := await asyncio.to_thread(_undeclared, installed, run.caller.workspace):

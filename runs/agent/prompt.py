@@ -1,4 +1,4 @@
-"""What a model is told: how to work, and the sections that describe its workspace."""
+"""The system prompt: how to work, and the sections that describe the workspace."""
 
 import asyncio
 import functools
@@ -52,7 +52,7 @@ _BOUNDS = {"minimum", "exclusiveMinimum", "minLength", "maxLength", "minItems", 
 
 @functools.cache
 def tool_shortened(tool: Tool) -> Tool:
-    """A built-in tool, without what a model seldom needs of its schema. A call past a bound is told the bound."""
+    """A built-in tool without the schema details that a model seldom needs. A call that exceeds a bound is told it."""
 
     def shortened(schema: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in schema.items() if key not in _BOUNDS}
@@ -68,7 +68,7 @@ def tool_shortened(tool: Tool) -> Tool:
 
 
 async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
-    """As things are now, by heading. What cannot be given to the model goes into the run's notices."""
+    """The current sections, by heading. Anything that cannot be sent to the model is reported in the run's notices."""
     caller, problems = run.caller, list[str]()
 
     def read() -> tuple[dict[str, str], Path | None]:

@@ -18,7 +18,7 @@ FORECAST = "This could not be delivered when the run began."
 
 
 async def publishing_forecast(session: RunSession) -> None:
-    """Say before the work begins what would stop its push. The user can fix that while the run goes on."""
+    """Warn at the start if the run's push would fail. The user can fix the problem while the run works."""
     run = session.run
     users = await Checkout.of(run)
     try:
@@ -36,7 +36,7 @@ async def publish(session: RunSession, ending: Ending) -> Ending:
     try:
         await _publish(session, ending.output)
     except HarnessError as error:
-        await db(run.notices.filter(text=f"{FORECAST} {error.message}").delete)  # The error says it.
+        await db(run.notices.filter(text=f"{FORECAST} {error.message}").delete)  # The error repeats it.
         return Ending(StopReason.ERROR, ending.output, f"{error.message}\nThe work is on the branch {run.branch}.")
     finally:
         session.call_forget(PUSH_CALL)
@@ -68,7 +68,7 @@ async def _publish(session: RunSession, answer: str) -> None:
         call = Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL)
         await gate.call(call, tool, planned.arguments)
     except ConsentDenied as denial:
-        if denial.note:  # A person decided so, which is no failure of the run.
+        if denial.note:  # A person denied the push, so the run has not failed.
             await notice_add(run.caller, f"The push was denied, so the work is only on the branch {run.branch}.")
             return
         raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None

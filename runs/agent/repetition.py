@@ -39,5 +39,5 @@ class Repetition:
 
 def _is_polling(call: ToolCall, output: str) -> bool:
     if call.name == "job_output":
-        return "still run" in output[-2000:].lower()  # A shell that has ended, or never was, will not change.
+        return "still run" in output[-2000:].lower()  # The output of an ended or unknown shell will not change.
     return call.name == "bash" and bool(re.search(r"\bsleep \d", call.arguments))

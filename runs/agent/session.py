@@ -49,7 +49,7 @@ class RunSession(Session):
         """Closed by `survived`, or when this process stops working on the run."""
 
     def survived(self) -> None:
-        """The run is past the point at which its earlier owners died."""
+        """Record that the run has passed the point at which its earlier owners died."""
         self.until_survived.close()
         if self.run.progress.crashes:
             self.run.progress.crashes = 0
@@ -72,7 +72,7 @@ class RunSession(Session):
 
     async def write(self, function: Callable[[], T]) -> T:
         def attempt() -> T | HarnessError:
-            # A refusal undoes its own part only, not the journal's.
+            # A refusal rolls back only its own writes, not the journal's.
             try:
                 with transaction():
                     return function()
@@ -110,7 +110,7 @@ class RunSession(Session):
             self.journal.emit(type, call_id=call_id, **payload)
 
     def call_forget(self, call_id: str) -> None:
-        """The call has ended, so a later owner needs nothing about it."""
+        """Drop an ended call's saved state, which a later owner does not need."""
         self.run.progress.logged.pop(call_id, None)
         self.run.progress.begun.discard(call_id)
         self.journal.changed("progress")

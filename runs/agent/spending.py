@@ -28,7 +28,7 @@ def _add(session: RunSession, spend: budget.Spend) -> None:
     run.progress.open_reply = None
     budget.spend_add(run, spend)
     journal.changed("progress", *budget.SPEND_FIELDS)
-    if run.cost_status != status_before:  # Or it would overwrite what a subagent has stored there.
+    if run.cost_status != status_before:  # Otherwise this would overwrite a subagent's update.
         journal.changed("cost_status")
     journal.write(partial(budget.spend_store, spend, model=run.model, ancestors=run.caller.lineage[:-1]))
 
@@ -39,7 +39,7 @@ def callbacks(session: RunSession) -> tuple[OnLost, OnEstimate]:
 
 
 def _open_reply_note(session: RunSession, estimate: Usage | None) -> None:
-    """It is stored, so that the reply is counted even if this process dies."""
+    """Store the estimate, so that the reply is counted even if this process dies."""
     pricing = session.pricing
     status = Run.CostStatus.AVAILABLE if pricing.known else Run.CostStatus.UNPRICED_MODEL
     session.run.progress.open_reply = (pricing.counted(estimate), str(status)) if estimate else None
@@ -47,7 +47,7 @@ def _open_reply_note(session: RunSession, estimate: Usage | None) -> None:
 
 
 async def open_reply_charge(session: RunSession) -> None:
-    """For a reply that a cancel or a crash has cut short. The provider charges for it, and reports no usage."""
+    """Charge for a reply that a cancel or a crash interrupted. The provider bills it, but reports no usage."""
     if not (reply := session.run.progress.open_reply):
         return
     usd, status = reply

@@ -30,9 +30,9 @@ class _Learned:
 
     def __init__(self) -> None:
         self.window: int | None = None
-        """From the provider's refusals, where the window is smaller than it was said to be."""
+        """The window learned from the provider's refusals, if it is smaller than the advertised one."""
         self.output_share = 1.0
-        """Lowered when the window was right and the estimate was not: digits or base64 take far more tokens."""
+        """Lowered when the window was correct but the token estimate was too low, as for digits or base64."""
         self.notices: set[str] = set()
 
 
@@ -107,7 +107,7 @@ async def _ask_within_window(session: RunSession, system: str, tools: Mapping[st
 
 
 async def _pricing_load(session: RunSession) -> None:
-    """Often, since a local server may tell its window only once the model is loaded."""
+    """Called often, since a local server may report its window only after the model is loaded."""
     pricing = await pricing_get(session.model)
     window = min(pricing.context_window, session.state(_Learned).window or pricing.context_window)
     session.pricing = replace(pricing, context_window=window)
@@ -116,7 +116,7 @@ async def _pricing_load(session: RunSession) -> None:
 def _request(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Request:
     run = session.run
     core = [name for name, tool in tools.items() if not tool.deferred or run.caller.allowed_tools is not None]
-    # In the order of finding, so that the request's start stays the same. A fork's history has them, but not its run.
+    # In the order found, so that the request's prefix stays the same. A fork has them in its history, not in its run.
     found = [*run.progress.activated, *(name for turn in session.history for name in turn.found)]
     specs = [
         ToolSpec(name, tools[name].description, tools[name].schema, is_found=name not in core)
@@ -131,7 +131,7 @@ def _request(session: RunSession, system: str, tools: Mapping[str, Tool]) -> Req
 
 async def _complete(session: RunSession, request: Request) -> Reply:
     run, journal, step = session.run, session.journal, session.run.steps + 1
-    # Readers drop a step's deltas when a later attempt begins, so attempts also count on across owners.
+    # Readers drop a step's deltas when a later attempt begins, so attempt numbers continue across owners.
     first_attempt = run.progress.attempts
 
     def on_delta(kind: str, text: str, attempt: int) -> None:
@@ -159,7 +159,7 @@ async def _window_check(session: RunSession, request: Request) -> None:
 
 
 async def _compact(session: RunSession, start_tokens: int, *, force: bool = False) -> bool:
-    """Summarize the older history. Says whether that changed anything."""
+    """Summarize the older history. Returns whether anything changed."""
     conversation_id, journal = session.run.conversation_id, session.journal
     session.wants_compaction = False
     journal.emit("auto_compact.started", messages=len(session.history))

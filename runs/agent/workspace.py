@@ -55,7 +55,7 @@ async def workspace_prepare(session: RunSession) -> None:
 
 
 async def _clone_prepare(session: RunSession, clone: Clone) -> None:
-    """Also after a restart."""
+    """Also called after a restart."""
     await making.clone_upgrade(clone)
     await commits.check_clean_up(clone)
     if clone.state.needs_setup and (project := session.run.project):
@@ -66,7 +66,7 @@ async def _clone_prepare(session: RunSession, clone: Clone) -> None:
 
 
 async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
-    # Husky would install hooks, which the sandbox then puts aside and reports.
+    # Husky would install hooks, which the sandbox then disables and reports.
     extras: Setup = {"variables": (no_hooks := {"HUSKY": "0"})}
     if clone.state.is_users_start and await is_a_persons(session.run):
         cache, variables = await asyncio.to_thread(setup_cache, session.run.workspace)
@@ -92,10 +92,10 @@ async def workspace_commit(session: RunSession, answer: str) -> str:
 
 @asynccontextmanager
 async def workspace_checking(session: RunSession) -> AsyncIterator[list[str]]:
-    """Surrounds a check of `workspace_commit`'s commit, and then puts the clone back there.
+    """Wraps a check of `workspace_commit`'s commit, and then resets the clone to that commit.
 
-    The list then holds the tracked files that the check changed. If the check is interrupted, `workspace_prepare`
-    or `workspace_leave` puts the clone back.
+    The list then holds the tracked files that the check changed. If the check is interrupted, `workspace_prepare` or
+    `workspace_leave` resets the clone.
     """
     run, changed = session.run, list[str]()
     if has_clone := worktrees.has_clone(run):
@@ -106,13 +106,13 @@ async def workspace_checking(session: RunSession) -> AsyncIterator[list[str]]:
 
 
 async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
-    """Once the run's shells have ended: record what is outstanding, and hand over a clone's work."""
+    """Call it after the run's shells have ended. Records the remaining changes, and delivers a clone's work."""
     run = session.run
     if not folders.is_here(run.folder_mark):
         return ending
     await capture.recover(run.caller)
     if run.checked and run.checked.passed and not run.attempts and run.progress.checked_step != run.steps:
-        run.checked = None  # A steer made the model go on after that pass, and the later work was never checked.
+        run.checked = None  # A steer made the model continue after the check passed, and the later work is unchecked.
         session.journal.changed("checked")
     if not (run.caller.origin and (keeper := await db(worktrees.deliverer_for, run))):
         return ending

@@ -13,8 +13,8 @@ MAX_CORRECTIONS = 3
 MAX_MATCHES = 50
 OPENING = "[Your tool call was not run"
 
-# Each has the tool's name as its group. Most are the marks of open models' templates, which a server passes on when it
-# has no parser for them.
+# The group of each pattern is the tool's name. Most are markers from open models' chat templates, which a server passes
+# through when it has no parser for them.
 _FORMS = [
     re.compile(form)
     for form in (
@@ -50,14 +50,14 @@ def corrections_in_a_row(history: Sequence[Turn]) -> int:
 
 
 def is_written_call(text: str, tools: Container[str], *, has_called: bool) -> bool:
-    """A model that has made real calls may quote one in its answer, with words before it and after."""
+    """A model that has made real calls may quote one in its answer, with text before and after it."""
     for start, name in _calls(text):
         value, end = _json_at(text, start)
         is_first = bool(_WRAPPING.fullmatch(text, 0, start))
         is_last = bool(_WRAPPING.fullmatch(text, end)) if value else not text.endswith("`", 0, start)
         if name in tools and (is_first or is_last or not has_called):
             return True
-        # A reply that is only a call is one, even to a tool that does not exist.
+        # A reply that contains only a call counts as a call, even if the tool does not exist.
         if is_first and is_last and value.keys() == {"name", "arguments"}:
             return True
     return False

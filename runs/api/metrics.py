@@ -1,4 +1,4 @@
-"""`/metrics`, for Prometheus. Read from the database at each scrape, so that no run or call pays for counting."""
+"""`/metrics`, for Prometheus. Read from the database at each scrape, so that counting slows no run or call."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -32,7 +32,7 @@ class Figures:
         yield work
 
         now = timezone.now()
-        # One that is not due waits for its conversation's turn, which more workers would not shorten.
+        # A run that is not due waits for an earlier run of its conversation, so more workers would not help.
         due = Run.objects.filter(status=Run.Status.QUEUED, due_at__isnull=False)
         waited = now - (due.aggregate(oldest=Min("created_at"))["oldest"] or now)
         yield GaugeMetricFamily(

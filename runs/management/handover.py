@@ -1,4 +1,4 @@
-"""Have the daemon start a run for the terminal.
+"""Ask the daemon to start a run for the terminal.
 
 The daemon checks the request against its own models and limits, so the shell needs no model key.
 """

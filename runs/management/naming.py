@@ -34,12 +34,12 @@ def run_argument_add(parser: ArgumentParser) -> None:
 
 
 def top_level_runs() -> QuerySet[Run]:
-    """Those that a person or a schedule started, newest first. Subagents and attempts have a parent."""
+    """Runs that a person or a schedule started, newest first. Subagents and attempts have a parent."""
     return Run.objects.filter(parent=None).order_by("-id")
 
 
 def _latest_here() -> list[Run]:
-    """In the current folder or one above it, so that a run of another project does not become the target."""
+    """The latest run in this folder or one above it, so that a run of another project is never chosen."""
     with suppress(OSError):
         folders = [clean(str(folder)) for folder in (Path.cwd(), *Path.cwd().parents)]
         recent = top_level_runs().values("id")[:RECENT_RUNS]

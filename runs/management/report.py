@@ -1,4 +1,4 @@
-"""A run's report, as `show` prints it and as a run that was followed ends."""
+"""A run's report, printed by `show` and at the end of a followed run."""
 
 import json
 import sys
@@ -34,7 +34,7 @@ TODO_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
 
 def json_for_terminal(value: Any) -> str:
-    """In ASCII, since JSON allows some control characters raw."""
+    """In ASCII, since JSON allows some control characters unescaped."""
     return json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() else None)
 
 

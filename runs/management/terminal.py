@@ -121,14 +121,14 @@ async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
 
 
 async def attend(caller: Caller, run_id: str) -> None:
-    """Ask the person whatever the run and its subagents wait for, until it ends. With no terminal, only name it."""
+    """Ask the person each question and approval of the run and its subagents. Without a terminal, only print them."""
     wait = partial(run_wait, caller=caller, run_id=run_id, seconds=None)
     while (status := await wait()).status not in Run.ENDED:
         async with asyncio.TaskGroup() as tasks:
             asking = tasks.create_task(_ask(caller, status))
             answered_elsewhere = tasks.create_task(wait(until=tuple(Run.Status.values), seen=status.awaited))
             if has_person():
-                asking.add_done_callback(answered_elsewhere.cancel)  # Ask again, should it still be open.
+                asking.add_done_callback(answered_elsewhere.cancel)  # Ask again if it is still open.
             answered_elsewhere.add_done_callback(asking.cancel)
 
 

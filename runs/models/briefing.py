@@ -4,7 +4,7 @@ from conversations.models import Conversation
 
 
 class Briefing(models.Model):
-    """What the model was told of its workspace when the conversation began. Each request starts with it."""
+    """The workspace description sent to the model when the conversation began. Each request starts with it."""
 
     conversation = models.OneToOneField(Conversation, models.CASCADE, primary_key=True, related_name="+")
     sections = models.JSONField(help_text="Texts, by their heading.")

@@ -58,7 +58,7 @@ class Approval(models.Model):
 
 
 class Grant(models.Model):
-    """Lasting consent for one key to call one tool."""
+    """Stored consent for one key to call one tool."""
 
     id = models.CharField(max_length=40, primary_key=True)
     tenant = models.CharField(max_length=64)

@@ -14,7 +14,7 @@ class Leased(models.Model):
     """From when a process may take it. In the future while one has it. Null when there is nothing to do."""
     owner = models.CharField(max_length=40, default="", editable=False)
     epoch = models.PositiveIntegerField(default=0, editable=False)
-    """Counts the owners. Each write checks it, so an owner that has been replaced can write nothing more."""
+    """Incremented for each new owner. Each write checks it, so a replaced owner can no longer write."""
     caller_name = models.TextField(db_default="", default="", editable=False)
     """Slots and queue limits are counted by this."""
     queue_entry = models.BigIntegerField(null=True, editable=False)
@@ -22,7 +22,7 @@ class Leased(models.Model):
     folder_mark = models.TextField(null=True, db_default="", default="", editable=False)  # noqa: DJ001
     """Scaled out: identifies the folder that it works in. Null until a server has read that."""
     refused_at = models.DateTimeField(null=True, editable=False)
-    """Scaled out: since when only workers without that folder have seen it wait."""
+    """Scaled out: the time since which only workers that lack its folder have seen it waiting."""
     owner_died = False
     """Set when it is claimed: another process had it, and did not release it."""
 

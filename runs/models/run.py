@@ -116,7 +116,7 @@ class Run(Leased):
         max_length=16, choices=Verdict, blank=True, db_default="", help_text="What a person did with its work."
     )
     project: StructField[shapes.Project | None] = StructField(shapes.Project, null=True)
-    """As it was when the conversation began to work in this folder."""
+    """The project's settings at the time when the conversation began to work in this folder."""
     checked: StructField[shapes.Check | None] = StructField(shapes.Check, null=True)
     attempts: StructField[list[str]] = StructField(list[str], default=list)
     """The latest run of each attempt."""
@@ -125,7 +125,7 @@ class Run(Leased):
     files_changed: StructField[list[str]] = StructField(list[str], default=list)
     caller: StructField[Caller] = StructField(Caller)
     request: StructField[shapes.RunRequest] = StructField(shapes.RunRequest)
-    """As it was sent, but for the prompt."""
+    """The request as it was sent, without the prompt."""
     progress: StructField[Progress] = StructField(Progress, default=Progress)
     prompt = models.TextField()
     output = models.TextField(blank=True)
@@ -178,7 +178,7 @@ class Run(Leased):
 
     @property
     def cost_usd(self) -> float | None:
-        """With its subagents'. An unknown cost is not 0."""
+        """Includes the cost of its subagents. An unknown cost is not reported as 0."""
         return round(self.own_usd + self.delegated_usd, 10) if self.cost_status == self.CostStatus.AVAILABLE else None
 
     @property

@@ -16,7 +16,7 @@ from runs.models import Approval, Question, Run
 from runs.notify import channels
 from runs.notify.outcome import check_label, status_label
 
-# Chats find mentions and markup in plain text too, each by its own rules. These characters look alike, and do nothing.
+# Chat apps find mentions and markup even in plain text, each by its own rules. These look-alikes have no effect.
 _INERT = str.maketrans("@<>[]*`~|\\#", "＠‹›［］∗ˋ∼∣＼＃")
 _EMPHASIS = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
 

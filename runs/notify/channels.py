@@ -31,7 +31,7 @@ EXIT_SECONDS = supervisor.STOP_SECONDS - 1
 
 _loading = threading.Lock()
 _attempts: dict[str, asyncio.Task[bool]] = {}
-"""Those that this process is making, by the notification's id."""
+"""The attempts in progress in this process, by notification id."""
 
 
 class Channel(NamedTuple):
@@ -50,7 +50,7 @@ def are_any() -> bool:
 
 
 def send(caller: Caller, title: str, *, on_desktop: str, at_urls: str) -> None:
-    """Call it in the transaction that stores what it is about."""
+    """Call it in the transaction that stores the event being announced."""
     if _has_desktop():
         on_commit(partial(desktop.show_soon, title, on_desktop))
     for url_digest in _channels():
@@ -93,13 +93,13 @@ def _attempt_start(notification: Notification) -> asyncio.Task[bool]:
 
 
 async def _attempt(notification: Notification) -> bool:
-    """Says whether to try again. If not, the notification has been deleted."""
+    """Returns whether to try again. If not, the notification has been deleted."""
     if not (channel := _channels().get(notification.url_digest)):
         logger.warning("A notification was dropped, since its URL is not in this process's HARNESS_NOTIFY_URLS.")
     elif failure := await _deliver(channel.url, notification):
         problem = f"A notification to {channel.name} failed: {failure.reason}"
         logger.warning("%s", problem)
-        if notification.caller.tenant == DEFAULT_TENANT:  # Whoever missed it looks at the run, not at the log.
+        if notification.caller.tenant == DEFAULT_TENANT:  # The user looks at the run, not at the log.
             await notice_add(notification.caller, problem)
         if not failure.is_final and notification.attempts < len(RETRY_SECONDS):
             return True
@@ -131,7 +131,7 @@ def _deliver_blocking(url: str, notification: Notification) -> Failure | None:
         service.asset.app_id = "Harness"
         if not service.add([url]):
             return Failure("Apprise does not know that URL. Write it as Apprise's documentation shows.", is_final=True)
-    # The text holds no markup. Apprise would escape it for Markdown all the same, and so break the link.
+    # The text holds no markup. Apprise would escape it for Markdown anyway, and so break the link.
     text, markdown = apprise.NotifyFormat.TEXT, apprise.NotifyFormat.MARKDOWN
     form = markdown if service[0].resolve_format(text) == markdown else text
     if result := service.notify(title=notification.title, body=notification.body, body_format=form):
@@ -142,7 +142,7 @@ def _deliver_blocking(url: str, notification: Notification) -> Failure | None:
 
 
 async def _finish() -> None:
-    """The process is about to end. Give its notifications a few seconds; a daemon sends what is then left."""
+    """Before the process exits, wait a few seconds for its notifications. A daemon sends any that remain."""
     with suppress(TimeoutError, *OUTAGE):
         async with asyncio.timeout(EXIT_SECONDS):
             own = await db(lambda: list(Notification.objects.filter(owner=bus.PROCESS_ID)))

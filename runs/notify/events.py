@@ -13,7 +13,7 @@ from runs.models import Event, Run
 TERMINAL = frozenset({"run.completed", "run.failed", "run.cancelled"})
 ENDED_RUNS_TOPIC = "ended-runs"
 """Publish this after changing or deleting an ended run."""
-PAGE = 32  # Small, since a reader that does not read holds one page in memory, and an event may take 100 KB.
+PAGE = 32  # Small: a stalled reader holds one page in memory, and an event may take 100 KB.
 
 
 class Entry(NamedTuple):
@@ -55,7 +55,7 @@ def events_store(entries: Sequence[Entry]) -> None:
 
 def events_read(run_id: str, start: int) -> tuple[list[Entry], bool]:
     """A page of events, and whether the log is known to end with it."""
-    # The run first: if it had ended by then, the page cannot miss its last events.
+    # Read the run first: if it had ended by then, the page cannot miss its last events.
     ended = query(f"SELECT ended_at FROM {Run._meta.db_table} WHERE id = %s", run_id) != [(None,)]
     statement = f"SELECT run_id, seq, type, data FROM {Event._meta.db_table} WHERE run_id = %s AND seq >= %s"
     page = [Entry(*row) for row in query(f"{statement} ORDER BY seq LIMIT {PAGE}", run_id, start)]
@@ -76,7 +76,7 @@ async def events_follow(
                 return
             while not (payloads := [None] if len(batch) >= PAGE else await listener.wait(quiet_seconds)):
                 yield []
-            # This process's own commits carry their events, which saves a query if none is missing.
+            # Wake-ups from this process include their events, which saves a query if none is missing.
             batch = [entry for payload in payloads if payload for entry in payload if entry.seq >= start]
             if not batch or None in payloads or batch[-1].seq != start + len(batch) - 1:
                 batch, is_over = await db(events_read, run_id, start)

@@ -12,7 +12,7 @@ STOP_LABELS: dict[str, str] = {
 
 
 def status_label(run: Run) -> str:
-    """A run at its cost limit is `completed`, which would read as a success."""
+    """A run that stopped at its cost limit has the status `completed`, which would look like a success."""
     return STOP_LABELS.get(run.stop_reason) or LABELS.get(run.status, run.status)
 
 

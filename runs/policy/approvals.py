@@ -1,4 +1,4 @@
-"""Ask a person whether one call may go on, and take their answer."""
+"""Ask a person whether one call may proceed, and store their answer."""
 
 import logging
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def approval_topic(approval_id: str) -> str:
 
 
 async def approval_obtain(call: Call, need: Need) -> Approval:
-    """Return once a person has said yes, or raise `ConsentDenied`. After a crash, it finds the same approval."""
+    """Return once a person has approved, or raise `ConsentDenied`. After a crash, the same approval is found again."""
     if call.consent == "deny" or call.caller.unattended:
         fix = f" To allow it beforehand, a person can run: {need.fix}" if need.fix else ""
         raise ConsentDenied(
@@ -131,7 +131,7 @@ def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
 
 
 def _show_in_runs(approval: Approval) -> None:
-    """Update the runs' statuses with the approval, so that whoever has just answered never reads the old one."""
+    """Update the runs' statuses together with the approval, so that the person who answered never sees a stale one."""
     for run_id in approval.runs.values_list("id", flat=True):
         if approvals_pending(run_id).exists():
             Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
@@ -159,7 +159,7 @@ async def approvals_expire() -> None:
 
 
 def approvals_withdraw(asked_by: str, **only: str) -> None:
-    """Whoever asked has ended, and no longer wants an answer."""
+    """Withdraw the pending approvals of a run, job or connection that has ended."""
     _close(Approval.objects.filter(asked_by=asked_by, **only), Status.WITHDRAWN)
 
 

@@ -1,4 +1,4 @@
-"""The audit log. Each entry is committed before its call goes on; calls that arrive together share a commit."""
+"""The audit log. Each entry is committed before its call proceeds; calls that arrive together share a commit."""
 
 import asyncio
 import threading
@@ -49,7 +49,7 @@ _batch: _Batch | None = None
 
 
 async def audit_record(call: Call, tool: Tool, decision: AuditEntry.Decision, arguments: Any, note: str = "") -> None:
-    # What a gateway call is given may have come from the vault, so only a workspace tool's arguments are kept.
+    # A gateway call's arguments may contain vault values, so only a workspace tool's arguments are stored.
     shown = json_text(arguments) if tool.workspace and call.caller.workspace_granted else ""
     await audit_add(call, tool.full_name, decision, f"{note} {shown}".strip(), tool.tier)
 

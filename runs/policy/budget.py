@@ -37,7 +37,7 @@ class Spend(NamedTuple):
 
 
 class CapReached(HarnessError):
-    """Ends a model's attempts at a reply."""
+    """Stops the retries of a model request."""
 
     status = 409
     code = "cost_limit"
@@ -63,7 +63,7 @@ def spend_add(run: Run, spend: Spend) -> None:
 
 
 def delegated_load(run: Run) -> None:
-    """Read what `spend_store` has charged to the run for others. Its own changes must be stored first."""
+    """Load the costs that `spend_store` charged to this run for other runs. Store the run's own changes first."""
     statement = f"SELECT delegated_usd, cost_status FROM {Run._meta.db_table} WHERE id = %s"
     [(run.delegated_usd, run.cost_status)] = query(statement, run.id)
 

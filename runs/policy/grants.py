@@ -1,4 +1,4 @@
-"""Consent that lasts: for a key, or for one run."""
+"""Stored consent: for a key, or for one run."""
 
 from collections.abc import Collection
 
@@ -44,7 +44,7 @@ def grant_give(
 
 
 def grants_end(only_for: str) -> None:
-    """That run, job or connection has ended."""
+    """Delete the grants of a run, job or connection that has ended."""
     if query(f"DELETE FROM {Grant._meta.db_table} WHERE only_for = %s RETURNING 1", only_for):
         bus.publish(GRANTS_TOPIC)
 
@@ -66,7 +66,7 @@ def grant_revoke(*, caller: Caller, grant_id: str) -> None:
 
 
 def grants_forget(*, fingerprint: str, tools: Collection[str] | None = None) -> None:
-    """Consent for these tools (default: all that it served) was given on terms that have changed. In a transaction."""
+    """Delete grants for a server's tools (default: all), because their terms have changed. Call it in a transaction."""
     which = Q(fingerprint=fingerprint) & (Q() if tools is None else Q(tool__in=tools))
     # Approvals first: this waits for an answer that is being stored, whose grant is then deleted too.
     Approval.objects.filter(which, status=Approval.Status.PENDING).update(

@@ -26,7 +26,7 @@ _ENTRY = re.compile(r"(?P<any>\*\.)?(?P<host>\[[^\]]+\]|[^:/]*)(:(?P<port>[0-9]{
 
 
 def address_in(host: str) -> outbound.Address | None:
-    """None for a name."""
+    """The host as an IP address, or None if it is a name."""
     with suppress(ValueError):
         address = ip_address(host)
         return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
@@ -67,7 +67,7 @@ class Destination(NamedTuple):
 
     @property
     def is_private(self) -> bool:
-        """Whether it is written as a local or private address. What a name leads to is not known yet."""
+        """Whether the host is written as a local or private address. Names are not resolved here."""
         address = address_in(self.host)
         return not outbound.is_public(address) if address else self.host == LOCALHOST
 
@@ -136,7 +136,7 @@ def allow_command(caller: Caller, destination: Destination) -> str:
 
 
 def webhook_host_check(caller: Caller, url: str) -> None:
-    """A run that starts another chooses what its webhook carries, and where to."""
+    """Check the host, because a run that starts another run chooses its webhook's content and destination."""
     if not (caller.lineage and caller.permissions.network == "ask"):
         return
     if not _covers(_allowed.get(caller.tenant), caller, destination := Destination.of_url(url)):
@@ -161,7 +161,7 @@ def host_allow(*, caller: Caller, host: str, workspace: str = "", by: str = "") 
 
 @transaction()
 def host_revoke(*, caller: Caller, host: str, workspace: str | None = None, by: str = "") -> list[AllowedHost]:
-    """With no workspace, each entry for the host goes. "" means only the one for all workspaces."""
+    """With no workspace, every entry for the host is deleted. "" deletes only the entry for all workspaces."""
     caller.require(Scope.APPROVE)
     entry = entry_parse(host)
     revoked = [row for row in host_list(caller=caller) if row.host == entry and workspace in (None, row.workspace)]

@@ -8,7 +8,7 @@ from runs.models import Schedule
 
 
 def unscheduled_check(caller: Caller, name: str, schedules: Iterable[Schedule]) -> None:
-    """`schedules` are those that need the thing of that name."""
+    """`schedules` are the schedules that depend on the object called `name`."""
 
     def shown(schedule: Schedule) -> str:
         is_visible = caller.can(Scope.ADMIN) or (caller.can(Scope.RUNS_READ) and schedule.tenant == caller.tenant)

@@ -31,7 +31,7 @@ async def run_apply(*, caller: Caller, run_id: str) -> Applied:
     run = await db(_applicable, caller, run_id)
     users = await Checkout.of(run)
     before = await users.git.commit_of("HEAD")
-    # A client that hangs up must not stop it half way.
+    # A client disconnect must not interrupt the merge.
     plan = await asyncio.shield(branch_merge(users, run.branch))
     await db(run_update, run, verdict=Run.Verdict.APPLIED)
     commit = await users.git.commit_of("HEAD")

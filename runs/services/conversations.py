@@ -42,7 +42,7 @@ def _compaction_check(caller: Caller, conversation_id: str) -> tuple[Conversatio
 async def conversation_compact(
     *, caller: Caller, conversation_id: str, keep_from_step: int | None = None, summary: str = ""
 ) -> shapes.Compacted:
-    """Summarise the older messages for the model. An active run picks that up before its next step."""
+    """Summarise the older messages for the model. An active run loads the summary before its next step."""
     size_check(summary, "summary")
     conversation, model_name = await db(_compaction_check, caller, conversation_id)
     model = model_resolve(model_name)
@@ -71,7 +71,7 @@ def _active_run_tell(conversation_id: str) -> None:
 async def conversation_compact_within(
     *, caller: Caller, conversation_id: str, seconds: float | None
 ) -> shapes.Compacted:
-    """For a caller that may not wait. The summary is paid for either way, so it goes on, and a second call joins it."""
+    """Compact with a time limit. The summary is billed anyway, so it continues, and a second call waits for it."""
 
     async def work(outcome: asyncio.Future[shapes.Compacted | HarnessError]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Delete conversations with their runs. One transaction hides a conversation; its rows then go in small pieces."""
+"""Delete conversations with their runs. One transaction hides a conversation; its rows are then deleted in batches."""
 
 import asyncio
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ async def deletions_finish() -> None:
 
 
 async def events_delete(run_id: str, event_count: int) -> None:
-    """All but the last, which says how the run ended and ends any stream. The first is deleted last."""
+    """Delete all events but the last, which says how the run ended and ends any stream. The first is deleted last."""
     for start in reversed(range(0, event_count - 1, EVENTS_AT_ONCE)):
         await chore(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=event_count - 1).delete))
 
@@ -74,7 +74,7 @@ async def _delete_idle(conversations: QuerySet[Conversation], ids: Sequence[str]
         await _purge(hidden)
 
     hidden: list[str] = []
-    await asyncio.shield(spawn(work(), "A deletion"))  # It goes on if the client hangs up.
+    await asyncio.shield(spawn(work(), "A deletion"))  # It continues if the client disconnects.
     return len(hidden)
 
 

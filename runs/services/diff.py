@@ -24,7 +24,7 @@ from runs.workspace.secrets.files import is_secret_file
 MAX_ENTRIES = 1_000
 MAX_PAGE_BYTES = 4 * MIB
 MAX_COMPARED_BYTES = 8 * MIB
-"""A page takes no further file once its files' contents add up to this."""
+"""No more files are added to a page once its files' contents reach this size."""
 
 _SMALLEST_ENTRY_BYTES = 60
 
@@ -149,7 +149,7 @@ def diff_finish(gathered: Gathered, masker: Masker | None = None) -> Diff:
 
 
 def _patch_without_secret_files(caller: Caller, pairs: list[patches.Pair]) -> bytes:
-    """A patch to apply cannot be masked. So it leaves out the secret files that no repository would hold."""
+    """A patch that will be applied cannot be masked, so leave out secret files that would never be committed."""
     hidden = [pair.name for pair in pairs if is_secret_file(*os.path.split(f"/{pair.name}"))]
     if hidden and (tree := files.tree_of(caller))["git_dir"]:
         ignores = Ignores(tree)
@@ -159,7 +159,7 @@ def _patch_without_secret_files(caller: Caller, pairs: list[patches.Pair]) -> by
 
 
 async def diff_finish_masked(gathered: Gathered) -> Diff:
-    """For a model or a page to show: without the workspace's secrets, so not a patch to apply."""
+    """The diff with secrets masked, for a model or a page. It cannot be applied as a patch."""
     versions = [(pair.name, side.load) for pair in gathered.pairs for side in (pair.old, pair.new) if side]
     masker = await asyncio.to_thread(masker_with, await masker_for(gathered.caller), versions)
     return await asyncio.to_thread(diff_finish, gathered, masker)

@@ -1,4 +1,4 @@
-"""Copy a conversation, with its settings, to try another way."""
+"""Copy a conversation, with its settings, to try a different approach."""
 
 import msgspec
 

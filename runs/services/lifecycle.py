@@ -67,7 +67,7 @@ def run_interrupt(run_id: str) -> bool:
 
 @db.retried_transaction
 def run_give_up(run_id: str, epoch: int) -> None:
-    """Mark a run whose worker met a bug, which the next worker would meet again after paying for the same step.
+    """Mark a run as failed after a bug in its worker. A retry would pay for the same step and hit the same bug.
 
     The next worker then only closes the run's calls and saves its work. If that fails too, the run ends at once.
     """
@@ -111,7 +111,7 @@ def _end(run: Run, ending: Ending) -> None:
         Question.objects.filter(run=run, answers__isnull=True).update(answers={})
         for child_id in run.subagents.filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
             run_interrupt(child_id)
-    # A run that was only queued must not wait for the conversation: the run before it may hold that and wait for it.
+    # A run that was only queued must not lock the conversation: that could deadlock with the run before it.
     if had_the_turn:
         _next_run_offer(run.conversation_id, now)
 

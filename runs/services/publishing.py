@@ -61,7 +61,7 @@ class Push:
 
     @property
     def is_changed_since_check(self) -> bool:
-        """By an undo."""
+        """Whether an undo has changed the work since the check."""
         return bool(self.run.check_command) and self.state.commit != self.state.passed
 
     @property
@@ -103,12 +103,12 @@ class Push:
             raise Conflict(f"{error.message}\nOnce that is fixed: {by_hand}") from None
 
     async def may_have_pull_request(self) -> bool:
-        """Ask before `send`."""
+        """Call it before `send`."""
         same = Run.objects.filter(conversation_id=self.run.conversation_id, branch=self.run.branch)
         return await db(same.exclude(pushed_to="").exists)
 
     async def pull_request_open(self, answer: str, *, may_exist: bool) -> str:
-        """Its address."""
+        """Returns the pull request's URL."""
         run, onto, forge = self.run, self.state.onto, await Forge.of(self.remote)
         if may_exist and (found := await forge.find(run.branch)):
             return found
@@ -134,7 +134,7 @@ def _pushable(caller: Caller, run_id: str) -> Run:
 
 
 async def push_prepare(*, caller: Caller, run_id: str) -> Push:
-    """What `run_push` would do to an ended run. Raises why it would not."""
+    """The push that `run_push` would make for an ended run. Raises if it would refuse."""
     push = await Push.of(await db(_pushable, caller, run_id))
     if not await push.has_work():
         raise Conflict("The run changed nothing, so there is nothing to push.")

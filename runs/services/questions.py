@@ -19,7 +19,7 @@ TOOL_NAME = "AskUserQuestion"
 
 def question_close(question: Question, answers: dict[str, str]) -> bool:
     lock_rows(Run, [question.run_id])
-    # With the answer, so that whoever gave it never reads the old status.
+    # Stored together with the answer, so that the person who answered never sees the old status.
     status = Run.Status.WAITING_FOR_APPROVAL if approvals_pending(question.run_id).exists() else Run.Status.RUNNING
     Run.objects.filter(id=question.run_id, status=Run.Status.WAITING_FOR_USER).update(status=status)
     bus.publish(status_topic(question.run_id))

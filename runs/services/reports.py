@@ -14,7 +14,7 @@ from runs.notify.notices import notices_of
 
 
 def attempts_of(run: Run) -> list[shapes.Attempt]:
-    """An attempt that was steered after it had ended has several runs, and costs what they all did."""
+    """An attempt that was steered after it ended has several runs. Its cost is their total."""
     if not run.attempts:
         return []
     runs = list(run.subagents.defer("caller", "request", "progress", "prompt", "output"))

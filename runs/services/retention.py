@@ -35,7 +35,7 @@ def _caches_prune() -> None:
     for folder in config.home.glob("cache/" + "[0-9a-f]" * 16):
         with suppress(FileNotFoundError):
             if folder.stat().st_mtime < days_ago(config.keep_cache_days).timestamp():
-                # Out of the way first: a command that starts now gets an empty cache, not half of one.
+                # Rename first, so that a command that starts now gets an empty cache and not a half-deleted one.
                 folder.rename(folder.with_name(f"{folder.name}.{os.urandom(4).hex()}.old"))
     for folder in config.home.glob("cache/*.old"):
         tree_remove(folder)

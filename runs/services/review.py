@@ -38,7 +38,7 @@ class Comment(Struct):
 
 
 def top_level(runs: QuerySet[Run]) -> QuerySet[Run]:
-    """Without subagents and attempts. For `parent=None`, SQLite would take that index and sort every run."""
+    """Without subagents and attempts. For `parent=None`, SQLite would use that index and sort every run."""
     return runs.exclude(parent_id__gt="")
 
 
@@ -65,7 +65,7 @@ def latest_check(run: Run) -> None:
 
 
 def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
-    """One that has ended, and is the latest of its conversation."""
+    """A run that has ended, and is the latest of its conversation."""
     run = run_get_to_direct(caller=caller, run_id=run_id)
     if not run.has_ended:
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or cancel it.", code="run_not_completed")
@@ -115,7 +115,7 @@ def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comm
 
 @transaction()
 def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
-    """Make another attempt that passed the winner."""
+    """Make another attempt, which must have passed, the winner."""
     run = _run_get_locked(caller, run_id)
     if attempt_id == run.winner:
         return
@@ -138,7 +138,7 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
 async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
     """Delete the branches and clones of the run and of its attempts.
 
-    Returns the commit that each deleted branch was on, and an empty one for an attempt's branch that had to stay.
+    Returns the commit that each deleted branch was on, and "" for an attempt's branch that could not be deleted.
     """
     run = await db(run_get_to_review, caller=caller, run_id=run_id)
     if not run.branch:

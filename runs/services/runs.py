@@ -64,7 +64,7 @@ def _no_run(run_id: str) -> NotFound:
 
 
 def run_get_to_direct(*, caller: Caller, run_id: str) -> Run:
-    """Whoever directs a run uses its permissions, and so needs the scope that starting it needed."""
+    """A caller who directs a run uses the run's permissions, and so needs the scope that starting it required."""
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     _permissions_check(caller, run.caller.permissions)
     if _needs_network_approval(caller, run.caller.permissions) and not run.has_ended and caller.key != run.caller.key:
@@ -80,7 +80,7 @@ def run_list(
     caller.require(Scope.RUNS_READ)
     runs = Run.objects.filter(tenant=caller.tenant).defer("caller", "request", "progress", "output")
     if conversation_id:
-        # As a subquery, or SQLite would take the tenant's index and read every run.
+        # As a subquery, or SQLite would use the tenant's index and read every run.
         its_runs = Run.objects.filter(conversation__in=conversations_named(caller.tenant, conversation_id))
         runs = runs.filter(id__in=its_runs.values("id"))
     if status:
@@ -136,7 +136,7 @@ def _workspace_type(request: RunRequest) -> Literal["worktree"] | None:
 
 def _project_for(folder: Path, request: RunRequest, previous: Run | None, parent_id: str | None) -> Project | None:
     """Read once for a conversation, so that the agent cannot edit its own check."""
-    if parent_id:  # An attempt has its parent's. A subagent's work is checked with its parent's.
+    if parent_id:  # An attempt uses its parent's project. A subagent's work is checked with its parent's work.
         return Run.objects.only("project").get(id=parent_id).project if request.workspace_type else None
     if previous and previous.workspace == str(folder) and previous.project is not None:
         # After a failed setup no agent has worked yet, and the user may have corrected the file.
@@ -210,7 +210,7 @@ def _conversation_enter(caller: Caller, request: RunRequest) -> tuple[str, str]:
         conversation_create(tenant=caller.tenant, stored_id=run_id, title=request.prompt)
         return run_id, run_id
     conversation_id = conversation_ensure(caller=caller, conversation_id=request.conversation_id, title=request.prompt)
-    return conversation_id, new_id("run", now())  # Made under the lock, since runs take turns in the order of ids.
+    return conversation_id, new_id("run", now())  # Created under the lock, since runs execute in id order.
 
 
 def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tuple[Path, bool]:
@@ -304,7 +304,7 @@ def run_steer(*, caller: Caller, run_id: str, message: str) -> None:
 
 
 def steer_post(run: Run, text: str) -> bool:
-    # The run can end at any moment, so an UPDATE both tests its status and holds its row.
+    # The run can end at any moment, so an UPDATE both tests its status and locks its row.
     if not Run.objects.filter(id=run.id, status__in=Run.UNFINISHED).update(updated_at=timezone.now()):
         return False
     Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)

@@ -18,18 +18,18 @@ _ALWAYS_KEPT = ("model", "workspace", "system_prompt", "max_steps")
 
 
 def run_latest(conversation_id: str) -> Run | None:
-    """A fork goes on from its original's latest run."""
+    """A fork continues from its original's latest run."""
     if run := Run.objects.filter(conversation_id=conversation_id).order_by("id").last():
         return run
     if not (fork := Conversation.objects.filter(id=conversation_id).first()):
         return None
-    # The original may have been deleted, and its id taken again.
+    # The original may have been deleted, and its id reused.
     original = Conversation.objects.filter(id=fork.forked_from, tenant=fork.tenant, created_at__lt=fork.created_at)
     return run_latest(fork.forked_from) if original.exists() else None
 
 
 def run_settings(run: Run) -> RunRequest:
-    """As they took effect. A subagent's limits came from its parent, not from its request."""
+    """The settings that the run actually used. A subagent's limits came from its parent, not from its request."""
     allowed = run.caller.allowed_tools
     return msgspec.structs.replace(
         run.request,
@@ -42,7 +42,7 @@ def run_settings(run: Run) -> RunRequest:
 
 
 def conversation_settings(*, tenant: str, conversation_id: str) -> RunRequest | None:
-    """Its latest run's. A fork that has had no run has its original's, as they were when it was made."""
+    """The settings of its latest run. A fork with no runs has the original's settings from the time of the fork."""
     if not (conversation := conversations_named(tenant, conversation_id).first()):
         return None
     if conversation.inherited and not conversation.runs.exists():
@@ -51,13 +51,13 @@ def conversation_settings(*, tenant: str, conversation_id: str) -> RunRequest | 
 
 
 def _folder(caller: Caller, wanted: str) -> str:
-    with suppress(HarnessError):  # Starting the run says what is wrong with it.
+    with suppress(HarnessError):  # The error is reported when the run starts.
         return str(workspace_resolve(caller=caller, wanted=wanted)[0])
     return ""
 
 
 def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | None) -> RunRequest:
-    """With the kept settings wherever it has none. Only permissions stricter than the default are kept."""
+    """Fill the request's missing settings from `kept`. Only permissions stricter than the default are kept."""
     if not kept:
         return request
     whole = msgspec.structs.replace(

@@ -23,7 +23,7 @@ SHOWN_MESSAGE_CHARACTERS = 400
 SHOWN_FILES = 30
 SHOWN_CHECK_CHARACTERS = 1000
 
-# Hosts poll the status, and the ORM would be nine tenths of its cost.
+# Hosts poll the status, and the ORM would be 90% of the cost.
 _COLUMNS = (
     *("id", "conversation_id", "status", "stop_reason", "steps", "own_usd", "delegated_usd", "cost_status", "output"),
     *(
@@ -64,7 +64,7 @@ async def _run_read(caller: Caller, run_id: str) -> Run:
 
 
 async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> shapes.RunStatus:
-    """Under 8 KB."""
+    """The result is under 8 KB."""
     run = await _run_read(caller, run_id)
     texts = sorted(await read(_TEXTS_SQL, run_id, run_id))
     notices = [text for _, kind, text in texts if kind == "notice"]
@@ -141,7 +141,7 @@ async def run_wait(
 ) -> shapes.RunStatus:
     """The status once it is one of `until`, or with `timed_out` after `seconds`.
 
-    `seen` is a question or approval that the caller knows of, and waits past.
+    `seen` is a question or approval that the caller already knows of. It does not end the wait.
     """
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     with bus.listen(status_topic(run_id)) as listener:

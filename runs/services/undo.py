@@ -74,7 +74,7 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
 
 @transaction()
 def _next_run_tell(run_id: str, restored: list[str]) -> None:
-    """Or the model would go on as if its changes were still there."""
+    """Tell the next run about the undo. Otherwise the model would assume that its changes are still there."""
     lock_rows(Run, [run_id])
     if run := Run.objects.filter(id=run_id).only("conversation_id").first():
         text = f"[Your changes to these files were undone: {some(restored, 50)}. Redo them only if you are asked to.]"
@@ -114,7 +114,7 @@ class _Undo:
         work, result = self._work, self._result
         names = [name for name in await db(work.names) if any(is_under(name, each) for each in self._wanted)]
         folders = [name for name in await db(work.names, folders=True) if self._is_folder_wanted(name)]
-        # A file may have taken a folder's place, or a folder a file's. So what is new goes first, from the inside out.
+        # A file may have replaced a folder, or a folder a file. So new entries are removed first, deepest first.
         opened = await self._folders_open(folders, were_removed=False)
         await self._files(names, are_new=True)
         await self._folders_close([each for each in opened if not each.first.before])
@@ -180,7 +180,7 @@ class _Undo:
     async def _folders_open(self, names: list[str], *, were_removed: bool) -> list[Stretch]:
         def is_opened(name: str, whole: Stretch) -> bool:
             old, new = whole.first.before, whole.last.after
-            # A folder above a wanted file may have been made for it, or removed with it. Its permissions are no part.
+            # A folder above a wanted file may have been created or removed with it. Its permissions are not restored.
             is_wanted = not (old and new) or any(is_under(name, each) for each in self._wanted)
             is_due = (
                 is_wanted and (new is None) == were_removed and (self._request.include_uncertain or not whole.doubt)

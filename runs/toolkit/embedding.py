@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 Vector: TypeAlias = "NDArray[np.float32]"
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
-# Pinned, since stored vectors compare only with those of the same weights.
+# Pinned, since stored vectors can be compared only with vectors from the same weights.
 REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
 FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 MAX_TOKENS = 256
@@ -44,7 +44,7 @@ class Encoder:
         tokenizer.padding, tokenizer.truncation = None, Truncation(max_length=MAX_TOKENS)
         self._tokenizer = tokenizer.compile()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # Texts are too short to gain from more, which would busy-wait.
+        options.intra_op_num_threads = 1  # Texts are too short to gain from more threads, which would busy-wait.
         self._session = onnxruntime.InferenceSession(weights_file, options, providers=["CPUExecutionProvider"])
 
     def embed(self, text: str) -> Vector:
@@ -106,7 +106,7 @@ class _Download(Future[list[str]]):
 
 
 async def encoder_if_ready() -> Encoder | None:
-    """None while the model is not on this machine. Its download then goes on in the background."""
+    """None while the model is not on this machine. It is then downloaded in the background."""
     if not HAS_RUNTIME:
         return None
     if not (encoder := await thread.run(_from_cache)):

@@ -67,14 +67,14 @@ class Field(msgspec.Struct, frozen=True):
         try:
             try:
                 return msgspec.convert(answer, Annotated[kind, msgspec.Meta(**limits)], strict=False)
-            except TypeError:  # The limits do not fit the type, so they are left to the server.
+            except TypeError:  # The limits do not apply to this type, so the server must check them.
                 return msgspec.convert(answer, kind, strict=False)
         except msgspec.ValidationError as error:
             raise Invalid(f"{self.name}: {error}.", code="invalid_answer") from None
 
 
 def form_fields(form: Json) -> list[Field]:
-    """Of an elicitation's parameters. One that only confirms, or gives a URL to visit, has none."""
+    """The fields in an elicitation's parameters. A confirmation or a URL to visit has none."""
     schema = form.get("requestedSchema", {})
     fields, required = schema.get("properties", {}), schema.get("required", ())
     return [Field(name, field, name in required) for name, field in fields.items()]

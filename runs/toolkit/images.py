@@ -1,4 +1,4 @@
-"""Images, checked where they enter: one that a provider refuses would fail every later turn of the conversation."""
+"""Check images on input: an image that a provider refuses would fail every later turn of the conversation."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""Bounds on work that waits, so that one kind of slow work cannot hold up the others."""
+"""Bounds on work that waits, so that one kind of slow work cannot block the others."""
 
 import asyncio
 from collections.abc import Callable

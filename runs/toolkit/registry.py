@@ -91,8 +91,8 @@ def get(name: str) -> Tool:
 
 
 async def tools(caller: Caller, *, wanted: Sequence[str] = ()) -> list[Tool]:
-    """All that the caller's tenant has, switched on or not. A slow source of `wanted` names is waited for."""
-    # A built-in app keeps data, so like any other app it is the default tenant's.
+    """All the tools of the caller's tenant, enabled or not. Waits for a slow source if it has `wanted` names."""
+    # A built-in app stores data, so like any other app it belongs to the default tenant.
     found = [each for each in built_in().values() if each.app == HARNESS_APP or caller.tenant == DEFAULT_TENANT]
     for source in _sources:
         found.extend(await source.tools(caller, wanted))
@@ -117,7 +117,7 @@ def names_check(allowed_tools: Iterable[str]) -> None:
 
 
 async def server_names_check(caller: Caller, allowed_tools: Iterable[str]) -> None:
-    """The same for the tools of MCP servers, which may first have to be listed."""
+    """Reject unknown names of MCP servers' tools. The servers' tools may have to be listed first."""
     wanted = [name for name in allowed_tools if name.startswith(SERVER_PREFIX) and "." not in name]
     _require(wanted, await tools(caller, wanted=wanted))
 

@@ -38,7 +38,7 @@ _ACTIONS = re.compile(
 _NAME_BREAK = re.compile(r"[_.\-]+|(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?:])\s+")
 
-# One each, so that searches that arrive together build an index once.
+# One thread each, so that concurrent searches build an index only once.
 _keyword_thread, _meaning_thread = OwnThreads("keyword search"), OwnThreads("search by meaning")
 
 
@@ -59,7 +59,7 @@ async def tool_search(query: str, tools: Iterable[Tool], limit: int) -> list[tup
 
 
 async def words_unexplained(query: str, tool: Tool) -> list[str]:
-    """The query's words that are like none of the tool's. All of them, while there is no model to judge by."""
+    """The query's words that are similar to none of the tool's words. All of them, if the model is not ready."""
     asked = _words(query)
     if not (encoder := await encoder_if_ready()):
         return asked
@@ -72,7 +72,7 @@ async def words_unexplained(query: str, tool: Tool) -> list[str]:
 
 
 async def is_about(query: str, tool: Tool, score: float) -> bool:
-    """Whether the tool has anything to do with the query's subject. The first of a ranking may not."""
+    """Whether the tool is related to the query's subject. Even the top result may be unrelated."""
     subject = [word for word in _words(query) if not _ACTIONS.fullmatch(word)] or _words(query)
     named, described = (set(_stems(text)) for text in (_NAME_BREAK.sub(" ", tool.catalog_name), _text(tool)))
     stems = list(map(_stem, subject))
@@ -91,7 +91,7 @@ def _text(tool: Tool) -> str:
 
 
 def _words(text: str) -> list[str]:
-    """Those that carry meaning."""
+    """The words that carry meaning."""
     return [word for word in re.findall(r"[^\W_]{2,}", text.lower()) if word not in _stop_words()] or [text]
 
 
@@ -130,7 +130,7 @@ def _keyword_index(texts: tuple[str, ...]) -> "bm25s.BM25":
 
 
 def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
-    """Half is the similarity of whole sentences. Half is that of single words, which a sentence averages out."""
+    """The score is half sentence similarity and half word similarity, since a sentence averages out single words."""
     wholes, sentences, words = _meaning_index(encoder, texts)
     asked = _words(query)[:MAX_WORDS]
     as_written, bare = [encoder.embed(query)], [encoder.embed(" ".join(asked))]
@@ -142,7 +142,7 @@ def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
 
 
 class _Parts:
-    """The vectors of each tool's parts: its sentences, say."""
+    """The vectors of each tool's parts, such as its sentences."""
 
     def __init__(self, encoder: Encoder, parts_by_tool: Sequence[Sequence[str]]) -> None:
         import numpy as np
@@ -153,7 +153,7 @@ class _Parts:
         self._vectors = np.stack([_vector(encoder, part) for part in rows])
 
     def nearest(self, asked: Sequence[Vector]) -> Vector:
-        """For each tool, the cosine of its part that is nearest to a vector, as a mean over the vectors."""
+        """For each tool, the mean over `asked` of the cosine between that vector and the tool's nearest part."""
         import numpy as np
 
         # Not `@`, whose threads busy-wait on every core.

@@ -88,7 +88,7 @@ class Session:
     """What calls belong to: a run, a job or an MCP connection. Subclasses follow their calls' progress."""
 
     is_plan = False
-    """No model reads its results and calls again for more: a tool gives all that it has."""
+    """No model reads the results and asks for more, so a tool returns its whole output."""
 
     def __init__(self, id: str = "") -> None:
         self.id = id or new_id("conn")
@@ -118,7 +118,7 @@ class Session:
         """Show more of a running call's output. Tools use `Call.output`, which masks secrets first."""
 
     def progressed(self, call: "Call", message: str, done: float, total: float | None) -> None:
-        """A server has reported how far a call has come."""
+        """Called when a server reports a call's progress."""
         for context, follower in _followers.get(self.id, ()):
             context.run(follower.session.progressed, follower, message, done, total)
         amount = f"{done:g}/{total:g}" if total else f"{done:g}"
@@ -126,16 +126,16 @@ class Session:
 
     @asynccontextmanager
     async def awaiting_approval(self, call: "Call", approval_id: str) -> AsyncIterator[None]:
-        """Surrounds the wait for a person's answer. Raises `ConsentDenied` inside if it is no."""
+        """Wraps the wait for a person's answer. `ConsentDenied` is raised inside it if the answer is no."""
         yield
 
     @asynccontextmanager
     async def awaiting_work(self) -> AsyncIterator[None]:
-        """A tool surrounds its wait for another run or job with this, which frees the session's slot."""
+        """A tool wraps its wait for another run or job in this, which frees the session's slot."""
         yield
 
     async def starting(self, call: "Call", tool: "Tool") -> None:
-        """The gate has let the call through, and its handler comes next."""
+        """Called after the gate has allowed the call, just before its handler runs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,9 +180,9 @@ class Tool:
     tags: tuple[str, ...] = ()
     scope: Scope = Scope.TOOLS_CALL
     read_only: bool = False
-    """Changes nothing, so it runs beside others and is repeated after a crash."""
+    """Changes nothing, so it runs in parallel with other calls and is repeated after a crash."""
     resumable: bool = False
-    """Changes things, but once for each call id, so it too runs beside others and is repeated."""
+    """Makes changes, but only once for each call id. So it also runs in parallel and is repeated after a crash."""
     deferred: bool = False
     """Out of a run's prompt until `find_tool` has found it."""
     workspace: bool = False
@@ -192,10 +192,10 @@ class Tool:
     """From its arguments, the files that it will change. The gate then records them for diff and undo."""
     is_plugin: bool = False
     returns_secret: bool = False
-    """Closed to runs, since what a run reads is stored in its transcript and sent to its model's provider."""
+    """Not available to runs, since what a run reads is stored in its transcript and sent to its model's provider."""
     enabled: bool = True
     fingerprint: str = ""
-    """Identifies the server behind the tool. A grant lapses when it changes."""
+    """Identifies the server behind the tool. A grant expires when it changes."""
     returns: Any = Any
     """The type of the handler's value."""
 

@@ -40,7 +40,7 @@ class BashArgs(Args):
 
 
 async def _must_ask(call: Call, args: BashArgs) -> Ask | None:
-    masks_refuse(args.command)  # Here, so that nobody is asked first.
+    masks_refuse(args.command)  # Checked here, before anyone is asked for approval.
     if args.unsandboxed:
         return Ask("This command would run outside the sandbox, with access to all of the user's files.")
     if gaps := unenforced(call.caller.permissions):
@@ -134,7 +134,7 @@ def _whole(shell: Shell) -> tuple[str, list[str], bool]:
 
 
 def _unread(shell: Shell) -> tuple[str, list[str], bool]:
-    """The end of the output that the model has not seen, a note on the rest, and whether there is a rest."""
+    """The end of the output that the model has not seen, a note on the omitted part, and whether any was omitted."""
     start, shell.read_bytes = shell.read_bytes, shell.total_bytes
     data = shell.output[max(start - shell.dropped_bytes, len(shell.output) - truncate.MAX_BYTES - 1, 0) :]
     kept = truncate.tail(truncate.decode(bytes(data)))

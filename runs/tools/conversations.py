@@ -1,4 +1,4 @@
-"""Read, search, compact and fork conversations. Each answer stays within a host's limit, and says how to go on."""
+"""Read, search, compact and fork conversations. Each answer stays within a host's limit, and says how to continue."""
 
 from typing import Annotated
 

@@ -23,7 +23,7 @@ Work = Callable[[paths.Root, Masker], tuple[str, list[Change]]]
 
 
 async def _change(call: Call, names: list[str], work: Work, *, replaced: list[str], text: str) -> str:
-    """Of the files in `replaced` nothing is kept. `text` is all that the model has sent, to match or to write."""
+    """The files in `replaced` are overwritten entirely. `text` is all that the model sent, to match or to write."""
     masker = await masker_for(call.caller) if MASK_START in text else Masker()
     root, seen = paths.Root.of(call.caller), call.session.state(Seen)
     files = await asyncio.to_thread(lambda: {name: root.resolve(name, write=True) for name in names})

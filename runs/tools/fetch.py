@@ -79,7 +79,7 @@ def _readable(reply: outbound.Reply) -> str:
     from bs4 import BeautifulSoup
     from markdownify import MarkdownConverter
 
-    # Given bytes, the parser honours the page's own <meta charset>.
+    # If given bytes, the parser uses the page's own <meta charset>.
     declared = "charset" in reply.headers["content-type"].lower()
     page = BeautifulSoup(reply.text if declared else reply.body, "html.parser")
     for element in page.find_all(_NOT_CONTENT):

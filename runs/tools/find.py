@@ -23,13 +23,13 @@ async def find_tool(call: Call, args: FindArgs) -> str:
     """Load more tools: subagents, git status, diff and history, earlier conversations, schedules, recipes, your
     context, and the user's MCP servers (issue trackers, browsers, databases)."""
     session, catalog = call.session, await registry.catalog(call.caller)
-    # A run has the core tools already. A host may have hidden any of them from its model.
+    # A run already has the core tools. A host may have hidden any of them from its model.
     tools = [tool for tool in catalog.values() if tool.deferred or not isinstance(session, RunSession)]
     if named := catalog.get(args.query.strip()):
         found = [named]
     else:
         ranked = await tool_search(args.query, tools, MAX_FOUND)
-        # Each tool that is found stays in the prompt, so those far behind the best are left out.
+        # Each tool that is found stays in the prompt, so those that score far below the best are left out.
         close = {tool: score for tool, score in ranked if score >= ranked[0][1] * 0.8}
         found = [tool for tool, score in close.items() if await is_about(args.query, tool, score)]
     if not found:

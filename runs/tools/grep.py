@@ -107,7 +107,7 @@ async def _git_grep(caller: Caller, args: GrepArgs, folder: Path, options: list[
 
 
 def _parsed(folder: Path, output: bytes, args: GrepArgs, *, is_file: bool) -> tuple[list[_Line], list[Path]]:
-    """One line more than the limit, and the files that match and that git takes for binary."""
+    """Up to one line more than the limit, and the matching files that git treats as binary."""
     lines, skipped = list[_Line](), list[Path]()
     if args.files_only:
         for file in (folder / os.fsdecode(name) for name in output.split(b"\0")[:-1]):
@@ -141,7 +141,7 @@ def _is_text_with_nul(file: Path) -> bool:
 
 
 def _shown(root: Root, lines: list[_Line], context: int) -> Iterator[str]:
-    """With context, a file's name stands once above its lines."""
+    """With context, a file's name is shown once, above its lines."""
     for file, group in itertools.groupby(lines, lambda line: line.file):
         name, previous = root.show(file), 0
         for _, number, column, data in group:
@@ -155,7 +155,7 @@ def _shown(root: Root, lines: list[_Line], context: int) -> Iterator[str]:
 
 
 def _unsearched(root: Root, target: Path, binary: list[Path]) -> str:
-    """What might have had a match."""
+    """What was not searched and might contain a match."""
     if not target.is_dir():
         is_utf16 = _start_of(target).startswith((b"\xff\xfe", b"\xfe\xff"))
         return " The file is UTF-16, which grep cannot read. Convert it with iconv." if is_utf16 else ""

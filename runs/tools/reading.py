@@ -54,7 +54,7 @@ async def read(call: Call, args: ReadArgs) -> str | Result:
 
 
 def _earlier_output(history: Sequence[Turn], args: ReadArgs) -> Result:
-    """A result that is no longer sent whole. Long lines are wrapped, since no command could show their rest."""
+    """The stored output of an earlier call. Long lines are wrapped, since no command could show the rest of them."""
     call_id = args.path.removeprefix(OUTPUT_PREFIX).strip()
     if not (turn := next((turn for turn in history if turn.role == "tool" and turn.call_id == call_id), None)):
         raise NotFound(f"There is no output of {shorten(call_id, 60)} since the latest summary.")

@@ -66,7 +66,7 @@ async def glob(call: Call, args: GlobArgs) -> str:
 
 
 async def _files(caller: Caller, folder: Path, patterns: list[str], *, include_ignored: bool) -> list[str]:
-    """The files under a folder whose name may match. Git stops at a nested repository, so this goes on there."""
+    """The files under a folder whose name may match. Git stops at a nested repository, so this recurses into it."""
     wanted = {f":(glob)**/{pattern.rpartition('/')[2]}" for pattern in patterns}
     listing = [
         "ls-files",
@@ -99,7 +99,7 @@ async def _files(caller: Caller, folder: Path, patterns: list[str], *, include_i
 
 
 def _empty_repository() -> Path:
-    """`git ls-files` insists on a repository."""
+    """`git ls-files` requires a repository."""
     folder = home.path("cache") / "empty.git"
     if not (folder / "HEAD").exists():
         for name in ("objects", "refs"):

@@ -35,7 +35,7 @@ POLL_SECONDS = 1
 STOP_SECONDS = 5
 UNLIMITED = 1_000_000
 PRUNE_SECONDS = 86_400
-"""A worker's row is kept for this long, so that one that was only frozen can go on."""
+"""A worker's row is kept for this long, so that a worker that was only frozen can continue."""
 
 
 @contextmanager
@@ -55,8 +55,8 @@ def _outage_logged(what: str) -> Iterator[None]:
 class Manager(JobManager):
     """Procrastinate's worker reaches the queues through this. It differs from the standard one in two ways.
 
-    It fetches by free slots and by caller, since the worker's own `concurrency` would count runs that only wait. And
-    it outlasts a restart of PostgreSQL, at which the worker would stop, and interrupt every command.
+    It fetches by free slots and by caller, since the worker's own `concurrency` would count runs that only wait. It
+    also survives a restart of PostgreSQL, which would otherwise stop the worker and interrupt every command.
     """
 
     def __init__(self, connector: PsycopgConnector, all_slots: Sequence[Slots]) -> None:
@@ -81,7 +81,7 @@ class Manager(JobManager):
         with suppress(TimeoutError):
             await asyncio.wait_for(self._news.wait(), POLL_SECONDS)
         if self._is_stopping or time.monotonic() - self._beat_at > config.lease_seconds / 2:
-            await asyncio.sleep(0.05)  # What it fetched now could count as stalled at once.
+            await asyncio.sleep(0.05)  # An entry fetched now could count as stalled immediately.
             return None
         self._news.clear()
         with _outage_logged("Taking work"):
@@ -105,7 +105,7 @@ class Manager(JobManager):
                 if entry.queue in callers:
                     self._starting[entry.id] = (entry.task_name, callers[entry.queue])
                 self._news.set()
-            if entry or not callers:  # Otherwise other workers were quicker, and the next callers have their turn.
+            if entry or not callers:  # Otherwise other workers took the entries, so try the next callers.
                 return entry
 
     async def execute(self, context: JobContext, id: str) -> None:
@@ -134,7 +134,7 @@ class Manager(JobManager):
                 await asyncio.wait([lease.task])
             finally:
                 lease.abandon()
-        # The work has usually ended. If it failed instead, it must not fail again at full speed.
+        # Usually the work has ended. If it failed instead, the delay prevents a tight retry loop.
         await self._work_requeue(entry, delay_seconds=0 if self._is_stopping else 1)
 
     async def finish_job(self, job: Entry, status: Status, delete_job: bool) -> None:
@@ -151,7 +151,8 @@ class Manager(JobManager):
         with failure_logged("Sending a heartbeat"), _outage_logged("Sending a heartbeat"):
             asked_at = time.monotonic()
             await super().update_heartbeat(worker_id)
-            # After a long silence, another worker may be about to take the work. The next heartbeat will show.
+            # After a long gap between heartbeats, another worker may be about to take the work. The next heartbeat
+            # shows whether it did.
             was_silent, self._beat_at = time.monotonic() - self._beat_at > config.lease_seconds, asked_at
             # Not awaited: the database threads may be waiting for a frozen process's rows.
             if not self._renewing or self._renewing.done():
@@ -169,7 +170,7 @@ class Manager(JobManager):
 
     async def defer_periodic_job(self, job: Entry, periodic_id: str, defer_timestamp: int) -> int | None:
         if defer_timestamp < time.time() - 5 and defer_timestamp % 60:
-            return None  # It would make up for every second of an outage.
+            return None  # Otherwise it would catch up on every second of an outage.
         with suppress(ConnectorException):
             return await super().defer_periodic_job(job, periodic_id, defer_timestamp)
         return None
@@ -196,7 +197,7 @@ class Manager(JobManager):
             await db(dispatch.unqueued_requeue, slots.kind)
 
     async def unused_delete(self) -> None:
-        """Entries of work that was cancelled while it waited, and those of 1.0.0. No worker would fetch them."""
+        """Delete entries that no worker would fetch: those of work cancelled while it waited, and those of 1.0.0."""
         waiting = await self.list_jobs_async(status=Status.TODO.value)
         in_use = await db(dispatch.entries_in_use, [slots.kind for slots in self.slots.values()])
         for entry in waiting:
@@ -216,7 +217,7 @@ def _periodic_add(app: App, function: Callable[[], Awaitable[None]], interval: s
 
 
 async def _autocommit(connection: psycopg.AsyncConnection) -> None:
-    """Or a process could freeze with an entry's row locked, and nobody could remove that."""
+    """Without autocommit, a process could freeze while it locks an entry's row, and nobody could remove the entry."""
     await connection.set_autocommit(True)
 
 
@@ -234,7 +235,7 @@ async def _worker_run(all_slots: Sequence[Slots]) -> None:
     app.job_manager = manager = Manager(connector, all_slots)
     for name in manager.slots:
         app.task(name=name, pass_context=True)(manager.execute)
-    # With a lock, this task would wait for ever behind a dead worker's.
+    # With a lock, this task would wait forever for a dead worker's task.
     _periodic_add(app, manager.stalled_replace, "second", one_at_a_time=False)
     tasks = [_periodic_add(app, manager.unused_delete, "minute", one_at_a_time=True)]
     for path, interval in settings.HARNESS_PERIODIC_TASKS.items():

@@ -1,4 +1,4 @@
-"""Scaled out: which queues a worker takes from, and what becomes of the work of an entry that is lost. ORM code."""
+"""Scaled out: which queues a worker fetches from, and how the work of a lost entry is recovered. ORM code."""
 
 from collections.abc import Collection, Sequence
 from datetime import timedelta
@@ -21,7 +21,7 @@ _is_here = cached(TTLCache(4096, ttl=1), lock=Lock())(folders.is_here)
 
 
 def queues_waiting(kinds: Sequence[type[Leased]]) -> dict[type[Leased], dict[str, list[str]]]:
-    """The queues that hold due work which this machine may take, by caller. Who has waited longest comes first."""
+    """The queues with due work that this machine may take, by caller. The longest-waiting caller comes first."""
     each_kind = (
         f"SELECT {number}, caller_name, folder_mark, MIN(due_at) AS since, MIN(refused_at) < now() - %s "
         f"FROM {kind._meta.db_table} WHERE due_at <= now() AND queue_entry IS NOT NULL GROUP BY 2, 3"

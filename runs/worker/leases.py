@@ -33,7 +33,7 @@ UNKNOWN_OUTCOME = (
     "Harness stopped while this call ran, so its outcome is unknown: it may have had all, some or none of its effect. "
     "Check before you repeat it."
 )
-"""The next owner's error for an unrepeatable call that had begun."""
+"""The error that the next owner reports for an unrepeatable call that had started."""
 
 
 class LeaseLost(Conflict):
@@ -45,19 +45,19 @@ def topic(kind: type[Leased]) -> str:
 
 
 def caller_name(caller: Caller) -> str:
-    """A key, or a user of the admin. What their runs and schedules start is theirs too."""
+    """The key or admin user. Work started by their runs and schedules counts as theirs too."""
     return f"{caller.tenant}/{caller.key}/{caller.user_id or ''}"
 
 
 def limit_check(kind: type[Leased], caller: Caller) -> None:
-    """Refuse a caller who has too many unfinished. Requests that arrive together can pass the limit by a few."""
+    """Refuse a caller with too much unfinished work. Concurrent requests can exceed the limit slightly."""
     unfinished = kind._default_manager.filter(caller_name=caller_name(caller), due_at__isnull=False)
     if (count := unfinished.count()) >= config.max_queued_runs:
         raise _too_many(f"{count} unfinished {kind._meta.verbose_name_plural}")
 
 
 def run_limit_check(caller: Caller) -> None:
-    """The same for runs. Those that are running are limited by the slots."""
+    """Like `limit_check`, for runs. Running runs are limited by the slots instead."""
     by_status = (
         f"SELECT status, COUNT(*) FROM {Run._meta.db_table} WHERE caller_name = %s AND ended_at IS NULL GROUP BY 1"
     )
@@ -89,7 +89,7 @@ def offer(work: Leased) -> None:
 
 
 def hold_back(work: Leased) -> None:
-    """The same for work that waits for `make_due`."""
+    """Like `offer`, for work that waits for `make_due`."""
     work.owner, work.due_at = bus.PROCESS_ID if reserve_new_work else "", None
     # A subagent starts where its parent's folder has been checked.
     _describe(work, can_mark=not leave_marks_to_servers or (isinstance(work, Run) and bool(work.parent_id)))
@@ -173,9 +173,9 @@ def requeue(kind: type[Leased], which: Q, *, delay_seconds: float = 0) -> None:
         with transaction():
             if not (work := rows.select_for_update(no_key=True).filter(id=work_id).first()):
                 continue
-            if work.owner:  # Otherwise it keeps its time, which may be that of a retry.
+            if work.owner:  # Otherwise keep its due time, which may be that of a retry.
                 work.due_at, work.epoch = now() + timedelta(seconds=delay_seconds), work.epoch + 1
-            if work.owner == bus.PROCESS_ID:  # Another's name stays, and tells the next owner that it died.
+            if work.owner == bus.PROCESS_ID:  # Another owner's name is kept, so the next owner knows that it died.
                 work.owner = ""
             _announce(work)
             work.save(update_fields=["owner", "epoch", "due_at", "queue_entry"])
@@ -214,7 +214,7 @@ class Lease:
             raise LeaseLost(f"{self.id} has been cancelled, or taken over by another process.")
 
     def is_sure(self) -> bool:
-        """Whether no other process can take the work within the next half of a lease."""
+        """Whether the lease is safe from other processes for at least half a lease period."""
         return self.epoch > 0 and time.monotonic() - self.renewed_at < config.lease_seconds / 2
 
     async def before_effect(self, commit: Callable[[], Awaitable[object]]) -> None:

@@ -19,7 +19,7 @@ RETRY_SECONDS = 5
 
 
 def _claim(kind: type[Leased], busy: Counter[str], held: Collection[str]) -> tuple[list[Leased], bool]:
-    """Take what may start now, and say whether more is waiting."""
+    """Claim the work that may start now, and return whether more is waiting."""
     is_due = Q(due_at__lte=now())
     if leases.reserve_new_work:
         is_due = Q(owner=bus.PROCESS_ID, due_at__isnull=False) & (is_due | Q(epoch=0))
@@ -36,7 +36,7 @@ def _claim(kind: type[Leased], busy: Counter[str], held: Collection[str]) -> tup
         with transaction():
             until = leases.held_until()
             for caller, count in chosen.items():
-                # After a laptop's sleep, what this process holds is overdue too.
+                # After system sleep, the work that this process holds is overdue too.
                 rows = leases.unlocked(due.filter(caller_name=caller).exclude(id__in=held)).order_by("due_at")
                 claimed += [leases.take(work, until=until) for work in rows[:count]]
     return claimed, sum(waiting.values()) > len(claimed)

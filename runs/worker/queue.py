@@ -1,4 +1,4 @@
-"""Scaled out, put work in Procrastinate's queues. To tell them from recipes' jobs, its jobs are called entries here."""
+"""Scaled out, put work in Procrastinate's queues. Its jobs are called entries here, unlike recipes' jobs."""
 
 import hashlib
 

@@ -26,7 +26,7 @@ def retry_log(what: str, error: BaseException) -> None:
 
 @contextmanager
 def failure_logged(what: str) -> Iterator[None]:
-    """For one round of a loop that must go on."""
+    """Log a failure in one iteration of a loop that must keep running."""
     try:
         yield
     except Exception as error:
@@ -34,7 +34,7 @@ def failure_logged(what: str) -> Iterator[None]:
 
 
 def next_caller(slots: int, busy: Counter[str], waiting: Sequence[str]) -> str | None:
-    """Of the callers that wait, longest first, the one who uses the fewest slots. None if all must wait.
+    """The waiting caller who uses the fewest slots; in a tie, the one who has waited longest. None if all must wait.
 
     Runs can take hours and are never interrupted. So when every slot is in use, a caller who has less than an equal
     share gets an extra one. The others then start nothing until the total is below `slots` again.

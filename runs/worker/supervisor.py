@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 6
 RELEASE_SECONDS = 3
-# For `asyncio.to_thread`. Its default, six on two cores, lets a few slow file or git calls hold up all the others.
+# For `asyncio.to_thread`. Its default, six on two cores, lets a few slow file or git calls block all the others.
 FILE_THREADS = 32
 
 exits = AsyncExitStack()
@@ -97,7 +97,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
         try:
             yield
         finally:
-            # Stopping is not cancelling: the work stays unfinished, and the next owner goes on with it.
+            # Stopping is not cancelling: the work stays unfinished, and the next owner resumes it.
             for task in _tasks:
                 task.cancel()
             await asyncio.wait([*_tasks, asyncio.create_task(exits.aclose())], timeout=STOP_SECONDS)
@@ -112,7 +112,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
 
 async def _warm() -> None:
     await warm_up()
-    gc.freeze()  # What is loaded by now stays, so the collector need not walk it again.
+    gc.freeze()  # Objects loaded by now are permanent, so the collector need not scan them again.
 
 
 async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> None:
@@ -126,7 +126,7 @@ async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> N
         spawn(_warm())  # In the background, so that a stop need not wait for it.
         ends = [asyncio.create_task(stopping.wait()), asyncio.create_task(upgrades.wait_for_installer())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-    # Everything is saved. A thread that is stuck in a download or a view must not keep the process.
+    # Everything is saved. A thread that is stuck in a download or a view must not delay the exit.
     logging.shutdown()
     sys.stdout.flush()
     if not stopping.is_set():

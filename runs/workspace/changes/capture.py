@@ -1,8 +1,8 @@
-"""Record what each of a run's calls changes, and nothing that anyone else does.
+"""Record what each of a run's calls changes, and no changes made by others.
 
-A command's keeper hears of each write just before it happens, and a file tool says which files it will change. Both
-write a log, which is stored after the call. For other servers' tools, and for commands where there is no listener, the
-workspace is scanned. A record that cannot be made is named in the run's notices, and the run goes on.
+A command's keeper is notified just before each write, and a file tool declares which files it will change. Both write a
+log, which is stored after the call. For other servers' tools, and for commands without a listener, the workspace is
+scanned. A failure to record is reported in the run's notices, and the run continues.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
 
 @asynccontextmanager
 async def around(call: Call, tool: Tool, args: Any) -> AsyncIterator[None]:
-    """Surrounds every tool's handler."""
+    """Wraps every tool's handler."""
     if tool.read_only or not call.caller.run_id:
         yield
         return
@@ -50,7 +50,7 @@ async def around(call: Call, tool: Tool, args: Any) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
-    """Surrounds a file tool's change to these files."""
+    """Wraps a file tool's change to these files."""
     if not caller.run_id:
         yield
         return
@@ -68,7 +68,7 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
 
 async def _edit_store(caller: Caller, edit: Edit) -> None:
     async with never_stopping(caller):
-        await paths.changing(edit.end)  # So it waits for a write that goes on after its call was cancelled.
+        await paths.changing(edit.end)  # Waits for a write that continues after its call was cancelled.
         await edit.log.finish(news := News())
         await take_in(caller, news)
 
@@ -84,7 +84,7 @@ def may_have_written(call: Call, path: Path) -> bool:
 
 
 async def recover(caller: Caller) -> None:
-    """When no session of the run is at work: store what a crash, or its last shells, left, and tidy up."""
+    """Store the changes left by a crash or by the run's last shells, and clean up. No session may be active."""
     if not files.record_folder(caller.run_id).exists():
         return
     news = News()

@@ -1,4 +1,4 @@
-"""One git checkout in a workspace, as the record of changes asks about it. Git runs in the sandbox."""
+"""One git checkout in a workspace, with the queries that change recording needs. Git runs in the sandbox."""
 
 import asyncio
 import os
@@ -34,7 +34,7 @@ class Checkout:
 
     @classmethod
     async def of(cls, caller: Caller, git_dir: str) -> Self | None:
-        """None if that is no longer a repository, or if its files lie elsewhere."""
+        """None if that is no longer a repository, or if its working tree is elsewhere."""
         if os.path.basename(git_dir) == ".git":
             top = os.path.dirname(git_dir)
         else:
@@ -67,9 +67,9 @@ class Checkout:
 
     @asynccontextmanager
     async def files(self, blobs: Iterable[tuple[str, Blob]]) -> AsyncIterator[Path]:
-        """A temporary folder with these files as a checkout would write them: line endings, filters and all.
+        """A temporary folder with these files as a checkout would write them, with line endings and filters applied.
 
-        One that cannot be written is missing.
+        A file that cannot be written is left out.
         """
         folder = Path(tempfile.mkdtemp(prefix="checkout-", dir=record_folder(self.caller.run_id))).resolve()
         try:

@@ -41,7 +41,7 @@ class Move(NamedTuple):
 class Commit(NamedTuple):
     parents: list[str]
     authored: str
-    """Who and when, which a rebase keeps."""
+    """The author and date, which a rebase preserves."""
     subject: str
 
 
@@ -63,7 +63,7 @@ class Own:
         return found
 
     def maker(self, move: Move, run_id: str) -> str:
-        """Empty if the move made no commit, or copied someone else's."""
+        """The run that made the move's commit. Empty if the move made no commit, or copied someone else's."""
         if not (commit := self.commits.get(move.new)) or move.old == move.new:
             return ""
         if _MADE.fullmatch(move.action) or move.is_merge:
@@ -88,7 +88,7 @@ def _stored(caller: Caller) -> tuple[list[str], dict[str, str]]:
 
 
 async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
-    """Process the lines that the run added to a reflog. Says whether that changed the record of any file."""
+    """Process the lines that the run added to a reflog. Returns whether that changed the record of any file."""
     moves, (run_ids, made) = list(_moves(lines)), await db(_stored, caller)
     if not (moves or made) or not (checkout := await Checkout.of(caller, git_dir)):
         return False
@@ -100,7 +100,7 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
     for move in moves:
         if maker := own.maker(move, caller.run_id):
             own.runs[move.new] = maker
-        if "(amend)" in move.action:  # Amending someone else's commit moves the base, and brings nothing.
+        if "(amend)" in move.action:  # Amending someone else's commit moves the base, but changes no files.
             may_join = False
         elif may_join and move.action != "reset" and steps[-1][1] == move.old:
             steps[-1] = steps[-1][0], move.new, False
@@ -124,7 +124,7 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
 
 
 async def reftable_length(caller: Caller, git_dir: str) -> int | None:
-    """Of HEAD's reflog, in a repository that keeps it in no file that could be read. None for any other."""
+    """The length of HEAD's reflog in a reftable repository, which has no plain reflog file. None for other formats."""
     if not (git_dir and os.path.exists(f"{git_dir}/reftable")):
         return None
     return int(await Checkout(caller, caller.workspace).git("rev-list", "-g", "--count", "HEAD", may_fail=True) or 0)
@@ -142,9 +142,9 @@ async def reftable_lines(caller: Caller, git_dir: str, length: int) -> tuple[lis
 
 
 async def follow_open_merge(caller: Caller, tree: Tree) -> bool:
-    """At a run's end: a merge that is not committed has brought files too."""
+    """Call it at a run's end, since an uncommitted merge has also brought in files."""
     checkout, git_dir = Checkout(caller, tree["top"]), tree["git_dir"]
-    is_linked = not os.path.isdir(f"{checkout.top}/{GIT_FOLDER}")  # Its MERGE_HEAD lies elsewhere.
+    is_linked = not os.path.isdir(f"{checkout.top}/{GIT_FOLDER}")  # Its MERGE_HEAD is in another folder.
     if not git_dir or not (is_linked or os.path.exists(f"{git_dir}/MERGE_HEAD")):
         return False
     if not (start := (await checkout.git("merge-base", "HEAD", "MERGE_HEAD", may_fail=True)).strip()):

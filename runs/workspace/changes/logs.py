@@ -53,10 +53,10 @@ class Log:
             return not try_lock(file)
 
     async def store(self, news: News) -> None:
-        """All that is new in it, a little at a time. It is deleted once it is whole and stored."""
+        """Store the log's new records in small batches. The log is deleted once it is complete and stored."""
         while self.has_more():
             changes, notes, position = await asyncio.to_thread(self._read, news)
-            if position == self._position:  # Half a record.
+            if position == self._position:  # An incomplete record.
                 break
             if changes or notes:
                 news.has_other_files |= await db(self._store, changes, notes, position)
@@ -135,7 +135,7 @@ class Log:
 async def store_all(
     run_id: str, changes: list[FileChange], notes: list[ChangeNote], news: News, *, scanned_ns: int = 0
 ) -> None:
-    """In transactions so small that other runs do not wait."""
+    """Store in small transactions, so that other runs do not wait."""
     for start in range(0, len(changes), records.ROWS_AT_ONCE):
         some = changes[start : start + records.ROWS_AT_ONCE]
         news.has_other_files |= await db(records.store, run_id, some, [], scanned_ns=scanned_ns)

@@ -1,4 +1,4 @@
-"""The files that a call says that it writes. Without a listener, only a change to one of these is surely the run's."""
+"""The files that a call names as its targets. Without a listener, only changes to these are certainly the run's."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class Named:
 
     files: set[str] = field(default_factory=set)
     trees: set[str] = field(default_factory=set)
-    """With all that is in them."""
+    """Folders, including everything in them."""
     runs_git: bool = False
 
     @classmethod
@@ -48,7 +48,7 @@ def _matches(pattern: str, parts: list[str]) -> bool:
 
 
 def in_arguments(workspace: str, arguments: Any) -> Named:
-    """Of another server's tool: each string that is a path."""
+    """For another server's tool: each string argument that is a path."""
 
     def strings(value: Any) -> Iterator[str]:
         if isinstance(value, str) and len(value) < 4096:
@@ -99,9 +99,9 @@ def in_command(workspace: str, command: str) -> Named:
 
 
 def _simple_commands(command: str) -> Iterator[tuple[list[str], list[str]]]:
-    """Each one's words, and the files that it redirects to."""
+    """The words of each simple command, and the files that it redirects to."""
     text = _HERE_DOCUMENT.sub(r"\1", command).replace("\\\n", "")
-    # Comments and comparisons go, and so does a quoted operator, which `shlex` would hand on as a real one.
+    # Remove comments, comparisons and quoted operators. `shlex` would return a quoted operator as a real one.
     text = _QUOTED_OR_SKIPPED.sub(lambda found: found[0] * bool((found[1] or "").strip(_OPERATORS + "'\"\\")), text)
     text = _EXPANSION.sub(_UNKNOWN, text)
     tokens = shlex.shlex(text, posix=True, punctuation_chars=_OPERATORS)

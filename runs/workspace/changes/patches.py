@@ -62,7 +62,7 @@ def _side(row: FileChange, *, before: bool) -> Side | None:
 
 
 def _content(run_id: str, path: Path, version: Version) -> bytes | None:
-    """What there was no room to keep may still be in the workspace."""
+    """Content that was not kept for lack of space may still be in the workspace."""
     if (data := files.content(run_id, version)) is None:
         with suppress(HarnessError):
             data = paths.read_bytes(path, max_bytes=MAX_FILE_BYTES)
@@ -91,7 +91,7 @@ def patch_of(pairs: list[Pair]) -> bytes:
 
 def _git(folder: str, *arguments: str, stdin: IO[bytes] | None = None) -> bytes:
     variables = {"PATH": os.environ.get("PATH", os.defpath), "GIT_DIR": folder, "GIT_CONFIG_NOSYSTEM": "1"}
-    # Without the last, a small pack would be spread into files, by one more process.
+    # Without the last setting, git would start one more process to unpack a small pack into files.
     settings = ("core.quotePath=false", "core.fsync=none", "core.compression=0", "fastimport.unpackLimit=0")
     command = [system_git(), *(word for setting in settings for word in ("-c", setting)), *arguments]
     with open(f"{folder}/output", "w+b") as output:
@@ -117,7 +117,7 @@ def _write_commits(stream: IO[bytes], pair: Pair) -> bool:
     for side, content in zip(pair[1:], contents, strict=True):
         stream.write(b"commit refs/heads/all\nmark :1\ncommitter Harness <> 0 +0000\ndata 0\ndeleteall\n")
         if side:
-            # In place of a content that is not shown, something that git takes for a binary file.
+            # Content that is not shown is replaced by data that git treats as binary.
             data = b"\0" + side.version.digest.encode() if None in contents else content or b""
             stream.writelines([f'M {side.version.mode} inline "{quoted}"\ndata {len(data)}\n'.encode(), data, b"\n"])
     stream.write(b"\nget-mark :1\n")

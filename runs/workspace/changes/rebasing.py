@@ -24,13 +24,13 @@ Pair = tuple[Blob | None, Blob | None]
 
 
 class _Conflict(Exception):
-    """What git brought cannot be told from the rest of this file."""
+    """Git's changes cannot be separated from the other changes to this file."""
 
 
 async def rebase(checkout: Checkout, run_ids: list[str], start: str, end: str, *, if_present: bool) -> bool:
-    """What differs between the two commits is git's doing. An empty name stands for no files.
+    """Attribute the differences between the two commits to git. An empty name means an empty tree.
 
-    With `if_present`, that holds only for a file that has the difference now. Says whether any row changed.
+    With `if_present`, this applies only to files that have the difference now. Returns whether any row changed.
     """
     nothing = "" if start and end else (await checkout.git("hash-object", "-t", "tree", os.devnull)).strip()
     fields = (await checkout.git("diff-tree", "-r", "-z", "--no-renames", start or nothing, end or nothing)).split("\0")
@@ -93,7 +93,7 @@ class _Merger:
         self._stretch, self._pair, self._files = stretch, pair, (old_file, new_file)
 
     def rows(self, *, if_present: bool) -> list[FileChange]:
-        """Those that it has changed."""
+        """The rows that the merge changed."""
         first, last = self._stretch.first, self._stretch.last
         try:
             if if_present and _blob(self._merged(last.run_id, last.after)) != _blob(last.after):
@@ -111,7 +111,7 @@ class _Merger:
         return self._stretch.rows
 
     def _was_in_conflict(self) -> bool:
-        """Then the user began the merge, and all that the run did to the file is its own."""
+        """If so, the user began the merge, and all of the run's changes to the file are its own."""
         first = self._stretch.first
         return b"\n>>>>>>> " in ((first.before and files.content(first.run_id, first.before)) or b"")
 
@@ -138,7 +138,7 @@ class _Merger:
         return self._with_permissions(merged, version)
 
     def _with_permissions(self, merged: Version, version: Version | None) -> Version:
-        """Git makes the file anew with its own permissions, which is not the run's change either."""
+        """Git recreates the file with its own permissions, which is not the run's change either."""
         like = next((each for each in (self._stretch.last.after, version) if each and each.mode == merged.mode), merged)
         return msgspec.structs.replace(merged, permissions=like.permissions)
 

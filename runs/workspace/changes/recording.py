@@ -57,10 +57,10 @@ class Recording:
 
     def __init__(self) -> None:
         self.calls: set[str] = set()
-        """Those under way. A shell that starts outside them, such as a check's, is not the agent's work."""
+        """The calls in progress. A shell that starts outside them, such as a check's, is not the agent's work."""
         self.is_open = False
         self.written: dict[str, str] | None = None
-        """Since the last command began, as in `News`. None if no listener recorded it."""
+        """The files written since the last command began, as in `News`. None if no listener recorded the command."""
         self._lock = asyncio.Lock()
         self._logs: list[Log] = []
         self._used_bytes: list[int] = []
@@ -85,7 +85,7 @@ class Recording:
         if call.id not in self.calls:
             return None
         self.written = None
-        # A listener takes away a command's means of gaining privileges, so an unconfined one gets none.
+        # A listener prevents a command from gaining privileges, so an unconfined command gets no listener.
         is_unconfined = shell.unsandboxed or (
             caller.permissions.sandbox != "workspace" and caller.permissions.network == "allow"
         )
@@ -96,7 +96,7 @@ class Recording:
             if is_unconfined or not enforcement().listener:
                 named = await asyncio.to_thread(naming.in_command, caller.workspace, shell.command)
                 await self.scan(call, named)
-                # A shell that goes on in the background runs for too long for its names to prove anything.
+                # A background shell runs for too long for the file names in its command to prove who changed a file.
                 self._scanned_shells.append((shell, Named(runs_git=named.runs_git)))
                 return None
             contents, used_bytes = await self._contents(caller)
@@ -118,7 +118,7 @@ class Recording:
     async def collect(self, caller: Caller, *, rescan: bool = False) -> None:
         """Store what is known by now."""
         if rescan or self._lock.locked() or any(log.has_lost_writer or log.has_more() for log in self._logs):
-            # A cancel must not leave half of it stored. The session's end waits for the lock.
+            # A cancel must not leave the changes half stored. The session's end waits for the lock.
             await asyncio.shield(self._collect(caller, rescan))
 
     async def _collect(self, caller: Caller, rescan: bool) -> None:
