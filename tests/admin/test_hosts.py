@@ -7,9 +7,13 @@ def listed(site):
     return site.sql("SELECT host, workspace FROM runs_allowedhost WHERE host LIKE %s ORDER BY host", "%.page.test")
 
 
-def test_a_workspaces_page_edits_its_hosts_and_keeps_one_that_was_allowed_meanwhile(site, owner, tmp_path):
+def test_a_workspace_with_an_invalid_host_is_refused(owner, tmp_path):
     fields = {"name": "hosts", "tenant": "default"}
     assert "is not a host" in problems(owner.post("runs/workspace/add/", path=tmp_path, hosts="a/b", **fields))
+
+
+def test_a_workspaces_page_edits_its_hosts_and_keeps_one_that_was_allowed_meanwhile(site, owner, tmp_path):
+    fields = {"name": "hosts", "tenant": "default"}
     owner.submit("runs/workspace/add/", path=tmp_path, hosts="A.page.test\r\nhttps://b.page.test/docs", **fields)
     [(id,)] = site.sql("SELECT id FROM runs_workspace WHERE name = 'hosts'")
     page = owner.text(f"runs/workspace/{id}/change/")

@@ -6,6 +6,8 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from tests.admin.conftest import SERVER, problems
 from tests.support import upstream
 from tests.support.daemon import eventually
@@ -174,21 +176,31 @@ def test_a_schedule_is_paused_and_deleted(site, owner):
     assert site.http.get(f"/v1/schedules/{id}").status_code == 404
 
 
+def recipe_errors(owner, path="recipes/recipe/add/", **fields):
+    return problems(owner.post(path, **{"name": "kept", "tenant": "default", "enabled": "on", **fields}))
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ("[{", "not valid JSON"),
+        ('[{"args": {}}]', "`tool`"),
+        ('[{"tool": "sql.query"}]', "`sql`"),
+        ('[{"tool": "com.example.absent.read"}]', "com.example.absent"),
+    ],
+)
+def test_a_faulty_recipe_is_refused_with_its_cause(site, owner, steps, cause):
+    assert cause in recipe_errors(owner, name="faulty", steps=steps)
+    assert not (site.webharness_home / "recipes/faulty.json").exists()
+
+
 @only_embedded
-def test_a_recipes_faults_are_named_and_its_file_follows_it(site, owner):
-    def errors(path="recipes/recipe/add/", **fields):
-        return problems(owner.post(path, **{"name": "kept", "tenant": "default", "enabled": "on", **fields}))
-
+def test_a_recipes_file_follows_the_changes_on_its_page(site, owner):
     absent, file = '[{"tool": "com.example.absent.read"}]', site.webharness_home / "recipes/kept.json"
-    assert "not valid JSON" in errors(steps="[{")
-    assert "`tool`" in errors(steps='[{"args": {}}]')
-    assert "`sql`" in errors(steps='[{"tool": "sql.query"}]')
-    assert "com.example.absent" in errors(steps=absent)
-    assert not file.exists()
-
     path = owner.submit("recipes/recipe/add/", name="kept", tenant="default", steps=absent, anyway="on")[:-4]
-    assert "recipe of that name" in errors(name="KEPT", steps='[{"tool": "vault.list"}]')
-    assert errors(f"{path}change/", steps='[{"tool": "vault.list"}]', words="list keys\r\n\r\nshow keys") == ""
+    assert "recipe of that name" in recipe_errors(owner, name="KEPT", steps='[{"tool": "vault.list"}]')
+    words = "list keys\r\n\r\nshow keys"
+    assert recipe_errors(owner, f"{path}change/", steps='[{"tool": "vault.list"}]', words=words) == ""
     assert json.loads(file.read_text())["triggers"] == ["list keys", "show keys"]
     owner.submit(f"{path}delete/", post="yes")
     assert not file.exists()

@@ -37,11 +37,17 @@ def answered(reply, **result):
 
 
 @every_wire
-async def test_a_reply_streams_and_reports_its_calls_and_usage(served, name):
+async def test_a_reply_streams_its_thinking_and_then_its_text(served, name):
+    script, deltas = served.script(calls(call("read", path="a"), text="Reading it.", thinking="Hm.")), []
+    await ask(name, user(script.prompt), deltas=deltas)
+    assert deltas == [("thinking", "Hm.", 1), ("text", "Reading", 1), ("text", " it.", 1)]
+
+
+@every_wire
+async def test_a_reply_reports_its_calls_and_usage(served, name):
     both = calls(call("read", path="a"), call("read", path="b"), text="Reading both.", thinking="Hm.", cached_tokens=60)
-    script, deltas = served.script(both), []
-    reply = await ask(name, user(script.prompt), deltas=deltas)
-    assert deltas == [("thinking", "Hm.", 1), ("text", "Reading", 1), ("text", " both.", 1)]
+    script = served.script(both)
+    reply = await ask(name, user(script.prompt), deltas=[])
     assert [(c.name, c.arguments) for c in reply.turn.tool_calls] == [
         ("read", '{"path": "a"}'),
         ("read", '{"path": "b"}'),

@@ -54,14 +54,22 @@ def live(model, tmp_path_factory):
     daemon.stop()
 
 
-def test_a_backup_is_private_follows_no_link_and_replaces_no_file(live):
+def test_only_its_owner_can_read_a_backup(live):
+    assert live.archive.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_backup_follows_no_link_and_says_so(live):
     with zipfile.ZipFile(live.archive) as archive:
         everything = b"".join(map(archive.read, archive.namelist()))
 
-    assert live.archive.stat().st_mode & 0o777 == 0o600
     assert b"not the app's" not in everything
     assert "files/link" in live.said.stderr
+
+
+def test_a_backup_replaces_no_file(live):
+    before = live.archive.read_bytes()
     assert "exists" in live.harness("backup", live.archive, check=False).stderr
+    assert live.archive.read_bytes() == before
 
 
 def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no_work(live, new_daemon):

@@ -34,13 +34,19 @@ async def test_a_call_that_needs_no_consent_makes_no_job_and_has_no_variables(ow
     assert own.get("/v1/jobs") == before
 
 
-async def test_arguments_may_arrive_as_json_text_and_missing_ones_get_the_schema(wh):
+async def test_the_gateway_tools_have_small_schemas_that_take_any_arguments(wh):
     listed = {tool["name"]: tool for tool in (await wh.host.result("tools/list"))["tools"]}
     for name in ("wh_call", "wh_cortex"):
         assert listed[name]["inputSchema"]["properties"]["args"]["additionalProperties"] is True
         assert len(json.dumps([listed[name]["description"], listed[name]["inputSchema"]])) < 1000
+
+
+async def test_arguments_may_arrive_as_json_text(wh):
     assert (await wh.call(tool="sql.query", args=json.dumps(echo(1)["args"])))["value"] == [{"said": 1}]
     assert (await wh.call(steps=json.dumps([echo(2)])))["value"] == [{"said": 2}]
+
+
+async def test_a_missing_argument_is_answered_with_the_schema(wh):
     error = (await wh.call(tool="sql.query", args={}))["error"]
     assert (error["code"], error["schema"]["required"]) == ("invalid_arguments", ["sql"])
     assert (await wh.cortex("job.wait"))["error"]["schema"]["required"] == ["id"]

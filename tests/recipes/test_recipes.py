@@ -65,11 +65,18 @@ def test_an_invalid_file_is_named_with_its_error(tmp_path, data, problem):
 
 @only_embedded
 def test_a_recipe_changes_when_its_file_does(own, file):
-    name, url = file.stem, f"/v1/recipes/{file.stem}"
+    name = file.stem
     file.write_text(TEXT)
     assert said(own, name) == "café"
     file.write_text(TEXT.replace("café", "tea"))
     assert said(own, name) == "tea"
+
+
+@only_embedded
+def test_a_broken_recipe_file_is_reported_and_left_alone(own, file):
+    name, url = file.stem, f"/v1/recipes/{file.stem}"
+    file.write_text(TEXT)
+    assert said(own, name) == "café"
 
     file.write_text("{ oops")
     eventually(lambda: f"{file}, line 1" in own.log)
@@ -78,6 +85,13 @@ def test_a_recipe_changes_when_its_file_does(own, file):
     assert str(file) in listing["problems"][0]
     assert own.http.post(f"{url}/run").json()["error"]["code"] == "invalid_recipe"
     assert file.read_text() == "{ oops"
+
+
+@only_embedded
+def test_a_recipe_goes_and_comes_back_with_its_file(own, file):
+    name, url = file.stem, f"/v1/recipes/{file.stem}"
+    file.write_text(TEXT)
+    assert said(own, name) == "café"
 
     file.unlink()
     assert own.http.get(url).status_code == 404
@@ -98,10 +112,23 @@ def test_a_save_writes_the_file_and_a_delete_removes_it(own, file):
     url = f"/v1/recipes/{file.stem}"
     assert own.http.put(url, json=ECHO).json()["name"] == file.stem
     assert json.loads(file.read_text()) == ECHO | {"name": file.stem}
-    assert own.http.put(url.upper().replace("/V1/RECIPES", "/v1/recipes"), json=ECHO).status_code == 409
-    job = own.post(f"{url}/run")
     assert own.http.delete(url).status_code == 204
     assert (file.exists(), own.http.delete(url).status_code) == (False, 404)
+
+
+@only_embedded
+def test_a_name_that_differs_only_in_case_is_refused(own, file):
+    url = f"/v1/recipes/{file.stem}"
+    own.http.put(url, json=ECHO).raise_for_status()
+    assert own.http.put(url.upper().replace("/V1/RECIPES", "/v1/recipes"), json=ECHO).status_code == 409
+
+
+@only_embedded
+def test_a_job_completes_after_its_recipe_is_deleted(own, file):
+    url = f"/v1/recipes/{file.stem}"
+    own.http.put(url, json=ECHO).raise_for_status()
+    job = own.post(f"{url}/run")
+    assert own.http.delete(url).status_code == 204
     assert ended(own, job)["status"] == "completed"
 
 
@@ -116,8 +143,12 @@ def test_a_run_request_is_checked_before_it_is_accepted(own):
     assert own.get("/v1/jobs", limit=1)["jobs"][0]["id"] == first.json()["id"]
 
 
-def test_another_tenant_has_its_own_recipes_and_jobs_and_no_files(own, file):
-    outsider = own.client(own.key("tools:call", "approve", tenant="other"))
+@pytest.fixture(scope="module")
+def outsider(own):
+    return own.client(own.key("tools:call", "approve", tenant="other"))
+
+
+def test_another_tenant_cannot_reach_the_owners_recipes_or_jobs(own, outsider):
     name = own.post("/v1/recipes", name=unique(), **ECHO)["name"]
     job = own.post(f"/v1/recipes/{name}/run")
     for request in (f"GET recipes/{name}", f"POST recipes/{name}/run", f"DELETE recipes/{name}"):
@@ -125,6 +156,9 @@ def test_another_tenant_has_its_own_recipes_and_jobs_and_no_files(own, file):
     assert outsider.get(f"/v1/jobs/{job['id']}").status_code == 404
     assert outsider.post(f"/v1/jobs/{job['id']}/cancel").status_code == 404
     assert outsider.get("/v1/jobs").json()["jobs"] == []
+
+
+def test_another_tenants_recipe_gets_no_file_and_is_hidden_from_the_owner(own, outsider, file):
     assert outsider.put(f"/v1/recipes/{file.stem}", json=ECHO).is_success
     assert (file.exists(), own.http.get(f"/v1/recipes/{file.stem}").status_code) == (False, 404)
 

@@ -66,14 +66,24 @@ def test_signatures_and_evidence_are_the_tools_own(gateway):
     assert "private words" not in json.dumps(found)
 
 
-def test_a_query_gives_substring_matches_and_then_the_nearest(gateway, recipe):
-    def names(query, **more):
-        return [entry["name"] for entry in gateway.discover(query=query, **more)["capabilities"]]
+def names_found(gateway, query, **more):
+    return [entry["name"] for entry in gateway.discover(query=query, **more)["capabilities"]]
 
-    assert set(names("VAULT.")[:4]) == {"vault.read", "vault.write", "vault.list", "vault.delete"}
-    assert names("read")[0] == "read"
-    assert (len(names("e")), len(names("e", limit=3))) == (20, 3)
-    assert "perception.screenshot" in names("take screenshots of the display", limit=3)
+
+def test_a_query_gives_substring_matches_first(gateway):
+    assert set(names_found(gateway, "VAULT.")[:4]) == {"vault.read", "vault.write", "vault.list", "vault.delete"}
+    assert names_found(gateway, "read")[0] == "read"
+
+
+def test_a_query_gives_twenty_matches_unless_a_limit_is_given(gateway):
+    assert (len(names_found(gateway, "e")), len(names_found(gateway, "e", limit=3))) == (20, 3)
+
+
+def test_a_query_that_is_no_substring_gives_the_nearest_matches(gateway):
+    assert "perception.screenshot" in names_found(gateway, "take screenshots of the display", limit=3)
+
+
+def test_a_query_also_filters_apps_and_recipes(gateway, recipe):
     assert [app["bundleId"] for app in gateway.discover(query="canary", scope="apps")["apps"]] == [CANARY]
     assert [len(gateway.discover(query=query)["recipes"]) for query in ("hello", "goodbye")] == [1, 0]
 

@@ -158,27 +158,42 @@ def test_a_remote_server_is_usable_again_as_soon_as_it_is_back(gateway):
     assert "outcomeUnknown" not in error
 
 
-def test_a_server_gets_its_own_secrets_and_nobody_is_shown_them(gateway):
+def test_a_remote_server_gets_its_own_headers_and_not_the_daemons_token(gateway):
     with upstream_http(token="web-secret-1") as site:
         headers = {"Authorization": "Bearer web-secret-1"}
         gateway.add({"name": "web", "url": f"{site.url}?key=web-secret-2", "headers": headers})
-        gateway.add(stdio("up"), env={"UPSTREAM_KEY": "stdio-secret"})
         gateway.value("web.echo", text="hi")
-        child = whoami(gateway, "up")
 
         assert {seen["Authorization"] for _, _, seen in site.requests} == {"Bearer web-secret-1"}
         assert gateway.daemon.token not in str(site.requests)
         gateway.change("web", headers={"Authorization": "Bearer wrong"})
         assert gateway.error("web.echo", text="hi").items() >= {"code": "unauthorized", "bundleId": "web"}.items()
+
+
+def test_a_local_server_gets_its_own_variables_and_none_of_the_daemons(gateway):
+    gateway.add(stdio("up"), env={"UPSTREAM_KEY": "stdio-secret"})
+    child = whoami(gateway, "up")
+
     assert child["env"]["UPSTREAM_KEY"] == "stdio-secret"
     assert child["cwd"] == str(gateway.daemon.user_home)
     assert MODEL_KEY not in str(child)
     assert not [name for name in child["env"] if name.startswith("HARNESS")]
+    assert gateway.server("up")["env_names"] == ["UPSTREAM_KEY"]
+
+
+def test_a_servers_secrets_are_not_stored_shown_or_logged(gateway):
+    with upstream_http(token="web-secret-1") as site:
+        headers = {"Authorization": "Bearer web-secret-1"}
+        gateway.add({"name": "web", "url": f"{site.url}?key=web-secret-2", "headers": headers})
+        gateway.add(stdio("up"), env={"UPSTREAM_KEY": "stdio-secret"})
+        gateway.value("web.echo", text="hi")
+        whoami(gateway, "up")
+        gateway.change("web", headers={"Authorization": "Bearer wrong"})
+        gateway.error("web.echo", text="hi")
     stored = gateway.daemon.stored().decode("latin-1")
     shown = gateway.admin.get("/v1/mcp/servers").text + json.dumps(gateway.discover(mode="full"))
     for secret in ("web-secret-1", "web-secret-2", "stdio-secret"):
         assert secret not in stored + shown + gateway.daemon.log
-    assert gateway.server("up")["env_names"] == ["UPSTREAM_KEY"]
 
 
 def test_restarts_and_removal_leave_no_process_behind(gateway, tmp_path):
@@ -237,7 +252,7 @@ def test_a_run_passes_the_same_gate_and_is_not_sent_a_broken_image(gateway, mode
     assert picture == "A dot.\n[An image that is damaged or too large was left out.]"
 
 
-def test_only_an_admin_changes_servers_and_other_tenants_see_only_shared_ones(gateway, stranger):
+def test_only_an_admin_changes_servers_or_sees_their_arguments(gateway):
     gateway.add(stdio("up"))
     http = gateway.daemon.http
 
@@ -246,6 +261,11 @@ def test_only_an_admin_changes_servers_and_other_tenants_see_only_shared_ones(ga
     assert http.put("/v1/mcp/servers/up/tools/echo", json={"tier": "safe"}).status_code == 403
     assert http.delete("/v1/mcp/servers/up").status_code == 403
     assert "args" not in http.get("/v1/mcp/servers/up").json()
+
+
+def test_another_tenant_can_call_only_a_shared_server_and_cannot_restart_it(gateway, stranger):
+    gateway.add(stdio("up"))
+
     assert stranger.get("/v1/mcp/servers/up").status_code == 404
     assert gateway.call("up.echo", stranger, text="hi")["error"]["code"] == "tool_not_found"
     gateway.change("up", shared=True)

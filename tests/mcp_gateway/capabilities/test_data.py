@@ -151,7 +151,13 @@ def test_files_and_commands_share_the_apps_folder(gateway):
     }
     assert gateway.value("canary.fs.read", path="notes/b.txt") == "héllo\r\n"
     assert gateway.value("canary.fs.list", path="notes")[0] == {"name": "a.txt", "type": "file", "size": 8}
+
+
+def test_a_command_that_fails_is_an_error_with_its_exit_code(gateway):
     assert '"exitCode":3' in gateway.error("canary.shell.run", command="exit 3")["body"]
+
+
+def test_a_command_that_takes_too_long_is_an_error(gateway):
     assert "took over" in gateway.error("canary.shell.run", command="sleep 30", timeout_seconds=0.05)["body"]
 
 

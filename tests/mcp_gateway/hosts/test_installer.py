@@ -97,8 +97,13 @@ def test_the_packaged_claude_desktop_is_preferred_and_two_packages_stop_it(tmp_p
         desktop.files(machine)
 
 
-def test_all_eight_hosts_get_an_entry_once_and_it_can_be_removed(user):
-    paths = {name: write(user / places[PLATFORMS.index(sys.platform)], "") for name, places in PLACES.items()}
+@pytest.fixture
+def paths(user):
+    """An empty config file for each host."""
+    return {name: write(user / places[PLATFORMS.index(sys.platform)], "") for name, places in PLACES.items()}
+
+
+def test_all_eight_hosts_get_an_entry(user, paths):
     printed = init_hosts()
 
     variables = {"HOME": str(user), "HARNESS_HOME": str(config.home), "WEBHARNESS_HOME": str(config.webharness_home)}
@@ -111,10 +116,16 @@ def test_all_eight_hosts_get_an_entry_once_and_it_can_be_removed(user):
         assert f"added to {path}" in printed
         assert f"{HOSTS[name].title}: {HOSTS[name].restart}" in printed
 
+
+def test_a_second_install_changes_no_file(user, paths):
+    init_hosts()
     before = files_in(user)
     assert init_hosts().count("already in") == 8
     assert files_in(user) == before
 
+
+def test_the_entry_is_removed_from_all_eight_hosts(paths):
+    init_hosts()
     assert init_hosts("--remove").count("removed from") == 8
     assert [servers_read(path=path) for path in paths.values()] == [{}] * 8
     assert init_hosts("--remove").count("not in") == 8
@@ -143,28 +154,52 @@ def test_a_dry_run_changes_nothing(user, options):
 
 
 @pytest.mark.parametrize(("bom", "newline"), [("", "\n"), ("\ufeff", "\r\n")])
-def test_every_other_byte_stays_with_the_link_and_the_mode_and_there_is_a_backup(user, bom, newline):
+def test_every_other_byte_of_a_file_stays(user, bom, newline):
     original = (bom + COMMENTED.replace("\n", newline)).encode()
-    real = write(user / "dotfiles/cursor.json", original)
-    real.chmod(0o640)
-    (link := user / CURSOR).parent.mkdir()
-    link.symlink_to("../dotfiles/cursor.json")
+    real = write(user / CURSOR, original)
 
-    printed = init_hosts()
+    init_hosts()
 
     lines = real.read_bytes().splitlines(keepends=True)
     assert b"".join(lines[:3] + lines[-5:]) == original
     assert all(line.startswith(b"\t\t") and line.rstrip() + newline.encode() == line for line in lines[3:-5])
+    assert set(servers_read(path=real)) == {"harness", "notes"}
+
+    init_hosts("--remove")
+    assert real.read_bytes() == original
+
+
+@pytest.fixture
+def linked(user):
+    """A host's config that is a link, and the file that it points to."""
+    real = write(user / "dotfiles/cursor.json", COMMENTED.encode())
+    real.chmod(0o640)
+    (link := user / CURSOR).parent.mkdir()
+    link.symlink_to("../dotfiles/cursor.json")
+    return link, real
+
+
+def test_a_linked_file_keeps_its_link_and_its_mode(linked):
+    link, real = linked
+    init_hosts()
+
     assert set(servers_read(path=link)) == {"harness", "notes"}
     assert link.is_symlink()
     assert stat.S_IMODE(real.stat().st_mode) == 0o640
     assert list(real.parent.iterdir()) == [real]
+
+    init_hosts("--remove")
+    assert real.read_bytes() == COMMENTED.encode()
+
+
+def test_a_private_backup_is_written_beside_the_link(linked):
+    link, real = linked
+    real.write_bytes(original := ("\ufeff" + COMMENTED.replace("\n", "\r\n")).encode())
+    printed = init_hosts()
+
     (backup,) = link.parent.glob("*.bak")
     assert (backup.read_bytes(), stat.S_IMODE(backup.stat().st_mode)) == (original, 0o600)
     assert backup.name in printed
-
-    init_hosts("--remove")
-    assert real.read_bytes() == original
 
 
 def test_what_the_user_added_to_the_entry_outlives_an_update(user):
@@ -286,16 +321,22 @@ def test_a_path_that_a_host_would_expand_is_refused(user, monkeypatch):
     assert not list(user.iterdir())
 
 
-def test_the_path_is_saved_among_the_other_settings_and_a_key_is_not_saved_unasked(user, monkeypatch):
+def test_the_path_is_saved_among_the_other_settings(user, monkeypatch):
     write(ENV_FILE, "\ufeff# Mine.\r\nA='1\r\nPATH=2'\r\n\r\nexport PATH=/old\r\nB=3")
     monkeypatch.setenv("PATH", os.pathsep.join(["/a b/it's", ".", "", "/c\\#$d", "node_modules/.bin", "/a b/it's"]))
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
 
-    printed = init_hosts()
+    init_hosts()
 
     assert settings_saved()["PATH"] == "/a b/it's:/c\\#$d"
     assert b"# Mine.\r\nA='1\r\nPATH=2'\r\n\r\nPATH=" in ENV_FILE.read_bytes()
     assert ENV_FILE.read_bytes().endswith(b"\r\nB=3\r\n")
+
+
+def test_a_key_is_not_saved_unasked(user, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
+
+    printed = init_hosts()
+
     assert "will not see this shell's OPENAI_API_KEY" in printed
     assert "sk-private" not in printed + ENV_FILE.read_text()
 

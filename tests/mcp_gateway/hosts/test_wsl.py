@@ -32,9 +32,8 @@ def windows(user, tmp_path, monkeypatch):
     return tmp_path / "c/Users/Zoë B"
 
 
-def test_a_windows_host_gets_an_entry_through_wsl_and_one_in_wsl_a_plain_one(user, windows):
+def test_a_windows_host_gets_an_entry_through_wsl(windows):
     desktop = write(windows / DESKTOP, '{\r\n  "mcpServers": {"notes": {"command": "npx"}}\r\n}')
-    codex = write(user / ".codex/config.toml", "")
 
     init_hosts()
 
@@ -43,10 +42,18 @@ def test_a_windows_host_gets_an_entry_through_wsl_and_one_in_wsl_a_plain_one(use
     assert (entry["command"], entry["args"][:7], "env" in entry) == ("wsl.exe", where, False)
     assert f"HARNESS_HOME={config.home}" in entry["args"]
     assert entry_inside_wsl(msgspec.convert(entry, Entry)) == entry_wanted()
-    assert servers_read(path=codex)["harness"]["command"] == str(home.script("harness-mcp"))
     assert f"already in {desktop}" in init_hosts()
     init_hosts("--remove")
     assert list(servers_read(path=desktop)) == ["notes"]
+
+
+def test_a_host_inside_wsl_gets_a_plain_entry(user, windows):
+    write(windows / DESKTOP, "{}")
+    codex = write(user / ".codex/config.toml", "")
+
+    init_hosts()
+
+    assert servers_read(path=codex)["harness"]["command"] == str(home.script("harness-mcp"))
 
 
 def test_a_named_desktop_host_that_is_not_found_is_taken_to_be_on_windows(user, windows):

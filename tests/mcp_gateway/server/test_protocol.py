@@ -55,7 +55,7 @@ def assert_fits_every_host(tool):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_surface_initializes_lists_and_survives_bad_input(connect, way):
+async def test_a_surface_agrees_on_a_version_and_lists_tools_that_fit_every_host(connect, way):
     async with connect(way, greet=False) as host:
         # A newer client asks this first, with or without its `_meta`.
         assert STATELESS in (await host.result("server/discover"))["supportedVersions"]
@@ -79,6 +79,10 @@ async def test_a_surface_initializes_lists_and_survives_bad_input(connect, way):
             assert (info["name"], info["version"], {tool["name"] for tool in tools}) == EXPECTED[way]
             assert len(json.dumps({"tools": tools})) < 12_000
 
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_surface_answers_bad_input_with_its_error_code_and_goes_on(connect, way):
+    async with connect(way) as host:
         for method, params, code in [
             ("no/such", {}, rpc.METHOD_NOT_FOUND),
             ("subscriptions/listen", {"notifications": {}}, rpc.METHOD_NOT_FOUND),

@@ -99,6 +99,10 @@ async def test_a_run_is_started_answered_read_and_continued(connect, model, way)
         page = await host.call("list_runs", conversation_id=run["conversation_id"], limit="1")
         assert [item["run_id"] for item in page["runs"]] == [following["run_id"]]
 
+
+@pytest.mark.parametrize("way", ["/mcp/all", "proxy"])
+async def test_a_run_tool_refuses_an_unknown_run_and_invalid_arguments(connect, way):
+    async with connect(way) as host:
         for run_id in ("none", "../conversations", "..", "a?b#c"):
             assert (await host.failure("get_run_status", run_id=run_id))["code"] == "not_found"
         assert "prompt" in (await host.failure("start_run"))["message"]

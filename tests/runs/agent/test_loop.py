@@ -8,32 +8,60 @@ from tests.support.daemon import MODEL_KEY, read_events
 from tests.support.model_server import TURN_COST, Hold, call, calls, fail, say
 
 
-def test_a_run_calls_tools_and_reports_its_answer_and_cost(daemon, model):
-    folder = daemon.folder()
-    script = model.script(call("write", path="a.txt", content="one\n"), call("read", path="a.txt"), say("It says one."))
-    started = daemon.http.post("/v1/runs", json={"prompt": script.prompt, "workspace": str(folder)})
-    run_id = started.json()["run_id"]
+class TestAFinishedRun:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def folder(daemon):
+        return daemon.folder()
 
-    assert started.status_code == 202
-    assert started.json() == {"run_id": run_id, "status": "queued", "conversation_id": run_id, "workspace": str(folder)}
-    assert daemon.wait(run_id)["output"] == "It says one."
-    run = daemon.get(f"/v1/runs/{run_id}")
-    assert (run["status"], run["stop_reason"], run["error"]) == ("completed", "finished", None)
-    assert run["cost_usd"] == run["cost_totals"]["cost_usd_total"] == pytest.approx(3 * TURN_COST)
-    assert run["usage_totals"] == {
-        "prompt_tokens_total": 300,
-        "completion_tokens_total": 60,
-        "total_tokens": 360,
-        "last_turn_tokens": 120,
-    }
-    assert [message["role"] for message in run["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
-    assert (run["model"], run["provider_name"], run["tenant_id"]) == ("gpt-6.2-sol", "openai", "default")
-    assert run["cost_totals"]["last_turn_cost_usd"] == pytest.approx(TURN_COST)
-    assert [each["id"] for each in daemon.get("/v1/models")["models"] if each["default"]] == [run["model"]]
-    summary = daemon.get(f"/v1/runs/{run_id}/summary")
-    assert summary["steps_taken"] == 3
-    assert summary["tool_calls"] == [{"tool_name": "write", "step": 1}, {"tool_name": "read", "step": 2}]
-    assert (folder / "a.txt").read_text() == "one\n"
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def started(daemon, model, folder):
+        script = model.script(
+            call("write", path="a.txt", content="one\n"), call("read", path="a.txt"), say("It says one.")
+        )
+        return daemon.http.post("/v1/runs", json={"prompt": script.prompt, "workspace": str(folder)})
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def run(daemon, started):
+        daemon.wait(run_id := started.json()["run_id"])
+        return daemon.get(f"/v1/runs/{run_id}") | {"run_id": run_id}
+
+    def test_it_was_accepted_as_queued(self, started, folder):
+        run_id = started.json()["run_id"]
+        assert started.status_code == 202
+        assert started.json() == {
+            "run_id": run_id,
+            "status": "queued",
+            "conversation_id": run_id,
+            "workspace": str(folder),
+        }
+
+    def test_it_reports_its_answer(self, daemon, run):
+        assert daemon.wait(run["run_id"])["output"] == "It says one."
+        assert (run["status"], run["stop_reason"], run["error"]) == ("completed", "finished", None)
+        assert [message["role"] for message in run["messages"]] == ["user", *["assistant", "tool"] * 2, "assistant"]
+
+    def test_it_reports_its_tokens_and_cost(self, run):
+        assert run["cost_usd"] == run["cost_totals"]["cost_usd_total"] == pytest.approx(3 * TURN_COST)
+        assert run["usage_totals"] == {
+            "prompt_tokens_total": 300,
+            "completion_tokens_total": 60,
+            "total_tokens": 360,
+            "last_turn_tokens": 120,
+        }
+        assert run["cost_totals"]["last_turn_cost_usd"] == pytest.approx(TURN_COST)
+
+    def test_it_used_the_default_model(self, daemon, run):
+        assert (run["model"], run["provider_name"], run["tenant_id"]) == ("gpt-6.2-sol", "openai", "default")
+        assert [each["id"] for each in daemon.get("/v1/models")["models"] if each["default"]] == [run["model"]]
+
+    def test_its_calls_took_effect_and_are_in_its_summary(self, daemon, run, folder):
+        summary = daemon.get(f"/v1/runs/{run['run_id']}/summary")
+        assert summary["steps_taken"] == 3
+        assert summary["tool_calls"] == [{"tool_name": "write", "step": 1}, {"tool_name": "read", "step": 2}]
+        assert (folder / "a.txt").read_text() == "one\n"
 
 
 def test_thinking_is_streamed_apart_from_the_answer_and_cache_hits_are_counted(daemon, model):

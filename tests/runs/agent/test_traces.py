@@ -91,46 +91,64 @@ def traced(model, collector, tmp_path_factory):
         yield daemon
 
 
-def test_a_run_is_a_span_around_its_turns_and_calls(traced, model, collector):
-    script = model.script(call("write", path="a.txt", content="a"), say("Done.", cached_tokens=40))
-    status = traced.run(script, workspace=traced.folder())
-    run, first, tool, second = spans = collector.trace_of(run_id := status["run_id"])
+class TestTheTraceOfARun:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def status(traced, model):
+        script = model.script(call("write", path="a.txt", content="a"), say("Done.", cached_tokens=40))
+        return traced.run(script, workspace=traced.folder())
 
-    assert [span.name for span in spans] == ["invoke_agent", CHAT, "execute_tool write", CHAT]
-    assert [span.parent for span in spans] == ["", run.id, run.id, run.id]
-    assert [span.kind for span in spans] == [Span.SPAN_KIND_INTERNAL, Span.SPAN_KIND_CLIENT] * 2
-    assert not any(span.has_failed for span in spans)
-    assert run.attributes == {
-        "gen_ai.operation.name": "invoke_agent",
-        "gen_ai.request.model": DEFAULT_MODEL,
-        "gen_ai.conversation.id": status["conversation_id"],
-        "harness.run.id": run_id,
-        "harness.run.status": "completed",
-        "harness.run.stop_reason": "finished",
-        "harness.run.steps": 2,
-        "harness.run.cost_usd": status["cost_usd"],
-    }
-    assert first.attributes["gen_ai.response.finish_reasons"] == ["tool_call"]
-    assert second.attributes == {
-        "gen_ai.operation.name": "chat",
-        "gen_ai.provider.name": "openai",
-        "gen_ai.request.model": DEFAULT_MODEL,
-        "gen_ai.request.stream": True,
-        "gen_ai.conversation.id": status["conversation_id"],
-        "gen_ai.response.finish_reasons": ["stop"],
-        "gen_ai.usage.input_tokens": PROMPT_TOKENS,
-        "gen_ai.usage.output_tokens": COMPLETION_TOKENS,
-        "gen_ai.usage.cache_read.input_tokens": 40,
-        "server.address": "127.0.0.1",
-        "server.port": model.server_port,
-    }
-    assert tool.attributes == {
-        "gen_ai.operation.name": "execute_tool",
-        "gen_ai.tool.name": "write",
-        "gen_ai.tool.type": "function",
-        "gen_ai.tool.call.id": traced.events(run_id, "tool.call.started")[0]["call_id"],
-        "harness.run.id": run_id,
-    }
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def spans(collector, status):
+        return collector.trace_of(status["run_id"])
+
+    def test_the_run_is_a_span_around_its_turns_and_calls(self, spans):
+        run = spans[0]
+        assert [span.name for span in spans] == ["invoke_agent", CHAT, "execute_tool write", CHAT]
+        assert [span.parent for span in spans] == ["", run.id, run.id, run.id]
+        assert [span.kind for span in spans] == [Span.SPAN_KIND_INTERNAL, Span.SPAN_KIND_CLIENT] * 2
+        assert not any(span.has_failed for span in spans)
+
+    def test_the_runs_span_has_its_outcome_and_cost(self, spans, status):
+        run, run_id = spans[0], status["run_id"]
+        assert run.attributes == {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.request.model": DEFAULT_MODEL,
+            "gen_ai.conversation.id": status["conversation_id"],
+            "harness.run.id": run_id,
+            "harness.run.status": "completed",
+            "harness.run.stop_reason": "finished",
+            "harness.run.steps": 2,
+            "harness.run.cost_usd": status["cost_usd"],
+        }
+
+    def test_a_turns_span_has_its_model_and_usage(self, spans, status, model):
+        _, first, _, second = spans
+        assert first.attributes["gen_ai.response.finish_reasons"] == ["tool_call"]
+        assert second.attributes == {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": "openai",
+            "gen_ai.request.model": DEFAULT_MODEL,
+            "gen_ai.request.stream": True,
+            "gen_ai.conversation.id": status["conversation_id"],
+            "gen_ai.response.finish_reasons": ["stop"],
+            "gen_ai.usage.input_tokens": PROMPT_TOKENS,
+            "gen_ai.usage.output_tokens": COMPLETION_TOKENS,
+            "gen_ai.usage.cache_read.input_tokens": 40,
+            "server.address": "127.0.0.1",
+            "server.port": model.server_port,
+        }
+
+    def test_a_calls_span_names_its_tool_and_call(self, spans, status, traced):
+        tool, run_id = spans[2], status["run_id"]
+        assert tool.attributes == {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": "write",
+            "gen_ai.tool.type": "function",
+            "gen_ai.tool.call.id": traced.events(run_id, "tool.call.started")[0]["call_id"],
+            "harness.run.id": run_id,
+        }
 
 
 def test_the_standard_variables_set_the_address_headers_and_resource(traced, collector):

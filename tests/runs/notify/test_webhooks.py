@@ -12,7 +12,7 @@ from tests.support.model_server import TURN_COST
 from tests.support.web_server import web_server
 
 
-def test_a_runs_end_is_delivered_signed_and_tried_again_after_a_failure(daemon, outsider):
+def test_a_runs_end_is_delivered_signed_and_tried_again_after_a_failure(daemon):
     with web_server() as site:
         site.pages["/hook"] = (503, {}, b"")
         run_id = daemon.run("Hello.", webhook_url=f"{site.url}/hook")["run_id"]
@@ -27,6 +27,10 @@ def test_a_runs_end_is_delivered_signed_and_tried_again_after_a_failure(daemon, 
     assert headers["webhook-id"] == first["webhook-id"]
     assert json.loads(body) == daemon.events(run_id)[-1]
     assert json.loads(body)["payload"]["cost_usd"] == pytest.approx(TURN_COST)
+
+
+def test_each_tenant_has_its_own_signing_secret(daemon, outsider):
+    secret = daemon.get("/v1/webhook-secret")["secret"]
     assert outsider.get("/v1/webhook-secret").json()["secret"] != secret
 
 

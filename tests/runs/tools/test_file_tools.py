@@ -205,7 +205,8 @@ async def test_a_damaged_image_is_refused(use, root):
         await use("read", path="cut.png")
 
 
-async def test_skills_come_from_the_workspace_and_then_the_home(use, root, tmp_path, monkeypatch):
+@pytest.fixture
+def skills(root, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(user := tmp_path / "user"))
     from_windows = "\ufeff---\r\nname: ship\r\ndescription: >\r\n  Cut a\r\n  release\r\n---\r\nTag."
     for file, text in {
@@ -220,10 +221,18 @@ async def test_skills_come_from_the_workspace_and_then_the_home(use, root, tmp_p
         file.write_text(text)
     (root / ".agents/skills/out").symlink_to(tmp_path / "work-other")
 
+
+async def test_skills_come_from_the_workspace_and_then_the_home(use, skills):
     assert await use("skill") == "- lint: Use when: tidying\n- plain: No front matter\n- ship: Cut a release"
     assert (await use("skill", name="ship")).endswith("---\nTag.")
+
+
+async def test_a_skill_names_and_reads_its_other_files(use, skills):
     assert (await use("skill", name="lint")).endswith("reads: rules.md]")
     assert await use("skill", name="lint", file="rules.md") == "Be brief"
+
+
+async def test_a_skill_reads_nothing_outside_its_folder(use, skills):
     with pytest.raises(Forbidden):
         await use("skill", name="lint", file="../ship/SKILL.md")
     with pytest.raises(NotFound, match="lint, plain, ship"):

@@ -157,12 +157,21 @@ async def test_input_past_a_limit_is_refused(agent, workspace, monkeypatch):
         await agent.bash("true")
 
 
-async def test_a_program_gets_its_input_and_keeps_to_its_limits(agent, tmp_path):
+async def test_a_program_gets_its_input(agent):
     data = bytes(range(256)) * 4000
     assert (await sandbox.run(agent.caller, ["cat"], stdin=data)).stdout == data
+
+
+async def test_a_programs_output_is_cut_at_its_limit(agent):
     flood = await sandbox.run(agent.caller, ["yes"], max_output_bytes=10)
     assert (flood.stdout, flood.truncated, flood.ok) == (b"y\n" * 5, True, False)
+
+
+async def test_a_program_is_stopped_at_its_timeout(agent):
     assert (await sandbox.run(agent.caller, ["sleep", "60"], timeout_seconds=0.05)).timed_out
+
+
+async def test_a_program_cannot_write_to_a_path_that_it_may_read(agent, tmp_path):
     extra = write(tmp_path / "extra", {"a": "1"})
     done = await sandbox.run(agent.caller, ["sh", "-c", f"cat {extra}/a; touch {extra}/b"], read_paths=[extra])
     assert (done.text, done.ok) == ("1", False)

@@ -259,9 +259,12 @@ async def ask(agent, **arguments):
     return await tool.must_ask(Call(agent.caller, agent), tool.parse({"command": "true", **arguments}))
 
 
-async def test_a_missing_sandbox_asks_with_a_grant_and_unsandboxed_without_one(agent, monkeypatch):
+async def test_leaving_the_sandbox_asks_and_offers_no_grant(agent):
     assert await ask(agent) is None
     assert (await ask(agent, unsandboxed=True)).grant == ""
+
+
+async def test_a_missing_sandbox_asks_with_a_grant_unless_the_run_is_local(agent, monkeypatch):
     monkeypatch.setattr(config, "max_sandbox_version", 0)
     assert (await ask(agent)).grant == "bash.unconfined"
     assert "No kernel sandbox" in sandbox.enforcement().summary

@@ -43,11 +43,15 @@ async def test_glob_finds_what_is_on_disk_and_not_ignored(agent, tree, workspace
     assert "include_ignored" in await agent.text("glob", pattern="build/*.py")
 
 
-async def test_grep_finds_a_line_after_a_bom_and_in_a_named_file_that_git_does_not_diff(agent, workspace):
+async def test_grep_finds_a_line_after_a_bom_and_in_text_that_is_not_utf_8(agent, workspace):
     files = {"a.cs": "\ufeffusing A;\r\n".encode(), "latin": b"using \xe9;\n", "image": b"\0using"}
-    repository(workspace, files | {".gitattributes": "*.lock -diff\n", "a.lock": "pinned\n"})
+    repository(workspace, files)
     assert await agent.text("grep", pattern="^using.*;$", glob="*.cs") == "a.cs:1:using A;"
     assert await agent.text("grep", pattern="^using", files_only=True) == "a.cs\nlatin"
+
+
+async def test_grep_reads_a_named_file_that_git_does_not_diff(agent, workspace):
+    repository(workspace, {"image": b"\0using", ".gitattributes": "*.lock -diff\n", "a.lock": "pinned\n"})
     assert await agent.text("grep", pattern="pinned", path="a.lock") == "a.lock:1:pinned"
     assert await agent.text("grep", pattern="using", path="image") == "image:1:\ufffdusing"
 
@@ -71,11 +75,13 @@ async def test_grep_searches_what_is_on_disk_and_not_ignored(agent, tree):
 
 
 async def test_long_answers_are_cut_and_say_so(agent, workspace):
-    write(
-        workspace, {f"{number:03}.txt": "hit\n" for number in range(501)} | {"min.js": "x" * 9000 + "pin" + "y" * 9000}
-    )
+    write(workspace, {f"{number:03}.txt": "hit\n" for number in range(501)})
     assert "first 500 lines, and there are more" in await agent.text("glob", pattern="*.txt")
     assert (await agent.text("grep", pattern="hit", limit=2)).startswith("000.txt:1:hit\n001.txt:1:hit\n[These are")
+
+
+async def test_a_long_line_is_cut_around_its_match(agent, workspace):
+    write(workspace, {"min.js": "x" * 9000 + "pin" + "y" * 9000})
     line = await agent.text("grep", pattern="pin")
     assert "xpiny" in line
     assert len(line) < 600
@@ -120,6 +126,10 @@ async def test_status_and_diff_show_the_changes_and_leave_the_index_alone(agent,
     assert ("+one" in staged, "+two" in staged) == (True, False)
     assert (workspace / ".git/index").stat().st_ino == index.st_ino
     assert not (workspace / "ran").exists()
+
+
+async def test_diff_refuses_a_target_that_is_no_revision(agent, workspace):
+    repository(workspace, {"a": "old\n"})
     for target in ("--output=x", "nowhere"):
         with pytest.raises(Invalid):
             await agent.use("git_diff", target=target)
@@ -132,13 +142,20 @@ async def test_a_long_diff_before_the_first_commit_is_paged(agent, workspace):
     assert (await agent.text("git_diff", offset=2001)).endswith("+2999")
 
 
-async def test_history_is_searched_by_message_and_content_and_blame_says_why(agent, workspace):
+@pytest.fixture
+def history(workspace):
     repository(workspace, {"a.py": "x = 1\ny = 1\n"})
     git(
         write(workspace, {"a.py": "x = 1\ny = retry()\n"}), "commit", "-am", "Survive (flaky) hosts\n\nThey drop calls."
     )
+
+
+async def test_history_is_searched_by_message_and_by_content(agent, history):
     assert "Survive" in await agent.text("git_log_search", query="(FLAKY", mode="message")
     assert (await agent.text("git_log_search", query="retry()")).count("Survive") == 1
+
+
+async def test_blame_gives_the_message_of_the_commit_that_changed_a_line(agent, history):
     blame = await agent.text("git_blame_context", path="a.py", start_line=2)
     assert "y = retry()" in blame
     assert "They drop calls." in blame
@@ -147,19 +164,24 @@ async def test_history_is_searched_by_message_and_content_and_blame_says_why(age
         await agent.use("git_blame_context", path="a.py", start_line=9)
 
 
-async def test_grep_finds_source_that_holds_a_nul_and_names_what_it_skipped(agent, workspace):
-    source = 'END = "\0"\ndef parse(): pass\n'
-    write(workspace, {"a.py": source, "image": b"\0pixel", ".gitignore": "real", "real/b.py": "linked\n"})
-    write(workspace, {"wide.txt": "wide".encode("utf-16")})
-    (workspace / "link").symlink_to("real")
-
+async def test_grep_finds_source_that_holds_a_nul(agent, workspace):
+    write(workspace, {"a.py": 'END = "\0"\ndef parse(): pass\n', "image": b"\0pixel"})
     for arguments in ({}, {"path": "a.py"}, {"glob": "*.py"}):
         assert await agent.text("grep", pattern="def", **arguments) == "a.py:2:def parse(): pass"
     assert await agent.text("grep", pattern="def", files_only=True) == "a.py"
+
+
+async def test_grep_names_the_files_that_it_cannot_read_as_text(agent, workspace):
+    write(workspace, {"image": b"\0pixel", "wide.txt": "wide".encode("utf-16")})
     assert "were left out: image." in await agent.text("grep", pattern="pixel")
+    assert "UTF-16" in await agent.text("grep", pattern="wide", path="wide.txt")
+
+
+async def test_grep_follows_a_link_only_when_it_is_the_path(agent, workspace):
+    write(workspace, {"a.py": "", ".gitignore": "real", "real/b.py": "linked\n"})
+    (workspace / "link").symlink_to("real")
     assert "Links were not followed: link." in await agent.text("grep", pattern="linked", glob="link/**")
     assert await agent.text("grep", pattern="linked", path="link", include_ignored=True) == "real/b.py:1:linked"
-    assert "UTF-16" in await agent.text("grep", pattern="wide", path="wide.txt")
 
 
 async def test_grep_with_context_names_each_file_once(agent, workspace):
