@@ -83,7 +83,7 @@ class Listener:
         return payloads
 
     async def wait_until(self, moment: datetime) -> None:
-        """For a wake-up, or for that time. A minute at a time, since the loop's clock stops while a laptop sleeps."""
+        """Wait for a wake-up or until `moment`. A minute at a time, since the loop's clock stops in system sleep."""
         while (left := (moment - timezone.now()).total_seconds()) > 0 and not await self.wait(min(left, 60)):
             pass
 

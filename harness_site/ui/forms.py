@@ -17,7 +17,7 @@ CHANGED_MEANWHILE = "changed_meanwhile"
 
 
 class FormAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """Django holds one transaction for a whole form. This does not, since services take their own, and some wait."""
+    """Unlike Django's admin, has no transaction around a whole form: services open their own, and some wait."""
 
     error_fields: dict[str, str] = {}
     """The field beside which each of a service's error codes is shown."""
