@@ -30,7 +30,7 @@ class Conversation(models.Model):
     created_at = models.DateTimeField(default=timezone.now, editable=False)
     updated_at = models.DateTimeField(default=timezone.now, editable=False)
     delete_at = models.DateTimeField(null=True, editable=False)
-    """Set while it is being deleted or is an unfinished fork, which hides it. From then on, retention deletes it."""
+    """Set during deletion and on an unfinished fork, which hides it. Retention deletes it after this time."""
 
     objects = VisibleConversations()
     with_hidden = models.Manager["Conversation"]()
