@@ -11,7 +11,7 @@ class Leased(models.Model):
 
     id = models.CharField(max_length=40, primary_key=True, editable=False)
     due_at = models.DateTimeField(null=True, editable=False)
-    """From when a process may take it. In the future while one has it. Null when there is nothing to do."""
+    """When a process may claim the work. In the future while it is leased. Null if there is nothing to do."""
     owner = models.CharField(max_length=40, default="", editable=False)
     epoch = models.PositiveIntegerField(default=0, editable=False)
     """Incremented for each new owner. Each write checks it, so a replaced owner can no longer write."""

@@ -50,7 +50,7 @@ def approval_announce(caller: Caller, approval: Approval) -> None:
 
 
 def end_announce(run: Run) -> None:
-    """Whoever cancelled a run knows of it, and a subagent or an attempt is only a part of another run."""
+    """Skips a cancelled run, whose user already knows, and a subagent or attempt, which is part of another run."""
     if run.parent_id or run.status == Run.Status.CANCELLED or not channels.are_any():
         return
     label, files = status_label(run), len(run.files_changed)

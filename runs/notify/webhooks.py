@@ -21,7 +21,7 @@ RETRY_SECONDS = (1, 5, 30, 300, 1800, 7200, 28_800)
 
 
 def webhook_check(caller: Caller, url: str) -> None:
-    """Refuse now what can be seen now. A name is checked at each delivery, since its address can change."""
+    """Make the checks that are possible now. A name is checked at each delivery, since its address can change."""
     if caller.permissions.network == "deny":
         raise Forbidden("This run has no network, so what it starts can have no webhook.")
     parsed = outbound.parse_url(url)

@@ -187,7 +187,7 @@ class Manager(JobManager):
                 await super().finish_job(entry, Status.ABORTED, delete_job=True)
 
     async def _lost_replace(self, worker_id: int) -> None:
-        """Entries that this worker holds and is not working on, since an outage hit their fetch or their end."""
+        """Replace entries that this worker holds but is not running, after an outage hit their fetch or finish."""
         held = await self.list_jobs_async(status=Status.DOING.value, worker_id=worker_id)
         await self._replace(entry for entry in held if entry.id not in self._fetched)
 

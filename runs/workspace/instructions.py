@@ -32,7 +32,7 @@ class Document(NamedTuple):
     file: Path
     text: str
     root: paths.Root
-    """Its imports must lie in this."""
+    """The file's imports must be inside this root."""
 
 
 class Instructions:
@@ -76,7 +76,7 @@ class Instructions:
 
     def _follow(self, given: Path, root: paths.Root, depth: int) -> None:
         try:
-            # Resolved like any path of the model's: a link or an import must not pull a private file into the prompt.
+            # Resolved like any path from the model: a link or an import must not put a private file into the prompt.
             file = root.resolve(str(given))
             if root.confined or file.suffix.lower() in _DOCUMENTS:
                 self._add(file, root, depth)
@@ -102,7 +102,7 @@ class Instructions:
 
 
 def _entries(folder: Path) -> dict[str, Path]:
-    """Those that may hold instructions, by their names in lower case. The usual spelling wins over the others."""
+    """The entries that may hold instructions, by lower-case name. The usual spelling is preferred."""
     with suppress(OSError):
         names = (name for name in os.listdir(folder) if name.lower() in (*NAMES, ".claude"))
         return {name.lower(): folder / name for name in sorted(names, reverse=True) if name == clean(name)}

@@ -1,8 +1,8 @@
 """Distinguish the user's symbolic links and git pointers from those that a command may have made.
 
-A sandbox is given what the user's links lead to. If a command's links were followed too, it could widen its own
-sandbox. So each keeper logs when its command could write in which folders, and a file's change time, which no
-program can set, is compared with that. All of this blocks.
+A sandbox gets access to the targets of the user's links. If a command's links were followed too, it could widen its own
+sandbox. So each keeper logs when its command could write in which folders, and that is compared with a file's change
+time, which no program can set. All of this blocks.
 """
 
 import functools
@@ -31,7 +31,7 @@ def activity_logs(writable: Sequence[str]) -> list[str]:
 
 
 def is_users(path: str) -> bool:
-    """Whether this entry, itself and not what it leads to, last changed while no command could write it."""
+    """Whether this entry (not its target) last changed while no command could write it."""
     try:
         return not is_in_home(path) and _is_users(path, os.lstat(path).st_ctime)
     except OSError:

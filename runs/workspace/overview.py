@@ -1,4 +1,4 @@
-"""What a model is first told of a workspace: the state of its repository, and how its files are laid out."""
+"""The model's first overview of a workspace: the state of its repository, and the layout of its files."""
 
 import asyncio
 import itertools
@@ -42,7 +42,7 @@ async def _git(caller: Caller, *arguments: str) -> str | None:
 
 
 async def git_state(caller: Caller) -> str:
-    """The branch and the dirty files. Empty if git fails: the model can then ask it why."""
+    """The branch and the dirty files. Empty if git fails: the model can then run git to see why."""
     options = ("--short", "--branch", "--no-ahead-behind", "--untracked-files=normal", "--ignore-submodules=dirty")
     if not (text := await _git(caller, "-c", "status.relativePaths=true", "status", *options, "--", ".")):
         return ""
@@ -54,7 +54,7 @@ async def git_state(caller: Caller) -> str:
 
 
 async def tracked_map(caller: Caller, top: Path) -> str:
-    """Of the files that git tracks. It is kept until the index of the repository at `top` changes."""
+    """A map of the files that git tracks. It is cached until the index of the repository at `top` changes."""
     version = None
     with suppress(OSError):  # A linked worktree has its index elsewhere.
         status = os.stat(top / ".git/index")
@@ -69,7 +69,7 @@ async def tracked_map(caller: Caller, top: Path) -> str:
 
 
 def folder_map(workspace: str) -> str:
-    """Where git knows of no files. Of a large tree it gives only the top. This blocks."""
+    """A map for a folder in which git tracks no files. For a large tree it shows only the top. This blocks."""
     walked = itertools.islice(walk(workspace), MAX_WALKED_ENTRIES + 1)
     names = [each.path.removeprefix(f"{workspace}/") + "/" * each.is_dir(follow_symlinks=False) for each in walked]
     if len(names) <= MAX_WALKED_ENTRIES:
@@ -79,7 +79,7 @@ def folder_map(workspace: str) -> str:
 
 
 def walk(top: str) -> Iterator[os.DirEntry[str]]:
-    """From the top down, without hidden folders and what is installed. This blocks."""
+    """From the top down, without hidden folders and installed packages. This blocks."""
     folders = deque([top])
     while folders:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
@@ -114,7 +114,7 @@ def _drawn(names: Iterable[str]) -> str:
             entries.append(f"{_quoted(inner.removeprefix(folder))} ({count:,})")
             if len(entries) <= limit and not inner.removeprefix(folder).startswith("."):
                 folders.append(inner)
-        # The files at the top say what kind of project it is, so many folders must not crowd them out.
+        # The top-level files show what kind of project it is, so a long list of folders must not displace them.
         shown = min(len(entries), max(limit - len(files[folder]), limit // 2))
         named = map(_quoted, sorted(files[folder], key=lambda name: (name.startswith("."), name)))
         line = _line(_quoted(folder or "./"), [*entries[:shown], *named, *entries[shown:]], limit)

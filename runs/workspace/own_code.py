@@ -61,7 +61,10 @@ def _read_only_in(folder: str, own: OwnCode) -> list[str]:
 
 
 def import_nothing_from(workspace: str) -> None:
-    """With `PYTHONPATH=.`, a module that a run wrote would be found before one that Harness loads only on first use."""
+    """Remove the workspace from the import path.
+
+    With `PYTHONPATH=.`, a module that a run wrote would be found before one that Harness loads only on first use.
+    """
 
     def is_writable(entry: str) -> bool:
         return (real := _real(entry)).is_relative_to(workspace) and read_only_in(str(real)) != [str(real)]

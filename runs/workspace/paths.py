@@ -59,7 +59,7 @@ class Root:
                 code="outside_workspace",
             )
         for private in (config.home, config.webharness_home, *ENV_FILES):
-            # A clone or an app's data is a folder of its own in a home.
+            # A clone or an app's data is a separate root inside a home.
             if _is_under(path, private) and not (inside and private in self.path.parents):
                 raise Forbidden(f"{name} is among Harness's own files, which no tool may use.", code="protected_path")
         if write and (_is_gits_own(given) or _is_gits_own(path)):
@@ -99,9 +99,9 @@ def _is_gits_own(path: Path) -> bool:
 
 
 async def changing(function: Callable[[], T]) -> T:
-    """Call what reads files and writes them back, under a lock, so that no run or process of this home loses an edit.
+    """Call a function that reads and rewrites files, under a lock, so that no run or process loses an edit.
 
-    It has a thread of its own, or calls that wait for the lock would fill the threads that all file tools share.
+    It has its own thread. Otherwise calls that wait for the lock would fill the threads that all file tools share.
     """
     return await asyncio.get_running_loop().run_in_executor(_changing_thread, home.locked("files")(function))
 
@@ -156,7 +156,7 @@ def _require_regular(path: Path, status: os.stat_result) -> None:
 
 @contextmanager
 def opened(path: Path, *, append: bool = False) -> Iterator[BinaryIO]:
-    """A regular file, to read or to add to."""
+    """Open a regular file, for reading or appending."""
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT if append else os.O_RDONLY
     with parent_of(path, create=append) as folder:
         # Without O_NONBLOCK, opening a named pipe would wait for its other end.
@@ -177,14 +177,14 @@ def read_bytes(path: Path, *, max_bytes: int) -> bytes:
 
 
 def status_of(path: Path) -> os.stat_result | None:
-    """Of the entry itself, even if it is a link. None if there is none."""
+    """The status of the entry itself, even if it is a link. None if it does not exist."""
     with suppress(NotFound), parent_of(path) as folder:
         return os.stat(path.name or ".", dir_fd=folder, follow_symlinks=False)
     return None
 
 
 def write_bytes(path: Path, data: bytes, *, mode: int | None = None) -> None:
-    """Make or replace a file at once, so that a crash or a full disk leaves the old one. It keeps mode and owner."""
+    """Write a file atomically, so that a crash or a full disk leaves the old one. Mode and owner are kept."""
     old = status_of(path)
     with parent_of(path, create=True) as folder:
         if old:

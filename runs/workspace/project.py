@@ -71,13 +71,13 @@ def _problem_with(key: str, value: Any) -> str:
 
 
 def _line_of(key: str, text: str) -> int:
-    """The parser keeps no positions, so this finds the shortest start of the file that has the key."""
+    """The parser keeps no positions, so this finds the shortest prefix of the file that has the key."""
     lines, start = text.split("\n"), 0
     for end in range(1, len(lines) + 1):
         try:
             if key in tomllib.loads("\n".join([*lines[start:end], ""])):
                 break
-        except tomllib.TOMLDecodeError:  # A value that goes on in the next line.
+        except tomllib.TOMLDecodeError:  # The value continues on the next line.
             continue
         start = end
     return start + 1

@@ -28,7 +28,7 @@ def _stamp(path: Path | str) -> str:
 
 
 def version_of(path: Path) -> str:
-    """Its size and time, then a digest, so that saving it unchanged keeps it known. Empty if there is no file."""
+    """The file's size, time and digest, so that saving it unchanged keeps it known. Empty if there is no file."""
     if stamp := _stamp(path):
         with suppress(HarnessError):
             return f"{stamp} {digest_of(paths.read_bytes(path, max_bytes=textfile.MAX_EDIT_BYTES))}"
@@ -54,7 +54,7 @@ class Seen:
             self.versions = dict([*kept, *new.items()][-MAX_FILES:])
 
     def outdated(self, files: Iterable[Path]) -> dict[Path, str]:
-        """With their new versions. A file that the model never read is not outdated, and may be replaced."""
+        """The outdated files, with their new versions. A file that the model never read is not outdated."""
         now = {path: version_of(path) for path in files if str(path) in self.versions}
         return {path: new for path, new in now.items() if _content(new) not in ("", self.content_of(path))}
 
@@ -62,7 +62,7 @@ class Seen:
         return _content(self.versions.get(str(path), ""))
 
     def current(self) -> dict[Path, str]:
-        """The stamps of the files that the model knows as they are."""
+        """The stamps of the files whose current version the model knows."""
         stamps = {Path(name): (_stamp(name), version) for name, version in self.versions.items()}
         outdated = self.outdated(
             path for path, (stamp, version) in stamps.items() if stamp != version.partition(" ")[0]
@@ -80,7 +80,7 @@ def _recorded(run_id: str, files: Collection[Path]) -> dict[Path, tuple[str, str
 
 
 async def background_changes_note(call: Call, files: Collection[Path]) -> None:
-    """Count as known what the run's own shells have made of these files between its calls."""
+    """Mark as known the changes that the run's own shells made to these files between its calls."""
     seen = call.session.state(Seen)
     if call.caller.run_id and (outdated := await asyncio.to_thread(seen.outdated, files)):
         recorded = await db(_recorded, call.caller.run_id, outdated)
@@ -95,7 +95,7 @@ async def background_changes_note(call: Call, files: Collection[Path]) -> None:
 
 @asynccontextmanager
 async def around_command(call: Call, tool: Tool, args: object) -> AsyncIterator[None]:
-    """Surrounds each call and its record. The model knows what its command changes, and the files that it names.
+    """Wraps each call and its recording. Marks the files that the model's command changes or names as known.
 
     Where there is no record of its writes, all that changes while a command runs counts as the command's.
     """

@@ -28,7 +28,7 @@ class Skill(NamedTuple):
 
 
 def skills_in(project: Sequence[Path], problems: list[str] | None = None) -> dict[str, Skill]:
-    """Those that a model may use, by name. Adds to `problems`.
+    """The skills that a model may use, by name. Adds to `problems`.
 
     `project` is the folders from the repository's top to the workspace. A nearer skill hides one of the same name.
     """
@@ -41,7 +41,8 @@ def skills_in(project: Sequence[Path], problems: list[str] | None = None) -> dic
                 continue
             for name in folders:
                 folder = Path(base, place, name)
-                # The user may link a skill in from anywhere. A workspace's links are the model's, and must stay in it.
+                # The user may link a skill in from anywhere. The model can write a workspace's links, so they must stay
+                # inside it.
                 bound = paths.Root(project[0] if base in project else Path(os.path.realpath(folder)))
                 with suppress(HarnessError, OSError):
                     root = paths.Root(bound.resolve(str(folder)))

@@ -29,7 +29,7 @@ def encode(text: str) -> bytes:
 
 
 def require_one_encoding(old: str, new: str, name: str) -> None:
-    """Refuse to add UTF-8 to a file in another encoding. A UTF-8 file with a stray byte or two is not one."""
+    """Refuse to add UTF-8 to a file in another encoding. A file with only a few invalid bytes counts as UTF-8."""
     if old.isascii() or not (others := len(_NOT_UTF8.findall(old))):
         return
     letters, new_letters = (Counter(re.findall("[^\0-\x7f\udc80-\udcff]", text)) for text in (old, new))
@@ -42,7 +42,7 @@ def require_one_encoding(old: str, new: str, name: str) -> None:
 
 
 def as_saved(data: bytes) -> str:
-    """A file that people write, to be read and not changed: with no BOM, and with LF for each line ending."""
+    """The text of a user's file, for reading only: with no BOM, and with LF for each line ending."""
     return clean(data.decode("utf-8-sig", errors="replace")).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -86,7 +86,7 @@ def replace(text: str, old: str, new: str, *, everywhere: bool, name: str) -> tu
     if old == new:
         raise Invalid("old_text and new_text are the same, so nothing would change.")
     pattern = re.compile((r"\r?\n" if "\r\n" in text else "\n").join(map(re.escape, old.split("\n"))))
-    # The plain test is linear, where a pattern that fails on repetitive text is not.
+    # The substring test takes linear time. A pattern that fails on repetitive text does not.
     if old.removesuffix("\r") not in text.replace("\r\n", "\n") or not (first := pattern.search(text)):
         raise Invalid(
             f"old_text is not in {name}.{closest_line_hint(text, old)} "

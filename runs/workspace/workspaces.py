@@ -179,7 +179,7 @@ def workspace_remove(*, caller: Caller, name: str) -> None:
 
 
 def _schedules_needing(workspace: Workspace) -> list[Schedule]:
-    """Those whose folder lies in this workspace and in no other."""
+    """The schedules whose folder is in this workspace and in no other."""
     others = [str(workspace_default()), *Workspace.objects.exclude(id=workspace.id).values_list("path", flat=True)]
 
     def needs_it(schedule: Schedule) -> bool:

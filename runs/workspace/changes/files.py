@@ -1,4 +1,4 @@
-"""Where a run's record lies in the home, and how the daemon reads a workspace's files for it. All of this blocks."""
+"""Where a run's record is in the home, and how the daemon reads a workspace's files for it. All of this blocks."""
 
 import os
 import secrets

@@ -100,7 +100,7 @@ async def follow(caller: Caller, git_dir: str, lines: list[str]) -> bool:
     for move in moves:
         if maker := own.maker(move, caller.run_id):
             own.runs[move.new] = maker
-        if "(amend)" in move.action:  # Amending someone else's commit moves the base, but changes no files.
+        if "(amend)" in move.action:  # Amending someone else's commit moves the base, but brings in no changes.
             may_join = False
         elif may_join and move.action != "reset" and steps[-1][1] == move.old:
             steps[-1] = steps[-1][0], move.new, False

@@ -100,7 +100,7 @@ class Log:
         return records.store(run_id, changes, notes)
 
     async def finish(self, news: News) -> None:
-        """Its writer has gone. If that did not close it, the files that it had begun with are read now."""
+        """Call it after the writer exits. If the log was not closed, files with unfinished writes are read now."""
         await self.store(news)
         if self.is_closed:
             return

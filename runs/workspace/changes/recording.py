@@ -147,7 +147,7 @@ class Recording:
         if not self._scanner:
             path = files.pending_path(caller.run_id, scan.SUFFIX)
             self._scanner = Scanner(caller, Contents(*await self._contents(caller)), path)
-        # Asked before the scan, so that the last writes of a shell that ends during it are seen by the next.
+        # Checked before the scan, so that the next scan sees the last writes of a shell that ends during this one.
         self._scanned_shells = [(shell, named) for shell, named in self._scanned_shells if _is_running(shell)]
         if was_watching := self._scanner.is_watching:
             await self._scanner.end(news)
@@ -163,7 +163,7 @@ class Recording:
         return not all(_is_running(shell) for shell, _ in self._scanned_shells)
 
     async def _close(self, caller: Caller) -> None:
-        """Usually the shells have ended by now. What those that have not do later is left for `recover`."""
+        """The shells have usually ended by now. Later writes of any that have not are left for `recover`."""
         self.is_open = False
         try:
             await self.collect(caller, rescan=bool(self._scanned_shells))

@@ -31,7 +31,7 @@ def moment(time_ns: int) -> datetime:
 def rows_for(
     run_id: str, path: str, before: Version | None, after: Version | None, *, doubt: bool, times_ns: tuple[int, int]
 ) -> Iterable[FileChange]:
-    """One for a file and one for a folder, since either may have taken the other's place.
+    """One row for a file and one for a folder, since either may have replaced the other.
 
     The times are when the change began, or 0 if that is not known, and when it had ended.
     """
@@ -43,7 +43,7 @@ def rows_for(
 
 
 def in_order(rows: QuerySet[FileChange]) -> QuerySet[FileChange]:
-    """Of time, and without the contents that rows of 1.0.0 hold."""
+    """The rows in time order, without loading the contents that 1.0.0 stored in them."""
     return rows.defer("before_data", "after_data").order_by(Coalesce("began_at", "updated_at"), "id")
 
 
@@ -62,9 +62,9 @@ def missed(run_id: str, path: str, reason: str, *, existed: bool = True) -> Chan
 
 @transaction()
 def store(run_id: str, changes: list[FileChange], notes: list[ChangeNote], *, scanned_ns: int = 0) -> bool:
-    """At most about `ROWS_AT_ONCE`. Says whether the list of changed files may be another now.
+    """Store at most about `ROWS_AT_ONCE` rows. Returns whether the list of changed files may have changed.
 
-    For changes that a scan found, `scanned_ns` is when the scan before it began.
+    For changes that a scan found, `scanned_ns` is when the previous scan began.
     """
     if not lock_if_exists(run_id):  # A job that the run started can outlast it.
         return False
@@ -133,7 +133,7 @@ def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) 
 
 
 def _trim_to_unrecorded(change: FileChange, known: list[FileChange]) -> bool:
-    """A scan also finds what was recorded by other means since the last one. This trims the change to the rest."""
+    """Trim a scanned change to the part that was not recorded by other means since the last scan."""
     if not known:
         return True
     if known[-1].run_id == change.run_id:

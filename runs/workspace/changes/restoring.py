@@ -1,4 +1,4 @@
-"""Puts one file or folder back as it was. All of this blocks, and raises `HarnessError` with the reason why not."""
+"""Restores one file or folder. All of this blocks, and raises `HarnessError` with the reason for a failure."""
 
 import os
 import stat
@@ -25,7 +25,7 @@ def _current(root: paths.Root, path: Path) -> Version | None:
 def file_restore(
     root: paths.Root, path: Path, old: Version | None, new: Version | None, data: bytes | None, kept: Path
 ) -> None:
-    """If it is still `new`. What is there is first copied into `kept`. Call it through `paths.changing`."""
+    """Restore the file if it is still `new`, after copying it into `kept`. Call it through `paths.changing`."""
     if (now := _current(root, path)) and now.mode == FOLDER:
         if old:
             raise Conflict("a folder has taken its place")
@@ -63,7 +63,7 @@ def _write(path: Path, version: Version, data: bytes, now: Version | None) -> No
         with paths.parent_of(path, create=True) as folder:
             os.symlink(data, path.name, dir_fd=folder)
     elif now and (now.digest == version.digest or now.inode == version.inode != 0):
-        # In place, so that the file's other hard links come back too, and stay links.
+        # Written in place, so that the file's other hard links are restored too, and stay links.
         _chmod(path, permissions | stat.S_IWUSR)
         if now.digest != version.digest:
             with paths.opened(path, append=True) as file:
@@ -86,7 +86,7 @@ def _chmod(path: Path, permissions: int) -> None:
 
 
 def folder_open(root: paths.Root, path: Path, old: Version | None, new: Version | None) -> bool:
-    """Make it if it was removed, and let its files be put back. False if someone else has changed it since."""
+    """Recreate the folder if needed, so that its files can be restored. False if someone else has changed it."""
     with suppress(HarnessError):
         now = _current(root, path)
         if old and not now and not new:
@@ -101,7 +101,7 @@ def folder_open(root: paths.Root, path: Path, old: Version | None, new: Version 
 
 
 def folder_close(path: Path, old: Version | None) -> bool:
-    """After `folder_open`. Says whether it is now as it was. A new folder stays while anything is in it."""
+    """Call it after `folder_open`. Returns whether the folder is restored. A new folder stays unless it is empty."""
     with suppress(HarnessError):
         if old:
             _chmod(path, old.permissions or 0)

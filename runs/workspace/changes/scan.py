@@ -51,7 +51,7 @@ class Scanner:
         return self._poller is not None
 
     async def begin(self, named: Named, *, is_fresh: bool = False) -> None:
-        """What changes from now on may be the run's. `is_fresh` straight after `end`, which took a snapshot."""
+        """Later changes may be the run's. Pass `is_fresh` directly after `end`, which took a snapshot."""
         if not is_fresh:
             self._snapshot, _ = await snapshots.take(self._caller, self._snapshot)
         await snapshots.keep_contents(self._caller, self._snapshot, self._contents)
@@ -86,7 +86,8 @@ class Scanner:
 
     def _save(self) -> None:
         data, disk = msgspec.msgpack.encode(self._snapshot), os.statvfs(self._path)
-        if len(data) * 8 < disk.f_bavail * disk.f_frsize:  # Otherwise only a crash loses the record.
+        # Skipped on a nearly full disk; the record is then lost only in a crash.
+        if len(data) * 8 < disk.f_bavail * disk.f_frsize:
             self._file.write(data)
 
     def _polled(self) -> list[str]:
@@ -159,7 +160,7 @@ def _why_unknown(old: Snapshot, name: bytes) -> str:
 
 
 def _moved_in(changes: list[FileChange], since_ns: int) -> Iterator[str]:
-    """New files with old times. Something that is not recorded has gone, so undo might delete the only copy."""
+    """New files with old times. They were moved from an unrecorded place, so undo might delete the only copy."""
     recorded = {"", *(change.before.digest for change in changes if change.before)}  # A folder has no digest.
     for change in changes:
         is_new = not change.before and change.after and change.after.digest not in recorded
@@ -168,7 +169,7 @@ def _moved_in(changes: list[FileChange], since_ns: int) -> Iterator[str]:
 
 
 def _changed_ignored_folders(old: Snapshot, new: Snapshot) -> set[str]:
-    """The ignored folders in which something changed. They are searched breadth first, and only so far."""
+    """The ignored folders in which something changed. They are searched breadth first, up to a limit."""
     folders = [os.fsdecode(name) for name in new.entries if name.endswith(b"/") and name in old.entries]
     touched = {folder for folder in folders if (status := status_of(folder)) and status.st_ctime_ns >= old.at_ns}
     waiting, entries_left = deque((folder, folder) for folder in folders), MAX_IGNORED_ENTRIES

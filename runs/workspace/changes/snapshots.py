@@ -79,7 +79,7 @@ def _walk(caller: Caller, old: Snapshot) -> tuple[Snapshot, list[bytes]]:
 
 
 async def keep_contents(caller: Caller, snapshot: Snapshot, contents: Contents) -> None:
-    """Of each file that has none kept yet: a reference to git's object, or else a copy."""
+    """For each file whose content is not kept yet, keep a reference to git's object, or else a copy."""
     waiting = {name for name, entry in snapshot.entries.items() if not entry.saved and not entry.reason}
     for repository, top in enumerate(snapshot.tops):
         inside = top + b"/"
@@ -118,7 +118,7 @@ def _copy(snapshot: Snapshot, names: set[bytes], contents: Contents) -> None:
 
 
 async def fetch_contents(caller: Caller, snapshot: Snapshot, names: list[bytes], contents: Contents) -> None:
-    """Copy those of these that only git stores, since git may drop them."""
+    """Copy the named files' contents that only git stores, since git may delete them."""
     for repository, top in enumerate(snapshot.tops):
         entries = ((os.fsdecode(name[len(top) + 1 :]), snapshot.entries.get(name)) for name in names)
         in_git = [(name, entry) for name, entry in entries if entry and entry.repository == repository]
@@ -137,5 +137,5 @@ def _copy_from(folder: Path, in_git: list[tuple[str, Entry]], contents: Contents
         except Unrecorded as error:
             entry.reason = str(error)
             continue
-        if was and copy and copy.size == was.size:  # Git's filters need not give back the bytes that went in.
+        if was and copy and copy.size == was.size:  # Git's filters may not reproduce the original bytes.
             entry.saved, entry.reason = was._replace(digest=copy.digest, is_text=copy.is_text), ""

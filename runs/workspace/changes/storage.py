@@ -1,4 +1,4 @@
-"""What is kept in Harness's home for diffs, undo and clones, and when it goes."""
+"""What is kept in Harness's home for diffs, undo and clones, and when it is deleted."""
 
 import asyncio
 import os
@@ -30,7 +30,7 @@ def conversations_forget(conversation_ids: Iterable[str]) -> None:
 
 
 async def folder_remove_if(is_unused: Callable[[], bool], conversation_id: str, folder: Path) -> None:
-    """`is_unused` is ORM code. No run can start in the conversation until the folder is out of its way."""
+    """`is_unused` is ORM code. No run can start in the conversation until the folder has been renamed."""
 
     @transaction()
     def set_aside() -> Path | None:
@@ -115,7 +115,7 @@ def _folders_prune() -> None:
 
 @transaction()
 def _expire_rows() -> bool:
-    """A few of one run's."""
+    """Delete one batch of one run's expired rows."""
     before = _kept_since()
     old = FileChange.objects.filter(updated_at__lt=before, run__ended_at__lt=before)
     if not (run := Run.objects.filter(id__in=old.values("run_id")[:1]).first()):
@@ -129,7 +129,7 @@ def _expire_rows() -> bool:
 
 
 def _has_expired(conversation_id: str, folder: Path) -> bool:
-    if folder.suffix == ".old":  # It was set aside, and its process stopped.
+    if folder.suffix == ".old":  # It was renamed for deletion, and then its process stopped.
         return True
     if not (last := Run.objects.filter(conversation_id=conversation_id).order_by("id").last()):
         return True

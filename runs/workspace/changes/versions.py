@@ -16,12 +16,12 @@ class Version(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_in_row(self) -> bool:
-        """1.0.0 stored it, with its content in the database."""
+        """Whether 1.0.0 stored this version, with its content in the database."""
         return self.permissions is None
 
 
 def version_of(saved: tuple[str, str, int, int, bool, int] | None) -> Version | None:
-    """Of what a keeper read."""
+    """The version of a file that a keeper read."""
     if not saved:
         return None
     digest, mode, permissions, size, is_text, inode = saved

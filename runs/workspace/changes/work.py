@@ -1,4 +1,4 @@
-"""Reads back what a run and its subagents changed, file by file. ORM code, but for `changed_paths`."""
+"""Reads back what a run and its subagents changed, file by file. ORM code, except `changed_paths`."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ Status = Literal["added", "modified", "deleted"]
 
 
 class Stretch(NamedTuple):
-    """A file's changes that follow each other with nobody else's between them."""
+    """Consecutive changes to a file, with no change by anyone else between them."""
 
     rows: list[FileChange]
 
@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
 
 
 def stretches_of(rows: Iterable[FileChange]) -> list[Stretch]:
-    """Of one file, in the order of time. One that ends as it began is left out."""
+    """One file's stretches, in time order. A stretch that ends in its starting state is left out."""
     found: list[Stretch] = []
     for row in rows:
         last = found[-1].last if found else None
@@ -55,7 +55,7 @@ def status_of(stretches: list[Stretch]) -> Status:
 
 
 def family(run_ids: list[str]) -> list[str]:
-    """With their subagents, whose work is theirs too. Attempts are not among those."""
+    """These runs and their subagents, whose work counts as theirs. Attempts are not included."""
     children = list(Run.objects.filter(parent_id__in=run_ids, parent__attempts=[]).values_list("id", flat=True))
     return run_ids + (family(children) if children else [])
 
@@ -63,7 +63,7 @@ def family(run_ids: list[str]) -> list[str]:
 @dataclass(frozen=True)
 class Work:
     run: Run
-    """The one in whose workspace the files lie."""
+    """The run whose workspace holds the files."""
     run_ids: list[str]
     prefixes: tuple[str, ...]
     """The folders that names are relative to. There are several if attempts worked in clones of their own."""
@@ -80,16 +80,16 @@ class Work:
         return cls(own[-1], family([each.id for each in workers]), prefixes)
 
     def name(self, path: str) -> str | None:
-        """None for a path elsewhere, where a subagent worked."""
+        """None for a path outside the workspace, where a subagent worked."""
         return next((path[len(prefix) :] for prefix in self.prefixes if path.startswith(prefix)), None)
 
     def relative(self, path: str) -> str:
-        """Of a path as a person gives it. Empty for the workspace itself."""
+        """The relative form of a path that a person gave. Empty for the workspace itself."""
         whole = os.path.normpath(os.path.join(self.prefixes[0], path))
         return whole if (name := self.name(f"{whole}/")) is None else name.removesuffix("/")
 
     def names(self, *, folders: bool = False) -> list[str]:
-        """Of the changed files, or of the folders, sorted. It reads few rows whole, since there may be many."""
+        """The sorted names of the changed files, or folders. It loads few whole rows, since there may be many."""
         paths = FileChange.objects.filter(run_id__in=self.run_ids).values_list("path", flat=True).iterator()
         counts = Counter(name for path in paths if path.endswith("/") == folders and (name := self.name(path)))
         repeated = [name for name, count in counts.items() if count > 1]
@@ -118,7 +118,7 @@ class Work:
         found = {}
         for path, reason in sorted(self.notes(ChangeNote.Kind.NOT_CAPTURED).items()):
             name = "." if f"{path}/" in self.prefixes else self.name(path) or path
-            # Every Python package has one, and together they would crowd the changes off the page.
+            # Every Python package has one, and together they would push the real changes off the page.
             if not name.endswith("/__pycache__/"):
                 found[name] = reason
         return found
@@ -155,7 +155,7 @@ def new_binaries(run: Run) -> list[str]:
 
 @transaction()
 def changes_forget(run: Run, names: list[str]) -> None:
-    """For files that are no part of the work after all."""
+    """Remove the records of files that turn out not to be part of the work."""
     lock_rows(Run, run.caller.lineage)
     work = Work.of(run)
     FileChange.objects.filter(run_id__in=work.run_ids, path__in=[work.prefixes[0] + name for name in names]).delete()

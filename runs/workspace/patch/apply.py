@@ -1,4 +1,4 @@
-"""Work out every file's new content first, then write them all, or put back the ones already written."""
+"""Compute every file's new content first, then write them all. On failure, restore the ones already written."""
 
 import os
 import stat
@@ -21,7 +21,7 @@ class _File(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A file that is there after a call, with what it held before. For a moved file that is the old one's content."""
+    """A file that exists after a call, with its earlier content. For a moved file, that is the source's content."""
 
     path: Path
     old: bytes
@@ -59,9 +59,9 @@ def patched(text: str, hunks: list[Hunk], name: str) -> str:
 
 
 def _locate(lines: list[str], hunk: Hunk, cursor: int, label: str) -> int:
-    """Where the hunk starts. A guess between two places could silently change the wrong one, so there is none."""
+    """Where the hunk starts. An ambiguous match is refused, since a guess could silently change the wrong place."""
     for anchor in hunk.anchors:
-        # The same anchor may head several hunks, so it can lie behind the cursor.
+        # Several hunks may have the same anchor, so it can be before the cursor.
         found = [index for index, line in enumerate(lines) if line.strip() == anchor]
         found = found or [index for index, line in enumerate(lines) if line.strip().startswith(anchor)]
         if not found:

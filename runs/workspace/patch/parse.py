@@ -77,7 +77,7 @@ def _read_hunk(lines: list[str], index: int, hunk: Hunk, removes: int = 0, adds:
         elif hunk.lines:
             hunk.lines[-1].unterminated = True
         index += 1
-    # An empty line is context that lost its space, except after the last line, where it only sets files apart.
+    # An empty line is context that lost its space, except after the last line, where it only separates files.
     for line in reversed(lines[first:index]):
         if line:
             break

@@ -1,4 +1,4 @@
-"""Programs that run for a caller: what they may touch, what they are told, and how they end."""
+"""Programs that run for a caller: what they may access, what environment they get, and how they end."""
 
 from runs.workspace.sandbox.enforcement import Enforcement, enforcement, unenforced
 from runs.workspace.sandbox.environment import child_environment

@@ -29,10 +29,10 @@ _SIGNS_OF_USE = {"cargo": "Cargo.toml", "yarn": "yarn.lock", "uv": "uv.lock"}
 class Above:
     readable: list[str] = field(default_factory=list)
     copies: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By tool, what it must read in place of each file that has a login or names a folder to write in."""
+    """By tool, the text to read instead of each file that has a login or names a folder to write in."""
 
     def copies_for(self, workspace: str, command: str) -> dict[str, str]:
-        """Those for the tools that the command names or the project uses. This blocks."""
+        """The copies for the tools that the command names or the project uses. This blocks."""
         used = (tool for tool in self.copies if tool in command or os.path.exists(f"{workspace}/{_SIGNS_OF_USE[tool]}"))
         return {path: text for tool in used for path, text in self.copies[tool].items()}
 

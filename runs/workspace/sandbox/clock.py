@@ -1,4 +1,4 @@
-"""A command's time limit, which stands still while the command waits for a person."""
+"""A command's time limit, which is paused while the command waits for a person."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ class Clock:
                 self._stopped_seconds += time.monotonic() - self._stopped_at
 
     async def wait(self, event: asyncio.Event, seconds: float | None) -> bool:
-        """Whether the event was set before so many of this clock's seconds had passed."""
+        """Whether the event was set within `seconds`, as this clock counts them."""
         if seconds is None:
             return await event.wait()
         deadline = self._now() + seconds

@@ -27,7 +27,7 @@ _PATHS = (  # In quotes, between colons, and as a word.
     re.compile(r"(?:^|: )([^:\n]+)(?=: )"),
     re.compile(r"""(?<![\w:/])((?:\.\.)?/[^\s'"`:;,()<>|&\u2019]+)"""),
 )
-# Programs try these on their own, and go on without them.
+# Programs try these paths by default, and continue without them.
 _OPTIONAL = re.compile(
     r"/(__pycache__|hsperfdata_[^/]*|fontconfig|nscd)(/|$)|^(/var)?/run/(systemd|dbus)/|^/dev/log$|^/var/lib/sss/"
 )
@@ -101,7 +101,7 @@ def _in_output(launch: Launch, command: str, output: str, *, failed: bool) -> It
 
 
 def _elsewhere(launch: Launch, lines: list[str]) -> Iterator[tuple[str, str]]:
-    """What is missing from a folder of the sandbox's own, and is in the user's folder of that name."""
+    """Paths that are missing from the sandbox's private folders, but exist in the user's matching folders."""
     home = launch["variables"].get("HOME", "")
     folders = [(home, home, os.path.expanduser("~"))]
     folders += ((target, source, target) for target, source in launch.get("mounts", {}).items())
@@ -119,7 +119,7 @@ def _paths(launch: Launch, text: str) -> Iterator[str]:
 
 
 def _refusal(launch: Launch, named: str) -> str:
-    """What the sandbox refuses of this path, that the user's own rights would allow."""
+    """The access to this path that the sandbox refuses, although the user's own rights would allow it."""
     path = os.path.realpath(named)
     if any(is_under(named, target) for target in launch.get("mounts", ())):
         return ""

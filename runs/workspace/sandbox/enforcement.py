@@ -27,7 +27,7 @@ class Enforcement:
     mechanism: str
     """Empty where there is no sandbox at all."""
     gaps: tuple[str, ...] = ()
-    """What a sandboxed command can still do here, each to follow "a command can"."""
+    """What a sandboxed command can still do here, as phrases that follow "a command can"."""
     denies_network: bool = True
     abi: int = 0
     stand_ins: tuple[str, ...] = ()
@@ -42,12 +42,12 @@ class Enforcement:
 
     @property
     def guards_network(self) -> bool:
-        """Whether `network: "ask"` holds for a program that ignores the proxy variables."""
+        """Whether `network: "ask"` is enforced for a program that ignores the proxy variables."""
         return self.listener or self.mechanism == "Seatbelt"
 
     @property
     def remedy(self) -> str:
-        """Why there are gaps, or what closes them."""
+        """Why there are gaps, or how to close them."""
         if not self.mechanism:
             return "The sandbox needs macOS, or Linux 5.13 or later with Landlock on."
         return f"Harness has no seccomp listener: {self.no_listener_because}."
@@ -165,7 +165,7 @@ def _listener_problem() -> str:
         return "this kernel or processor has no seccomp filters that Harness knows"
     if int(linux.read("/proc/sys/kernel/yama/ptrace_scope") or 0) >= (2 if os.geteuid() else 3):
         return "kernel.yama.ptrace_scope keeps it from reading a command's calls"
-    with ThreadPoolExecutor(1) as thread:  # A filter binds only its thread, which ends.
+    with ThreadPoolExecutor(1) as thread:  # A filter applies only to its thread, which then ends.
         try:
             os.close(thread.submit(seccomp.install, [], listen=True, is_guard=False).result())
         except OSError as error:
@@ -192,7 +192,7 @@ def _can_copy_descriptors() -> bool:
 
 
 def unenforced(permissions: Permissions) -> tuple[str, ...]:
-    """What these permissions forbid and a command could do all the same."""
+    """What these permissions forbid but a command could still do."""
     here = enforcement()
     network: tuple[str, ...] = ()
     if permissions.network == "deny" and not here.denies_network:

@@ -41,7 +41,7 @@ _SETTINGS_PLACES = re.compile(r"XDG_(CONFIG|DATA)_HOME|CARGO_HOME|(PIP|UV)_CONFI
 _USERS_OWN = re.compile(r"SSH_AUTH_SOCK|GNUPGHOME|DBUS_SESSION_BUS_ADDRESS|XDG_[A-Z_]+|GOPATH")
 _TOOLS = (CERTIFICATES, PROXIES, _SOURCES, TOOLCHAIN_FOLDERS, SEARCH_PATHS, _BUILDING)
 
-# Nobody is at the keyboard, so whatever would wait for a person fails or goes on instead.
+# Nobody is at the keyboard, so make programs fail or continue instead of waiting for input.
 _UNATTENDED = {
     "TERM": "dumb",
     "NO_COLOR": "1",
@@ -63,7 +63,7 @@ _SECRET = r"(token|passw(or)?d|passphrase|secret|auth(?!or)|authoriz|credential|
 _URL_LOGIN = re.compile(r"""(?<=://)[^/\s]+@|(?<=[?&])\w*(token|key|secret)=[^&\s"']*""", re.IGNORECASE)
 _CONDA_TOKEN = re.compile(r"(https?://\S*?)/t/[\w-]{16,}(?=/)")
 _SECRET_OPTION = re.compile(rf"""(?<!\S)-[\w.-]*{_SECRET}[\w.-]*=("[^"]*"|'[^']*'|\S*)""", re.IGNORECASE)
-# A secret's name, as the line's key or inside its value. A section's header holds none, and nor does a switch.
+# A secret's name, as the line's key or inside its value. Section headers and switches hold no secret.
 _SECRET_SETTING = re.compile(
     rf"""^(?![ \t]*\[[^\]\n]*\][ \t\r]*$)(?![^=:\n]*[=:][ \t]*(true|false)[ \t\r]*$)"""
     rf""".*{_SECRET}[\w.-]*["']?[ \t]*(=|:\s|(?<=[ \t])["']).*$""",
@@ -89,14 +89,14 @@ def _matching(names: tuple[str, ...], patterns: tuple[re.Pattern[str], ...]) -> 
 
 
 def child_environment() -> dict[str, str]:
-    """For any program that Harness starts: who and where the user is, and how to reach the network. No keys."""
+    """The environment of any program that Harness starts: user, location and network settings. No keys."""
     return {"PATH": os.defpath} | _named(_BASIC, CERTIFICATES, PROXIES, _SOURCES)
 
 
 def toolchain_variables() -> dict[str, str]:
-    """What decides how the user's tools behave, besides PATH. Some of the values may hold logins."""
+    """The variables that configure the user's tools, besides PATH. Some of the values may hold logins."""
     variables = _named(*_TOOLS, _SETTINGS_PLACES)
-    # An empty value cannot be saved, and to Corepack it is not the same as none.
+    # An empty value cannot be saved, and Corepack treats it differently from an unset one.
     return variables | {name: "0" for name in ["COREPACK_INTEGRITY_KEYS"] if variables.get(name) == ""}
 
 
@@ -121,12 +121,13 @@ def without_login(name: str, value: str) -> str:
 def without_secrets(settings: str) -> str:
     """A settings file without its logins.
 
-    A private index keeps its address, so that an install fails there and does not take a public namesake.
+    A private index keeps its address, so that an install fails there and does not get a public package of the same
+    name.
     """
     settings = _without_url_logins(settings)
     return (_SECRET_ELEMENT if settings.lstrip().startswith("<") else _SECRET_SETTING).sub("", settings)
 
 
 def for_sandbox(settings: str) -> str:
-    """Also without the caches and build folders that it names, which a sandbox could not write."""
+    """Like `without_secrets`, and also without cache and build folders, which a sandbox could not write."""
     return _WRITTEN_PLACE.sub("", without_secrets(settings))

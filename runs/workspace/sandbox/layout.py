@@ -70,11 +70,11 @@ def setup_cache(origin: str) -> tuple[Path, dict[str, str]]:
 
 def _in_use(cache: Path, part: str = "") -> str:
     (cache / part).mkdir(parents=True, exist_ok=True)
-    os.utime(cache)  # Retention deletes the caches that lie idle.
+    os.utime(cache)  # Retention deletes the caches that are unused.
     return str(cache / part)
 
 
-# Working this out takes longer than most commands do, and they come in bursts.
+# Computing this takes longer than most commands do, and commands come in bursts.
 @cached(TTLCache(256, ttl=5), lock=Lock())
 def layout(workspace: str, origin: str) -> Layout:
     import_nothing_from(workspace)
@@ -136,7 +136,7 @@ def _variables(cache: str, given: Machine) -> dict[str, str]:
         "PUPPETEER_DANGEROUS_NO_SANDBOX": "true",
         **{name: f"{cache}/{place}" for name, place in given.variables.items()},
     }
-    # No signing key is within reach. Only these variables come before a repository's own settings.
+    # The sandbox has no signing key. Only these variables override a repository's own settings.
     for number, key in enumerate(_SIGNING):
         variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": "false"}
     variables["GIT_CONFIG_COUNT"] = str(len(_SIGNING))

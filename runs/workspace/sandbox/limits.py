@@ -12,7 +12,7 @@ from runs.workspace.sandbox.keeper.limits import Spec, Usage
 from runs.workspace.sandbox.process import Peer
 
 _commands: dict[str, set["Limits"]] = {}
-"""Those that use something, by run."""
+"""The commands that use any resources, by run."""
 
 
 def run_limits() -> Usage:
@@ -21,14 +21,14 @@ def run_limits() -> Usage:
 
 @functools.cache
 def _memory_bytes() -> int:
-    """Of the machine, or of the container that Harness runs in."""
+    """The memory of the machine, or of the container that Harness runs in."""
     caps = (linux.read(f"/sys/fs/cgroup/{name}").strip() for name in ("memory.max", "memory/memory.limit_in_bytes"))
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(int(cap) for cap in caps if cap.isdigit())])
 
 
 class Limits(Peer):
     def __init__(self, run: str, folders: list[str], *, is_confined: bool, stopped: Callable[[str, str], None]) -> None:
-        """`stopped` gets why the command was stopped, and what to do about it."""
+        """`stopped` is called with the reason why the command was stopped, and with advice."""
         self._run, self._stopped = run, stopped
         self._limits, self._used = run_limits(), Usage(0, 0)
         # A filter would keep an unconfined command from using sudo.
@@ -63,7 +63,7 @@ class Limits(Peer):
             _commands.pop(self._run, None)
 
     def _allowed(self) -> tuple[int, ...]:
-        """What the others leave, but no less than the largest of them has: the largest command is the one to stop."""
+        """What the other commands leave, but at least what the largest of them uses, so the largest is stopped."""
         others = [Usage(0, 0), *(other._used for other in _commands.get(self._run, ()) if other is not self)]
         return tuple(
             min(limit, max(limit - sum(used), *used)) for limit, *used in zip(self._limits, *others, strict=True)

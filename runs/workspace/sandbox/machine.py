@@ -1,4 +1,4 @@
-"""What a sandbox is given of this machine and of the user's home, and what is kept from it."""
+"""The parts of this machine and of the user's home that a sandbox can access, and those that are hidden."""
 
 import glob
 import os
@@ -88,7 +88,7 @@ def credentials_in(folder: str) -> set[str]:
 
 
 def carve(root: str, access: str, hidden: Iterable[str]) -> Iterator[Rule]:
-    """Grant a folder but for what is hidden in it. Landlock can only allow, so this grants all that lies beside."""
+    """Grant a folder except its hidden paths. Landlock can only allow, so this grants all their siblings."""
     inside = [path for path in hidden if path != root and is_under(path, root)]
     if not inside:
         yield root, access
@@ -105,7 +105,7 @@ def carve(root: str, access: str, hidden: Iterable[str]) -> Iterator[Rule]:
 def machine(workspace: str) -> Machine:
     home = realpath(expanduser("~"))
     folders = _outside(workspace, os.get_exec_path())
-    # Installers link their programs into a folder on PATH. The system's own lead only to system folders.
+    # Installers link their programs into a folder on PATH. Links in the system's folders point only to system folders.
     linked = {real for folder in folders if is_under(folder, home) for real in _links_in(folder)}
     prefixes = {dirname(folder) for folder in (*folders, *map(dirname, linked)) if folder.endswith("/bin")}
     links = {name: path for name in (*_TOOLCHAINS, *skills.PLACES) if os.path.exists(path := users_path(name))}
@@ -153,20 +153,20 @@ def machine(workspace: str) -> Machine:
 
 
 def _scratch_folders() -> list[str]:
-    """Where programs write whatever `TMPDIR` says. On a Mac those are `mktemp`, the `xcrun` shims and clang."""
+    """Folders that programs write to despite `TMPDIR`. On a Mac: `mktemp`, the `xcrun` shims and clang."""
     if sys.platform == "darwin":
         return list(filter(None, map(os.confstr, (_DARWIN_USER_TEMP_DIR, _DARWIN_USER_CACHE_DIR))))
     return ["/dev/shm"]
 
 
 def _outside(workspace: str, paths: Iterable[str]) -> list[str]:
-    """Where those that exist lead. The workspace has its own rule, and its links give it nothing more."""
+    """The real paths of those that exist. The workspace has its own rule, and links in it grant nothing more."""
     found = filter(None, (followed(path) for path in paths if not is_under(path, workspace)))
     return [real for real in found if not is_under(real, workspace)]
 
 
 def _folders_above(path: str, home: str) -> Iterator[str]:
-    """Those whose rule would cover the path."""
+    """The folders whose rule would cover the path."""
     while (path := dirname(path)) not in (home, "/"):
         yield path
 
@@ -178,7 +178,7 @@ def _links_in(folder: str) -> list[str]:
 
 
 def _beside_bin(prefix: str) -> Iterator[str]:
-    """What the programs in a `bin` folder need. Not all that is there, which may be a project of the user's."""
+    """The folders that a `bin` folder's programs need. Not the whole prefix, which may be a user's project."""
     yield from (f"{prefix}/{name}" for name in ("bin", *_BESIDE_BIN))
     if os.path.isdir(f"{prefix}/conda-meta"):
         yield prefix
@@ -205,7 +205,7 @@ def _whole_app(path: str) -> str:
 
 @cached(TTLCache(1, ttl=60), lock=Lock())
 def _private_files(top: str) -> set[str]:
-    """What this user may read and others may not. Each costs every command many rules, so the rest is left out."""
+    """Files that this user may read and others may not. Only these, since each adds many rules to every command."""
     found = set()
     for folder, folders, files in os.walk(realpath(top)):
         for name in (*folders, *files):

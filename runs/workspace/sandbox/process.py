@@ -40,7 +40,7 @@ def keeper_command(code: str, *arguments: str) -> list[str]:
 
 @functools.cache
 def _launcher() -> socket.socket:
-    # macOS starts with 256, which is too few for the daemon's pipes and for many a build.
+    # macOS starts with 256, which is too few for the daemon's pipes and for many builds.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard > 0 else _OPEN_FILES, hard))
@@ -88,7 +88,7 @@ class Peer:
         """Called after the last message, also if the keeper was killed or could not start."""
 
     def current_notes(self) -> list[str]:
-        """Sentences for the model that hold only now, unlike `Process.notes`."""
+        """Notes for the model that are true only now, unlike `Process.notes`."""
         return []
 
 
@@ -102,7 +102,7 @@ class Process:
         self.exited = asyncio.Event()
         """Set once the program itself has ended and its output has been delivered."""
         self.gone = asyncio.Event()
-        """Set once nothing that it started runs either."""
+        """Set once all its descendants have ended too."""
         self.notes: list[str] = []
         """Sentences for the model, which `bash` shows after the output."""
         self.clock = Clock()
@@ -129,7 +129,7 @@ class Process:
                 for sink in filter(None, (stdout, stderr)):
                     outputs.append(process._pipe(sink))
                 _request([theirs.fileno(), stdin, outputs[0], outputs[-1]])
-                # On macOS, a socket that is closed before it has been received can arrive dead.
+                # On macOS, a socket that is closed before it has been received can be unusable on arrival.
                 async with asyncio.timeout(_LAUNCH_SECONDS):
                     await process._loop.sock_recv(control, 1)
             process.send(LAUNCH, (launch, {peer.name: peer.spec for peer in peers}, config.lease_seconds / 2))
@@ -153,12 +153,12 @@ class Process:
                 self._loop.add_writer(self._channel.socket.fileno(), self._flush)
 
     def interrupt(self) -> None:
-        """SIGTERM to all of it, and SIGKILL two seconds later."""
+        """Send SIGTERM to all of its processes, and SIGKILL two seconds later."""
         self.send(STOP)
 
     async def stop(self) -> None:
         self.interrupt()
-        # A process that waits on a dead disk, or that became root, can outlast even SIGKILL.
+        # A process that waits on a dead disk, or that became root, can survive even SIGKILL.
         with suppress(TimeoutError):
             async with asyncio.timeout(GRACE_SECONDS + 3):
                 await self.gone.wait()
@@ -171,7 +171,7 @@ class Process:
         return list(dict.fromkeys(notes))
 
     def pause_output(self, seconds: float) -> None:
-        """Let the pipes fill, which holds back a program that floods them."""
+        """Let the pipes fill, which slows down a program that writes too much."""
         for pipe in self._sinks:
             self._loop.remove_reader(pipe)
         self._loop.call_later(seconds, self._read_output)

@@ -46,7 +46,7 @@ class Setup(TypedDict, total=False):
     call: Call
     """Under `network: "ask"`, who asks for its connections. Without it the program has no network."""
     public_hosts: bool
-    """It reaches every public host with no question."""
+    """The program may reach every public host without approval."""
     peers: Sequence[Peer]
     """Further handlers for the keeper. One that is notified of calls needs `Enforcement.listener`."""
 
@@ -87,7 +87,7 @@ def is_confined(caller: Caller, *, unsandboxed: bool = False) -> bool:
 async def start(
     caller: Caller, argv: Sequence[str], *, stdout: Sink, stderr: Sink | None = None, **setup: Unpack[Setup]
 ) -> Process:
-    """This asks nobody: a tool that runs a model's own command first checks `unenforced`."""
+    """This asks for no approval. A tool that runs a model's own command must first check `unenforced`."""
     launch, own = await asyncio.to_thread(_launch, caller, argv, await workspace_extras(caller), setup)
     network = []
     if "call" in setup and not setup.get("unsandboxed"):
@@ -124,11 +124,11 @@ async def run(caller: Caller, argv: Sequence[str], **options: Unpack[Options]) -
 
 
 async def git(caller: Caller, *arguments: str, **options: Unpack[Options]) -> Finished:
-    """Run git with no hooks or file monitor, and without taking locks that the user's own git would trip over."""
+    """Run git with no hooks or file monitor, and without taking locks that would block the user's own git."""
     settings = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.quotePath=false", "color.ui=false")
     variables = {"GIT_OPTIONAL_LOCKS": "0", "LC_ALL": "C.UTF-8", "LANGUAGE": ""}
     if is_confined(caller):
-        variables["GIT_CONFIG_GLOBAL"] = os.devnull  # In the sandbox's home, that file is the model's.
+        variables["GIT_CONFIG_GLOBAL"] = os.devnull  # In the sandbox's home, the model can write that file.
     options["variables"] = {**variables, **options.get("variables", {})}
     program = "git" if is_confined(caller) else system_git()
     return await run(caller, [program, *(word for each in settings for word in ("-c", each)), *arguments], **options)

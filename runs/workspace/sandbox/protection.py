@@ -19,7 +19,7 @@ class _Carved(Peer):
 
 
 def protected(rules: Iterable[Rule]) -> list[Rule]:
-    """The same rules, but for writing Harness's own code. This blocks."""
+    """The same rules, without write access to Harness's own code. This blocks."""
     unshare_own_files()
     kept: list[Rule] = []
     for path, access in rules:

@@ -75,7 +75,8 @@ def _git_dir(top: str) -> str | None:
     its_tree = os.path.normpath(os.path.join(named, back)) if back else ""
     if is_under(git_dir, top) or its_tree == top:
         return git_dir
-    # A command can write `.git`, and so can an archive that the user unpacks. Neither may claim another's repository.
+    # A command can write `.git`, and so can an archive that the user unpacks. Neither may point to another project's
+    # repository.
     is_beside_files = basename(git_dir) == ".git" and not is_linked and len(os.listdir(dirname(git_dir))) > 1
     is_anothers = os.path.exists(its_tree) or is_beside_files
     return git_dir if not is_anothers and _may_be_given(git_dir) and is_users(marker) and followed(written) else None
@@ -86,7 +87,7 @@ def _may_be_given(path: str) -> bool:
 
 
 def repositories_in(folder: str) -> list[Repository]:
-    """Those whose working tree is a direct subfolder."""
+    """The repositories whose working tree is a direct subfolder."""
     with suppress(OSError), os.scandir(folder) as entries:
         tops = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         return [Repository(top, found) for top in tops if os.path.lexists(f"{top}/.git") and (found := _git_dir(top))]
@@ -136,7 +137,7 @@ def embedded_in(top: Path, index: Path) -> list[Path]:
     """The repositories that an index records, declared as submodules or not. `git status` runs git in each."""
     try:
         return _embedded_in(top, os.stat(index).st_ctime_ns)
-    except (OSError, Unavailable):  # Git hangs on a pipe that the settings include, which must not stop their check.
+    except (OSError, Unavailable):  # Git hangs on a pipe that the settings include, and the check must continue.
         return []
 
 
@@ -147,7 +148,7 @@ def _embedded_in(top: Path, _index_changed: int) -> list[Path]:
 
 
 def user_settings(folder: str) -> dict[str, str]:
-    """Who the user is in that folder, and those of their settings that hold no secret and need no key."""
+    """The user's git identity in that folder, and those of their settings that hold no secret and need no key."""
     fields = _ask_git(folder, "config", "--list", "--show-scope", "-z").split("\0")
     settings = {"user.name": "Harness", "user.email": "harness@localhost"}
     for scope, entry in zip(fields[::2], fields[1::2], strict=False):
@@ -177,7 +178,7 @@ def settings_text(settings: Iterable[tuple[str, str]]) -> str:
 
 
 def _ask_git(folder: str, *arguments: str, stdin: bytes = b"") -> str:
-    """Outside the sandbox, whose shape depends on the answer. Only for commands that start no other program."""
+    """Runs outside the sandbox, whose rules depend on the answer. Only for commands that start no other program."""
     # With no protocol allowed, a partial clone cannot fetch what it lacks.
     variables = {"XDG_CONFIG_HOME": os.environ.get("XDG_CONFIG_HOME", ""), "GIT_ALLOW_PROTOCOL": ""}
     try:

@@ -72,7 +72,7 @@ class Shell:
         return self.dropped_bytes + len(self.output)
 
     def add(self, data: bytes) -> None:
-        """Without the codes that colour or move a terminal's text."""
+        """Add output, without terminal escape codes."""
         data, self._unfinished = self._unfinished + data, b""
         if b"\x1b" in data:
             if found := _UNFINISHED_ESCAPE.search(data, max(len(data) - _MAX_ESCAPE_BYTES, 0)):

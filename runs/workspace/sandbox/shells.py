@@ -43,7 +43,7 @@ class Outcome:
     stopped_because: str
     """Such as "timed out after 60 s". Empty if the command ended by itself."""
     notes: list[str]
-    """What the sandbox refused or put aside."""
+    """What the sandbox refused or disabled."""
 
     @property
     def ok(self) -> bool:
@@ -79,7 +79,7 @@ class Shells:
         return [shell.command for shell in self._shells.values() if not shell.process.gone.is_set()]
 
     def take_notes(self, shown: Shell) -> list[str]:
-        """What has been put aside since the model was last told, and which other shells passed a limit."""
+        """What has been disabled since the last call, and which other shells exceeded a limit."""
         notes = [
             f"Shell {each.id} was {each.stopped_because}. {each.advice}" for each in self._stopped if each != shown
         ]
@@ -96,7 +96,7 @@ class Shells:
         is_own: bool = False,
         extras: Setup | None = None,
     ) -> Shell:
-        """A command that is Harness's own starts however many the model has left running."""
+        """With `is_own`, the command is Harness's, and the limit on the model's running shells does not apply."""
         shell = Shell(command, Stream(call.output), unsandboxed=unsandboxed)
         extras = extras or {}
         async with self._starting:

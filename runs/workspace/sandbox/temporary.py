@@ -23,7 +23,7 @@ class Temporary:
     def give_to(self, launch: Launch) -> None:
         """As `$TMPDIR`, and where possible in place of /tmp and /dev/shm."""
         for target, folder in self._folders.items():
-            if not os.path.isdir(folder.path):  # Something outside the sandbox cleared it away.
+            if not os.path.isdir(folder.path):  # Something outside the sandbox deleted it.
                 self._folders[target] = Folder(os.path.dirname(folder.path))
                 folder.remove()
         launch["variables"]["TMPDIR"] = self._folders["/tmp"].path

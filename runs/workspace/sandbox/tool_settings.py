@@ -48,7 +48,7 @@ def read_text(path: str) -> str:
 
 
 def users_path(name: str) -> str:
-    """Where the user keeps what is usually at this place in a home."""
+    """The user's actual path for a file whose usual place in a home is `name`."""
     for place, variable in _MOVED_BY.items():
         if f"{name}/".startswith(f"{place}/") and (moved := os.environ.get(variable)):
             return expanduser(moved) + name.removeprefix(place)

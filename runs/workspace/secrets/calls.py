@@ -13,7 +13,7 @@ from runs.workspace.secrets.masks import Masker
 
 
 class _Stream:
-    """Holds back the end of what has come, as long as it may be the start of a secret."""
+    """Buffers the end of the output for as long as it may be the start of a secret."""
 
     def __init__(self, call: Call) -> None:
         self._call = call

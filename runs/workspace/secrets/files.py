@@ -10,7 +10,7 @@ from contextlib import suppress
 
 MAX_FOLDERS = 100_000
 NEAR_FOLDERS = 200
-"""The folders nearest the top are looked at for each call. The others, as often as `TIME_SHARE` allows."""
+"""The folders nearest the top are checked at each call, and the others as often as `TIME_SHARE` allows."""
 TIME_SHARE = 0.02
 _COARSEST_CLOCK_NS = 2 * 10**9
 

@@ -76,7 +76,7 @@ def _index_tokens() -> Iterable[Secret]:
 
 
 def _is_readable(caller: Caller, extras: Extras, project: list[Path], file: Path) -> bool:
-    """By the caller's commands. Masks would let them test guesses at any other file."""
+    """Whether the caller's commands can read the file. Masking any other file would let them test guesses at it."""
     if caller.permissions.sandbox != "workspace" or file.is_relative_to(caller.workspace):
         return True
     hidden = layout(caller.workspace, caller.origin).hidden.union(*(credentials_in(str(each)) for each in project[:-1]))
@@ -102,7 +102,7 @@ def masker_with(masker: Masker, versions: Iterable[tuple[str, Callable[[], bytes
 
 
 async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[str]:
-    """Those that git tracks and no ignore rule names. They are fixtures and defaults, which every clone has."""
+    """Files that git tracks and no ignore rule names. They are fixtures and defaults, which every clone has."""
 
     def by_repository() -> dict[Path, list[str]]:
         groups: dict[Path, list[str]] = {}
@@ -141,7 +141,7 @@ async def masker_for(caller: Caller) -> Masker:
 
 @asynccontextmanager
 async def folders_spared(caller: Caller) -> AsyncIterator[None]:
-    """Meanwhile, masking opens only the folders that change. For a caller that watches which are opened."""
+    """Inside this block, masking opens only changed folders. For a caller that watches which folders are opened."""
     files = (await _known_now(caller)).files
     await asyncio.to_thread(files.spare, True)
     try:

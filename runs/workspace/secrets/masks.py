@@ -33,7 +33,7 @@ class _Span(NamedTuple):
 
 
 class Masker:
-    """A label stands for one text only, and stays the same when further secrets follow these."""
+    """A label stands for one text only, and stays the same when more secrets are added after these."""
 
     def __init__(self, secrets: Iterable[Secret] = ()) -> None:
         self.secrets = tuple(secrets)
@@ -73,7 +73,7 @@ class Masker:
         return self.mask(value) if isinstance(value, str) else value
 
     def unmasking(self, file_text: str) -> Callable[[str], str]:
-        """For text that goes into this file: a mask becomes the value that the file has. Any other is refused."""
+        """For text written to this file: replace each mask with the file's value. Other masks are refused."""
         values = {f"{MASK_START}{label}]": file_text[start:end] for start, end, label in self._spans(file_text)}
 
         def value_of(mask: re.Match[str]) -> str:
@@ -119,7 +119,7 @@ class Masker:
                 yield _Span(start, end := start + len(value), label)
 
     def _parts(self, text: str) -> Iterator[_Span]:
-        """What is left of a secret that was cut or wrapped. A part that is only words may be ordinary text."""
+        """Fragments of a secret that was cut or wrapped. A fragment that is only words may be ordinary text."""
         blocks = _BLOCKS.findall(text)
         reached: dict[tuple[str, int], int] = {}  # So that a long part is followed once, and not from each block.
         for number in itertools.compress(itertools.count(), map(self._index.__contains__, blocks)):
@@ -149,7 +149,7 @@ class Masker:
 
 
 def _extent(value: str, offset: int, text: str, shift: int) -> tuple[int, int]:
-    """How far round `offset` the value agrees with the text, in which it would start at `shift`."""
+    """How far around `offset` the value matches the text, in which it would start at `shift`."""
     first, last, lowest, highest = offset, offset, max(-shift, 0), min(len(value), len(text) - shift)
     while first > lowest and value[first - 1] == text[first + shift - 1]:
         first -= 1
@@ -159,7 +159,7 @@ def _extent(value: str, offset: int, text: str, shift: int) -> tuple[int, int]:
 
 
 def masks_refuse(command: str) -> None:
-    """A shell would take a mask for the value, and might write it over the real one."""
+    """A shell would treat a mask as the value, and might overwrite the real value with it."""
     if mask := _MASK.search(command):
         raise _refusal(mask[0], "a command would get only that text")
 

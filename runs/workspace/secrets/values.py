@@ -104,7 +104,7 @@ def _settings(file_name: str, text: str) -> Iterator[tuple[str, str]]:
 
 def secrets_among(settings: Iterable[tuple[str, str]]) -> Iterator[Secret]:
     settings = [(name, value.strip()) for name, value in settings if "-----BEGIN " not in value]
-    # A password that is also the user's or the database's name is the project's name, which its code is full of.
+    # A password equal to the user or database name is the project's name, which appears all over its code.
     plain = {value for name, value in settings if not _is_secret_name(name) and not looks_random(value)}
     for name, value in settings:
         for found in _secret_parts(name, value):

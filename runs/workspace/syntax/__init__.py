@@ -76,7 +76,7 @@ class _Child:
 
 _child = _Child()
 atexit.register(_child.stop)
-# The child takes one file at a time. With a thread of its own, calls that wait for it hold none.
+# The child takes one file at a time. With a dedicated thread, waiting calls do not occupy shared threads.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="syntax")
 
 

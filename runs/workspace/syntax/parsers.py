@@ -70,7 +70,7 @@ _GAPS = {
     ),
     "go": ((r"\bnew\((?![\[*]|map\b|chan\b|struct\b|func\b|interface\b)", "f("),),
 }
-"""By grammar: valid code that it lacks, and something of the same shape that it knows."""
+"""By grammar: valid code that it cannot parse, and a replacement of the same shape that it can."""
 _C_NOT_CODE = re.compile(
     r"""R"(\w*)\(.*?\)\1"|"(?:[^"\\\n]|\\.)*+"|(?<!\d)'(?:[^'\\\n]|\\.){1,8}'|//[^\n]*|/\*.*?\*/"""
     r"|^[ \t]*#[ \t]*if 0\b.*?^[ \t]*#[ \t]*e[^\n]*|^[ \t]*#(?:/\*.*?\*/|\\\n|[^\n])*+",
@@ -166,7 +166,7 @@ def _by_grammar(grammars: tuple[str, ...], _path: PurePath, text: str) -> Proble
 
 
 def _c(path: PurePath, text: str) -> Problem | None:
-    """A macro can stand for anything, so near one the grammar is wrong about half of all files. Brackets still pair."""
+    """Macros can expand to anything, so the grammar wrongly rejects about half of all files. Brackets still pair."""
     code = _C_NOT_CODE.sub(lambda found: "0" * (found[0][0] in "R\"'") + "\n" * found[0].count("\n"), text)
     if problem := _unpaired(code):
         return None if re.search(r"(?m)^\s*#\s*el", text) else problem  # Each branch may open the same bracket.

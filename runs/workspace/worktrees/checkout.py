@@ -23,7 +23,7 @@ class Checkout:
     top: Path
     git_dir: Path
     settings: dict[str, str]
-    """All that the user's git sees there, logins included."""
+    """All the settings that the user's git sees there, logins included."""
 
     @classmethod
     async def of(cls, run: Run) -> Self:

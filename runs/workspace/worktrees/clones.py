@@ -30,12 +30,12 @@ def _path_of(run: Run) -> Path:
 
 
 def has_clone(run: Run) -> bool:
-    """A subagent works in its parent's, and does not count."""
+    """A subagent works in its parent's clone, and does not count."""
     return _works_in_clone_of(run, run)
 
 
 def branch_of(run: Run) -> str:
-    """The name under which the run's work is to arrive. Empty if it has no clone of its own."""
+    """The name of the branch that will receive the run's work. Empty if it has no clone of its own."""
     return Clone.of(run).state.branch if has_clone(run) else ""
 
 
@@ -46,7 +46,7 @@ def clone_keeper(run: Run) -> Run | None:
 
 
 def deliverer_for(run: Run) -> Run | None:
-    """In whose name an ending run hands over its clone's work. None if another run is still to do that. ORM code."""
+    """The run under whose name an ending run delivers its clone's work. None if another run will do so. ORM code."""
     if has_clone(run):
         return run
     keeper = clone_keeper(run)
@@ -59,7 +59,7 @@ def _works_in_clone_of(run: Run, keeper: Run) -> bool:
 
 
 def last_delivered(run: Run) -> Run | None:
-    """The run whose branch has the work that this one goes on from. ORM code.
+    """The run whose branch has the work that this one continues. ORM code.
 
     That is in its own conversation, or else in its parent's if it is an attempt, or in the original of a fork.
     """

@@ -34,7 +34,7 @@ async def new_files(git: Git) -> list[str]:
     """Untracked and not ignored, outside folders of installed packages. A nested repository ends in a slash."""
     untracked = ("ls-files", "--others", "--exclude-standard")
     found = await git.names(*untracked, *(f"--exclude={name}/" for name in DEPENDENCY_FOLDERS))
-    # Git lists what is inside a folder only if it tracks something there, and then that is source, whatever its name.
+    # Git lists a folder's contents only if it tracks something there. Such a folder is source, whatever its name.
     source = [
         f":(literal){path}"
         for path in await git.names(*untracked, "--directory")
@@ -67,7 +67,7 @@ def _changed_leftovers(part: Part) -> list[str]:
 
 
 def _unlock(part: Part) -> None:
-    """The run's commands have ended. A git that was killed among them has left its lock."""
+    """The run's commands have ended, so any remaining lock was left by a killed git process."""
     with suppress(HarnessError):
         paths.remove(part.git_dir / "index.lock")
 
@@ -76,7 +76,7 @@ async def _stage(part: Part) -> None:
     git = part.git
     _unlock(part)
     await git("add", "--update", *(["--sparse"] if (part.git_dir / "info/sparse-checkout").exists() else []))
-    # Of a repository that the agent made in the clone, git would deliver a bare link and none of the files.
+    # For a repository that the agent created in the clone, git would deliver only a gitlink and none of the files.
     declared = await asyncio.to_thread(declared_submodules, str(part.path))
     if undeclared := [
         path for path in await git.gitlinks() if path not in declared and (part.path / path / ".git").exists()
@@ -85,7 +85,7 @@ async def _stage(part: Part) -> None:
     entered: list[str] = []
     new = await new_files(git)
     while nested := [path for path in new if path.endswith("/")]:
-        # Git enters a nested repository only if it has an entry inside.
+        # Git enters a nested repository only if the index has an entry inside it.
         entered += (placeholders := [f"{path}.harness-placeholder" for path in nested])
         empty = await git("hash-object", "--stdin")
         entries = listing(f"100644 {empty}\t{path}" for path in placeholders)
@@ -184,7 +184,7 @@ def unfinished_operation(git_dir: Path) -> str:
 
 
 async def tracked_restore(part: Part, commit: str) -> list[str]:
-    """Put the tracked files back as that commit has them, in submodules too. Returns those that differed."""
+    """Restore the tracked files from that commit, in submodules too. Returns those that differed."""
     differing = ("diff", "--name-only", "--no-renames", "--diff-filter=a", "--ignore-submodules=all", commit, "--")
     changed = [part.name_of(path) for path in await part.git.names(*differing)]
     _unlock(part)
@@ -209,7 +209,7 @@ async def check_clean_up(clone: Clone) -> list[str]:
     changed = await tracked_restore(top, clone.state.commit)
     for part in await top.with_submodules():
         await part.git("clean", "--quiet", "-ffd", *(f"--exclude={name}" for name in DEPENDENCY_FOLDERS))
-    # What the check did to them is not the agent's work either.
+    # The check's changes to these files are not the agent's work either.
     for name in [name for name, digest in clone.state.leftovers.items() if digest]:
         clone.state.leftovers[name] = await asyncio.to_thread(digest_of, clone.path / name)
     clone.state.is_checking = False

@@ -86,9 +86,9 @@ async def _update(top: Part, users: Checkout, commit: str, *, may_replace: bool)
 
 
 async def _fetch(part: Part, users: Checkout, commit: str, branch: str, *, replaces: str = "") -> None:
-    """Raises `Conflict` unless the branch is still at `replaces`, or else new."""
+    """Raises `Conflict` unless the branch is still at `replaces` or, without `replaces`, is new."""
     async with scratch_folder() as view:
-        # Not from the clone itself, whose settings git would then read where it can write the user's repository.
+        # Do not fetch from the clone itself: git would read its settings while it can write the user's repository.
         formats = formats_of(users, "objectformat")
         names = ("objects", "shallow")
         await asyncio.to_thread(view_write, view, part.git_dir, names=names, head=commit, formats=formats)
@@ -119,7 +119,7 @@ async def _deliver_other_branches(top: Part, users: Checkout) -> None:
 
 
 async def _deliver_submodules(parent: Part, parent_commit: str) -> list[str]:
-    """Each one's new commits go to the user's checkout of it. Returns what could not."""
+    """Deliver each submodule's new commits to the user's checkout of it. Returns what could not be delivered."""
     run, problems = parent.clone.run, []
     for part in await parent.submodules():
         name = part.name_of()

@@ -1,4 +1,4 @@
-"""Where clones lie in Harness's home, and how they are deleted with all that was kept for them."""
+"""Where clones are stored in Harness's home, and how they are deleted with all that was kept for them."""
 
 import asyncio
 import os
@@ -41,7 +41,7 @@ async def scratch_folder() -> AsyncIterator[Path]:
 def holds_undelivered_work(last: Run) -> bool:
     """Whether a clone of that run's conversation has work that is nowhere else."""
     states = map(state_read, path_of(last.conversation_id).glob("clone-*"))
-    # For a clone that 1.0.0 made, only the run can tell.
+    # For a clone that 1.0.0 made, only the run has this information.
     return any(state.has_undelivered if state.is_configured else not last.branch for state in states)
 
 

@@ -66,7 +66,7 @@ class Git:
         return replace(self, settings=(*self.settings, *settings))
 
     def with_options(self, **more: Unpack[Options]) -> Self:
-        """For each call. Paths and variables add to those that it has."""
+        """Add options for every call. Paths and variables are added to the existing ones."""
         old = self.options or {}
         more["read_paths"] = [*old.get("read_paths", ()), *more.get("read_paths", ())]
         more["write_paths"] = [*old.get("write_paths", ()), *more.get("write_paths", ())]
@@ -99,7 +99,7 @@ class Git:
         return (await self(command, "-z", *arguments, **options)).split("\0")[:-1]
 
     async def changes(self, command: str, *arguments: str) -> list[Change]:
-        """Of `diff-tree`, `diff-index` or `log`."""
+        """The changes that `diff-tree`, `diff-index` or `log` prints."""
         fields = await self.names(command, "-r", "--raw", "--no-abbrev", "--no-renames", *arguments)
         pairs = zip(fields[1::2], map(str.split, fields[::2]), strict=True)
         return [Change(path, words[1], words[3]) for path, words in pairs]
@@ -109,7 +109,7 @@ class Git:
         return (await self.attempt("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")).text.strip()
 
     async def linked_commit(self, commit: str, submodule: str) -> str:
-        """At which that commit has the submodule. Empty if it has none."""
+        """The submodule's commit as recorded in `commit`. Empty if it has none."""
         return (await self.attempt("rev-parse", "--verify", "--quiet", f"{commit}:{submodule}")).text.strip()
 
     async def current_branch(self) -> str:
@@ -131,7 +131,7 @@ class Git:
 
 
 def in_users_folder(run: Run) -> Caller:
-    """In no run's name, since what git writes is not the agent's work."""
+    """Not attributed to any run, since what git writes is not the agent's work."""
     return run.caller.replace(workspace=run.workspace, origin="", lineage=())
 
 
@@ -146,6 +146,6 @@ def without_logins(text: str) -> str:
 
 
 def some(paths: Iterable[str], limit: int = 8) -> str:
-    """For a sentence."""
+    """A short list of paths, for use in a message."""
     names = sorted(map(clean, paths))
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

@@ -1,6 +1,6 @@
-"""Which of a clone's files a setup used, so that its result can serve a commit that changed only others.
+"""Which of a clone's files a setup used, so that its result can be reused for a commit that changed only others.
 
-Linux's inotify reports each file and folder that is opened. Without it, the result serves only the same commit.
+Linux's inotify reports each file and folder that is opened. Without it, the result is reused only for the same commit.
 """
 
 import asyncio
@@ -53,7 +53,7 @@ class Sources:
         return cls(top.path, await top.git("rev-parse", BASE_REF, f"{start}^{{tree}}"), entries)
 
     def digest(self, used: Used) -> str:
-        """The same for two commits that a setup which used only this cannot tell apart."""
+        """Equal for two commits that do not differ in anything that the setup used."""
         facts = self.commits if used.is_everything else sorted(set(self._facts(used)))
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
@@ -63,14 +63,14 @@ class Sources:
             # Links and submodules are not watched, and attributes change what other files hold.
             if path in used.files or not mode.startswith("100") or path.endswith(b".gitattributes"):
                 yield path, mode + object_id
-            # A look for a file that is missing is not reported. Only source files are taken not to be looked for.
+            # inotify does not report a lookup of a missing file. Assume that setup looks for any file but source files.
             elif not _SOURCE.search(path):
                 yield path, mode
             yield from ((each, "") for each in _with_folders(path) if os.path.dirname(each) in used.folders)
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[Used]:
-        """Surrounds the setup. What it gives is complete afterwards."""
+        """Wraps the setup. The yielded value is complete after the block ends."""
         used, loop = Used(), asyncio.get_running_loop()
         libc = ctypes.CDLL(None)
         if sys.platform != "linux" or (events := libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)) < 0:

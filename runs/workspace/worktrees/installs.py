@@ -1,7 +1,7 @@
 """Keep the packages that setup installed, so that the next clone with the same inputs gets a copy at once.
 
-A warm cache spares only the download. Unpacking, resolving and compiling are most of an install.
-The copy is taken before any model has worked in the clone, and lies where no sandbox can write.
+A warm cache saves only the download. Unpacking, resolving and compiling are most of an install. The copy is taken
+before any model has worked in the clone, and is stored where no sandbox can write.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from runs.workspace.worktrees.inputs import Sources, Used
 from runs.workspace.worktrees.parts import Part
 
 MAX_AGE_SECONDS = 12 * 3600
-"""Requirements that name no exact version may mean another one later."""
+"""Unpinned requirements may resolve to another version later."""
 MAX_KEPT = 2
 # What a virtualenv, npm, pnpm and both kinds of yarn write. Any other setup is always run.
 _INSTALL_MARKS = {"pyvenv.cfg", ".package-lock.json", ".modules.yaml", ".yarn-integrity", ".yarn-state.yml"}
@@ -53,7 +53,7 @@ def _names(top: Part) -> list[bytes]:
 
 
 async def place_for(parts: list[Part]) -> Path:
-    """Named for all that the result of setup depends on, but for the tracked files. A copy adds their digest."""
+    """A path named after all of setup's inputs except the tracked files. Each copy adds their digest."""
     top = parts[-1]
     run, state = top.clone.run, top.clone.state
     submodules = [part.name_of() for part in parts]
@@ -93,7 +93,7 @@ def _survey(folder: Path, entries: list[str], names: list[bytes]) -> tuple[list[
 
 
 async def keep(parts: list[Part], place: Path, sources: Sources, used: Used) -> None:
-    """If it cannot, the next clone runs setup itself."""
+    """If this fails, the next clone runs setup itself."""
     top = parts[-1]
     if not is_confined(top.clone.run.caller):  # It may have installed anywhere.
         return
@@ -135,7 +135,7 @@ def _matching(place: Path, sources: Sources) -> Path | None:
 
 
 async def restore(top: Part, place: Path, sources: Sources) -> bool:
-    """Into a clone in which nothing has run yet. If this is false, setup runs over whatever it has left."""
+    """Restore into a clone in which nothing has run yet. If this returns False, setup runs over any files left."""
     if not (top.users and is_confined(top.clone.run.caller)):
         return False
     with suppress(OSError):
@@ -145,8 +145,8 @@ async def restore(top: Part, place: Path, sources: Sources) -> bool:
         renames = list(zip(mentions.names, _names(top), strict=True))
         for kind, folder in _folders(top).items():
             tar = ("tar", "-xpf", f"{kept}/{kind}.tar", "--no-same-owner")
-            # The sandbox checks each change of a mode or a time, which would take longer than the unpacking.
-            # The clone has the same links as the archive's own had, so none lies on an entry's path. A home's differ.
+            # The sandbox checks each change of a mode or a time, which would take longer than the unpacking. The clone
+            # has the same links as the archived clone had, so no link is on an entry's path. A home's links may differ.
             runner = top.users.users_git if kind == "clone" else top.git
             if not (await runner.run(*tar, folder=folder, read_paths=[kept])).ok:
                 return False

@@ -32,7 +32,7 @@ async def lfs_deliver(part: Part, users: Checkout, commit: str) -> None:
 
 
 def _copy_checked(source: Path, target: Path) -> None:
-    """The agent could have written the source, and the user's git-lfs takes a file's name for its hash."""
+    """Verify the hash: the agent could have written the source, and git-lfs assumes that a file's name is its hash."""
     if paths.status_of(target) or not paths.status_of(source):
         return
     draft, digest = target.with_name(f".{secrets.token_hex(8)}.tmp"), hashlib.sha256()

@@ -44,7 +44,7 @@ async def clone_enter(run: Run) -> Caller:
 
 
 async def new_branch_name(run: Run, users: Checkout) -> str:
-    # A branch named `harness` rules out all that start with `harness/`.
+    # A branch named `harness` prevents all branch names that start with `harness/`.
     taken = await users.git(
         "for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads/harness", "refs/heads/harness-*"
     )
@@ -137,7 +137,7 @@ async def _copy_wanted(parts: list[Part], users: Checkout) -> None:
 
 
 async def _commit_or_report_uncommitted(parts: list[Part]) -> None:
-    """Make a commit of them, or say that they were left out."""
+    """Commit the user's uncommitted changes, or report that they were left out."""
     clone, left_out = parts[-1].clone, []
     for part in parts:
         assert part.users
@@ -160,7 +160,7 @@ async def _commit_or_report_uncommitted(parts: list[Part]) -> None:
 
 
 async def clone_upgrade(clone: Clone) -> None:
-    """One that 1.0.0 made has none of the user's settings, and its files are as git stores them."""
+    """A clone that 1.0.0 made has none of the user's settings, and its files are as git stores them."""
     if clone.state.is_configured:
         return
     top, users = await Part.top_of(clone), await Checkout.of(clone.run)
@@ -176,7 +176,7 @@ async def clone_upgrade(clone: Clone) -> None:
 
 
 async def _update_from_user(top: Part, users: Checkout, earlier: Run | None) -> None:
-    """Fetch what the user has done since, and choose the branch's name before the model is told it."""
+    """Fetch the user's new commits, and choose the branch's name before the model is told it."""
     git, state = top.git, top.clone.state
     for part in await top.with_submodules():
         await part.git.attempt("fetch", "--quiet", "--prune", "--no-recurse-submodules", "origin")

@@ -1,7 +1,7 @@
 """Merge a run's branch into the user's checkout, or change nothing.
 
-The merge is worked out in a scratch folder, and tried, before any of the user's files is written. All of it runs in
-the sandbox and with no hooks, since the branch can bring hooks, attributes and the scripts that filters run.
+The merge is computed and tested in a scratch folder before any of the user's files is written. All of it runs in the
+sandbox and with no hooks, since the branch can bring hooks, attributes and the scripts that filters run.
 """
 
 import os
@@ -31,7 +31,7 @@ class Plan:
 
 
 async def branch_merge(users: Checkout, branch: str) -> Plan:
-    """What was done. Raises `Conflict` if nothing could be."""
+    """Returns what was done. Raises `Conflict` if the branch cannot be merged."""
     if not (tip := await users.git.commit_of(f"refs/heads/{branch}")):
         raise Conflict(f"The branch {branch} is no longer in {users.top}.", code="branch_gone")
     plan = Plan()
@@ -109,7 +109,7 @@ class _Merge:
         return changes
 
     async def _prepare_uncommitted(self, head: str, saved: str, tip: str) -> list[Change]:
-        """The run began with changes that are still uncommitted. The agent's are added to them, and stay so too."""
+        """The run began with changes that are still uncommitted. The agent's are added to them, also uncommitted."""
         work = await self.users.git.changes("diff-tree", saved, tip)
         links = [change for change in work if change.mode == GITLINK]
         files = [change.path for change in work if change not in links]
@@ -159,7 +159,7 @@ class _Merge:
 
     @property
     def _no_merge_drivers(self) -> list[str]:
-        """One could run a script that the branch has changed. Its files count as conflicts."""
+        """A merge driver could run a script that the branch has changed. Its files count as conflicts instead."""
         drivers = (key for key in self.users.settings if key.startswith("merge.") and key.endswith(".driver"))
         return [f"{key}=false" for key in drivers if self.users.settings[key] != "true"]
 
@@ -183,9 +183,10 @@ class _Merge:
         return os.path.lexists(self.users.top / path)
 
     async def _try(self, changes: list[Change], result: str) -> list[str]:
-        """Run the filters beforehand, and return the settings with which a checkout takes their results.
+        """Run the filters in advance, and return the settings that make a checkout use their results.
 
-        During the checkout, one that fails would leave some files changed, and a script could already be the agent's.
+        During the checkout, a failing filter would leave some files changed, and its script could already be the
+        agent's version.
         """
         workspace = self.users.run.workspace
         if outside := [each.path for each in changes if not (self.users.top / each.path).is_relative_to(workspace)]:

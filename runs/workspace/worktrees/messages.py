@@ -45,7 +45,7 @@ def pull_request_body(*, task: str, answer: str, check: Check | None, cost: str,
 
 def _fenced(text: str) -> str:
     """As Markdown, a model's text could mention people, load images, or give GitLab commands in the user's name."""
-    # GitLab takes a slash at the start of a line for a command.
+    # GitLab treats a line that starts with a slash as a command.
     lines = (f" {line}" if line.startswith("/") else line for line in text.split("\n"))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return "\n".join([f"{fence}text", *lines, fence])

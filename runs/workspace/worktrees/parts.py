@@ -30,7 +30,7 @@ class Part:
 
     @property
     def git(self) -> Git:
-        """With the user's filters, whatever the agent has made of the clone's settings."""
+        """Uses the user's filters, even if the agent has changed the clone's settings."""
         git = Git.confined(self.clone.run, self.path, clone=self.clone.path)
         if not (self.users and self.clone.state.is_configured):
             return git
@@ -39,7 +39,7 @@ class Part:
 
     @property
     def git_dir(self) -> Path:
-        """Git moves a submodule's into its parent's when it sees fit."""
+        """Git may move a submodule's git folder into its parent's at any time."""
         named = read_text(str(self.path / ".git")).removeprefix("gitdir:").replace("\0", "").strip()
         folder = Path(os.path.normpath(self.path / named))
         return folder if named and folder.is_relative_to(self.clone.path) else self.path / ".git"
@@ -49,12 +49,12 @@ class Part:
         return str((self.path / path).relative_to(self.clone.path))
 
     def own(self, names: list[str]) -> list[str]:
-        """Of paths from the top of the clone, those in this part, from its top."""
+        """Takes paths from the top of the clone. Returns those in this part, relative to its top."""
         paths = (self.clone.path / name for name in names)
         return [str(path.relative_to(self.path)) for path in paths if path.is_relative_to(self.path)]
 
     async def submodules(self) -> list[Self]:
-        """Also those whose folders are empty."""
+        """Includes the submodules whose folders are empty."""
         if not await asyncio.to_thread(os.path.lexists, self.path / ".gitmodules"):
             return []
         theirs = await self.users.submodules() if self.users else {}

@@ -49,7 +49,7 @@ class Forge:
 
     @property
     def _repository(self) -> list[str]:
-        """Among several remotes they would choose another than the one that was approved, or ask."""
+        """With several remotes, `gh` and `glab` could prompt, or choose a remote that was not approved."""
         return [] if self.remote.is_only else [f"--repo={self.remote.addresses[0]}"]
 
     async def find(self, branch: str) -> str:
@@ -64,7 +64,7 @@ class Forge:
         return ""
 
     async def open(self, branch: str, *, onto: str, title: str, body: str) -> str:
-        """Its address. Without `onto` it asks for the repository's default branch."""
+        """Returns its URL. Without `onto` it targets the repository's default branch."""
         if self.name == "gh":
             arguments = ["pr", "create", "--head", branch, "--body", body, *(["--base", onto] if onto else [])]
         else:

@@ -61,7 +61,7 @@ class Remote:
 
     @property
     def fingerprint(self) -> str:
-        """A grant lapses when the address changes, which a run in the user's folder could bring about."""
+        """A grant expires when the address changes, which a run in the user's folder could cause."""
         return digest("\n".join(self.addresses))
 
     @property
@@ -70,7 +70,7 @@ class Remote:
 
     async def push(self, users: Checkout, commit: str, branch: str) -> None:
         """Only that commit, to only that name, and never forced. Repeating it changes nothing."""
-        # With no hooks, nothing else uploads these. Their address is the user's: the branch is not checked out.
+        # With hooks off, nothing else uploads LFS files. Their URL is the user's, as the branch is not checked out.
         if await self._uses_lfs(users, commit):
             await self._send("lfs", "push", self.name, commit)
         options = ("--quiet", "--no-verify", "--no-follow-tags", "--no-signed", "--recurse-submodules=check")

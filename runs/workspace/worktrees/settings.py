@@ -80,7 +80,7 @@ def _configure(part: Part, users: Checkout, sparse_patterns: Path) -> None:
         settings |= {key: users.settings[key]} if key in users.settings else {}
     settings |= {
         "core.attributesfile": str(attributes),
-        # A file that the user has not downloaded stays a pointer, as it is for them.
+        # A file that the user has not downloaded stays a pointer, as in the user's checkout.
         "lfs.skipdownloaderrors": "true",
         "remote.origin.url": str(view),
         "remote.origin.fetch": "+refs/heads/*:refs/remotes/origin/*",
@@ -93,7 +93,7 @@ def _configure(part: Part, users: Checkout, sparse_patterns: Path) -> None:
 
 
 def _promisors(users: Checkout) -> dict[str, str]:
-    """What a partial clone lacks is asked of the user's remote, when a command needs it."""
+    """Objects that a partial clone lacks are fetched from the user's remote, when a command needs them."""
     remotes = {key[7:-9] for key in users.settings if re.fullmatch(r"remote\..+\.promisor", key) and users.is_on(key)}
     settings: dict[str, str] = {}
     for remote in remotes | set(filter(None, [users.settings.get("extensions.partialclone")])):

@@ -19,7 +19,7 @@ _running: dict[tuple[Path, str], asyncio.Event] = {}
 
 
 async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]]) -> bool:
-    """Says whether an earlier install was reused. After a failure or a crash, the next call starts it again."""
+    """Returns whether an earlier install was reused. After a failure or a crash, the next call starts it again."""
     top = await Part.top_of(clone)
     checked_out = await top.with_submodules()
     kept, is_repeated = await installs.place_for(checked_out), clone.state.has_setup_begun
@@ -52,7 +52,7 @@ async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]
 
 
 async def _leave_out_leftovers(part: Part) -> None:
-    """What git does not ignore anyway. File by file, since the agent may add its own to the same folders."""
+    """Exclude setup's files that git does not ignore. File by file, since the agent may add to the same folders."""
     left: list[str] = []
     entries = await part.git.names("ls-files", "--others", "--exclude-standard", "--directory", "--no-empty-directory")
     new = await commits.new_files(part.git)

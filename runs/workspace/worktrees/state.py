@@ -1,4 +1,4 @@
-"""What is stored about a clone. It lies beside the clone, where no sandbox can write."""
+"""What is stored about a clone. It is kept beside the clone, where no sandbox can write."""
 
 import json
 from pathlib import Path

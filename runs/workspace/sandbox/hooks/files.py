@@ -1,4 +1,4 @@
-"""Reads git's hooks and settings, and puts aside those that a command has added. All of it blocks."""
+"""Reads git's hooks and settings, and disables those that a command has added. All of it blocks."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from runs.workspace.sandbox.machine import is_under
 from runs.workspace.sandbox.repository import embedded_in, settings_in, settings_text
 from runs.workspace.sandbox.tool_settings import read_text
 
-# Git keeps gaining settings that name a program, so this lists those that do not.
+# New git versions keep adding settings that name a program, so this lists the settings that do not.
 _HARMLESS = re.compile(
     r"(user|author|committer|branch|color|advice|extensions|index|feature|pack|push|pull|fetch|rebase|rerere|status"
     r"|log|tag|commit|apply|am|checkout|column|grep|blame)\..+"
@@ -34,7 +34,7 @@ Entries = dict[str, Entry]
 
 
 def entries_in(place: str) -> Entries:
-    """All that git obeys, at or below a path."""
+    """The hooks, settings and pointers that git uses, at or below a path."""
     found = [place]
     for folder, folders, files in os.walk(place) if os.path.realpath(place) == place else ():
         found += (f"{folder}/{name}" for name in (*folders, *files))
@@ -75,7 +75,7 @@ class Restorer:
         self._roots, self._before, self._changed = roots, before, set(changed)
 
     def restore(self, path: str, entry: Entry) -> str:
-        """Put the entry aside unless it is harmless, and say what was done."""
+        """Disable the entry unless it is harmless, and return a note on what was done."""
         try:
             return self._restore(path, entry)
         except HarnessError as error:
@@ -116,7 +116,7 @@ class Restorer:
         return bool(_HARMLESS.fullmatch(key)) and not key.endswith(".mergeoptions")
 
     def _is_harmless_pointer(self, path: str, entry: Entry) -> bool:
-        """It is still being written, or leads to a guarded folder, or the user has added a worktree."""
+        """Whether it is still being written, points to a guarded folder, or is a worktree that the user added."""
         named = _named_by(path, entry)
         is_worktree = not self._is_sure and read_text(f"{named}/gitdir").strip() == path
         return entry[1] == b"" or _is_inside(named, self._roots) or is_worktree
@@ -133,7 +133,7 @@ class Restorer:
 
 
 def unshare(path: str, entry: Entry) -> None:
-    """Through another hard link, a later command could change the file unseen."""
+    """Through another hard link, a later command could change the file without being detected."""
     with suppress(OSError, HarnessError):
         if stat.S_ISREG(entry[0]) and entry[1] is not None and os.lstat(path).st_nlink > 1:
             paths.write_bytes(Path(path), entry[1])

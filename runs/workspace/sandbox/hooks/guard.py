@@ -1,8 +1,8 @@
-"""Hooks and git settings run later, outside the sandbox, and no diff shows them. This puts aside what a shell adds.
+"""Disables the hooks and git settings that a shell adds: they run later, outside the sandbox, and no diff shows them.
 
 Landlock cannot keep a file read-only inside a writable folder. So the keeper reports each write to such a file just
-before it happens, and the file is compared afterwards.
-Without a seccomp listener, all that is near the top is compared.
+before it happens, and the file is compared afterwards. Without a seccomp listener, all repositories near the top are
+compared.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ class GitGuard:
         self._notes: list[str] = []
 
     async def peer(self, caller: Caller, *, unsandboxed: bool) -> Peer | None:
-        """For a command that is about to start. What a person has let out of the sandbox may install hooks."""
+        """For a command that is about to start. A command approved to run unsandboxed may install hooks."""
         if caller.permissions.sandbox != "workspace" or (unsandboxed and enforcement().listener):
             return None
         if not (journal := self._journals.get(caller.workspace)):
@@ -81,7 +81,7 @@ class GitGuard:
         return peer
 
     async def sweep(self) -> None:
-        """Put aside what has been added."""
+        """Disable the hooks and settings that have been added."""
         async with self._sweeping:
             for journal in list(self._journals.values()):
                 is_watched = bool(self._running)  # Read first: a command that ends during the check needs another.
@@ -95,7 +95,7 @@ class GitGuard:
                     await asyncio.to_thread(journal.scan if must_scan else journal.stop_scanning)
 
     def take_notes(self) -> list[str]:
-        """For the model: what has been put aside since it was last told."""
+        """Notes for the model on what has been disabled since the last call."""
         notes, self._notes = self._notes, []
         return notes and [*notes, "Tell the user if these are wanted."]
 
@@ -109,7 +109,7 @@ async def _add_notices(journal: Journal, notes: list[str]) -> None:
 
 
 async def finish_abandoned() -> None:
-    """Make the checks that a killed process left, and tell their runs."""
+    """Finish the checks that a killed process left incomplete, and notify their runs."""
     journals = abandoned()
     while journal := await asyncio.to_thread(next, journals, None):
         await _add_notices(journal, journal.state.notes)

@@ -24,7 +24,7 @@ from runs.workspace.sandbox.machine import is_under
 
 FOLDER = "git-guard"
 _CALL_SECONDS = 1
-"""A call that the keeper has let go on is taken to have returned after this long."""
+"""A system call that the keeper has allowed is assumed to have returned after this long."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class State:
     is_scanned: bool = False
     """Where no keeper reports writes, all repositories near the top are compared, whoever changed them."""
     notes: list[str] = field(default_factory=list)
-    """What nobody has been told yet."""
+    """The notes that have not been reported yet."""
 
 
 class Journal:
@@ -52,7 +52,7 @@ class Journal:
         return not (self.state.places or self.state.is_scanned)
 
     def scan(self) -> None:
-        """Take all that is there now for the user's."""
+        """Record everything that is there now as the user's."""
         with self._lock:
             self.state.before, self.state.is_scanned = entries_near_top(self.state.roots), True
             self._save()
@@ -99,7 +99,7 @@ class Journal:
         return any(each in self.state.places for each in (path, *map(str, Path(path).parents)))
 
     def sweep(self, running: set[str]) -> list[str]:
-        """Put aside what has been added, and forget the places that the commands still running have finished with."""
+        """Disable what has been added, and forget the places that the running commands have finished with."""
         with self._lock:
             state, began = self.state, time.time()
             try:
@@ -157,7 +157,7 @@ class Journal:
 
 
 def abandoned() -> Iterator[Journal]:
-    """Those of processes that have died, each after its check. Its notes stay in it until they are `told`."""
+    """The journals of dead processes, each after its check. A journal keeps its notes until they are `told`."""
     for path in config.home.glob(f"{FOLDER}/*"):
         with suppress(OSError, EOFError, ValueError), open(path, "r+b", buffering=0) as file:
             if home.try_lock(file) and path.exists():

@@ -1,8 +1,8 @@
 """Writes, on a command's behalf, in a folder that also holds something read-only.
 
 Landlock can only allow, and a right on a folder covers all that is below it. So such a folder is granted only for
-reading, and each of its other subfolders for writing. That leaves out its own entries, and the folders that the
-command makes there. For those the keeper makes the call itself, on the path that it checked. Any other call goes on
+reading, and each of its other subfolders for writing. That does not cover its direct entries, or the folders that the
+command makes there. For those the keeper makes the call itself, on the path that it checked. Any other call is passed
 to the kernel, where Landlock decides.
 """
 
@@ -37,7 +37,7 @@ class Carved(Handler):
         self._tops = tuple(f"{path}/" for path, access in rules if access == "carved")
         self._fixed = {path for path, access in rules if access in ("carved", "protect")}
         self._protected = [path for path, access in rules if access == "protect"]
-        # Landlock's rule stays with a folder that is moved or removed, and not with its name.
+        # A Landlock rule is attached to the folder itself, even if that is moved or removed, and not to its name.
         self._granted = {path: _identity(path) for path, access in rules if access == "write"}
 
     def rules(self) -> list[Rule]:
@@ -89,7 +89,7 @@ class Carved(Handler):
             request.hold()  # Opening a pipe waits for its other end.
             self.loop.in_thread(opened, give)
             return
-        asked, flags = flags, flags | os.O_NONBLOCK  # In case it has just become one.
+        asked, flags = flags, flags | os.O_NONBLOCK  # In case it has just become a pipe.
         fcntl.fcntl(descriptor := opened(), fcntl.F_SETFL, asked)
         give(descriptor)
 
@@ -132,7 +132,7 @@ def _change(request: Request, entries: list[Entry]) -> None:
 
 
 def _entry(request: Request, path: str) -> Entry:
-    """Fails if a link has been put on the way since the path was checked."""
+    """Fails if a link has been inserted in the path since it was checked."""
     parent, _, name = path.rpartition("/")
     folder = request.own(os.open(parent, os.O_PATH | os.O_DIRECTORY))
     if linux.path_of(folder) != parent or name in ("", ".", ".."):

@@ -1,4 +1,4 @@
-"""What a keeper's child does: it confines itself and becomes the program."""
+"""The keeper's child process: it confines itself and then executes the program."""
 
 import os
 import signal

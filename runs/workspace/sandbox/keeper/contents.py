@@ -12,7 +12,7 @@ MAX_FILE_BYTES = 10 * MIB
 MAX_OLD_BYTES, MAX_NEW_BYTES = 512 * MIB, 64 * MIB
 """For one run: what undo needs, and what only the diff needs."""
 RESERVED_BYTES = 32 * MIB
-"""Of the disk, left for the database."""
+"""Disk space that is left free for the database."""
 
 PLAIN, EXECUTABLE, LINK, FOLDER = "100644", "100755", "120000", "040000"
 
@@ -35,15 +35,15 @@ class Saved(NamedTuple):
     size: int = 0
     is_text: bool = True
     inode: int = 0
-    """Only of a file that has other hard links."""
+    """Set only for a file that has other hard links."""
 
 
 class Unrecorded(Exception):
-    """With the reason."""
+    """The message gives the reason."""
 
 
 def signature(status: os.stat_result | None) -> Signature:
-    """Differs once the entry has changed. What happens inside a folder does not count."""
+    """A value that changes when the entry does. Changes inside a folder do not count."""
     if not status:
         return ()
     if stat.S_ISDIR(status.st_mode):
@@ -134,7 +134,7 @@ class Contents:
                 os.makedirs(self.folder, exist_ok=True)
             disk = os.statvfs(self.folder)
             spare = disk.f_bavail * disk.f_frsize - RESERVED_BYTES - sum(self.added_bytes.values())
-            # Large files are refused first, so that the last of the room goes to source files.
+            # Large files are refused first, so that the remaining space is used for source files.
             if cost * 4 > min(self._room[purpose] - self.added_bytes[purpose], spare):
                 return ""
             with open(draft, "xb") as copy:

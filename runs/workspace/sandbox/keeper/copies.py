@@ -22,7 +22,7 @@ class Copies(Handler):
     def handle(self, request: Request) -> None:
         try:
             text = self.spec.get(request.string(0 if request.call == "open" else 1))
-        except OSError:  # The kernel says what is wrong.
+        except OSError:  # The kernel will report the error.
             return
         if text is not None:
             copy = request.own(os.memfd_create("settings"))

@@ -18,7 +18,7 @@ _PLACES: dict[str, tuple[Place, ...]] = {
 
 
 class Denials(Handler):
-    """It goes last, and so sees what no other handler did for the command. Its spec says if there is a listener."""
+    """The last handler, so it sees the calls that no other handled. Its spec says whether there is a listener."""
 
     name = "denials"
 
@@ -42,7 +42,7 @@ class Denials(Handler):
         for indexes in _PLACES[request.call]:
             try:
                 path = request.path(*indexes)
-            except OSError:  # The kernel says what is wrong.
+            except OSError:  # The kernel will report the error.
                 return
             if (not path.startswith(self._writable) or "/.." in path) and self._is_refused(request.call, path):
                 self.command.deny("write", os.path.normpath(path))

@@ -1,4 +1,4 @@
-"""Holds a command's write to git's hooks or settings until the daemon has noted what was there before."""
+"""Delays a command's write to git's hooks or settings until the daemon has recorded their earlier state."""
 
 import fcntl
 import os
@@ -28,7 +28,7 @@ def is_git_folder(folder: str, adding: str = "") -> bool:
 
 
 def git_obeys(path: str) -> bool:
-    """Whether git takes programs to run, or the place of its own folder, from this path."""
+    """Whether git reads programs to run, or the location of its own folder, from this path."""
     folder, name = os.path.split(path)
     if name.lower() == ".git":
         return True
@@ -99,7 +99,7 @@ class GitWrites(Handler):
 
 
 def is_abandoned(journal: str) -> bool:
-    """Its process holds a lock on it."""
+    """A journal is locked for as long as its process is alive."""
     try:
         with open(journal, "rb", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

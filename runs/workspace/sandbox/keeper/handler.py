@@ -27,9 +27,9 @@ class Command:
     ) -> None:
         self.launch, self.loop, self.send = launch, loop, send
         self.specs = specs
-        """By handler's name."""
+        """By handler name."""
         self.pid = pid
-        """Of the program, and of its process group."""
+        """The id of the program, and of its process group."""
         self.kill = kill
         """Ends all of its processes at once."""
         self._denied: set[tuple[str, str]] = set()
@@ -49,7 +49,7 @@ class Command:
         return path
 
     def write_access(self, path: str) -> str:
-        """Of a real path: write, carved, share, or "" where the command may not write. The nearest rule decides."""
+        """For a real path: write, carved, share, or "" if the command may not write. The nearest rule decides."""
         while path and path not in self.write_rules:
             path = path.rpartition("/")[0]
         access = self.write_rules.get(path or "/", "")
@@ -68,7 +68,7 @@ class Handler:
 
     name: ClassVar[str]
     is_record: ClassVar[bool] = False
-    """A record sees each call before the guards do, and its errors do not fail the call."""
+    """A recording handler sees each call before the guards do, and its errors do not fail the call."""
 
     def __init_subclass__(cls) -> None:
         Handler.kinds[cls.name] = cls
@@ -79,24 +79,24 @@ class Handler:
         self.spec = spec
 
     def send(self, message: Any) -> None:
-        """To the daemon's `Peer`, from the loop's thread. It does not block."""
+        """Send to the daemon's `Peer`. Call it on the loop's thread. It does not block."""
         self.command.send(self.name, message)
 
     def rules(self) -> list[Rule]:
         return []
 
     def handle(self, request: Request) -> None:
-        """A call matches one of this handler's `notify` rules.
+        """Called for a system call that matches one of this handler's `notify` rules.
 
-        Answer it or `hold` it. Otherwise it goes to the next handler, and after the last one the kernel runs it.
-        An `OSError` from a guard becomes the call's error.
+        Answer it or `hold` it. Otherwise it goes to the next handler, and after the last one the kernel runs it. An
+        `OSError` from a guard becomes the call's error.
         """
 
     def receive(self, message: Any) -> None:
-        """From the daemon's `Peer`."""
+        """Called with each message from the daemon's `Peer`."""
 
     def exited(self) -> None:
         """The program has exited. What is sent now arrives before `Process.exited` is set."""
 
     def ended(self) -> None:
-        """All that it started has ended too. What is sent now arrives before `Process.gone` is set."""
+        """All its descendants have ended too. What is sent now arrives before `Process.gone` is set."""

@@ -24,12 +24,12 @@ _GIT_SECONDS = 10
 class Tree(TypedDict):
     workspace: str
     top: str
-    """Of the workspace's repository, or the workspace itself if it has none."""
+    """The top of the workspace's repository, or the workspace itself if it has none."""
     git_dir: str
     users_rules: str
     """The path of the user's global ignore file."""
     hidden: list[str]
-    """Paths that commands cannot read, and so the record does not either."""
+    """Paths that commands cannot read. The record does not read them either."""
     git: str
     """A git that no command could have written."""
 
@@ -39,9 +39,9 @@ class Folder(NamedTuple):
     files: list[IgnoreFile]
     """The first that matches decides."""
     is_ignored: bool = False
-    """Only the files that git tracks count."""
+    """If so, only the files that git tracks are recorded."""
     left_out: str = ""
-    """This folder or one above it, in which nothing counts."""
+    """This folder or one above it, in which nothing is recorded."""
 
 
 def _ignore_files(folder: str, *paths: str) -> list[IgnoreFile]:
@@ -79,7 +79,7 @@ def _tracked(git: str, top: str) -> list[bytes]:
 
 
 class Ignores:
-    """Remembers what it has read, until `forget`."""
+    """Caches the ignore files that it has read, until `forget`."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -91,9 +91,9 @@ class Ignores:
         self._folders.clear()
 
     def left_out(self, path: str, is_folder: bool) -> str | None:
-        """Empty if the path counts. Else it, or the ignored folder that holds it, which ends in a slash.
+        """Empty if the path is recorded. Otherwise the path, or its ignored folder with a trailing slash.
 
-        None for what is not the workspace's: anything outside it, hidden, or git's own.
+        None for a path that is outside the workspace, hidden, or git's own.
         """
         parent, _, name = path.rpartition("/")
         if not path.startswith(self._inside) or name == GIT_FOLDER or path in self._hidden:
@@ -148,7 +148,7 @@ class Ignores:
         return Folder(top, _ignore_files(top, *files))
 
     def _is_tracked(self, top: str, path: str) -> bool:
-        """It, or anything in it."""
+        """Whether git tracks the path, or anything under it."""
         if top not in self._indexes:
             has_index = os.path.lexists(f"{top}/{GIT_FOLDER}")
             self._indexes[top] = _tracked(self._tree["git"], top) if has_index else []
@@ -158,7 +158,7 @@ class Ignores:
 
 
 def entries(folder: str) -> Iterator[tuple[str, os.stat_result]]:
-    """Those that can be read, which is none if the folder has just gone."""
+    """The entries that can be read. Empty if the folder has just been removed."""
     with suppress(OSError), os.scandir(folder) as found:
         for entry in found:
             try:

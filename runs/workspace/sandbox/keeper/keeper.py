@@ -1,7 +1,7 @@
 """The parent of one program. It stays outside the sandbox, runs the handlers, and reports the exit code.
 
-It ends all that the program started when the control socket closes, which the kernel does if Harness is killed.
-While no heartbeat comes the program is paused, since another process may be taking its work over.
+It ends all that the program started when the control socket closes, which the kernel does if Harness is killed. The
+program is paused while no heartbeat arrives, since another process may be taking over its work.
 """
 
 import os
@@ -53,7 +53,7 @@ class Keeper:
         command = Command(launch, specs, self._pid, self._loop, self._send, self._kill)
         names = sorted(specs, key=lambda name: not Handler.kinds[name].is_record)
         self._handlers = {name: Handler.kinds[name](command, specs[name]) for name in names}
-        with child, suppress(ConnectionError):  # The child could not start, and has said why.
+        with child, suppress(ConnectionError):  # The child could not start, and has reported why.
             self._give_filter(child, launch)
         self._handle(messages[1:])
 
@@ -63,7 +63,7 @@ class Keeper:
         number, listeners, _, _ = socket.recv_fds(child, 16, 1)
         if number and wanted.reports_sendmsg:
             listeners = [linux.copy_descriptor(self._pid, int(number))]
-        child.close()  # The child goes on.
+        child.close()  # This lets the child continue.
         for listener in listeners:
             Listener(listener, self._loop, rules)
 
@@ -117,7 +117,7 @@ class Keeper:
         left = self._last_heartbeat + self._pause_after_seconds - time.monotonic()
         if left <= 0 and not self._is_stopping:
             self._is_paused = True
-            self._signal_all(signal.SIGSTOP)  # Each time, for a child that was just being forked.
+            self._signal_all(signal.SIGSTOP)  # Repeated, to catch a child that was just being forked.
         self._loop.later(min(left, 1) if left > 0 else 0.2, self._check_heartbeat)
 
     def _reap(self) -> None:
@@ -138,7 +138,7 @@ class Keeper:
         reached = False
         targets = {-self._pid}
         if linux.IS_LINUX:
-            # By group, which the kernel signals at once, however fast its members fork. The child starts in ours.
+            # By group, which the kernel signals at once, however fast its members fork. The child starts in our group.
             own = os.getpgrp()
             targets = {pid if status.group == own else -status.group for pid, status in linux.descendants().items()}
         for target in targets:

@@ -26,7 +26,7 @@ def serve(temporary_folder: str) -> None:
         if name.endswith(".py") and name[0].isalpha():
             importlib.import_module(f".{name.removesuffix('.py')}", __package__)
     gc.freeze()  # A collection in a keeper would copy the pages that it shares with this process.
-    if os.fork() == 0:  # For a launcher that was killed along with its daemon.
+    if os.fork() == 0:  # Clean up after a launcher that was killed along with its daemon.
         os.dup2(1, 0)
         with suppress(OSError):
             remove_abandoned([temporary_folder, SHARED_MEMORY])

@@ -1,7 +1,7 @@
 """Ends a command that takes too much memory, starts too many processes, or is about to fill a disk.
 
-Cgroups need a delegation that most users lack, and resource limits count address space or all of a user's processes.
-So this measures. It often reads the machine's totals, which is cheap, and counts the command's share once those grew.
+Cgroups need a delegation that most users lack, and resource limits count address space or all of a user's processes. So
+this polls. It reads the machine's totals often, which is cheap, and measures the command only when they have grown.
 """
 
 import os
@@ -16,7 +16,7 @@ from .request import Request
 from .seccomp import Rule, notify
 
 THREADS_PER_PROCESS = 8
-"""So many threads count as a process."""
+"""This many threads count as one process."""
 
 _SHORTEST_TICK_SECONDS, _LONGEST_TICK_SECONDS = (0.005 if linux.IS_LINUX else 0.5), 0.5
 _COUNT_SECONDS = 5 if linux.IS_LINUX else 0
@@ -63,7 +63,7 @@ class Disk:
 
 
 class Limits(Handler):
-    """Sends ("usage", its `Usage`), and ("passed", "memory" or "processes" or a folder) as it ends the command."""
+    """Sends ("usage", its `Usage`), and ("passed", "memory" or "processes" or a folder) when it kills the command."""
 
     name = "limits"
 
@@ -77,14 +77,14 @@ class Limits(Handler):
             with suppress(OSError):
                 self._disks.setdefault(os.stat(folder).st_dev, Disk(folder))
         with suppress(OSError), open(f"/proc/{command.pid}/oom_score_adj", "wb", buffering=0) as file:
-            file.write(b"500")  # If the machine runs out of memory first, the kernel ends this and not the daemon.
+            file.write(b"500")  # If memory runs out first, the kernel kills this and not the daemon.
         self._tick_later()
 
     def rules(self) -> list[Rule]:
         return notify("fallocate") if self.spec["listener"] else []
 
     def handle(self, request: Request) -> None:
-        """`fallocate` takes a disk's space faster than any tick."""
+        """`fallocate` can fill a disk between two ticks."""
         status = os.stat(request.link(request.integer(0)))
         if not request.integer(1) & ~1 and (disk := self._disks.get(status.st_dev)):  # No mode but KEEP_SIZE.
             disk.is_filling()
@@ -108,14 +108,14 @@ class Limits(Handler):
         self._tick_later()
 
     def _tick_later(self) -> None:
-        """Before the fastest command could have used what is left."""
+        """Schedule the next tick before even the fastest command could use up what is left."""
         memory, processes = (limit - used for limit, used in zip(self._allowed, self._used, strict=True))
         room = min([memory, *(disk.free - disk.reserved for disk in self._disks.values())])
         seconds = min(room / _FASTEST_BYTES_PER_SECOND, processes / _FASTEST_FORKS_PER_SECOND, _LONGEST_TICK_SECONDS)
         self.loop.later(max(seconds, _SHORTEST_TICK_SECONDS), self._tick)
 
     def _count(self, filling: list[Disk]) -> str:
-        """Which limit has been passed, if any."""
+        """Which limit has been exceeded, if any."""
         used, written = _linux_usage(self._allowed) if linux.IS_LINUX else (_macos_usage(self.command.pid), None)
         self.send(("usage", tuple(used)))  # The daemon answers with what is allowed now.
         self._used, self._growth, self._counted_at = used, [0, 0], time.monotonic()
@@ -141,7 +141,7 @@ def _machine_totals() -> Usage:
 
 
 def _linux_usage(allowed: Usage) -> tuple[Usage, int]:
-    """With the bytes written so far. Files in the page cache do not count as memory."""
+    """The usage, and the bytes written so far. Files in the page cache do not count as memory."""
     found = linux.descendants()
     processes = max(len(found), sum(status.threads for status in found.values()) // THREADS_PER_PROCESS)
     if processes > allowed.processes:
@@ -155,7 +155,7 @@ def _linux_usage(allowed: Usage) -> tuple[Usage, int]:
         memory = 1024 * total("smaps_rollup", b"Pss_Anon", b"Pss_Shmem", b"SwapPss") or memory
     if 1024 * linux.numbers_in("/proc/meminfo", b"Shmem")[0] > allowed.memory // 4:
         memory = max(memory, _in_memory_files(found))
-    # A process that has ended counts in the one that collected it.
+    # An exited process's writes are counted in the process that reaped it.
     written = total("io", b"wchar", b"write_bytes") + sum(linux.numbers_in("/proc/self/io", b"wchar", b"write_bytes"))
     return Usage(memory, processes), written
 

@@ -36,7 +36,7 @@ _RIGHTS = {
 _RIGHTS_KNOWN = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}
 """How many file rights Landlock has had since each version."""
 
-# chown, dac_override, fowner, fsetid and net_bind_service: what builds that run as root count on.
+# chown, dac_override, fowner, fsetid and net_bind_service: what builds that run as root need.
 _KEPT_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 10))
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -85,7 +85,7 @@ def path_of(descriptor: int) -> str:
 
 @functools.cache
 def _own_descriptors() -> int:
-    """It belongs to one process, so nothing may call this and then fork."""
+    """This descriptor is valid for one process only, so do not fork after calling this."""
     return os.open("/proc/self/fd", os.O_PATH)
 
 
@@ -115,7 +115,7 @@ def _buffer(size: int) -> tuple[ctypes.Array[ctypes.c_char], bytes]:
 
 
 def read_memory(pid: int, address: int, size: int) -> bytes:
-    """As much of it as is mapped."""
+    """Returns as much of the range as is mapped."""
     data, here = _buffer(size)
     if (count := _libc.process_vm_readv(pid, here, _ONE, _VECTOR.pack(address, size), _ONE, None)) >= 0:
         return data.raw[:count]
@@ -126,7 +126,7 @@ def read_memory(pid: int, address: int, size: int) -> bytes:
 
 
 def numbers_in(path: str, *names: bytes) -> list[int]:
-    """From a file in /proc that has lines such as `Name:  12 kB`. 0 for what it lacks."""
+    """From a file in /proc that has lines such as `Name: 12 kB`. 0 for a missing name."""
     text = b"\n" + read(path)
     return [int((text.partition(b"\n%b:" % name)[2].split(None, 1) or [b"0"])[0]) for name in names]
 
@@ -192,7 +192,7 @@ def restrict_files(rules: Iterable[tuple[str, str]], abi: int) -> None:
             target = os.open(path, os.O_PATH)
         except OSError:
             continue
-        # Each path was resolved when it was chosen. A link in it now would lead somewhere that nobody granted.
+        # Each path was resolved when it was chosen. A link in it now would point to a place that was not granted.
         if path_of(target) == path:
             possible = handled if stat.S_ISDIR(os.fstat(target).st_mode) else handled & _FILE_RIGHTS
             if rights := _RIGHTS[access] & possible:

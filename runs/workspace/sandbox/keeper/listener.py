@@ -22,7 +22,7 @@ _EMPTY = bytes(_NOTIFICATION.size)
 
 
 class _Call:
-    """Who wants one system call. The answer is kept for the bits of its arguments that their rules test."""
+    """The handlers for one system call. The lookup is cached by the argument bits that their rules test."""
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -20,8 +20,8 @@ class Launch(TypedDict):
     rules: list[tuple[str, str]] | None
     """Each real path with its access. None leaves files unconfined.
 
-    The accesses are list, read and write; peek and share, which are read and write without listing; carved, where
-    only the keeper writes for the command; and protect, where it does not.
+    The accesses are list, read and write; peek and share, which are read and write without listing; carved, where only
+    the keeper writes for the command; and protect, where not even the keeper does.
     """
     network: bool
     proxy_port: NotRequired[int]
@@ -32,7 +32,7 @@ class Launch(TypedDict):
     """What seccomp enforces because that version cannot."""
     files: dict[str, str]
     links: dict[str, str]
-    """These and `files` go in the sandbox's home. They are made from inside, as the sandbox may have left links."""
+    """These and `files` go in the sandbox's home. They are made from inside, as a command may have left links."""
     mounts: NotRequired[dict[str, str]]
     """Shared folders such as /tmp, each with the folder that the command finds in its place."""
     run: NotRequired[str]

@@ -46,7 +46,7 @@ class Metadata(Handler):
         opened, first = _target(request)
         kind = stat.S_IFMT(opened.status.st_mode)
         if kind == stat.S_IFCHR and (opened.path == "/dev/null" or os.path.dirname(opened.path) == "/dev/pts"):
-            request.succeed()  # `touch /dev/null` and setting up a terminal are usual, and need no effect.
+            request.succeed()  # `touch /dev/null` and setting up a terminal are common, and can be ignored.
             return
         has_no_name = not opened.status.st_nlink or opened.path.startswith(("pipe:", "socket:"))
         is_device = kind in (stat.S_IFCHR, stat.S_IFBLK)

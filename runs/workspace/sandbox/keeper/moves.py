@@ -13,7 +13,7 @@ _NO_REPLACE_OR_EXCHANGE = 0b11
 
 
 class Moves(Handler):
-    """What this leaves unanswered goes on to Landlock."""
+    """Calls that this does not answer are passed to Landlock."""
 
     name = "moves"
 

@@ -31,7 +31,7 @@ from .request import Request, failure
 from .seccomp import Rule, differs, equals, has_any, notify, refuse
 
 PROXY_ADDRESS = ("198.18.0.1", 3128)
-"""What the proxy variables name. Nothing listens there: the daemon says where each connection goes instead."""
+"""The address in the proxy variables. Nothing listens there: the daemon redirects each connection."""
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
 _DNS_PORT, _FIRST_FREE_PORT = 53, 1024
@@ -108,7 +108,7 @@ class Network(Handler):
         self._own.remove_file()
 
     def _note_bind(self, request: Request) -> None:
-        """Only a record: the call continues."""
+        """Only records the bind; the call continues."""
         if not self.spec["copies"]:
             self._made.release(request)
         elif (sock := request.socket()).family in _INTERNET and sock.type == socket.SOCK_DGRAM:
@@ -124,7 +124,7 @@ class Network(Handler):
         self.send((kind, id, self._names.name_of(meant[0]), meant[1], *more))
 
     def _own_target(self, sock: socket.socket, host: str, port: int) -> Target | None:
-        """Where to go without asking, if anywhere. Raises `ConnectionRefusedError` if nothing listens."""
+        """The target that needs no approval, if any. Raises `ConnectionRefusedError` if nothing listens."""
         if is_in_other_namespace(sock):
             return host, port
         kind, is_local = sock.type, _is_local(host)
@@ -138,7 +138,7 @@ class Network(Handler):
         if port == _DNS_PORT and (kind == socket.SOCK_DGRAM or not self.spec["copies"]):
             return loopback_like(host), self._names.port(kind, loopback_like(host))
         if is_local and not found:
-            # The call is not made, since a firewall's rule could lead it elsewhere.
+            # The call is not made, since a firewall's rule could redirect it.
             raise failure(errno.ECONNREFUSED)
         return None
 
@@ -172,7 +172,7 @@ class Network(Handler):
                 request.succeed()
 
         if sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_CLOSE:
-            # Programs call again to learn how a connection went. The kernel then ignores the address.
+            # Programs call `connect` again to get a connection's result. The kernel then ignores the address.
             proceed((loopback_like(meant[0]), 0))
             return
         if target := self._own_target(sock, *meant):

@@ -38,7 +38,7 @@ class MadeSockets:
             sock.close()
 
     def take(self, request: Request, family: int) -> socket.socket:
-        """To connect: the caller's socket, or a new one in its place. It closes once nothing refers to it."""
+        """The socket to connect: the caller's, or a new one that replaces it. It closes with its last reference."""
         number = request.integer(0)
         if (name := os.readlink(request.link(number))) in self._connected:
             raise failure(errno.EISCONN)

@@ -36,7 +36,7 @@ def family_of(address: bytes) -> int:
 
 
 def host_and_port(address: bytes) -> tuple[str, int]:
-    """An IPv4 address comes as such, also where IPv6 wraps it. No address means this machine, as to the kernel."""
+    """An IPv4-mapped address is returned as IPv4. The unspecified address means loopback, as in the kernel."""
     family = family_of(address)
     if family not in (socket.AF_INET, socket.AF_INET6):
         raise failure(errno.EAFNOSUPPORT)
@@ -57,7 +57,7 @@ def address_for(sock: socket.socket, host: str, port: int) -> tuple[str, int]:
 
 
 def message_of(request: Request) -> Message:
-    """Of `sendmmsg`, the first. The data is cut one byte past `MAX_SEND_BYTES`, which no datagram can hold."""
+    """For `sendmmsg`, the first message. Data is cut one byte past `MAX_SEND_BYTES`, too long for any datagram."""
     args = request.args
     if request.call == "sendto":
         data = request.read(args[1], min(args[2], MAX_SEND_BYTES + 1))

@@ -1,6 +1,6 @@
-"""A command's DNS server. It asks no other, since a query would carry its name out of the sandbox.
+"""A command's DNS server. It forwards no query, since that would leak the name out of the sandbox.
 
-Each name gets an address of its own that leads nowhere. A connection to that address tells which name was meant.
+Each name gets its own fake address. A connection to that address shows which name was meant.
 """
 
 import socket
@@ -26,11 +26,11 @@ class Names:
         self._servers: dict[tuple[int, str], socket.socket] = {}
 
     def name_of(self, address: str) -> str:
-        """The address itself, if it stands for no name."""
+        """Returns the address itself if no name maps to it."""
         return self._names.get(address, address)
 
     def port(self, kind: int, loopback: str) -> int:
-        """Where the server listens, from the first call on."""
+        """The server's port. The first call starts the server."""
         if not (server := self._servers.get((kind, loopback))):
             server = socket.socket(socket.AF_INET6 if ":" in loopback else socket.AF_INET, kind | socket.SOCK_NONBLOCK)
             server.bind((loopback, 0))
@@ -67,7 +67,7 @@ class Names:
             self._loop.watch(client.fileno(), read)
 
     def answer(self, query: bytes) -> bytes:
-        """As RFC 1035 lays it out. Empty for what is no query."""
+        """The response, in RFC 1035's format. Empty if the input is not a query."""
         labels, end = [], 12
         while end < len(query) and 0 < (size := query[end]) < 64:
             labels.append(query[end + 1 : end + 1 + size])

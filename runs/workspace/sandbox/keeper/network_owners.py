@@ -29,7 +29,7 @@ def cookie_of(sock: socket.socket) -> int:
 
 
 def is_in_other_namespace(sock: socket.socket) -> bool:
-    """A network namespace that a command made has no way out. Before Linux 5.14 the kernel does not tell."""
+    """A network namespace that a command made has no route out. Linux reports this only since 5.14."""
     with suppress(OSError):
         return sock.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8) != _own_namespace()
     return False
@@ -42,10 +42,10 @@ def _own_namespace() -> bytes:
 
 
 def receivers(kind: int, host: str, port: int) -> list[int]:
-    """The cookies of every listening TCP socket, or every UDP socket, that might take it."""
+    """The cookies of every listening TCP socket, or every UDP socket, that could receive traffic to this address."""
     wanted = unmapped(host)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-        # An IPv6 socket can take IPv4 too.
+        # An IPv6 socket can receive IPv4 too.
         families = (socket.AF_INET6, socket.AF_INET) if wanted.version == 4 else (socket.AF_INET6,)
         bound = [each for family in families for each in _bound_to(kernel, family, kind, port)]
     return [cookie for address, cookie in bound if address == wanted or address.is_unspecified]

@@ -21,7 +21,7 @@ _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1
 
 _interrupted: dict[int, tuple["Request", int]] = {}
-"""By thread, a call that the keeper made and its result, which a signal kept from arriving."""
+"""By thread, a call that the keeper made and its result, which was not delivered because of a signal."""
 
 
 class Receiver(Protocol):
@@ -34,7 +34,7 @@ class Receiver(Protocol):
 class Request:
     """The command's other threads can change its memory and descriptors while it waits.
 
-    So a guard that looked at either never lets the call continue: it does the work itself, on what it read.
+    So a guard that has read either must not let the call continue. It makes the call itself, with what it read.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Request:
     ) -> None:
         self.call = call
         self.pid = pid
-        """Of the calling thread."""
+        """The id of the calling thread."""
         self.args = args
         """Six unsigned 64-bit numbers."""
         self._listener, self._id, self._receivers = listener, id, receivers
@@ -68,7 +68,7 @@ class Request:
             os.pwrite(memory.fileno(), data, address)
 
     def string(self, argument: int) -> str:
-        """Read once, so that every handler gets the same."""
+        """Read once, so that every handler gets the same value."""
         if argument in self._strings:
             return self._strings[argument]
         for size in (256, _MAX_PATH_BYTES):
@@ -99,7 +99,7 @@ class Request:
         return self.copy(self.integer(argument))
 
     def copy(self, descriptor: int) -> int:
-        """Of one of the caller's, open until the call has been answered. Needs `Enforcement.copies_descriptors`."""
+        """Copy one of the caller's descriptors, until the call is answered. Needs `Enforcement.copies_descriptors`."""
         copy = self.own(linux.copy_descriptor(linux.process_of(self.pid), descriptor))
         if not self.is_waiting():  # The pid may be another process's by now.
             raise failure(errno.ESRCH)

@@ -1,4 +1,4 @@
-"""Opens what a command's path means to that command, so that a guard judges and changes the very same file."""
+"""Opens a path as the command would resolve it, so that a guard checks and changes exactly the same file."""
 
 import errno
 import os
@@ -41,7 +41,7 @@ def open_path(request: Request, path: str, folder: int = AT_FDCWD, *, follow: bo
     with suppress(OSError):
         if (opened := _open(request, root + path, flags)).path == path:
             return opened
-    # For the keeper, the kernel would follow an absolute link from the keeper's root, and /proc/self to the keeper.
+    # Resolve links here: the kernel would resolve an absolute link, and /proc/self, for the keeper instead.
     return _open(request, root + _without_links(request, root, path, follow=follow), flags)
 
 

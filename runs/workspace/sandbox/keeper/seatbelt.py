@@ -9,7 +9,7 @@ _SERVICES = """
     system.notification_center system.logger logd logd.events diagnosticd secinitd cfprefsd.daemon cfprefsd.agent
     FSEvents PowerManagement.control fonts FontObjectsServer lsd.mapdb
 """
-# Checking a certificate, and reading the proxy settings. They come with any access to the network.
+# Checking a certificate, and reading the proxy settings. They are allowed with any network access.
 _TLS_SERVICES = "SecurityServer securityd.xpc trustd trustd.agent ocspd SystemConfiguration.configd"
 _NAME_SERVICES = "networkd SystemConfiguration.DNSConfiguration"
 
@@ -87,7 +87,7 @@ def profile(rules: Iterable[tuple[str, str]] | None, *, network: bool, proxy_por
     lines += (_RULES[access].format(_quoted(path)) for path, access in rules if access == "share")
     lines.append(_OTHER_RUNS)
     lines += (_RULES[access].format(_quoted(path)) for path, access in rules if access != "share")
-    # Rules go by path, so moving a folder above a protected one would take it out from under its rule.
+    # Rules match by path, so moving a parent of a protected folder would remove its protection.
     for path in (path for path, access in rules if access == "protect"):
         while (path := dirname(path)) != "/":
             lines.append(f"(deny file-write-unlink (literal {_quoted(path)}))")

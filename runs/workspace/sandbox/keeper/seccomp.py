@@ -23,7 +23,7 @@ _ALLOW, _NOTIFY, _ERRNO = 0x7FFF0000, 0x7FC00000, 0x50000
 
 
 class Test(NamedTuple):
-    """Of the low 32 bits of an argument, which is counted from 0."""
+    """A test of the low 32 bits of an argument. Arguments are counted from 0."""
 
     argument: int
     mask: int
@@ -54,7 +54,7 @@ class Rule(NamedTuple):
 
 
 def notify(calls: str, *tests: Test) -> list[Rule]:
-    """For each of these calls, with spaces between, when all the tests hold."""
+    """Notify on each of these space-separated calls, when all the tests hold."""
     return refuse(calls, *tests, error=0)
 
 
@@ -63,7 +63,7 @@ def notify_writing_opens() -> list[Rule]:
 
 
 def refuse(calls: str, *tests: Test, error: int = errno.EACCES) -> list[Rule]:
-    """A refusal comes before any notification."""
+    """A refusal takes precedence over any notification."""
     return [Rule(call, tests, error) for call in calls.split() if NUMBERS[call] is not None]
 
 
@@ -76,7 +76,7 @@ def install(rules: Iterable[Rule], *, listen: bool, is_guard: bool) -> int:
 
 
 def load(program: bytes, *, listen: bool) -> int:
-    """Binds this thread and what it starts, and returns the listener."""
+    """Apply the filter to this thread and its descendants, and return the listener."""
     code = ctypes.create_string_buffer(program)
     description = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
 

@@ -1,4 +1,4 @@
-"""Makes and removes a command's own files in /dev/shm, where it cannot have that folder to itself.
+"""Makes and removes a command's own files in /dev/shm, where it cannot have a private /dev/shm.
 
 Landlock could only let it change all the files there, or none.
 """

@@ -10,7 +10,7 @@ from .request import Request
 from .seccomp import Rule, differs, equals, notify, refuse
 
 OTHER_PROCESS = differs(0, 0)
-"""For `prlimit64`. Lowering another process's limits would end it as surely as a signal."""
+"""For `prlimit64`. Lowering another process's limits could kill it, like a signal."""
 
 _SETTINGS = "prlimit64 sched_setaffinity sched_setattr sched_setparam sched_setscheduler"
 _PRIORITIES = {"setpriority": 2, "ioprio_set": 3}
@@ -26,7 +26,7 @@ class Signals(Handler):
         for call, user in _PRIORITIES.items():
             settings += refuse(call, equals(0, user), error=errno.EPERM) + notify(call, differs(1, 0))
         if "signals" not in self.command.launch["stand_ins"]:
-            return settings + notify("kill")  # Landlock would refuse one for another command of the run.
+            return settings + notify("kill")  # Landlock would refuse a signal to another command of the run.
         return [
             *settings,
             *notify("kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"),
@@ -40,7 +40,7 @@ class Signals(Handler):
         if target == 0 or (target > 0 and linux.is_descendant(target)):
             return
         if os.readlink(f"/proc/{request.pid}/ns/pid") != os.readlink("/proc/self/ns/pid"):
-            return  # The number is one of a namespace that the command made, which holds only its processes.
+            return  # The pid is in a namespace that the command made, which holds only its processes.
         if target < -1:  # A group cannot span sessions, and the sandbox's sessions hold nothing else.
             reached = [pid for pid, status in linux.run_processes().items() if status.group == -target]
         else:

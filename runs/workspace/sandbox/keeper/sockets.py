@@ -45,7 +45,7 @@ class Sockets(Handler):
 
 
 def destination(command: Command, request: Request, address: bytes) -> bytes:
-    """An address that leads the keeper where this one leads the command, if the command may go there."""
+    """The keeper's address for the socket that the command means, if the command may connect to it."""
     name, is_confined = address[2:], command.launch["rules"] is not None
     if not address.startswith(_UNIX) or not name:
         return address
@@ -66,7 +66,7 @@ def _table() -> list[list[bytes]]:
 
 
 def _is_own(name: bytes) -> bool:
-    """Whether only the run's processes have sockets of this abstract name. A connected one is no destination."""
+    """Whether only the run's processes have sockets of this abstract name. Connected sockets are ignored."""
     if not (others := {row[6] for row in _table() if row[7:] == [name] and row[5] != b"03"}):
         raise failure(errno.ECONNREFUSED)
     for pid in linux.run_processes():

@@ -46,7 +46,7 @@ def _lock(path: str) -> int:
 
 
 def tree_remove(top: str | os.PathLike[str]) -> None:
-    """As much as can be removed, also of the read-only folders that Go and others make."""
+    """Remove as much as possible, including the read-only folders that Go and other tools create."""
     import shutil  # Only here: it would make the launcher, and so every fork, larger.
 
     with suppress(OSError):

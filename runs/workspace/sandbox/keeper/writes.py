@@ -1,4 +1,4 @@
-"""Sees each system call with which a command changes a file, just before it happens. It is a record and no guard."""
+"""Sees each system call with which a command changes a file, just before it happens. It records, and never refuses."""
 
 import os
 import sys
@@ -58,7 +58,7 @@ class Writes(Handler):
         self._safely(self._record, request, paths)
 
     def _safely(self, work: Callable[..., object], *arguments: object) -> None:
-        """A failure ends the record, which the daemon then reports, and never the command."""
+        """A failure stops the recording, which the daemon then reports. It never stops the command."""
         if not self._log.has_failed:
             try:
                 work(*arguments)
@@ -115,7 +115,7 @@ class Writes(Handler):
 
 
 class _GitMoves:
-    """The lines that a command adds to HEAD's reflog tell its commits and merges from the user's."""
+    """The lines that a command adds to HEAD's reflog distinguish its commits and merges from the user's."""
 
     def __init__(self, writer: log.Writer) -> None:
         self._log = writer
@@ -134,7 +134,7 @@ class _GitMoves:
                 self._log.add(log.HEAD, git_dir, "")
 
     def read_lines(self, thread: int | None) -> None:
-        """Git has written its line by its next call, or its end. None means that all threads have ended."""
+        """A git thread has written its line by its next call, or its exit. None means that all threads have ended."""
         for git_dir, (start, writer) in list(self._coming.items()):
             if thread in (None, writer) or not os.path.exists(f"/proc/{writer}"):
                 del self._coming[git_dir]

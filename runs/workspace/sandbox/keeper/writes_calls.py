@@ -48,7 +48,7 @@ def written_paths(request: Request) -> list[str]:
 
 
 def discards_content(request: Request) -> bool:
-    """Of the last of its `written_paths`."""
+    """Whether the call discards the content of the last of its `written_paths`."""
     if request.call in ("open", "openat"):
         return bool(request.args[1 + (request.call == "openat")] & os.O_TRUNC)
     return request.call.startswith(("unlink", "rename", "creat", "truncate"))
@@ -66,7 +66,7 @@ def _is_kept(path: str) -> bool:
 
 
 def _real(request: Request, path: str, *, follow: bool) -> str:
-    """With no link in its folders, or with `follow` at all."""
+    """The path with links resolved in its folders and, with `follow`, in its last part too."""
     for _ in range(_MAX_LINKS):
         parent, _, name = path.rstrip("/").rpartition("/")
         if name in (".", ".."):
@@ -79,7 +79,7 @@ def _real(request: Request, path: str, *, follow: bool) -> str:
 
 
 def _open_folder(request: Request, path: str) -> tuple[int, str]:
-    """And its real path. A command writes many files in one folder, so it stays open while it has that path."""
+    """The folder's descriptor and real path. Cached while it has that path, since it often gets many files."""
     if _is_kept(path):
         return _folders[path], path
     opened = resolve.open_path(request, path or "/")

@@ -1,6 +1,6 @@
 """Copies ignored files that a command is about to delete or empty, such as `.env` before `git clean -fdx`.
 
-They are no part of the diff, and undo does not put them back. But the user may have no other copy.
+They are not in the diff, and undo does not restore them. But the user may have no other copy.
 """
 
 import os
@@ -25,7 +25,7 @@ class IgnoredCopies:
         self._copied: set[str] = set()
 
     def keep(self, path: str) -> None:
-        """The first copy of a file stays, also if a later command deletes it again."""
+        """The first copy of a file is kept, even if a later command deletes the file again."""
         if not (ignored := self._ignores.left_out(path, False)) or self._used_bytes[ignored] >= MAX_BYTES_PER_FOLDER:
             return
         if os.path.basename(ignored.rstrip("/")) in DEPENDENCY_FOLDERS or not (status := status_of(path)):
@@ -45,7 +45,7 @@ class IgnoredCopies:
 
 def _copy(path: str, copy: str) -> None:
     with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as source:
-        # The command may have put a link on the way, to a place that it cannot read itself.
+        # The command may have inserted a link in the path, to a place that it cannot read itself.
         if linux.path_of(source.fileno()) != path:
             raise FileNotFoundError(path)
         os.makedirs(os.path.dirname(copy), exist_ok=True)

@@ -25,7 +25,7 @@ Record = tuple[Any, ...]
 
 
 class Writer:
-    """It raises nothing. After a failure the log stays without CLOSED, which is how the daemon knows."""
+    """Never raises. After a failure the log has no CLOSED record, which is how the daemon detects it."""
 
     def __init__(self, path: str) -> None:
         self.has_failed, self.opened_ns = True, 0

@@ -24,7 +24,7 @@ MOVED_IN = "it may have been moved here from a place that is left out"
 MOVED_REPOSITORY = "a repository's own folder, which moved with the folder above it"
 TOO_MANY = f"one command changed more than {MAX_FILES:,} files, and the rest are not recorded"
 
-# A file that is written again and again is read at once only so often, and then when the command ends.
+# A file that is written repeatedly is read immediately up to these limits, and after that when the command ends.
 _MAX_READS, _MAX_READ_BYTES = 8, MIB
 _ALL_PENDING_AT_EACH_CALL = 8
 _LONGEST_CALL_SECONDS = 1
@@ -54,19 +54,19 @@ class File:
     def __init__(self, status: os.stat_result | None) -> None:
         self.before: Saved | None = None
         self.seen: Signature = signature(status)
-        """When it last stopped being pending. With a `reason`, before the first write."""
+        """Its signature when it last stopped being pending. With a `reason`, before the first write."""
         self.reason = ""
         """Why it cannot be recorded."""
         self.call: Call | None = None
-        """The last one, until it is known to have returned."""
+        """The last call on the file, until that is known to have returned."""
         self.inode = 0
-        """While it is open for writing."""
+        """Set while the file is open for writing."""
         self.is_due = self.doubt = False
         self.since_ns = self.until_ns = self.reads = 0
 
 
 def _is_open_for_writing(path: str, status: os.stat_result | None) -> bool:
-    """By any process, also through a mapping: the kernel then refuses a read lease. True if that cannot be told."""
+    """By any process, also through a mapping: the kernel then refuses a read lease. True if unknown."""
     if not status or not stat.S_ISREG(status.st_mode):
         return False
     try:
@@ -93,7 +93,7 @@ class Recorder:
         self._reported_bytes = (0, 0)
 
     def change(self, path: str, call: Call, *, makes_folder: bool = False, in_place: bool = False) -> None:
-        """The call is about to change this real path. `in_place`, it changes the file's other hard links too."""
+        """The call is about to change this real path. With `in_place`, it changes the file's other hard links too."""
         status = status_of(path)
         if makes_folder and status:
             return
@@ -118,7 +118,7 @@ class Recorder:
         for old, status, new in self._moving(source, target):
             is_folder = stat.S_ISDIR(status.st_mode)
             moved, there = self._follow(old, status, is_folder, call), status_of(new)
-            # What counts still does where it is ignored, or undo would leave it in both places.
+            # A recorded file stays recorded when moved to an ignored path, or undo would leave it in both places.
             made = self._follow(
                 new, there, is_folder, call, even_ignored=bool(moved and not moved.reason and not there)
             )
@@ -171,13 +171,13 @@ class Recorder:
         return file
 
     def name(self, path: str, reason: str, *, existed: bool) -> None:
-        """As changed, and not recorded."""
+        """Log the path as changed but not recorded."""
         if path not in self._named:
             self._named.add(path)
             self._log.add(log.MISSED, path, reason, existed)
 
     def _links_to(self, inode: int) -> set[str]:
-        """Only a walk finds them. Few commands write a file that has several."""
+        """Finding hard links needs a walk of the tree, but few commands write a file that has several."""
         if self._links is None:
             self._links = {}
             for path, status, left_out in self._ignores.walk(self._workspace):
@@ -192,7 +192,7 @@ class Recorder:
         except OSError:
             return None
         try:
-            # The command may have put a link on the way, to a place that it cannot read itself.
+            # The command may have inserted a link in the path, to a place that it cannot read itself.
             is_direct = linux.path_of(folder) == parent
             return self._contents.read(folder, name, purpose) if is_direct else None
         finally:
@@ -248,7 +248,7 @@ class Recorder:
                 self._end(path, file)
 
     def flush(self, *, is_last: bool) -> None:
-        """Write down all that is known. With `is_last`, no process of the command is left."""
+        """Log all that is known. With `is_last`, no process of the command is left."""
         if is_last:
             for path, file in list(self.pending.items()):
                 self._settle(path, file, is_last=True)

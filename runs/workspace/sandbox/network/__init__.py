@@ -1,1 +1,1 @@
-"""What commands and `fetch` may reach, and the proxy that takes commands there."""
+"""What commands and `fetch` may reach, and the proxy through which commands connect."""

@@ -44,10 +44,10 @@ class Questions:
         self._pending: dict[str, asyncio.Task[Approval | None]] = {}
         self._waiters = Counter[str]()
         self._denied: dict[str, str] = {}
-        """Programs try again, which must not ask again."""
+        """Programs retry, and a retry must not ask again."""
 
     async def ask(self, call: Call, destination: Destination, asker: str) -> Approval | None:
-        """The yes, or None if the host was allowed in another way meanwhile. Raises `Forbidden`."""
+        """The approval, or None if the host was allowed in another way meanwhile. Raises `Forbidden`."""
         entry = destination.entry
         if entry in self._denied:
             raise ConsentDenied(self._denied[entry])
@@ -71,7 +71,7 @@ class Questions:
 
 
 async def _ask(call: Call, destination: Destination, asker: str) -> Approval | None:
-    # One call can ask about several hosts. A host that repeats a call which was deferred passes this id back.
+    # One call can ask about several hosts. An MCP host that repeats a deferred call passes this id back.
     digest = hashlib.sha256(destination.entry.encode()).hexdigest()[:12]
     call = replace(call, id=f"{call.id.removesuffix(f'@{digest}')[:110]}@{digest}")
     kind = "a service on this machine or its network" if destination.is_private else "a host that is not allowed yet"
@@ -92,7 +92,7 @@ async def _ask(call: Call, destination: Destination, asker: str) -> Approval | N
         answer.add_done_callback(listener.wake)
         try:
             while not answer.done():
-                # A yes that is remembered changes the list too, and its notification may arrive after that change.
+                # A remembered approval also changes the list, and its notification may arrive after that change.
                 is_allowed = await is_allowed_beforehand(call, destination)
                 if is_allowed and not await db(asked.filter(status=Approval.Status.APPROVED).exists):
                     answer.cancel()
@@ -103,12 +103,12 @@ async def _ask(call: Call, destination: Destination, asker: str) -> Approval | N
         finally:
             if answer.cancel():
                 await asyncio.wait([answer])
-                if call.consent == "wait":  # Its command has ended. Other calls are repeated, and find it again.
+                if call.consent == "wait":  # Its command has ended. Other calls are repeated and reuse the approval.
                     await db(approvals_withdraw, call.session.id, call_id=call.id)
 
 
 def questions_drop(run_id: str, *, repeated_calls: Collection[str]) -> None:
-    """A run is resumed. Its earlier owner's commands have ended, and what they asked needs no answer."""
+    """Call it when a run is resumed. Its earlier owner's commands have ended, so their questions need no answer."""
     pending = Approval.objects.filter(asked_by=run_id, tool=NETWORK, status=Approval.Status.PENDING)
     for call_id in pending.values_list("call_id", flat=True):
         if call_id.rpartition("@")[0] not in repeated_calls:

@@ -104,13 +104,13 @@ class CommandNetwork(Peer):
         self.process.cleanups += self.proxy.close()
 
     async def _answer(self, kind: str, id: int, details: list[Any]) -> None:
-        """With an error number, or where to connect instead. With neither, the call goes where it was meant."""
+        """Answer with an error number, or another address. With neither, the call uses its original address."""
         error, target = errno.EIO, None
         try:
             target = await (self._connect(*details) if kind == "connect" else self._datagram(*details))
             error = 0
         except HarnessError as refusal:
-            # Programs connect a UDP socket only to learn their own address, and do without.
+            # Programs connect a UDP socket only to learn their own address, and still work if that fails.
             if kind == "probe":
                 self._notes_on_failure.append(refusal.message)
             else:
@@ -126,7 +126,7 @@ class CommandNetwork(Peer):
         if (host, port) == PROXY_ADDRESS:
             purpose = Requests()
         elif users_proxy := await self._users_proxy_at(destination):
-            purpose = Requests(users_proxy)  # Reaching that one would reach every host.
+            purpose = Requests(users_proxy)  # Direct access to that proxy would give access to every host.
         elif (named := await self._name_for(destination)).is_loopback:
             await self.reach.permit(named)
             return None

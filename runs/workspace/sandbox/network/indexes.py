@@ -36,7 +36,7 @@ from runs.workspace.workspaces import workspace_default, workspace_extras
 KEEP_SECONDS = 3600
 STORE_SECONDS = 24 * 3600
 LEARN_AFTER_SECONDS = 10
-"""From a session's first command. A short run does not start the tools."""
+"""Counted from a session's first command, so that a short run does not start the tools."""
 RETRY_SECONDS = 30
 PROBE_SECONDS = 15
 PROBE_BYTES = 64 * 1024
@@ -59,7 +59,7 @@ _known: TTLCache[Hashable, asyncio.Task[Found]] = TTLCache(256, ttl=KEEP_SECONDS
 
 
 async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bool:
-    """The tools that `hint`, a command, names are asked first, so `pip install` need not wait for all others."""
+    """The tools named in the command `hint` are asked first, so `pip install` need not wait for all the others."""
     variables, writable = await _variables_and_folders(caller)
     named = [tool for tool in TOOLS if tool.is_named_in(hint)]
 
@@ -142,7 +142,7 @@ async def _indexes(tool: PackageTool, variables: dict[str, str], writable: Seque
 
 
 def _stored_or_asked(key: str, tool: PackageTool, variables: dict[str, str], writable: Sequence[str]) -> Found:
-    """The home keeps the answer for other processes, and for after a restart."""
+    """The answer is stored in the home, for other processes and for after a restart."""
     stored = FileBasedCache(str(home.path("indexes")), {"TIMEOUT": STORE_SECONDS})
     if not (urls := stored.get(key, [])):
         for text in indexes_of(tool, variables, writable):

@@ -132,7 +132,7 @@ def can_be_written(path: str, writable: Sequence[str]) -> bool:
 
 
 def trusted_variables(variables: Mapping[str, str], writable: Sequence[str]) -> dict[str, str]:
-    """Without what leads to a folder that a sandbox can write, or to any project's own environment."""
+    """Without paths into a folder that a sandbox can write, or into any project's own environment."""
     folders = filter(is_trusted, variables.get("PATH", "").split(os.pathsep))
     kept = {
         name: value

@@ -1,4 +1,4 @@
-"""One command's HTTP proxy. It takes only connections that the command's keeper announced, or that are its own."""
+"""One command's HTTP proxy. It accepts only connections that the keeper announced or the command made."""
 
 import asyncio
 import base64
@@ -37,10 +37,10 @@ class Tunnel:
 
 @dataclass(frozen=True)
 class Requests:
-    """A connection from a program that will speak to the proxy."""
+    """A connection on which a program will send proxy requests."""
 
     users_proxy: str | None = None
-    """If the program meant to reach that one."""
+    """Set if the program meant to reach the user's own proxy."""
 
 
 class Proxy:
@@ -52,7 +52,7 @@ class Proxy:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def port(self, address: str = "127.0.0.1") -> int:
-        """Listens from the first call on."""
+        """The first call starts listening."""
         if address not in self._listeners:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             listener = self._listeners[address] = socket.create_server((address, 0), family=family, backlog=1024)
@@ -82,7 +82,7 @@ class Proxy:
         return len(self._tasks) >= MAX_CONNECTIONS
 
     def close(self) -> list[asyncio.Task[None]]:
-        """Returns what has yet to finish ending."""
+        """Returns the cancelled tasks that have not finished yet."""
         for listener in self._listeners.values():
             asyncio.get_running_loop().remove_reader(listener.fileno())
             listener.close()

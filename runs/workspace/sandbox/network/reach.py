@@ -34,7 +34,7 @@ class _Noticed(set[str]):
 
 
 class Reach:
-    """The connections of one call. A plain yes lasts as long as this does."""
+    """The connections of one call. A one-time approval lasts for as long as this object does."""
 
     def __init__(
         self, call: Call, asker: str, *, public_hosts: bool = False, clock: Callable[[], Clock] = Clock
@@ -42,7 +42,7 @@ class Reach:
         """`asker` is the command or URL, which the person is shown. `public_hosts` allows each without a question."""
         self.call = call
         self.asked_for: set[Destination] = set()
-        """What waits for a person now."""
+        """The destinations that are waiting for a person's answer."""
         self._asker = shorten(asker, 500)
         self._clock = clock
         self._public_hosts = public_hosts
@@ -52,9 +52,9 @@ class Reach:
         self._audited: set[tuple[Destination, bool]] = set()
 
     async def route(self, scheme: str, destination: Destination, *, proxy: str | None = None) -> Route:
-        """Raises `Forbidden` with the way on, or `Unavailable`. `proxy` replaces the one in the user's variables.
+        """Raises `Forbidden` with advice, or `Unavailable`. `proxy` replaces the one in the user's variables.
 
-        Nothing is looked up before the host is allowed, since a DNS query would carry its name out.
+        Nothing is looked up before the host is allowed, since a DNS query would leak its name.
         """
         host, port = destination
         if destination.is_loopback and (own := await asyncio.to_thread(own_addresses, self.call, destination)):

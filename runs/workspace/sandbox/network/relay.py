@@ -149,7 +149,7 @@ async def forward(
     """Pass one plain HTTP request on, and its response back. A second one could name another host."""
     server, ours = await connect(route, destination), h11.Connection(h11.CLIENT)
     url = urlsplit(request.target)
-    # The host as the command spelled it, which is the one that was decided on.
+    # The host as the command spelled it, which is the name that was checked.
     host, path = url.netloc.rpartition(b"@")[2], (url.path or b"/") + (url.query and b"?" + url.query)
     headers = [(b"Host", host), *_passed_on(request), *_login(route)]
     head = h11.Request(method=request.method, target=b"http://" + host + path if route.proxy else path, headers=headers)
@@ -161,7 +161,7 @@ async def forward(
                 while ours.our_state is h11.SEND_BODY:
                     if isinstance(event := await client.next_event(theirs), h11.Data | h11.EndOfMessage):
                         await server.write(ours.send(event))
-        except h11.ProtocolError:  # The client broke off.
+        except h11.ProtocolError:  # The client disconnected.
             server.writer.close()
 
     sending = asyncio.create_task(send())

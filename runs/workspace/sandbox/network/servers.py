@@ -30,7 +30,7 @@ def group_of(call: Call) -> str:
 
 @functools.cache
 def _boot_id() -> str:
-    """The kernel's numbers for sockets hold on one machine until it restarts."""
+    """The kernel's socket numbers are valid only on one machine, until it restarts."""
     return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
 
 
