@@ -1,1 +1,1 @@
-"""Carry out plans, with no model."""
+"""Execute plans, with no model."""

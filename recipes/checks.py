@@ -34,7 +34,7 @@ def _shape_check(steps: list[Step]) -> None:
 
 
 def definition_check(definition: Definition) -> None:
-    """What holds whichever apps are running. An error's `field` detail names the field at fault."""
+    """The checks that do not depend on running apps. An error's `field` detail names the invalid field."""
     if not RECIPE_NAME.fullmatch(definition.name):
         raise Invalid("A recipe's name is 1 to 64 letters, digits, _ and -.", field="name")
     if not all(trigger.strip() for trigger in definition.triggers):
@@ -56,14 +56,14 @@ def params_used(steps: list[Step]) -> list[str]:
 
 
 async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -> Tool:
-    """`later` names the variables that have no value yet, and will."""
+    """`later` names the variables that will get a value later."""
     step, tool = plan.steps[index], None
     try:
         tool = step_tool(await tool_resolve(caller, step.tool), plan)
         if index == len(plan.steps) - 1:
             _last_step_check(tool, step.args)
         if plan.is_literal:
-            return tool  # The gate checks it, with nothing done before.
+            return tool  # The gate checks it before anything runs.
         gate.check(Call(caller, Session()), tool)
         used = variables.used(step.args)
         if unknown := [name for name in used if name not in later and name not in plan.params]:
@@ -78,7 +78,7 @@ async def _step_check(caller: Caller, plan: Plan, index: int, later: set[str]) -
         else:
             _fields_check(tool, step.args)
             known = {name: value for name, value in plan.params.items() if name not in later}
-            variables.substitute(step.args, known, partly=True)  # A parameter may lack a field that is asked of it.
+            variables.substitute(step.args, known, partly=True)  # A parameter may lack a field that the step uses.
         return tool
     except HarnessError as error:
         raise failure(error, plan, index, tool) from None

@@ -1,4 +1,4 @@
-"""Carry out a plan, a step at a time. It is stored as a job only if it continues after its call."""
+"""Execute a plan, one step at a time. It is stored as a job only if it continues after its call returns."""
 
 import asyncio
 import logging
@@ -56,7 +56,7 @@ def ending(progress: Progress) -> dict[str, Any]:
 
 
 def job_close(job_id: str) -> None:
-    """What follows from a job's end, in the same transaction."""
+    """Store the effects of a job's end, in the same transaction."""
     StepResult.objects.filter(job_id=job_id).delete()
     approvals_withdraw(job_id)
     bus.publish(job_topic(job_id))
@@ -71,15 +71,15 @@ class Execution(Session):
         self.lease: Lease | None = None
         """None until it is a job."""
         self.settled = asyncio.Event()
-        """It has ended, or become a job."""
+        """Set once it has ended, or become a job."""
         self.job: Job | None = None
         """Set if it was taken from the queue."""
         self._task: asyncio.Task[None]
         self._saving = asyncio.Lock()
         self._stored: Json = {}
-        """The results that have their rows."""
+        """The results that are already stored as rows."""
         self._outcomes: deque[tuple[int, Outcome]] = deque()
-        """Those that have no row yet, by step."""
+        """The outcomes that are not stored yet, by step."""
         self._waiting: ExitStack | None = None
         """Open while a step waits, so that a lease taken meanwhile holds no slot."""
 
@@ -105,7 +105,7 @@ class Execution(Session):
         return self._task
 
     async def become_job(self) -> None:
-        """Store the work as it stands, without disturbing the step that runs."""
+        """Store the work in its current state, without interrupting the running step."""
         async with self._saving:
             if self.lease or self._task.done():
                 return
@@ -117,7 +117,7 @@ class Execution(Session):
         self.settled.set()
 
     async def wait_or_cancel(self) -> None:
-        """Let the work go on for as long as the lease is held and nobody cancels the job."""
+        """Let the work continue for as long as the lease is held and nobody cancels the job."""
         with bus.listen(cancel_topic(self.id)) as listener:
             self._task.add_done_callback(listener.wake)
             try:
@@ -174,7 +174,7 @@ class Execution(Session):
 
     async def _step(self, index: int, tool: Tool) -> None:
         step, is_last = self.plan.steps[index], index == len(self.plan.steps) - 1
-        if self.lease:  # Hours may have passed, in which the owner has changed the app or switched the tool off.
+        if self.lease:  # Hours may have passed, and the owner may have changed the app or disabled the tool.
             tool = step_tool(await tool_resolve(self.caller, tool.name, app=tool.app), self.plan)
         arguments = step.args
         if not self.plan.is_literal:

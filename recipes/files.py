@@ -33,7 +33,7 @@ IS_MIRRORED = not config.is_scaled_out
 definition_parse = parser_for(Definition)
 
 Listing = dict[str, tuple[int, ...]]
-"""By name, what changes when a file does."""
+"""By file name, values that change when the file does."""
 
 _seen: Listing | None = None
 _problems: dict[str, str] = {}
@@ -58,7 +58,8 @@ def file_read(path: Path) -> tuple[Definition, str]:
         if path.stat().st_size > config.max_body_bytes:
             raise TooLarge(f"A recipe may have {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES).")
         data = path.read_bytes()
-        # The first knows an editor's encodings and names the line at fault; the second cleans and bounds.
+        # `json` detects the encoding and reports an error's line. `json_decode` then cleans the text and limits its
+        # depth.
         fields = json_decode(json.dumps(json.loads(data)))
         definition = definition_parse({"name": path.stem} | fields if isinstance(fields, dict) else fields)
         definition_check(definition)
@@ -73,7 +74,7 @@ def file_read(path: Path) -> tuple[Definition, str]:
 
 
 def file_write(recipe: Recipe) -> None:
-    """Call it in `recipes_locked`, which keeps `files_import` out meanwhile."""
+    """Call it in `recipes_locked`, which blocks `files_import` meanwhile."""
     if not IS_MIRRORED or recipe.tenant != DEFAULT_TENANT:
         return
     path = Path(recipe.file) if recipe.file_digest else FOLDER / f"{recipe.name}.json"

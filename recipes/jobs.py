@@ -30,7 +30,7 @@ MAX_IDEMPOTENCY_KEY_CHARACTERS = 200
 
 
 async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = False) -> tuple[Execution, list[Tool]]:
-    """Check all that can be checked without running anything. This is a dry run; the tools are the steps'."""
+    """A dry run: check all that can be checked without running anything. Also returns the steps' tools."""
     caller.require(Scope.TOOLS_CALL)
     if plan.recipe:
         # A model may have written the recipe that the owner runs.
@@ -44,7 +44,7 @@ async def execution_prepare(*, caller: Caller, plan: Plan, never_asks: bool = Fa
 
 
 async def execution_open(*, caller: Caller, plan: Plan, never_asks: bool) -> tuple[Execution, list[Tool]]:
-    """The same for a plan that is meant to run. A step that is refused here is audited, as the gate would have."""
+    """Like `execution_prepare`, for a plan that will run. A refused step is audited, as it would be by the gate."""
     try:
         return await execution_prepare(caller=caller, plan=plan, never_asks=never_asks)
     except HarnessError as error:
@@ -60,7 +60,7 @@ async def job_start(*, caller: Caller, plan: Plan, never_asks: bool = False, ide
     """Queue a plan. The same idempotency key finds the job that it started, and starts no other."""
     if len(idempotency_key) > MAX_IDEMPOTENCY_KEY_CHARACTERS:
         raise Invalid(f"An idempotency key may have {MAX_IDEMPOTENCY_KEY_CHARACTERS} characters.")
-    # Before the check, which an app that has since gone down would fail.
+    # Before the check, which would fail if an app has gone down since.
     if idempotency_key and (earlier := await db(_started_earlier, caller, plan, idempotency_key)):
         return earlier
     execution, _ = await execution_open(caller=caller, plan=plan, never_asks=never_asks)
@@ -117,7 +117,7 @@ def job_list(
 
 
 def job_counts(*, caller: Caller) -> dict[str, int]:
-    """One that waits for consent counts as pending."""
+    """A job that waits for consent counts as pending."""
     counts = dict(_visible(caller).values_list("status").annotate(Count("id")))
     ended = {status.value: counts.get(status, 0) for status in Job.ENDED}
     return {"pending": sum(counts.get(status, 0) for status in Job.UNFINISHED), **ended}
@@ -152,7 +152,7 @@ def job_cancel(*, caller: Caller, job_id: str) -> Job:
 
 
 def job_approval(job: Job) -> Approval | None:
-    """What it waits for a person to answer."""
+    """The approval that the job is waiting for."""
     return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
 
 
@@ -164,7 +164,7 @@ def job_look(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
     """The job, and the approval that it waits for."""
     job = job_get(caller=caller, job_id=job_id)
     if not (approval := job_approval(job)) and not job.has_ended:
-        job.status = Job.Status.PENDING  # Whoever has just answered never reads that it still waits.
+        job.status = Job.Status.PENDING  # So that the person who just answered never sees it still waiting.
     return job, approval
 
 
@@ -195,7 +195,7 @@ async def job_wait(
 
 
 async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
-    """Wait for a job for as long as the call may, and let its session put each approval to the person."""
+    """Wait for a job for as long as the call may, and let its session show each approval to the person."""
     started = time.monotonic()
 
     def left() -> float | None:
@@ -217,6 +217,6 @@ async def job_follow(call: Call, job_id: str) -> tuple[Job, Approval | None]:
 
 
 async def job_abandon(*, caller: Caller, job_id: str) -> None:
-    """Whoever waited for the job has been cancelled."""
+    """Call it when the caller that waited for the job has been cancelled."""
     with suppress(HarnessError):
         await db(job_cancel, caller=caller, job_id=job_id)

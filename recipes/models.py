@@ -25,7 +25,7 @@ class Recipe(models.Model):
     shared = models.BooleanField(default=False, help_text="Every tenant may run it.")
     file = models.TextField(blank=True, editable=False)
     file_digest = models.CharField(max_length=64, blank=True, editable=False)
-    """Of the file as it was last read or written. Empty while the file is gone."""
+    """The digest of the file as it was last read or written. Empty while the file is missing."""
     updated_at = models.DateTimeField(auto_now=True)
 
     class Meta:
@@ -46,7 +46,7 @@ class Recipe(models.Model):
 
 
 class Job(Leased):
-    """A plan that is carried out apart from the call that asked for it."""
+    """A plan that is executed independently of the call that started it."""
 
     EXECUTOR = "recipes.execution.execute"
 
@@ -104,14 +104,14 @@ class Job(Leased):
         return f"{home.base_url()}/admin/recipes/job/{self.id}/change/"
 
     def results_load(self) -> None:
-        """Make `progress` whole, which an unfinished job's row alone is not."""
+        """Complete `progress` with the step results, which an unfinished job stores in separate rows."""
         if not self.has_ended:
             results = dict(self.step_results.order_by("id").values_list("key", "value"))
             self.progress = msgspec.structs.replace(self.progress, results=self.progress.results | results)
 
 
 class StepResult(models.Model):
-    """Kept apart until its job ends, so that no step writes the results of those before it again."""
+    """Stored separately until its job ends, so that a step need not rewrite the earlier steps' results."""
 
     job = models.ForeignKey(Job, models.CASCADE, related_name="step_results")
     key = models.TextField()

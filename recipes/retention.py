@@ -8,7 +8,7 @@ from recipes.models import Job
 from runs.models import Grant, Run
 from runs.services.retention import days_ago
 
-JOBS_AT_ONCE = 20  # Each takes the results of its steps with it.
+JOBS_AT_ONCE = 20  # Deleting a job also deletes its steps' results.
 
 
 async def prune() -> None:

@@ -1,4 +1,4 @@
-"""Start runs and recipes at set times. Each time fires once; those missed while Harness was down fire once in all."""
+"""Start runs and recipes at set times. Each time fires once; those missed while Harness was down fire once in total."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any, Self
@@ -108,7 +108,7 @@ def _cron_check(cron: str) -> None:
 
 
 def schedules_calling(app: str) -> list[Schedule]:
-    """Those whose recipe calls one of that app's tools."""
+    """The schedules whose recipe calls one of that app's tools."""
     recipes = [
         each for each in Recipe.objects.all() if any(s.tool.startswith(f"{app}.") for s in each.definition.steps)
     ]
@@ -116,7 +116,7 @@ def schedules_calling(app: str) -> list[Schedule]:
 
 
 def _permissions_for(schedule: Schedule) -> list[str]:
-    """What a colleague must have to make it, and for it to fire."""
+    """The permissions that a colleague needs to create the schedule, and for it to fire."""
     return ["runs.add_schedule", "runs.add_run", *(["recipes.add_job"] if schedule.recipe else [])]
 
 
@@ -219,7 +219,7 @@ async def schedules_fire() -> None:
 
 
 async def _fire(schedule: Schedule) -> dict[str, Any]:
-    """Start the work, and give the schedule's new fields."""
+    """Start the work, and return the schedule's new fields."""
     try:
         await rights_check(schedule.caller, *_permissions_for(schedule))
     except RightsLacking as lack:

@@ -36,7 +36,7 @@ def _by_name(caller: Caller, **wanted: object) -> dict[str, Recipe]:
 
 
 def recipe_list(*, caller: Caller) -> list[Recipe]:
-    """Those that the caller can run, by name."""
+    """The recipes that the caller can run, by name."""
     broken = files_import()
     recipes = _by_name(caller, enabled=True).values()
     return [recipe for recipe in recipes if not (recipe.file and recipe.name.lower() in broken)]
@@ -45,7 +45,7 @@ def recipe_list(*, caller: Caller) -> list[Recipe]:
 def recipe_get(*, caller: Caller, name: str) -> Recipe:
     problem = files_import().get(name.lower())
     recipe = _by_name(caller, name=name, enabled=True).get(name)
-    # Whoever has just broken a file does not expect its last good version to run.
+    # A user who has just broken a file does not expect its last valid version to run.
     if problem and caller.tenant == DEFAULT_TENANT:
         raise Invalid(problem, code="invalid_recipe")
     if not recipe or (problem and recipe.file):
@@ -70,7 +70,7 @@ def recipe_matching(*, caller: Caller, intent: str) -> Recipe | None:
 
 def _own(caller: Caller, name: str) -> Recipe | None:
     caller.require(Scope.TOOLS_CALL)
-    # Some file systems would give two names that differ in case one file.
+    # On some file systems, two names that differ only in case would share one file.
     recipe = Recipe.objects.filter(tenant=caller.tenant, name__iexact=name).first()
     if recipe and recipe.shared and not caller.can(Scope.ADMIN):
         raise Forbidden(f"The recipe {recipe.name} is shared, so changing it takes the admin scope.")
@@ -101,7 +101,7 @@ def schedules_of(recipe: Recipe) -> list[Schedule]:
 
 
 def recipe_delete(*, caller: Caller, name: str) -> None:
-    """Remove a recipe and its file. Its jobs stay, and those that have begun go on."""
+    """Remove a recipe and its file. Its jobs stay, and those that have begun continue."""
     files_import()
     with recipes_locked(caller.tenant):
         if not (recipe := _own(caller, name)) or recipe.name != name:
@@ -118,7 +118,7 @@ def recipe_params(definition: Definition) -> Json:
 
 
 def recipe_param_parse(name: str, text: str, *, default: Any) -> Any:
-    """What a person has typed has its default's type, so that 5 is a number where 10 was."""
+    """Parse typed text by the default's type: "5" is a number if the default is 10."""
     if isinstance(default, str | None):
         return text
     try:

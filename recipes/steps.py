@@ -20,7 +20,7 @@ INTENT = "intent"
 """The parameter that every recipe may be given."""
 RELAY = "mcp.call"
 MASK = "[vault value]"
-# A shorter one would be found in any text.
+# A shorter secret would match almost any text.
 MIN_SECRET_CHARACTERS = 4
 
 
@@ -36,7 +36,7 @@ def step_tool(tool: Tool, plan: Plan) -> Tool:
 
 
 async def _wait_until_ended(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
-    """The next step counts on the run's work, so a question or an approval is no reason to stop waiting."""
+    """The next step depends on the run's work, so keep waiting through questions and approvals."""
     async with call.session.awaiting_work():
         return await run_wait(caller=call.caller, run_id=args.run_id, seconds=args.timeout_seconds, until=Run.ENDED)
 
@@ -47,7 +47,7 @@ def is_built_in(tool: Tool) -> bool:
 
 async def step_target(caller: Caller, plan: Plan, tool: Tool, arguments: Json) -> tuple[Tool, Json]:
     """The tool that will do the work, and its arguments. A relayed call follows the same rules."""
-    while tool.name == RELAY and not tool.fingerprint:  # With one, another process serves it.
+    while tool.name == RELAY and not tool.fingerprint:  # With a fingerprint, another process serves it.
         relayed = tool.parse(arguments)
         tool, arguments = step_tool(await tool_resolve(caller, relayed.tool, app=relayed.server), plan), relayed.args
     return tool, arguments

@@ -92,7 +92,7 @@ def substitute(arguments: Any, variables: Mapping[str, Any], *, partly: bool = F
     def fetch(path: str) -> Any:
         nonlocal room
         value = lookup(path, variables)
-        # Each step could otherwise multiply the one before it.
+        # Without a limit, each step could multiply the size of the previous step's result.
         if (room := room - len(as_text(value))) < 0:
             raise TooLarge(f"A step's variables may hold {config.max_body_bytes} bytes (HARNESS_MAX_BODY_BYTES).")
         return value

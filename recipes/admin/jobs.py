@@ -77,7 +77,7 @@ class JobAdmin(RecordAdmin):
 
     @verb("direct", "Cancelled.")
     def cancel(self, request: HttpRequest, job: Job) -> None:
-        # Django's permission covers every key's jobs, which the service allows to whoever can approve.
+        # Django's permission covers every key's jobs. The service allows that to a caller with the approve scope.
         jobs.job_cancel(caller=caller_of(request, job.tenant).replace(scopes=frozenset({Scope.APPROVE})), job_id=job.id)
 
     @verb("keep", "Saved as a recipe.")

@@ -132,8 +132,8 @@ def _plan(request: HttpRequest, caller: Caller, recipe_name: str) -> Plan:
     for name, default in services.recipe_params(definition).items():
         text = posted_exactly(request, f"param-{name}")
         if isinstance(default, str) and text == default.replace("\r\n", "\n").replace("\r", "\n"):
-            continue  # The default, whose own line ends a browser cannot send back.
-        # Left empty, a parameter that is text is empty, and any other is not given.
+            continue  # This is the default. A browser cannot send its line endings back unchanged.
+        # An empty field means "" for a text parameter, and "not given" for any other.
         if text.strip() or isinstance(default, str):
             params[name] = services.recipe_param_parse(name, text, default=default)
     return services.recipe_plan(definition=definition, params=params, workspace=posted(request, "workspace"))

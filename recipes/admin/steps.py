@@ -30,7 +30,7 @@ def step_row(step: Step, arguments: Any) -> Json:
 
 
 def calls_of(plan: Plan, outcomes: dict[int, Outcome]) -> Iterator[Json]:
-    """Each step's arguments, with all that is known filled in. A result that is still to come keeps its name."""
+    """Each step's arguments, with known values filled in. A future result is shown as its variable's name."""
     known = dict(plan.params)
     for number, step in enumerate(plan.steps, 1):
         arguments = step.args
@@ -52,7 +52,7 @@ def _outcomes(job: Job) -> dict[int, Outcome]:
 
 
 def job_shown(job: Job) -> list[Shown]:
-    """Masked from the start: also what a step that has not run would write to a vault."""
+    """Also masks the values that a step which has not run yet would write to a vault."""
     job.results_load()
     outcomes = _outcomes(job)
     calls = list(calls_of(job.plan, outcomes))

@@ -35,7 +35,7 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
     try:
         job, approval = await job_follow(call, job.id)
     except asyncio.CancelledError:
-        # A run is also interrupted when its process stops, and then comes back for the result.
+        # A run is also interrupted when its process stops, and collects the result after it resumes.
         if not isinstance(session, RunSession) or session.run.cancel_requested:
             await job_abandon(caller=caller, job_id=job.id)
         raise
@@ -55,7 +55,7 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
 async def _job(call: Call, args: RunRecipeArgs) -> Job:
     mark = f"{call.session.id}:"
     if args.job_id:
-        # A run has its starter's key, whose other jobs may have read the vault.
+        # A run uses the key of whoever started it, and that key's other jobs may have read the vault.
         if not (job := await db(job_get, caller=call.caller, job_id=args.job_id)).idempotency_key.startswith(mark):
             raise Forbidden(f"{job.id} was not started by run_recipe in this session.")
         return job

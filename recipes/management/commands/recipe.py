@@ -52,7 +52,7 @@ class Command(HarnessCommand):
 
     def _run(self, name: str, assignments: list[str], *, as_json: bool) -> None:
         config.workspace = os.getcwd()  # Running it here is the consent for this folder, as it is for `run`.
-        logging.disable(logging.INFO)  # The terminal shows the same, better.
+        logging.disable(logging.INFO)  # The terminal already shows these events.
         caller = owner().replace(unattended=not terminal.has_person())
         if RECIPE_NAME.fullmatch(name):
             definition = services.recipe_get(caller=caller, name=name).definition
