@@ -1,1 +1,1 @@
-"""Speak MCP, in both directions."""
+"""MCP, as a server and as a client."""

@@ -169,7 +169,7 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
 
     @verb("change", "Began a sign-in.")
     def sign_in(self, request: HttpRequest, server: Server) -> str:
-        # The browser must come back to the address whose cookie it holds.
+        # The browser must return to the address for which it has a cookie.
         where = {
             "session_id": request.session.session_key or "",
             "base_url": config.public_url or request.build_absolute_uri("/"),

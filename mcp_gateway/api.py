@@ -33,7 +33,7 @@ class ServerView(Struct, kw_only=True, omit_defaults=True):
     tier: str | None
     timeout_seconds: float
     tools: list[ToolView]
-    # The rest needs `admin`.
+    # The remaining fields need the `admin` scope.
     tenant: str | None = None
     command: str | None = None
     args: list[str] | None = None

@@ -1,4 +1,4 @@
-"""Carry out a plan for an MCP host: answer before it times out, ask its user, or return a job to wait on."""
+"""Execute a plan for an MCP host: answer before it times out, ask its user, or return a job to wait on."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ async def plan_call(
     idempotency_key: str = "",
     beside: Json | None = None,
 ) -> Result:
-    """`wh_call`'s envelope, as the value. A failure is an envelope too. It leaves room for what goes `beside` it."""
+    """The result's value is `wh_call`'s envelope, also for a failure. It leaves room for the data in `beside`."""
     caller, never_asks = _as_launched(call.caller), consent == "deny"
     room = shapes.MAX_RESULT_BYTES - (min(shapes.size(beside), MAX_BESIDE_BYTES) if beside else 0)
     waiter = _Waiter(call, consent, room, has_idempotency_key=bool(idempotency_key))

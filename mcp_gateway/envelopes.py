@@ -32,7 +32,7 @@ def outcome(progress: Progress) -> Json:
 
 
 def blocks_after(blocks: tuple[Json, ...]) -> tuple[Json, ...]:
-    """Those that follow the envelope. Plain text is in it, and is cut and paged like the rest."""
+    """The blocks that follow the envelope. Plain text is inside the envelope, and is cut and paged with it."""
     return tuple(block for block in blocks if not is_plain_text(block))
 
 
@@ -45,7 +45,7 @@ def unfinished(job_id: str, requires: Requires | None) -> Result:
 
 
 def _error_fit(error: Json, room: int) -> Json:
-    """A long text keeps its start and its end, where a command reports how it went."""
+    """A long text keeps its start and its end, where a command reports its outcome."""
     if shapes.size(error) <= room:
         return error
 
@@ -61,7 +61,7 @@ def _error_fit(error: Json, room: int) -> Json:
 
 
 def fit(answer: Json, *, value_name: str, job_id: str, room: int = shapes.MAX_RESULT_BYTES) -> Json:
-    """The answer within `room` bytes. The value comes before the results, and `next` says how to read the rest."""
+    """The answer within `room` bytes. The value has priority over the results, and `next` says how to read the rest."""
     if shapes.size(answer) <= room:
         return answer
     kept = {name: item for name, item in answer.items() if name not in ("results", "text")}

@@ -1,4 +1,4 @@
-"""Put a server's question (elicitation) to the person behind the call: as the run's question, or as an approval."""
+"""Show a server's question (elicitation) to the calling user: as the run's question, or as an approval."""
 
 import asyncio
 from dataclasses import replace
@@ -18,7 +18,7 @@ from runs.toolkit.tool import Call, Tier
 
 ACCEPT, DECLINE, CANCEL = "accept", "decline", "cancel"
 MAX_MESSAGE_CHARACTERS = 500
-"""Of a run's question. A larger form becomes an approval, which is shown whole."""
+"""The limit for a run's question. A larger form becomes an approval, which is shown whole."""
 MAX_QUESTIONS_BYTES = 5000
 MAX_OPTIONS = 8
 
@@ -106,7 +106,7 @@ async def _answers(session: RunSession, questions: list[shapes.Question]) -> dic
 async def dialog_reply(caller: Caller, approval_id: str, reply: object) -> bool:
     """Store what a person replied in a host's dialog. False if that decides nothing.
 
-    It grants no permission, so the key whose call is asked needs no `approve` scope.
+    It grants no permission, so the key that made the call needs no `approve` scope.
     """
 
     def store() -> bool:

@@ -122,7 +122,7 @@ class ServerApp(RelayedApp):
         )
 
     async def _call(self, name: str, fingerprint: str, call: Call, arguments: dict[str, Any]) -> Result:
-        # A call may have waited a day for consent, which was given for the server as it was.
+        # A call may have waited a day for consent, which applied to the server's earlier configuration.
         now = self.tools.get(name) if (await servers_known()).get(self.bundle_id) is self else None
         if not (now and now.enabled and now.fingerprint == fingerprint):
             raise self.error_of("app_unreachable", "was changed while this call waited, so it was not sent.")
@@ -143,7 +143,9 @@ class ServerApp(RelayedApp):
         return PendingCall(call, self.bundle_id, name, self.timeout_seconds, roots)
 
     def _relist_soon(self) -> None:
-        """A server that speaks both protocol eras may report changes only in the newer, which the link does not use."""
+        """A server that supports both protocol generations may report changes only in the newer, which the link does
+        not use.
+        """
         if (now := time.monotonic()) >= self._relist_at:
             self._relist_at = now + RELIST_AFTER_USE_SECONDS
             asyncio.get_running_loop().call_later(RELIST_AFTER_USE_SECONDS, self.relist)
@@ -158,7 +160,7 @@ class ServerApp(RelayedApp):
         if self.is_connected:
             self._relist_soon()
         elif not self.server.is_listed:
-            # Only a first try is waited for, so that a silent server delays nobody twice.
+            # Wait only on the first attempt, so that an unresponsive server causes a delay only once.
             await self.start_briefly(0 if self.error else FIRST_LIST_SECONDS)
 
     async def reconnect(self) -> None:

@@ -45,9 +45,9 @@ def signature(schema: Schema) -> str:
 
 @functools.cache
 def _lenient(dialect: Any) -> Any:
-    """Patterns are JavaScript's, and a slow one would stall the process, so they are left to the server.
+    """Patterns use JavaScript's syntax, and a slow one would stall the process, so the server checks them.
 
-    So are the keywords under which a pattern that always matches would refuse good arguments.
+    The server also checks `not`, `if` and `oneOf`, inside which a skipped pattern could refuse valid arguments.
     """
     from jsonschema.validators import extend
 

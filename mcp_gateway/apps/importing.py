@@ -1,4 +1,4 @@
-"""The servers in a host's config, each of which writes an entry in its own way."""
+"""Read the servers in a host's config. Each host has its own entry format."""
 
 import os
 import re
@@ -51,7 +51,7 @@ def _folders(path: Path) -> dict[str, str]:
 
 
 def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
-    """An entry of any host's config. What it takes from the environment is taken now, from this process's."""
+    """Convert an entry of any host's config. Environment references are resolved now, from this process."""
     if not isinstance(entry, dict):
         raise Invalid("Its entry is not an object.")
     if isinstance(old := entry.get("command"), dict):  # Zed's first form.

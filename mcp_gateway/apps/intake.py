@@ -12,7 +12,7 @@ UNREADABLE = "io.webharness/unreadable"
 PARSE_ERROR = -32700
 EDGE_BYTES = 200
 
-# Reading pauses when a server's output has used more time than has passed, counted at these rates.
+# Output is charged time at these rates. Reading pauses when the charged time exceeds the elapsed time.
 BURST_SECONDS = 1
 SECONDS_PER_BYTE = 1 / 50_000_000
 SECONDS_PER_LOG_LINE = 1 / 100_000
@@ -42,7 +42,7 @@ def error_for(line: bytes, reason: str) -> bytes | None:
 
 
 class Intake:
-    """Of a child's stdout, or of an event stream."""
+    """Reads a child's stdout, or an event stream."""
 
     def __init__(self, log: Callable[[bytes], None], *, is_events: bool = False) -> None:
         self._log, self._is_events = log, is_events

@@ -39,7 +39,8 @@ CLIENT = types.Implementation(name="harness", version=VERSION)
 AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
 """For a result that is passed on. The SDK has already checked it against the protocol's schema."""
 
-# It logs a traceback, with the message's text, for each fault of a server. Those are reported to the caller instead.
+# The SDK logs a traceback, with the message's text, for each fault of a server. Those are reported to the caller
+# instead.
 for _name in ("mcp", "client"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
@@ -82,7 +83,7 @@ class Link:
 
     @property
     def may_be_ourselves(self) -> bool:
-        """Only a daemon says which Harness it is. A bridge answers `initialize` without its daemon."""
+        """Only a daemon reports its identity. A bridge answers `initialize` without its daemon."""
         result = self.session.initialize_result
         identity = (result.meta or {}).get(IDENTITY_KEY) if result else None
         return self.is_harness and identity in (None, home.identity())
@@ -281,7 +282,7 @@ async def linked(
 
 
 def _usable(page: Json, version: str) -> Json:
-    """The SDK refuses a whole list for one malformed tool. Such a tool is cut down to what can be used, or left out."""
+    """The SDK refuses a whole list for one malformed tool. Such a tool is reduced to its valid parts, or left out."""
 
     def is_valid(*tools: Any) -> bool:
         try:

@@ -31,7 +31,7 @@ def _get(key: str) -> str | None:
 
 @transaction()
 def _swap(key: str, expected: str | None, value: str | None, seconds: int | None) -> bool:
-    lock_name("sign-in")  # Not one for each key: it also deletes other keys' rows.
+    lock_name("sign-in")  # One lock for all keys, since this also deletes other keys' rows.
     SignInValue.objects.filter(expires_at__lte=timezone.now()).delete()
     row = SignInValue.objects.filter(key=key).first()
     if (row.value if row else None) != expected:
@@ -56,7 +56,7 @@ _app = OAuthApp("Harness", store=_Store(), http_client_factory=lambda: http_clie
 
 
 def auth_for(server: Server) -> UserAuth:
-    """Tokens are kept for the name and the URL together, so a changed URL is sent none."""
+    """Tokens are kept for the name and the URL together, so no token is sent to a changed URL."""
     return _app.auth(server.url, user_id=_USER, account=server.name)
 
 

@@ -58,7 +58,7 @@ class PendingCall:
                 await asyncio.wait(self._questions)
 
     def _restart_timeout(self) -> None:
-        """It does not run while a person is being asked."""
+        """The timeout is paused while a person is being asked."""
         if not (self.ended.done() or self._timeout.expired()):
             seconds = min(self.seconds, self._latest_deadline - time.monotonic())
             self._timeout.reschedule(None if self._questions else asyncio.get_running_loop().time() + seconds)
@@ -90,12 +90,12 @@ class PendingCall:
 
 
 class PendingCalls:
-    """Those of one connection. Before 2026-07-28, a request over stdio does not say which call it belongs to."""
+    """One connection's calls. Before 2026-07-28, a request over stdio does not say which call it belongs to."""
 
     def __init__(self) -> None:
         self.by_token: dict[int, PendingCall] = {}
         self.serial_tools: set[str] = set()
-        """They have asked at the same time, so their calls now run one at a time."""
+        """Tools whose calls asked at the same time, and so now run one at a time."""
         self._abandoned: dict[Caller, float] = {}
         """Until when the server may still ask about a call that this caller gave up."""
         self._unmatched: list[set[PendingCall]] = []
@@ -108,7 +108,7 @@ class PendingCalls:
         return {caller: until for caller, until in self._abandoned.items() if until > time.monotonic()}
 
     async def asker(self) -> PendingCall:
-        """The call that asks cannot end before it has its answer, so with several, wait until only one is left."""
+        """The call that is asking. It cannot end before its answer, so among several, wait until only one is left."""
         if known := _current.get():
             return known
         candidates = set(self.by_token.values())

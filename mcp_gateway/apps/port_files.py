@@ -112,7 +112,7 @@ class PortFileApp(RelayedApp):
         raise Conflict(f"Cannot restart {self.bundle_id}: {problem}", code="cannot_restart", bundleId=self.bundle_id)
 
     async def _ask_to_restart(self) -> str:
-        """The reason that it refuses, or an empty string."""
+        """Returns the app's reason for refusing, or an empty string."""
         await sdk_loaded()
         import httpx2
 
@@ -134,7 +134,7 @@ class PortFileApp(RelayedApp):
     def transport(self, ended: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
         from mcp_gateway.apps import transports
 
-        # Once the process has ended, anything may own its port, and must not be sent the token.
+        # Once the process has ended, any program may own its port, so the token must not be sent.
         headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: is_alive(self.process)
         return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, log=self.log, may_send=may_send)
 
@@ -221,5 +221,5 @@ async def port_file_apps(*, afresh: bool = False) -> dict[str, PortFileApp]:
 
 
 def port_file_problems() -> list[str]:
-    """Of the latest scan."""
+    """The problems that the latest scan found."""
     return _scan.problems if _scan else []

@@ -25,7 +25,7 @@ Ready = asyncio.Future["Link | HarnessError"]
 
 MAX_START_SECONDS = 30
 MAX_LINKS = 8
-"""To a server that asks for roots, and so needs one for each workspace."""
+"""The limit for a server that asks for roots, and so needs one link for each workspace."""
 MAX_DESCRIPTION_CHARACTERS = 2000
 MAX_STDERR_BYTES = 4000
 MAX_REASON_CHARACTERS = 4000
@@ -47,7 +47,7 @@ async def sdk_loaded() -> None:
 class RelayedApp(App):
     timeout_seconds: float
     fixed_roots: Roots = ()
-    """Every caller's, if the owner has named its folders."""
+    """The roots for every caller, if the owner has named the server's folders."""
 
     def __init__(self, bundle_id: str, name: str) -> None:
         super().__init__(bundle_id, name)
@@ -88,7 +88,7 @@ class RelayedApp(App):
 
     @property
     def is_shared(self) -> bool:
-        """Then its log may be about another tenant's calls, so only an error at its start quotes it."""
+        """A shared server's log may cover other tenants' calls, so it is quoted only in start-up errors."""
         raise NotImplementedError
 
     @property
@@ -120,7 +120,7 @@ class RelayedApp(App):
         return self._starting
 
     async def start_briefly(self, seconds: float) -> None:
-        """Wait for a connection until `seconds` after it was begun. It goes on being made after that."""
+        """Wait for a connection until `seconds` after the attempt began. The attempt continues after that."""
         if not self.is_connected:
             with suppress(HarnessError):
                 ready = self._start(self.fixed_roots)

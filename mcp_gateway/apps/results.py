@@ -24,7 +24,7 @@ def result_of(sent: Json) -> Result:
 
 
 def _repeats(texts: list[str], structured: Any) -> bool:
-    """SDKs wrap a value that is no object in one, and send a list as one text block for each item."""
+    """SDKs wrap a non-object value in an object, and send a list as one text block for each item."""
     inner = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
     if len(texts) == 1 and _spells(texts[0], inner, structured):
         return True

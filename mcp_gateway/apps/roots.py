@@ -25,7 +25,7 @@ def folders_named(server: Server) -> Roots:
 
 
 async def roots_of(caller: Caller) -> Roots:
-    """The caller's workspace, unless a person has yet to allow that folder."""
+    """The caller's workspace, unless that folder still needs a person's approval."""
     if caller.workspace and caller.workspace_granted:
         return (caller.workspace,)
     try:

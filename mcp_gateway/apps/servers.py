@@ -29,7 +29,7 @@ CALLBACK_PATH = "/admin/oauth/{issuer_hash}/callback"
 
 
 async def server_list(*, caller: Caller) -> list[ServerApp]:
-    """Those that the caller may use. With `admin`, every tenant's."""
+    """The servers that the caller may use. With `admin`, every tenant's."""
     caller.require(Scope.TOOLS_CALL)
     return [app for app in (await servers_known()).values() if caller.can(Scope.ADMIN) or app.server.serves(caller)]
 
@@ -50,7 +50,7 @@ async def _to_change(caller: Caller, name: str, *, is_declaration: bool = False)
 
 
 async def _tried(server: Server) -> Server:
-    """With its tool list, or with why it is down. Raises for a server that could never work."""
+    """The server with its tool list, or with its error. Raises for a server that could never work."""
     if server.command and not launch_of(server):
         raise Invalid(f"There is no program {server.command!r} for {server.name}. Install it, or give its full path.")
     server.pk = None  # So that nothing is stored while it is tried.
@@ -118,7 +118,7 @@ async def server_change(*, caller: Caller, name: str, changes: dict[str, Any]) -
 
 
 async def server_tool_set(*, caller: Caller, name: str, tool: str, tier: Tier | None, enabled: bool) -> ServerApp:
-    """Give one tool a tier of its own, or with None its server's, and switch it on or off."""
+    """Set one tool's tier (None: the server's tier), and enable or disable it."""
     app = await _to_change(caller, name)
     if tool not in app.tools:
         raise NotFound(f"{name} has no tool {tool!r}. Its tools are: {', '.join(app.tools) or 'none'}.")
@@ -164,7 +164,7 @@ async def server_remove(*, caller: Caller, name: str) -> None:
 
 
 def server_readers(app: ServerApp) -> list[Tool]:
-    """The tools that say that they only read, and would ask."""
+    """The tools that declare themselves read-only, and would still need consent."""
     return [tool for tool in app.tools.values() if tool.enabled and tool.read_only and tool.tier is Tier.SENSITIVE]
 
 

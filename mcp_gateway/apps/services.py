@@ -41,7 +41,7 @@ async def app_tools(caller: Caller, wanted: Sequence[str]) -> list[Tool]:
 
 
 async def app_list(caller: Caller) -> list[App]:
-    """Every app as it is now, those that are down too. It starts no server whose tools are known."""
+    """Every app in its current state, even those that are down. It starts no server whose tools are known."""
     caller.require(Scope.TOOLS_CALL)
     await port_file_apps(afresh=True)
     apps = list((await apps_known(caller)).values())

@@ -1,4 +1,4 @@
-"""The two ways to an MCP server, as the SDK's sessions take them: a child's pipes, and HTTP. Slow to import."""
+"""The two transports to an MCP server, for the SDK's sessions: a child's pipes, and HTTP. Slow to import."""
 
 import asyncio
 import io
@@ -25,7 +25,7 @@ from runs.workspace.sandbox import Launch, Process
 EXIT_SECONDS = 1
 MAX_ERROR_BODY_BYTES = 2000
 MAX_UNSENT_MESSAGES = 8
-"""Of the largest size, to a child that does not read its input."""
+"""How many messages of the largest size may wait for a child that does not read its input."""
 
 _CERTIFICATES = httpx2.create_ssl_context()
 
@@ -60,7 +60,7 @@ class _Stdin:
 
 
 def _message(line: bytes) -> types.JSONRPCMessage | None:
-    """None for what is no message at all, as when a server logs to stdout."""
+    """None for a line that is not a message, as when a server logs to stdout."""
     try:
         return types.jsonrpc_message_adapter.validate_python(json_decode(line), by_name=False)
     except (HarnessError, ValidationError):
@@ -159,7 +159,7 @@ class _Events(httpx2.AsyncByteStream):
         async with aclosing(self._response.aiter_bytes()) as chunks:
             async for chunk in chunks:
                 if lines := intake.lines(newlines.decode(chunk.decode("latin-1")).encode("latin-1")):
-                    # JavaScript leaves half a character where it cuts a string, and the SDK would refuse the message.
+                    # JavaScript leaves a lone surrogate where it cuts a string, and the SDK would refuse the message.
                     yield json_clean(b"\n".join(lines) + b"\n")
                 await asyncio.sleep(intake.pause_seconds)
 

@@ -9,7 +9,7 @@ from runs.toolkit.tool import Tier, Tool
 
 __all__ = ["KNOWN", "SECRET_READERS", "TIERS", "capability_tools"]
 
-# Our `mcp.call` takes its target through the gate. What another process does under that name cannot be seen.
+# Our `mcp.call` passes its target through the gate. We cannot check what another process does under that name.
 TIERS: dict[str, Tier] = {name: tool.tier for name, tool in KNOWN.items()} | {"mcp.call": Tier.DANGEROUS}
 """The lowest tier that a port-file may give each known capability."""
 SECRET_READERS = frozenset(name for name, tool in KNOWN.items() if tool.returns_secret)

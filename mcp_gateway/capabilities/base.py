@@ -32,7 +32,7 @@ def capability(name: str, tier: Tier, **options: Any) -> Callable[[F], F]:
 
 
 def bound(handler: Callable[..., Awaitable[Any]], app: str) -> Handler:
-    """The handler for one app. It fails as that of any other app does."""
+    """The handler for one app. Its failures are reported like those of any other app."""
 
     async def handle(call: Call, args: Any) -> Any:
         try:

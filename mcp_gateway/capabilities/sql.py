@@ -24,7 +24,7 @@ MAX_EXPORT_ROWS = 200_000
 MAX_RESULT_BYTES = 4 * MIB
 MAX_DATABASE_BYTES = 1024 * MIB
 
-# Those that describe the schema, and two that SQLite's full-text and R*Tree tables ask for themselves.
+# The pragmas that describe the schema, and two that SQLite's full-text and R*Tree tables use internally.
 _PRAGMAS = {"table_info", "table_xinfo", "table_list", "index_list", "index_info", "foreign_key_list", "user_version"}
 _INTERNAL_PRAGMAS = {"data_version", "page_size"}
 _ADVICE = {

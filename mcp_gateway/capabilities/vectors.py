@@ -83,7 +83,7 @@ async def delete(call: Call, args: IdArgs, app: str) -> dict[str, Any]:
 
 @contextmanager
 def _transaction(app: str) -> Iterator[sqlite3.Connection]:
-    """A file of its own: a scan would hold up Harness's database, and `sql.*` can change anything in the app's."""
+    """A separate file: a scan would block Harness's database, and `sql.*` can change anything in the app's."""
     with closing(sqlite3.connect(data_folder(app) / "vectors.sqlite3", timeout=30)) as connection, connection:
         connection.execute("CREATE TABLE IF NOT EXISTS vectors (id TEXT PRIMARY KEY, vector BLOB, metadata TEXT)")
         yield connection

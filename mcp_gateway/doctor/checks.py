@@ -95,7 +95,7 @@ async def _daemon_list(things: str) -> list[Json]:
 
 
 async def _daemon() -> tuple[Finding, str]:
-    """And its default model, if it runs and has one."""
+    """The daemon's finding, and its default model if it is running and has one."""
     running = home.daemon_running()
     try:
         if not running and not config.api_key and config.host in LOOPBACK_HOSTS:

@@ -55,7 +55,7 @@ def entry_wanted(distribution: str = "") -> Entry:
             raise Invalid(f"Some hosts would read the $ in {value} as a variable. Use a folder without one.")
     command += ["--all", "--start"]
     if distribution:
-        # Windows passes no variables on, and the host's folder there is no workspace.
+        # Windows passes on no variables, and the host's Windows folder is not a workspace.
         where = ["--distribution", distribution, "--user", pwd.getpwuid(os.getuid()).pw_name, "--cd", "/"]
         return Entry(WSL, [*where, "--exec", _ENV, *map("=".join, variables.items()), *command])
     return Entry(command[0], command[1:], variables)
@@ -78,14 +78,14 @@ def _account_home() -> Path | None:
 
 
 def is_foreign(entry: Any, distribution: str = "") -> bool:
-    """Another product is called Harness too. An entry that launches nothing counts as an old one of ours."""
+    """Another product is called Harness too. An entry that launches nothing counts as our old entry."""
     if not isinstance(entry, dict):
         return False
     if not isinstance(command := entry.get("command"), str):
         return any(name.lower().endswith("url") for name in entry)
     arguments = str(entry.get("args"))
     is_ours = Path(command).name in SCRIPTS or "mcp_stdio" in arguments
-    if distribution:  # Whether a program exists on Windows cannot be told from here.
+    if distribution:  # We cannot check from here whether a program exists on Windows.
         return not (is_ours or ("wsl" in command.lower() and any(f"/{name}" in arguments for name in SCRIPTS)))
     return not is_ours and bool(shutil.which(command))
 
@@ -108,7 +108,7 @@ def entry_unregister(*, host: Host, path: Path, distribution: str = "", dry_run:
 
 
 def _merged(host: Host, old: Json, wanted: Entry) -> Json:
-    """What the user has added to the entry stays, and so does the address that goes with a key of theirs."""
+    """Keep the user's additions to the entry, and keep the address if the user has set their own key."""
     variables = old["env"] if isinstance(old.get("env"), dict) else {}
     ours = OUR_VARIABLES - {"HARNESS_ADDR"} if "HARNESS_API_KEY" in variables else OUR_VARIABLES
     kind = {"type": "stdio"} if host.typed else {}

@@ -109,4 +109,4 @@ def remove(text: str, path: Sequence[str]) -> str:
         before = text[:comma] + text[comma + 1 : member.start]
     if (line := re.match(r"[ \t]*\r?\n", after)) and before.rstrip(" \t").endswith("\n"):
         before, after = before.rstrip(" \t"), after[line.end() :]
-    return remove(before + after, path)  # An earlier member of the same name would count now.
+    return remove(before + after, path)  # An earlier member of the same name would now take effect.

@@ -1,4 +1,4 @@
-"""The home's `.env`: all that a daemon knows when a host has started it, since it takes nothing from any shell."""
+"""The home's `.env`: the only settings of a daemon that a host has started, since it inherits none from a shell."""
 
 import io
 import os
@@ -23,7 +23,7 @@ def settings_saved() -> dict[str, str]:
 
 
 def settings_save(*, values: Mapping[str, str]) -> None:
-    """Each takes the place of its line, or goes at the end. The other lines stay as they are."""
+    """Each value replaces its existing line, or is appended. The other lines are unchanged."""
     old = config_bytes(path=home.path(ENV_FILE.name))
     text, left = old.decode("utf-8-sig"), dict(values)
     newline, parts = newline_of(text), []
@@ -50,18 +50,18 @@ def search_path() -> str:
 
 
 def toolchain_settings_unsaved() -> dict[str, str]:
-    """What makes this shell's tools behave as they do, and a host's daemon would lack. None of it is secret."""
+    """This shell's toolchain settings that a daemon started by a host would lack. None of them is secret."""
     saved, unsaved = settings_saved(), {}
     for name, value in toolchain_variables().items():
         plain = without_login(name, value)
-        # A proxy is of no use without its login, so that one is saved only if the user agrees.
+        # A proxy is useless without its login, so a proxy that has one is saved only if the user agrees.
         if value and saved.get(name) not in (value, plain) and (plain == value or not PROXIES.fullmatch(name)):
             unsaved[name] = plain
     return unsaved
 
 
 def model_settings_unsaved() -> dict[str, str]:
-    """What this shell needs to reach its model, and a host's daemon would lack. A key never goes without its URL."""
+    """This shell's model settings that a daemon started by a host would lack. A key always comes with its URL."""
     try:
         endpoint = model_resolve().endpoint
     except HarnessError:

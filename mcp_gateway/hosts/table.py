@@ -10,7 +10,7 @@ from pathlib import Path
 from harness_site.errors import Conflict
 
 SCRIPTS = frozenset({"harness-mcp", "webharness-mcp", "harnessd"})
-"""Those of ours that an entry may name."""
+"""Our scripts that an entry may name."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Machine:
     platform: str = sys.platform
     environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
     distribution: str = ""
-    """Set for Windows as seen from WSL: the one in which Harness runs."""
+    """Set for Windows as seen from WSL: the WSL distribution in which Harness runs."""
 
     def folder(self, variable: str, default: Path) -> Path:
         return Path(self.environ.get(variable) or default).expanduser().absolute()
@@ -47,7 +47,7 @@ class Host:
     """What makes the host load a change."""
     key: str = "mcpServers"
     program: str = ""
-    """Its command, if that being on `PATH` shows that it is installed."""
+    """The host's command, if finding it on `PATH` shows that the host is installed."""
     typed: bool = False
     """Whether an entry says `"type": "stdio"`."""
 

@@ -51,7 +51,7 @@ def _key(text: str) -> Key:
 
 
 def _statements(text: str) -> Iterator[_Statement]:
-    """The parser says where each ends, so a header that is quoted in a long string is not read as one."""
+    """The parser finds each statement's end, so a header inside a multi-line string is not read as a header."""
     table: Key = ()
     lines: list[str] = []
     for line in re.findall(r".*\n|.+", text):
@@ -92,7 +92,7 @@ def _edited(statement: _Statement, path: Sequence[str], value: Any) -> str:
 
 
 def put(text: str, path: Sequence[str], value: Any, newline: str) -> str:
-    """Set a key whose names need no quotes. What belongs to no table so far gets one at the end."""
+    """Set a key whose names need no quotes. If its table does not exist, one is added at the end."""
     statements = list(_statements(text))
     if any(each.holds(path) for each in statements):
         return "".join(_edited(each, path, value) if each.holds(path) else each.text for each in statements)

@@ -1,1 +1,1 @@
-"""From an intent in plain words to a plan. Nothing here carries one out."""
+"""From an intent in plain words to a plan. Nothing here executes a plan."""

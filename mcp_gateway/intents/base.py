@@ -21,7 +21,7 @@ class Intent:
     app: str
     """The bundleId to which it is restricted, if any."""
     tools: list[Tool]
-    """Those that it may use."""
+    """The tools that the plan may use."""
     max_seconds: float
     """How long a model may take."""
 

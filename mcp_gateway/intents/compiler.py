@@ -92,7 +92,7 @@ async def propose(intent: Intent) -> Proposal | None:
     cached = key in _compiled
     compiled = _compiled.setdefault(key, asyncio.get_running_loop().create_future())
     if not cached:
-        supervisor.spawn(work(compiled), "the compiler")  # It goes on after a timeout, to be charged and cached.
+        supervisor.spawn(work(compiled), "the compiler")  # It continues after a timeout, to be charged and cached.
     await asyncio.wait([compiled], timeout=intent.max_seconds)
     if not compiled.done():
         raise Unavailable(
@@ -173,7 +173,7 @@ async def _ask(intent: Intent, model: Model, request: Request) -> Turn:
 
 
 def _read(text: str) -> _Answer:
-    """Models put JSON in a code fence, or after a sentence, however they are asked."""
+    """Models put JSON in a code fence, or after a sentence, whatever the prompt says."""
     try:
         return msgspec.convert(json_decode(text[max(text.find("{"), 0) : text.rfind("}") + 1]), _Answer)
     except msgspec.ValidationError as error:

@@ -38,7 +38,7 @@ async def propose(intent: Intent) -> Proposal | None:
     for head, subject in readings:
         if _SAYS_MORE.search(head) or (unquoted(subject) == subject and _SAYS_MORE.search(subject)):
             continue
-        # Among all tools, so that one that changes things can win, and then nothing is done.
+        # Rank all tools: if the best match is not read-only, no plan is proposed.
         ranked = await tool_search(head, intent.tools, 2)
         if not ranked:
             continue

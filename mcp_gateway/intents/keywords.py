@@ -1,4 +1,4 @@
-"""The keyword table. A row must account for the whole intent, so "delete the screenshot" takes none."""
+"""The keyword table. A row must match the whole intent, so "delete the screenshot" matches none."""
 
 import re
 from typing import NamedTuple
@@ -111,7 +111,7 @@ async def propose(intent: Intent) -> Proposal | None:
 
 
 async def _tool(intent: Intent, name: str) -> Tool | None:
-    """None too if several apps have it, since the intent does not say whose data it means."""
+    """Also None if several apps have the tool, since the intent does not say whose data it means."""
     apps = [intent.app]
     if not intent.app and name.startswith(_ANY_APP):
         apps.append(CANARY_APP)

@@ -104,7 +104,7 @@ class _Consumer(LeanConsumer):
         if not secrets.compare_digest(self.headers.get(b"authorization", b""), f"Bearer {self.app.token}".encode()):
             raise Unauthorized("Send the token in this app's port-file.")
         if (self.scope["method"], self.scope["path"]) == ("POST", "/restart"):
-            await asyncio.to_thread(manifest_read, self.app.path)  # With a broken one, it would not come back.
+            await asyncio.to_thread(manifest_read, self.app.path)  # With a broken manifest, the app could not restart.
             await self.send_whole(202, b"")
             self.app.starts_again = True
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.app.stopping.set)

@@ -35,7 +35,7 @@ from mcp_gateway.server.surfaces import Surface
 
 RECONNECT_SECONDS = 0.5
 REFUSED_SECONDS = 20
-"""The pause after a refusal, which an early retry would only get again."""
+"""The pause after a refusal, since an early retry would be refused too."""
 RELAYED = (
     *("prompts/get", "completion/complete", "resources/read"),
     *("tasks/get", "tasks/result", "tasks/update", "tasks/cancel"),
@@ -125,7 +125,7 @@ class Bridge(Server):
 
     async def cancel(self, request: Request) -> None:
         request.cancelled = True
-        if not request.stateless:  # Before hanging up, which in this era would leave the call's job running.
+        if not request.stateless:  # Before disconnecting, which in this protocol version would leave the job running.
             await self._post_one_way(rpc.notification("notifications/cancelled", {"requestId": request.id}))
         request.cancel()
 
@@ -142,7 +142,7 @@ class Bridge(Server):
         return result
 
     async def relay_list(self, request: Request) -> Json:
-        """A host that is refused a list at start-up drops the server, so there is an answer without the daemon too."""
+        """A host drops a server that fails a list request at start-up, so answer even without the daemon."""
         try:
             return await self.relay(request)
         except HarnessError as error:

@@ -28,7 +28,7 @@ STATELESS_VERSION = "2026-07-28"
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
-# These give up on a call after a fixed time, as little as 60 s, and throw its answer away.
+# These give up on a call after a fixed time, as little as 60 s, and discard its answer.
 IMPATIENT_HOSTS = re.compile(r"claude.?(ai|desktop)|local-agent|cursor|\bzed|codex|gemini|windsurf|devin", re.I)
 PATIENT_HOSTS = re.compile(r"claude.?code", re.I)
 # The TypeScript SDK, on which most other hosts are built, gives up after 60 s by default.
@@ -80,7 +80,7 @@ class Connection:
         self.client = client
         """From `initialize`."""
         self.shared = shared
-        """Several clients may be behind it."""
+        """Several clients may share this connection."""
         self.requests: dict[Any, list[Request]] = {}
         """In flight, by id. Some hosts give every request the same one."""
         self.replies: dict[str, asyncio.Future[Json]] = {}
@@ -206,7 +206,7 @@ class Request:
 
     @property
     def is_unwanted(self) -> bool:
-        """Once its task is cancelled: whether the client meant that. Before 2026-07-28, a disconnect does not."""
+        """After its task is cancelled: whether the client cancelled. Before 2026-07-28, a disconnect is no cancel."""
         return self.cancelled or self.stateless
 
     @property
@@ -231,7 +231,7 @@ class Request:
             self.channel.send(message)
 
     def progress(self, message: str, done: float = -1, total: float | None = None) -> None:
-        """MCP requires that the number grows, so one that would not is replaced by a count."""
+        """MCP requires the number to increase, so a number that does not is replaced by a count."""
         if (token := self.progress_token) is not None:
             if done <= self.progress_done:
                 done, total = max(self.progress_done, 0) + 1, None

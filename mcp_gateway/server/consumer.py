@@ -27,7 +27,7 @@ SESSION_HEADER = surfaces.SESSION_HEADER.encode()
 MAX_WAIT_HEADER = surfaces.MAX_WAIT_HEADER.encode()
 FOLDER_HEADER = surfaces.FOLDER_HEADER.encode()
 MIRRORED_HEADERS = {name: name.encode() for name in ("mcp-protocol-version", "mcp-method", "mcp-name")}
-MAX_UNREAD_NOTIFICATIONS = 10_000  # A client that does not read loses further ones, and never an answer.
+MAX_UNREAD_NOTIFICATIONS = 10_000  # A client that does not read loses later notifications, but never a response.
 JSON_TYPE = (b"content-type", b"application/json")
 MALFORMED = {rpc.PARSE_ERROR, rpc.INVALID_REQUEST, rpc.HEADER_MISMATCH, rpc.MISSING_CAPABILITY, rpc.UNSUPPORTED_VERSION}
 STATELESS_STATUS = {rpc.METHOD_NOT_FOUND: 404, rpc.INVALID_PARAMS: 400}
@@ -70,7 +70,7 @@ def _forget_one_idle() -> None:
 
 
 def headers_mirrored(given: Mapping[bytes, bytes]) -> dict[str, str]:
-    """Those that must agree with the message."""
+    """The headers that must agree with the message."""
     return {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
 
 
@@ -183,7 +183,7 @@ class McpConsumer(LeanConsumer):
         return STATELESS_STATUS.get(code, 200) if code and is_stateless else 200
 
     def on_slow(self) -> None:
-        """A long answer becomes a stream, whose pings keep clients and proxies from giving up on it."""
+        """A slow response becomes a stream, whose pings keep clients and proxies from timing out."""
         if self._may_stream:
             self._timer = asyncio.get_running_loop().call_later(config.sse_keepalive_seconds, self._start_streaming)
 

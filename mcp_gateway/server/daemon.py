@@ -88,7 +88,7 @@ class Daemon:
     async def _send(self, method: str, path: str, headers: dict[str, str], **options: Any) -> "httpx2.Response":
         import httpx2
 
-        # Looked up each time: once our daemon has gone, anything may own its port.
+        # Looked up each time: once our daemon has exited, any program may own its port.
         own = _own_url()
         url, key = own or config.url, config.api_key or (own and home.token())
         headers = headers | ({"authorization": f"Bearer {key}"} if key else {})

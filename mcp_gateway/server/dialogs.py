@@ -1,4 +1,4 @@
-"""Put a run's question or a request for consent to the person, by elicitation, and wait on a run meanwhile.
+"""Show a run's question or a request for consent to the person, by elicitation, and wait on a run meanwhile.
 
 Some hosts decline a dialog without showing it, so declining one of Harness's own decides nothing.
 """
@@ -121,7 +121,7 @@ def run_dialog(status: shapes.RunStatus, request: Request) -> Dialog | None:
 
 
 def show(request: Request, dialog: Dialog, runs: Runs) -> asyncio.Task[bool] | None:
-    """A task that says whether the person answered, or None if the dialog cannot be shown or has been.
+    """A task that returns whether the person answered. None if the dialog cannot be shown, or already was.
 
     An answer counts even if it comes after the call has returned.
     """

@@ -13,7 +13,7 @@ from recipes.variables import as_text
 
 
 async def recipes_of(caller: Caller) -> list[Definition]:
-    """None for a key that may not read them: a host that is refused a list drops the whole server."""
+    """Empty for a key that may not read them, since a host drops the whole server if a list request fails."""
     may_read = caller.can(Scope.TOOLS_CALL) or caller.can(Scope.RUNS_READ)
     return [recipe.definition for recipe in await db(recipe_list, caller=caller)] if may_read else []
 

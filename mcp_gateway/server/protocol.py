@@ -1,4 +1,4 @@
-"""The protocol core: a message in, messages out. It knows no transport and no Django.
+"""The protocol core: a message in, messages out. It depends on no transport, nor on Django.
 
 A request whose `_meta` names a protocol version is stateless (2026-07-28). Any other is of a version with a handshake,
 and is served whether or not `initialize` came first.
@@ -142,7 +142,8 @@ class Server:
     async def notified(self, message: Json, channel: Channel) -> None:
         id = member(message.get("params"), "requestId")
         if message["method"] == "notifications/cancelled" and rpc.is_id(id):
-            # Over HTTP a stateless client cancels by hanging up, so such a request is some other client's.
+            # Over HTTP a stateless client cancels by disconnecting, so a stateless request with this id is another
+            # client's.
             requests = channel.connection.requests.get(id, ())
             meant = [request for request in requests if not (request.stateless and channel.connection.shared)]
             if len(meant) == 1:

@@ -79,7 +79,7 @@ class HostSession(Session):
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
 
     def call_id(self, request: Request, tool: Tool) -> str:
-        """A repeated call gets its earlier id once, and so finds its approval or job."""
+        """A repeated call reuses its earlier id once, and so finds its approval or job."""
         if self._to_repeat and (call_id := self._to_repeat.pop(request.fingerprint, "")):
             return call_id
         if request.params.get("inputResponses") and not tool.read_only:
@@ -108,7 +108,7 @@ class HostSession(Session):
         return dataclasses.replace(tool, handler=handle)
 
     async def _follow(self, call: Call, work: _Work) -> None:
-        """Return once the work has ended, or what it asks a person has changed."""
+        """Return once the work has ended, or its pending approval has changed."""
         work.changed.clear()
         if work.approval_id:
             async with self.awaiting_approval(call, work.approval_id):

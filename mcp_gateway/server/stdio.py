@@ -18,7 +18,7 @@ from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Channel, Connection
 from mcp_gateway.server.protocol import Server
 
-# A script may send its requests and close stdin at once; a host that has gone must not be waited for.
+# A script may send its requests and close stdin at once; but do not wait long for a host that has exited.
 GRACE_SECONDS = 1.5
 
 

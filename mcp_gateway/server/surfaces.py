@@ -95,7 +95,7 @@ CATALOG = Surface(
 )
 SERVED = {surface.path: surface for surface in (RUNS, GATEWAY, ALL)}
 
-# These take as long as a run does, so a client may have them as tasks.
+# These take as long as a run does, so a client may run them as tasks.
 TASK_TOOLS = ("start_run", "continue_run", "wait_for_run")
 
 

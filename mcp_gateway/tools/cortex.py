@@ -115,7 +115,7 @@ async def _job_cancel(call: Call, args: JobArgs) -> Json:
 
 
 async def _warm_up(call: Call, args: NoArgs) -> Json:
-    """Perception has nothing to load."""
+    """Perception needs no warm-up, so this always reports ready."""
     return {"ok": True, "ready": True, "status": "ready"}
 
 

@@ -114,7 +114,7 @@ class _Room:
         self.bytes = bytes
 
     def take(self, entries: Iterable[Json]) -> list[Json]:
-        """As many as fit, and always the first, so that a next page gets further."""
+        """As many entries as fit, and always the first, so that paging makes progress."""
         taken: list[Json] = []
         for entry in entries:
             if (size := _size(entry)) > self.bytes and taken:
@@ -125,7 +125,7 @@ class _Room:
 
 
 def _describe(entries: list[Json], descriptions: list[str], room: _Room) -> bool:
-    """Add the descriptions, and say whether they fit whole. Failing that, add first sentences while those fit."""
+    """Add the descriptions, and return whether they fit whole. If not, add first sentences while those fit."""
     pairs = list(zip(entries, descriptions, strict=False))
     fit_whole = sum(_size({"description": text}) for _, text in pairs) <= room.bytes
     texts = (text if fit_whole else shorten(re.split(r"(?<=\.)\s|\n", text, maxsplit=1)[0], 80) for _, text in pairs)
@@ -135,7 +135,7 @@ def _describe(entries: list[Json], descriptions: list[str], room: _Room) -> bool
 
 
 async def _matching(tools: list[Tool], query: str, wanted: int) -> list[Tool]:
-    """Those with the query in their name, then in their description, then the nearest in meaning."""
+    """The tools with the query in their name, then in their description, then the nearest in meaning."""
     ranks = {tool: rank for rank, (tool, _) in enumerate(await tool_search(query, tools, len(tools)))}
     by_rank = sorted(tools, key=lambda tool: (tool.name.casefold() != query, ranks.get(tool, len(tools))))
     named = [tool for tool in by_rank if query in f"{tool.full_name}\n{tool.catalog_name}".casefold()]
@@ -144,7 +144,7 @@ async def _matching(tools: list[Tool], query: str, wanted: int) -> list[Tool]:
 
 
 def _grouped(tools: list[Tool], args: DiscoverArgs) -> list[list[Tool]]:
-    """Apps share an entry when it would say the same of each."""
+    """Apps share one entry if their entries would be identical."""
     groups: dict[object, list[Tool]] = {}
     for tool in tools:
         schema = json_text(tool.schema) if args.has("code") or args.has("raw") else ""

@@ -50,7 +50,7 @@ async def wh_do(call: Call, args: DoArgs) -> Result:
 def _about(proposal: Proposal) -> Json:
     try:
         steps = plan_bind(proposal.plan)
-    except HarnessError:  # Its check says what is wrong.
+    except HarnessError:  # The plan's check reports the error.
         steps = proposal.plan.steps
     plan = [{"tool": step.tool, "args": step.args} | msgspec.to_builtins(step) for step in steps]
     return {"plan": plan, "provider": proposal.provider, "confidence": proposal.confidence, "cached": proposal.cached}

@@ -25,7 +25,7 @@ class Command(HarnessCommand):
             server.serve_with_daphne(app, listener, lambda: self._serve(app, listener.getsockname()[1]))
         if app.starts_again:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-        os._exit(0)  # A thread that is stuck in a call must not keep the process.
+        os._exit(0)  # A thread that is stuck in a call must not delay the exit.
 
     async def _serve(self, app: HostedApp, port: int) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -66,7 +66,7 @@ class Command(HarnessCommand):
         self.stdout.write(_daemon_line())
 
     def _offer_to_save_settings(self, given: dict[str, str]) -> None:
-        """Any of them may be a secret, so they go into the home's private file and never into the service's."""
+        """Any setting may be a secret, so they are saved in the home's private file and never in the service's file."""
         saved, names = settings_saved(), {field.encode_name for field in msgspec.structs.fields(Config)} - given.keys()
         unsaved = toolchain_settings_unsaved() | model_settings_unsaved()
         unsaved |= {
