@@ -55,7 +55,7 @@
   // The CSRF token differs on each page, which must not count as a change.
   const sourceOf = (part) => part.outerHTML.replace(/name="csrfmiddlewaretoken" value="\w+"/g, "");
 
-  // Swap one part, and keep what the reader has opened, typed, chosen and been told in it.
+  // Swap one part, and keep its open sections, typed text, choices and error messages.
   function swap(old, part) {
     const focused = old.contains(document.activeElement) && document.activeElement;
     const touched = all("[data-touched][id]", old);
@@ -77,7 +77,7 @@
 
   const decisions = () => all("[data-decision]").map((card) => card.id);
 
-  // A card that is new, or has moved into another's place, takes no answer until there was time to see it.
+  // The buttons of a card that is new or has moved are disabled until the user has had time to see it.
   function delayAnswers(before = decisions()) {
     for (const [index, id] of decisions().entries()) {
       if (before[index] !== id) {
@@ -88,7 +88,7 @@
     }
   }
 
-  // A transcript's end is not the page's: on a phone, the run's facts come after it.
+  // The transcript may end before the page does: on a phone, the run's details follow it.
   const hiddenBelow = () => document.querySelector(".chat").getBoundingClientRect().bottom + 16 - innerHeight;
   const showEnd = () => scrollBy(0, Math.max(0, hiddenBelow()));
 
@@ -162,7 +162,7 @@
     watchdog = setTimeout(() => failed(), live.dataset.quietSeconds * 1000 + 10_000);
   }
 
-  // A browser has six connections to a host, so a hidden tab closes its stream.
+  // A browser allows six connections to a host, so a hidden tab closes its stream.
   function listen() {
     if (document.hidden || !live.dataset.stream) return closeStream();
     if (stream?.url.endsWith(live.dataset.stream)) return;
@@ -207,7 +207,7 @@
     form.querySelector("[data-save]")?.remove();
   }
 
-  // Keys move through a closed list one choice at a time, so such a choice is saved only by Enter or Save.
+  // Each key press in a closed <select> changes its value, so a keyboard choice is saved only by Enter or Save.
   function changed({ target }) {
     const form = target.closest("[data-on-change]");
     const save = form?.querySelector("[data-save]");
