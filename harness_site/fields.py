@@ -48,7 +48,7 @@ def _cipher() -> "Fernet":
 
 
 class EncryptedField(StructField[T]):
-    """The same, encrypted whole with the home's `vault_key`, for whatever may hold a vault value."""
+    """A `StructField` encrypted with the home's `vault_key`, for data that may hold a vault value."""
 
     def from_db_value(self, value: str | None, *_: object) -> Any:
         from cryptography.fernet import InvalidToken
