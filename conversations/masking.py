@@ -20,7 +20,7 @@ OUTPUT_PREFIX = "output:"
 ONE_STEP = 0.4
 KEPT = 0.2
 BATCH = 0.25
-# Masking a batch makes the provider read the kept part again at full price, so a batch must save more than that.
+# After a batch, the kept part is billed again at the full price, so a batch must be large enough to save more.
 MAX_KEPT_TOKENS = 24_000
 MAX_BATCH_TOKENS = 40_000
 SMALLEST_MASKED_TOKENS = 150

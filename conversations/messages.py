@@ -7,7 +7,7 @@ import msgspec
 
 class ToolCall(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
-    """Ours, and unique. Providers reuse theirs."""
+    """A unique id made by Harness, since providers reuse their ids."""
     name: str
     arguments: str
     """JSON text as the model wrote it, which may be broken."""
@@ -30,7 +30,7 @@ class Usage(msgspec.Struct, frozen=True, omit_defaults=True):
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     billed_usd: float | None = None
-    """What the provider says that it charged, where it says."""
+    """The amount that the provider reports as charged, if it reports one."""
 
     @property
     def total_tokens(self) -> int:
@@ -67,4 +67,4 @@ class Turn(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     covers: int = 0
     """How many of the conversation's first messages a summary replaces."""
     covered_replies: int = 0
-    """How many of those are the assistant's."""
+    """How many of the replaced messages are the assistant's."""

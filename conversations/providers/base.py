@@ -28,7 +28,7 @@ class ToolSpec(msgspec.Struct, frozen=True):
     description: str
     schema: Json
     is_found: bool = False
-    """It is offered from the message on whose `found` names it, so that what was sent before stays the same."""
+    """Offered only from the message whose `found` names it, so that the earlier part of the request is unchanged."""
 
     @property
     def parameters(self) -> Json:
@@ -96,7 +96,7 @@ class Wire(ABC):
         self.usage: Usage | None = None
         self.ended = self.cut_off = False
         self.characters = 0
-        """Of text, thinking and arguments, so far."""
+        """The characters of text, thinking and arguments received so far."""
         self.failure: Failure | None = None
         """Why the reply cannot be used. The stream is still read to its end, since the usage comes last."""
 

@@ -26,7 +26,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     price_list: str = ""
     """Its id in `genai-prices`, where that is not its name."""
     prefix: str = ""
-    """Of its variables, where that is not its name."""
+    """The prefix of its environment variables, if that differs from its name."""
     is_local: bool = False
     """It needs no key, and its models are free."""
 

@@ -8,14 +8,14 @@ import msgspec
 
 class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     images: bool = True
-    """False where it is known not to take them. Otherwise a refusal shows it."""
+    """False if the model is known not to accept images. Otherwise this is learned from a refusal."""
     reasons: bool = True
     """False where asking for an effort, or for its encrypted reasoning, is a 400."""
     refused_efforts: tuple[str, ...] = ()
     binds_thinking: bool = False
     """Its thinking is refused once the system prompt, the tools or an earlier message has changed."""
     adds_tools: bool = False
-    """It takes a tool that is added in the history, if its wire can do that."""
+    """The model accepts a tool that is added partway through the history, if its wire supports that."""
     is_hosted: bool = False
     """A paid service runs it, even behind a server on this machine, as with Ollama's cloud models."""
     extra_body: dict[str, Any] = {}
