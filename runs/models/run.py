@@ -12,7 +12,7 @@ from runs.models.leased import Leased
 
 
 class Progress(msgspec.Struct, omit_defaults=True):
-    """What the next owner needs, beyond the messages, to go on where the last one stopped."""
+    """What the next owner needs, besides the messages, to resume where the last owner stopped."""
 
     follows: str = ""
     """The conversation's previous run."""
@@ -21,11 +21,11 @@ class Progress(msgspec.Struct, omit_defaults=True):
     begun: set[str] = set()
     """Unfinished calls that may have had their effect."""
     attempts: int = 0
-    """Tries at the current step's model turn that have streamed something."""
+    """The attempts at the current step's model turn that have streamed something."""
     open_reply: tuple[float, str] | None = None
     """While a model's reply comes in: its estimated dollars so far, and a `Run.CostStatus`."""
     unfinished: list[str] = []
-    """The latest replies, while each was empty or cut off. They are the start of the answer."""
+    """The latest consecutive replies that were empty or cut off. They are the start of the answer."""
     activated: list[str] = []
     """Deferred tools that the model has found."""
     todos: list[shapes.Todo] = []
@@ -34,11 +34,11 @@ class Progress(msgspec.Struct, omit_defaults=True):
     current: str = ""
     """What the run is doing, for a person."""
     gave_up: str = ""
-    """The model's reason."""
+    """The model's reason for giving up."""
     checked_step: int = 0
     """The step whose answer `Run.checked` is about."""
     has_changed_tests: bool = False
-    """Existing tests, or what the check runs."""
+    """Whether the run changed existing tests, or the files that the check runs."""
     crashes: int = 0
     """How many owners in a row have died at the current step."""
 

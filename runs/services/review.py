@@ -43,7 +43,7 @@ def top_level(runs: QuerySet[Run]) -> QuerySet[Run]:
 
 
 def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
-    """Of the latest runs, those that left work which nobody has taken, discarded or continued."""
+    """The latest runs whose work nobody has taken, discarded or continued."""
     latest = Run.objects.filter(id__gte=new_id("run", now() - timedelta(days=REVIEW_DAYS))).order_by("-id")
     same = Run.objects.filter(conversation_id=OuterRef("conversation_id"))
     undecided = {"verdict": "", "pushed_to": ""}

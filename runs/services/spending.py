@@ -33,7 +33,7 @@ def model_costs(costs: DailyCosts) -> dict[str, float]:
 
 
 def workspace_costs(since: date) -> dict[str, float]:
-    """Of the runs that were started since then and still exist. Work in a clone counts for its repository."""
+    """The costs of existing runs that started after `since`. Work in a clone counts for its repository."""
     spenders = _runs_since(since).filter(own_usd__gt=0)
     totals: defaultdict[str, float] = defaultdict(float)
     groups = list(spenders.values_list("workspace").annotate(Max("id"), Sum("own_usd")))

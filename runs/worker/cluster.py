@@ -151,8 +151,7 @@ class Manager(JobManager):
         with failure_logged("Sending a heartbeat"), _outage_logged("Sending a heartbeat"):
             asked_at = time.monotonic()
             await super().update_heartbeat(worker_id)
-            # After a long gap between heartbeats, another worker may be about to take the work. The next heartbeat
-            # shows whether it did.
+            # After a long gap, another worker may be about to take the work. The next heartbeat will show that.
             was_silent, self._beat_at = time.monotonic() - self._beat_at > config.lease_seconds, asked_at
             # Not awaited: the database threads may be waiting for a frozen process's rows.
             if not self._renewing or self._renewing.done():

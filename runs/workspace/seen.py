@@ -54,7 +54,7 @@ class Seen:
             self.versions = dict([*kept, *new.items()][-MAX_FILES:])
 
     def outdated(self, files: Iterable[Path]) -> dict[Path, str]:
-        """The outdated files, with their new versions. A file that the model never read is not outdated."""
+        """The outdated files, with their new versions. A file that the model never read may be replaced."""
         now = {path: version_of(path) for path in files if str(path) in self.versions}
         return {path: new for path, new in now.items() if _content(new) not in ("", self.content_of(path))}
 

@@ -38,7 +38,7 @@ class Snapshot(msgspec.Struct):
     """By path. An ignored folder's ends in a slash."""
     tops: list[bytes] = []
     reflogs: dict[bytes, int] = {}
-    """By git folder, the length of HEAD's."""
+    """By git folder, the length of HEAD's reflog."""
     is_whole: bool = True
 
 

@@ -7,7 +7,7 @@ class Version(msgspec.Struct, frozen=True, array_like=True):
     digest: str
     mode: str
     private: bool = False
-    """All that 1.0.0 stored of the permissions: only the owner may read it."""
+    """Whether only the owner may read it. 1.0.0 stored no other permissions."""
     permissions: int | None = None
     size: int = 0
     is_text: bool = True

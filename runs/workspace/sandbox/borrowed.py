@@ -16,7 +16,7 @@ def declared_submodules(top: str) -> list[str]:
 
 
 def submodules_of(top: str) -> dict[str, Repository]:
-    """Those that are checked out directly in that working tree, by their paths there."""
+    """The submodules that are checked out directly in that working tree, by their paths there."""
     found = {}
     for path in declared_submodules(top):
         folder = f"{top}/{path}"

@@ -153,7 +153,7 @@ def machine(workspace: str) -> Machine:
 
 
 def _scratch_folders() -> list[str]:
-    """Folders that programs write to despite `TMPDIR`. On a Mac: `mktemp`, the `xcrun` shims and clang."""
+    """Folders that programs write to regardless of `TMPDIR`. On a Mac, `mktemp`, `xcrun` and clang do so."""
     if sys.platform == "darwin":
         return list(filter(None, map(os.confstr, (_DARWIN_USER_TEMP_DIR, _DARWIN_USER_CACHE_DIR))))
     return ["/dev/shm"]

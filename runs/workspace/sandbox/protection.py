@@ -1,4 +1,4 @@
-"""Keeps a command from writing what Harness runs from, even where that lies in its workspace."""
+"""Keeps a command from writing Harness's own code, even if that is in its workspace."""
 
 import os
 import sys

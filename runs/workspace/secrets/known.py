@@ -92,7 +92,7 @@ def _secrets_in(name: str, data: bytes) -> list[Secret]:
 
 
 def masker_with(masker: Masker, versions: Iterable[tuple[str, Callable[[], bytes | None]]]) -> Masker:
-    """Also for the secrets in earlier versions of files, each given by its path and how to load it. This blocks."""
+    """Add the secrets in earlier versions of files, each given by its path and a loader. This blocks."""
     found = []
     for path, load in versions:
         folder, name = os.path.split(f"/{path}")

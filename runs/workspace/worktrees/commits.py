@@ -163,7 +163,7 @@ async def part_commit(part: Part, message: str, *, amend: bool = False) -> None:
 
 
 async def commit_rest(top: Part, message: str) -> str:
-    """Also in each submodule. Returns the commit."""
+    """Commit the remaining changes, also in each submodule. Returns the commit."""
     clone = top.clone
     if operation := unfinished_operation(top.git_dir):
         text = f"The agent left a {operation} unfinished, and its files were committed as they were."

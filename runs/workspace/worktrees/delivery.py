@@ -152,7 +152,7 @@ async def branch_size(run: Run) -> int:
 
 
 async def branch_lacks(run: Run, names: list[str]) -> list[str]:
-    """Those of these files, named from the run's folder, that its branch does not hold."""
+    """The named files (relative to the run's folder) that its branch does not contain."""
     git = Git.confined(run, Path(run.workspace))
     listed = await git.attempt("ls-tree", "-r", "-z", "--name-only", f"refs/heads/{run.branch}")
     held = set(os.fsdecode(listed.stdout).split("\0"))

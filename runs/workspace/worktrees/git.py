@@ -33,7 +33,7 @@ class Change(NamedTuple):
     path: str
     mode: str
     object_id: str
-    """Of the new side. All zeros for a deletion."""
+    """The object id of the new side. All zeros for a deletion."""
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,10 @@ class Used(msgspec.Struct):
     """Paths from the top of the clone."""
 
     is_everything: bool = False
-    """It asked git, which knows of every file and commit, or what it used is not known."""
+    """Setup used git, which can see every file and commit, or what it used is unknown."""
     files: set[bytes] = set()
     folders: set[bytes] = set()
-    """Those that it listed, or in which it opened or made something."""
+    """The folders that setup listed, or in which it opened or created something."""
 
 
 @dataclass(frozen=True)

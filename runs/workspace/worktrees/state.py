@@ -21,7 +21,7 @@ class State(msgspec.Struct, omit_defaults=True):
     start: str = ""
     """The commit on which the agent's work began."""
     is_users_start: bool = False
-    """No agent has written any of that."""
+    """Whether `start` contains only the user's work, and none by an agent."""
     has_uncommitted: bool = False
     copied: list[str] = []
     needs_setup: bool = False
@@ -29,11 +29,11 @@ class State(msgspec.Struct, omit_defaults=True):
     leftovers: dict[str, str] = {}
     """What setup left that git does not ignore: each file with its digest, or a large folder with none."""
     commit: str = ""
-    """The latest that was committed for a check or for delivery."""
+    """The latest commit made for a check or for delivery."""
     draft: str = ""
-    """One that Harness made for a check and has not delivered. Its next commit replaces that one."""
+    """A commit that Harness made for a check and has not delivered. Its next commit replaces it."""
     passed: str = ""
-    """The latest that passed a check."""
+    """The latest commit that passed a check."""
     is_checking: bool = False
     """A check has begun on that commit, and what it leaves is still to be removed."""
     delivered: str = ""

@@ -43,7 +43,7 @@ def entries_in(place: str) -> Entries:
 
 
 def entries_near_top(roots: Sequence[str]) -> Entries:
-    """Those of the repositories at a root or directly below it, and of all that their git would enter."""
+    """The entries of the repositories at a root or directly below it, and of those that their git would enter."""
     pending: list[tuple[str, str]] = [(root, "") for root in roots if is_git_folder(root)]
     pending += [(f"{top}/.git", top) for root in roots for top in (root, *_folders(root))]
     seen, found = set(), Entries()

@@ -18,7 +18,7 @@ _PLACES: dict[str, tuple[Place, ...]] = {
 
 
 class Denials(Handler):
-    """The last handler, so it sees the calls that no other handled. Its spec says whether there is a listener."""
+    """Runs last, so it sees only unhandled calls. Its spec says whether there is a listener."""
 
     name = "denials"
 

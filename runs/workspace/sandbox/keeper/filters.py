@@ -21,7 +21,7 @@ class Filter(NamedTuple):
     """Empty if the command needs no filter."""
     has_listener: bool = False
     reports_sendmsg: bool = False
-    """Then the child cannot send its listener, and the keeper copies it."""
+    """If so, the child cannot send its listener, and the keeper copies it."""
 
 
 def filter_for(launch: Launch, handlers: Mapping[Handler, list[Rule]]) -> Filter:

@@ -59,7 +59,7 @@ class GitWrites(Handler):
     def handle(self, request: Request) -> None:
         try:
             paths = written_paths(request)
-        except PermissionError as error:  # A command could close a folder above its own, and write unseen below it.
+        except PermissionError as error:  # A command could hide its writes under an unreadable parent folder.
             request.finish(error)
             return
         is_move = request.call.startswith("rename")

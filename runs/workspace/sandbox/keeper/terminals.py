@@ -20,7 +20,7 @@ class Terminals(Handler):
     def __init__(self, command: Command, spec: Any) -> None:
         super().__init__(command, spec)
         self._own: dict[str, int] = {}
-        """By path, an `O_PATH` descriptor. It leads nowhere once that terminal has closed and its number is reused."""
+        """By path, an `O_PATH` descriptor. It is invalid once that terminal closes and its number is reused."""
 
     def rules(self) -> list[Rule]:
         return notify_writing_opens() + notify("ioctl", equals(1, _OPEN_PEER))

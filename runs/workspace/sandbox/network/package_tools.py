@@ -51,7 +51,7 @@ class PackageTool:
     settings: str
     """The files that it reads, by their usual place in a home, with commas between."""
     machines_settings: str = ""
-    """Those for all users, with spaces between."""
+    """The settings files for all users, separated by spaces."""
     only_for: str = ""
     """A tool that is slow to start is asked only if a command names it, or the workspace has one of these files."""
 
