@@ -34,7 +34,7 @@ class Plan(Struct, kw_only=True, frozen=True, omit_defaults=True):
     params: Json = {}
     recipe: str = ""
     is_literal: bool = False
-    """Its arguments have no variables: a dollar sign is a dollar sign."""
+    """Its arguments have no variables, so a dollar sign is literal."""
     workspace: str = ""
     """Where the `harness` app's tools work: a path or a registered name. Default: the caller's."""
 
@@ -56,9 +56,9 @@ class Progress(Struct, kw_only=True, frozen=True, omit_defaults=True):
     has_begun: bool = False
     """The next step may have had its effect."""
     needs_folder: bool = False
-    """A person has yet to allow the workspace."""
+    """The workspace still needs a person's approval."""
     value: Any = None
-    """The latest step's."""
+    """The latest step's value."""
     results: Json = {}
     blocks: tuple[Json, ...] = ()
     """Images and resources, of the last step and of each that has a `resultKey`."""
