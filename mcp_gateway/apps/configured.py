@@ -143,9 +143,7 @@ class ServerApp(RelayedApp):
         return PendingCall(call, self.bundle_id, name, self.timeout_seconds, roots)
 
     def _relist_soon(self) -> None:
-        """A server that supports both protocol generations may report changes only in the newer, which the link does
-        not use.
-        """
+        """A server may report changes only in the newer protocol version, even if the link uses the older one."""
         if (now := time.monotonic()) >= self._relist_at:
             self._relist_at = now + RELIST_AFTER_USE_SECONDS
             asyncio.get_running_loop().call_later(RELIST_AFTER_USE_SECONDS, self.relist)

@@ -62,7 +62,7 @@ def _daemon_pid() -> int | None:
 
 
 def servers_load() -> list[Server]:
-    """Those that were added, and those that this process or the daemon declares."""
+    """The servers that were added, and those that this process or the daemon declares."""
     specs, daemon = _declare(), _daemon_pid()
     return [
         spec_apply(specs[server.name], server) if server.declared_by and server.name in specs else server

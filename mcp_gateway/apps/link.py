@@ -67,7 +67,7 @@ class Link:
         self._serial = asyncio.Lock()
         self._roots_applied_at = 0.0
         self._roots_of_calls: dict[int, Roots] = {}
-        """Also of the calls that wait for their turn."""
+        """Includes the calls that are waiting for their turn."""
 
     def retire(self) -> None:
         self.is_retired = True
