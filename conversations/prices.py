@@ -62,9 +62,7 @@ class Pricing(msgspec.Struct, frozen=True):
         return round(sum(rates[kind] * count for kind, count in tokens.items()) / 1e6, 12) if rates else None
 
     def counted(self, usage: Usage) -> float:
-        """The amount that counts toward the caps: the cost or, if it is unknown and the model is not local, a high
-        price.
-        """
+        """What counts toward the caps: the cost or, if unknown, a high price unless the model is local."""
         if (cost := self.cost(usage)) is None and not self.is_local:
             cost = Pricing(self.context_window, HIGH_PRICE).cost(usage)
         return cost or 0
