@@ -94,7 +94,7 @@ class HarnessCommand(BaseCommand):
         except CommandError as error:
             raise Error(*error.args, returncode=error.returncode) from None
         finally:
-            bus.let_daemon_hear()
+            bus.wait_for_daemon_to_read()
 
     @property
     def at_terminal(self) -> bool:

@@ -111,7 +111,7 @@ class Execution(Session):
                 return
             job = self.as_job()
             await db(self.job_insert, job, leases.hold)
-            self.lease = supervisor.take_on(job, lambda *_: self.wait_or_cancel())
+            self.lease = supervisor.work_start(job, lambda *_: self.wait_or_cancel())
             if self._waiting:
                 self._waiting.enter_context(self.lease.idle())
         self.settled.set()
@@ -127,7 +127,7 @@ class Execution(Session):
                 await asyncio.wait([self._task])
 
     async def _work(self, tools: list[Tool] | None) -> None:
-        process.may_go_on.set(lambda: not self.lease or self.lease.is_sure())
+        process.may_run.set(lambda: not self.lease or self.lease.is_safely_held())
         try:
             async with self.exits:
                 await self._steps(tools)

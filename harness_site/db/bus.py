@@ -118,7 +118,7 @@ def publish(*topics: str, payload: Any = None) -> None:
     on_commit(partial(_wake, topics, payload))
 
 
-def let_daemon_hear() -> None:
+def wait_for_daemon_to_read() -> None:
     """Wait until the daemon has read this command's wake-ups, so that the user's next call gets no cached value."""
     if _last_stored_at and home.daemon_running():
         time.sleep(max(0, _last_stored_at + 2 * WATCH_SECONDS - time.monotonic()))

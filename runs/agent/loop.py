@@ -44,7 +44,7 @@ MAX_UNFINISHED_REPLIES = 3
 
 async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
-    process.may_go_on.set(lease.is_sure)
+    process.may_run.set(lease.is_safely_held)
     try:
         with _traced(session), session.until_survived:
             await crash_count(session)

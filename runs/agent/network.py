@@ -19,7 +19,7 @@ async def network_prepare(session: RunSession) -> None:
         session.journal.changed("caller")
 
 
-async def is_a_persons(run: Run) -> bool:
+async def is_started_by_person(run: Run) -> bool:
     """Whether a person started the run. A model could write a `setup`, then start a run so that it reaches any host."""
     *above, _ = run.caller.lineage
     if len(above) != 1:

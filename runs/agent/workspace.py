@@ -9,7 +9,7 @@ from pathlib import Path
 from harness_site.db import db
 from harness_site.errors import Invalid
 from runs.agent.commands import command_run
-from runs.agent.network import is_a_persons
+from runs.agent.network import is_started_by_person
 from runs.agent.publishing import publish, publishing_forecast
 from runs.agent.session import RunSession
 from runs.models import Run
@@ -68,7 +68,7 @@ async def _clone_prepare(session: RunSession, clone: Clone) -> None:
 async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
     # Husky would install hooks, which the sandbox then disables and reports.
     extras: Setup = {"variables": (no_hooks := {"HUSKY": "0"})}
-    if clone.state.is_users_start and await is_a_persons(session.run):
+    if clone.state.is_users_start and await is_started_by_person(session.run):
         cache, variables = await asyncio.to_thread(setup_cache, session.run.workspace)
         extras = {"write_paths": [cache], "variables": variables | no_hooks, "public_hosts": True}
     outcome = await command_run(session, "setup", command, call_id=SETUP_CALL, at_top=True, extras=extras)

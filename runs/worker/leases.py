@@ -213,7 +213,7 @@ class Lease:
             self.abandon()
             raise LeaseLost(f"{self.id} has been cancelled, or taken over by another process.")
 
-    def is_sure(self) -> bool:
+    def is_safely_held(self) -> bool:
         """Whether the lease is safe from other processes for at least half a lease period."""
         return self.epoch > 0 and time.monotonic() - self.renewed_at < config.lease_seconds / 2
 

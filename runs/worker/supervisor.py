@@ -55,7 +55,7 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str = "") -> asyncio.Task[
     return task
 
 
-def take_on(work: Leased, executor: Executor) -> Lease:
+def work_start(work: Leased, executor: Executor) -> Lease:
     """Keep the lease of work that `leases.hold` has made this process's, until `executor` returns."""
     return _slots[type(work)].start(work, executor)
 

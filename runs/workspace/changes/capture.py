@@ -21,7 +21,7 @@ from runs.workspace import paths
 from runs.workspace.changes import files, history, logs, naming, storage, work
 from runs.workspace.changes.edits import Edit
 from runs.workspace.changes.logs import Log, News
-from runs.workspace.changes.recording import Recording, never_stopping, take_in
+from runs.workspace.changes.recording import Recording, errors_as_notices, news_store
 from runs.workspace.changes.scan import Scanner
 from runs.workspace.sandbox.keeper.contents import Contents, Unrecorded
 from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
@@ -57,7 +57,7 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
     root = paths.Root.of(caller)
     targets = await asyncio.to_thread(lambda: {root.resolve(name, write=True) for name in names})
     edit = None
-    async with never_stopping(caller):
+    async with errors_as_notices(caller):
         edit = await asyncio.to_thread(Edit, caller, targets)
     try:
         yield
@@ -67,10 +67,10 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
 
 
 async def _edit_store(caller: Caller, edit: Edit) -> None:
-    async with never_stopping(caller):
+    async with errors_as_notices(caller):
         await paths.changing(edit.end)  # Waits for a write that continues after its call was cancelled.
         await edit.log.finish(news := News())
-        await take_in(caller, news)
+        await news_store(caller, news)
 
 
 def may_have_written(call: Call, path: Path) -> bool:
@@ -89,10 +89,10 @@ async def recover(caller: Caller) -> None:
         return
     news = News()
     for path in await asyncio.to_thread(files.pending_files, caller.run_id):
-        async with never_stopping(caller):
+        async with errors_as_notices(caller):
             await (_recover_log if path.suffix == logs.SUFFIX else _recover_scan)(caller, path, news)
-    await take_in(caller, news)
-    async with never_stopping(caller):
+    await news_store(caller, news)
+    async with errors_as_notices(caller):
         tree = await asyncio.to_thread(files.tree_of, caller) if os.path.isdir(caller.workspace) else None
         if tree and await history.follow_open_merge(caller, tree):
             await db(work.files_changed_refresh, caller)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def never_stopping(caller: Caller) -> AsyncIterator[None]:
+async def errors_as_notices(caller: Caller) -> AsyncIterator[None]:
     """A failure to record does not stop the run. A database outage does, and the logs are stored after it."""
     try:
         yield
@@ -40,9 +40,9 @@ async def never_stopping(caller: Caller) -> AsyncIterator[None]:
         await db(records.store, caller.run_id, [], [note])
 
 
-async def take_in(caller: Caller, news: News) -> None:
+async def news_store(caller: Caller, news: News) -> None:
     for git_dir, lines in news.reflogs.items():
-        async with never_stopping(caller):
+        async with errors_as_notices(caller):
             news.has_other_files |= await history.follow(caller, git_dir, lines)
     if news.deleted:
         names = shorten(", ".join(os.path.relpath(path, caller.workspace) for path in news.deleted), 300)
@@ -89,7 +89,7 @@ class Recording:
         is_unconfined = shell.unsandboxed or (
             caller.permissions.sandbox != "workspace" and caller.permissions.network == "allow"
         )
-        async with never_stopping(caller):
+        async with errors_as_notices(caller):
             tree = await asyncio.to_thread(files.tree_of, caller)
             if (length := await history.reftable_length(caller, tree["git_dir"])) is not None:
                 self._reftables[tree["git_dir"]] = length
@@ -124,16 +124,16 @@ class Recording:
     async def _collect(self, caller: Caller, rescan: bool) -> None:
         async with self._lock:
             news = News()
-            async with never_stopping(caller):
+            async with errors_as_notices(caller):
                 for log in list(self._logs):
                     await (log.finish(news) if log.has_lost_writer else log.store(news))
                     if log.is_closed:
                         self._logs.remove(log)
             if rescan:
-                async with never_stopping(caller):
+                async with errors_as_notices(caller):
                     await self._rescan(caller, news)
             for git_dir in self._reftables.keys() & news.reflogs.keys():
-                async with never_stopping(caller):
+                async with errors_as_notices(caller):
                     news.reflogs[git_dir], length = await history.reftable_lines(
                         caller, git_dir, self._reftables[git_dir]
                     )
@@ -141,7 +141,7 @@ class Recording:
             self._used_bytes = [used + kept for used, kept in zip(self._used_bytes, news.kept_bytes, strict=False)]
             if self.written is not None:
                 self.written |= news.written
-            await take_in(caller, news)
+            await news_store(caller, news)
 
     async def _rescan(self, caller: Caller, news: News) -> None:
         if not self._scanner:

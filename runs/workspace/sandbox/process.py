@@ -28,7 +28,7 @@ _CHUNK_BYTES = 1024 * 1024
 _LAUNCH_SECONDS = 30
 _OPEN_FILES = 10_240
 
-may_go_on: ContextVar[Callable[[], bool]] = ContextVar("may_go_on", default=lambda: True)
+may_run: ContextVar[Callable[[], bool]] = ContextVar("may_run", default=lambda: True)
 """Leased work sets this. While it is false, or this process is frozen, the programs that the work started pause."""
 
 
@@ -178,7 +178,7 @@ class Process:
 
     def _send_heartbeats(self) -> None:
         if not self.gone.is_set():
-            if may_go_on.get()():
+            if may_run.get()():
                 self.send(HEARTBEAT)
             self._loop.call_later(min(config.lease_seconds / 8, 1), self._send_heartbeats)
 

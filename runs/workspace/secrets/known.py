@@ -140,7 +140,7 @@ async def masker_for(caller: Caller) -> Masker:
 
 
 @asynccontextmanager
-async def folders_spared(caller: Caller) -> AsyncIterator[None]:
+async def unchanged_folders_skipped(caller: Caller) -> AsyncIterator[None]:
     """Inside this block, masking opens only changed folders. For a caller that watches which folders are opened."""
     files = (await _known_now(caller)).files
     await asyncio.to_thread(files.spare, True)

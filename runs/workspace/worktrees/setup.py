@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from runs.notify.notices import notice_add
-from runs.workspace.secrets.known import folders_spared
+from runs.workspace.secrets.known import unchanged_folders_skipped
 from runs.workspace.worktrees import commits, files, installs
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import some
@@ -33,7 +33,10 @@ async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]
         _running[key] = asyncio.Event()
     try:
         if not (is_reused := not is_repeated and await installs.restore(top, kept, sources)):
-            async with folders_spared(clone.run.caller.replace(workspace=str(clone.path))), sources.watched() as used:
+            async with (
+                unchanged_folders_skipped(clone.run.caller.replace(workspace=str(clone.path))),
+                sources.watched() as used,
+            ):
                 await run_command()
         if changed := await commits.tracked_restore(top, clone.state.start):
             await notice_add(clone.run.caller, f"setup changed {some(changed)}, which git tracks. That was taken back.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from runs.workspace import paths
-from runs.workspace.sandbox.keeper.git_writes import POINTERS, SETTINGS_FILES, SUFFIX, git_obeys, is_git_folder
+from runs.workspace.sandbox.keeper.git_writes import POINTERS, SETTINGS_FILES, SUFFIX, is_git_folder, is_used_by_git
 from runs.workspace.sandbox.machine import is_under
 from runs.workspace.sandbox.repository import embedded_in, settings_in, settings_text
 from runs.workspace.sandbox.tool_settings import read_text
@@ -38,7 +38,7 @@ def entries_in(place: str) -> Entries:
     found = [place]
     for folder, folders, files in os.walk(place) if os.path.realpath(place) == place else ():
         found += (f"{folder}/{name}" for name in (*folders, *files))
-    entries = {path: _entry(path) for path in found if git_obeys(path)}
+    entries = {path: _entry(path) for path in found if is_used_by_git(path)}
     return {path: entry for path, entry in entries.items() if entry and not stat.S_ISDIR(entry[0])}
 
 

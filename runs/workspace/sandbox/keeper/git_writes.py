@@ -27,7 +27,7 @@ def is_git_folder(folder: str, adding: str = "") -> bool:
     return all(any(name == adding or os.path.lexists(f"{folder}/{name}") for name in pair) for pair in _MARKS)
 
 
-def git_obeys(path: str) -> bool:
+def is_used_by_git(path: str) -> bool:
     """Whether git reads programs to run, or the location of its own folder, from this path."""
     folder, name = os.path.split(path)
     if name.lower() == ".git":
@@ -85,7 +85,7 @@ class GitWrites(Handler):
         is_mark = name in (*_MARKS[0], *_MARKS[1]) and not folder.endswith("/.git")
         if is_mark and not is_replaced and is_git_folder(folder, adding=name):
             return folder
-        return path if git_obeys(path) else ""
+        return path if is_used_by_git(path) else ""
 
     def receive(self, message: None) -> None:
         self._waiting.pop(0).resume()
