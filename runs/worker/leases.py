@@ -220,7 +220,7 @@ class Lease:
     async def before_effect(self, commit: Callable[[], Awaitable[object]]) -> None:
         """Commit that an unrepeatable call begins. This process may be frozen afterwards, so check the lease again."""
         await commit()
-        if not self.is_sure():
+        if not self.is_safely_held():
             await commit()
 
     def abandon(self) -> None:
