@@ -55,6 +55,10 @@ class ConsentDenied(Forbidden):
         """For the audit log: who denied it, and why."""
 
 
+class PersonDenied(ConsentDenied):
+    """A person answered no. Other denials mean that nobody answered."""
+
+
 class ConsentNeeded(Exception):
     """Raised instead of asking when `Call.consent` is "raise". Nothing has been stored or done."""
 
@@ -85,7 +89,7 @@ async def approval_obtain(call: Call, need: Need) -> Approval:
                 await db(approval.refresh_from_db)
             if approval.status == Status.DENIED:
                 note = f"{approval.id} by {approval.decided_by}{': ' if approval.answer else ''}{approval.answer}"
-                raise ConsentDenied(f"The person denied this. {approval.answer or 'Do not try it again.'}", note)
+                raise PersonDenied(f"The person denied this. {approval.answer or 'Do not try it again.'}", note)
             if approval.status != Status.APPROVED:
                 raise ConsentDenied(
                     "Not done: the request for approval went unanswered.", f"{approval.id} {approval.status}"
