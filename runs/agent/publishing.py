@@ -5,7 +5,7 @@ from harness_site.errors import Conflict, HarnessError
 from runs import gate
 from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
-from runs.policy.approvals import ConsentDenied
+from runs.policy.approvals import ConsentDenied, PersonDenied
 from runs.services.lifecycle import Ending, StopReason
 from runs.services.publishing import Push, PushArgs
 from runs.toolkit.tool import Ask, Call, Tier, define
@@ -67,10 +67,10 @@ async def _publish(session: RunSession, answer: str) -> None:
     try:
         call = Call(run.caller.replace(allowed_tools=None), session, PUSH_CALL)
         await gate.call(call, tool, planned.arguments)
+    except PersonDenied:  # Not a failure of the run.
+        await notice_add(run.caller, f"The push was denied, so the work is only on the branch {run.branch}.")
+        return
     except ConsentDenied as denial:
-        if denial.note:  # A person denied the push, so the run has not failed.
-            await notice_add(run.caller, f"The push was denied, so the work is only on the branch {run.branch}.")
-            return
         raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
     if run.pushed_to != planned.destination:
         run.pushed_to = planned.destination

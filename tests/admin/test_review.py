@@ -39,7 +39,7 @@ def version_on(page):
     return re.search('name="version" value="([^"]+)"', page)[1]
 
 
-def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_with, model, tmp_path):
+def test_only_the_commit_that_was_shown_is_pushed(site, owner, staff_with, model, tmp_path):
     remote = with_remote(folder := site.folder(), tmp_path)
     script = model.script(call("bash", command="touch b c"), say("Done."))
     form = {"prompt": script.prompt, "folder": folder, "in_a_clone": "on", "check": "test -f b"}
@@ -62,7 +62,8 @@ def test_only_the_commit_that_passed_and_was_shown_is_pushed(site, owner, staff_
     assert (remote / "requests").read_text().count("\n") == 1
 
     assert "undone since this check" in owner.post(f"{path}undo/", path="b").text
-    assert "changed since it passed" in problems(owner.post(f"{path}push/", version=version))
+    assert "has changed since this page" in problems(owner.post(f"{path}push/", version=version))
+    assert "The check has not run since" in owner.text(f"{path}push/")
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
 
 

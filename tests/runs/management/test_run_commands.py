@@ -15,6 +15,7 @@ from harness_site.auth.caller import owner
 from harness_site.errors import Unauthorized
 from tests.support.daemon import BIN, eventually
 from tests.support.model_server import Hold, call, say
+from tests.support.servers import IS_SCALED_OUT
 from tests.support.terminal import Terminal
 
 ESCAPES = "\x1b]0;title\x07\x9b2J\rCheck     passed"
@@ -33,7 +34,10 @@ def test_detach_and_attach_start_a_daemon_with_the_shells_model(new_daemon, mode
         assert hold.reached.wait(30)
         home.harness("stop")
         hold.release()
-        assert "No daemon runs" in home.harness("runs").stderr
+        # A cluster's workers may be on other machines, so there the terminal cannot tell.
+        assert ("No daemon runs" in home.harness("runs").stderr) != IS_SCALED_OUT
+        if IS_SCALED_OUT:
+            home.harness("start")
         assert home.harness("attach", "last").stdout == "Later.\n"
     finally:
         home.harness("stop")
