@@ -19,7 +19,7 @@ from .handler import Command, Handler
 from .request import Request, failure
 from .seccomp import Rule
 from .syscalls import NUMBERS
-from .writes_calls import write_rules, written_paths
+from .writes_calls import WRITE_RULES, written_paths
 
 _AT_REMOVEDIR = 0x200
 _OPENS = ("open", "openat", "openat2", "creat")
@@ -41,7 +41,7 @@ class Carved(Handler):
         self._granted = {path: _identity(path) for path, access in rules if access == "write"}
 
     def rules(self) -> list[Rule]:
-        return [rule for rule in write_rules() if "chmod" not in rule.call]
+        return [rule for rule in WRITE_RULES if "chmod" not in rule.call]
 
     def handle(self, request: Request) -> None:
         try:

@@ -6,7 +6,7 @@ import socket
 from .handler import Command, Handler
 from .request import Request
 from .seccomp import Rule, differs, notify
-from .writes_calls import IN_PLACE, MAKES, PAIRS, REMOVALS, Place, write_rules
+from .writes_calls import IN_PLACE, MAKES, PAIRS, REMOVALS, WRITE_RULES, Place
 
 _NETLINK = 16  # macOS loads this too, and has no such constant.
 NETWORK_SOCKET = (differs(0, socket.AF_UNIX), differs(0, _NETLINK))
@@ -33,7 +33,7 @@ class Denials(Handler):
             return []
         rules = [] if self.command.launch["network"] else notify("socket", *NETWORK_SOCKET)
         if self.command.launch["rules"] is not None:
-            rules += (rule for rule in write_rules() if rule.call in _PLACES and rule.call != "openat2")
+            rules += (rule for rule in WRITE_RULES if rule.call in _PLACES and rule.call != "openat2")
         return rules
 
     def handle(self, request: Request) -> None:

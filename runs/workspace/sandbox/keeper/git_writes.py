@@ -6,7 +6,7 @@ import os
 from .handler import Command, Handler
 from .request import Request
 from .seccomp import Rule
-from .writes_calls import IN_PLACE, MAKES, write_rules, written_paths
+from .writes_calls import IN_PLACE, MAKES, WRITE_RULES, written_paths
 
 SETTINGS_FILES = ("config", "config.worktree")
 POINTERS = (".git", "commondir")
@@ -54,7 +54,7 @@ class GitWrites(Handler):
         self._waiting: list[Request] = []
 
     def rules(self) -> list[Rule]:
-        return write_rules() if self._roots else []
+        return WRITE_RULES if self._roots else []
 
     def handle(self, request: Request) -> None:
         try:

@@ -60,10 +60,11 @@ class IgnoreFile:
         """Its patterns are relative to `folder`. A file that cannot be read has none."""
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                lines = (file.read(_MAX_BYTES) or b"").removeprefix(b"\xef\xbb\xbf").splitlines()
+                data = (file.read(_MAX_BYTES) or b"").removeprefix(b"\xef\xbb\xbf")
         except OSError:
-            lines = []
-        self.patterns = [pattern for line in reversed(lines) if (pattern := _pattern(os.fsdecode(line)))]
+            data = b""
+        lines = os.fsdecode(data).replace("\r", "\n").split("\n")
+        self.patterns = [pattern for line in reversed(lines) if line and (pattern := _pattern(line))]
         self._start = len(folder) + 1
         self._extensions = {pattern.extension for pattern in self.patterns}
         self._candidates: dict[str | None, list[_Pattern]] = {}

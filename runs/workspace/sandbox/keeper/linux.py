@@ -187,6 +187,9 @@ def restrict_files(rules: Iterable[tuple[str, str]], abi: int) -> None:
     handled = (1 << max(count for since, count in _RIGHTS_KNOWN.items() if since <= abi)) - 1
     scopes = 0b11 if abi >= SCOPES_ABI else 0  # Abstract sockets and signals.
     ruleset = call("syscall", 444, struct.pack("3Q", handled, 0, scopes), 24, 0)
+    # There can be hundreds of rules, and `call` converts its arguments slowly.
+    syscall = _libc["syscall"]
+    syscall.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_long)
     for path, access in rules:
         try:
             target = os.open(path, os.O_PATH)
@@ -195,8 +198,9 @@ def restrict_files(rules: Iterable[tuple[str, str]], abi: int) -> None:
         # Each path was resolved when it was chosen. A link in it now would point to a place that was not granted.
         if path_of(target) == path:
             possible = handled if stat.S_ISDIR(os.fstat(target).st_mode) else handled & _FILE_RIGHTS
-            if rights := _RIGHTS[access] & possible:
-                call("syscall", 445, ruleset, 1, struct.pack("=Qi", rights, target), 0)  # landlock_add_rule
+            rights = _RIGHTS[access] & possible
+            if rights and syscall(445, ruleset, 1, struct.pack("=Qi", rights, target), 0):  # landlock_add_rule
+                raise OSError(ctypes.get_errno(), f"Landlock refused {path}: {os.strerror(ctypes.get_errno())}")
         os.close(target)
     gain_no_privileges()
     call("syscall", 446, ruleset, 0)  # landlock_restrict_self

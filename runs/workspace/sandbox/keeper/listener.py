@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import functools
 import select
 import struct
 from collections.abc import Mapping
@@ -24,15 +25,11 @@ _EMPTY = bytes(_NOTIFICATION.size)
 class _Call:
     """The handlers for one system call. The lookup is cached by the argument bits that their rules test."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._rules: dict[Handler, list[Rule]] = {}
-        self._tested: set[tuple[int, int]] = set()
+    def __init__(self, number: int, rules: Mapping[Handler, list[Rule]]) -> None:
+        self.name = name = next(name for name, its_number in NUMBERS.items() if its_number == number)
+        self._rules = {each: [r for r in its if r.call == name and not r.error] for each, its in rules.items()}
+        self._tested = {(test.argument, test.mask) for its in self._rules.values() for r in its for test in r.tests}
         self._known: dict[tuple[int, ...], list[Handler]] = {}
-
-    def add(self, handler: Handler, rule: Rule) -> None:
-        self._rules.setdefault(handler, []).append(rule)
-        self._tested.update((test.argument, test.mask) for test in rule.tests)
 
     def handlers(self, args: list[int]) -> list[Handler]:
         key = tuple([args[argument] & mask for argument, mask in self._tested])
@@ -46,11 +43,7 @@ class _Call:
 class Listener:
     def __init__(self, descriptor: int, loop: Loop, rules: Mapping[Handler, list[Rule]]) -> None:
         self._descriptor, self._loop = descriptor, loop
-        self._calls: dict[int | None, _Call] = {}
-        for handler, its_rules in rules.items():
-            for rule in its_rules:
-                if not rule.error:
-                    self._calls.setdefault(NUMBERS[rule.call], _Call(rule.call)).add(handler, rule)
+        self._call_of = functools.cache(lambda number: _Call(number, rules))
         with suppress(OSError):  # Since Linux 6.6, the caller and the keeper can take turns on one CPU.
             fcntl.ioctl(descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
         loop.watch(descriptor, self._receive)
@@ -64,7 +57,7 @@ class Listener:
             id, pid, number, *args = _NOTIFICATION.unpack(fcntl.ioctl(self._descriptor, _RECEIVE, _EMPTY))
         except OSError:  # The caller was interrupted meanwhile.
             return
-        call = self._calls[number]
+        call = self._call_of(number)
         request = Request(self._descriptor, id, pid, call.name, args, iter(call.handlers(args)))
         if makes_existing_folder(request):
             request.fail(errno.EEXIST)

@@ -18,6 +18,7 @@ _NEW_LISTENER, _WAIT_KILLABLE_RECV = 8, 32
 
 # Classic BPF instructions, the offsets of the fields that they load, and the filter's verdicts.
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_INSTRUCTION = struct.Struct("HBBI")
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF0000, 0x7FC00000, 0x50000
 
@@ -114,4 +115,4 @@ def compiled(rules: Iterable[Rule], *, is_guard: bool) -> bytes:
 
 
 def _step(code: int, value: int, skip_if_true: int = 0, skip_if_false: int = 0) -> bytes:
-    return struct.pack("HBBI", code, skip_if_true, skip_if_false, value)
+    return _INSTRUCTION.pack(code, skip_if_true, skip_if_false, value)

@@ -14,7 +14,7 @@ from .ignores import Ignores, Tree
 from .request import Request
 from .seccomp import Rule
 from .syscalls import NUMBERS
-from .writes_calls import MAKES, PAIRS, REMOVALS, discards_content, write_rules, written_paths
+from .writes_calls import MAKES, PAIRS, REMOVALS, WRITE_RULES, discards_content, written_paths
 from .writes_ignored import IgnoredCopies
 from .writes_recorder import Call, Recorder
 
@@ -46,7 +46,7 @@ class Writes(Handler):
         self._ignored = IgnoredCopies(workspace, ignores, spec["ignored_copies"], self._log.opened_ns)
 
     def rules(self) -> list[Rule]:
-        return write_rules()
+        return WRITE_RULES
 
     def handle(self, request: Request) -> None:
         try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from . import linux, resolve
 from .request import Request
-from .seccomp import WRITING, Rule, notify, notify_writing_opens
+from .seccomp import WRITING, notify, notify_writing_opens
 
 _MAX_LINKS, _MAX_FOLDERS = 40, 128
 
@@ -32,9 +32,7 @@ _PLACES = {name: (place,) for name, place in (IN_PLACE | MAKES | REMOVALS).items
 
 _folders: dict[str, int] = {}
 
-
-def write_rules() -> list[Rule]:
-    return notify_writing_opens() + notify(" ".join(sorted({*_PLACES, "fchmod"} - {"open", "openat"})))
+WRITE_RULES = notify_writing_opens() + notify(" ".join(sorted({*_PLACES, "fchmod"} - {"open", "openat"})))
 
 
 @functools.lru_cache(1)
