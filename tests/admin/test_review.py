@@ -63,7 +63,7 @@ def test_only_the_commit_that_was_shown_is_pushed(site, owner, staff_with, model
 
     assert "undone since this check" in owner.post(f"{path}undo/", path="b").text
     assert "has changed since this page" in problems(owner.post(f"{path}push/", version=version))
-    assert "The check has not run since" in owner.text(f"{path}push/")
+    assert "The check has not run since" in owner.text(f"{path}delivery/")
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
 
 
