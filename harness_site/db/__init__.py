@@ -5,7 +5,8 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -32,6 +33,7 @@ DROPPED_OR_READ_ONLY = ("25P03", "25006")
 """PostgreSQL's codes for two outages that psycopg does not class as such."""
 DEADLOCK = "40P01"
 DEADLOCK_RETRIES = 3
+PATH_LOCKS = 1024
 RECONNECT_SECONDS = 0.25
 MAX_CHORE_PAUSE_SECONDS = 0.05
 
@@ -106,7 +108,7 @@ def transaction() -> Iterator[None]:
     """A write transaction. Also a decorator: `@transaction()`.
 
     On SQLite no other runs beside it. On PostgreSQL others do, so lock what a rule is about before reading it, with
-    `lock_rows`, `lock_name` or an UPDATE that tests the rule itself. To avoid deadlocks, lock in this order:
+    `lock_rows`, `lock_name`, `lock_paths` or an UPDATE that tests the rule itself. Against deadlocks, use this order:
 
     1. A setting: a server, the workspaces, a tenant's recipes, a key.
     2. A job.
@@ -116,6 +118,7 @@ def transaction() -> Iterator[None]:
     5. An idempotency key.
     6. A conversation.
     7. The conversation's next queued run.
+    8. The paths of changed files.
 
     Unrelated runs that direct each other can still deadlock. That is an `OUTAGE` to the transaction that loses.
     """
@@ -172,6 +175,13 @@ def lock_name(*name: str) -> None:
     """Lock a name until the transaction ends. For rows that may not exist yet: `lock_name("price", model)`."""
     if not IS_SQLITE:
         query("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", ascii(name))
+
+
+def lock_paths(paths: Iterable[str]) -> None:
+    """Lock these paths until the transaction ends. Some share a lock, since PostgreSQL has room for few."""
+    if not IS_SQLITE:
+        locks = sorted({zlib.crc32(path.encode()) % PATH_LOCKS for path in paths})
+        query("SELECT pg_advisory_xact_lock(0, number) FROM unnest(%s::int[]) AS number", locks)
 
 
 def now() -> datetime:

@@ -8,7 +8,7 @@ from functools import cache
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 
-from harness_site.db import IS_SQLITE, query, transaction
+from harness_site.db import IS_SQLITE, lock_paths, query, transaction
 from harness_site.text import clean, shorten
 from runs.models import ChangeNote, FileChange, Run
 from runs.notify.notices import notice_store
@@ -89,8 +89,10 @@ def lock_if_exists(run_id: str) -> bool:
 
 def _merge(run_id: str, changes: list[FileChange], scanned_at: datetime | None) -> bool:
     """A run that changes a file again extends its last row, so only the first and the latest content are kept."""
+    paths = {change.path for change in changes}
+    lock_paths(paths)  # Another run may be storing a change to one of them.
     began_at = scanned_at or min(change.began_at or change.updated_at for change in changes)
-    wanted = Q(run_id=run_id) | Q(updated_at__gte=began_at), Q(path__in={each.path for each in changes}, undone=False)
+    wanted = Q(run_id=run_id) | Q(updated_at__gte=began_at), Q(path__in=paths, undone=False)
     latest: dict[str, FileChange] = {}
     recent: dict[str, list[FileChange]] = {}
     for row in in_order(FileChange.objects.filter(*wanted)):

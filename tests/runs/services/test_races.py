@@ -23,7 +23,7 @@ from recipes.execution import Execution
 from recipes.models import Job, Recipe
 from recipes.plans import Definition, Plan, Progress, Step
 from recipes.services import recipe_save
-from runs.models import Approval, Grant, Notice, Question, Run, Schedule, Steer, Workspace
+from runs.models import Approval, FileChange, Grant, Notice, Question, Run, Schedule, Steer, Workspace
 from runs.notify.notices import notice_store
 from runs.policy import approvals
 from runs.policy.approvals import Need, approval_approve, approval_deny
@@ -37,6 +37,8 @@ from runs.services.spending import daily_costs
 from runs.shapes import Question as Asked
 from runs.shapes import RunRequest
 from runs.toolkit.tool import Call, Session, Tier
+from runs.workspace.changes import records
+from runs.workspace.changes.versions import Version
 from runs.workspace.workspaces import workspace_add
 from tests.support.daemon import SECONDS, eventually
 from tests.support.needs import only_scaled_out
@@ -305,6 +307,25 @@ def test_two_saves_of_a_new_recipe_make_one():
 def test_a_folder_is_registered_once(tmp_path):
     first, second = race(*[partial(workspace_add, caller=OWNER, path=str(tmp_path))] * 2)
     assert first == second == Workspace.objects.get()
+
+
+def record(run, *, doubt=False, scanned=False):
+    """Stores a write to one file, which lasted from the first second to the second."""
+    times_ns = (0 if scanned else 10**9, 2 * 10**9)
+    rows = records.rows_for(run.id, "/shop/a", None, Version("digest", "100644"), doubt=doubt, times_ns=times_ns)
+    return partial(records.store, run.id, list(rows), [], scanned_ns=10**9 if scanned else 0)
+
+
+def test_a_file_that_two_runs_wrote_at_once_is_uncertain_for_both():
+    race(record(start()), record(start()))
+    assert [row.doubt for row in FileChange.objects.all()] == [True, True]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["writer first", "observer first"])
+def test_a_change_that_two_scans_found_belongs_to_the_run_that_named_the_file(order):
+    writer, observer = start(), start()
+    race(*[record(writer, scanned=True), record(observer, scanned=True, doubt=True)][::order])
+    assert [(row.run_id, row.doubt) for row in FileChange.objects.all()] == [(writer.id, False)]
 
 
 def test_two_changes_of_one_price_are_both_kept():
