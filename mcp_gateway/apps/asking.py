@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import db, transaction
-from harness_site.errors import HarnessError, Invalid
+from harness_site.errors import HarnessError
 from harness_site.text import Json, json_decode, new_id, shorten
 from runs import shapes
 from runs.agent.asking import question_ask
@@ -13,7 +13,7 @@ from runs.agent.session import RunSession
 from runs.models import Approval, Question
 from runs.policy import approvals
 from runs.services.questions import question_close
-from runs.toolkit.forms import SERVER_QUESTION, Field, form_content, form_fields
+from runs.toolkit.forms import NO_ANSWER, SERVER_QUESTION, Field, form_content, form_fields
 from runs.toolkit.tool import Call, Tier
 
 ACCEPT, DECLINE, CANCEL = "accept", "decline", "cancel"
@@ -57,32 +57,33 @@ def _accepted(form: Json, content: Json) -> Json:
 
 
 async def _as_question(session: RunSession, message: str, form: Json) -> Json:
-    """Asks again until the answers fit the form."""
-    problem = ""
-    confirmation = Field("reply", {"title": "Your reply", "enum": [ACCEPT, DECLINE]}, required=True)
+    """Asks again for each field whose answer is not valid."""
     fields = form_fields(form)
-    while True:
-        intro = f'{problem} {message} (To refuse, answer "{DECLINE}".)'.strip()
-        shown = fields or [confirmation]
-        questions = [_question(field, "" if index else intro) for index, field in enumerate(shown)]
+    unanswered = fields or [Field("reply", {"title": "Your reply", "enum": [ACCEPT, DECLINE]}, required=True)]
+    given: dict[str, str] = {}
+    problem = ""
+    while unanswered:
+        intro = f'{shorten(problem, 150)} {message} (To refuse, answer "{DECLINE}".)'.strip()
+        questions = [_question(field, "" if index else intro) for index, field in enumerate(unanswered)]
         if not (answers := await _answers(session, questions)):
             return {"action": CANCEL}
-        given = {field.name: answers.get(asked.question, "") for field, asked in zip(shown, questions, strict=True)}
-        if DECLINE in (answer.strip().lower() for answer in given.values()):
-            return {"action": DECLINE}
-        try:
-            if not fields:
-                confirmation.value_of(given.pop(confirmation.name))
-            return _accepted(form, form_content(form, given))
-        except Invalid as error:
-            problem = shorten(error.message, 150)
+        for field, asked in zip(unanswered, questions, strict=True):
+            answer = answers.get(asked.question, "")
+            if answer.strip().lower() == DECLINE and not (fields and DECLINE in map(str.lower, field.choices)):
+                return {"action": DECLINE}
+            given[field.name] = "" if answer == NO_ANSWER else answer
+        unanswered = [field for field in unanswered if field.problem_with(given[field.name])]
+        problem = " ".join(field.problem_with(given[field.name]) for field in unanswered)
+    return _accepted(form, form_content(form, given) if fields else {})
 
 
 def _question(field: Field, intro: str) -> shapes.Question:
     choices = list(field.choices)
-    listed = f" One of: {', '.join(choices)}" if len(choices) > MAX_OPTIONS else ""
-    text = f"{intro}\n{field.label} [{field.name}{'' if field.required else ', optional'}]{listed}".strip()
-    options = [] if listed else [shapes.Option(label) for label in choices]
+    # The terminal numbers the options, so an option that is itself a number would be mistaken for another.
+    is_in_text = len(choices) > MAX_OPTIONS or any(label.isdecimal() for label in choices)
+    listed = f" One of: {', '.join(choices)}" if is_in_text else ""
+    options = [] if is_in_text else [shapes.Option(label) for label in choices]
+    text = f"{intro}\n{field.prompt}{listed}".strip()
     return shapes.Question(shorten(text, 1000), shorten(field.name, 60), options, field.is_list)
 
 

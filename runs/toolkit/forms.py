@@ -10,8 +10,11 @@ from harness_site.text import Json, json_text
 
 SERVER_QUESTION = "harness.server_question"
 """The `tool` of an approval whose `arguments` are a server's elicitation, and whose `answer` is the filled form."""
+NO_ANSWER = "No answer."
+"""What the terminal stores when a person answers a run's question with an empty line."""
 
-_TYPES = {"integer": int, "number": float, "boolean": bool}
+_TYPES = {"integer": int, "number": float}
+_TYPE_NAMES = {int: "a whole number", float: "a number", str: "text"}
 _LIMITS = {"minimum": "ge", "maximum": "le", "minLength": "min_length", "maxLength": "max_length"}
 _BOOLEANS = {"yes": True, "no": False}
 
@@ -25,6 +28,18 @@ class Field(msgspec.Struct, frozen=True):
     def label(self) -> str:
         parts = (self.schema.get("title") or self.name, self.schema.get("description"))
         return ": ".join(str(part) for part in parts if part)
+
+    @property
+    def prompt(self) -> str:
+        """The label, the name, and what an empty answer means."""
+        notes = [self.name] if self.label != self.name else []
+        if "default" in self.schema:
+            default = self.schema["default"]
+            labels = (label for label, value in self.choices.items() if value == default)
+            notes.append(f"default: {next(labels, default)}")
+        elif not self.required:
+            notes.append("optional")
+        return f"{self.label} [{', '.join(notes)}]" if notes else self.label
 
     @property
     def is_list(self) -> bool:
@@ -46,7 +61,25 @@ class Field(msgspec.Struct, frozen=True):
                 return {str(option.get("title", option["const"])): option["const"] for option in titled}
         return {}
 
-    def value_of(self, answer: Any) -> Any:
+    def problem_with(self, answer: str) -> str:
+        """Empty if the field accepts the answer."""
+        try:
+            self.content({self.name: answer})
+        except Invalid as error:
+            return error.message
+        return ""
+
+    def content(self, answers: Mapping[str, Any]) -> Json:
+        """This field's part of the filled form. An empty answer takes the default."""
+        if answers.get(self.name) not in (None, ""):
+            return {self.name: self._value(answers[self.name])}
+        if "default" in self.schema and (self.required or self.name in answers):
+            return {self.name: self.schema["default"]}
+        if self.required:
+            raise Invalid(f"The field {self.name} needs an answer ({self.label}).", code="invalid_answer")
+        return {}
+
+    def _value(self, answer: Any) -> Any:
         if not self.is_list:
             return self._single(answer)
         if isinstance(answer, str):
@@ -69,8 +102,9 @@ class Field(msgspec.Struct, frozen=True):
                 return msgspec.convert(answer, Annotated[kind, msgspec.Meta(**limits)], strict=False)
             except TypeError:  # The limits do not apply to this type, so the server must check them.
                 return msgspec.convert(answer, kind, strict=False)
-        except msgspec.ValidationError as error:
-            raise Invalid(f"{self.name}: {error}.", code="invalid_answer") from None
+        except msgspec.ValidationError:
+            stated = "".join(f", {name} {self.schema[name]}" for name in _LIMITS if name in self.schema)
+            raise Invalid(f"{self.name} must be {_TYPE_NAMES[kind]}{stated}.", code="invalid_answer") from None
 
 
 def form_fields(form: Json) -> list[Field]:
@@ -81,17 +115,9 @@ def form_fields(form: Json) -> list[Field]:
 
 
 def form_content(form: Json, answers: Mapping[str, Any]) -> Json:
-    """The answers with the types that the server asked for. A blank answer takes the field's default."""
+    """The answers with the types that the server asked for."""
     fields = {field.name: field for field in form_fields(form)}
     if unknown := answers.keys() - fields.keys():
         known = ", ".join(fields) or "none"
         raise Invalid(f"There is no field {min(unknown)!r}. The fields are: {known}.", code="invalid_answer")
-    content = {}
-    for name, field in fields.items():
-        if answers.get(name) not in (None, ""):
-            content[name] = field.value_of(answers[name])
-        elif "default" in field.schema and (field.required or name in answers):
-            content[name] = field.schema["default"]
-        elif field.required:
-            raise Invalid(f"The field {name} needs an answer ({field.label}).", code="invalid_answer")
-    return content
+    return {name: value for field in fields.values() for name, value in field.content(answers).items()}

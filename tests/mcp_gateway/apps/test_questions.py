@@ -9,10 +9,11 @@ from mcp.types import ElicitResult
 from harness_site.errors import Invalid
 from runs.toolkit.forms import form_content
 from tests.admin.conftest import Visitor
-from tests.support.daemon import eventually
+from tests.support.daemon import BIN, eventually
 from tests.support.hosts import connect_to
 from tests.support.mcp_schemas import ERAS
 from tests.support.model_server import call, say
+from tests.support.terminal import Terminal
 from tests.support.upstream import stdio
 
 TOOLS = ["ask", "hold", "await_held", "release"]
@@ -115,22 +116,79 @@ def test_a_question_that_the_server_withdraws_is_closed(gateway):
     assert pending(gateway) == []
 
 
-def test_a_run_asks_its_user_until_the_answer_fits(gateway, model):
-    def answer(answers):
-        question = daemon.wait(run_id)["question"]["questions"][0]["question"]
-        daemon.post(f"/v1/runs/{run_id}/input", answers=answers)
-        return question
-
-    daemon = gateway.daemon
+def run_that_asks(gateway, model, message="How many seats?", **fields):
+    """Its id. The server's form has `seats`, `window` and those fields."""
+    form = {"message": message, "requestedSchema": SCHEMA | {"properties": SCHEMA["properties"] | fields}}
     gateway.add(stdio("up", tools=TOOLS))
-    asking = call("mcp_up_ask", form=FORM)
-    run_id = daemon.start_run(model.script(asking, call("mcp_up_ask", form=FORM, wait=60), say("Done.")))
+    return gateway.daemon.start_run(model.script(call("mcp_up_ask", form=form), say("Done.")))
 
-    assert answer({"seats": "many"}).startswith("up asks: How many seats?")
-    assert answer({"seats": "2", "window": "Yes"}).startswith("seats: Expected `int`")
-    answer("decline")
-    assert daemon.wait(run_id)["status"] == "completed"
-    assert list(map(json.loads, daemon.outputs(run_id))) == [FILLED, {"action": "decline"}]
+
+def answer(gateway, run_id, answers):
+    """Returns the questions that it answered."""
+    questions = gateway.daemon.wait(run_id)["question"]["questions"]
+    gateway.daemon.post(f"/v1/runs/{run_id}/input", answers=answers)
+    return [each["question"] for each in questions]
+
+
+def server_received(gateway, run_id):
+    [output] = gateway.daemon.outputs(run_id)
+    return json.loads(output)
+
+
+def attached(gateway, run_id):
+    return Terminal([BIN / "harness", "attach", run_id], env=gateway.daemon.env)
+
+
+def test_a_run_asks_again_only_for_the_field_whose_answer_is_not_valid(gateway, model):
+    run_id = run_that_asks(gateway, model)
+
+    assert answer(gateway, run_id, {"seats": "many", "window": "Yes"})[0].startswith("up asks: How many seats?")
+    [again] = answer(gateway, run_id, {"seats": "2"})
+
+    assert again.startswith("seats must be a whole number, minimum 1.")
+    assert server_received(gateway, run_id) == FILLED
+
+
+def test_the_answer_decline_refuses_a_runs_form(gateway, model):
+    run_id = run_that_asks(gateway, model)
+    answer(gateway, run_id, "decline")
+    assert server_received(gateway, run_id) == {"action": "decline"}
+
+
+def test_the_answer_decline_is_a_value_where_a_field_offers_it(gateway, model):
+    run_id = run_that_asks(gateway, model, dinner={"type": "string", "enum": ["attend", "decline"]})
+    answer(gateway, run_id, {"seats": "2", "window": "yes", "dinner": "decline"})
+    assert server_received(gateway, run_id)["content"] == FILLED["content"] | {"dinner": "decline"}
+
+
+def test_at_a_terminal_an_empty_line_takes_the_default_or_leaves_an_optional_field_out(gateway, model):
+    run_id = run_that_asks(gateway, model, note={"type": "string"})
+    with attached(gateway, run_id) as terminal:
+        terminal.answer(r"(?s)How many seats\?.*> ", "2")
+        terminal.answer(r"(?s)window \[default: no\].*> ", "")
+        terminal.answer(r"(?s)note \[optional\].*> ", "")
+        terminal.expect("Done.")
+    assert server_received(gateway, run_id)["content"] == {"seats": 2, "window": False}
+
+
+def test_at_a_terminal_a_choice_that_is_a_number_is_typed_as_itself(gateway, model):
+    run_id = run_that_asks(gateway, model, floor={"type": "string", "enum": ["2", "1"]})
+    with attached(gateway, run_id) as terminal:
+        terminal.answer(r"(?s)How many seats\?.*> ", "2")
+        terminal.answer(r"(?s)1\. yes.*> ", "1")
+        terminal.answer(r"(?s)floor.*> ", "1")
+        terminal.expect("Done.")
+    assert server_received(gateway, run_id)["content"] == FILLED["content"] | {"floor": "1"}
+
+
+def test_at_a_terminal_a_form_too_large_for_a_question_is_filled_in_as_an_approval(gateway, model):
+    run_id = run_that_asks(gateway, model, message="Please read this. " * 40)
+    with attached(gateway, run_id) as terminal:
+        terminal.answer(r"Answer it\? .*: ", "y")
+        terminal.answer(r"seats.*: ", "2")
+        terminal.answer(r"window.*yes/no: ", "yes")
+        terminal.expect("Done.")
+    assert server_received(gateway, run_id) == FILLED
 
 
 def test_a_run_goes_on_when_the_server_withdraws_its_question(gateway, model):
