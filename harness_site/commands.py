@@ -115,7 +115,7 @@ class HarnessCommand(BaseCommand):
         return answer in ("y", "yes") if answer else default
 
     def write_table(self, header: Sequence[str], rows: Iterable[Sequence[object]], *, if_empty: str = "") -> None:
-        lines = [[str(cell) for cell in row] for row in (header, *rows)]
+        lines = [[printable(str(cell)).replace("\n", " ") for cell in row] for row in (header, *rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
         self.stdout.write("\n".join(table) if len(lines) > 1 else if_empty)

@@ -229,7 +229,8 @@ class Execution(Session):
                 self.lease.write()
             return function()
 
-        return await super().write(if_still_held)
+        async with self._saving:  # So that it cannot become a job, and be cancelled, during the write.
+            return await super().write(if_still_held)
 
     async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:

@@ -197,12 +197,15 @@ def schedule_update(
         )
     if cron != schedule.cron:
         _cron_check(cron)
-    schedule.name, schedule.cron = name or schedule.name, cron or schedule.cron
-    schedule.timezone = zone or schedule.timezone
-    next_at = next_time(schedule.cron, schedule.timezone, timezone.now())
-    if enabled is None:
-        enabled = schedule.next_at is not None
-    schedule.next_at = next_at if enabled else None
+    times = cron or schedule.cron, zone or schedule.timezone
+    next_at, is_paused = next_time(*times, timezone.now()), schedule.next_at is None
+    if enabled is False:
+        schedule.next_at = None
+    elif enabled and is_paused:
+        schedule.next_at, schedule.note = next_at, ""
+    elif not is_paused and times != (schedule.cron, schedule.timezone):  # Otherwise a time that is due still fires.
+        schedule.next_at = next_at
+    schedule.name, (schedule.cron, schedule.timezone) = name or schedule.name, times
     schedule.save()
     return schedule
 

@@ -134,5 +134,5 @@ def _instructions(caller: Caller, project: list[Path], problems: list[str]) -> s
 def _skills(caller: Caller, project: list[Path], problems: list[str]) -> str:
     if not registry.is_allowed(caller, registry.get("skill")):
         return ""
-    listed = skills.skill_list(project, problems)
+    listed = skills.skill_list(caller.tenant, project, problems)
     return listed and f"When one covers the task, load it with the skill tool first:\n{listed}"

@@ -137,10 +137,11 @@ def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
 def _show_in_runs(approval: Approval) -> None:
     """Update the runs' statuses together with the approval, so that the person who answered never sees a stale one."""
     for run_id in approval.runs.values_list("id", flat=True):
+        run = Run.objects.filter(id=run_id, cancel_requested=False)  # A cancelled run waits for nobody.
         if approvals_pending(run_id).exists():
-            Run.objects.filter(id=run_id, status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
+            run.filter(status=Run.Status.RUNNING).update(status=Run.Status.WAITING_FOR_APPROVAL)
         else:
-            Run.objects.filter(id=run_id, status=Run.Status.WAITING_FOR_APPROVAL).update(status=Run.Status.RUNNING)
+            run.filter(status=Run.Status.WAITING_FOR_APPROVAL).update(status=Run.Status.RUNNING)
         bus.publish(status_topic(run_id))
 
 

@@ -61,13 +61,13 @@ def question_answer(*, caller: Caller, run_id: str, answers: dict[str, str | lis
         raise NoOpenQuestion(run)
 
 
-def run_reply(*, caller: Caller, run_id: str, prompt: str) -> Run:
+def run_reply(*, caller: Caller, run_id: str, prompt: str, job_id: str = "") -> Run:
     """Answer the run's question if it has one open, and else queue the conversation's next run."""
     if run_get_to_direct(caller=caller, run_id=run_id).status == Run.Status.WAITING_FOR_USER:
         with suppress(NoOpenQuestion):  # Someone else has just answered.
             question_answer(caller=caller, run_id=run_id, answers=prompt)
             return run_get_to_direct(caller=caller, run_id=run_id)
-    return run_continue(caller=caller, run_id=run_id, prompt=prompt, queue=True)
+    return run_continue(caller=caller, run_id=run_id, prompt=prompt, queue=True, job_id=job_id)
 
 
 def _as_map(text: str, names: dict[str, str]) -> dict[str, str | list[str]] | None:

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from django.utils import timezone
 
-from conversations.models import Conversation, conversation_name
+from conversations.models import conversation_name
 from conversations.prices import is_priced, price_command
 from conversations.providers import Model, model_resolve
 from conversations.services import conversation_create, conversation_ensure, conversations_named
@@ -273,7 +273,10 @@ def _run_caller(caller: Caller, request: RunRequest) -> Caller:
     )
 
 
-def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = False, check: str | None = None) -> Run:
+@transaction()
+def run_continue(
+    *, caller: Caller, run_id: str, prompt: str, queue: bool = False, check: str | None = None, job_id: str = ""
+) -> Run:
     """Start the conversation's next run, with this one's settings but one attempt.
 
     With `queue`, even before this one has ended. A `check` replaces this one's.
@@ -281,15 +284,17 @@ def run_continue(*, caller: Caller, run_id: str, prompt: str, queue: bool = Fals
     run = run_get(caller=caller, run_id=run_id, scope=Scope.RUNS_WRITE)
     if not (run.has_ended or queue):
         raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or steer it.", code="run_not_completed")
-    if not Conversation.objects.filter(id=run.conversation_id).exists():  # It is being deleted.
-        raise _no_run(run_id)
     same = {"conversation_id": conversation_name(run.conversation_id), "model": run.model, "workspace": run.workspace}
     if len(run.caller.lineage) > 1:
         run.request = msgspec.structs.replace(run_settings(run), webhook_url=run.request.webhook_url)
     request = msgspec.structs.replace(run.request, prompt=prompt, idempotency_key=None, attempts=1, **same)
     if check is not None:
         request.check = check
-    return run_start(caller=caller, request=request)
+    following = run_start(caller=caller, request=request, job_id=job_id)
+    # Checked last, under the conversation's lock. If it has been deleted, its id has just started an empty one.
+    if not Run.objects.filter(id=run.id, conversation_id=following.conversation_id).exists():
+        raise _no_run(run_id)
+    return following
 
 
 def not_active(run: Run) -> Conflict:

@@ -1,5 +1,6 @@
 """The run tools: how a host starts and follows runs."""
 
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -7,6 +8,7 @@ import msgspec
 from harness_site.auth.caller import Scope
 from harness_site.db import db
 from runs import shapes
+from runs.models import Run
 from runs.services.questions import question_answer, run_reply
 from runs.services.runs import run_cancel, run_list, run_start, run_steer
 from runs.services.status import run_page, run_started, run_status, run_wait
@@ -29,9 +31,15 @@ reads = partial(_run_tool, changes=False)
 changes = partial(_run_tool, changes=True)
 
 
+async def _start(call: Call, service: Callable[..., Run], **arguments: object) -> shapes.Started:
+    """A job's step writes under the job's lease. So a cancel of the job either prevents the run or finds it."""
+    start = partial(service, caller=call.caller, job_id=call.session.job_id, **arguments)
+    return run_started(await (call.session.write(start) if call.session.job_id else db(start)))
+
+
 @changes
 async def start_run(call: Call, args: shapes.RunRequest) -> shapes.Started:
-    return run_started(await db(run_start, caller=call.caller, request=args, job_id=call.session.job_id))
+    return await _start(call, run_start, request=args)
 
 
 @reads
@@ -48,7 +56,7 @@ async def wait_for_run(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
 
 @changes
 async def continue_run(call: Call, args: shapes.ContinueArgs) -> shapes.Started:
-    return run_started(await db(run_reply, caller=call.caller, run_id=args.run_id, prompt=args.prompt))
+    return await _start(call, run_reply, run_id=args.run_id, prompt=args.prompt)
 
 
 @reads

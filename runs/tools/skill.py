@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from harness_site.auth.caller import Caller
 from harness_site.errors import NotFound
 from harness_site.text import shorten
 from runs.toolkit import registry, truncate
@@ -25,14 +26,15 @@ class SkillArgs(Args):
 @registry.tool(tier=Tier.SAFE, tags=("skills",), workspace=True, read_only=True, deferred=True)
 async def skill(call: Call, args: SkillArgs) -> str:
     """Load a skill: the project's or the user's instructions for one kind of task."""
-    return await asyncio.to_thread(_skill, call.caller.workspace, args)
+    return await asyncio.to_thread(_skill, call.caller, args)
 
 
-def _skill(workspace: str, args: SkillArgs) -> str:
-    project = overview.project_folders(workspace) if workspace else []
+def _skill(caller: Caller, args: SkillArgs) -> str:
+    project = overview.project_folders(caller.workspace) if caller.workspace else []
     if not args.name:
-        return skills.skill_list(project) or f"There are no skills. One would be {skills.PLACES[0]}/NAME/SKILL.md."
-    known = skills.skills_in(project)
+        listed = skills.skill_list(caller.tenant, project)
+        return listed or f"There are no skills. To add one, create {skills.PLACES[0]}/NAME/SKILL.md."
+    known = skills.skills_in(caller.tenant, project)
     if not (found := known.get(args.name)):
         choices = shorten(", ".join(sorted(known)), 2000) or "none"
         raise NotFound(f"No skill is named {shorten(args.name, 100)!r}. The skills are: {choices}.")

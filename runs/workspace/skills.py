@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.config import MIB
 from harness_site.errors import HarnessError
 from harness_site.text import clean, shorten
@@ -27,13 +28,14 @@ class Skill(NamedTuple):
     file: Path
 
 
-def skills_in(project: Sequence[Path], problems: list[str] | None = None) -> dict[str, Skill]:
+def skills_in(tenant: str, project: Sequence[Path], problems: list[str] | None = None) -> dict[str, Skill]:
     """The skills that a model may use, by name. Adds to `problems`.
 
     `project` is the folders from the repository's top to the workspace. A nearer skill hides one of the same name.
     """
     found: dict[str, Skill | None] = {}
-    for base in (*reversed(project), Path.home()):
+    personal = [Path.home()] if tenant == DEFAULT_TENANT else []
+    for base in (*reversed(project), *personal):
         for place in PLACES:
             try:
                 folders = sorted(os.listdir(f"{base}/{place}"))
@@ -57,9 +59,9 @@ def skills_in(project: Sequence[Path], problems: list[str] | None = None) -> dic
     return {name: skill for name, skill in found.items() if skill}
 
 
-def skill_list(project: Sequence[Path], problems: list[str] | None = None) -> str:
+def skill_list(tenant: str, project: Sequence[Path], problems: list[str] | None = None) -> str:
     """A line for each skill, with its name and description. Empty if there are none."""
-    found = sorted(skills_in(project, problems).items())
+    found = sorted(skills_in(tenant, project, problems).items())
     lines = [f"- {name}: {skill.description}" for name, skill in found[:MAX_LISTED]]
     if others := [name for name, _ in found[MAX_LISTED:]]:
         lines.append(shorten(f"- And {len(others)} more: {', '.join(others)}", 4000))

@@ -168,6 +168,17 @@ async def test_cancelling_a_job_cancels_the_run_that_it_waits_for(own, wh, model
     assert own.wait(run_id)["status"] == "cancelled"
 
 
+async def test_cancelling_a_job_cancels_a_run_that_it_continued(own, wh, model):
+    script = model.script(turns.say("Done."), turns.call("bash", command="true", unsandboxed=True))
+    continuing = step("continue_run", "run", run_id=own.run(script)["run_id"], prompt="More.")
+    job = await wh.call(steps=[continuing, step("wait_for_run", run_id="$run.run_id")], sync=False)
+    run_id = (await wh.asked())["asked_by"]
+
+    await wh.cortex("job.cancel", id=job["jobId"])
+
+    assert own.wait(run_id)["status"] == "cancelled"
+
+
 async def test_a_host_that_cancels_a_plan_cancels_the_run_that_it_waits_for(own, wh, model):
     steps = run_and_wait(model.script(turns.call("bash", command="true", unsandboxed=True)).prompt)
     request = await wh.host.begin("tools/call", {"name": "wh_call", "arguments": {"steps": steps}})

@@ -2,7 +2,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from recipes.schedules import next_time
+from harness_site.auth.caller import owner
+from recipes.schedules import next_time, schedule_update
+from runs.models import Schedule
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 
@@ -91,6 +93,33 @@ def test_each_time_fires_once_across_a_restart_and_never_beside_its_last_run(new
     fired = daemon.get(f"/v1/schedules/{once['id']}")
     assert fired["next_at"] == once["next_at"]
     assert daemon.wait(fired["last_id"])["status"] == "completed"
+
+
+def updated(change, **stored):
+    Schedule.objects.create(id="s", tenant="default", cron="@daily", caller=owner(), **stored)
+    return schedule_update(caller=owner(), schedule_id="s", **change)
+
+
+@pytest.mark.parametrize(("change", "is_still_due"), [({"name": "New"}, True), ({"cron": "@weekly"}, False)])
+def test_a_time_that_is_due_is_dropped_only_if_the_times_change(db, change, is_still_due):
+    due = datetime(2020, 1, 1, tzinfo=UTC)
+
+    assert (updated(change, next_at=due).next_at == due) is is_still_due
+
+
+def test_a_resumed_schedule_no_longer_says_that_it_is_paused(db):
+    resumed = updated({"enabled": True}, note="Paused. Its key has been revoked.")
+
+    assert (resumed.next_at > datetime.now(UTC), resumed.note) == (True, "")
+
+
+def test_the_list_of_schedules_cannot_control_a_terminal(daemon):
+    schedule_id = daemon.post("/v1/schedules", cron="0 0 1 1 *", prompt="Hello.", name="two\nlines")["id"]
+    daemon.sql("UPDATE runs_schedule SET note = %s WHERE id = %s", "Skipped.\x1b[2J", schedule_id)
+
+    [line] = [line for line in daemon.harness("schedule", "list").stdout.splitlines() if schedule_id in line]
+
+    assert line.endswith(r"Skipped.\x1b[2J")
 
 
 def fired_now(daemon, schedule_id):

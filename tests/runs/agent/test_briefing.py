@@ -150,6 +150,19 @@ def test_a_skill_is_offered_unless_it_is_for_people_only(daemon, model):
     assert "No skill is named" in daemon.outputs(status["run_id"])[0]
 
 
+def test_the_owners_personal_skills_are_not_given_to_another_tenant(daemon, model, outsider, request):
+    (skill := daemon.user_home / ".agents/skills/private/SKILL.md").parent.mkdir(parents=True, exist_ok=True)
+    skill.write_text("PERSONAL")
+    request.addfinalizer(skill.unlink)
+    script = model.script(call("skill"), call("skill", name="private"), say("Done."))
+
+    run_id = outsider.post("/v1/runs", json={"prompt": script.prompt}).json()["run_id"]
+
+    assert outsider.get(f"/v1/runs/{run_id}/status?wait_seconds=20").json()["output"] == "Done."
+    assert "PERSONAL" not in script.requests[-1].system + repr(script.requests[-1].results)
+    assert "PERSONAL" in first_request(daemon, model, daemon.folder())[0].system
+
+
 def test_a_deferred_tool_can_be_called_without_finding_it(daemon, model):
     script = model.script(call("git_status"), say("Done."))
     status = daemon.run(script, workspace=project(daemon, {}))
