@@ -104,7 +104,8 @@ async def compact(
         turn = replace(turn, content=turn.content + TASK_OPENING + clip(task, TASK * window))
     replies = sum(each.covered_replies + (each.role == "assistant") for each in covered)
     turn = replace(turn, covers=start + cut, covered_replies=replies)
-    return turn if await db(_store, conversation, turn) else None
+    await db(_store, conversation, turn)
+    return turn  # Even if it was not stored, since the caller charges for it.
 
 
 def _tail_start(turns: Sequence[Turn], tokens: float) -> int:
@@ -211,10 +212,8 @@ def _covered_task(conversation_id: str, covers: int) -> str:
 
 
 @transaction()
-def _store(conversation: Conversation, summary: Turn) -> bool:
+def _store(conversation: Conversation, summary: Turn) -> None:
     lock_rows(Conversation, [conversation.id])
     # The conversation may have been deleted while the model wrote, and its id reused, even by another tenant.
-    exists = Conversation.objects.filter(id=conversation.id, created_at=conversation.created_at).exists()
-    if exists:
+    if Conversation.objects.filter(id=conversation.id, created_at=conversation.created_at).exists():
         history_append(conversation.id, "", [summary])
-    return exists
