@@ -35,19 +35,27 @@ def calls_open(history: Sequence[Turn]) -> list[ToolCall]:
 
 
 async def calls_run(session: RunSession, calls: Sequence[ToolCall], tools: Mapping[str, Tool], cut_off: bool) -> None:
-    """Adjacent calls that cannot affect each other run in parallel; all others run in the model's order."""
+    """Adjacent calls that cannot affect each other run in parallel; all others run in the model's order.
+
+    The caller commits the last result, with the end of the step.
+    """
 
     def group_key(call: ToolCall) -> object:
         tool = tools.get(call.name)
         return tool.read_only if tool and tool.repeatable else call.id
 
+    async def run_one(call: ToolCall) -> None:
+        await _run(session, call, tools, cut_off)
+        if (tool := tools.get(call.name)) and not tool.read_only and calls_open(session.history):
+            await session.journal.commit()
+
     for _, group in itertools.groupby(calls, group_key):
         if len(together := list(group)) == 1:
-            await _run(session, together[0], tools, cut_off)
+            await run_one(together[0])
         else:
             async with asyncio.TaskGroup() as tasks:
                 for call in together:
-                    tasks.create_task(_run(session, call, tools, cut_off))
+                    tasks.create_task(run_one(call))
 
 
 def calls_close(session: RunSession, reason: str) -> None:
@@ -75,8 +83,6 @@ async def _run(session: RunSession, call: ToolCall, tools: Mapping[str, Tool], c
         session.lease.abandon()  # In a task group, the error would be wrapped, and the loop would not recognize it.
         raise
     _finish(session, call, result, round((time.monotonic() - started) * 1000))
-    if tool and not tool.read_only:
-        await session.journal.commit()
 
 
 def _arguments(call: ToolCall, cut_off: bool) -> Any:
