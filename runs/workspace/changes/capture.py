@@ -20,8 +20,8 @@ from runs.toolkit.tool import HARNESS_APP, Call, Tool
 from runs.workspace import paths
 from runs.workspace.changes import files, history, logs, naming, storage, work
 from runs.workspace.changes.edits import Edit
-from runs.workspace.changes.logs import Log, News
-from runs.workspace.changes.recording import Recording, errors_as_notices, news_store
+from runs.workspace.changes.logs import Findings, Log
+from runs.workspace.changes.recording import Recording, errors_as_notices, findings_store
 from runs.workspace.changes.scan import Scanner
 from runs.workspace.sandbox.keeper.contents import Contents, Unrecorded
 from runs.workspace.sandbox.keeper.keeper import GRACE_SECONDS
@@ -69,8 +69,8 @@ async def editing(caller: Caller, names: Iterable[str]) -> AsyncIterator[None]:
 async def _edit_store(caller: Caller, edit: Edit) -> None:
     async with errors_as_notices(caller):
         await paths.changing(edit.end)  # Waits for a write that continues after its call was cancelled.
-        await edit.log.finish(news := News())
-        await news_store(caller, news)
+        await edit.log.finish(findings := Findings())
+        await findings_store(caller, findings)
 
 
 def may_have_written(call: Call, path: Path) -> bool:
@@ -87,11 +87,11 @@ async def recover(caller: Caller) -> None:
     """Store the changes left by a crash or by the run's last shells, and clean up. No session may be active."""
     if not files.record_folder(caller.run_id).exists():
         return
-    news = News()
+    findings = Findings()
     for path in await asyncio.to_thread(files.pending_files, caller.run_id):
         async with errors_as_notices(caller):
-            await (_recover_log if path.suffix == logs.SUFFIX else _recover_scan)(caller, path, news)
-    await news_store(caller, news)
+            await (_recover_log if path.suffix == logs.SUFFIX else _recover_scan)(caller, path, findings)
+    await findings_store(caller, findings)
     async with errors_as_notices(caller):
         tree = await asyncio.to_thread(files.tree_of, caller) if os.path.isdir(caller.workspace) else None
         if tree and await history.follow_open_merge(caller, tree):
@@ -99,19 +99,19 @@ async def recover(caller: Caller) -> None:
     await storage.record_tidy(caller.run_id)
 
 
-async def _recover_log(caller: Caller, path: Path, news: News) -> None:
+async def _recover_log(caller: Caller, path: Path, findings: Findings) -> None:
     log, deadline = Log(caller, path, await db(logs.position_of, path)), time.monotonic() + GRACE_SECONDS + 3
     # The keeper of a daemon that has just died is still ending its command.
     while (has_writer := log.has_writer()) and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
-    await (log.store(news) if has_writer else log.finish(news))
+    await (log.store(findings) if has_writer else log.finish(findings))
 
 
-async def _recover_scan(caller: Caller, path: Path, news: News) -> None:
+async def _recover_scan(caller: Caller, path: Path, findings: Findings) -> None:
     with suppress(BlockingIOError):  # A job that the run started is still using it.
         scanner = Scanner(caller, Contents(str(files.contents_folder(caller.run_id))), path)
         try:
-            await scanner.recover(news)
+            await scanner.recover(findings)
         except BaseException as error:
             scanner.close(keep=not isinstance(error, HarnessError | OSError))
             raise

@@ -24,7 +24,7 @@ _LAST_WRITE_NS = 10**9
 
 
 @dataclass
-class News:
+class Findings:
     """What was read from a run's logs and scans, besides the rows."""
 
     has_other_files: bool = False
@@ -52,20 +52,20 @@ class Log:
         with self.path.open("rb") as file:
             return not try_lock(file)
 
-    async def store(self, news: News) -> None:
+    async def store(self, findings: Findings) -> None:
         """Store the log's new records in small batches. The log is deleted once it is complete and stored."""
         while self.has_more():
-            changes, notes, position = await asyncio.to_thread(self._read, news)
+            changes, notes, position = await asyncio.to_thread(self._read, findings)
             if position == self._position:  # An incomplete record.
                 break
             if changes or notes:
-                news.has_other_files |= await db(self._store, changes, notes, position)
+                findings.has_other_files |= await db(self._store, changes, notes, position)
                 self._is_marked = True
             self._position = position
         if self.is_closed:
             self.path.unlink(missing_ok=True)
 
-    def _read(self, news: News) -> tuple[list[FileChange], list[ChangeNote], int]:
+    def _read(self, findings: Findings) -> tuple[list[FileChange], list[ChangeNote], int]:
         run_id, changes, notes, position = self._caller.run_id, list[FileChange](), [], self._position
         with self.path.open("rb") as file:
             file.seek(position)
@@ -75,16 +75,16 @@ class Log:
                         old, new = version_of(before), version_of(after)
                         changes += records.rows_for(run_id, path, old, new, doubt=doubt, times_ns=(since_ns, until_ns))
                         if new and not doubt:
-                            news.written[path] = new.digest
+                            findings.written[path] = new.digest
                     case writes_log.MISSED, path, reason, existed:
                         notes.append(records.missed(run_id, path, reason, existed=existed))
-                        news.written[path] = ""
+                        findings.written[path] = ""
                     case writes_log.DELETED, paths:
-                        news.deleted += paths
+                        findings.deleted += paths
                     case writes_log.HEAD, git_dir, line:
-                        news.reflogs.setdefault(git_dir, []).append(line)
+                        findings.reflogs.setdefault(git_dir, []).append(line)
                     case writes_log.KEPT, old_bytes, new_bytes:
-                        news.kept_bytes = [news.kept_bytes[0] + old_bytes, news.kept_bytes[1] + new_bytes]
+                        findings.kept_bytes = [findings.kept_bytes[0] + old_bytes, findings.kept_bytes[1] + new_bytes]
                     case (writes_log.CLOSED,):
                         self.is_closed = True
         return changes, notes, position
@@ -99,14 +99,14 @@ class Log:
             insert_rows(ChangeLog, ("name", "run_id", "position"), [(self.path.name, run_id, position)])
         return records.store(run_id, changes, notes)
 
-    async def finish(self, news: News) -> None:
+    async def finish(self, findings: Findings) -> None:
         """Call it after the writer exits. If the log was not closed, files with unfinished writes are read now."""
-        await self.store(news)
+        await self.store(findings)
         if self.is_closed:
             return
         changes, notes = await asyncio.to_thread(self._unfinished) if self.path.exists() else ([], [])
         notes.append(records.missed(self._caller.run_id, self._caller.workspace, INCOMPLETE))
-        await store_all(self._caller.run_id, changes, notes, news)
+        await store_all(self._caller.run_id, changes, notes, findings)
         self.is_closed = True
         self.path.unlink(missing_ok=True)
 
@@ -133,12 +133,12 @@ class Log:
 
 
 async def store_all(
-    run_id: str, changes: list[FileChange], notes: list[ChangeNote], news: News, *, scanned_ns: int = 0
+    run_id: str, changes: list[FileChange], notes: list[ChangeNote], findings: Findings, *, scanned_ns: int = 0
 ) -> None:
     """Store in small transactions, so that other runs do not wait."""
     for start in range(0, len(changes), records.ROWS_AT_ONCE):
         some = changes[start : start + records.ROWS_AT_ONCE]
-        news.has_other_files |= await db(records.store, run_id, some, [], scanned_ns=scanned_ns)
+        findings.has_other_files |= await db(records.store, run_id, some, [], scanned_ns=scanned_ns)
     if notes:
         await db(records.store, run_id, [], notes)
 

@@ -13,7 +13,7 @@ from harness_site.text import clean, shorten
 from runs.notify.notices import notice_add
 from runs.toolkit.tool import Call
 from runs.workspace.changes import files, history, logs, naming, records, scan, work
-from runs.workspace.changes.logs import Log, News
+from runs.workspace.changes.logs import Findings, Log
 from runs.workspace.changes.naming import Named
 from runs.workspace.changes.scan import Scanner
 from runs.workspace.sandbox import Peer, enforcement
@@ -40,15 +40,15 @@ async def errors_as_notices(caller: Caller) -> AsyncIterator[None]:
         await db(records.store, caller.run_id, [], [note])
 
 
-async def news_store(caller: Caller, news: News) -> None:
-    for git_dir, lines in news.reflogs.items():
+async def findings_store(caller: Caller, findings: Findings) -> None:
+    for git_dir, lines in findings.reflogs.items():
         async with errors_as_notices(caller):
-            news.has_other_files |= await history.follow(caller, git_dir, lines)
-    if news.deleted:
-        names = shorten(", ".join(os.path.relpath(path, caller.workspace) for path in news.deleted), 300)
+            findings.has_other_files |= await history.follow(caller, git_dir, lines)
+    if findings.deleted:
+        names = shorten(", ".join(os.path.relpath(path, caller.workspace) for path in findings.deleted), 300)
         text = f"A command deleted ignored files, which undo does not restore: {clean(names)}."
         await notice_add(caller, f"{text} Copies are in {files.undone_folder() / caller.run_id}")
-    if news.has_other_files:
+    if findings.has_other_files:
         await db(work.files_changed_refresh, caller)
 
 
@@ -60,7 +60,7 @@ class Recording:
         """The calls in progress. A shell that starts outside them, such as a check's, is not the agent's work."""
         self.is_open = False
         self.written: dict[str, str] | None = None
-        """The files written since the last command began, as in `News`. None if no listener recorded the command."""
+        """The files written since the last command began, as in `Findings`. None if it had no listener."""
         self._lock = asyncio.Lock()
         self._logs: list[Log] = []
         self._used_bytes: list[int] = []
@@ -123,34 +123,34 @@ class Recording:
 
     async def _collect(self, caller: Caller, rescan: bool) -> None:
         async with self._lock:
-            news = News()
+            findings = Findings()
             async with errors_as_notices(caller):
                 for log in list(self._logs):
-                    await (log.finish(news) if log.has_lost_writer else log.store(news))
+                    await (log.finish(findings) if log.has_lost_writer else log.store(findings))
                     if log.is_closed:
                         self._logs.remove(log)
             if rescan:
                 async with errors_as_notices(caller):
-                    await self._rescan(caller, news)
-            for git_dir in self._reftables.keys() & news.reflogs.keys():
+                    await self._rescan(caller, findings)
+            for git_dir in self._reftables.keys() & findings.reflogs.keys():
                 async with errors_as_notices(caller):
-                    news.reflogs[git_dir], length = await history.reftable_lines(
+                    findings.reflogs[git_dir], length = await history.reftable_lines(
                         caller, git_dir, self._reftables[git_dir]
                     )
                     self._reftables[git_dir] = length
-            self._used_bytes = [used + kept for used, kept in zip(self._used_bytes, news.kept_bytes, strict=False)]
+            self._used_bytes = [used + kept for used, kept in zip(self._used_bytes, findings.kept_bytes, strict=False)]
             if self.written is not None:
-                self.written |= news.written
-            await news_store(caller, news)
+                self.written |= findings.written
+            await findings_store(caller, findings)
 
-    async def _rescan(self, caller: Caller, news: News) -> None:
+    async def _rescan(self, caller: Caller, findings: Findings) -> None:
         if not self._scanner:
             path = files.pending_path(caller.run_id, scan.SUFFIX)
             self._scanner = Scanner(caller, Contents(*await self._contents(caller)), path)
         # Checked before the scan, so that the next scan sees the last writes of a shell that ends during this one.
         self._scanned_shells = [(shell, named) for shell, named in self._scanned_shells if _is_running(shell)]
         if was_watching := self._scanner.is_watching:
-            await self._scanner.end(news)
+            await self._scanner.end(findings)
         if writers := [*self._scanned_calls.values(), *(named for _, named in self._scanned_shells)]:
             await self._scanner.begin(Named.joined(writers), is_fresh=was_watching)
 

@@ -59,23 +59,23 @@ class Scanner:
         self._named, self._first_writes = named, {}
         self._poller = asyncio.create_task(self._poll({path: _signature(path) for path in self._polled()}))
 
-    async def end(self, news: logs.News) -> None:
+    async def end(self, findings: logs.Findings) -> None:
         """Store what has changed since `begin`."""
         self._stop_polling()
         old, (new, changed) = self._snapshot, await snapshots.take(self._caller, self._snapshot)
         await snapshots.fetch_contents(self._caller, old, changed, self._contents)
         changes, notes = await asyncio.to_thread(self._compare, old, new, changed)
-        await logs.store_all(self._caller.run_id, changes, notes, news, scanned_ns=old.at_ns)
+        await logs.store_all(self._caller.run_id, changes, notes, findings, scanned_ns=old.at_ns)
         if self._named.runs_git or self._caller.origin:
-            await asyncio.to_thread(_read_reflogs, old, new, news)
+            await asyncio.to_thread(_read_reflogs, old, new, findings)
         self._snapshot = new
         self._file.truncate(0)
 
-    async def recover(self, news: logs.News) -> None:
+    async def recover(self, findings: logs.Findings) -> None:
         """For a file that a crash left. The user may have changed anything since, so no file counts as named."""
         with suppress(msgspec.DecodeError):  # Empty between calls, or half written before one began.
             self._snapshot = msgspec.msgpack.decode(await asyncio.to_thread(self._path.read_bytes), type=Snapshot)
-            await self.end(news)
+            await self.end(findings)
 
     def close(self, *, keep: bool = False) -> None:
         """With `keep`, its file is left for `recover`."""
@@ -184,9 +184,9 @@ def _changed_ignored_folders(old: Snapshot, new: Snapshot) -> set[str]:
     return touched
 
 
-def _read_reflogs(old: Snapshot, new: Snapshot, news: logs.News) -> None:
+def _read_reflogs(old: Snapshot, new: Snapshot, findings: logs.Findings) -> None:
     for git_dir, length in new.reflogs.items():
-        lines, start = news.reflogs.setdefault(os.fsdecode(git_dir), []), old.reflogs.get(git_dir, 0)
+        lines, start = findings.reflogs.setdefault(os.fsdecode(git_dir), []), old.reflogs.get(git_dir, 0)
         if length > start:
             with suppress(OSError), open(os.open(git_dir + b"/logs/HEAD", os.O_NONBLOCK), "rb") as file:
                 file.seek(start)
