@@ -61,7 +61,7 @@ def workspace_protections() -> list[Protection]:
     code = "No run can write the code or the environment that Harness runs from."
     if sys.platform == "linux" and not here.listener:
         code += " In a workspace that holds them, only the file tools can make new entries at the top."
-    hooks = "Git hooks and settings that a command adds are put aside"
+    hooks = "Git hooks and settings that a command adds are disabled"
     if here.listener:
         return [Protection("own code", True, code), Protection("hooks", True, f"{hooks}.")]
     scanned = f"{hooks} only near the workspace's top, and so are those that you add while a command runs."

@@ -66,7 +66,7 @@ def entries_near_top(roots: Sequence[str]) -> Entries:
     return found
 
 
-class Restorer:
+class Disabler:
     def __init__(
         self, roots: Sequence[str], before: Mapping[str, Entry], changed: Iterable[str], *, is_sure: bool
     ) -> None:
@@ -74,31 +74,32 @@ class Restorer:
         self._is_sure = is_sure
         self._roots, self._before, self._changed = roots, before, set(changed)
 
-    def restore(self, path: str, entry: Entry) -> str:
+    def disable(self, path: str, entry: Entry) -> str:
         """Disable the entry unless it is harmless, and return a note on what was done."""
         try:
-            return self._restore(path, entry)
+            return self._disable(path, entry)
         except HarnessError as error:
-            return f"{path} changed and could NOT be put aside; the user must check it. {error.message}"
+            return f"{path} changed and could NOT be disabled; the user must check it. {error.message}"
 
-    def _restore(self, path: str, entry: Entry) -> str:
+    def _disable(self, path: str, entry: Entry) -> str:
         (mode, data), name = entry, os.path.basename(path)
         if name in SETTINGS_FILES and stat.S_ISREG(mode) and data is not None:
-            return self._restore_settings(path, data, mode)
+            return self._disable_settings(path, data, mode)
         if name in POINTERS and self._is_harmless_pointer(path, entry):
             return ""
         if any(known == entry and os.path.basename(place) == name for place, known in self._users.items()):
             return ""  # The user's own, in a repository that was moved or copied.
-        aside = _put_aside(Path(path))
+        new_name = _rename(Path(path))
         old_mode, old = self._before.get(path, (0, None))
         if old is not None and stat.S_ISLNK(old_mode):
             with paths.parent_of(Path(path)) as folder:
                 os.symlink(old, name, dir_fd=folder)
         elif old is not None:
             paths.write_bytes(Path(path), old, mode=stat.S_IMODE(old_mode))
-        return f"{path} was put aside as {aside}{', and the earlier one restored' if old is not None else ''}."
+        restored = "" if old is None else " The earlier one was restored."
+        return f"{path} was disabled, and renamed to {new_name}.{restored}"
 
-    def _restore_settings(self, path: str, data: bytes, mode: int) -> str:
+    def _disable_settings(self, path: str, data: bytes, mode: int) -> str:
         now = settings_in(data)
         if not (doubtful := {(key, value) for key, value in now if not self._is_harmless(path, key, value)}):
             return ""
@@ -106,9 +107,9 @@ class Restorer:
         if not (doubtful := doubtful - set(earlier)) or not (added := {key for key, _ in doubtful - self._settings}):
             return ""
         kept = [each for each in now if each[0] not in added] + [each for each in earlier if each[0] in added]
-        aside = _put_aside(Path(path))
+        new_name = _rename(Path(path))
         paths.write_bytes(Path(path), os.fsencode(settings_text(kept)), mode=stat.S_IMODE(mode))
-        return f"{', '.join(sorted(added))} in {path} was put aside; {aside} has it."
+        return f"{', '.join(sorted(added))} in {path} was disabled. A copy is in {new_name}."
 
     def _is_harmless(self, path: str, key: str, value: str) -> bool:
         if key == "core.worktree":
@@ -172,7 +173,7 @@ def _entry(path: str) -> Entry | None:
     return mode, None
 
 
-def _put_aside(path: Path) -> str:
+def _rename(path: Path) -> str:
     names = (f"{path.name}{f'.{number}' if number > 1 else ''}{SUFFIX}" for number in count(1))
     name = next(name for name in names if not os.path.lexists(path.with_name(name)))
     with paths.parent_of(path) as folder:

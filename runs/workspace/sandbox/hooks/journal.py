@@ -18,7 +18,7 @@ from typing import BinaryIO
 from harness_site import home
 from harness_site.config import config
 from harness_site.errors import HarnessError
-from runs.workspace.sandbox.hooks.files import Entries, Restorer, entries_in, entries_near_top, unshare
+from runs.workspace.sandbox.hooks.files import Disabler, Entries, entries_in, entries_near_top, unshare
 from runs.workspace.sandbox.keeper.git_writes import Change, is_git_folder
 from runs.workspace.sandbox.machine import is_under
 
@@ -103,7 +103,7 @@ class Journal:
         with self._lock:
             state, began = self.state, time.time()
             try:
-                self._restore()
+                self._disable_changed()
             except HarnessError as error:
                 state.notes.append(
                     f"Git's hooks and settings could NOT be checked; the user must do so. {error.message}"
@@ -118,7 +118,7 @@ class Journal:
             self._save()
             return list(state.notes)
 
-    def _restore(self) -> None:
+    def _disable_changed(self) -> None:
         state = self.state
         now = entries_near_top(state.roots) if state.is_scanned else {}
         for place in state.places:
@@ -126,10 +126,10 @@ class Journal:
             for path, entry in found.items():
                 unshare(path, entry)
         changed = {path: entry for path, entry in now.items() if entry != state.before.get(path)}
-        restorer = Restorer(state.roots, state.before, changed, is_sure=not state.is_scanned)
+        disabler = Disabler(state.roots, state.before, changed, is_sure=not state.is_scanned)
         who = "It changed while a command ran" if state.is_scanned else "A command wrote it"
         for path, entry in changed.items():
-            if note := restorer.restore(path, entry):
+            if note := disabler.disable(path, entry):
                 state.notes.append(f"{note} {who}, and git would obey it outside the sandbox.")
 
     def told(self, notes: Sequence[str]) -> None:

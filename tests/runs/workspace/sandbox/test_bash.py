@@ -177,17 +177,17 @@ async def test_a_program_cannot_write_to_a_path_that_it_may_read(agent, tmp_path
     assert (done.text, done.ok) == ("1", False)
 
 
-async def test_hooks_that_a_command_adds_or_changes_are_put_aside(agent, workspace):
+async def test_hooks_that_a_command_adds_or_changes_are_disabled(agent, workspace):
     hooks = write(repository(workspace, {"a": ""}) / ".git/hooks", {"pre-push": "users"})
     (hooks / "pre-push").chmod(0o755)
     text = await agent.bash("echo new | tee .git/hooks/pre-commit >> .git/hooks/pre-push")
-    assert "pre-commit was put aside" in text
+    assert "pre-commit was disabled" in text
     assert not (hooks / "pre-commit").exists()
     assert (hooks / "pre-commit.set-aside").read_text() == "new\n"
     assert ((hooks / "pre-push").read_text(), os.access(hooks / "pre-push", os.X_OK)) == ("users", True)
 
 
-async def test_settings_that_run_a_program_are_put_aside_and_the_rest_stay(agent, workspace):
+async def test_settings_that_run_a_program_are_disabled_and_the_rest_stay(agent, workspace):
     git(repository(workspace, {"a": ""}), "config", "core.pager", "users")
     git(workspace, "config", "alias.st", 'status "#;\\')
     settings = ("core.pager new", "core.hooksPath hooks", "include.path ../a", "remote.a.b.url ../x")
@@ -210,17 +210,17 @@ async def test_settings_that_run_a_program_are_put_aside_and_the_rest_stay(agent
         ("mkdir a.d; mv .git a.d/g; echo gitdir: a.d/g > .git; echo x > a.d/g/hooks/update", "a.d/g/hooks/update"),
     ],
 )
-async def test_a_hook_by_another_way_is_put_aside_too(agent, workspace, command, hook):
+async def test_a_hook_by_another_way_is_disabled_too(agent, workspace, command, hook):
     repository(workspace, {"a": ""})
-    assert "put aside" in await agent.bash(command)
+    assert "was disabled" in await agent.bash(command)
     assert not (workspace / hook).exists()
 
 
-async def test_a_hook_from_the_background_is_put_aside_and_reported_with_the_next_answer(agent, workspace):
+async def test_a_hook_from_the_background_is_disabled_and_reported_with_the_next_answer(agent, workspace):
     repository(workspace, {"a": ""})
     started = shell_id(await agent.bash("echo x > .git/hooks/update", run_in_background=True))
     await until((workspace / ".git/hooks/update.set-aside").exists)
-    assert "update was put aside" in await agent.text("job_output", shell_id=started)
+    assert "update was disabled" in await agent.text("job_output", shell_id=started)
 
 
 async def test_everyday_git_and_the_users_own_hooks_are_left_alone(agent, workspace):
@@ -228,5 +228,5 @@ async def test_everyday_git_and_the_users_own_hooks_are_left_alone(agent, worksp
     write(workspace, {".git/hooks/pre-push": "users"})
     await agent.bash("echo approved > .git/hooks/update", unsandboxed=True)
     everyday = "git remote add origin ../x && git worktree add tree && git clone . copy && git config user.name Other"
-    assert "aside" not in await agent.bash(everyday)
+    assert "was disabled" not in await agent.bash(everyday)
     assert {"pre-push", "update"} <= set(os.listdir(workspace / ".git/hooks"))

@@ -197,7 +197,7 @@ async def test_a_workspace_inside_a_larger_repository_can_commit(agent, tmp_path
     else:
         folder = main / "part"
     agent.move(folder)
-    assert "aside" not in await agent.bash("echo new > b && git add b && git commit -m Second")
+    assert "was disabled" not in await agent.bash("echo new > b && git add b && git commit -m Second")
     assert git(folder, "log", "-1", "--format=%s") == "Second\n"
     assert "Nothing has changed" in await agent.text("git_status")
     assert await agent.refused(f"echo x > {main}/top.txt")

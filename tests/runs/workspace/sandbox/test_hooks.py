@@ -33,7 +33,7 @@ async def test_what_the_user_does_while_a_shell_runs_stays(agent, workspace, tmp
 
     text = await agent.bash("git -C blog config user.name Other; echo x > shop/.git/hooks/update; touch go")
 
-    assert text.count("put aside") == 1
+    assert text.count("was disabled") == 1
     assert git(blog, "config", "core.sshCommand") == "ssh -4\n"
     assert [(workspace / "tree/.git").exists(), (shop / ".git/hooks/pre-push").exists()] == [True, True]
 
@@ -53,9 +53,9 @@ async def test_what_the_user_does_while_a_shell_runs_stays(agent, workspace, tmp
         ("echo x > $(printf './%.0s' {1..2030})a/b/c/.git/hooks/update", "a/b/c/.git/hooks/update"),
     ],
 )
-async def test_a_hook_in_a_deep_repository_is_put_aside(agent, workspace, command, hook):
+async def test_a_hook_in_a_deep_repository_is_disabled(agent, workspace, command, hook):
     repository(workspace / "a/b/c", {"a": ""})
-    assert "put aside" in await agent.bash(command)
+    assert "was disabled" in await agent.bash(command)
     assert (os.path.lexists(workspace / hook), os.path.lexists(workspace / f"{hook}.set-aside")) == (False, True)
 
 
@@ -80,7 +80,7 @@ async def test_the_users_hooks_stay_in_a_repository_that_a_command_moves_or_copi
     commands = (
         "cp -r shop copy; mv shop store; cd store; mv .git away; mv away .git; mkdir -p src/hooks; touch src/hooks/a"
     )
-    assert "aside" not in await agent.bash(commands)
+    assert "was disabled" not in await agent.bash(commands)
     assert (workspace / "store/.git/hooks/update").exists()
 
 
@@ -91,7 +91,7 @@ async def test_without_a_listener_the_repositories_near_the_top_are_compared(age
     assert "changed while a command ran" in await agent.bash("echo x > shop/.git/hooks/update")
     write(hooks, {"pre-push": "users"})
     await agent.bash("echo approved > shop/.git/hooks/commit-msg", unsandboxed=True)
-    assert "aside" not in await agent.bash("true")
+    assert "was disabled" not in await agent.bash("true")
     assert {name for name in os.listdir(hooks) if "sample" not in name} == {
         "update.set-aside",
         "pre-push",
@@ -99,15 +99,15 @@ async def test_without_a_listener_the_repositories_near_the_top_are_compared(age
     }
 
 
-def test_a_hook_that_the_check_adds_is_put_aside_and_named_in_the_notices(daemon, model):
+def test_a_hook_that_the_check_adds_is_disabled_and_named_in_the_notices(daemon, model):
     folder = repository(daemon.folder(), {"a": ""})
     script = model.script(call("write", path="test.sh", content="echo x > .git/hooks/update"), say("Done."))
     status = daemon.run(script, workspace=folder, check="sh test.sh")
-    assert [each for each in status["notices"] if f"{folder}/.git/hooks/update was put aside" in each]
+    assert [each for each in status["notices"] if f"{folder}/.git/hooks/update was disabled" in each]
     assert not (folder / ".git/hooks/update").exists()
 
 
-def test_a_hook_is_put_aside_even_if_harness_is_killed_during_the_command(new_daemon, model):
+def test_a_hook_is_disabled_even_if_harness_is_killed_during_the_command(new_daemon, model):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
     folder = repository(daemon.folder(), {"a": ""})
     command = f"exec 3> .git/hooks/update; trap 'echo late >&3; exit' TERM; {WAIT}"
@@ -117,5 +117,5 @@ def test_a_hook_is_put_aside_even_if_harness_is_killed_during_the_command(new_da
 
     eventually((folder / ".git/hooks/update.set-aside").exists)
     daemon.start()
-    eventually(lambda: "update was put aside" in str(daemon.get(f"/v1/runs/{run_id}/status")["notices"]))
+    eventually(lambda: "update was disabled" in str(daemon.get(f"/v1/runs/{run_id}/status")["notices"]))
     eventually(lambda: not list(daemon.home.glob("git-guard/*")))
