@@ -143,9 +143,8 @@ async def public_route(scheme: str, host: str, port: int) -> Route:
             return Route(proxy, [host])
         advice = " Only an https:// URL is left to the proxy to look up." if proxy else ""
         raise Unavailable(error.message + advice, code=error.code) from None
-    if not all(
-        map(is_public, addresses)
-    ):  # The owner has allowed this private host. A proxy would look for it on another network.
+    if not all(map(is_public, addresses)):
+        # The owner has allowed this private host. A proxy would look for it on another network.
         return Route(None, list(map(str, addresses)))
     return Route(proxy, [host] if by_name else list(map(str, addresses)))
 

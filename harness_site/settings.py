@@ -101,7 +101,7 @@ if config.is_scaled_out:
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["harness_site.rest.api.KeyAuthentication"],
     "DEFAULT_PERMISSION_CLASSES": [],  # Services check scopes, so that every interface applies the same rules.
-    "DEFAULT_PARSER_CLASSES": ["harness_site.rest.api.JsonParser"],
+    "DEFAULT_PARSER_CLASSES": [],
     "DEFAULT_RENDERER_CLASSES": ["harness_site.rest.api.JsonRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "harness_site.rest.api.AlwaysJson",
     "DEFAULT_SCHEMA_CLASS": "harness_site.rest.openapi.StructSchema",

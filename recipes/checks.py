@@ -27,10 +27,7 @@ def _shape_check(steps: list[Step]) -> None:
         raise TooLarge(f"A plan may have {config.max_plan_steps} steps (HARNESS_MAX_PLAN_STEPS).", field="steps")
     for step in steps:
         if step.result_key and not variables.NAME.fullmatch(step.result_key):
-            raise Invalid(
-                f"The resultKey {shorten(step.result_key, 80)!r} must be {NAME_RULE}.",
-                field="steps",
-            )
+            raise Invalid(f"The resultKey {shorten(step.result_key, 80)!r} must be {NAME_RULE}.", field="steps")
 
 
 def definition_check(definition: Definition) -> None:

@@ -92,8 +92,7 @@ def _started_earlier(caller: Caller, plan: Plan, idempotency_key: str) -> Job | 
 
 
 def _visible(caller: Caller) -> QuerySet[Job]:
-    if not (caller.can(Scope.TOOLS_CALL) or caller.can(Scope.APPROVE)):
-        caller.require(Scope.RUNS_READ)
+    caller.require(Scope.RUNS_READ, Scope.TOOLS_CALL, Scope.APPROVE)
     return Job.objects.filter(tenant=caller.tenant)
 
 
@@ -156,10 +155,6 @@ def job_approval(job: Job) -> Approval | None:
     return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
 
 
-def _pending_approval_id(job: Job) -> str:
-    return approval.id if (approval := job_approval(job)) else ""
-
-
 def job_look(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
     """The job, and the approval that it waits for."""
     job = job_get(caller=caller, job_id=job_id)
@@ -180,12 +175,10 @@ async def job_wait(
     def if_done() -> tuple[Job, Approval | None] | None:
         # Each step wakes the waiter, and the plan and results may be large.
         unfinished = _visible(caller).filter(id=job_id, status__in=Job.UNFINISHED).only("status").first()
-        if (
-            unfinished
-            and time.monotonic() < deadline
-            and not (until_asked and _pending_approval_id(unfinished) != seen)
-        ):
-            return None
+        if unfinished and time.monotonic() < deadline:
+            approval = job_approval(unfinished) if until_asked else None
+            if not until_asked or (approval.id if approval else "") == seen:
+                return None
         return job_look(caller=caller, job_id=job_id)
 
     with bus.listen(job_topic(job_id)) as listener:

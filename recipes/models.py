@@ -93,7 +93,7 @@ class Job(Leased):
 
     @property
     def folder(self) -> str:
-        return self.caller.origin or self.caller.workspace
+        return self.caller.folder
 
     @property
     def has_ended(self) -> bool:

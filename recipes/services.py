@@ -29,8 +29,7 @@ def recipe_problems(*, caller: Caller) -> list[str]:
 
 def _by_name(caller: Caller, **wanted: object) -> dict[str, Recipe]:
     """The tenant's own recipe hides a shared one of its name."""
-    if not caller.can(Scope.TOOLS_CALL):
-        caller.require(Scope.RUNS_READ)
+    caller.require(Scope.RUNS_READ, Scope.TOOLS_CALL)
     rows = Recipe.objects.filter(Q(tenant=caller.tenant) | Q(shared=True), **wanted)
     return {recipe.name: recipe for recipe in sorted(rows, key=lambda row: (row.name, row.tenant == caller.tenant))}
 
@@ -156,7 +155,7 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
     written = msgspec.to_builtins([params, [step.args for step in steps]])
     if masked(written, [*job.progress.secrets, *variables.escape(list(job.progress.secrets))]) != written:
         raise Conflict("This plan contains a vault value, which a recipe would store unencrypted. Write it by hand.")
-    folder = job.caller.origin or job.caller.workspace
+    folder = job.folder
     is_default = not job.plan.workspace and folder == str(workspace_resolve(caller=caller)[0])
     definition = Definition(name=name, params=params, steps=steps, workspace="" if is_default else folder)
     with recipes_locked(caller.tenant):

@@ -73,8 +73,13 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
 
     @property
     def is_colleague(self) -> bool:
-        """A user of the admin who is no superuser."""
+        """A user of the admin who is not a superuser."""
         return "#" in self.key
+
+    @property
+    def folder(self) -> str:
+        """The user's own folder, also for a run that works in a clone of it."""
+        return self.origin or self.workspace
 
     @property
     def run_id(self) -> str:
@@ -87,8 +92,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cach
     def can(self, scope: Scope) -> bool:
         return scope in self.scopes or Scope.ADMIN in self.scopes
 
-    def require(self, scope: Scope) -> None:
-        if not self.can(scope):
+    def require(self, scope: Scope, *alternatives: Scope) -> None:
+        if not (self.can(scope) or any(map(self.can, alternatives))):
             raise Forbidden(
                 f"The key {self.key!r} lacks the {scope} scope. Ask the owner for a key that has it.",
                 code="insufficient_scope",

@@ -96,9 +96,8 @@ class RedisRelay:
             self._posted.clear()
             topics, self._outbox = self._outbox, set()
             await self._send(layer, topics)
-            for origin in [
-                origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS
-            ]:
+            silent = [origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS]
+            for origin in silent:
                 del self._senders[origin]  # That process may have died between a commit and its wake-up.
                 self._recheck()
             with suppress(TimeoutError):

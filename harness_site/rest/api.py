@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.views.decorators.csrf import csrf_exempt
-from rest_framework import authentication, exceptions, negotiation, parsers, renderers
+from rest_framework import authentication, exceptions, negotiation, renderers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -28,13 +28,6 @@ class KeyAuthentication(authentication.BaseAuthentication):
         return None, caller.in_trace(request.META.get("HTTP_TRACEPARENT"))
 
 
-class JsonParser(parsers.BaseParser):
-    media_type = "application/json"
-
-    def parse(self, stream: IO[bytes], media_type: str | None = None, parser_context: Any = None) -> Any:
-        return json_decode(stream.read())
-
-
 class JsonRenderer(renderers.BaseRenderer):
     media_type = "application/json"
     format = "json"
@@ -45,10 +38,7 @@ class JsonRenderer(renderers.BaseRenderer):
 
 
 class AlwaysJson(negotiation.BaseContentNegotiation):
-    """There is one format, so a missing or wrong `Content-Type` or `Accept` is ignored."""
-
-    def select_parser(self, request: Request, parsers: Any) -> Any:
-        return parsers[0]
+    """There is one format, so `Accept` is ignored. So is `Content-Type`, since `endpoint` reads the body."""
 
     def select_renderer(self, request: Request, renderers: Any, format_suffix: str | None = None) -> Any:
         return renderers[0], renderers[0].media_type

@@ -24,9 +24,8 @@ async def question_ask(session: RunSession, call_id: str, questions: list[shapes
         question, is_new = Question.objects.get_or_create(run=run, call_id=call_id, defaults=terms)
         if is_new:
             # A crash leaves an MCP server's question open, with no call waiting for its answer.
-            run.questions.filter(answers__isnull=True, call_id__startswith="ask_").exclude(id=question.id).update(
-                answers={}
-            )
+            abandoned = run.questions.filter(answers__isnull=True, call_id__startswith="ask_").exclude(id=question.id)
+            abandoned.update(answers={})
             question_announce(run, question)
         if question.answers is None:
             Run.objects.filter(id=run.id, cancel_requested=False).update(status=Run.Status.WAITING_FOR_USER)

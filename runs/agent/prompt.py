@@ -89,10 +89,9 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
     if with_files and not sections[FILES]:
         sections[FILES] = await asyncio.to_thread(overview.folder_map, caller.workspace)
     sections[ENVIRONMENT] = f"{sections[ENVIRONMENT]}\n{state}".rstrip()
-    written = (INSTRUCTIONS, SKILLS)
-    return sections | dict(
-        zip(written, await texts_deliver(caller, [sections[h] for h in written], problems), strict=True)
-    )
+    written = [sections[INSTRUCTIONS], sections[SKILLS]]
+    sections[INSTRUCTIONS], sections[SKILLS] = await texts_deliver(caller, written, problems)
+    return sections
 
 
 async def texts_deliver(caller: Caller, texts: list[str], problems: Iterable[str]) -> list[str]:

@@ -9,9 +9,7 @@ from conversations.search import conversation_search
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import on_loop
 from harness_site.rest.api import PageQuery, endpoint
-from runs.services.conversations import (
-    conversation_compact,
-)
+from runs.services.conversations import conversation_compact
 from runs.services.deletion import conversation_cleanup, conversation_delete
 from runs.services.forks import conversation_fork
 from runs.services.runs import run_list

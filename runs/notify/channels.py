@@ -4,7 +4,6 @@ import asyncio
 import logging
 import re
 import threading
-from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache, partial
@@ -21,6 +20,7 @@ from harness_site.text import new_id
 from runs.models import Notification
 from runs.notify import desktop
 from runs.notify.notices import notice_add
+from runs.toolkit.queues import in_daemon_thread
 from runs.worker import leases, supervisor
 from runs.worker.leases import Lease
 
@@ -108,18 +108,10 @@ async def _attempt(notification: Notification) -> bool:
 
 
 async def _deliver(url: str, notification: Notification) -> Failure | None:
-    outcome: Future[Failure | None] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            outcome.set_result(_deliver_blocking(url, notification))
-        except Exception as error:  # Its text could hold a part of the URL.
-            outcome.set_result(Failure(f"Apprise raised {type(error).__name__}.", is_final=True))
-
-    # Not a pool's thread, which would keep the process from ending while a URL does not answer.
-    threading.Thread(target=work, name="notify", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    try:
+        return await asyncio.wrap_future(in_daemon_thread(partial(_deliver_blocking, url, notification), "notify"))
+    except Exception as error:  # Its text could contain a part of the URL.
+        return Failure(f"Apprise raised {type(error).__name__}.", is_final=True)
 
 
 def _deliver_blocking(url: str, notification: Notification) -> Failure | None:

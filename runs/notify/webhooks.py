@@ -9,7 +9,6 @@ from datetime import timedelta
 
 from harness_site import home, outbound
 from harness_site.auth.caller import Caller
-from harness_site.config import config
 from harness_site.db import db, now, transaction
 from harness_site.errors import Forbidden, HarnessError
 from harness_site.text import new_id
@@ -27,12 +26,7 @@ def webhook_check(caller: Caller, url: str) -> None:
     parsed = outbound.parse_url(url)
     with suppress(ValueError):
         address = ipaddress.ip_address("127.0.0.1" if parsed.host == "localhost" else parsed.host)
-        if not outbound.is_allowed(parsed.host, outbound.port_of(parsed), address, config.allowed_private_hosts):
-            raise Forbidden(
-                f"webhook_url leads to the private address {address}. "
-                "The owner can allow it in HARNESS_ALLOWED_PRIVATE_HOSTS.",
-                code="private_address",
-            )
+        outbound.only_allowed(parsed.host, outbound.port_of(parsed), [address])
 
 
 def _key(tenant: str) -> bytes:

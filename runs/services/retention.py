@@ -12,7 +12,6 @@ from django.utils import timezone
 from harness_site.config import config
 from harness_site.db import chore
 from harness_site.db.deleting import rows_delete
-from harness_site.models import LoginLink
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
 from runs.services.deletion import deletions_finish, events_delete
 from runs.workspace.changes.storage import changes_prune
@@ -53,7 +52,6 @@ async def prune() -> None:
         answered.filter(expires_at__lt=audited).exclude(asked_by__in=unfinished),
         Delivery.objects.filter(due_at=None, created_at__lt=days_ago(config.keep_events_days)),
         Session.objects.filter(expire_date__lt=timezone.now()),
-        LoginLink.objects.filter(expires_at__lt=timezone.now()),
     ):
         await rows_delete(rows)
     await asyncio.to_thread(_caches_prune)

@@ -25,18 +25,9 @@ SHOWN_CHECK_CHARACTERS = 1000
 
 # Hosts poll the status, and the ORM would be 90% of the cost.
 _COLUMNS = (
-    *("id", "conversation_id", "status", "stop_reason", "steps", "own_usd", "delegated_usd", "cost_status", "output"),
-    *(
-        "error",
-        "workspace",
-        "branch",
-        "pushed_to",
-        "pull_request_url",
-        "checked",
-        "attempts",
-        "files_changed",
-        "progress",
-    ),
+    *("id", "conversation_id", "status", "stop_reason", "steps", "output", "error", "progress"),
+    *("own_usd", "delegated_usd", "cost_status"),
+    *("workspace", "branch", "pushed_to", "pull_request_url", "checked", "attempts", "files_changed"),
 )
 _JSON_FIELDS = [field for field in Run._meta.fields if isinstance(field, StructField) and field.name in _COLUMNS]
 _RUN_SQL = f"SELECT {', '.join(_COLUMNS)} FROM {Run._meta.db_table} WHERE id = %s AND tenant = %s"

@@ -5,14 +5,13 @@ import functools
 import importlib.util
 import logging
 import os
-import threading
 import time
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeAlias
 
 from harness_site.errors import Unavailable
 from harness_site.text import shorten
-from runs.toolkit.queues import OwnThreads
+from runs.toolkit.queues import OwnThreads, in_daemon_thread
 
 if TYPE_CHECKING:
     import numpy as np
@@ -32,6 +31,8 @@ HAS_RUNTIME = importlib.util.find_spec("onnxruntime") is not None
 
 thread = OwnThreads("the embedding model")
 """One, so that the model is loaded once and uses one core."""
+_latest_download: Future[list[str]] | None = None
+_download_started = 0.0
 
 
 class Encoder:
@@ -70,39 +71,29 @@ def _from_cache() -> Encoder | None:
     return _load(*files) if len(files := [path for path in found if isinstance(path, str)]) == len(FILES) else None
 
 
-class _Download(Future[list[str]]):
-    latest: "_Download | None" = None
+def _download() -> list[str]:
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.started = time.monotonic()
-        self.set_running_or_notify_cancel()  # So that a cancelled waiter does not cancel it for the others.
-        # Not a pool's thread, for which the process would wait when it is told to stop.
-        threading.Thread(target=self._fetch, name="model download", daemon=True).start()
+        disable_progress_bars()
+        logger.info("Downloading %s (24 MB), for search by meaning", MODEL)
+        return [hf_hub_download(MODEL, name, revision=REVISION, token=False) for name in FILES]
+    except Exception as error:
+        problem = (
+            f"The embedding model {MODEL} could not be downloaded: {shorten(str(error.__cause__ or error), 300)} "
+            "Check the network, or set HF_ENDPOINT to a mirror, and try again."
+        )
+        logger.warning("%s", problem)
+        raise Unavailable(problem, code="embedding_unavailable") from None
 
-    @classmethod
-    def ensure(cls, *, retry_seconds: float) -> "_Download":
-        if not cls.latest or (cls.latest.done() and time.monotonic() - cls.latest.started >= retry_seconds):
-            cls.latest = cls()
-        return cls.latest
 
-    def _fetch(self) -> None:
-        try:
-            from huggingface_hub import hf_hub_download
-            from huggingface_hub.utils.tqdm import disable_progress_bars
-
-            disable_progress_bars()
-            logger.info("Downloading %s (24 MB), for search by meaning", MODEL)
-            files = [hf_hub_download(MODEL, name, revision=REVISION, token=False) for name in FILES]
-        except Exception as error:
-            problem = (
-                f"The embedding model {MODEL} could not be downloaded: {shorten(str(error.__cause__ or error), 300)} "
-                "Check the network, or set HF_ENDPOINT to a mirror, and try again."
-            )
-            logger.warning("%s", problem)
-            self.set_exception(Unavailable(problem, code="embedding_unavailable"))
-        else:
-            self.set_result(files)
+def _download_start(*, retry_seconds: float) -> Future[list[str]]:
+    """The latest download, or a new one if that has ended and is at least `retry_seconds` old."""
+    global _latest_download, _download_started
+    if not _latest_download or (_latest_download.done() and time.monotonic() - _download_started >= retry_seconds):
+        _latest_download, _download_started = in_daemon_thread(_download, "model download"), time.monotonic()
+    return _latest_download
 
 
 async def encoder_if_ready() -> Encoder | None:
@@ -110,7 +101,7 @@ async def encoder_if_ready() -> Encoder | None:
     if not HAS_RUNTIME:
         return None
     if not (encoder := await thread.run(_from_cache)):
-        _Download.ensure(retry_seconds=RETRY_SECONDS)
+        _download_start(retry_seconds=RETRY_SECONDS)
     return encoder
 
 
@@ -123,6 +114,6 @@ async def embed(text: str) -> Vector:
             code="embedding_unavailable",
         )
     if not (encoder := await thread.run(_from_cache)):
-        files = await asyncio.wrap_future(_Download.ensure(retry_seconds=0))
+        files = await asyncio.wrap_future(_download_start(retry_seconds=0))
         encoder = await thread.run(_load, *files)
     return await thread.run(encoder.embed, text)

@@ -1,8 +1,9 @@
 """Bounds on work that waits, so that one kind of slow work cannot block the others."""
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 from harness_site.errors import Busy
@@ -37,3 +38,18 @@ class OwnThreads:
     async def run(self, function: Callable[[*Ts], T], *arguments: *Ts) -> T:
         with self._limit:
             return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+
+def in_daemon_thread(function: Callable[[], T], name: str) -> Future[T]:
+    """For a call that may hang. The process does not wait for this thread when it exits, as it would for a pool's."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()  # So that a cancelled waiter does not cancel it for the others.
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, name=name, daemon=True).start()
+    return future

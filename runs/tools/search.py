@@ -68,15 +68,8 @@ async def glob(call: Call, args: GlobArgs) -> str:
 async def _files(caller: Caller, folder: Path, patterns: list[str], *, include_ignored: bool) -> list[str]:
     """The files under a folder whose name may match. Git stops at a nested repository, so this recurses into it."""
     wanted = {f":(glob)**/{pattern.rpartition('/')[2]}" for pattern in patterns}
-    listing = [
-        "ls-files",
-        "-z",
-        "--others",
-        *["--exclude-standard"] * (not include_ignored),
-        "--",
-        ":(glob)**/",
-        *wanted,
-    ]
+    ignoring = [] if include_ignored else ["--exclude-standard"]
+    listing = ["ls-files", "-z", "--others", *ignoring, "--", ":(glob)**/", *wanted]
     # With an empty index every file counts as untracked, and what is on the disk is all that is listed.
     variables = {"GIT_INDEX_FILE": str(config.home / "cache/no-index")}
     done = await git(caller, *listing, folder=folder, variables=variables, max_output_bytes=64 * MIB)

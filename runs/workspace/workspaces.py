@@ -191,7 +191,7 @@ def _schedules_needing(workspace: Workspace) -> list[Schedule]:
 
 async def workspace_extras(caller: Caller) -> Extras:
     """From each registered workspace that holds the caller's folder."""
-    folder = Path(caller.origin or caller.workspace)
+    folder = Path(caller.folder)
     around = [workspace for workspace in await _registered.aget(caller.tenant) if folder.is_relative_to(workspace.path)]
     around.sort(key=lambda workspace: len(workspace.path))
 
