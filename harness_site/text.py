@@ -89,6 +89,11 @@ def one_line(json: bytes) -> bytes:
     return json
 
 
+def short_id(whole: str) -> str:
+    """An id starts with its time, so its end is the part that differs."""
+    return whole[-8:]
+
+
 def new_id(prefix: str, at: datetime | None = None) -> str:
     """Ids sort by age, so a list pages by id and inserts land at the end of the index."""
     microseconds = round(at.timestamp() * 1e6) if at else time.time_ns() // 1000

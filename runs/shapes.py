@@ -170,7 +170,7 @@ class Project(Struct, frozen=True, omit_defaults=True):
     copy: tuple[str, ...] = ()
 
 
-class Check(Struct):
+class Check(Struct, omit_defaults=True):
     """The latest time that Harness ran the check."""
 
     command: str
@@ -179,6 +179,8 @@ class Check(Struct):
     """None if it was stopped."""
     rounds: int
     output: str
+    is_outdated: bool = False
+    """An undo has changed the work since."""
 
 
 class Attempt(Struct):

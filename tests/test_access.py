@@ -50,6 +50,7 @@ ROUTES = {
     "POST /v1/runs/{run_id}/compact": (WRITE,),
     "POST /v1/runs/{run_id}/undo": (WRITE,),
     "POST /v1/runs/{run_id}/apply": (WRITE,),
+    "POST /v1/runs/{run_id}/check": (WRITE,),
     "POST /v1/runs/{run_id}/approve": (APPROVE,),
     "POST /v1/runs/{run_id}/deny": (APPROVE,),
     "POST /v1/runs/{run_id}/cancel": (WRITE,),

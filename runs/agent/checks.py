@@ -6,9 +6,9 @@ from conversations.messages import Turn
 from harness_site import home
 from harness_site.config import config
 from harness_site.db import db
-from harness_site.text import shorten
+from harness_site.text import short_id, shorten
 from runs import shapes
-from runs.agent.commands import command_run
+from runs.agent.commands import command_run, how_it_ended
 from runs.agent.packages import undeclared_packages_note
 from runs.agent.session import RunSession
 from runs.agent.workspace import workspace_checking, workspace_commit
@@ -46,16 +46,29 @@ async def answer_judge(session: RunSession, answer: str) -> Ending | None:
     if problem := _reason_to_stop(run, checked, outcome, was_stopped_before):
         return Ending(StopReason.CHECK_FAILED, output=answer, error=problem)
     run.progress.unfinished.clear()
-    session.add(Turn(role="note", content=_report(checked, outcome), step=run.steps))
+    session.add(Turn(role="note", content=f"{_report(checked, outcome)}\n{_advice(checked)}", step=run.steps))
     await session.commit_step()
     return None
+
+
+async def recheck(session: RunSession) -> Ending:
+    """One round, with no model. The result goes into the history, for the conversation's next run."""
+    run = session.run
+    if not (checked := run.checked):  # Otherwise it ended before a restart.
+        checked, outcome = await _check(session, "")
+        session.add(Turn(role="note", content=_report(checked, outcome)))
+        await session.journal.commit()
+    if checked.passed:
+        return Ending(StopReason.FINISHED)
+    problem = f"The check `{shorten(checked.command, 200)}` failed. Continue the run to have the agent fix that."
+    return Ending(StopReason.CHECK_FAILED, error=problem)
 
 
 def _is_due(run: Run) -> bool:
     """The project's check is skipped only if there are no unchecked changes, and nothing is to be pushed."""
     if run.request.check or run.request.deliver or run.parent_id or run.checked:
         return True
-    if has_clone(run) and (state := Clone.of(run).state).passed not in ("", state.commit):  # After an undo.
+    if has_clone(run) and Clone.of(run).state.is_changed_since_check:
         return True
     # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.
     each = Run.objects.filter(id=run.id).first()
@@ -121,19 +134,19 @@ def _setup_advice(run: Run, outcome: Outcome) -> str:
 
 def _how_to_replace(run: Run) -> str:
     """How to change the check. A follow-up keeps the same check, even if `.harness.toml` has been corrected."""
-    command = home.command("run", "--conversation", run.conversation_id, "--check", "CMD", "PROMPT")
-    return f"To keep this work and use another check, run this in its folder: {command}"
+    name = short_id(run.id)
+    words = ("check", name, "CMD") if has_clone(run) else ("continue", name, "--check", "CMD", "PROMPT")
+    return f"To keep this work and use another check: {home.command(*words)}"
 
 
 def _report(checked: shapes.Check, outcome: Outcome) -> str:
-    how = f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
+    start = f"[Harness ran the check `{checked.command}`, and it {how_it_ended(outcome)}. The end of its output:]"
+    return "\n".join([start, outcome.output.rstrip() or "(no output)", *(f"[{note}]" for note in outcome.notes)])
+
+
+def _advice(checked: shapes.Check) -> str:
     left = config.max_check_rounds - checked.rounds
-    return "\n".join(
-        [
-            f"[Harness ran the check `{checked.command}`, and it {how}. The end of its output:]",
-            outcome.output.rstrip() or "(no output)",
-            *(f"[{note}]" for note in outcome.notes),
-            f"[Fix the cause without weakening the tests, then answer again: {left} more "
-            f"{'try' if left == 1 else 'tries'}. If it cannot be done, call give_up. Background shells have ended.]",
-        ]
+    return (
+        f"[Fix the cause without weakening the tests, then answer again: {left} more "
+        f"{'try' if left == 1 else 'tries'}. If it cannot be done, call give_up. Background shells have ended.]"
     )

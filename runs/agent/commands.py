@@ -28,6 +28,10 @@ async def _must_ask(call: Call, args: CommandArgs) -> Ask | None:
     return await bash.must_ask(call, bash.parse({"command": args.command})) if bash.must_ask else None
 
 
+def how_it_ended(outcome: Outcome) -> str:
+    return f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
+
+
 async def command_run(
     session: RunSession, name: str, command: str, *, call_id: str, at_top: bool, extras: Setup | None = None
 ) -> Outcome:

@@ -21,7 +21,7 @@ from runs.agent.attempts import attempts_run
 from runs.agent.briefing import Briefer
 from runs.agent.calls import calls_close, calls_open, calls_run
 from runs.agent.check_files import check_files_note
-from runs.agent.checks import answer_judge
+from runs.agent.checks import answer_judge, recheck
 from runs.agent.crashes import crash_count
 from runs.agent.network import network_prepare
 from runs.agent.opening import run_open
@@ -91,7 +91,7 @@ async def _work_to_end(session: RunSession) -> None:
             await spending.open_reply_charge(session)  # After a cancel.
             ending = await workspace_leave(session, ending)
             await check_files_note(session)
-            if run.request.deliver and ending.reason == StopReason.FINISHED:
+            if run.delivers and ending.reason == StopReason.FINISHED:
                 publish = partial(workspace_publish, session, ending)
                 ending = await unless_cancelled(_or_failure(run, publish, ending.output))
             calls_close(session, f"The run ended ({ending.reason}) before this call did.")
@@ -126,6 +126,8 @@ async def _work(session: RunSession) -> Ending:
     await workspace_prepare(session)
     if run.request.attempts > 1:
         return await attempts_run(session)
+    if run.progress.is_recheck:
+        return await recheck(session)
     briefer = await Briefer.open(session)
     cut_off = False
 

@@ -8,6 +8,7 @@ from runs.notify.notices import notice_add
 from runs.policy.approvals import ConsentDenied, PersonDenied
 from runs.services.lifecycle import Ending, StopReason
 from runs.services.publishing import Push, PushArgs
+from runs.services.review import UNCHECKED
 from runs.toolkit.tool import Ask, Call, Tier, define
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.pull_requests import Forge
@@ -48,7 +49,7 @@ async def _publish(session: RunSession, answer: str) -> None:
     run = session.run
     planned, with_pull_request = await Push.of(run), run.request.deliver == "pull_request"
     if planned.is_changed_since_check:
-        raise Conflict("The branch has changed since it passed the check. Continue the run, to check it again.")
+        raise Conflict(f"{UNCHECKED} Check it again, and push it.")
     if not await planned.has_work():
         await notice_add(run.caller, "The run changed nothing, so nothing was pushed.")
         return

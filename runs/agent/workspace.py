@@ -1,4 +1,4 @@
-"""Make the workspace ready for a run, and hand over its work when it ends."""
+"""Make the workspace ready for a run, and deliver its work when it ends."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness_site.db import db
 from harness_site.errors import Invalid
-from runs.agent.commands import command_run
+from runs.agent.commands import command_run, how_it_ended
 from runs.agent.network import is_started_by_person
 from runs.agent.publishing import publish, publishing_forecast
 from runs.agent.session import RunSession
@@ -24,7 +24,7 @@ from runs.workspace.sandbox.programs import Setup
 from runs.workspace.secrets import masked
 from runs.workspace.workspaces import workspace_obtain
 from runs.workspace.worktrees import commits, making
-from runs.workspace.worktrees.clones import Clone
+from runs.workspace.worktrees.clones import Clone, task_of
 from runs.workspace.worktrees.messages import commit_message
 from runs.workspace.worktrees.parts import Part
 from runs.workspace.worktrees.setup import clone_set_up
@@ -42,7 +42,7 @@ async def workspace_prepare(session: RunSession) -> None:
     # Another run may have put a link in its place since it was checked.
     if not (folder := Path(run.workspace)).is_dir() or folder.resolve() != folder:
         raise Invalid(f"The workspace {folder} is no longer a folder.")
-    if run.request.deliver and not run.steps:
+    if run.delivers and not run.steps:
         await publishing_forecast(session)
     if run.request.workspace_type == "worktree" and run.request.attempts == 1 and not run.caller.origin:
         session.doing("making the worktree")
@@ -74,11 +74,9 @@ async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
     outcome = await command_run(session, "setup", command, call_id=SETUP_CALL, at_top=True, extras=extras)
     if not outcome.ok:
         is_slow = outcome.stopped_because.startswith("timed out")
-        how = (
-            f"was stopped: {outcome.stopped_because}" if outcome.stopped_because else f"exited with {outcome.exit_code}"
-        )
         fix = "Correct it in .harness.toml" + (", or raise HARNESS_MAX_CHECK_SECONDS," if is_slow else "")
-        lines = [f"The setup `{command}` {how}. {fix} and continue the run.", outcome.output.rstrip(), *outcome.notes]
+        problem = f"The setup `{command}` {how_it_ended(outcome)}. {fix} and continue the run."
+        lines = [problem, outcome.output.rstrip(), *outcome.notes]
         raise Invalid("\n".join(filter(None, lines)), code="setup_failed")
 
 
@@ -133,13 +131,10 @@ async def workspace_leave(session: RunSession, ending: Ending) -> Ending:
 async def workspace_publish(session: RunSession, ending: Ending) -> Ending:
     """After `workspace_leave`: push the branch and open its pull request, if that was asked for. Safe to repeat."""
     run = session.run
-    is_due = run.request.deliver and not push_refusal(run, ending.reason)
+    is_due = run.delivers and not push_refusal(run, ending.reason)
     return await publish(session, ending) if is_due else ending
 
 
 async def _message(run: Run, answer: str) -> str:
-    # After a failed setup, the prompt is something like "Try again", and the task is the earlier run's.
-    never_began = Run.objects.filter(id=run.progress.follows, steps=0, status=Run.Status.FAILED)
-    earlier = await db(never_began.first) if run.progress.follows else None
-    task, answer = await masked(run.caller, (earlier or run).prompt), await masked(run.caller, answer)
+    task, answer = await masked(run.caller, await db(task_of, run)), await masked(run.caller, answer)
     return commit_message(task=task, answer=answer, run_id=run.id)

@@ -21,6 +21,7 @@ urlpatterns = [
     path("runs/<str:run_id>/diff", changes.DiffApi.as_view()),
     path("runs/<str:run_id>/undo", changes.UndoApi.as_view()),
     path("runs/<str:run_id>/apply", apply.ApplyApi.as_view()),
+    path("runs/<str:run_id>/check", apply.CheckApi.as_view()),
     path("runs/<str:run_id>/approve", consent.RunApproveApi.as_view()),
     path("runs/<str:run_id>/deny", consent.RunDenyApi.as_view()),
     path("approvals", consent.ApprovalsApi.as_view()),

@@ -13,9 +13,9 @@ from harness_site import home
 from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError
-from harness_site.text import clean, printable
+from harness_site.text import clean, printable, short_id
 from runs.management import handover, report, terminal
-from runs.management.naming import command, short_id
+from runs.management.naming import command
 from runs.models import Run
 from runs.services.runs import run_cancel, run_get
 from runs.worker.supervisor import spawn, supervise
@@ -35,8 +35,7 @@ class Start:
     registers_folder: bool = False
 
 
-def start_arguments_add(parser: ArgumentParser, prompt_help: str) -> None:
-    parser.add_argument("prompt", help=f"{prompt_help}, or - to read it from stdin.")
+def start_arguments_add(parser: ArgumentParser) -> None:
     parser.add_argument("--detach", action="store_true", help="Leave the run to the daemon, and print only its id.")
     parser.add_argument("--json", action="store_true", help="Print the run as JSON, instead of its answer or id.")
 
@@ -45,20 +44,32 @@ def text_given(argument: str) -> str:
     return clean(sys.stdin.buffer.read().decode("utf-8-sig", "replace") if argument == "-" else argument)
 
 
-def run_detach(start: Start, *, json: bool) -> None:
+def next_caller(owner: Caller, run: Run, *, detach: bool) -> Caller:
+    """For the next run of that run's conversation."""
+    return owner.replace(
+        workspace=run.workspace,
+        workspace_granted=run.caller.workspace_granted and len(run.caller.lineage) == 1,
+        unattended=not (detach or terminal.has_person()),
+    )
+
+
+def run_launch(start: Start, *, detach: bool, json: bool) -> None:
+    """In the foreground, it exits 1 unless the run finished."""
+    if detach:
+        _detach(start, json=json)
+        return
+    logging.disable(logging.INFO)  # The terminal already shows these events.
+    if asyncio.run(_run_to_end(start, json=json)).stop_reason != Run.StopReason.FINISHED:
+        sys.exit(1)
+
+
+def _detach(start: Start, *, json: bool) -> None:
     handover.daemon_ensure(start.model)
     run = run_get(caller=start.caller, run_id=handover.daemon_post(start.caller, start.path, start.body))
     print(report.as_json(run) if json else run.id, flush=True)
     if start.registers_folder:
         handover.folder_register(start.caller)
     terminal.show_line(f"To follow it: {command('attach', short_id(run.id))}", dim=True)
-
-
-def run_in_foreground(start: Start, *, json: bool) -> None:
-    """Exits 1 unless the run finished."""
-    logging.disable(logging.INFO)  # The terminal already shows these events.
-    if asyncio.run(_run_to_end(start, json=json)).stop_reason != Run.StopReason.FINISHED:
-        sys.exit(1)
 
 
 async def _run_to_end(start: Start, *, json: bool) -> Run:
@@ -85,7 +96,7 @@ def _start(start: Start) -> str:
         if error.code != "model_not_configured" or not home.daemon_running():
             raise
         run_id = handover.daemon_post(start.caller, start.path, start.body)
-        terminal.show_line("This shell has no model, so the daemon carries out the run.", dim=True)
+        terminal.show_line("This shell has no model, so the daemon executes the run.", dim=True)
         return run_id
     if not run.due_at:
         note = f"It waits for the conversation's earlier run. If nothing works on that: {command('start')}"

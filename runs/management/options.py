@@ -23,13 +23,13 @@ def run_options_add(parser: ArgumentParser) -> None:
         add(flag, dest=field, action="store_const", const=value, help=text)
 
     add("--check", metavar="CMD", help="Must pass before the run counts as done. '' turns the project's off.")
-    add("--attempts", type=int, choices=range(1, 6), metavar="N", help="Up to 5 tries side by side. Needs a check.")
+    add("--attempts", type=int, choices=range(1, 6), metavar="N", help="Up to 5 tries in parallel. Needs a check.")
     switch("--worktree", "workspace_type", "worktree", "Work in a clone, on a branch.")
     switch("--include-uncommitted", "include_uncommitted", True, "Start the clone with your uncommitted changes.")
     switch("--push", "push", "push", "Push the branch, once any check has passed. Implies --worktree.")
     switch("--pull-request", "deliver", "pull_request", "Push it, and open a pull request with gh or glab.")
     add("--model", help="name or provider/name.")
-    add("--conversation", dest="conversation_id", metavar="ID", help="Go on in this conversation.")
+    add("--conversation", dest="conversation_id", metavar="ID", help="Continue this conversation.")
     add("--max-steps", type=count_argument, metavar="N", help="Stop after this many model turns.")
     add("--max-cost-usd", type=float, metavar="USD", help="Stop at this cost.")
     for name, text in PERMISSIONS.items():

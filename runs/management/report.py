@@ -11,16 +11,17 @@ from django.utils import timezone
 from harness_site import home
 from harness_site.config import config
 from harness_site.screen import Screen, Style
-from harness_site.text import gist, shorten
+from harness_site.text import gist, short_id, shorten
 from harness_site.ui.markup import counted, duration, folder_name, usd
 from runs import shapes
-from runs.management.naming import command, short_id
+from runs.management.naming import command
 from runs.models import Run
 from runs.notify.notices import notices_of
 from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
 from runs.policy.hosts import NETWORK
 from runs.services.reports import RunDetail, attempts_of, progress_of
+from runs.services.review import needs_check
 from runs.workspace.changes.work import Work
 
 Part = tuple[str, Style]
@@ -28,7 +29,7 @@ Field = tuple[str, list[Part]]
 
 INDENT = 10
 SHOWN_FILES = 12
-SHOWN_CHECK_LINES = 15
+SHOWN_OUTPUT_LINES = 15
 SHOWN_TASK_CHARACTERS = 600
 TODO_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
@@ -51,7 +52,11 @@ def status_part(run: Run) -> Part:
 
 
 def check_part(run: Run) -> Part:
-    return check_label(run), "dim" if not run.checked else "good" if run.checked.passed else "bad"
+    return check_label(run), _check_style(run.checked)
+
+
+def _check_style(check: shapes.Check | None) -> Style:
+    return "dim" if not check else "wait" if check.is_outdated else "good" if check.passed else "bad"
 
 
 def check_exit(exit_code: int | None) -> str:
@@ -71,9 +76,11 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
     if not after_following:
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
-    files = Work.of(run, with_conversation=True).names() if _continues_branch(run) else run.files_changed
-    undone = Work.of(run, with_conversation=_continues_branch(run)).undone_names(files[:SHOWN_FILES])
-    fields += [("Error", [(home.for_this_shell(run.error), "bad")]), *_live(run, status), *_outcome(run, files, undone)]
+    work = Work.of(run, with_conversation=_continues_branch(run))
+    files = work.names() if _continues_branch(run) else run.files_changed
+    problem, _, output = home.for_this_shell(run.error).partition("\n")
+    fields += [("Error", [(problem, "bad"), (_last_lines(output), "")]), *_live(run, status)]
+    fields += _outcome(run, files, work.undone_names(files[:SHOWN_FILES]))
     lines = []
     for name, parts in fields:
         if parts := [part for part in parts if part[0].strip()]:
@@ -83,6 +90,13 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
     for purpose, line in _next(run, files):
         lines += [screen.paint(purpose, "dim"), f"  {screen.paint(line)}"]
     return "\n".join(lines).rstrip()
+
+
+def _last_lines(output: str) -> str:
+    lines = output.rstrip().split("\n")
+    left_out = len(lines) - SHOWN_OUTPUT_LINES
+    note = [f"(show --json has {counted(left_out, 'earlier line')})"] if left_out > 0 else []
+    return "\n".join([*note, *lines[-SHOWN_OUTPUT_LINES:]])
 
 
 def _continues_branch(run: Run) -> bool:
@@ -108,7 +122,7 @@ def _outcome(run: Run, changed: list[str], undone: set[str]) -> Iterator[Field]:
     if check := run.checked:
         ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
         rounds = f", in round {check.rounds}" if check.rounds > 1 else ""
-        output = "" if check.passed else "\n".join(check.output.rstrip().split("\n")[-SHOWN_CHECK_LINES:])
+        output = "" if check.passed else _last_lines(check.output)
         yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
     elif run.check_command and not run.has_ended:
         yield "Check", [(f"to come: {run.check_command}", style)]
@@ -126,7 +140,7 @@ def _outcome(run: Run, changed: list[str], undone: set[str]) -> Iterator[Field]:
     if files and _continues_branch(run):
         files.append(("(with those of the conversation's earlier runs)", "dim"))
     yield "Files", files or [("none changed" if run.has_ended else "", "dim")]
-    yield "Branch", [(run.branch, "")]
+    yield "Branch", [(run.branch and run.branch + f" ({run.verdict})" * bool(run.verdict), "")]
     yield "Pushed", [(run.pushed_to, "good"), (run.pull_request_url, "good")]
     cost = usd(run.cost_usd) if run.cost_usd is not None else f"unknown ({run.cost_status.replace('_', ' ')})"
     took = run.started_at and duration(((run.ended_at or timezone.now()) - run.started_at).total_seconds() * 1000)
@@ -166,13 +180,17 @@ def _next(run: Run, changed: list[str]) -> Iterator[tuple[str, str]]:
         if changed:
             yield "To see the changes:", command("diff", name, *["--all"] * _continues_branch(run))
         if run.stop_reason != Run.StopReason.FINISHED or not changed:
-            yield "To go on:", command("continue", name, "PROMPT")
+            yield "To continue it:", command("continue", name, "PROMPT")
         elif not run.branch:
             yield "To undo them:", command("undo", name)
         elif not run.pull_request_url and run.verdict != Run.Verdict.DISCARDED:
+            if needs_check(run):
+                yield "To check them:", command("recheck", name)
             if run.verdict != Run.Verdict.APPLIED:
                 yield "To merge them:", command("apply", name)
             if not run.pushed_to:
                 yield "To push them:", command("push", name)
+            if not (run.pushed_to or run.verdict == Run.Verdict.APPLIED):
+                yield "To discard them:", command("discard", name)
     if run.cost_status == Run.CostStatus.UNPRICED_MODEL:
         yield "To count this model's cost:", command("price", "set", run.model, "--input", "USD", "--output", "USD")

@@ -11,19 +11,19 @@ import msgspec
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db
-from harness_site.errors import Conflict, Invalid
+from harness_site.errors import Conflict
 from harness_site.screen import Screen, Style
-from harness_site.text import Json, clean, first_argument, gist, printable, shorten
+from harness_site.text import Json, clean, first_argument, gist, short_id, shorten
 from runs import shapes
-from runs.management.naming import command, short_id
+from runs.management.naming import command
 from runs.management.report import check_exit
-from runs.models import Run
+from runs.models import Approval, Run
 from runs.notify.events import events_follow
 from runs.policy import approvals
 from runs.policy.hosts import NETWORK
 from runs.services.questions import question_answer
 from runs.services.status import run_wait
-from runs.toolkit.forms import SERVER_QUESTION, form_fields
+from runs.toolkit.forms import NO_ANSWER, SERVER_QUESTION, form_fields
 
 Remember = approvals.Remember
 DECIDED_BY = "terminal"
@@ -80,8 +80,11 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     hint = "[y]es, for this [r]un, [a]lways, " if approval.grant else "[y]es, "
     if approval.tool == NETWORK:
         choices["w"], hint = Remember.WORKSPACE, "[y]es, for this [r]un, this [w]orkspace, [a]lways, "
-    show_line(approvals.approval_describe(approval), style="wait")
-    question = "Answer it?" if approval.tool == SERVER_QUESTION else "Allow it?"
+    if is_form := approval.tool == SERVER_QUESTION:
+        show_line(f"{approval.reason} {approval.arguments.get('url', '')}".strip(), style="wait")
+    else:
+        show_line(approvals.approval_describe(approval), style="wait")
+    question = "Answer it?" if is_form else "Allow it?"
     line = await _read_line(f"{question} {hint}[n]o, or a reason why not: ", approvals.approval_topic(approval.id))
     if line is None:
         return
@@ -89,19 +92,25 @@ async def approval_ask(caller: Caller, approval_id: str) -> None:
     answer: dict[str, Any] = {"caller": caller, "approval_id": approval.id, "by": DECIDED_BY}
     with suppress(Conflict):
         if remember := choices.get({"yes": "y", "run": "r", "workspace": "w", "always": "a"}.get(word, word)):
-            fields = form_fields(approval.arguments) if approval.tool == SERVER_QUESTION else []
-            filled = {}
-            for field in fields:
-                prompt = printable(f"{field.label} {'/'.join(field.choices)}".strip() + ": ")
-                if (line := await _read_line(prompt, approvals.approval_topic(approval.id))) is None:
-                    return
-                filled[field.name] = line.strip()
-            try:
+            if (filled := await _form_fill(approval) if is_form else {}) is not None:
                 await db(approvals.approval_approve, remember=remember, answers=filled, **answer)
-            except Invalid as error:
-                show_line(error.message)
         else:
             await db(approvals.approval_deny, reason="" if word in ("n", "no") else line.strip(), **answer)
+
+
+async def _form_fill(approval: Approval) -> dict[str, str] | None:
+    """None if it was answered elsewhere."""
+    filled: dict[str, str] = {}
+    for field in form_fields(approval.arguments):
+        prompt = f"{field.prompt} {'/'.join(field.choices)}".strip() + ": "
+        while field.name not in filled:
+            if (line := await _read_line(prompt, approvals.approval_topic(approval.id))) is None:
+                return None
+            if problem := field.problem_with(line.strip()):
+                show_line(problem)
+            else:
+                filled[field.name] = line.strip()
+    return filled
 
 
 async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
@@ -115,7 +124,7 @@ async def _question_ask(caller: Caller, pending: shapes.PendingInput) -> None:
             return
         picked = line.replace(",", " ").split()
         is_choice = picked and all(number in labels for number in picked)
-        answers[asked.question] = [labels[number] for number in picked] if is_choice else line.strip() or "No answer."
+        answers[asked.question] = [labels[number] for number in picked] if is_choice else line.strip() or NO_ANSWER
     with suppress(Conflict):
         await db(question_answer, caller=caller, run_id=pending.run_id, answers=answers)
 
@@ -154,7 +163,7 @@ class Reply:
     def show(self, delta: Json) -> None:
         if (delta["step"], delta["attempt"]) != (self.step, self.attempt):
             if delta["step"] == self.step:
-                show_line("(The reply broke off. Trying again.)", dim=True)
+                show_line("(The reply was interrupted. Trying again.)", dim=True)
             show("" if _at_line_start else "\n")
             self.step, self.attempt, self.text = delta["step"], delta["attempt"], ""
         self.text += delta["content"]
@@ -190,6 +199,8 @@ def _step_show(type: str, payload: Json, label: str) -> None:
             show_line(f"{label}> {payload['tool']} {first_argument(payload['arguments'])}", style="busy")
         case "tool.call.completed" if payload["output"].startswith("Error:"):
             show_line(f"{label}  {shorten(payload['output'], 1000)}")
+        case "setup.started":
+            show_line(f"{label}Setup: {gist(payload['command'], 160)}", style="bold")
         case "check.started":
             show_line(f"{label}Check, round {payload['round']}: {gist(payload['command'], 160)}", style="bold")
         case "check.completed" if payload["passed"]:

@@ -16,6 +16,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
     follows: str = ""
     """The conversation's previous run."""
+    is_recheck: bool = False
+    """The run calls no model, and only runs the check on the conversation's work."""
     logged: dict[str, list[str]] = {}
     """For each unfinished call, its events that are in the log."""
     begun: set[str] = set()
@@ -171,6 +173,11 @@ class Run(Leased):
         if self.request.check is not None:
             return self.request.check.strip()
         return self.project.check if self.project else ""
+
+    @property
+    def delivers(self) -> bool:
+        """Whether it pushes its branch when it ends."""
+        return bool(self.request.deliver) and not self.progress.is_recheck
 
     @property
     def has_passed(self) -> bool:

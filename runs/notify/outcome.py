@@ -17,6 +17,8 @@ def status_label(run: Run) -> str:
 
 
 def check_label(run: Run) -> str:
+    if run.checked and run.checked.is_outdated:
+        return "out of date"
     if run.checked:
         return "passed" if run.checked.passed else "failed"
     return NOT_CHECKED if run.has_ended else ""

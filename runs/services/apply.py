@@ -9,7 +9,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, Forbidden
 from runs.models import Run
-from runs.services.review import run_update
+from runs.services.review import UNCHECKED, is_changed_since_check, run_update
 from runs.services.runs import run_get_to_direct
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.git import some
@@ -35,7 +35,8 @@ async def run_apply(*, caller: Caller, run_id: str) -> Applied:
     plan = await asyncio.shield(branch_merge(users, run.branch))
     await db(run_update, run, verdict=Run.Verdict.APPLIED)
     commit = await users.git.commit_of("HEAD")
-    applied = Applied("merged", run.branch, commit, sorted(plan.files), " ".join(_warnings(run, users, plan.files)))
+    warnings = await db(_warnings, run, users, plan.files)
+    applied = Applied("merged", run.branch, commit, sorted(plan.files), " ".join(warnings))
     if commit == before:
         applied.result = "uncommitted" if plan.files else "already_applied"
     return applied
@@ -60,6 +61,8 @@ def _warnings(run: Run, users: Checkout, files: list[str]) -> list[str]:
     warnings = []
     if files and run.stop_reason != Run.StopReason.FINISHED:
         warnings.append(f"The run did not finish ({run.stop_reason}), so this work may be incomplete.")
+    elif files and is_changed_since_check(run):
+        warnings.append(UNCHECKED)
     hooks = users.settings.get("core.hookspath", "").removeprefix("./").removesuffix("/").removesuffix("/_")
     commands = " ".join(users.filters.values()).replace("./", "").split()
     if programs := [path for path in files if path in commands or (hooks and path.startswith(f"{hooks}/"))]:

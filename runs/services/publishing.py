@@ -8,21 +8,20 @@ from typing import Self
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import db
 from harness_site.errors import Conflict, Forbidden
+from harness_site.ui.markup import usd
 from runs.models import AuditEntry, Run
 from runs.policy.audit import audit_add
 from runs.policy.budget import delegated_load
-from runs.services.review import latest_check, run_get_to_review, run_update
+from runs.services.review import UNCHECKED, is_changed_since_check, latest_check, run_get_to_review, run_update
 from runs.signals import tool_call_starting
 from runs.toolkit.tool import Args, Call, Session, Tier, Tool, define
 from runs.workspace.secrets import masked
 from runs.workspace.worktrees.checkout import Checkout
-from runs.workspace.worktrees.clones import Clone
+from runs.workspace.worktrees.clones import Clone, author_of, task_of
 from runs.workspace.worktrees.messages import pull_request_body, subject_of
 from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
-
-UNCHECKED = "The check has not run since a part of the work was undone."
 
 
 def push_refusal(run: Run, stop_reason: str) -> str:
@@ -30,7 +29,7 @@ def push_refusal(run: Run, stop_reason: str) -> str:
     if stop_reason != Run.StopReason.FINISHED:
         return "Only a run that finished can be pushed. Continue this one."
     if run.check_command and not (run.checked and run.checked.passed):
-        return "Only a run that passed its check can be pushed. Continue this one."
+        return "Only a run that passed its check can be pushed. Check it again, or continue it."
     return ""
 
 
@@ -49,20 +48,15 @@ class Push:
     users: Checkout
     state: State
     remote: Remote
+    is_changed_since_check: bool
 
     @classmethod
     async def of(cls, run: Run) -> Self:
-        if not (worker := await db(Run.objects.filter(id=run.winner).first) if run.winner else run):
-            raise Conflict("The attempt that won has been deleted, so nothing was pushed.")
-        users, state = await Checkout.of(run), Clone.of(worker).state
+        users, state = await Checkout.of(run), Clone.of(await db(author_of, run)).state
         if not (run.branch and state.commit):
             raise Conflict(f"Run {run.id} has no worktree of its own, or it has been deleted. Push its work with git.")
-        return cls(run, users, state, await Remote.of(users.users_git, state.onto))
-
-    @property
-    def is_changed_since_check(self) -> bool:
-        """Whether an undo has changed the work since the check."""
-        return bool(self.run.check_command) and self.state.commit != self.state.passed
+        remote = await Remote.of(users.users_git, state.onto)
+        return cls(run, users, state, remote, await db(is_changed_since_check, run))
 
     @property
     def version(self) -> str:
@@ -113,12 +107,21 @@ class Push:
         if may_exist and (found := await forge.find(run.branch)):
             return found
         await db(delegated_load, run)
-        cost = "unknown" if run.cost_usd is None else f"${run.cost_usd:.{2 if run.cost_usd >= 0.1 else 4}f}"
-        task, answer = await masked(run.caller, run.prompt), await masked(run.caller, answer)
+        earlier = await db(_earlier_work, run)
+        costs = [each.cost_usd for each in (*earlier, run)]
+        cost = "unknown" if None in costs else usd(sum(filter(None, costs)))
+        task = await masked(run.caller, await db(task_of, [*earlier, run][0]))
+        answer = await masked(run.caller, "\n\n".join(filter(None, [*(each.output for each in earlier), answer])))
         check = None if self.is_changed_since_check else run.checked
         body = pull_request_body(task=task, answer=answer, check=check, cost=cost, run_id=run.id)
         is_on_remote = onto and await self.users.git.commit_of(f"refs/remotes/{self.remote.name}/{onto}")
         return await forge.open(run.branch, onto=onto if is_on_remote else "", title=subject_of(task), body=body)
+
+
+def _earlier_work(run: Run) -> list[Run]:
+    """The conversation's earlier runs that changed files. A pull request describes their work too."""
+    earlier = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).exclude(branch="")
+    return list(earlier.exclude(files_changed=[]).exclude(verdict=Run.Verdict.DISCARDED).order_by("id"))
 
 
 def _pushable(caller: Caller, run_id: str) -> Run:
@@ -128,8 +131,7 @@ def _pushable(caller: Caller, run_id: str) -> Run:
         raise Conflict(refusal)
     if run.verdict == Run.Verdict.DISCARDED:
         raise Conflict("This run's work has been discarded.")
-    if winner := Run.objects.filter(id=run.winner).first():
-        latest_check(winner)
+    latest_check(author_of(run))
     return run
 
 

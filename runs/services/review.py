@@ -4,7 +4,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Annotated, Any
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from msgspec import Meta, Struct
 
 from conversations.history import history_append
@@ -14,18 +14,20 @@ from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, now, transaction
 from harness_site.errors import Conflict, Invalid
 from harness_site.text import new_id, shorten
-from runs.models import Notice, Run
+from runs.models import Notice, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
 from runs.services.runs import run_continue, run_get_to_direct
 from runs.workspace.changes.storage import folder_remove_if
 from runs.workspace.changes.work import files_changed_of
 from runs.workspace.worktrees.checkout import Checkout
-from runs.workspace.worktrees.clones import Clone
+from runs.workspace.worktrees.clones import Clone, author_of
 from runs.workspace.worktrees.folders import holds_undelivered_work, path_of
 
 REVIEW_DAYS = 14
 REVIEWED_RUNS = 1000
+RECHECK_PROMPT = "Run the check on the work so far."
+UNCHECKED = "The branch has changed since it passed the check."
 
 
 class Comment(Struct):
@@ -61,7 +63,7 @@ def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
 
 def latest_check(run: Run) -> None:
     if later := Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id).only("id").first():
-        raise Conflict(f"This run has been continued in {later.id}. Go on from there.", code="run_continued")
+        raise Conflict(f"This run has been continued in {later.id}. Use that run.", code="run_continued")
 
 
 def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
@@ -113,6 +115,30 @@ def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comm
     return run_continue(caller=caller, run_id=run_id, prompt=prompt)
 
 
+def is_changed_since_check(run: Run) -> bool:
+    """Whether an undo or a later run has changed the run's branch since a check passed on it."""
+    return bool(run.branch and run.check_command) and Clone.of(author_of(run)).state.is_changed_since_check
+
+
+def needs_check(run: Run) -> bool:
+    return bool(run.branch and run.check_command) and (not run.has_passed or is_changed_since_check(run))
+
+
+@transaction()
+def run_recheck(*, caller: Caller, run_id: str, check: str | None = None) -> Run:
+    """Start the conversation's next run, which only checks the branch, with no model. `check` replaces its check."""
+    run = _run_get_locked(caller, run_id)
+    if not run.branch or run.verdict == Run.Verdict.DISCARDED:
+        raise Conflict(f"Run {run.id} has no branch to check.", code="no_branch")
+    if not (run.check_command if check is None else check.strip()):
+        raise Invalid(f"Run {run.id} has no check. Give the command to run.", code="check_required")
+    recheck = run_continue(caller=caller, run_id=run_id, prompt=RECHECK_PROMPT, check=check)
+    recheck.progress.is_recheck = True
+    recheck.files_changed = files_changed_of(recheck)
+    recheck.save(update_fields=["progress", "files_changed"])
+    return recheck
+
+
 @transaction()
 def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     """Make another attempt, which must have passed, the winner."""
@@ -124,7 +150,8 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     if not (run.winner and attempt and attempt.has_passed):
         raise Conflict("Only an attempt of this run that passed the check can be taken.")
     latest_check(attempt)
-    run.notices.filter(text__in=notices_of(run.winner)).delete()
+    run.notices.filter(Q(text__in=notices_of(run.winner)) | Q(text__startswith=UNCHECKED)).delete()
+    Steer.objects.filter(run=run).delete()  # They name files that were undone in the other attempt.
     for text in notices_of(attempt.id):
         Notice.objects.get_or_create(run=run, text=text)
     # A follow-up starts from this attempt's branch, so its model must read this answer last.
@@ -145,8 +172,7 @@ async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
         raise Conflict(f"Run {run.id} has no branch. Undo its changes instead.", code="no_branch")
     _undecided_check(run)
     users, attempts = await Checkout.of(run), await db(_attempts_not_continued, run)
-    author = await db(Run.objects.filter(id=run.winner).first) or run
-    tips = await _branch_delete(users, run.branch, author)
+    tips = await _branch_delete(users, run.branch, await db(author_of, run))
     await db(run_update, run, verdict=Run.Verdict.DISCARDED)
     for each in [run, *attempts]:
         try:
@@ -157,6 +183,13 @@ async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
         else:
             await folder_remove_if(partial(_is_clone_unused, each), each.conversation_id, path_of(each.conversation_id))
     return tips
+
+
+def discard_describe(branch: str, tip: str) -> str:
+    """For a person, about an item that `run_discard` returned."""
+    if tip:
+        return f"Deleted a branch. To get it back: git branch {branch} {tip}"
+    return f"Kept {branch}, which you have checked out or added to."
 
 
 def _is_clone_unused(run: Run) -> bool:

@@ -190,7 +190,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         )
         if request.attempts > 1 and not run.check_command:
             raise Invalid(
-                "attempts needs a check, which chooses among them. Give check, or set one in .harness.toml.",
+                "Several attempts need a check to choose among them. Give one, or set one in .harness.toml.",
                 code="check_required",
             )
         if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
@@ -304,6 +304,8 @@ def not_active(run: Run) -> Conflict:
 @transaction()
 def run_steer(*, caller: Caller, run_id: str, message: str) -> None:
     run = run_get_to_direct(caller=caller, run_id=run_id)
+    if run.progress.is_recheck and not run.has_ended:
+        raise Conflict(f"Run {run.id} only runs the check, with no model. Continue it instead.")
     if not steer_post(run, text_check(message, "The message")):
         raise not_active(run)
 

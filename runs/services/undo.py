@@ -1,10 +1,11 @@
-"""Put back what a run changed, wherever nobody else has changed it too."""
+"""Restore what a run changed, wherever nobody else has changed it too."""
 
 import asyncio
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from django.db.models import Q, QuerySet
+from msgspec import Meta, Struct, structs
 
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, transaction
@@ -14,7 +15,7 @@ from runs.models import FileChange, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.notify.notices import notice_add
 from runs.services.diff import LeftOut, not_captured
-from runs.services.review import run_update
+from runs.services.review import UNCHECKED, latest_check, run_update
 from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
 from runs.worker.folders import folder_check
@@ -23,9 +24,15 @@ from runs.workspace.changes import capture, files, restoring
 from runs.workspace.changes.records import ROWS_AT_ONCE
 from runs.workspace.changes.work import Stretch, Work, is_under
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
+from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import some
 
 UNCERTAIN = "someone else may have made this change; include_uncertain undoes it too"
+EARLIER = "another run of the conversation changed it; scope=conversation undoes that"
+STAYS_IN_HISTORY = (
+    "The undone content stays in the branch's history, since its commit is pushed, applied, under a commit of yours "
+    "or in a submodule."
+)
 
 Paths = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, max_length=1000)]
 
@@ -33,6 +40,7 @@ Paths = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, m
 class UndoRequest(Args):
     paths: Annotated[Paths, Meta(description="Only these files or folders.")] | None = None
     include_uncertain: Annotated[bool, Meta(description="Also files that the diff marks uncertain.")] = False
+    scope: Literal["run", "conversation"] = "run"
 
 
 class Undone(Struct, omit_defaults=True):
@@ -45,13 +53,14 @@ class Undone(Struct, omit_defaults=True):
     kept_in: str = ""
     """The folder that holds a copy of each file that was replaced or removed."""
     incomplete: bool = False
-    """Something that was asked for did not come back. Caches, dependencies and new ignored files do not count."""
+    """Something that was asked for was not restored. Caches, dependencies and new ignored files do not count."""
     next: str = ""
 
 
 async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None = None) -> Undone:
-    work, keeper = await db(_undoable, caller, run_id)
-    undo = _Undo(work, request or UndoRequest())
+    request = request or UndoRequest()
+    run, work, keeper = await db(_undoable, caller, run_id, request)
+    undo = _Undo(work, request)
     if not undo.root.path.is_dir():
         raise Conflict(f"The run's workspace {undo.root.path} no longer exists.", code="workspace_gone")
     folder_check(work.run)
@@ -60,14 +69,17 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     result = await undo.carry_out()
     if result.restored:
         await db(_next_run_tell, run_id, result.restored)
+        await db(_checks_outdate, run, keeper or run)
     if result.restored and keeper:
         message = f"Undo the changes to {some(result.restored, 1)}\n\nHarness-Run: {run_id}\n"
-        result.next = await worktrees.deliver(keeper, message)
+        restored = [str(undo.root.path / name) for name in result.restored]
+        result.next = await worktrees.deliver(keeper, message, undone=restored)
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
-        if keeper.branch:
-            await notice_add(work.run.caller, _branch_notice(work.run, keeper.branch))
-    if result.restored and not (result.incomplete or keeper or (request and request.paths)):
+        if keeper.branch and (warning := _branch_warning(run, keeper)):
+            await notice_add(run.caller, warning)
+            result.next = f"{result.next} {warning}".lstrip()
+    if result.restored and not (result.incomplete or keeper or request.paths):
         await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
 
@@ -81,14 +93,25 @@ def _next_run_tell(run_id: str, restored: list[str]) -> None:
         Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
 
 
-def _branch_notice(run: Run, branch: str) -> str:
-    stale = [" The check has not run since."] * run.has_passed + [f" {run.pushed_to} lacks it."] * bool(run.pushed_to)
-    return "".join([f"An undo has added a commit to {branch}.", *stale])
+def _branch_warning(run: Run, keeper: Run) -> str:
+    state = Clone.of(keeper).state
+    warnings = [
+        state.is_changed_since_check and UNCHECKED,
+        state.is_undone_in_history and STAYS_IN_HISTORY,
+        run.pushed_to and f"{run.pushed_to} lacks the undo.",
+    ]
+    return " ".join(each for each in warnings if each)
 
 
-def _undoable(caller: Caller, run_id: str) -> tuple[Work, Run | None]:
-    work = Work.of(run_get_to_direct(caller=caller, run_id=run_id))
+def _undoable(caller: Caller, run_id: str, request: UndoRequest) -> tuple[Run, Work, Run | None]:
+    run = run_get_to_direct(caller=caller, run_id=run_id)
+    work = Work.of(run, with_conversation=request.scope == "conversation")
     keeper = worktrees.clone_keeper(work.run)
+    if len(work.prefixes) > 1 and not keeper:
+        raise Conflict(f"Run {run.id} ended before it had a worktree. Undo the run before it.")
+    # The run that continues an attempt's branch has another clone, and would deliver the undone changes again.
+    if keeper and (parent := _won_by(keeper).first()):
+        latest_check(parent)
     # Delivering a clone's undo would also commit the half-done work of the conversation's next run.
     sharing = Run.objects.filter(conversation_id=keeper.conversation_id) if keeper else Run.objects.none()
     if (
@@ -99,7 +122,7 @@ def _undoable(caller: Caller, run_id: str) -> tuple[Work, Run | None]:
         is_asking = active.status == Run.Status.WAITING_FOR_APPROVAL
         first = "Approve or deny its request first" if is_asking else "Wait for it to end"
         raise Conflict(f"Run {active.id} is {active.status}. {first}, or cancel it.", code="run_not_completed")
-    return work, keeper
+    return run, work, keeper
 
 
 class _Undo:
@@ -126,15 +149,20 @@ class _Undo:
         known = [*names, *(name.removesuffix("/") for name in folders)]
         for path in filter(None, self._wanted):
             if not any(is_under(name, path) for name in known):
-                missed = await db(not_captured, work, [path])
-                result.skipped.append(LeftOut(path, missed[-1].reason if missed else "the run did not change it"))
+                result.skipped.append(LeftOut(path, await db(self._why_unknown, path)))
         result.restored.sort()
         result.skipped.sort(key=lambda each: each.path)
         result.kept_in = str(self._kept) if self._kept.exists() else ""
         result.incomplete = bool(result.skipped) or any(each.reason != IGNORED for each in result.not_captured)
         if not result.restored and not result.skipped:
-            result.next = "That was already undone." if self._was_undone else "There was no file to put back."
+            result.next = "That was already undone." if self._was_undone else "There was no file to restore."
         return result
+
+    def _why_unknown(self, path: str) -> str:
+        if missed := not_captured(self._work, [path]):
+            return missed[-1].reason
+        others = Work.of(self._work.run, with_conversation=True).names()
+        return EARLIER if any(is_under(name, path) for name in others) else "the run did not change it"
 
     def _is_folder_wanted(self, name: str) -> bool:
         return any(is_under(name, each) or is_under(each, name.removesuffix("/")) for each in self._wanted)
@@ -218,6 +246,18 @@ def _mark_undone(rows: list[FileChange]) -> None:
 def _save_branch(run: Run) -> None:
     lock_rows(Run, run.caller.lineage)
     run.save(update_fields=["branch"])
-    conversation = Run.objects.filter(conversation_id=run.conversation_id).values("id")
-    Run.objects.filter(id=run.parent_id, winner__in=conversation).update(branch=run.branch)
+    _won_by(run).update(branch=run.branch)
     bus.publish(ENDED_RUNS_TOPIC)
+
+
+def _won_by(attempt: Run) -> QuerySet[Run]:
+    conversation = Run.objects.filter(conversation_id=attempt.conversation_id).values("id")
+    return Run.objects.filter(id=attempt.parent_id, winner__in=conversation)
+
+
+def _checks_outdate(run: Run, keeper: Run) -> None:
+    """Mark each check that ran on the undone changes."""
+    own, keepers = (Q(conversation_id=each.conversation_id, id__gte=each.id) for each in (run, keeper))
+    for each in [*Run.objects.filter(own | keepers, ended_at__isnull=False), *_won_by(keeper)]:
+        if each.checked:
+            run_update(each, checked=structs.replace(each.checked, is_outdated=True))

@@ -16,7 +16,7 @@ In a project's folder:
   harness show last"""
 GROUPS = {
     "Runs": "run runs show attach steer continue cancel approve deny cost",
-    "A run's work": "diff apply push undo",
+    "A run's work": "diff undo recheck apply push discard",
     "Setting up": "doctor init_hosts workspace network price login start stop serve service",
 }
 FOOTER = (

@@ -1,7 +1,6 @@
 import asyncio
 import logging
 import os
-import signal
 import sys
 from argparse import ArgumentParser
 from pathlib import Path
@@ -22,6 +21,7 @@ from recipes.models import Job
 from recipes.plans import Plan
 from recipes.shapes import job_view
 from runs.management import terminal
+from runs.management.foreground import STOP_SIGNALS
 from runs.models import Run
 from runs.worker.supervisor import spawn, supervise
 
@@ -59,7 +59,7 @@ class Command(HarnessCommand):
         else:
             definition, _ = file_read(Path(name))
         plan = services.recipe_plan(definition=definition, params=params_parse(assignments, definition.params))
-        job = asyncio.run(_carry_out(caller, plan))
+        job = asyncio.run(_run_to_end(caller, plan))
 
         if as_json:
             self.stdout.write(json_text(job_view(job, caller=caller)))
@@ -70,16 +70,16 @@ class Command(HarnessCommand):
             terminal.show_line(f"{error['message']}\n{error.get('body', '')}".strip())
         for run in jobs.job_runs(job).filter(status__in=Run.UNFINISHED):
             where = "in the daemon" if home.daemon_running() else f"once a daemon runs: {home.command('start')}"
-            terminal.show_line(f"The run {run.id} has not ended. It goes on {where}")
+            terminal.show_line(f"The run {run.id} has not ended. It continues {where}")
         terminal.show_line(f"{job.id} {job.status}", dim=True)
         if error:
             sys.exit(1)
 
 
-async def _carry_out(caller: Caller, plan: Plan) -> Job:
+async def _run_to_end(caller: Caller, plan: Plan) -> Job:
     async with supervise():
         job = await jobs.job_start(caller=caller, plan=plan)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(
                 number, lambda: spawn(jobs.job_abandon(caller=caller, job_id=job.id))
             )

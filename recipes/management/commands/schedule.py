@@ -1,9 +1,12 @@
 import asyncio
 import os
 from argparse import ArgumentParser
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
+
+from django.db.models import QuerySet
 
 from harness_site import home
 from harness_site.auth.caller import TOKEN_SCOPES, Caller, owner
@@ -14,10 +17,13 @@ from harness_site.text import clean, printable
 from recipes import schedules
 from recipes.management.params import params_parse
 from recipes.services import recipe_get
+from runs.management.naming import command, row_named
 from runs.management.options import run_options_add, run_options_given
 from runs.models import Schedule
 from runs.workspace.workspaces import workspace_add, workspace_resolve
 from runs.workspace.worktrees.remotes import remote_in
+
+CHANGES = {"pause": "Stop starting its work.", "resume": "Start its work again.", "remove": "Delete a schedule."}
 
 
 class Command(HarnessCommand):
@@ -34,18 +40,27 @@ class Command(HarnessCommand):
         add.add_argument("--timezone", help="Such as Europe/Paris. Default: this machine's.")
         run_options_add(add)
         actions.add_parser("list", help="List the schedules.")
-        actions.add_parser("remove", help="Delete a schedule.").add_argument("id")
+        for name, text in CHANGES.items():
+            actions.add_parser(name, help=text).add_argument("id", help="Its id, or any unique part of it.")
 
     def handle(self, *, action: str, **options: Any) -> None:
         if action == "add":
             self._add(**options)
-        elif action == "remove":
-            schedules.schedule_delete(caller=owner(), schedule_id=options["id"])
-            self.stdout.write(f"Removed {options['id']}.")
+        elif action in CHANGES:
+            self._change(action, options["id"])
         else:
-            found = Schedule.objects.order_by("id").filter(tenant=owner().tenant)
+            found = _schedules().order_by("id")
             rows = [(s.id, printable(s.name), s.cron, _next(s), s.note or s.last_id) for s in found]
             self.write_table(("ID", "NAME", "CRON", "NEXT", "LAST"), rows, if_empty="There are no schedules.")
+
+    def _change(self, action: str, name: str) -> None:
+        found = row_named(_schedules(), name, title=attrgetter("name"), listed_by=command("schedule", "list"))
+        if action == "remove":
+            schedules.schedule_delete(caller=owner(), schedule_id=found.id)
+            self.stdout.write(f"Removed {found.id}.")
+        else:
+            found = schedules.schedule_update(caller=owner(), schedule_id=found.id, enabled=action == "resume")
+            self.stdout.write(f"{found.id} next starts at {_next(found)}." if found.next_at else f"Paused {found.id}.")
 
     def _add(self, *, cron: str, prompt: str | None, recipe: str | None, param: list[str], **options: Any) -> None:
         if (given := run_options_given(options)) and recipe:
@@ -66,9 +81,13 @@ class Command(HarnessCommand):
             workspace_add(caller=owner(), path=str(folder))
             self.stdout.write("That folder is now a workspace.")
         if "deliver" in given and (problem := asyncio.run(_push_problem(caller, folder))):
-            self.stdout.write(printable(f"It cannot push yet. {problem}"))
+            self.stdout.write(printable(home.for_this_shell(f"It cannot push yet. {problem}")))
         if not home.daemon_running():
-            self.stdout.write(f"It needs the daemon, and none is running: {home.command('service', 'install')}")
+            self.stdout.write(f"It needs the daemon, and none is running: {command('service', 'install')}")
+
+
+def _schedules() -> QuerySet[Schedule]:
+    return Schedule.objects.filter(tenant=owner().tenant)
 
 
 async def _push_problem(caller: Caller, folder: Path) -> str:

@@ -5,9 +5,10 @@ from typing import Any
 
 from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
+from harness_site.text import short_id
 from runs.management import handover, report, terminal
 from runs.management.foreground import result_print
-from runs.management.naming import command, run_argument_add, run_named, short_id
+from runs.management.naming import command, run_argument_add, run_named
 from runs.models import Run
 from runs.worker.supervisor import spawn, supervise
 
@@ -22,16 +23,16 @@ class Command(HarnessCommand):
         parser.add_argument("--json", action="store_true", help="Print the ended run as JSON, instead of its answer.")
 
     def handle(self, *, json: bool, **options: Any) -> None:
-        run, caller = run_named(options["run"])
+        run, caller = run_named(options["run"], only_reads=True)
         if report.has_no_worker(run):
             handover.daemon_ensure(run.model)
         if not run.has_ended and terminal.has_person():
-            terminal.show_line("Ctrl-C leaves, and the run goes on.", dim=True)
+            terminal.show_line("Ctrl-C leaves, and the run continues.", dim=True)
         shown = terminal.Reply()
         try:
             asyncio.run(_follow(caller, run, shown))
         except KeyboardInterrupt:
-            terminal.show_line(f"\nThe run goes on. To stop it: {command('cancel', short_id(run.id))}", dim=True)
+            terminal.show_line(f"\nThe run continues. To stop it: {command('cancel', short_id(run.id))}", dim=True)
             raise
         run, _ = run_named(run.id)
         result_print(run, shown, json=json)

@@ -5,10 +5,10 @@ from typing import Any
 
 from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid
-from harness_site.text import clean
+from harness_site.text import clean, short_id
 from runs.management import handover, report, terminal
-from runs.management.foreground import Start, run_detach, run_in_foreground, start_arguments_add, text_given
-from runs.management.naming import command, run_argument_add, run_named, short_id
+from runs.management.foreground import Start, next_caller, run_launch, start_arguments_add, text_given
+from runs.management.naming import command, run_argument_add, run_named
 from runs.models import Run
 from runs.services.questions import question_answer
 from runs.services.runs import run_continue
@@ -19,7 +19,8 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         run_argument_add(parser)
-        start_arguments_add(parser, "What to do next")
+        parser.add_argument("prompt", help="What to do next, or - to read it from stdin.")
+        start_arguments_add(parser)
         parser.add_argument("--check", metavar="CMD", help="The check from now on. '' turns it off.")
 
     def handle(self, *, prompt: str, detach: bool, json: bool, check: str | None, **options: Any) -> None:
@@ -35,11 +36,7 @@ class Command(HarnessCommand):
             self.stdout.write(report.as_json(run) if json else run.id)
             terminal.show_line(f"Answered. To follow it: {command('attach', short_id(run.id))}", dim=True)
             return
-        caller = caller.replace(
-            workspace=run.workspace,
-            workspace_granted=run.caller.workspace_granted and len(run.caller.lineage) == 1,
-            unattended=not (detach or terminal.has_person()),
-        )
+        caller = next_caller(caller, run, detach=detach)
         start = Start(
             caller=caller,
             model=run.model,
@@ -47,4 +44,4 @@ class Command(HarnessCommand):
             path=f"/v1/runs/{run.id}/continue",
             body={"prompt": prompt, "queue": True, "check": check},
         )
-        (run_detach if detach else run_in_foreground)(start, json=json)
+        run_launch(start, detach=detach, json=json)

@@ -18,7 +18,7 @@ class Command(HarnessCommand):
         parser.add_argument("--all", action="store_true", help="The changes of all its conversation's runs.")
 
     def handle(self, *, run: str, path: str, **options: Any) -> None:
-        found, caller = run_named(run)
+        found, caller = run_named(run, only_reads=True)
         scope: Literal["run", "conversation"] = "conversation" if options["all"] else "run"
         cursor: str | None = ""
         while cursor is not None:

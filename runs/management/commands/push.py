@@ -6,7 +6,8 @@ from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
 from runs.management.naming import run_argument_add, run_named
-from runs.services.publishing import UNCHECKED, Push, push_prepare, run_push
+from runs.services.publishing import Push, push_prepare, run_push
+from runs.services.review import UNCHECKED
 
 
 class Command(HarnessCommand):

@@ -6,7 +6,7 @@ from harness_site.commands import HarnessCommand
 from harness_site.config import config
 from harness_site.schemas import parser_for
 from runs.management import terminal
-from runs.management.foreground import Start, run_detach, run_in_foreground, start_arguments_add, text_given
+from runs.management.foreground import Start, run_launch, start_arguments_add, text_given
 from runs.management.options import run_options_add, run_options_given
 from runs.services.runs import run_start
 from runs.shapes import RunRequest
@@ -17,7 +17,8 @@ class Command(HarnessCommand):
     help = "Run the agent in the current folder, and show it live. Exits 0 only if it finished."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
-        start_arguments_add(parser, "The task")
+        parser.add_argument("prompt", help="The task, or - to read it from stdin.")
+        start_arguments_add(parser)
         run_options_add(parser)
 
     def handle(self, *, prompt: str, detach: bool, json: bool, **options: Any) -> None:
@@ -39,4 +40,4 @@ class Command(HarnessCommand):
             body=request,
             registers_folder=True,
         )
-        (run_detach if detach else run_in_foreground)(start, json=json)
+        run_launch(start, detach=detach, json=json)

@@ -17,6 +17,6 @@ class Command(HarnessCommand):
         parser.add_argument("--json", action="store_true", help="Print it as JSON.")
 
     def handle(self, *, json: bool, **options: Any) -> None:
-        run, caller = run_named(options["run"])
+        run, caller = run_named(options["run"], only_reads=True)
         status = asyncio.run(run_status(caller=caller, run_id=run.id))
         self.stdout.write(report.as_json(run, status) if json else report.as_text(run, sys.stdout, status))

@@ -6,8 +6,10 @@ from typing import Any
 from harness_site.auth.caller import Caller
 from harness_site.commands import HarnessCommand
 from harness_site.schemas import parser_for
-from harness_site.text import printable
-from runs.management.naming import run_argument_add, run_named
+from harness_site.text import printable, short_id
+from runs.management.naming import command, run_argument_add, run_named
+from runs.services.review import needs_check
+from runs.services.settings import run_latest
 from runs.services.undo import Undone, UndoRequest, run_undo
 from runs.worker.supervisor import supervise
 
@@ -23,14 +25,14 @@ class Command(HarnessCommand):
         parser.add_argument(
             "--include-uncertain", action="store_true", help="Also the changes that someone else may have made."
         )
+        parser.add_argument("--all", action="store_true", help="The changes of all its conversation's runs.")
 
     def handle(self, *, run: str, path: list[str] | None, include_uncertain: bool, **options: Any) -> None:
         found, caller = run_named(run)
-        request = parser_for(UndoRequest)({"paths": path, "include_uncertain": include_uncertain})
+        scope = "conversation" if options["all"] else "run"
+        request = parser_for(UndoRequest)({"paths": path, "include_uncertain": include_uncertain, "scope": scope})
         undone = asyncio.run(_undo(caller, found.id, request))
-        skipped = {
-            each.path: each.reason.replace("include_uncertain", "--include-uncertain") for each in undone.skipped
-        }
+        skipped = {each.path: _with_options(each.reason) for each in undone.skipped}
         removed = set(undone.removed)
         lines = [
             *(f"{'Removed' if name in removed else 'Restored'} {name}" for name in undone.restored),
@@ -39,9 +41,15 @@ class Command(HarnessCommand):
             undone.kept_in and f"What this replaced is kept in {undone.kept_in}",
             undone.next,
         ]
+        if undone.restored and needs_check(latest := run_latest(found.conversation_id) or found):
+            lines.append(f"To check it again: {command('recheck', short_id(latest.id))}")
         self.stdout.write(printable("\n".join(filter(None, lines))))
         if undone.incomplete:
             sys.exit(1)
+
+
+def _with_options(reason: str) -> str:
+    return reason.replace("include_uncertain", "--include-uncertain").replace("scope=conversation", "--all")
 
 
 async def _undo(caller: Caller, run_id: str, request: UndoRequest) -> Undone:

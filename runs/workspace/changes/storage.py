@@ -19,7 +19,7 @@ from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
 from runs.workspace.changes import files
 from runs.workspace.changes.records import ROWS_AT_ONCE, lock_if_exists
-from runs.workspace.worktrees.folders import folder_remove, folder_set_aside, holds_undelivered_work, path_of
+from runs.workspace.worktrees.folders import folder_remove, folder_rename_for_removal, holds_undelivered_work, path_of
 
 
 def conversations_forget(conversation_ids: Iterable[str]) -> None:
@@ -33,12 +33,12 @@ async def folder_remove_if(is_unused: Callable[[], bool], conversation_id: str, 
     """`is_unused` is ORM code. No run can start in the conversation until the folder has been renamed."""
 
     @transaction()
-    def set_aside() -> Path | None:
+    def rename() -> Path | None:
         lock_rows(Conversation, [conversation_id])
-        return folder_set_aside(folder) if is_unused() else None
+        return folder_rename_for_removal(folder) if is_unused() else None
 
-    if await db(is_unused) and (aside := await db(set_aside)):
-        await asyncio.to_thread(_folder_remove, aside)
+    if await db(is_unused) and (renamed := await db(rename)):
+        await asyncio.to_thread(_folder_remove, renamed)
 
 
 def _folder_remove(folder: Path) -> None:

@@ -70,10 +70,11 @@ class Work:
 
     @classmethod
     def of(cls, run: Run, *, with_conversation: bool = False) -> "Work":
-        """A run with attempts has only the winner's work."""
+        """A run with attempts has only the winner's work. A recheck has the work that it checked."""
         workers = own = _workers(run)
-        if with_conversation:
+        if with_conversation or run.progress.is_recheck:
             others = Run.objects.filter(conversation_id=run.conversation_id).only("winner", "caller")
+            others = others if with_conversation else others.filter(id__lte=run.id)
             workers = [each for other in others for each in _workers(other)]
         places = [own[-1], *(each for each in workers if each.caller.origin)]
         prefixes = tuple({f"{each.caller.workspace}/": None for each in places})
@@ -143,7 +144,7 @@ def files_changed_of(run: Run) -> list[str]:
 def files_changed_refresh(caller: Caller) -> None:
     """For the run and those that started it."""
     lock_rows(Run, caller.lineage)
-    for run in Run.objects.filter(id__in=caller.lineage).only("caller", "winner"):
+    for run in Run.objects.filter(id__in=caller.lineage).only("caller", "winner", "progress"):
         Run.objects.filter(id=run.id).update(files_changed=files_changed_of(run))
 
 
@@ -174,7 +175,8 @@ async def changed_paths(run: Run) -> list[ChangedPath]:
 
     def stored() -> tuple[Work, dict[str, Status], dict[str, str]]:
         work = Work.of(run)
-        return work, {name: status_of(each) for name, each in work.stretches(work.names())}, work.not_captured()
+        statuses = {name: status_of(each) for name, each in work.stretches(work.names()) if not each[-1].last.undone}
+        return work, statuses, work.not_captured()
 
     work, statuses, reasons = await db(stored)
 

@@ -58,6 +58,26 @@ def _works_in_clone_of(run: Run, keeper: Run) -> bool:
     return bool(run.caller.origin) and Path(run.caller.workspace).is_relative_to(_path_of(keeper))
 
 
+def author_of(run: Run) -> Run:
+    """The run whose clone delivered this one's branch: the attempt that won, or itself. ORM code."""
+    return (Run.objects.filter(id=run.winner).first() if run.winner else None) or run
+
+
+def task_of(run: Run) -> str:
+    """The prompt that describes the run's work. After a failed setup its own is like "Try again". ORM code."""
+    before = Run.objects.filter(id=run.progress.follows).first() if run.progress.follows else None
+    never_began = before and before.status == Run.Status.FAILED and not (before.steps or before.checked)
+    return task_of(before) if before and (never_began or run.progress.is_recheck) else run.prompt
+
+
+def kept_commit(latest: Run, tip: str) -> str:
+    """`State.kept` for a branch that `latest` delivered, and that is now at `tip`. ORM code."""
+    state = Clone.of(author_of(latest)).state
+    same_work = [latest, *Run.objects.filter(id=latest.parent_id, winner=latest.id)]
+    is_taken = any(each.pushed_to or each.verdict == Run.Verdict.APPLIED for each in same_work)
+    return tip if is_taken or tip != state.delivered else state.kept
+
+
 def last_delivered(run: Run) -> Run | None:
     """The run whose branch has the work that this one continues. ORM code.
 

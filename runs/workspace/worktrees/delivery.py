@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from harness_site.errors import Conflict, HarnessError
@@ -16,11 +17,15 @@ from runs.workspace.worktrees.git import Git
 from runs.workspace.worktrees.lfs import lfs_deliver
 from runs.workspace.worktrees.making import clone_upgrade, new_branch_name
 from runs.workspace.worktrees.parts import NOT_USERS, Part
+from runs.workspace.worktrees.rewriting import undo_commit
 from runs.workspace.worktrees.settings import formats_of, view_write
 
 
-async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
-    """Commit what is left, unless `as_checked`, and make it the user's `run.branch`. Returns what went wrong."""
+async def deliver(run: Run, message: str, *, as_checked: bool = False, undone: Collection[str] = ()) -> str:
+    """Commit what is left, unless `as_checked`, and make it the user's `run.branch`. Returns what went wrong.
+
+    `undone` has the whole paths of the files that an undo has just restored.
+    """
     clone, run.branch = Clone.of(run), ""
     if clone.state.needs_setup:  # No agent has worked there.
         return ""
@@ -30,10 +35,12 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
         top = await Part.top_of(clone)
         if as_checked and clone.state.commit:
             clone.state.passed = clone.state.commit
+        elif undone:
+            await undo_commit(top, message, top.own(list(undone)))
         else:
             await commits.commit_rest(top, message)
         clone.state.draft = ""
-        await _deliver_all(top, clone.state.commit)
+        await _deliver_all(top, clone.state.commit, is_undo=bool(undone))
     except HarnessError as error:
         problem = clean(f"The work is in {clone.path}, and not all of it reached {run.workspace}: {error.message}")
     else:
@@ -44,12 +51,12 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False) -> str:
     return problem
 
 
-async def _deliver_all(top: Part, commit: str) -> None:
+async def _deliver_all(top: Part, commit: str, *, is_undo: bool) -> None:
     assert top.users
     run, state = top.clone.run, top.clone.state
     on_branch = await top.git.current_branch()
     await lfs_deliver(top, top.users, commit)
-    if not await _update(top, top.users, commit, may_replace=on_branch == state.branch):
+    if not await _update(top, top.users, commit, may_replace=on_branch == state.branch, is_undo=is_undo):
         taken, state.branch = state.branch, await new_branch_name(run, top.users)
         await _fetch(top, top.users, commit, state.branch)
         await notice_add(run.caller, f"The work is on {state.branch}, since it could not be added to {taken}.")
@@ -62,7 +69,7 @@ async def _deliver_all(top: Part, commit: str) -> None:
         raise Conflict(" ".join(problems))
 
 
-async def _update(top: Part, users: Checkout, commit: str, *, may_replace: bool) -> bool:
+async def _update(top: Part, users: Checkout, commit: str, *, may_replace: bool, is_undo: bool) -> bool:
     """Put the user's branch at that commit. False if that would undo something of the user's."""
     state = top.clone.state
     tip = await users.git.commit_of(f"refs/heads/{state.branch}")
@@ -72,15 +79,14 @@ async def _update(top: Part, users: Checkout, commit: str, *, may_replace: bool)
         return False
     is_rewritten = tip and not await top.git.contains(commit, tip)
     # What has been pushed could not be pushed again under that name.
-    if is_rewritten and (
-        not may_replace or tip != state.delivered or await users.git("branch", "--remotes", f"--contains={tip}")
-    ):
+    is_replaceable = (may_replace or is_undo) and tip == state.delivered
+    if is_rewritten and (not is_replaceable or await users.git("branch", "--remotes", f"--contains={tip}")):
         return False
     try:
         await _fetch(top, users, commit, state.branch, replaces=tip)
     except Conflict:
         return False
-    if is_rewritten:
+    if is_rewritten and not is_undo:
         await notice_add(top.clone.run.caller, f"The agent rewrote {state.branch}. It was at {tip[:12]} before.")
     return True
 

@@ -45,15 +45,15 @@ def holds_undelivered_work(last: Run) -> bool:
     return any(state.has_undelivered if state.is_configured else not last.branch for state in states)
 
 
-def folder_set_aside(conversation_folder: Path) -> Path:
+def folder_rename_for_removal(conversation_folder: Path) -> Path:
     """Rename it and its clones' sandbox homes, which is quick. The next run then makes new ones."""
-    aside = conversation_folder.with_name(f"{os.urandom(8).hex()}.old")
+    renamed = conversation_folder.with_name(f"{os.urandom(8).hex()}.old")
     for clone in conversation_folder.glob("clone-*"):
         with suppress(FileNotFoundError):
-            cache_folder(str(clone)).rename(cache_folder(str(aside / clone.name)))
+            cache_folder(str(clone)).rename(cache_folder(str(renamed / clone.name)))
     with suppress(FileNotFoundError):
-        conversation_folder.rename(aside)
-    return aside
+        conversation_folder.rename(renamed)
+    return renamed
 
 
 def folder_remove(conversation_folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -72,6 +73,12 @@ class Git:
         more["write_paths"] = [*old.get("write_paths", ()), *more.get("write_paths", ())]
         more["variables"] = {**old.get("variables", {}), **more.get("variables", {})}
         return replace(self, options={**old, **more})
+
+    def with_index_in(self, scratch: Path) -> Self:
+        """With a new, empty index, so that the repository's own is not changed."""
+        git = self.with_settings("core.sparseCheckout=false", "core.splitIndex=false", "index.sparse=false")
+        index = scratch / f"index-{secrets.token_hex(4)}"
+        return git.with_options(write_paths=[scratch], variables={"GIT_INDEX_FILE": str(index)})
 
     def _options(self, more: Options) -> Options:
         limits: Options = {"timeout_seconds": TIMEOUT_SECONDS, "max_output_bytes": 128 * MIB}

@@ -8,17 +8,19 @@ from pathlib import Path
 from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Invalid
+from harness_site.text import short_id
 from runs.models import Run
 from runs.notify.notices import notice_add
 from runs.workspace import paths, project
 from runs.workspace.sandbox.keeper.temporary import tree_remove
 from runs.workspace.sandbox.layout import shared_cache_folder
+from runs.workspace.secrets import masked
 from runs.workspace.worktrees import commits, files, settings
 from runs.workspace.worktrees.checkout import Checkout, no_repository
-from runs.workspace.worktrees.clones import Clone, last_delivered
+from runs.workspace.worktrees.clones import Clone, kept_commit, last_delivered, task_of
 from runs.workspace.worktrees.folders import folder_of
 from runs.workspace.worktrees.git import some
-from runs.workspace.worktrees.messages import UNCOMMITTED_MESSAGE
+from runs.workspace.worktrees.messages import UNCOMMITTED_MESSAGE, slug_of
 from runs.workspace.worktrees.parts import BASE_REF, Part
 from runs.workspace.worktrees.state import State
 
@@ -44,13 +46,14 @@ async def clone_enter(run: Run) -> Caller:
 
 
 async def new_branch_name(run: Run, users: Checkout) -> str:
+    """It ends in the run's short id, which the commands accept."""
+    slug = slug_of(await masked(run.caller, await db(task_of, run)))
+    name = f"{slug}-{short_id(run.id)}".removeprefix("-")
+    taken = await users.git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads/harness")
     # A branch named `harness` prevents all branch names that start with `harness/`.
-    taken = await users.git(
-        "for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads/harness", "refs/heads/harness-*"
-    )
-    if not {"harness", f"harness/{run.id}"} & set(taken.split("\n")):
-        return f"harness/{run.id}"
-    return f"harness-{run.id}-{secrets.token_hex(2)}"
+    if not {"harness", f"harness/{name}"} & set(taken.split("\n")):
+        return f"harness/{name}"
+    return f"harness-{name}-{secrets.token_hex(2)}"
 
 
 async def _make(top: Part, users: Checkout, earlier: Run | None) -> None:
@@ -63,6 +66,7 @@ async def _make(top: Part, users: Checkout, earlier: Run | None) -> None:
     is_own = (
         earlier and earlier.conversation_id == run.conversation_id and not await users.is_checked_out(earlier.branch)
     )
+    kept = await db(kept_commit, earlier, tip) if earlier and tip else ""
     state = clone.state = State(
         is_incomplete=True,
         is_configured=True,
@@ -83,7 +87,7 @@ async def _make(top: Part, users: Checkout, earlier: Run | None) -> None:
     if state.is_users_start:
         await _commit_or_report_uncommitted(parts)
     state.start = await top.git("rev-parse", "HEAD")
-    state.is_incomplete = False
+    state.kept, state.is_incomplete = kept or state.start, False
     clone.save()
 
 
@@ -184,6 +188,7 @@ async def _update_from_user(top: Part, users: Checkout, earlier: Run | None) -> 
     if state.has_undelivered or not earlier or commits.unfinished_operation(top.git_dir):
         return
     tip, start = await users.git.commit_of(f"refs/heads/{earlier.branch}"), "HEAD"
+    state.kept = await db(kept_commit, earlier, tip) or state.delivered
     # An attempt has won since, or the user has added to the branch.
     if tip and (earlier.winner or await git.contains(tip, "HEAD")):
         start = state.delivered = tip

@@ -133,10 +133,7 @@ class _Merge:
         return changes + links
 
     async def _with_index_of(self, tree: str, *, needed: Iterable[str] = ()) -> Git:
-        """With an index of its own."""
-        index = str(self.scratch / f"index-{secrets.token_hex(4)}")
-        git = self.users.git.with_settings("core.sparseCheckout=false", "core.splitIndex=false", "index.sparse=false")
-        git = git.with_options(write_paths=[self.scratch], variables={"GIT_INDEX_FILE": index})
+        git = self.users.git.with_index_in(self.scratch)
         await git("read-tree", tree)
         if self.users.is_on("core.sparsecheckout"):  # Or git would try to download the files that are left out.
             left_out = {entry[2:] for entry in await self.users.git.names("ls-files", "-t") if entry.startswith("S ")}

@@ -1,12 +1,14 @@
-"""What Harness writes in its own commits, and in a pull request."""
+"""What Harness writes in its own commits, in a branch's name, and in a pull request."""
 
 import re
 import textwrap
+import unicodedata
 
 from harness_site.text import printable, shorten
 from runs.shapes import Check
 
 SUBJECT_CHARACTERS = 72
+SLUG_CHARACTERS = 36
 MAX_PART_CHARACTERS = 4_000
 UNCOMMITTED_TRAILER = "Harness-Uncommitted: true"
 UNCOMMITTED_MESSAGE = f"Save the changes that were uncommitted when the run began\n\n{UNCOMMITTED_TRAILER}\n"
@@ -23,6 +25,13 @@ def subject_of(task: str) -> str:
         sentence = sentence[: SUBJECT_CHARACTERS - 1].rsplit(" ", 1)[0].rstrip(",;") + "…"
     first, _, _ = sentence.partition(" ")
     return (sentence[0].upper() + sentence[1:] if first.isalpha() and first.islower() else sentence) or "Update files"
+
+
+def slug_of(task: str) -> str:
+    """The first words of the subject, for a branch's name. Empty if it has no Latin letters or digits."""
+    letters = unicodedata.normalize("NFKD", subject_of(task)).encode("ascii", "ignore").decode()
+    words = " ".join(re.findall("[a-z0-9]+", letters.lower().replace("'", "")))
+    return next(iter(textwrap.wrap(words, SLUG_CHARACTERS)), "").replace(" ", "-")
 
 
 def commit_message(*, task: str, answer: str, run_id: str) -> str:

@@ -22,6 +22,8 @@ class State(msgspec.Struct, omit_defaults=True):
     """The commit on which the agent's work began."""
     is_users_start: bool = False
     """Whether `start` contains only the user's work, and none by an agent."""
+    kept: str = ""
+    """The latest commit that an undo must not rewrite: it is the user's, or it has been pushed or applied."""
     has_uncommitted: bool = False
     copied: list[str] = []
     needs_setup: bool = False
@@ -38,8 +40,14 @@ class State(msgspec.Struct, omit_defaults=True):
     """A check has begun on that commit, and what it leaves is still to be removed."""
     delivered: str = ""
     """Where Harness last put the user's branch."""
+    is_undone_in_history: bool = False
+    """What the latest undo took out is still in a commit that could not be rewritten."""
     has_undelivered: bool = False
     """It holds work that is nowhere else."""
+
+    @property
+    def is_changed_since_check(self) -> bool:
+        return self.passed not in ("", self.commit)
 
 
 def state_file(clone: Path) -> Path:

@@ -54,7 +54,7 @@ def test_a_detached_run_has_the_terminals_rights_and_waits_for_a_person(daemon, 
     approval_id = daemon.wait(run_id)["approval"]["id"]
     assert daemon.get(f"/v1/runs/{run_id}")["permissions"] == rights
     assert f"approve {approval_id} --for-run" in daemon.harness("show", run_id[-6:].upper()).stdout
-    daemon.harness("approve", "last")
+    daemon.harness("approve", "last", cwd=daemon.wait(run_id)["workspace"])
     assert daemon.wait(run_id)["output"] == "Wrote it."
 
 
@@ -102,7 +102,7 @@ def test_leaving_attach_neither_answers_nor_cancels(daemon, model):
         os.write(terminal._keyboard, b"\x04")
         terminal.expect("Left open")
         terminal.process.send_signal(signal.SIGINT)
-        terminal.expect("The run goes on")
+        terminal.expect("The run continues")
         assert terminal.process.wait(10) == 130
 
     daemon.harness("continue", run_id, "Blue")

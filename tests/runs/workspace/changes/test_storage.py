@@ -13,7 +13,7 @@ from harness_site.db import db
 from runs.models import Run
 from runs.shapes import RunRequest
 from runs.workspace.changes.storage import changes_prune
-from runs.workspace.worktrees.folders import folder_of, folder_set_aside
+from runs.workspace.worktrees.folders import folder_of, folder_rename_for_removal
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db(transaction=True)]
 
@@ -26,9 +26,9 @@ def folder_with_run(name, ended_at):
     return folder
 
 
-async def test_an_old_folder_and_one_left_aside_are_deleted_but_not_one_in_use():
+async def test_an_old_folder_and_a_renamed_one_are_deleted_but_not_one_in_use():
     await db(folder_with_run, "old", timezone.now() - timedelta(days=config.keep_changes_days + 1))
-    folder_set_aside(await db(folder_with_run, "continued", None))
+    folder_rename_for_removal(await db(folder_with_run, "continued", None))
     in_use = folder_of("continued")
 
     await changes_prune()

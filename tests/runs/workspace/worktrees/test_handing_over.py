@@ -23,16 +23,6 @@ def test_a_commit_of_the_agents_is_not_replaced_after_a_failed_check(folder, run
     assert sh(folder, f"git log -1 --format=%s {status['branch']}^") == "Mine"
 
 
-def test_after_an_undo_the_run_says_that_its_branch_is_not_what_passed(daemon, folder, run):
-    sh(folder, f"touch a; {REPOSITORY}")
-    status = run(bash("touch b c"), check="true")
-    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["b"])
-
-    assert daemon.wait(status["run_id"])["notices"] == [
-        f"An undo has added a commit to {status['branch']}. The check has not run since."
-    ]
-
-
 def test_a_check_that_needs_the_users_virtualenv_says_to_add_a_setup(folder, run):
     sh(folder, f"touch a; {REPOSITORY}")
 
@@ -48,29 +38,9 @@ def test_compiled_programs_are_left_out_of_the_branch_unless_the_agent_adds_them
     assert any("left out of the branch: built." in notice for notice in status["notices"])
 
 
-def test_the_commit_and_the_next_run_say_what_was_undone(daemon, model, folder, run):
-    sh(folder, f"touch a; {REPOSITORY}")
-    status = run(bash("echo x > kept; echo y > rejected"))
-    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["rejected"])
-    script = model.script(DONE)
-    daemon.wait(daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=script.prompt)["run_id"])
-
-    assert sh(folder, f"git log -1 --format=%s {status['branch']}") == "Undo the changes to rejected"
-    assert "were undone: rejected." in "".join(script.requests[0].prompts)
-
-
 def test_scheduling_a_push_names_the_grant_that_it_needs(daemon, folder):
     sh(folder, f"touch a; {REPOSITORY}; git remote add origin {folder}")
     said = daemon.harness("schedule", "add", "0 0 29 2 *", "--prompt", "Go", "--push", cwd=folder).stdout
     daemon.http.delete(f"/v1/schedules/{said.split()[0]}")
 
     assert f"grant harness.push:{folder}" in said
-
-
-def test_the_projects_check_runs_again_after_an_undo_even_if_nothing_else_changes(daemon, model, folder, run):
-    sh(folder, f"echo 'check = \"true\"' > .harness.toml; {REPOSITORY}")
-    status = run(bash("echo x > kept; echo y > rejected"))
-    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["rejected"])
-    again = daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=model.script(DONE).prompt)
-
-    assert daemon.wait(again["run_id"])["check"]["passed"]

@@ -167,5 +167,5 @@ def test_after_rejecting_a_file_the_terminal_shows_and_pushes_the_rest(daemon, f
 
     assert "rejected (undone)" in daemon.harness("show", "last", cwd=folder).stdout
     assert "rejected" not in daemon.harness("diff", "last", cwd=folder).stdout
-    assert "The check has not run since" in daemon.harness("push", "last", cwd=folder).stdout
+    assert "has changed since it passed the check" in daemon.harness("push", "last", cwd=folder).stdout
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "kept"]

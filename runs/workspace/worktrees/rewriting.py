@@ -1,0 +1,80 @@
+"""Take undone changes out of a branch's history, where they would otherwise be pushed or applied with the rest."""
+
+from harness_site.db import db
+from runs.workspace.worktrees.clones import kept_commit, last_delivered
+from runs.workspace.worktrees.commits import commit_rest
+from runs.workspace.worktrees.folders import scratch_folder
+from runs.workspace.worktrees.git import Change, Git, listing
+from runs.workspace.worktrees.parts import Part
+
+
+async def undo_commit(top: Part, message: str, restored: list[str]) -> None:
+    """The undo gets a commit of its own only if the commits that it undoes cannot be rewritten."""
+    before = await top.git("rev-parse", "HEAD")
+    changes = await top.git.changes("diff-tree", before, await commit_rest(top, message))
+    top.clone.state.is_undone_in_history = await _history_clean(top, {*restored, *(each.path for each in changes)})
+
+
+async def _history_clean(top: Part, undone: set[str]) -> bool:
+    """Returns whether undone content stays in a commit that is not rewritten.
+
+    From the first commit that has a file as it is now, every commit gets that version. So the versions of earlier runs
+    stay, and the last commit's files do not change.
+    """
+    git, state = top.git, top.clone.state
+    tip, commits = state.commit, await _rewritable(top)
+    if not commits:
+        return not state.kept
+    base = await git.commit_of(f"{commits[0]}^") or commits[0]
+    differing = {
+        commit: [change for change in await git.changes("diff-tree", commit, tip) if change.path in undone]
+        for commit in (base, *commits)
+    }
+    paths = {commit: {change.path for change in changes} for commit, changes in differing.items()}
+    # No commit has these as they are now, so what was undone began before the first of them.
+    older = undone.intersection(*(paths[commit] for commit in (base, *commits[:-1])))
+    settled, rewritten = older | (undone - paths[base]), dict[str, str]()
+    async with scratch_folder() as scratch:
+        for commit in commits:
+            changes = [change for change in differing[commit] if change.path in settled]
+            rewritten[commit] = await _rewrite(git.with_index_in(scratch), commit, changes, rewritten)
+            settled |= undone - paths[commit]
+    # The agent's other branches move too, or their old commits would be delivered as unmerged work.
+    branches = await git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads")
+    for commit, _, name in (line.partition(" ") for line in branches.split("\n")):
+        if commit in rewritten:
+            await git("update-ref", name, rewritten[commit])
+    await git("update-ref", "HEAD", rewritten[tip])
+    state.commit = rewritten[tip]
+    return bool(older)
+
+
+async def _rewritable(top: Part) -> list[str]:
+    """The agent's commits that are only on the run's branch, oldest first."""
+    assert top.users
+    state = top.clone.state
+    # For a clone that 1.0.0 made, it is not known which commits are the user's.
+    if not (state.kept and (latest := await db(last_delivered, top.clone.run))):
+        return []
+    state.kept = await db(kept_commit, latest, state.delivered)
+    others = await top.users.git("rev-parse", f"--exclude={state.branch}", "--branches", "--remotes", "--tags")
+    excluded = "".join(f"^{commit}\n" for commit in (state.kept, *others.split())).encode()
+    order = ("--reverse", "--topo-order", "--ignore-missing")
+    return (await top.git("rev-list", *order, state.commit, "--stdin", stdin=excluded)).split()
+
+
+async def _rewrite(git: Git, commit: str, changes: list[Change], rewritten: dict[str, str]) -> str:
+    """The commit with those changes, on its rewritten parents. One that then changes nothing is dropped."""
+    tree, *parents = (await git("rev-parse", f"{commit}^{{tree}}", f"{commit}^@")).split()
+    parents = [rewritten.get(parent, parent) for parent in parents]
+    if changes:
+        await git("read-tree", commit)
+        entries = listing(f"{change.mode} {change.object_id}\t{change.path}" for change in changes)
+        await git("update-index", "--replace", "-z", "--index-info", stdin=entries)
+        tree = await git("write-tree", "--missing-ok")
+    if len(parents) == 1 and tree == await git("rev-parse", f"{parents[0]}^{{tree}}"):
+        return parents[0]
+    # The author, the dates and the message follow the lines for the tree and the parents.
+    rest = (await git.attempt("cat-file", "commit", commit)).stdout.split(b"\n", 1 + len(parents))[-1]
+    start = "".join([f"tree {tree}\n", *(f"parent {parent}\n" for parent in parents)])
+    return await git("hash-object", "-w", "-t", "commit", "--stdin", stdin=start.encode() + rest)

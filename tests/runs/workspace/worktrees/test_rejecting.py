@@ -1,0 +1,194 @@
+"""Undoing a part of a branch's work, checking the rest again, and discarding it."""
+
+import pytest
+
+from runs.services.review import UNCHECKED
+from runs.services.undo import STAYS_IN_HISTORY
+from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, apply, bash, continued, files_on, project
+from tests.support.daemon import eventually
+from tests.support.trees import sh
+
+BOTH = bash("echo wanted > kept; echo unwanted > rejected")
+
+
+@pytest.fixture(autouse=True)
+def repository(folder):
+    sh(folder, f"echo 0 > a; {REPOSITORY}")
+
+
+def undo(daemon, status, *paths, **more):
+    return daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=paths or ["rejected"], **more)
+
+
+def recheck(daemon, status, **body):
+    return daemon.wait(daemon.post(f"/v1/runs/{status['run_id']}/check", **body)["run_id"])
+
+
+def history(folder, branch):
+    return sh(folder, f"git log -p -m {branch}")
+
+
+def subjects(folder, branch):
+    return sh(folder, f"git log --reverse --format=%s main..{branch}").splitlines()
+
+
+def test_undone_content_leaves_every_commit_and_the_other_commits_stay(daemon, folder, run):
+    commits = (
+        "echo unwanted > rejected; git add .; git commit -qm Only; echo unwanted too > rejected; echo 1 > a; "
+        "git commit -qam Both; git switch -qc own; echo wanted > kept; git add .; git commit -qm Other"
+    )
+    status = run(bash(commits))
+
+    assert "next" not in undo(daemon, status)
+    assert "unwanted" not in history(folder, "--branches")
+    assert subjects(folder, status["branch"]) == ["Both", "Other"]
+    assert sh(folder, f"git show {status['branch']}:a {status['branch']}:kept") == "1\nwanted"
+
+
+def test_undone_content_leaves_a_history_with_a_merge(daemon, folder, run):
+    side = "git switch -qc side; echo unwanted > rejected; echo 1 > a; git add .; git commit -qm Side; git switch -q -"
+    status = run(bash(f"{side}; touch kept; git add .; git commit -qm Kept; git merge -qm Merged side"))
+    undo(daemon, status)
+
+    assert "unwanted" not in history(folder, "--branches")
+    assert sorted(subjects(folder, status["branch"])) == ["Kept", "Merged", "Side"]
+
+
+def test_undoing_a_follow_up_keeps_the_earlier_runs_commit(daemon, model, folder, run):
+    first = run(bash("echo 1 > a"))
+    commit = sh(folder, f"git rev-parse {first['branch']}")
+    undo(daemon, continued(daemon, model, first, bash("echo unwanted > a")), "a")
+
+    assert sh(folder, f"git rev-parse {first['branch']}") == commit
+
+
+def test_an_earlier_runs_file_is_undone_with_the_conversations_scope(daemon, model, folder, run):
+    second = continued(daemon, model, run(BOTH), bash("echo 1 > a"))
+    assert "scope=conversation" in undo(daemon, second)["skipped"][0]["reason"]
+
+    assert undo(daemon, second, scope="conversation")["restored"] == ["rejected"]
+    assert "unwanted" not in history(folder, second["branch"])
+
+
+@pytest.mark.parametrize("taken", ["applied", "pushed", "pushed by hand"])
+def test_a_commit_that_was_taken_is_not_rewritten_and_the_undo_says_so(daemon, folder, run, tmp_path, taken):
+    status = run(BOTH)
+    branch, commit = status["branch"], sh(folder, f"git rev-parse {status['branch']}")
+    sh(folder, f"git init -q --bare {tmp_path}; git remote add origin {tmp_path}")
+    if taken == "applied":
+        apply(daemon, status).raise_for_status()
+    elif taken == "pushed":
+        sh(folder, "git remote set-branches origin main")  # As in a shallow clone: git keeps no record of the push.
+        daemon.harness("push", status["run_id"])
+    else:
+        sh(folder, f"git push -q origin {branch}")
+
+    assert STAYS_IN_HISTORY in undo(daemon, status)["next"]
+    assert (sh(folder, f"git rev-parse {branch}^"), files_on(folder, branch)) == (commit, ["a", "kept"])
+
+
+def test_a_commit_that_the_user_added_is_not_rewritten(daemon, model, folder, run):
+    first = run(BOTH)
+    sh(folder, f"git switch -q {first['branch']}; touch mine; git add .; git commit -qm Mine; git switch -q main")
+    mine = sh(folder, f"git rev-parse {first['branch']}")
+    undo(daemon, continued(daemon, model, first), scope="conversation")
+
+    assert sh(folder, f"git rev-parse {first['branch']}^") == mine
+
+
+def test_the_next_run_is_told_what_was_undone(daemon, model, run):
+    undo(daemon, status := run(BOTH))
+    script = model.script(DONE)
+    daemon.wait(daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=script.prompt)["run_id"])
+
+    assert "were undone: rejected." in "".join(script.requests[0].prompts)
+
+
+def test_after_an_undo_the_status_and_apply_say_that_the_check_is_out_of_date(daemon, run):
+    undo(daemon, status := run(BOTH, check="true"))
+    after = daemon.wait(status["run_id"])
+
+    assert (after["check"]["is_outdated"], after["notices"]) == (True, [UNCHECKED])
+    assert apply(daemon, status).json()["next"] == UNCHECKED
+
+
+def test_the_projects_check_runs_again_after_an_undo_even_if_nothing_else_changes(daemon, model, folder, run):
+    sh(folder, project(check="true"))
+    undo(daemon, status := run(BOTH))
+
+    assert continued(daemon, model, status)["check"]["passed"]
+
+
+def test_a_recheck_calls_no_model_and_its_branch_applies_without_a_warning(daemon, run):
+    undo(daemon, status := run(BOTH, check="ls"))
+    again = recheck(daemon, status)
+
+    assert (again["status"], again["cost_usd"], again["check"]["output"]) == ("completed", 0, "a\nkept\n")
+    assert (again["branch"], again["files_changed"]) == (status["branch"], ["kept", "rejected"])
+    assert "next" not in apply(daemon, again).json()
+
+
+def test_a_failed_recheck_reaches_the_next_runs_model(daemon, model, run):
+    undo(daemon, status := run(BOTH, check="cat rejected"))
+    failed, script = recheck(daemon, status), model.script(BOTH, DONE)
+    daemon.wait(daemon.post(f"/v1/runs/{failed['run_id']}/continue", prompt=script.prompt)["run_id"])
+
+    assert failed["stop_reason"] == "check_failed"
+    assert "rejected: No such file" in "".join(script.requests[0].prompts)
+
+
+def test_a_recheck_needs_a_branch_and_a_check(daemon, run):
+    def refusal(status):
+        return daemon.http.post(f"/v1/runs/{status['run_id']}/check").json()["error"]["code"]
+
+    assert refusal(run(workspace_type=None, check="true")) == "no_branch"
+    assert refusal(run()) == "check_required"
+
+
+def test_a_recheck_does_not_push(daemon, folder, run):
+    failed = run(BOTH, check="no-such-program", deliver="push", ends="failed")
+    again = recheck(daemon, failed, check="true")
+
+    assert (again["status"], again["notices"]) == ("completed", [])
+
+
+def test_the_winning_attempt_is_undone_before_and_after_a_recheck(daemon, folder, run):
+    undo(daemon, status := run(BOTH, attempts=2, check="true"))
+    again = recheck(daemon, status)
+
+    refused = daemon.http.post(f"/v1/runs/{status['run_id']}/undo", json={"paths": ["kept"]})
+    assert refused.json()["error"]["code"] == "run_continued"
+    assert undo(daemon, again, "kept")["restored"] == ["kept"]
+    assert (again["branch"], subjects(folder, status["branch"])) == (status["branch"], [])
+
+
+def test_a_recheck_takes_no_steer_and_survives_a_kill(new_daemon, model):
+    daemon = new_daemon().start()
+    sh(daemon.workspace, f"echo 'go' > .gitignore; {REPOSITORY}")
+    status = daemon.run(model.script(BOTH, DONE), workspace_type="worktree")
+    check = "test -e go || { touch go; sleep 600; }"
+    run_id = daemon.post(f"/v1/runs/{status['run_id']}/check", check=check)["run_id"]
+    eventually(lambda: list(daemon.home.glob("conversations/*/clone-*/go")))
+    assert daemon.http.post(f"/v1/runs/{run_id}/steer", json={"prompt": "More."}).status_code == 409
+    daemon.kill()
+    after = daemon.start().wait(run_id)
+
+    assert (after["check"]["passed"], after["cost_usd"]) == (True, 0)
+
+
+def test_the_terminal_undoes_a_file_and_checks_the_rest(daemon, folder, run):
+    status = run(BOTH, check="test -f kept")
+    undone = daemon.harness("undo", "last", "--path", "rejected", cwd=folder).stdout
+
+    assert undone.endswith(f" recheck {status['run_id'][-8:]}\n")
+    assert "Check     out of date: test -f kept" in daemon.harness("show", "last", cwd=folder).stdout
+    assert "Check     passed: test -f kept" in daemon.harness("recheck", "last", cwd=folder).stderr
+
+
+def test_discard_deletes_the_branch_and_prints_the_command_that_restores_it(daemon, folder, run):
+    branch = run(BOTH)["branch"]
+    restore = daemon.harness("discard", "last", cwd=folder).stdout.partition(": ")[2]
+
+    assert sh(folder, "git branch --format='%(refname:short)'") == "main"
+    sh(folder, restore)
+    assert files_on(folder, branch) == ["a", "kept", "rejected"]
