@@ -62,7 +62,7 @@ def _home_check() -> None:
     ours = hashlib.sha256(b"home " + home.secret("vault_key").encode()).hexdigest()
     if HomeMark.objects.get_or_create(id=1, defaults={"digest": ours})[0].digest != ours:
         raise Unavailable(
-            f"This database belongs with another home than {config.home}: their vault_key differs. "
+            f"This database was not created with the home {config.home}: its vault_key is different. "
             "Every process that uses one database needs the same HARNESS_HOME."
         )
 

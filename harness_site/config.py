@@ -62,7 +62,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     model: str = ""
     """`name` or `provider/name`. Default: `gpt-6.2-sol`, or `claude-sonnet-5-6` with only an Anthropic key."""
     context_window: Count | None = None
-    """The default model's window in tokens, where its server does not say."""
+    """The default model's window in tokens, if its server does not report it."""
     provider: str = ""
     """The provider of a model name that has none. `fake` answers for every model, from a script."""
     fake_turns: str = ""
@@ -70,16 +70,16 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     model_retry_seconds: Amount = 60
     """How long to keep trying a model that is busy or down."""
     model_idle_seconds: Amount = 300
-    """How long a model may send nothing before its reply is asked for again."""
+    """How long a model may send nothing before the request is sent again."""
 
     max_steps: Count = 500
     """Model turns in one run."""
     max_cost_per_run_usd: Amount = 5
-    """What a run and its subagents may spend, unless the request says."""
+    """What a run and its subagents may spend, unless the request sets a limit."""
     max_cost_per_day_usd: Amount = 50
     """What all runs together may spend in a UTC day."""
     max_check_rounds: Count = 4
-    """How often the check may run in one run."""
+    """How many times the check may run in one run."""
     max_check_seconds: Amount = 1800
     """How long a check, or a worktree's setup, may take."""
     max_run_memory_mb: Count | None = None
@@ -89,7 +89,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     max_concurrent_runs: Count = 64
     """Runs that one process works on at once. When all are in use, a caller with less than an equal share gets more."""
     ask_user_timeout_seconds: Amount = 86400
-    """After this a question or approval goes back to the model as unanswered."""
+    """After this time, the model is told that its question or approval was not answered."""
     sse_keepalive_seconds: Amount = 15
     """The pause between pings on a quiet stream."""
     max_wait_seconds: Amount | None = None
@@ -97,7 +97,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     desktop_notifications: bool = True
     """Announce questions, approvals and ended runs on the desktop, where there is one."""
     notify_urls: str = ""
-    """Apprise URLs, with spaces or commas between, that are told of questions, approvals and ended runs."""
+    """Apprise URLs, separated by spaces or commas, that are notified of questions, approvals and ended runs."""
     keep_changes_days: Amount = 30
     """How long an ended run's diff and undo, and an idle conversation's clone, are kept."""
     keep_events_days: Amount = 30
@@ -114,7 +114,7 @@ class Config(msgspec.Struct, kw_only=True, rename=_variable):
     max_body_bytes: Count = 8 * MIB
     """An HTTP body or a stdio line."""
     max_log_bytes: Count = 8 * MIB
-    """The file of `serve --log-file`, which then replaces the one older file."""
+    """The size at which the file of `serve --log-file` is rotated. One older file is kept."""
     max_json_depth: Count = 64
     """Nesting in a JSON message."""
     max_prompt_bytes: Count = MIB

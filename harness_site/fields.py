@@ -57,7 +57,7 @@ class EncryptedField(StructField[T]):
             return None if value is None else self._decoder.decode(_cipher().decrypt(value))
         except InvalidToken:
             raise Unavailable(
-                f"This database was not encrypted with {home.path('vault_key')}. Put back the file that came with it.",
+                f"This database was not encrypted with {home.path('vault_key')}. Restore the original file.",
                 code="wrong_vault_key",
             ) from None
 

@@ -26,7 +26,7 @@ def _of_type(value: Any, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
-def _pointed_at(root: Schema, reference: str) -> Any:
+def _reference_target(root: Schema, reference: str) -> Any:
     """A part of this schema. A reference to another document allows any value, and is never fetched."""
     node: Any = root
     for part in unquote(reference).split("/")[1:]:
@@ -84,7 +84,7 @@ def inlined(root: Schema, *, also: Collection[str] = (), nullable: bool = False)
 
         parts = [either([typed(name) for name in types]) if types != ["null"] else {"type": "null"}]
         if isinstance(reference := node.get("$ref"), str):
-            target = _of_type(_pointed_at(root, reference), dict)
+            target = _of_type(_reference_target(root, reference), dict)
             is_followed = reference not in within and next(references) < MAX_INLINED
             parts.append(walk(target if is_followed else {"type": target.get("type")}, (*within, reference)))
         parts += [walk(part, below) for part in _of_type(node.get("allOf"), list)]

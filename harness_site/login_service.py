@@ -56,8 +56,8 @@ class Manager(ABC):
 
     def install(self, variables: Mapping[str, str]) -> None:
         """If the manager refuses, the file is left as it was."""
-        if odd := [text for text in (*_command(), *variables.values()) if not text.isprintable()]:
-            raise Invalid(f"A service cannot be given {odd[0]!r}. Use paths without control characters.")
+        if invalid := [text for text in (*_command(), *variables.values()) if not text.isprintable()]:
+            raise Invalid(f"A service cannot be given {invalid[0]!r}. Use paths without control characters.")
         try:
             earlier = self.file.read_text(encoding="utf-8") if self.file.exists() else None
             self.file.parent.mkdir(parents=True, exist_ok=True)

@@ -30,7 +30,9 @@ def _run(arguments: list[str]) -> None:
     try:
         home.secret("secret_key")
     except OSError as error:
-        raise SystemExit(f"Cannot use Harness's home: {error}. Make it yours, or set HARNESS_HOME.") from None
+        raise SystemExit(
+            f"Cannot use Harness's home: {error}. Fix its owner or permissions, or set HARNESS_HOME."
+        ) from None
     if arguments[:1] == ["serve"]:
         home.daemon_starting()  # Before importing Django, which takes most of the start-up time.
     if isinstance(sys.stdout, io.TextIOWrapper):

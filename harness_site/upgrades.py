@@ -48,7 +48,7 @@ async def wait_for_installer() -> None:
     """Returns once an installer has begun to replace or remove Harness."""
     while _modified_at(_RECORD) == _INSTALLED_AT:  # noqa: ASYNC110
         await asyncio.sleep(WATCH_SECONDS)
-    logger.info("Harness is being installed anew. This process stops, and starts again with the new code.")
+    logger.info("Harness is being reinstalled. This process will restart with the new code.")
 
 
 def restart() -> None:

@@ -115,7 +115,7 @@ async def plan_check(*, caller: Caller, plan: Plan, start: int = 0) -> list[Tool
 
 
 def plan_bind(plan: Plan) -> list[Step]:
-    """The steps with the parameters filled in. As a plan's steps, they do just what this plan does."""
+    """The steps with the parameters filled in. A plan of these steps needs no parameters."""
     if plan.is_literal:
         return [msgspec.structs.replace(step, args=variables.escape(step.args)) for step in plan.steps]
     steps, params = [], dict(plan.params)

@@ -138,9 +138,9 @@ class Execution(Session):
                 raise
             if not isinstance(error, HarnessError):
                 logger.exception("%s failed", self.id)
-            told = (error if isinstance(error, HarnessError) else internal_error()).as_json()["error"]
+            reported = (error if isinstance(error, HarnessError) else internal_error()).as_json()["error"]
             self._progress_update(
-                error=masked(msgspec.to_builtins(told), self.progress.secrets) | {"code": told["code"]}
+                error=masked(msgspec.to_builtins(reported), self.progress.secrets) | {"code": reported["code"]}
             )
         async with self._saving:
             if self.lease:
@@ -224,13 +224,13 @@ class Execution(Session):
         bus.publish(job_topic(self.id))
 
     async def write(self, function: Callable[[], T]) -> T:
-        def if_still_held() -> T:
+        def with_lease_check() -> T:
             if self.lease:
                 self.lease.write()
             return function()
 
         async with self._saving:  # So that it cannot become a job, and be cancelled, during the write.
-            return await super().write(if_still_held)
+            return await super().write(with_lease_check)
 
     async def starting(self, call: Call, tool: Tool) -> None:
         if not tool.repeatable:

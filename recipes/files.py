@@ -42,7 +42,7 @@ _logged: set[str] = set()
 
 @contextmanager
 def recipes_locked(tenant: str) -> Iterator[None]:
-    """A transaction in which no other changes the tenant's recipes or their files."""
+    """A transaction in which no other transaction changes the tenant's recipes or their files."""
     with transaction():
         lock_name("recipes", tenant)
         yield
@@ -93,7 +93,7 @@ def file_remove(recipe: Recipe) -> None:
         if recipe.file:
             Path(recipe.file).unlink(missing_ok=True)
     except OSError as error:
-        raise Unavailable(f"The recipe stays, since its file cannot be removed: {error}") from None
+        raise Unavailable(f"The recipe was not deleted, since its file cannot be removed: {error}") from None
 
 
 def _listing() -> Listing:
@@ -139,7 +139,7 @@ def _import(path: Path, recipe: Recipe) -> None:
         raise Invalid(clean(f"{path} holds the recipe {definition.name!r}. Change that name, or the file's."))
     other = Path(recipe.file)
     if recipe.file_digest and other.parent == FOLDER and not other.samefile(path):
-        raise Invalid(f"{path} and {other} hold recipes of one name. Rename or remove one.")
+        raise Invalid(f"{path} and {other} contain recipes with the same name. Rename or remove one.")
     if (recipe.file, recipe.file_digest) != (str(path), digest):
         recipe.enabled |= not recipe.file_digest
         recipe.definition, recipe.file, recipe.file_digest = definition, str(path), digest

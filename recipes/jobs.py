@@ -1,4 +1,4 @@
-"""Start, find, await and cancel jobs. REST, MCP, the admin and the commands all come here."""
+"""Start, find, await and cancel jobs. Every interface calls these."""
 
 import time
 from contextlib import suppress
@@ -129,15 +129,15 @@ def job_runs(job: Job) -> QuerySet[Run]:
 
 @retried_transaction
 def job_cancel(*, caller: Caller, job_id: str) -> Job:
-    """Stop a job and the runs that it started. What its steps have done stays done."""
+    """Stop a job and the runs that it started. Finished steps are not undone."""
     lock_rows(Job, [job_id])
     job = job_get(caller=caller, job_id=job_id)
     if not (job_is_own(caller=caller, job=job) or caller.can(Scope.APPROVE)):
-        raise Forbidden(f"Job {job.id} is the key {job.key!r}'s. Cancel it with that key, or in the admin.")
+        raise Forbidden(f"Job {job.id} belongs to the key {job.key!r}. Cancel it with that key, or in the admin.")
     if job.has_ended:
         raise Conflict(f"Job {job.id} has already ended. Wait for it to read its result.", code="job_not_active")
-    is_at_work = job.status == Job.Status.PENDING and bool(job.owner and job.epoch)
-    effect = "It may have had some effect." if job.progress.has_begun or is_at_work else "It was not carried out."
+    is_running = job.status == Job.Status.PENDING and bool(job.owner and job.epoch)
+    effect = "It may have had some effect." if job.progress.has_begun or is_running else "It was not carried out."
     step = min(job.progress.done + 1, len(job.plan.steps))
     error = {"code": "cancelled", "message": f"The job was cancelled at step {step}. {effect}", "step": step}
     ended = ending(msgspec.structs.replace(job.progress, error=error))

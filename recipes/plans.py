@@ -1,4 +1,4 @@
-"""What a plan is, how far it has come, and how a recipe is written."""
+"""What a plan is, its progress, and how a recipe is written."""
 
 from typing import Annotated, Any, Literal
 
@@ -44,7 +44,7 @@ class Plan(Struct, kw_only=True, frozen=True, omit_defaults=True):
 
 
 class Outcome(Struct, frozen=True):
-    """What one step gave."""
+    """One step's result."""
 
     value: Any = None
     blocks: tuple[Json, ...] = ()

@@ -9,7 +9,7 @@ from django.utils import timezone
 from msgspec import Meta
 
 from harness_site.auth.caller import Caller, Scope
-from harness_site.auth.rights import RightsLacking, rights_check
+from harness_site.auth.rights import RightsMissing, rights_check
 from harness_site.config import config
 from harness_site.db import db, lock_name, lock_rows, transaction
 from harness_site.db.paging import newest_first
@@ -82,14 +82,16 @@ def next_time(cron: str, zone: str, after: datetime) -> datetime:
     try:
         local = after.astimezone(ZoneInfo(zone))
     except (KeyError, ValueError, OSError):
-        raise Invalid(f"{zone!r} is no time zone. Use a name such as UTC or Europe/Paris.", field="timezone") from None
+        raise Invalid(
+            f"{zone!r} is not a time zone. Use a name such as UTC or Europe/Paris.", field="timezone"
+        ) from None
     try:
         times = (time.astimezone(UTC) for time in CronSim(NICKNAMES.get(cron, cron), local))
         # In the hour that repeats when the clocks go back, the next local time may already be past.
         return next(time for time in times if time > after)
     except (CronSimError, StopIteration) as error:
         raise Invalid(
-            f"{cron!r} is no usable cron expression ({str(error) or 'it never fires'}). "
+            f"{cron!r} is not a usable cron expression ({str(error) or 'it never fires'}). "
             "Write minute, hour, day, month and weekday, like '0 9 * * MON-FRI'.",
             field="cron",
         ) from None
@@ -127,7 +129,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         raise Invalid("Give exactly one of prompt, run (a whole run request) and recipe.")
     _cron_check(request.cron)
     if caller.origin:
-        caller, request = _out_of_clone(caller, request)
+        caller, request = _with_own_worktree(caller, request)
     schedule = Schedule(
         id=new_id("sched"),
         tenant=caller.tenant,
@@ -156,7 +158,7 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
     return schedule
 
 
-def _out_of_clone(caller: Caller, request: ScheduleRequest) -> tuple[Caller, ScheduleRequest]:
+def _with_own_worktree(caller: Caller, request: ScheduleRequest) -> tuple[Caller, ScheduleRequest]:
     """Use a new worktree: the caller's clone is deleted later, and other runs cannot deliver from it."""
     if request.recipe:
         raise Invalid("A run in a worktree cannot schedule a recipe, which would work in its clone. Ask the user to.")
@@ -225,8 +227,8 @@ async def _fire(schedule: Schedule) -> dict[str, Any]:
     """Start the work, and return the schedule's new fields."""
     try:
         await rights_check(schedule.caller, *_permissions_for(schedule))
-    except RightsLacking as lack:
-        return {"next_at": None, "note": f"Paused. {lack.message}"}
+    except RightsMissing as error:
+        return {"next_at": None, "note": f"Paused. {error.message}"}
     if await db(Run.objects.filter(id__in=schedule.caller.lineage).count) < len(schedule.caller.lineage):
         return {"next_at": None, "note": "Paused: the run that made it, whose budget it spends, has been deleted."}
     now = timezone.now()

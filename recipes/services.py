@@ -1,4 +1,4 @@
-"""Find, save and plan recipes. REST, MCP, the admin and the commands all come here."""
+"""Find, save and plan recipes. Every interface calls these."""
 
 import re
 from typing import Any
@@ -59,20 +59,20 @@ def recipe_get(*, caller: Caller, name: str) -> Recipe:
 
 def recipe_matching(*, caller: Caller, intent: str) -> Recipe | None:
     """The recipe with the longest trigger that the intent has as whole words, in any case."""
-    said, best, longest = " ".join(intent.casefold().split()), None, 0
+    text, best, longest = " ".join(intent.casefold().split()), None, 0
     for recipe in recipe_list(caller=caller):
         for words in (" ".join(trigger.casefold().split()) for trigger in recipe.triggers):
-            if len(words) > longest and words in said and re.search(rf"(?<!\w){re.escape(words)}(?!\w)", said):
+            if len(words) > longest and words in text and re.search(rf"(?<!\w){re.escape(words)}(?!\w)", text):
                 best, longest = recipe, len(words)
     return best
 
 
-def _own(caller: Caller, name: str) -> Recipe | None:
+def _recipe_to_change(caller: Caller, name: str) -> Recipe | None:
     caller.require(Scope.TOOLS_CALL)
     # On some file systems, two names that differ only in case would share one file.
     recipe = Recipe.objects.filter(tenant=caller.tenant, name__iexact=name).first()
     if recipe and recipe.shared and not caller.can(Scope.ADMIN):
-        raise Forbidden(f"The recipe {recipe.name} is shared, so changing it takes the admin scope.")
+        raise Forbidden(f"The recipe {recipe.name} is shared, so changing it needs the admin scope.")
     return recipe
 
 
@@ -81,7 +81,7 @@ def recipe_save(*, caller: Caller, definition: Definition, enabled: bool = True,
     definition_check(definition)
     files_import()
     with recipes_locked(caller.tenant):
-        recipe = _own(caller, definition.name) or Recipe(tenant=caller.tenant, name=definition.name)
+        recipe = _recipe_to_change(caller, definition.name) or Recipe(tenant=caller.tenant, name=definition.name)
         if recipe.name != definition.name and recipe.enabled:
             raise Conflict(f"There is a recipe {recipe.name!r}. Use that spelling, or another name.", field="name")
         if shared is not None:
@@ -103,7 +103,7 @@ def recipe_delete(*, caller: Caller, name: str) -> None:
     """Remove a recipe and its file. Its jobs stay, and those that have begun continue."""
     files_import()
     with recipes_locked(caller.tenant):
-        if not (recipe := _own(caller, name)) or recipe.name != name:
+        if not (recipe := _recipe_to_change(caller, name)) or recipe.name != name:
             raise NotFound(f"This tenant has no recipe {shorten(name, 80)!r}.", code="recipe_not_found")
         unscheduled_check(caller, name, schedules_of(recipe))
         recipe.delete()
@@ -143,7 +143,7 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
     """Save a completed job's plan as a new recipe. What it wrote to a vault becomes a parameter that must be given."""
     job = job_get(caller=caller, job_id=job_id)
     if not job_is_own(caller=caller, job=job):
-        raise Forbidden(f"Job {job.id} is the key {job.key!r}'s.")
+        raise Forbidden(f"Job {job.id} belongs to the key {job.key!r}.")
     if job.status != Job.Status.COMPLETED:
         raise Conflict(f"Job {job.id} is {job.status}. Only a completed job's plan can be saved.")
     steps, params = plan_bind(job.plan) if job.plan.is_literal else job.plan.steps, dict(job.plan.params)
@@ -159,6 +159,6 @@ def recipe_from_job(*, caller: Caller, job_id: str, name: str) -> Recipe:
     is_default = not job.plan.workspace and folder == str(workspace_resolve(caller=caller)[0])
     definition = Definition(name=name, params=params, steps=steps, workspace="" if is_default else folder)
     with recipes_locked(caller.tenant):
-        if _own(caller, name):
+        if _recipe_to_change(caller, name):
             raise Conflict(f"There is a recipe {name!r} already. Choose another name.", field="name")
         return recipe_save(caller=caller, definition=definition)

@@ -57,7 +57,7 @@ def secrets_check(caller: Caller, tool: Tool, arguments: Json, secrets: Iterable
     # Runs and schedules store their prompts, and the audit log keeps a granted workspace tool's arguments.
     is_stored = tool.app == HARNESS_APP and (caller.workspace_granted or not tool.workspace)
     if is_stored and masked(arguments, secrets) != arguments:
-        raise Forbidden(f"{tool.name} would store a vault value in clear. Leave it out.", code="vault_value_refused")
+        raise Forbidden(f"{tool.name} would store a vault value unencrypted. Leave it out.", code="vault_value_refused")
 
 
 def step_result_check(tool: Tool, result: Result, elapsed_seconds: float) -> None:
@@ -67,7 +67,7 @@ def step_result_check(tool: Tool, result: Result, elapsed_seconds: float) -> Non
         raise HarnessError(f"{tool.full_name} failed.", code="server_error", status=500, body=result.text)
     if isinstance(value, shapes.RunStatus) and tool.name == "wait_for_run":
         if value.timed_out:
-            message = f"Run {value.run_id} is still {value.status}, and goes on. Raise timeout_seconds to wait longer."
+            message = f"Run {value.run_id} is still {value.status}. Increase timeout_seconds to wait longer."
             raise HarnessError(message, code="timeout", elapsedMs=round(elapsed_seconds * 1000), run_id=value.run_id)
         if value.status in Run.ENDED and value.stop_reason != Run.StopReason.FINISHED:
             message, body = f"Run {value.run_id} did not finish ({value.stop_reason}).", value.error or value.output

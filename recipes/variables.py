@@ -38,7 +38,7 @@ def as_text(value: Any) -> str:
 
 
 def escape(value: Any) -> Any:
-    """Arguments that stand for exactly `value`, whatever dollar signs it has."""
+    """Arguments whose value is exactly `value`, whatever dollar signs it has."""
     return map_strings(value, lambda text: text.replace("$", "$$"))
 
 
@@ -85,7 +85,7 @@ def _parts(value: Any) -> str:
 
 
 def substitute(arguments: Any, variables: Mapping[str, Any], *, partly: bool = False) -> Any:
-    """With `partly`, the other variables stay, and the answer can be substituted again."""
+    """With `partly`, unknown variables are kept, and the result can be substituted again."""
     room = config.max_body_bytes
     kept = escape if partly else lambda value: value
 

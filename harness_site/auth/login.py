@@ -39,9 +39,9 @@ def login_by_link(request: HttpRequest, secret: str) -> HttpResponse:
         used, _ = LoginLink.objects.filter(digest=digest(secret), expires_at__gt=timezone.now()).delete()
         if used:
             # Anyone with shell access is the owner, so a link also restores an owner who was locked out by mistake.
-            powers = {"is_active": True, "is_staff": True, "is_superuser": True}
+            flags = {"is_active": True, "is_staff": True, "is_superuser": True}
             user, _ = User.objects.update_or_create(
-                username=OWNER_USERNAME, defaults=powers, create_defaults={**powers, "password": make_password(None)}
+                username=OWNER_USERNAME, defaults=flags, create_defaults={**flags, "password": make_password(None)}
             )
             auth.login(request, user)
     if not request.user.is_authenticated:

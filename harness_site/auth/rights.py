@@ -12,14 +12,14 @@ from harness_site.errors import Forbidden
 from harness_site.models import ApiKey
 
 SUPERUSER = "superuser"
-"""A permission name that only a superuser passes."""
+"""A permission that only a superuser has."""
 
 _is_revoked: Memo[str, bool] = Memo(
     lambda name: ApiKey.objects.filter(name=name, revoked_at__isnull=False).exists(), topic=KEYS_TOPIC
 )
 
 
-class RightsLacking(Forbidden):
+class RightsMissing(Forbidden):
     code = "permission_denied"
 
 
@@ -41,19 +41,19 @@ def permission_label(permission: str) -> str:
 
 
 async def rights_check(caller: Caller, *permissions: str) -> None:
-    """Raise `RightsLacking` if the caller's key is revoked, or its user is gone or lacks an admin permission."""
+    """Raise `RightsMissing` if the caller's key is revoked, or its user is gone or lacks an admin permission."""
     if user_id := user_id_of(caller):
         await db(_user_check, user_id, permissions if caller.is_colleague else [SUPERUSER])
     elif caller.key != HOME_KEY and await _is_revoked.aget(caller.key):
-        raise RightsLacking(f"Its key, {caller.key!r}, has been revoked.")
+        raise RightsMissing(f"Its key, {caller.key!r}, has been revoked.")
 
 
 def _user_check(user_id: int, permissions: Iterable[str]) -> None:
     if not (user := User.objects.filter(pk=user_id).first()):
-        raise RightsLacking("The user who started it has been deleted.")
+        raise RightsMissing("The user who started it has been deleted.")
     who = f"{user.get_username()}, who started it,"
     if not (user.is_active and user.is_staff):
-        raise RightsLacking(f"{who} is no longer active staff.")
-    if lacking := next((name for name in permissions if not user.has_perm(name)), None):
-        lack = "is not a superuser" if lacking == SUPERUSER else f"lacks the permission “{permission_label(lacking)}”"
-        raise RightsLacking(f"{who} {lack}.")
+        raise RightsMissing(f"{who} is no longer active staff.")
+    if missing := next((name for name in permissions if not user.has_perm(name)), None):
+        why = "is not a superuser" if missing == SUPERUSER else f"lacks the permission “{permission_label(missing)}”"
+        raise RightsMissing(f"{who} {why}.")

@@ -1,4 +1,4 @@
-"""Wake whoever waits for a change. A wake-up only says to read the database again.
+"""Wake the tasks that wait for a change. A wake-up only says to read the database again.
 
 with bus.listen(topic) as listener:      # Listen before reading, so that no change is missed.
     while not await db(is_done):
@@ -176,9 +176,9 @@ class _RowReader:
             if origin != PROCESS_ID:
                 _wake(tuple(topics.split("\n")))
         # An expired id was rolled back, or this process was paused for so long that the row has been deleted.
-        still = [item for item in self._awaited.items() if item[1] > moment][-MAX_AWAITED_IDS:]
-        if len(still) < len(self._awaited):
-            self._awaited = dict(still)
+        unexpired = [item for item in self._awaited.items() if item[1] > moment][-MAX_AWAITED_IDS:]
+        if len(unexpired) < len(self._awaited):
+            self._awaited = dict(unexpired)
             _recheck_all()
         if self._last // DELETE_EVERY > before // DELETE_EVERY:
             with transaction():

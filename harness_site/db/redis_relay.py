@@ -53,12 +53,12 @@ class RedisRelay:
     def send(self, topics: Iterable[str]) -> None:
         """Call it from any thread except the event loop's. It never raises, since the change is already committed."""
         if loop := self._loop:
-            loop.call_soon_threadsafe(self._post, topics)
+            loop.call_soon_threadsafe(self._enqueue, topics)
         else:
             async_to_sync(self._send_once)(topics)
 
     async def watch(self) -> None:
-        self._posted, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self._has_queued, self._loop = asyncio.Event(), asyncio.get_running_loop()
         try:
             while True:
                 try:
@@ -76,9 +76,9 @@ class RedisRelay:
             if self._outbox:
                 await self._send_once(self._outbox)
 
-    def _post(self, topics: Iterable[str]) -> None:
+    def _enqueue(self, topics: Iterable[str]) -> None:
         self._outbox.update(topics)
-        self._posted.set()
+        self._has_queued.set()
 
     async def _send(self, layer: RedisPubSubChannelLayer, topics: Iterable[str]) -> None:
         async with asyncio.timeout(SILENCE_SECONDS):
@@ -93,7 +93,7 @@ class RedisRelay:
 
     async def _keep_sending(self, layer: RedisPubSubChannelLayer) -> None:
         while True:
-            self._posted.clear()
+            self._has_queued.clear()
             topics, self._outbox = self._outbox, set()
             await self._send(layer, topics)
             silent = [origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS]
@@ -102,7 +102,7 @@ class RedisRelay:
                 self._recheck()
             with suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_SECONDS):
-                    await self._posted.wait()
+                    await self._has_queued.wait()
 
     async def _receive(self, layer: RedisPubSubChannelLayer) -> None:
         async with asyncio.timeout(SILENCE_SECONDS):

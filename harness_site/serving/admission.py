@@ -1,4 +1,4 @@
-"""Limits on what each sender may have in progress, so that one sender's flood cannot shut out another."""
+"""Limits on what each sender may have in progress, so that one sender cannot block the others."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -32,7 +32,7 @@ class Writable(asyncio.Event):
 class Request(http_protocol.WebRequest):  # type: ignore[misc]
     _checking: asyncio.Task[None] | None = None
     _upload: ExitStack | None = None
-    _is_refused = _is_whole = False
+    _is_refused = _is_complete = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Django parses the form, once it accepts the request.
@@ -56,7 +56,7 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
             self._checking = asyncio.get_running_loop().create_task(self._check(self.transport))
 
     def requestReceived(self, *request_line: bytes) -> None:  # noqa: N802
-        self._is_whole = True
+        self._is_complete = True
         self._end_upload()
         if not self._is_refused:
             super().requestReceived(*request_line)
@@ -83,12 +83,12 @@ class Request(http_protocol.WebRequest):  # type: ignore[misc]
             sender = await uploader(
                 {name.lower(): values[-1] for name, values in self.requestHeaders.getAllRawHeaders()}
             )
-            if self.channel and not self._is_whole:
+            if self.channel and not self._is_complete:
                 self._upload = ExitStack()
                 self._upload.enter_context(upload_bytes.held_by(sender, self._length or config.max_body_bytes))
         except Exception as error:
             # If the body is complete by now, it goes to the application, which makes the same check.
-            if self.channel and not (self._is_whole or self._is_refused):
+            if self.channel and not (self._is_complete or self._is_refused):
                 self._refuse(error if isinstance(error, HarnessError) else Unavailable("The key cannot be checked."))
         transport.resumeProducing()
 

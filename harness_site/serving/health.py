@@ -1,4 +1,4 @@
-"""Whether this process could store new work just now."""
+"""Whether this process can store new work now."""
 
 import asyncio
 import functools

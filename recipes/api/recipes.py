@@ -63,7 +63,7 @@ class RecipeApi(APIView):
 
     @endpoint()
     def put(self, caller: Caller, name: str, body: RecipeBody) -> Definition:
-        """Make this the recipe of that name."""
+        """Create or replace the recipe of that name."""
         return services.recipe_save(caller=caller, definition=msgspec.structs.replace(body, name=name)).definition
 
     @endpoint(204)

@@ -44,7 +44,7 @@ class ScheduleApi(APIView):
 
     @endpoint()
     def patch(self, caller: Caller, schedule_id: str, body: ScheduleChange) -> ScheduleView:
-        """Pause, resume, rename or retime it."""
+        """Pause, resume or rename it, or change its times."""
         changed = schedules.schedule_update(
             caller=caller,
             schedule_id=schedule_id,
@@ -57,5 +57,5 @@ class ScheduleApi(APIView):
 
     @endpoint(204)
     def delete(self, caller: Caller, schedule_id: str) -> None:
-        """Delete it. What it has started goes on."""
+        """Delete it. Work that it has started continues."""
         schedules.schedule_delete(caller=caller, schedule_id=schedule_id)

@@ -53,13 +53,13 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
 
 
 async def _job(call: Call, args: RunRecipeArgs) -> Job:
-    mark = f"{call.session.id}:"
+    prefix = f"{call.session.id}:"
     if args.job_id:
         # A run uses the key of whoever started it, and that key's other jobs may have read the vault.
-        if not (job := await db(job_get, caller=call.caller, job_id=args.job_id)).idempotency_key.startswith(mark):
+        if not (job := await db(job_get, caller=call.caller, job_id=args.job_id)).idempotency_key.startswith(prefix):
             raise Forbidden(f"{job.id} was not started by run_recipe in this session.")
         return job
     recipe = await db(recipe_get, caller=call.caller, name=args.name)
     plan = recipe_plan(definition=recipe.definition, params=args.params)
     # After a crash, the repeated call finds the job that it started.
-    return await job_start(caller=call.caller, plan=plan, idempotency_key=mark + call.id)
+    return await job_start(caller=call.caller, plan=plan, idempotency_key=prefix + call.id)

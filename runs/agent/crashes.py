@@ -12,7 +12,7 @@ FAIL_AT = 5
 SAFE_AFTER_SECONDS = 30
 PROBLEM = (
     f"Harness's process died {FAIL_AT} times in a row at the same step of this run, perhaps for lack of memory, "
-    "so the run was not resumed again. Its changes so far stay. Continue it to try once more."
+    "so the run was not resumed again. Its changes so far are kept. Continue it to try once more."
 )
 
 _resuming = asyncio.Lock()

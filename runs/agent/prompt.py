@@ -52,7 +52,7 @@ _BOUNDS = {"minimum", "exclusiveMinimum", "minLength", "maxLength", "minItems", 
 
 @functools.cache
 def tool_shortened(tool: Tool) -> Tool:
-    """A built-in tool without the schema details that a model seldom needs. A call that exceeds a bound is told it."""
+    """A built-in tool without the schema details that a model seldom needs. The bounds are still checked."""
 
     def shortened(schema: dict[str, Any]) -> dict[str, Any]:
         kept = {key: value for key, value in schema.items() if key not in _BOUNDS}
@@ -108,7 +108,7 @@ def _environment(run: Run) -> list[str]:
         f"{platform.system()}, {datetime.now(UTC):%Y-%m-%d}. Paths are relative to the workspace, {caller.workspace}",
         SANDBOX if caller.permissions.sandbox == "workspace" else "",
         NETWORK.get(caller.permissions.network, ""),
-        "Nobody is there to answer questions or approve calls." if caller.unattended else "",
+        "Nobody is available to answer questions or approve calls." if caller.unattended else "",
         CLONE if caller.origin else "",
         f"The user gets the work as the branch {branch}." if (branch := branch_of(run)) else "",
         f"Already run in it: {setup}" if caller.origin and setup else "",

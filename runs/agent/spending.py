@@ -53,7 +53,7 @@ async def open_reply_charge(session: RunSession) -> None:
     usd, status = reply
     _add(session, budget.Spend(Usage(), usd, Run.CostStatus(status)))
     if usd:
-        text = "A reply of the model's was cut short and may be charged for. The cost includes an estimate for it."
+        text = "A reply from the model was interrupted and may be billed. The cost includes an estimate for it."
         await notice_add(session.run.caller, text)
 
 
@@ -61,7 +61,7 @@ async def _lost_reply_charge(session: RunSession, turn: Turn) -> None:
     """The caps are checked before the model is asked again."""
     charge(session, turn)
     if not turn.usage and not session.pricing.is_local:
-        text = "A reply of the model's broke off and may be charged for. It counts toward the caps at an estimate."
+        text = "A reply from the model ended early and may be billed. An estimate for it counts toward the caps."
         await notice_add(session.run.caller, text)
     await session.commit_step()
     if session.cap_reached:

@@ -50,8 +50,8 @@ async def model_ask(session: RunSession, system: str, tools: Mapping[str, Tool])
         reply = await _ask_within_window(session, system, tools)
     except CapReached:
         return None
-    await _tell(session, spending.unpriced_notice(session, reply.turn))
-    await _tell(session, _effort_notice(session, reply))
+    await _notice_once(session, spending.unpriced_notice(session, reply.turn))
+    await _notice_once(session, _effort_notice(session, reply))
 
     duration_ms = round((time.monotonic() - started) * 1000)
     turn = replace(reply.turn, step=step, duration_ms=duration_ms, cost_usd=session.pricing.cost(reply.turn.usage))
@@ -153,7 +153,7 @@ async def _window_check(session: RunSession, request: Request) -> None:
     name, window = session.model.name, session.pricing.context_window
     fix = "Give its server a larger one (OLLAMA_CONTEXT_LENGTH for Ollama), or name fewer allowed_tools."
     if session.pricing.is_local and request.start_tokens > window / 2:
-        await _tell(session, f"The instructions and tools take over half of the window of {name}. {fix}")
+        await _notice_once(session, f"The instructions and tools take over half of the window of {name}. {fix}")
     if session.pricing.truncates and request.tokens > window:
         raise ContextOverflow(f"The request does not fit in the window of {name}, {window:,} tokens. {fix}", window)
 
@@ -183,10 +183,10 @@ def _effort_notice(session: RunSession, reply: Reply) -> str:
     if not asked or reply.effort in (asked, None):
         return ""
     instead = f"with {reply.effort!r}" if reply.effort else "without one"
-    return f"{session.model.name} does not take the reasoning_effort {asked!r}, so it ran {instead}."
+    return f"{session.model.name} does not support the reasoning_effort {asked!r}, so it ran {instead}."
 
 
-async def _tell(session: RunSession, notice: str) -> None:
-    if notice and notice not in (told := session.state(_Learned).notices):
-        told.add(notice)
+async def _notice_once(session: RunSession, notice: str) -> None:
+    if notice and notice not in (sent := session.state(_Learned).notices):
+        sent.add(notice)
         await notice_add(session.run.caller, notice)

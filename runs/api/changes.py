@@ -19,5 +19,5 @@ class DiffApi(APIView):
 class UndoApi(APIView):
     @endpoint()
     def post(self, caller: Caller, run_id: str, body: UndoRequest) -> Undone:
-        """Put back the files that an ended run changed, except those that someone else changed too."""
+        """Restore the files that an ended run changed, except those that someone else changed too."""
         return on_loop(run_undo(caller=caller, run_id=run_id, request=body))

@@ -76,7 +76,7 @@ def _deny(caller: Caller, approval_id: str, body: DenyBody) -> ApprovalView:
 class ApproveApi(APIView):
     @endpoint()
     def post(self, caller: Caller, approval_id: str, body: ApproveBody) -> ApprovalView:
-        """Let the call go on. Needs the `approve` scope."""
+        """Allow the call. Needs the `approve` scope."""
         return _approve(caller, approval_id, body)
 
 
@@ -104,7 +104,7 @@ class RunDenyApi(APIView):
 class GrantsApi(APIView):
     @endpoint()
     def get(self, caller: Caller, query: PageQuery) -> GrantPage:
-        """List lasting consent."""
+        """List grants: stored consent."""
         page, cursor = grants.grant_list(caller=caller, limit=query.limit, cursor=query.cursor)
         return GrantPage(
             [GrantView(g.id, g.key, g.tool, g.only_for or None, g.given_by, g.created_at) for g in page], cursor

@@ -103,7 +103,7 @@ class ConversationRunsApi(APIView):
 class ExportApi(APIView):
     @endpoint(media_type="application/x-ndjson")
     def get(self, caller: Caller, conversation_id: str) -> HttpResponse:
-        """All of its messages, one JSON object a line."""
+        """All of its messages, one JSON object per line."""
         lines = services.conversation_export(caller=caller, conversation_id=conversation_id)
         return HttpResponse(lines, content_type="application/x-ndjson")
 

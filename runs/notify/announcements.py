@@ -3,7 +3,7 @@
 Each is announced in the transaction that stores it, so a restart neither loses nor repeats the announcement.
 """
 
-# ruff: noqa: RUF001 (Characters that look like others are the point.)
+# ruff: noqa: RUF001 (The look-alike characters are intended.)
 import re
 from pathlib import Path
 
@@ -17,33 +17,33 @@ from runs.notify import channels
 from runs.notify.outcome import check_label, status_label
 
 # Chat apps find mentions and markup even in plain text, each by its own rules. These look-alikes have no effect.
-_INERT = str.maketrans("@<>[]*`~|\\#", "＠‹›［］∗ˋ∼∣＼＃")
+_LOOK_ALIKES = str.maketrans("@<>[]*`~|\\#", "＠‹›［］∗ˋ∼∣＼＃")
 _EMPHASIS = re.compile(r"(?<![^\W_])_|_(?![^\W_])")
 
 
-def _inert(text: str, characters: int) -> str:
+def _without_markup(text: str, characters: int) -> str:
     text = printable(gist(logs.redacted(text[: 20 * characters]), characters)).replace(logs.HIDDEN, "(hidden)")
-    return _EMPHASIS.sub("＿", text.translate(_INERT)).replace("://", ":∕∕")
+    return _EMPHASIS.sub("＿", text.translate(_LOOK_ALIKES)).replace("://", ":∕∕")
 
 
 def _announce(caller: Caller, title: str, *, detail: str, summary: str, link: str) -> None:
     """`detail` may quote commands and their output, so only the desktop gets it."""
     lines = [summary]
     if config.notify_urls and (first := Run.objects.filter(id__in=caller.lineage[:1]).first()):
-        lines.append(f"Task in {_inert(Path(first.workspace).name, 40)}: {_inert(first.prompt, 100)}")
+        lines.append(f"Task in {_without_markup(Path(first.workspace).name, 40)}: {_without_markup(first.prompt, 100)}")
     channels.send(caller, title, on_desktop=detail, at_urls="\n".join([*lines, link]))
 
 
 def question_announce(run: Run, question: Question) -> None:
     if channels.are_any():
         text = question.questions[0].question
-        summary = f"It asks: {_inert(text, 200)}"
+        summary = f"It asks: {_without_markup(text, 200)}"
         _announce(run.caller, "Harness has a question", detail=text, summary=summary, link=run.admin_url)
 
 
 def approval_announce(caller: Caller, approval: Approval) -> None:
     if channels.are_any():
-        summary = f"It asks to use {_inert(approval.tool, 100)}."
+        summary = f"It asks to use {_without_markup(approval.tool, 100)}."
         _announce(
             caller, "Harness needs your approval", detail=approval.reason, summary=summary, link=approval.admin_url
         )

@@ -60,9 +60,9 @@ def show_soon(title: str, body: str) -> None:
 
 def _show_blocking(title: str, body: str) -> None:
     if not (command := _command(shorten(title, 100), shorten(body, 400))):
-        raise Unavailable("There is no desktop to notify here. On Linux it takes a desktop session and notify-send.")
+        raise Unavailable("There is no desktop to notify here. On Linux this needs a desktop session and notify-send.")
     try:
         subprocess.run(command, env=environment(), stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True)
     except subprocess.SubprocessError as error:
         reason = (getattr(error, "stderr", None) or b"no answer").decode(errors="replace").strip()
-        raise Unavailable(f"The desktop did not take the notification: {reason}") from None
+        raise Unavailable(f"The desktop did not accept the notification: {reason}") from None

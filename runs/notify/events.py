@@ -67,16 +67,16 @@ async def events_follow(
 ) -> AsyncGenerator[list[Entry], None]:
     """Batches of events, from `start` to the terminal one. An empty batch says that `quiet_seconds` have passed."""
     with bus.listen(events_topic(run_id)) as listener:
-        batch, is_over = await db(events_read, run_id, start)
+        batch, has_ended = await db(events_read, run_id, start)
         while True:
             if batch:
                 yield batch
                 start = batch[-1].seq + 1
-            if is_over or (batch and batch[-1].type in TERMINAL):
+            if has_ended or (batch and batch[-1].type in TERMINAL):
                 return
             while not (payloads := [None] if len(batch) >= PAGE else await listener.wait(quiet_seconds)):
                 yield []
             # Wake-ups from this process include their events, which saves a query if none is missing.
             batch = [entry for payload in payloads if payload for entry in payload if entry.seq >= start]
             if not batch or None in payloads or batch[-1].seq != start + len(batch) - 1:
-                batch, is_over = await db(events_read, run_id, start)
+                batch, has_ended = await db(events_read, run_id, start)

@@ -1,4 +1,4 @@
-"""Tell a URL that a run has ended. Requests are signed in the Standard Webhooks form."""
+"""Notify a URL that a run has ended. Requests are signed in the Standard Webhooks form."""
 
 import base64
 import hmac

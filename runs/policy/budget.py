@@ -84,7 +84,7 @@ def spend_store(spend: Spend, *, model: str, ancestors: Sequence[str] = ()) -> N
 
 
 async def lost_reply_charge(model: Model, lineage: Sequence[str], turn: Turn) -> None:
-    """An `OnLost`, for a request that is no step of a run."""
+    """An `OnLost`, for a request that is not a step of a run."""
     spend = spend_of(turn, await pricing_get(model))
     await db(transaction()(spend_store), spend, model=model.name, ancestors=lineage)
     if cap := await db(limit_reached, lineage):

@@ -59,7 +59,7 @@ def run_interrupt(run_id: str) -> bool:
         run.epoch += 1
         _end(run, Ending(StopReason.CANCELLED))
     else:
-        # No longer waiting, so that whoever waits for the end does not return early.
+        # No longer waiting, so that a client that waits for the end does not return early.
         unfinished.update(status=Run.Status.RUNNING)
         bus.publish(inbox_topic(run_id))
     return True
@@ -80,7 +80,7 @@ def run_give_up(run_id: str, epoch: int) -> None:
 
 
 def _end(run: Run, ending: Ending) -> None:
-    had_the_turn, now = run.due_at is not None, db.now()
+    was_due, now = run.due_at is not None, db.now()
     budget.delegated_load(run)
     run.status = STATUS_AFTER.get(ending.reason, Run.Status.FAILED)
     run.stop_reason, run.output, run.error = ending.reason, ending.output, ending.error
@@ -112,7 +112,7 @@ def _end(run: Run, ending: Ending) -> None:
         for child_id in run.subagents.filter(status__in=Run.UNFINISHED).values_list("id", flat=True):
             run_interrupt(child_id)
     # A run that was only queued must not lock the conversation: that could deadlock with the run before it.
-    if had_the_turn:
+    if was_due:
         _next_run_offer(run.conversation_id, now)
 
 

@@ -1,4 +1,4 @@
-"""A conversation's settings: what its next run gets where the request names nothing."""
+"""A conversation's settings: the defaults for its next run."""
 
 from contextlib import suppress
 
@@ -60,18 +60,18 @@ def request_completed(caller: Caller, request: RunRequest, kept: RunRequest | No
     """Fill the request's missing settings from `kept`. Only permissions stricter than the default are kept."""
     if not kept:
         return request
-    whole = msgspec.structs.replace(
+    completed = msgspec.structs.replace(
         request, **{name: getattr(request, name) or getattr(kept, name) for name in _ALWAYS_KEPT}
     )
-    if whole.allowed_tools is None:
-        whole.allowed_tools = kept.allowed_tools
-    if kept.permissions and not whole.permissions:
-        whole.permissions = kept.permissions.within(caller.permissions)
-    if whole.workspace == kept.workspace or _folder(caller, whole.workspace) == kept.workspace:
-        whole.workspace_type = whole.workspace_type or kept.workspace_type
-        whole.check = kept.check if whole.check is None else whole.check
-    if whole.model == kept.model:
-        whole.reasoning_effort = whole.reasoning_effort or kept.reasoning_effort
-    if kept.max_cost_usd and (whole.model == kept.model or is_priced(model_resolve(whole.model or ""))):
-        whole.max_cost_usd = whole.max_cost_usd or kept.max_cost_usd
-    return whole
+    if completed.allowed_tools is None:
+        completed.allowed_tools = kept.allowed_tools
+    if kept.permissions and not completed.permissions:
+        completed.permissions = kept.permissions.within(caller.permissions)
+    if completed.workspace == kept.workspace or _folder(caller, completed.workspace) == kept.workspace:
+        completed.workspace_type = completed.workspace_type or kept.workspace_type
+        completed.check = kept.check if completed.check is None else completed.check
+    if completed.model == kept.model:
+        completed.reasoning_effort = completed.reasoning_effort or kept.reasoning_effort
+    if kept.max_cost_usd and (completed.model == kept.model or is_priced(model_resolve(completed.model or ""))):
+        completed.max_cost_usd = completed.max_cost_usd or kept.max_cost_usd
+    return completed

@@ -94,14 +94,14 @@ async def run_status(*, caller: Caller, run_id: str, output_offset: int = 0) -> 
     room = shapes.MAX_RESULT_BYTES - shapes.size(status) - shapes.size(notes) - 200
     status.output = shapes.head(run.output[output_offset:], room)
     if (end := output_offset + len(status.output)) < len(run.output):
-        notes.append(f"The output goes on: call get_run_status with output_offset {end}.")
-    said = [shapes.Said(role, text) for _, role, text in reversed(texts) if role != "notice"]
-    long = [message for message in said if len(message.content) > SHOWN_MESSAGE_CHARACTERS]
+        notes.append(f"There is more output: call get_run_status with output_offset {end}.")
+    all_messages = [shapes.Said(role, text) for _, role, text in reversed(texts) if role != "notice"]
+    long = [message for message in all_messages if len(message.content) > SHOWN_MESSAGE_CHARACTERS]
     for message in long:
         message.content = shorten(message.content, SHOWN_MESSAGE_CHARACTERS)
-    messages = said[: shapes.fitting(said[:SHOWN_MESSAGES], room - shapes.size(status.output))]
-    if long or len(messages) < len(said):
-        notes.append("The messages are shortened; the conversation has them whole.")
+    messages = all_messages[: shapes.fitting(all_messages[:SHOWN_MESSAGES], room - shapes.size(status.output))]
+    if long or len(messages) < len(all_messages):
+        notes.append("The messages are shortened; the conversation has them in full.")
     status.messages, status.next = messages[::-1], " ".join(filter(None, notes))
     return status
 
@@ -111,11 +111,11 @@ def _add_what_it_waits_for(status: shapes.RunStatus, caller: Caller) -> str:
     unanswered = Question.objects.filter(run_id=status.run_id, answers__isnull=True)
     if status.status == Run.Status.WAITING_FOR_USER and (question := unanswered.first()):
         status.question = question_view(question)
-        return "Put the question to the user, send the answer with submit_user_input or continue_run, and wait again."
+        return "Ask the user this question, send the answer with submit_user_input or continue_run, and wait again."
     if status.status == Run.Status.WAITING_FOR_APPROVAL and (approval := approvals_pending(status.run_id).first()):
         status.approval = view = approval_view(approval, caller=caller)
         if shapes.size(view.arguments) > 2000:
-            view.arguments = shapes.head(json_text(view.arguments), 2000) + "… (whole in the admin)"
+            view.arguments = shapes.head(json_text(view.arguments), 2000) + "… (the admin shows the rest)"
         return "Only a person can answer this. Show them approval.admin_url or approval.command, then wait again."
     status.status = Run.Status.RUNNING.value  # It was answered after the run was read.
     return ""
@@ -141,7 +141,7 @@ async def run_wait(
             if status.status in until and not (seen and status.awaited == seen):
                 return msgspec.structs.replace(status, timed_out=False)
             if (left := deadline - time.monotonic()) <= 0:
-                return msgspec.structs.replace(status, timed_out=True, next="The run goes on. Wait for it again.")
+                return msgspec.structs.replace(status, timed_out=True, next="The run has not ended. Wait for it again.")
             await listener.wait(left)
 
 

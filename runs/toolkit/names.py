@@ -61,7 +61,7 @@ async def tool_resolve(caller: Caller, name: str, *, app: str = "") -> Tool:
     if candidates := [f"{each.bundle_id}.{name}" for each in having] or same_prefix:
         raise _ambiguous(name, candidates)
     if name.count(".") >= 2:
-        raise _unknown_app(f"No app's name begins {name!r}.", apps)
+        raise _unknown_app(f"{name!r} does not begin with an app's name.", apps)
     raise await _not_found(f"No app has {name!r}.", name, list(apps.values()), code="tool_not_found")
 
 
@@ -92,12 +92,12 @@ async def _declared(app: Named, capability: str) -> Tool:
 
 
 async def _not_found(problem: str, name: str, apps: list[Named], **details: str) -> NotFound:
-    suggestions = await asyncio.to_thread(_like, name, apps)
+    suggestions = await asyncio.to_thread(_similar_names, name, apps)
     advice = f"Did you mean {suggestions[0]}?" if suggestions else "Write app.capability, as wh_discover lists them."
     return NotFound(f"{problem} {advice}", suggestions=suggestions, **details)
 
 
-def _like(name: str, apps: list[Named]) -> list[str]:
+def _similar_names(name: str, apps: list[Named]) -> list[str]:
     """The full names that are spelled most like `name`, with or without their app's."""
     tools = [tool for app in apps for tool in app.tools.values() if tool.enabled]
     spellings = {f"{_label(tool.app)}.{tool.name}": tool for tool in tools} | {tool.name: tool for tool in tools}

@@ -1,4 +1,4 @@
-"""Every tool, keyed by (app, name). A surface is a selection from here."""
+"""Every tool, keyed by (app, name). Each endpoint offers a selection from here."""
 
 import difflib
 import functools
@@ -20,7 +20,7 @@ H = TypeVar("H", bound=Handler)
 CHANGED_TOPIC = "tools"
 """Published when a source's tools have changed."""
 SERVER_PREFIX = "mcp_"
-"""Begins the catalog name of each tool of an MCP server."""
+"""The prefix of the catalog name of each tool of an MCP server."""
 
 
 class Named(Protocol):

@@ -20,11 +20,11 @@ MAX_CHARACTERS = 600
 MAX_WORDS = 40
 INDEX_WAIT_SECONDS = 8
 """Thousands of new tools take longer than this to embed. Until they are embedded, searches rank by keywords."""
-LIKE_WORD_COSINE = 0.55
+SIMILAR_WORD_COSINE = 0.55
 WEAK_MATCH = 0.35
 GOOD_MATCH = 0.45
-LEADERS = 10
-LEADERS_WEIGHT = 0.2
+TOP_MATCHES = 10
+TOP_MATCHES_WEIGHT = 0.2
 KEYWORD_WEIGHT = 0.02
 HALF_KEYWORD_SCORE = 3
 """The BM25 score, about that of one rare word, that earns half of the keywords' weight."""
@@ -66,7 +66,7 @@ async def words_unexplained(query: str, tool: Tool) -> list[str]:
 
     def work() -> list[str]:
         words = _Parts(encoder, [_words(_text(tool))])
-        return [word for word in asked if words.nearest([_vector(encoder, word)])[0] < LIKE_WORD_COSINE]
+        return [word for word in asked if words.nearest([_vector(encoder, word)])[0] < SIMILAR_WORD_COSINE]
 
     return await embedding.thread.run(work)
 
@@ -131,14 +131,14 @@ def _keyword_index(texts: tuple[str, ...]) -> "bm25s.BM25":
 
 def _by_meaning(encoder: Encoder, query: str, texts: tuple[str, ...]) -> Vector:
     """The score is half sentence similarity and half word similarity, since a sentence averages out single words."""
-    wholes, sentences, words = _meaning_index(encoder, texts)
+    full_texts, sentences, words = _meaning_index(encoder, texts)
     asked = _words(query)[:MAX_WORDS]
     as_written, bare = [encoder.embed(query)], [encoder.embed(" ".join(asked))]
-    likeness = (wholes.nearest(as_written) + wholes.nearest(bare) + sentences.nearest(as_written)) / 3
-    scores = (likeness + words.nearest([_vector(encoder, word) for word in asked])) / 2
+    similarity = (full_texts.nearest(as_written) + full_texts.nearest(bare) + sentences.nearest(as_written)) / 3
+    scores = (similarity + words.nearest([_vector(encoder, word) for word in asked])) / 2
     # Pseudo-relevance feedback: tools that are similar to the best matches get a higher score.
-    topic = wholes.nearest([_vector(encoder, texts[index]) for index in (-scores).argsort()[:LEADERS]])
-    return ((1 - LEADERS_WEIGHT) * scores + LEADERS_WEIGHT * topic).astype("float32")
+    topic = full_texts.nearest([_vector(encoder, texts[index]) for index in (-scores).argsort()[:TOP_MATCHES]])
+    return ((1 - TOP_MATCHES_WEIGHT) * scores + TOP_MATCHES_WEIGHT * topic).astype("float32")
 
 
 class _Parts:

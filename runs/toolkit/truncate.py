@@ -6,8 +6,8 @@ from harness_site.config import config
 from harness_site.text import clean
 
 MAX_LINES = 2_000
-ROOMY_BYTES = 50_000
-MAX_BYTES = config.max_tool_output_bytes or ROOMY_BYTES
+DEFAULT_MAX_BYTES = 50_000
+MAX_BYTES = config.max_tool_output_bytes or DEFAULT_MAX_BYTES
 LIMITS = f"{MAX_LINES:,} lines or {MAX_BYTES // 1000} KB"
 """For tools' descriptions."""
 

@@ -60,9 +60,9 @@ async def ask_user_question(call: Call, args: AskArgs) -> str:
     if call.caller.unattended or session.run.parent_id:
         return "Nobody can answer in this run. Make the most sensible choice, and say in your answer what you assumed."
     if shapes.size(args.questions) > 5000:
-        raise Invalid("The questions and their options may take 5,000 bytes. Shorten them.")
+        raise Invalid("The questions and their options may have at most 5,000 bytes. Shorten them.")
     if not (answers := await question_ask(session, call.id, args.questions)):
-        return "The question went unanswered. Go on with the safest choice and say so, or stop and say what you need."
+        return "The question is unanswered. Continue with the safest choice and say so, or stop and say what you need."
     return "\n\n".join(f"{asked.question}\nAnswer: {answers.get(asked.question, '(none)')}" for asked in args.questions)
 
 

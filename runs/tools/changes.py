@@ -29,7 +29,7 @@ async def get_run_diff(call: Call, args: DiffArgs) -> Diff:
 
 @registry.tool(catalog=False, tags=("runs",), tier=Tier.CAUTION, scope=Scope.RUNS_WRITE)
 async def undo_run(call: Call, args: UndoArgs) -> Undone:
-    """Put back the files that an ended run changed. Skips any that someone else also changed, leaves commits alone,
+    """Restore the files that an ended run changed. Skips any that someone else also changed, does not change commits,
     and keeps a copy of what it replaces."""
     result = await run_undo(caller=call.caller, run_id=args.run_id, request=args)
     if shapes.size(result) > shapes.MAX_RESULT_BYTES:

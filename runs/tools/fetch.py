@@ -33,7 +33,7 @@ class FetchArgs(Args):
     offset: Annotated[int, Meta(ge=0)] = 0
 
 
-class _LastCut:
+class _LastLongText:
     """The last text that did not fit, so that its pages agree with each other and cost one request."""
 
     url = heading = text = ""
@@ -48,7 +48,7 @@ class _LastCut:
 )
 async def fetch(call: Call, args: FetchArgs) -> Result:
     router = router_for(call, args.url)
-    last, failed = call.session.state(_LastCut), False
+    last, failed = call.session.state(_LastLongText), False
     if args.offset and last.url == args.url:
         heading, text = last.heading, last.text
     else:
@@ -67,7 +67,7 @@ async def fetch(call: Call, args: FetchArgs) -> Result:
     page = truncate.head(text[args.offset : args.offset + truncate.MAX_BYTES + 1]).text
     if (end := args.offset + len(page)) < len(text):
         last.url, last.heading, last.text = args.url, heading, text
-        page += f"\n[{len(text) - end:,} more characters. Go on with offset={end}.]"
+        page += f"\n[{len(text) - end:,} more characters. Continue with offset={end}.]"
     return Result(f"{heading}\n\n{page}", failed=failed)
 
 

@@ -34,7 +34,7 @@ async def find_tool(call: Call, args: FindArgs) -> str:
         found = [tool for tool, score in close.items() if await is_about(args.query, tool, score)]
     if not found:
         names = shorten(", ".join(dict.fromkeys(tool.catalog_name for tool in (*close, *tools))), 1000)
-        return f"There is no such tool, and none was loaded. Do without it, or ask for one of these by name: {names}"
+        return f"There is no such tool, and none was loaded. Work without it, or ask for one of these by name: {names}"
     if isinstance(session, RunSession):
         session.state(Found)[call.id] = tuple(tool.catalog_name for tool in found if tool.deferred)
         activated = session.run.progress.activated

@@ -17,7 +17,7 @@ MAX_BLAME_COMMITS = 20
 Revision = Annotated[str, Meta(max_length=200, pattern=r"^([^-\s]\S*)?$")]
 Offset = Annotated[int, Meta(ge=1, description="The first line of the answer to show.")]
 
-_FOLDERS_WHOLE = ("--directory", "--no-empty-directory")
+_FOLDERS_UNEXPANDED = ("--directory", "--no-empty-directory")
 _PLAIN_DIFF = ("--no-ext-diff", "--no-textconv", "--no-color")
 _reads_git = {"tier": Tier.SAFE, "workspace": True, "read_only": True, "deferred": True}
 
@@ -46,7 +46,7 @@ def _page(text: str, offset: int) -> str:
     if not kept.omitted_bytes:
         return kept.text
     last = offset + kept.lines - 1
-    rest = f"Go on with offset {last + 1}, or ask for less." if last < len(lines) else "The last was cut."
+    rest = f"Continue with offset {last + 1}, or ask for less." if last < len(lines) else "The last was cut."
     return kept.text.removesuffix("\n") + f"\n[Lines {offset:,}-{last:,} of {len(lines):,}. {rest}]"
 
 
@@ -76,7 +76,7 @@ class DiffArgs(Args):
 )
 async def git_diff(call: Call, args: DiffArgs) -> str:
     path = await _path(call, args.path)
-    untracked = await _git(call, "ls-files", "--others", "--exclude-standard", *_FOLDERS_WHOLE, "--", path)
+    untracked = await _git(call, "ls-files", "--others", "--exclude-standard", *_FOLDERS_UNEXPANDED, "--", path)
     # Before the first commit there is no HEAD, and everything is new.
     base = args.target or (await _git(call, "rev-parse", "--revs-only", "HEAD")).strip()
     base = base or (await _git(call, "hash-object", "-t", "tree", "--stdin")).strip()
@@ -137,7 +137,7 @@ async def git_blame_context(call: Call, args: BlameArgs) -> str:
     )
     lines = blame.split("\n")[:-1]
     if len(lines) == MAX_BLAME_LINES and args.end_line != last:
-        blame += f"[For more, go on with start_line {last + 1}.]\n"
+        blame += f"[For more, continue with start_line {last + 1}.]\n"
     # Lines that are not committed yet have a hash of zeros.
     commits = [commit for commit in dict.fromkeys(line.split()[0].lstrip("^?*") for line in lines) if commit.strip("0")]
     if not commits:

@@ -136,8 +136,8 @@ def _start_of(file: Path) -> bytes:
 
 def _is_text_with_nul(file: Path) -> bool:
     start = _start_of(file)
-    odd = len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", start.decode(errors="replace")))
-    return b"\0" in start and b"\n" in start and odd <= len(start) / 10
+    control_characters = len(re.findall("[\0-\x08\x0e-\x1a\ufffd]", start.decode(errors="replace")))
+    return b"\0" in start and b"\n" in start and control_characters <= len(start) / 10
 
 
 def _shown(root: Root, lines: list[_Line], context: int) -> Iterator[str]:

@@ -82,7 +82,7 @@ def _page(file: BinaryIO, args: ReadArgs) -> str:
     """Reads no further than it shows, and never holds a whole line, so a file of any size is safe."""
     first, limit = max(args.offset, 1), min(args.limit or truncate.MAX_LINES, truncate.MAX_LINES)
     # A call that sets a limit may get more bytes than the default.
-    room = max(truncate.MAX_BYTES, truncate.ROOMY_BYTES if args.limit else 0)
+    room = max(truncate.MAX_BYTES, truncate.DEFAULT_MAX_BYTES if args.limit else 0)
     shown: list[str] = []
     with io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="\n") as text:
         for number in itertools.count(1):
@@ -98,7 +98,7 @@ def _page(file: BinaryIO, args: ReadArgs) -> str:
             line = f"{number}\t{line}"
             room -= len(line.encode()) + 1
             if (room < 0 and shown) or len(shown) == limit:
-                shown.append(f"[Lines {first}-{number - 1} shown, and there are more. Go on with offset={number}.]")
+                shown.append(f"[Lines {first}-{number - 1} shown, and there are more. Continue with offset={number}.]")
                 break
             shown.append(line)
     if not shown and number > 1:
@@ -129,7 +129,7 @@ def _ls(root: paths.Root, args: LsArgs) -> str:
     with paths.listed(path) as entries:
         page = truncate.head("".join(f"{_entry(entry)}\n" for entry in entries[args.offset :][:MAX_ENTRIES]))
     if (end := args.offset + page.lines) < len(entries):
-        return f"{page.text}[{len(entries) - end:,} more entries. Go on with offset={end}.]"
+        return f"{page.text}[{len(entries) - end:,} more entries. Continue with offset={end}.]"
     return page.text.rstrip("\n") or f"[The folder has {len(entries)} entries.]"
 
 

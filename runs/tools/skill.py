@@ -41,7 +41,7 @@ def _skill(caller: Caller, args: SkillArgs) -> str:
     text = skills.text_of(found.root.resolve(args.file) if args.file else found.file)[args.offset :]
     page = truncate.head(text).text
     if len(page) < len(text):
-        return f"{page}\n[There is more. Go on with offset={args.offset + len(page)}.]"
+        return f"{page}\n[There is more. Continue with offset={args.offset + len(page)}.]"
     if args.file:
         return page or "[The file is empty.]"
     files = (os.path.join(folder, name) for folder, _, names in os.walk(found.root.path) for name in names)

@@ -1,4 +1,4 @@
-"""Scaled out, Procrastinate's worker runs all work and the periodic tasks, and its heartbeats tell who is alive.
+"""Scaled out, Procrastinate's worker runs all work and the periodic tasks, and its heartbeats show who is alive.
 
 A run, job or delivery is one Procrastinate job (an entry), which its worker holds for as long as it has the work. The
 next owner gets a new entry, not a retry: a worker that was only frozen would finish the old one when it wakes.
@@ -63,33 +63,33 @@ class Manager(JobManager):
         super().__init__(connector)
         self.slots = {task_name(slots.kind): slots for slots in all_slots}
         self._is_stopping = False
-        self._news = asyncio.Event()
-        self._beat_at = time.monotonic()
+        self._should_fetch = asyncio.Event()
+        self._heartbeat_at = time.monotonic()
         self._renewing: asyncio.Task[None] | None = None
         self._fetched: set[int | None] = set()
         self._starting: dict[int | None, tuple[str, str]] = {}
         """The task and caller of entries that have a slot, and no lease yet."""
-        self._may_have_lost_one = False
+        self._may_have_lost_entry = False
         for slots in all_slots:
-            slots.on_free = self._news.set
+            slots.on_free = self._should_fetch.set
 
     def stop(self) -> None:
         self._is_stopping = True
-        self._news.set()
+        self._should_fetch.set()
 
     async def fetch_job(self, queues: Iterable[str] | None, worker_id: int) -> Entry | None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), POLL_SECONDS)
-        if self._is_stopping or time.monotonic() - self._beat_at > config.lease_seconds / 2:
+            await asyncio.wait_for(self._should_fetch.wait(), POLL_SECONDS)
+        if self._is_stopping or time.monotonic() - self._heartbeat_at > config.lease_seconds / 2:
             await asyncio.sleep(0.05)  # An entry fetched now could count as stalled immediately.
             return None
-        self._news.clear()
+        self._should_fetch.clear()
         with _outage_logged("Taking work"):
-            if self._may_have_lost_one:
-                self._may_have_lost_one = False
+            if self._may_have_lost_entry:
+                self._may_have_lost_entry = False
                 await self._lost_replace(worker_id)
             return await self._fetch_fairly(worker_id)
-        self._may_have_lost_one = True
+        self._may_have_lost_entry = True
         return None
 
     async def _fetch_fairly(self, worker_id: int) -> Entry | None:
@@ -104,7 +104,7 @@ class Manager(JobManager):
                 self._fetched.add(entry.id)
                 if entry.queue in callers:
                     self._starting[entry.id] = (entry.task_name, callers[entry.queue])
-                self._news.set()
+                self._should_fetch.set()
             if entry or not callers:  # Otherwise other workers took the entries, so try the next callers.
                 return entry
 
@@ -126,10 +126,10 @@ class Manager(JobManager):
                 await asyncio.wait([former.task])
         finally:
             del self._starting[entry.id]
-            self._news.set()
+            self._should_fetch.set()
         if work and not self._is_stopping:
             lease = slots.start(work)
-            lease.renewed_at = self._beat_at
+            lease.renewed_at = self._heartbeat_at
             try:
                 await asyncio.wait([lease.task])
             finally:
@@ -145,21 +145,21 @@ class Manager(JobManager):
         except ConnectorException:  # An outage, or it has been removed as stalled.
             status = Status.FAILED
         self._fetched.discard(job.id)
-        self._may_have_lost_one |= status is not Status.SUCCEEDED
+        self._may_have_lost_entry |= status is not Status.SUCCEEDED
 
     async def update_heartbeat(self, worker_id: int) -> None:
         with failure_logged("Sending a heartbeat"), _outage_logged("Sending a heartbeat"):
             asked_at = time.monotonic()
             await super().update_heartbeat(worker_id)
             # After a long gap, another worker may be about to take the work. The next heartbeat will show that.
-            was_silent, self._beat_at = time.monotonic() - self._beat_at > config.lease_seconds, asked_at
+            was_silent, self._heartbeat_at = time.monotonic() - self._heartbeat_at > config.lease_seconds, asked_at
             # Not awaited: the database threads may be waiting for a frozen process's rows.
             if not self._renewing or self._renewing.done():
                 self._renewing = asyncio.create_task(renew_all(self.slots.values(), 0 if was_silent else asked_at))
 
     async def listen_for_jobs(self, *, on_notification: Any, queues: Iterable[str] | None = None) -> None:
         async def notified(**notification: Any) -> None:
-            self._news.set()
+            self._should_fetch.set()
             await on_notification(**notification)
 
         while True:

@@ -27,10 +27,12 @@ def queues_waiting(kinds: Sequence[type[Leased]]) -> dict[type[Leased], dict[str
         f"FROM {kind._meta.db_table} WHERE due_at <= now() AND queue_entry IS NOT NULL GROUP BY 2, 3"
         for number, kind in enumerate(kinds)
     )
-    patience = [timedelta(seconds=REFUSED_LEASES * config.lease_seconds)] * len(kinds)
+    refusal_limits = [timedelta(seconds=REFUSED_LEASES * config.lease_seconds)] * len(kinds)
     found: dict[type[Leased], dict[str, list[str]]] = {kind: {} for kind in kinds}
-    for number, caller, mark, _, is_given_up in query(" UNION ALL ".join(each_kind) + " ORDER BY since", *patience):
-        if is_given_up or _is_here(mark):
+    for number, caller, mark, _, is_refused_too_long in query(
+        " UNION ALL ".join(each_kind) + " ORDER BY since", *refusal_limits
+    ):
+        if is_refused_too_long or _is_here(mark):
             found[kinds[number]].setdefault(caller, []).append(queue_name(kinds[number], caller, mark))
     return found
 

@@ -55,6 +55,6 @@ def folder_check(work: Leased) -> None:
     if not is_here(work.folder_mark):
         raise Conflict(
             f"{work.folder} on {os.uname().nodename} is missing, or is not the folder that {work.id} was started in, "
-            "so it was left alone. Mount the same folder at that path for every server and worker.",
+            "so it was not changed. Mount the same folder at that path for every server and worker.",
             code="workspace_not_shared",
         )

@@ -110,7 +110,7 @@ async def supervise(*, adopt: bool = False, web_only: bool = False) -> AsyncIter
             leases.reserve_new_work = False
 
 
-async def _warm() -> None:
+async def _warm_up() -> None:
     await warm_up()
     gc.freeze()  # Objects loaded by now are permanent, so the collector need not scan them again.
 
@@ -123,7 +123,7 @@ async def supervise_until_stopped(greeting: str, *, web_only: bool = False) -> N
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     async with supervise(adopt=True, web_only=web_only):
         print(greeting, flush=True)
-        spawn(_warm())  # In the background, so that a stop need not wait for it.
+        spawn(_warm_up())  # In the background, so that a stop need not wait for it.
         ends = [asyncio.create_task(stopping.wait()), asyncio.create_task(upgrades.wait_for_installer())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
     # Everything is saved. A thread that is stuck in a download or a view must not delay the exit.

@@ -81,7 +81,7 @@ class Instructions:
             if root.confined or file.suffix.lower() in _DOCUMENTS:
                 self._add(file, root, depth)
         except Forbidden:
-            self.problems.append(f"{self._show(given)} was not given to the model, since it lies outside the project.")
+            self.problems.append(f"{self._show(given)} was not given to the model, since it is outside the project.")
 
     def _add(self, file: Path, root: paths.Root, depth: int = 0) -> None:
         if file in self._documents or len(self._documents) >= MAX_FILES:

@@ -59,13 +59,13 @@ async def tracked_map(caller: Caller, top: Path) -> str:
     with suppress(OSError):  # A linked worktree has its index elsewhere.
         status = os.stat(top / ".git/index")
         version = (caller.workspace, status.st_ino, status.st_ctime_ns, status.st_size)
-    if drawn := _tracked_maps.get(version):
-        return drawn
+    if text := _tracked_maps.get(version):
+        return text
     names = await _git(caller, "ls-files", "-z")
-    drawn = await asyncio.to_thread(lambda: _drawn(dict.fromkeys(names.split("\0")[:-1]))) if names else ""
+    text = await asyncio.to_thread(lambda: _map_of(dict.fromkeys(names.split("\0")[:-1]))) if names else ""
     if version:
-        _tracked_maps[version] = drawn
-    return drawn
+        _tracked_maps[version] = text
+    return text
 
 
 def folder_map(workspace: str) -> str:
@@ -73,7 +73,7 @@ def folder_map(workspace: str) -> str:
     walked = itertools.islice(walk(workspace), MAX_WALKED_ENTRIES + 1)
     names = [each.path.removeprefix(f"{workspace}/") + "/" * each.is_dir(follow_symlinks=False) for each in walked]
     if len(names) <= MAX_WALKED_ENTRIES:
-        return _drawn(name for name in names if not name.endswith("/"))
+        return _map_of(name for name in names if not name.endswith("/"))
     top = sorted(name for name in names if "/" not in name.removesuffix("/"))
     return _line("./", [_quoted(name) for name in top], MAX_TOP_ENTRIES)
 
@@ -91,7 +91,7 @@ def walk(top: str) -> Iterator[os.DirEntry[str]]:
                     yield entry
 
 
-def _drawn(names: Iterable[str]) -> str:
+def _map_of(names: Iterable[str]) -> str:
     """A line for each folder, from the top down and the largest first, for as long as there is room."""
     files: dict[str, list[str]] = defaultdict(list)
     for name in names:

@@ -47,9 +47,9 @@ class Root:
         return cls(Path(caller.workspace), confined=caller.permissions.sandbox != "unrestricted")
 
     def resolve(self, name: str, *, write: bool = False) -> Path:
-        """Where `name` really leads, whether or not it exists yet. Raises `Forbidden` if that is out of bounds."""
+        """Where `name` really leads, whether or not it exists yet. Raises `Forbidden` if the caller may not use it."""
         if "\0" in name:
-            raise Invalid("A path cannot hold a NUL character.")
+            raise Invalid("A path cannot contain a NUL character.")
         given = self.path / (os.path.expanduser(name) if name == "~" or name.startswith("~/") else name)
         path = Path(os.path.realpath(given))
         inside = path.is_relative_to(self.path)
@@ -61,10 +61,10 @@ class Root:
         for private in (config.home, config.webharness_home, *ENV_FILES):
             # A clone or an app's data is a separate root inside a home.
             if _is_under(path, private) and not (inside and private in self.path.parents):
-                raise Forbidden(f"{name} is among Harness's own files, which no tool may use.", code="protected_path")
+                raise Forbidden(f"{name} is one of Harness's own files, which no tool may use.", code="protected_path")
         if write and (_is_gits_own(given) or _is_gits_own(path)):
             raise Forbidden(
-                f"{name} is among git's own files, where hooks and settings would run later outside the sandbox. "
+                f"{name} is one of git's own files, where hooks and settings would run later outside the sandbox. "
                 "Use git commands to change a repository.",
                 code="protected_path",
             )

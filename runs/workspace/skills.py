@@ -95,5 +95,5 @@ def _summary(file: Path, *_version: int) -> tuple[str, str | None, str]:
         return clean(" ".join(value.split())) if isinstance(value := fields.get(key), str) else ""
 
     description = shorten(field("description") or text.strip().partition("\n")[0].lstrip("# "), 400)
-    is_for_people = re.match(r"(true|yes|on|1)\b", field("disable-model-invocation"), re.IGNORECASE)
-    return field("name")[:64], None if is_for_people else description, ""
+    is_manual_only = re.match(r"(true|yes|on|1)\b", field("disable-model-invocation"), re.IGNORECASE)
+    return field("name")[:64], None if is_manual_only else description, ""

@@ -100,7 +100,7 @@ def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
     if caller.workspace_granted:
         roots.append(Path(caller.workspace))
     start = Path(caller.workspace) if caller.workspace and not _reason_to_refuse(Path(caller.workspace)) else own
-    folder = Path(os.path.realpath(_path_meant(wanted, start, registered, roots)))
+    folder = Path(os.path.realpath(_path_for(wanted, start, registered, roots)))
 
     is_known = any(folder.is_relative_to(root) for root in roots)
     if not is_known and caller.tenant != DEFAULT_TENANT:
@@ -110,7 +110,7 @@ def workspace_resolve(*, caller: Caller, wanted: str = "") -> tuple[Path, bool]:
     return folder, is_known
 
 
-def _path_meant(wanted: str, start: Path, registered: list[Workspace], roots: list[Path]) -> Path:
+def _path_for(wanted: str, start: Path, registered: list[Workspace], roots: list[Path]) -> Path:
     """A registered name, a path from `start`, or the name of a folder directly inside one of the roots."""
     if named := [workspace.path for workspace in registered if wanted and workspace.name == wanted]:
         return Path(named[0])
@@ -159,7 +159,7 @@ async def workspace_obtain(call: Call) -> None:
         tool=NEW_FOLDER,
         tier=Tier.DANGEROUS,
         arguments={"path": folder},
-        reason=f"This would work in {folder}. A yes lets this and later runs read and change all of it.",
+        reason=f"This would work in {folder}. Approval lets this and later runs read and change all of it.",
         fix=home.command("workspace", "add", folder),
     )
     await approval_obtain(call, need)
@@ -192,11 +192,11 @@ def _schedules_needing(workspace: Workspace) -> list[Schedule]:
 async def workspace_extras(caller: Caller) -> Extras:
     """From each registered workspace that holds the caller's folder."""
     folder = Path(caller.folder)
-    around = [workspace for workspace in await _registered.aget(caller.tenant) if folder.is_relative_to(workspace.path)]
-    around.sort(key=lambda workspace: len(workspace.path))
+    outer = [workspace for workspace in await _registered.aget(caller.tenant) if folder.is_relative_to(workspace.path)]
+    outer.sort(key=lambda workspace: len(workspace.path))
 
     def lines(field: str) -> list[str]:
-        return [line.strip() for workspace in around for line in getattr(workspace, field).splitlines() if line.strip()]
+        return [line.strip() for workspace in outer for line in getattr(workspace, field).splitlines() if line.strip()]
 
     # A colleague may not see the variables, and a command could print them.
     pairs = [] if caller.is_colleague else [line.partition("=") for line in lines("variables")]

@@ -138,7 +138,7 @@ class Team:
         assert not server.sql("SELECT id FROM runs_approval WHERE status = 'pending'")
         eventually(lambda: not server.sql("SELECT id FROM runs_run WHERE ended_at IS NULL"))
         cut_short = {
-            run_id for (run_id,) in server.sql("SELECT run_id FROM runs_notice WHERE text LIKE %s", "%cut short%")
+            run_id for (run_id,) in server.sql("SELECT run_id FROM runs_notice WHERE text LIKE %s", "%was interrupted%")
         }
         runs = server.sql("SELECT id, steps, own_usd FROM runs_run")
         for run_id, steps, usd in runs:  # A reply that a kill or a cancel cut short adds an estimate.

@@ -1,4 +1,4 @@
-"""Harness is installed anew while its daemon runs."""
+"""Harness is reinstalled while its daemon runs."""
 
 import shutil
 

@@ -13,7 +13,7 @@ from harness_site.text import printable
 
 
 class Command(HarnessCommand):
-    help = "Write the database, secrets, vault, apps' data and recipes to one private file. Runs may be live."
+    help = "Write the database, secrets, vault, apps' data and recipes to one private file. Runs may be active."
     needs_database = False  # A backup before an upgrade must not migrate.
 
     def add_arguments(self, parser: ArgumentParser) -> None:
@@ -25,7 +25,7 @@ class Command(HarnessCommand):
             self.stderr.write(f"{config.home} had no database. If you meant another home, set HARNESS_HOME.")
             database_prepare()
         for skipped in backup_write(target):
-            self.stderr.write(printable(f"Left out, since it is a link or no plain file: {str(skipped)!r}"))
+            self.stderr.write(printable(f"Left out, since it is a link or not a regular file: {str(skipped)!r}"))
         self.stdout.write(
             f"Wrote {target} ({target.stat().st_size:,} bytes). It holds your keys and the vault: keep it private.\n"
             "It leaves out workspaces, the clones of worktree runs, caches and logs.\n"

@@ -7,7 +7,7 @@ from harness_site.errors import Unavailable
 
 
 class Command(HarnessCommand):
-    help = "Start this home's daemon in the background, with this shell's settings, unless it runs already."
+    help = "Start this home's daemon in the background, with this shell's settings, unless it is already running."
     needs_database = False
 
     def handle(self, **options: Any) -> None:

@@ -14,7 +14,7 @@ WAIT_SECONDS = 15
 
 
 class Command(HarnessCommand):
-    help = "End this home's daemon. Its runs go on when it next starts."
+    help = "Stop this home's daemon. Its runs resume when it next starts."
     needs_database = False
 
     def handle(self, **options: Any) -> None:

@@ -121,7 +121,9 @@ def _enveloped(lines: list[str]) -> list[FilePatch]:
             continue
         index += 1
     if not closed:
-        raise Invalid("The patch has no *** End Patch line, so it may be cut off. Send it whole.", code="invalid_patch")
+        raise Invalid(
+            "The patch has no *** End Patch line, so it may be cut off. Send all of it.", code="invalid_patch"
+        )
     return files
 
 

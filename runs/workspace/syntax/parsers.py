@@ -39,7 +39,7 @@ _WITHOUT_COMMENTS = re.compile(r"(package|composer)(-lock)?\.json")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _JSON_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*[\]}}])")
-_TYPESCRIPT_GAPS = (
+_TYPESCRIPT_WORKAROUNDS = (
     ("&", "|"),  # In JSX the grammars accept & only as the start of an entity.
     (r"(?m)([<,] *|^ *(?!in [A-Z]))(?:in out|in|out) (?=[A-Z])", r"\1"),
     (r"""\bimport\(["'][^"'\n]*["']\)""", "imported"),
@@ -50,9 +50,9 @@ _TYPESCRIPT_GAPS = (
     (r"(?<!declare )\bglobal \{", "namespace g {"),
     (r"\b(abstract|using)(?= ?[=,.;)])", "name"),
 )
-_GAPS = {
-    "javascript": _TYPESCRIPT_GAPS,
-    "typescript": _TYPESCRIPT_GAPS,
+_WORKAROUNDS = {
+    "javascript": _TYPESCRIPT_WORKAROUNDS,
+    "typescript": _TYPESCRIPT_WORKAROUNDS,
     "python": (
         (r"(?m)^( *)lazy (?=import|from)", r"\1"),
         (r"(?m)^( *(?:async def|def|class|type) \w+)\[.*?=.*?\]", r"\1"),
@@ -105,8 +105,8 @@ def _json(path: PurePath, text: str) -> Problem | None:
     try:
         json.loads(text if text.strip() else "0")
     except json.JSONDecodeError as error:
-        is_a_value_a_line = error.msg == "Extra data" and re.fullmatch(r"(\{.*\}\n+)+", f"{text}\n")
-        return None if is_a_value_a_line else Problem(error.lineno, error.msg.removesuffix(" at"))
+        is_json_lines = error.msg == "Extra data" and re.fullmatch(r"(\{.*\}\n+)+", f"{text}\n")
+        return None if is_json_lines else Problem(error.lineno, error.msg.removesuffix(" at"))
     return None
 
 
@@ -151,8 +151,8 @@ def _by_grammar(grammars: tuple[str, ...], _path: PurePath, text: str) -> Proble
     """The first grammar's error, if none of them accepts the text."""
     if "@flow" in text[:2000] or text.startswith("<?xml"):  # Typed JavaScript, and Qt's translations in .ts files.
         return None
-    for pattern, stand_in in _GAPS.get(grammars[0].partition(".")[0], ()):
-        text = re.sub(pattern, stand_in, text)
+    for pattern, replacement in _WORKAROUNDS.get(grammars[0].partition(".")[0], ()):
+        text = re.sub(pattern, replacement, text)
     data, problems = f"{text}\n".encode(), []
     for grammar in grammars:
         if not (node := _parser(grammar).parse(data).root_node).has_error:
@@ -228,7 +228,7 @@ _BY_SUFFIXES: dict[str, Check] = {
 CHECKS = {f".{suffix}": check for suffixes, check in _BY_SUFFIXES.items() for suffix in suffixes.split()}
 
 
-def problem_made(path: PurePath, old: str, new: str) -> Problem | None:
+def new_problem(path: PurePath, old: str, new: str) -> Problem | None:
     """None for a file that was broken before, and where the change has made it a template."""
     check = CHECKS[path.suffix.lower()]
     if not (problem := check(path, new)) or check(path, old):
@@ -245,4 +245,4 @@ def problem_made(path: PurePath, old: str, new: str) -> Problem | None:
 if __name__ == "__main__":
     for request in sys.stdin:
         name, *texts = json.loads(request)
-        print(json.dumps(problem_made(PurePath(name), *texts)), flush=True)
+        print(json.dumps(new_problem(PurePath(name), *texts)), flush=True)

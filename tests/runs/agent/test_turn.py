@@ -93,7 +93,7 @@ def test_replies_that_break_off_reach_the_cap_and_leave_the_cost_unknown(daemon,
 
     assert (status["stop_reason"], len(script.requests)) == ("cost_limit", 2)
     assert (status["cost_usd"], status["cost_status"]) == (None, "provider_unreported")
-    assert any("broke off" in notice for notice in status["notices"])
+    assert any("ended early" in notice for notice in status["notices"])
 
 
 def test_a_hosted_model_with_no_price_meets_the_default_cap_until_its_price_is_set(daemon, model):

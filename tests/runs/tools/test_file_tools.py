@@ -62,7 +62,7 @@ async def test_following_the_offsets_reads_a_long_file_exactly_once(use, root):
 async def test_a_long_listing_says_how_to_go_on(use, root):
     for number in range(502):
         (root / f"{number:03}").touch()
-    assert (await use("ls")).endswith("499 (0 bytes)\n[2 more entries. Go on with offset=500.]")
+    assert (await use("ls")).endswith("499 (0 bytes)\n[2 more entries. Continue with offset=500.]")
     assert await use("ls", offset=500) == "500 (0 bytes)\n501 (0 bytes)"
 
 
