@@ -163,7 +163,7 @@ def test_rest_names_the_limit(daemons, limit, path, body):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("way", ["/mcp/all", "all bridge", "proxy", "catalog"])
-async def test_mcp_names_the_limit_and_goes_on(daemons, way):
+async def test_mcp_names_the_limit_and_continues(daemons, way):
     daemon = daemons["daphne"]
     async with connect_to(daemon, way) as host:
         offered = {tool["name"] for tool in (await host.result("tools/list"))["tools"]}

@@ -55,7 +55,7 @@ def test_its_rule_refuses_a_call_and_that_is_audited(extended, model):
     assert extended.sql("SELECT decision FROM runs_auditentry WHERE asked_by = %s", run_id) == [("refused",)]
 
 
-def test_its_provider_serves_a_run_and_it_hears_of_the_end(extended, model):
+def test_its_provider_serves_a_run_and_it_gets_the_run_ended_signal(extended, model):
     status = extended.run(model.script(say("Hello.")), model="example/any")
 
     assert extended.get(f"/v1/runs/{status['run_id']}")["provider_name"] == "example"

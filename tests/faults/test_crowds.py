@@ -19,7 +19,7 @@ MIB = 1024 * 1024
 
 
 @pytest.mark.parametrize("server", ["daphne", pytest.param("uvicorn", marks=only_scaled_out)])
-def test_readers_that_never_read_take_little_memory_and_hold_nobody_up(new_daemon, model, server):
+def test_readers_that_never_read_use_little_memory_and_delay_nobody(new_daemon, model, server):
     daemon = new_daemon().start(server)
     run_id = daemon.run("Hello.")["run_id"]
     # 40 MB of log, as a long run leaves it.
@@ -45,7 +45,7 @@ def test_readers_that_never_read_take_little_memory_and_hold_nobody_up(new_daemo
 
 
 @only_scaled_out
-def test_sigterm_with_streams_and_shells_exits_cleanly_and_the_runs_go_on(new_daemon, model, mode):
+def test_sigterm_with_streams_and_shells_exits_cleanly_and_the_runs_continue(new_daemon, model, mode):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=600, **mode).start()
     folder = daemon.folder()
     stubborn = call("bash", command="trap '' TERM; echo $$ >> pids; echo go; while :; do sleep 1; done")

@@ -177,7 +177,7 @@ def test_a_full_disk_refuses_new_work_clearly_and_loses_none(new_daemon, model):
     assert daemon.sql("PRAGMA integrity_check") == [("ok",)]
 
 
-def test_a_provider_that_stalls_limits_and_resets_costs_only_time(new_daemon, model, mode):
+def test_a_run_completes_although_its_provider_stalls_limits_and_resets(new_daemon, model, mode):
     daemon = new_daemon(HARNESS_MODEL_IDLE_SECONDS=1, **mode).start()
     folder = daemon.folder()
     script = model.script(

@@ -48,7 +48,7 @@ def raw_request(daemon, line, *headers, body=b""):
         yield connection
 
 
-def test_compactions_that_wait_for_a_model_hold_up_no_other_request(small, model, held_run):
+def test_compactions_that_wait_for_a_model_delay_no_other_request(small, model, held_run):
     folder, hold = small.folder(), Hold()
     (folder / "notes.txt").write_text("A line of notes.\n" * 200)
     reads = [call("read", path="notes.txt", offset=line) for line in range(1, 13)]
@@ -75,7 +75,7 @@ def test_compactions_that_wait_for_a_model_hold_up_no_other_request(small, model
     assert "It read the notes." in waiting[-1].result().text
 
 
-def test_compactions_that_go_on_after_their_calls_are_limited(small, model):
+def test_compactions_that_continue_after_their_calls_are_limited(small, model):
     def compact(conversation_id):
         return tool_call(hasty, "compact_conversation", conversation_id=conversation_id).text
 

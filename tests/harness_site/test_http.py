@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from harness_site.auth.keys import digest
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, say
 from tests.support.servers import IS_SCALED_OUT
@@ -28,7 +29,7 @@ def test_the_daemons_own_names_are_allowed(daemon):
         assert daemon.client().get("/healthz", headers=headers).json() == {"status": "ok"}
 
 
-def test_a_missing_key_is_told_where_one_is(daemon):
+def test_a_request_without_a_key_is_told_where_to_find_one(daemon):
     for key in (None, "wrong"):
         response = daemon.client(key).get("/v1/runs")
         assert (response.status_code, response.headers["WWW-Authenticate"]) == (401, "Bearer")
@@ -39,15 +40,25 @@ def test_the_home_and_its_token_are_private(daemon):
     assert (daemon.home.stat().st_mode & 0o777, (daemon.home / "token").stat().st_mode & 0o777) == (0o700, 0o600)
 
 
-def test_a_key_is_stored_hashed_and_works_within_its_scopes_until_it_is_revoked(daemon):
-    key = daemon.harness("key", "create", "reader", "--scope", "runs:read").stdout.strip()
-    reader = daemon.client(key)
+def test_a_key_is_stored_only_as_a_hash(daemon, approver):
+    key = approver.headers["Authorization"].removeprefix("Bearer ")
 
-    assert reader.get("/v1/runs").status_code == 200
-    assert reader.post("/v1/runs", json={"prompt": "Hello."}).status_code == 403
+    assert daemon.sql("SELECT 1 FROM harness_site_apikey WHERE digest = %s", digest(key))
     assert key.encode() not in daemon.stored()
+
+
+def test_a_key_works_only_within_its_scopes(approver):
+    assert approver.get("/v1/runs").status_code == 200
+    assert approver.post("/v1/runs", json={"prompt": "Hello."}).status_code == 403
+
+
+def test_a_revoked_key_is_refused(daemon):
+    reader = daemon.client(daemon.harness("key", "create", "reader", "--scope", "runs:read").stdout.strip())
+    assert reader.get("/v1/runs").status_code == 200
+
     daemon.harness("key", "revoke", "reader")
-    eventually(lambda: reader.get("/v1/runs").status_code == 401, 5)
+
+    eventually(lambda: reader.get("/v1/runs").status_code == 401)
 
 
 def test_another_tenant_has_its_own_runs_and_folder(daemon, outsider):
@@ -125,7 +136,7 @@ def test_the_schema_describes_the_routes(daemon):
     assert "text/event-stream" in schema["paths"]["/v1/runs/{run_id}/events"]["get"]["responses"]["200"]["content"]
 
 
-def test_requests_and_idle_streams_do_not_gather_database_connections(daemon, model):
+def test_requests_and_idle_streams_do_not_accumulate_database_connections(daemon, model):
     hold = Hold()
     run_id = daemon.start_run(model.script(say("Done.", hold=hold)))
     with ExitStack() as streams, ThreadPoolExecutor(16) as pool:

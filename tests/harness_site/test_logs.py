@@ -50,7 +50,7 @@ def test_a_line_names_the_run_that_it_is_about(daemon, model):
     assert any(f"[{run_id}]" in line and "Trying again" in line for line in daemon.log.splitlines())
 
 
-def test_a_log_file_is_private_bounded_and_takes_crashes_too(tmp_path, monkeypatch):
+def test_a_log_file_is_private_bounded_and_gets_crash_output_too(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_MAX_LOG_BYTES", "1000")
     program = """
 import logging, pathlib

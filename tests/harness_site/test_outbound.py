@@ -109,10 +109,16 @@ async def test_each_redirect_is_checked_and_loses_credentials_on_another_host(we
     assert (website.requests[-1][2]["x-key"], other.requests[0][2]["x-key"]) == ("dummy", None)
 
 
-async def test_a_post_is_not_redirected_and_a_loop_ends(website):
+async def test_a_post_is_not_redirected(website):
     website.pages["/"] = (307, {"location": "/"}, b"")
+
     assert (await outbound.request("POST", website.url, content=b"x")).status == 307
     assert [request[3] for request in website.requests] == [b"x"]
+
+
+async def test_a_loop_of_redirects_fails(website):
+    website.pages["/"] = (307, {"location": "/"}, b"")
+
     with pytest.raises(Unavailable, match="redirects"):
         await outbound.request("GET", website.url)
 

@@ -16,7 +16,7 @@ from harness_site import home
 from harness_site.config import CHECKOUT, config
 from harness_site.models import ApiKey
 from runs.workspace.workspaces import workspace_default
-from tests.support.daemon import BIN, eventually
+from tests.support.daemon import BIN, SECONDS, Daemon, eventually
 from tests.support.needs import only_embedded
 
 
@@ -29,24 +29,42 @@ def refusal(daemon, *command):
 
 
 @only_embedded
-def test_with_no_model_it_serves_says_how_to_add_one_and_stops_on_command(new_daemon):
-    daemon = new_daemon(OPENAI_BASE_URL=None, OPENAI_API_KEY=None, HARNESS_WORKSPACE=None, HARNESS_AUTH_DISABLED=1)
-    daemon.start()
-    keyless = daemon.client()
+class TestADaemonWithNoModelWorkspaceOrKeys:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def bare(tmp_path_factory):
+        with Daemon(tmp_path_factory.mktemp("bare"), HARNESS_WORKSPACE=None, HARNESS_AUTH_DISABLED=1).serving() as made:
+            yield made
 
-    error = keyless.post("/v1/runs", json={"prompt": "Hello."}).json()["error"]
-    assert error["code"] == "model_not_configured"
-    assert "OPENAI_API_KEY" in error["message"]
-    assert keyless.post("/v1/approvals/x/approve").status_code == 403
-    # It was started in a folder that holds the home.
-    assert f"Workspace  {daemon.user_home}/harness-workspace" in daemon.log
-    entry = json.loads(daemon.log.partition("host's config: ")[2].splitlines()[0])["mcpServers"]["harness"]
-    assert entry["env"] == {"HARNESS_ADDR": daemon.url}
-    assert f"already running at {daemon.url}" in refusal(daemon, "serve")
-    assert daemon.sql("PRAGMA journal_mode") == [("wal",)]
+    def test_a_run_is_refused_with_the_setting_to_add(self, bare):
+        error = bare.client().post("/v1/runs", json={"prompt": "Hello."}).json()["error"]
+
+        assert (error["code"], "OPENAI_API_KEY" in error["message"]) == ("model_not_configured", True)
+
+    def test_a_request_without_a_key_cannot_approve(self, bare):
+        assert bare.client().post("/v1/approvals/x/approve").status_code == 403
+
+    def test_its_workspace_is_not_the_folder_that_contains_its_home(self, bare):
+        assert f"Workspace  {bare.user_home}/harness-workspace" in bare.log
+
+    def test_it_prints_the_entry_for_an_mcp_host(self, bare):
+        entry = json.loads(bare.log.partition("host's config: ")[2].splitlines()[0])["mcpServers"]["harness"]
+
+        assert entry["env"] == {"HARNESS_ADDR": bare.url}
+
+    def test_a_second_daemon_is_refused(self, bare):
+        assert f"already running at {bare.url}" in refusal(bare, "serve")
+
+    def test_its_database_is_in_wal_mode(self, bare):
+        assert bare.sql("PRAGMA journal_mode") == [("wal",)]
+
+
+def test_stop_ends_the_daemon_without_an_error(new_daemon):
+    daemon = new_daemon().start()
 
     daemon.harness("stop")
-    assert daemon.process.wait(10) == 0
+
+    assert daemon.process.wait(SECONDS) == 0
 
 
 def test_start_leaves_one_daemon_in_the_background_however_often_it_is_run(new_daemon):
@@ -67,7 +85,7 @@ def test_stop_ends_a_daemon_that_is_still_starting(new_daemon):
     eventually(daemon.home.exists)
 
     assert "Stopped" in daemon.harness("stop").stdout
-    daemon.process.wait(10)
+    daemon.process.wait(SECONDS)
 
 
 def test_the_fake_model_comes_from_an_env_file_that_windows_saved(new_daemon):
@@ -77,6 +95,10 @@ def test_the_fake_model_comes_from_an_env_file_that_windows_saved(new_daemon):
     (daemon.home / ".env").write_bytes("\r\n".join(lines).encode())
     assert daemon.harness("run", "Hello.", cwd=daemon.workspace).stdout == "Hi\n"
 
+
+def test_an_invalid_line_of_an_env_file_is_named(new_daemon):
+    daemon = new_daemon()
+    daemon.home.mkdir()
     (daemon.home / ".env").write_text("A=1\n\nnot a setting\n")
     assert f"{daemon.home}/.env, line 3" in refusal(daemon, "login")
 
@@ -127,12 +149,15 @@ def test_threads_that_read_and_then_write_wait_for_each_other():
     assert ApiKey.objects.count() == 20
 
 
-def test_help_and_version_are_those_of_harness_and_not_of_django(new_daemon):
-    daemon = new_daemon()
-    listed = daemon.harness("--help").stdout
+def test_help_lists_the_commands_of_harness_and_not_of_django(new_daemon):
+    listed = new_daemon().harness("--help").stdout
+
     assert "Print a one-time link" in listed
     assert "squashmigrations" not in listed
-    assert daemon.harness("--version").stdout.strip() == version("django-agent-harness")
+
+
+def test_the_version_is_that_of_harness(new_daemon):
+    assert new_daemon().harness("--version").stdout.strip() == version("django-agent-harness")
 
 
 def test_a_printed_command_has_the_scripts_folder_only_if_the_shell_needs_it(monkeypatch, tmp_path):

@@ -29,7 +29,7 @@ def doctors_line(daemon):
     return next(line for line in daemon.harness("doctor", check=False).stdout.splitlines() if " daemon  " in line)
 
 
-def test_the_daemon_restarts_with_the_new_code_and_its_run_goes_on(new_daemon, model, site_packages):
+def test_the_daemon_restarts_with_the_new_code_and_its_run_continues(new_daemon, model, site_packages):
     # An empty PATH, so that the doctor has no toolchains to try.
     daemon = new_daemon(PYTHONPATH=site_packages, HARNESS_ADDR=f"127.0.0.1:{free_port()}", PATH="/none").start()
     run_id = daemon.start_run(model.script(say("Done.", hold=(hold := Hold())), say("Done.")))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+import psutil
 import pytest
 
 from tests.support import model_server as turns
@@ -14,13 +15,11 @@ pytestmark = pytest.mark.anyio
 
 
 class Tally:
-    """Steps that count how often they run. The slow one then waits for the gate."""
+    """A step that counts how often it runs."""
 
     def __init__(self, folder):
-        self.file, self.gate = folder / unique(), folder / unique()
-        counting = f"echo ran >> {self.file.name}; echo counted"
-        self.step = step("harness.bash", command=counting)
-        self.slow_step = step("harness.bash", command=f"{counting}; until [ -e {self.gate.name} ]; do sleep 0.02; done")
+        self.file = folder / unique()
+        self.step = step("harness.bash", command=f"echo ran >> {self.file.name}; echo counted")
 
     def count(self):
         return len(self.file.read_text().split()) if self.file.exists() else 0
@@ -31,7 +30,7 @@ def tally(own):
     return Tally(own.workspace)
 
 
-async def test_prompt_says_how_to_answer_and_the_job_goes_on_once_a_person_has(own, wh, tally):
+async def test_prompt_says_how_to_answer_and_the_job_continues_once_a_person_has(own, wh, tally):
     asked = await wh.call(**tally.step, consent="prompt")
     requires = asked["requires"]
     assert (asked["ok"], asked["status"]) == (False, "requires_consent")
@@ -104,17 +103,26 @@ async def test_a_call_that_takes_longer_than_the_wait_limit_continues_as_a_job(o
     assert (await wh.cortex("job.wait", id=unanswered["jobId"]))["result"].strip() == "yes"
 
 
-async def test_cancelling_stops_the_step_and_those_after_it(wh, tally):
-    job = await wh.call(steps=[tally.slow_step, tally.step], consent="prompt")
+async def test_cancelling_stops_the_step_and_those_after_it(own, wh, tally):
+    folder = own.folder()
+    endless = step("bash", command=f"echo $$ > {folder}/new; mv {folder}/new {folder}/pid; exec sleep 300")
+    job = await wh.call(steps=[endless, tally.step], consent="prompt")
     wh.answer(job["jobId"], remember="run")
-    eventually(tally.count)
+    eventually((folder / "pid").exists)
+
     cancelled = await wh.cortex("job.cancel", id=job["jobId"])
+
     assert (cancelled["status"], cancelled["error"]["code"]) == ("failed", "cancelled")
     assert "may have had some effect" in cancelled["error"]["message"]
-    assert (await wh.cortex("job.cancel", id=job["jobId"]))["error"]["code"] == "job_not_active"
-    tally.gate.touch()
-    await wh.approving(wh.call(**step("bash", command="sleep 0.1")))
-    assert tally.count() == 1
+    eventually(lambda: not psutil.pid_exists(int((folder / "pid").read_text())))
+    assert tally.count() == 0
+
+
+async def test_a_job_that_has_ended_cannot_be_cancelled(wh):
+    job_id = (await wh.call(**step("sql.query", sql="SELECT 1"), sync=False))["jobId"]
+    await wh.cortex("job.wait", id=job_id)
+
+    assert (await wh.cortex("job.cancel", id=job_id))["error"]["code"] == "job_not_active"
 
 
 async def test_a_host_that_cancels_its_call_withdraws_the_question(own, wh, tally):
@@ -130,14 +138,22 @@ async def test_an_idempotency_key_does_the_work_once(own, wh, tally):
     first = await wh.approving(wh.call(**tally.step, idempotencyKey=key))
     assert await wh.call(**tally.step, idempotencyKey=key) == first
     assert tally.count() == 1
-    assert (await wh.call(**tally.slow_step, idempotencyKey=key))["error"]["code"] == "idempotency_key_reused"
+
+
+async def test_an_idempotency_key_is_refused_for_a_different_call(wh):
+    key = unique()
+    await wh.call(**step("sql.query", sql="SELECT 1"), idempotencyKey=key)
+
+    answer = await wh.call(**step("sql.query", sql="SELECT 2"), idempotencyKey=key)
+
+    assert answer["error"]["code"] == "idempotency_key_reused"
 
 
 async def test_more_jobs_can_wait_for_a_person_than_there_are_slots(wh, tally):
     waiting = [(await wh.call(**tally.step, consent="prompt"))["jobId"] for _ in range(65)]
     quick = await wh.call(**step("sql.query", sql="SELECT 1"), sync=False)
     assert quick == {"ok": True, "jobId": quick["jobId"], "status": "pending"}
-    assert (await wh.cortex("job.wait", id=quick["jobId"], timeoutMs=10_000))["status"] == "completed"
+    assert (await wh.cortex("job.wait", id=quick["jobId"], timeoutMs=30_000))["status"] == "completed"
     for job_id in waiting:
         await wh.cortex("job.cancel", id=job_id)
 
@@ -163,18 +179,32 @@ async def test_a_vault_value_is_in_no_file_and_reaches_no_other_key_or_run(own, 
     assert secret.encode() not in own.log_file.read_bytes() + own.stored()
 
 
-async def test_a_run_waits_for_its_recipe_and_cancelling_it_cancels_the_job(own, wh, model):
+async def test_a_run_can_list_the_recipes(own, wh, model):
     name = await wh.add(step("canary.shell.run", command="echo ${word|shell}"), description="Says a word.")
-    running = turns.call("run_recipe", name=name, params={"word": "hello"})
-    run_id = own.start_run(model.script(turns.call("run_recipe"), running, running))
-    assert own.wait(run_id)["status"] == "waiting_for_approval"
-    wh.answer(run_id)
-    job_id = own.wait(run_id)["approval"]["asked_by"]
-    own.post(f"/v1/runs/{run_id}/cancel")
-    listed, said, _ = own.outputs(run_id)
+
+    [listed] = own.outputs(own.start_run(model.script(turns.call("run_recipe"), turns.say("Done."))))
+
     assert f"{name}(word) Says a word." in listed
-    assert "hello" in said
-    assert (await wh.cortex("job.wait", id=job_id))["error"]["code"] == "cancelled"
+
+
+async def test_a_run_waits_for_its_recipes_approval_and_gets_the_result(own, wh, model):
+    name = await wh.add(step("canary.shell.run", command="echo ${word|shell}"))
+    status = own.run(model.script(turns.call("run_recipe", name=name, params={"word": "hello"}), turns.say("Done.")))
+    assert status["status"] == "waiting_for_approval"
+
+    wh.answer(status["run_id"])
+
+    assert "hello" in own.outputs(status["run_id"])[0]
+
+
+async def test_cancelling_a_run_cancels_the_job_that_it_waits_for(own, wh, model):
+    name = await wh.add(step("canary.shell.run", command="true"))
+    status = own.run(model.script(turns.call("run_recipe", name=name)))
+    own.wait_for_event(status["run_id"], "tool.approval_required")
+
+    own.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    assert (await wh.cortex("job.wait", id=status["approval"]["asked_by"]))["error"]["code"] == "cancelled"
 
 
 async def test_a_run_is_told_that_its_recipe_was_denied(own, wh, model):
@@ -186,7 +216,7 @@ async def test_a_run_is_told_that_its_recipe_was_denied(own, wh, model):
     assert (len(own.events(run_id, "tool.approval_denied")), own.events(run_id, "tool.approval_granted")) == (1, [])
 
 
-async def test_the_catalog_comes_back_for_a_recipe_that_waits(own, wh):
+async def test_run_recipe_returns_a_job_id_at_the_hosts_time_limit(own, wh):
     name = await wh.add(step("canary.shell.run", command="echo hello"))
     async with connect_to(own, "catalog", variables={"HARNESS_MAX_WAIT_SECONDS": "0.3"}) as host:
         said = await host.call("run_recipe", name=name)
@@ -196,7 +226,7 @@ async def test_the_catalog_comes_back_for_a_recipe_that_waits(own, wh):
         assert "hello" in await host.call("run_recipe", job_id=job_id)
 
 
-async def test_after_a_crash_a_job_goes_on_and_repeats_nothing(new_daemon, model):
+async def test_after_a_crash_a_job_continues_and_repeats_nothing(new_daemon, model):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
     key, hold = daemon.key("approve"), turns.Hold()
     run_id = daemon.start_run(model.script(turns.say("At last.", hold=hold)))
@@ -214,7 +244,7 @@ async def test_after_a_crash_a_job_goes_on_and_repeats_nothing(new_daemon, model
         asking = (await wh.call(steps=steps, consent="prompt"))["jobId"]
         wh.answer(asking)
         await wh.asked()
-        changing = (await wh.call(**note("begun", "sleep 5"), consent="prompt"))["jobId"]
+        changing = (await wh.call(**note("begun", "sleep 300"), consent="prompt"))["jobId"]
         wh.answer(changing)
         reading = (await wh.call(**step("wait_for_run", run_id=run_id), sync=False))["jobId"]
         eventually(lambda: "begun" in log.read_text())

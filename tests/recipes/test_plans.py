@@ -25,13 +25,24 @@ def echo(value, result_key=""):
     return step("canary.sql.query", result_key, sql="SELECT ? AS said", params=[value])
 
 
-async def test_a_call_that_needs_no_consent_makes_no_job_and_has_no_variables(own, wh):
-    before = own.get("/v1/jobs")
+async def test_a_quick_plan_that_needs_no_consent_makes_no_job(own, wh):
+    before = [job["id"] for job in own.get("/v1/jobs")["jobs"]]
+
+    assert (await wh.call(**echo(1)))["ok"]
+    assert (await wh.call(steps=[echo(1), echo(2)]))["ok"]
+
+    assert [job["id"] for job in own.get("/v1/jobs")["jobs"]] == before
+
+
+async def test_a_single_call_has_no_variables(wh):
     assert await wh.call(**echo("$x ${y} $$")) == {"ok": True, "value": [{"said": "$x ${y} $$"}]}
+
+
+async def test_a_step_can_use_an_earlier_steps_result(wh):
     answer = await wh.call(steps=[echo('say "hi", costs $5', "first"), echo("${first.0.said}!")])
+
     assert answer["value"] == [{"said": 'say "hi", costs $5!'}]
     assert answer["results"] == {"first": [{"said": 'say "hi", costs $5'}]}
-    assert own.get("/v1/jobs") == before
 
 
 async def test_the_gateway_tools_have_small_schemas_that_take_any_arguments(wh):
@@ -99,7 +110,7 @@ async def test_a_failure_names_its_step_and_keeps_the_results_so_far(own, wh):
     assert not list(folder.iterdir())
 
 
-async def test_a_large_result_is_read_on_without_repeating_the_call(wh):
+async def test_a_large_result_is_read_in_pages_without_repeating_the_call(wh):
     text = 'é"\n' * 4000
     answer = await wh.call(steps=[echo(text, "first"), echo("${first.0.said}${first.0.said}")])
     assert answer["omitted"] == ["results.first"]
@@ -120,12 +131,17 @@ async def test_a_large_failure_keeps_its_end(wh):
     assert "100700\n" in (await wh.cortex("job.wait", id=answer["jobId"], part="error.body"))["result"]
 
 
-async def test_a_commands_whole_output_is_the_value_and_no_shell_is_promised_to_last(wh):
+async def test_a_commands_whole_output_is_the_value(wh):
     answer = await wh.approving(wh.call(**step("harness.bash", command="seq 30000")))
+
     whole = await wh.cortex("job.wait", id=answer["jobId"], maxBytes=1_000_000)
+
     assert whole["result"].split("\n") == [str(number) for number in range(1, 30001)]
 
+
+async def test_a_background_shell_is_refused_as_the_last_step(wh):
     refused = await wh.call(**step("harness.bash", command="sleep 60", run_in_background=True))
+
     assert "sync: false" in refused["error"]["message"]
 
 
@@ -150,13 +166,18 @@ async def test_a_recipe_starts_a_run_and_hands_its_answer_to_another_app(own, wh
     assert answer["value"] == [{"said": "All done."}]
 
 
-async def test_a_failed_run_and_a_wait_that_times_out_fail_their_step(own, wh, model):
+async def test_a_failed_run_fails_the_step_that_waits_for_it(wh, model):
     error = (await wh.call(steps=run_and_wait(model.script(turns.fail(401, "No such key.")).prompt)))["error"]
+
     assert (error["code"], error["step"]) == ("server_error", 2)
-    hold = turns.Hold()
-    slow = model.script(turns.say("Late.", hold=hold))
+
+
+async def test_a_wait_that_times_out_fails_its_step(wh, model):
+    slow = model.script(turns.say("Late.", hold=(hold := turns.Hold())))
+
     error = (await wh.call(steps=run_and_wait(slow.prompt, timeout_seconds=0.05)))["error"]
     hold.release()
+
     assert (error["code"], error["elapsedMs"] >= 50) == ("timeout", True)
 
 

@@ -88,7 +88,7 @@ def test_a_broken_recipe_file_is_reported_and_left_alone(own, file):
 
 
 @only_embedded
-def test_a_recipe_goes_and_comes_back_with_its_file(own, file):
+def test_a_recipe_is_unavailable_while_its_file_is_missing(own, file):
     name, url = file.stem, f"/v1/recipes/{file.stem}"
     file.write_text(TEXT)
     assert said(own, name) == "café"
@@ -126,19 +126,34 @@ def test_a_name_that_differs_only_in_case_is_refused(own, file):
 @only_embedded
 def test_a_job_completes_after_its_recipe_is_deleted(own, file):
     url = f"/v1/recipes/{file.stem}"
-    own.http.put(url, json=ECHO).raise_for_status()
+    own.http.put(url, json={"steps": [step("bash", command="true")]}).raise_for_status()
     job = own.post(f"{url}/run")
+    approval_id = eventually(lambda: own.get(f"/v1/jobs/{job['id']}").get("requires"))["approvalId"]
+
     assert own.http.delete(url).status_code == 204
+    own.client(own.approver_key).post(f"/v1/approvals/{approval_id}/approve").raise_for_status()
+
     assert ended(own, job)["status"] == "completed"
 
 
-def test_a_run_request_is_checked_before_it_is_accepted(own):
-    url = f"/v1/recipes/{own.post('/v1/recipes', name=unique(), steps=ECHO['steps'])['name']}/run"
-    for params in ({}, {"word": 1, "wrod": 2}):
-        refusal = own.http.post(url, json={"params": params})
-        assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "unknown_variable")
+@pytest.fixture
+def run_url(own):
+    """For a recipe that needs the parameter `word`."""
+    return f"/v1/recipes/{own.post('/v1/recipes', name=unique(), steps=ECHO['steps'])['name']}/run"
+
+
+@pytest.mark.parametrize("params", [{}, {"word": 1, "wrod": 2}])
+def test_a_missing_or_unknown_parameter_is_refused(own, run_url, params):
+    refusal = own.http.post(run_url, json={"params": params})
+
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (400, "unknown_variable")
+
+
+def test_an_idempotency_key_starts_one_job(own, run_url):
     request = {"json": {"params": {"word": 1}}, "headers": {"Idempotency-Key": unique()}}
-    first, again = own.http.post(url, **request), own.http.post(url, **request)
+
+    first, again = own.http.post(run_url, **request), own.http.post(run_url, **request)
+
     assert (first.status_code, first.json()["id"]) == (202, again.json()["id"])
     assert own.get("/v1/jobs", limit=1)["jobs"][0]["id"] == first.json()["id"]
 

@@ -58,24 +58,35 @@ def test_an_agent_schedules_a_task_with_consent_and_can_delete_it(daemon, model,
     assert daemon.http.get(f"/v1/schedules/{deleted.split()[1].rstrip('.')}").status_code == 404
 
 
-def test_a_grant_for_a_scheduled_run_ends_with_it_and_a_schedule_pauses_without_its_budget(daemon, model, approver):
-    task = model.script(call("cron_create", cron="0 0 1 1 *", prompt="Again."), say("Done."))
-    run_id = daemon.run(model.script(call("cron_create", cron="0 0 1 1 *", prompt=task.prompt), say("Done.")))["run_id"]
+def scheduled_by_a_run(daemon, model, approver, prompt):
+    """The ids of the run and of its schedule."""
+    run_id = daemon.run(model.script(call("cron_create", cron="0 0 1 1 *", prompt=prompt), say("Done.")))["run_id"]
     approver.post(f"/v1/runs/{run_id}/approve")
-    schedule_id = daemon.outputs(run_id)[0].split()[1].rstrip(":")
-    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00' WHERE id = %s RETURNING 1", schedule_id)
-    fired = daemon.wait(eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["last_id"]))["run_id"]
+    return run_id, daemon.outputs(run_id)[0].split()[1].rstrip(":")
+
+
+def test_a_grant_for_a_scheduled_run_ends_with_that_run(daemon, model, approver):
+    task = model.script(call("cron_create", cron="0 0 1 1 *", prompt="Again."), say("Done."))
+    run_id, schedule_id = scheduled_by_a_run(daemon, model, approver, task.prompt)
+    fired = daemon.wait(fired_now(daemon, schedule_id))["run_id"]
+
     approver.post(f"/v1/runs/{fired}/approve", json={"remember": "run"}).raise_for_status()
 
     assert daemon.wait(fired)["status"] == "completed"
     assert daemon.sql("SELECT tool FROM runs_grant WHERE only_for IN (%s, %s)", run_id, fired) == []
 
+
+def test_a_schedule_pauses_when_the_run_that_made_it_is_deleted(daemon, model, approver):
+    run_id, schedule_id = scheduled_by_a_run(daemon, model, approver, "Hello.")
     daemon.http.delete(f"/v1/conversations/{run_id}").raise_for_status()
-    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-02 00:00:00' WHERE id = %s RETURNING 1", schedule_id)
+
+    daemon.sql("UPDATE runs_schedule SET next_at = '2020-01-01 00:00:00' WHERE id = %s", schedule_id)
+
     assert "has been deleted" in eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["note"])
+    assert not daemon.get(f"/v1/schedules/{schedule_id}")["enabled"]
 
 
-def test_each_time_fires_once_across_a_restart_and_never_beside_its_last_run(new_daemon, model):
+def test_each_time_fires_once_across_a_restart_and_never_while_its_last_run_is_active(new_daemon, model):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
     hold = Hold()
     slow = model.script(say("Slow.", hold=hold))

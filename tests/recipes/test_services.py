@@ -31,7 +31,7 @@ def test_the_longest_trigger_of_whole_words_wins(intent, name):
 
 
 @pytest.mark.django_db
-def test_a_shared_recipe_is_everyones_to_run_and_the_owners_to_change():
+def test_a_shared_recipe_is_visible_to_every_tenant_and_only_an_admin_can_delete_it():
     services.recipe_save(caller=OWNER, definition=definition(), shared=True)
     assert services.recipe_get(caller=HOME_CALLER.replace(tenant="other"), name="r").tenant == "team"
     with pytest.raises(Forbidden):
@@ -44,6 +44,10 @@ async def test_every_bad_step_of_a_recipe_is_reported():
     steps = (step("canary.nope", "a"), step("ls", path="$b"), step("ls", path=3), step("ls", path="${a}/${intent}"))
     problems = await definition_problems(caller=OWNER, definition=definition("r", *steps))
     assert [message[:6] for message in problems["steps"]] == ["Step 1", "Step 2", "Step 3"]
+
+
+@pytest.mark.anyio
+async def test_an_invalid_name_is_reported_under_its_field():
     assert list(await definition_problems(caller=OWNER, definition=definition("a b"))) == ["name"]
 
 

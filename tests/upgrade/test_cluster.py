@@ -8,7 +8,7 @@ from tests.upgrade.conftest import release_unpack
 
 
 @only_scaled_out
-def test_what_a_killed_cluster_left_running_and_queued_goes_on(new_daemon, model, tmp_path_factory):
+def test_what_a_killed_cluster_left_running_and_queued_continues(new_daemon, model, tmp_path_factory):
     release, hold = release_unpack(tmp_path_factory.mktemp("release")), Hold()
     settings = {"HARNESS_MAX_CONCURRENT_RUNS": 1, "HARNESS_LEASE_SECONDS": 2, **servers.scale_out(is_empty=True)}
     server = new_daemon(PYTHONPATH=release, **settings).start()

@@ -64,11 +64,16 @@ class TestAFinishedRun:
         assert (folder / "a.txt").read_text() == "one\n"
 
 
-def test_thinking_is_streamed_apart_from_the_answer_and_cache_hits_are_counted(daemon, model):
-    status = daemon.run(model.script(say("Yes.", thinking="Hm.", cached_tokens=60)))
+def test_thinking_is_streamed_separately_from_the_answer(daemon, model):
+    status = daemon.run(model.script(say("Yes.", thinking="Hm.")))
 
     assert status["output"] == "Yes."
     assert [each["content"] for each in daemon.events(status["run_id"], "assistant.thinking.delta")] == ["Hm."]
+
+
+def test_the_summary_has_the_cache_hit_rate(daemon, model):
+    status = daemon.run(model.script(say("Yes.", cached_tokens=60)))
+
     assert daemon.get(f"/v1/runs/{status['run_id']}/summary")["cache_hit_rate"] == 0.6
 
 
@@ -141,7 +146,7 @@ def test_calls_in_one_turn_see_the_writes_before_them(daemon, model):
         (call("wirte", path="a", content="x"), "Use one of: write"),
     ],
 )
-def test_a_bad_call_goes_back_to_the_model_and_the_run_goes_on(daemon, model, turn, told):
+def test_a_bad_call_goes_back_to_the_model_and_the_run_continues(daemon, model, turn, told):
     folder = daemon.folder()
     script = model.script(turn, say("Understood."))
 
@@ -161,38 +166,46 @@ def test_a_lone_surrogate_or_nul_does_not_break_the_conversation(daemon, model):
     assert (folder / "a").read_text() == "x\ufffdy"
 
 
-def test_a_reply_that_was_cut_off_or_empty_is_not_the_answer(daemon, model):
-    script = model.script(say("The first half, ", cut_off=True), say("and the second."))
-    assert daemon.run(script)["output"] == "The first half, and the second."
+@pytest.mark.parametrize(("first", "output"), [(say("One, ", cut_off=True), "One, two."), (say(""), "two.")])
+def test_a_reply_that_was_cut_off_or_empty_is_continued(daemon, model, first, output):
+    assert daemon.run(model.script(first, say("two.")))["output"] == output
 
+
+def test_three_cut_off_replies_in_a_row_fail_the_run(daemon, model):
     status = daemon.run(model.script(*[say("and", cut_off=True)] * 3))
+
     assert (status["status"], status["stop_reason"]) == ("failed", "error")
     assert "cut off" in status["error"]
 
 
-def test_a_note_to_go_on_is_not_the_users_and_a_steer_begins_a_new_answer(daemon, model):
+def test_the_note_that_asks_the_model_to_continue_is_not_shown_as_the_users(daemon, model):
+    status = daemon.run(script := model.script(say("One, ", cut_off=True), say("two.")))
+
+    assert "reply was empty or reached the token limit" in script.requests[1].prompts[-1]
+    assert [each["content"] for each in status["messages"] if each["role"] == "user"] == [script.prompt]
+    assert daemon.get("/v1/conversations/search", q="reply was empty or reached the token limit")["results"] == []
+
+
+def test_a_steer_after_a_continued_reply_begins_a_new_answer(daemon, model):
     hold = Hold()
-    script = model.script(say("One, ", cut_off=True), say("two.", hold=hold), say("Three."))
-    run_id = daemon.start_run(script)
+    run_id = daemon.start_run(model.script(say("One, ", cut_off=True), say("two.", hold=hold), say("Three.")))
     assert hold.reached.wait(20)
+
     daemon.post(f"/v1/runs/{run_id}/steer", prompt="Say only the next.")
     hold.release()
 
-    status = daemon.wait(run_id)
-    assert "Go on from where you stopped" in script.requests[1].prompts[-1]
-    assert [said["content"] for said in status["messages"] if said["role"] == "user"] == [
-        script.prompt,
-        "Say only the next.",
-    ]
-    assert daemon.get("/v1/conversations/search", q="reply was empty or reached the token limit")["results"] == []
-    assert status["output"] == "Three."
+    assert daemon.wait(run_id)["output"] == "Three."
 
 
 def test_a_misspelt_allowed_tool_is_refused(daemon):
     refused = daemon.http.post("/v1/runs", json={"prompt": "Hello.", "allowed_tools": ["read", "Bash"]})
+
     assert (refused.status_code, "Did you mean bash?" in refused.text) == (400, True)
 
+
+def test_an_allowed_tool_that_no_server_has_fails_the_run_at_no_cost(daemon):
     status = daemon.run("Hello.", allowed_tools=["harness.read", "mcp_nowhere_search"])
+
     assert (status["status"], status["cost_usd"]) == ("failed", 0)
     assert "'mcp_nowhere_search'" in status["error"]
 
@@ -227,7 +240,7 @@ def test_polling_is_not_a_loop_unless_there_is_nothing_to_wait_for(daemon, model
     assert daemon.run(script, workspace=daemon.folder())["stop_reason"] == stop_reason
 
 
-def test_a_rate_limit_is_waited_out(daemon, model):
+def test_a_rate_limit_is_retried(daemon, model):
     assert daemon.run(model.script(fail(429, retry_after=0), say("Through.")))["output"] == "Through."
 
 

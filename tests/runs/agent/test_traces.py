@@ -182,7 +182,7 @@ def test_a_subagent_is_inside_the_call_that_started_it(traced, model, collector)
     assert (subagent.parent, its_turn.parent) == (spawn.id, subagent.id)
 
 
-def test_a_run_that_goes_on_after_a_restart_stays_in_its_trace(new_daemon, model, collector):
+def test_a_run_that_continues_after_a_restart_stays_in_its_trace(new_daemon, model, collector):
     daemon = new_daemon(OTEL_EXPORTER_OTLP_ENDPOINT=collector.url).start()
     run_id = daemon.run(model.script(call("AskUserQuestion", questions=[{"question": "On?"}]), say("Done.")))["run_id"]
     daemon.stop()
@@ -241,7 +241,7 @@ def test_a_command_sends_its_spans_before_it_exits(new_daemon, collector):
     assert {span.name for span in collector.spans() if span.resource["service.name"] == "ci"} == {"invoke_agent", CHAT}
 
 
-def test_a_collector_that_never_answers_holds_up_neither_runs_nor_a_stop(new_daemon):
+def test_a_collector_that_never_answers_delays_neither_runs_nor_a_stop(new_daemon):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         daemon = new_daemon(OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_TIMEOUT=600, OTEL_BSP_SCHEDULE_DELAY=20)
@@ -266,7 +266,7 @@ def test_without_the_variables_nothing_is_traced():
         ("OTEL_BSP_MAX_QUEUE_SIZE", "-1", "variable is wrong"),
     ],
 )
-def test_variables_that_rule_traces_out(collector, monkeypatch, caplog, variable, value, warning):
+def test_variables_that_turn_traces_off(collector, monkeypatch, caplog, variable, value, warning):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
     monkeypatch.setenv(variable, value)
     with traces.exporting(), traces.span("chat", "model", {}) as span:

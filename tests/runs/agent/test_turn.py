@@ -87,7 +87,7 @@ def test_a_call_that_the_provider_refused_goes_back_to_the_model(daemon, model):
     assert "missing properties: 'path'" in script.requests[1].prompts[-1]
 
 
-def test_replies_that_break_off_reach_the_cap_and_leave_the_cost_unknown(daemon, model):
+def test_replies_that_end_early_reach_the_cap_and_leave_the_cost_unknown(daemon, model):
     script = model.script(*[say("one two three", drop_after=2)] * 4, prompt="word " * 12_000)
     status = daemon.run(script, max_cost_usd=0.05)
 
@@ -96,16 +96,22 @@ def test_replies_that_break_off_reach_the_cap_and_leave_the_cost_unknown(daemon,
     assert any("ended early" in notice for notice in status["notices"])
 
 
-def test_a_hosted_model_with_no_price_meets_the_default_cap_until_its_price_is_set(daemon, model):
-    def script():
-        return model.script(*(calls(call("ls", offset=n), prompt_tokens=120_000) for n in range(3)), say("Done."))
+def three_large_turns(model):
+    return model.script(*(calls(call("ls", offset=n), prompt_tokens=120_000) for n in range(3)), say("Done."))
 
-    status = daemon.run(script(), model="new-model")
+
+def test_a_hosted_model_with_no_price_stops_at_the_default_cap(daemon, model):
+    status = daemon.run(three_large_turns(model), model="new-model")
+
     assert (status["stop_reason"], status["cost_usd"], status["cost_status"]) == ("cost_limit", None, "unpriced_model")
     assert any("price set new-model --input USD --output USD" in notice for notice in status["notices"])
 
+
+def test_a_run_uses_the_price_and_window_that_the_owner_set(daemon, model):
     daemon.harness("price", "set", "newer-model", "--input", "0.5", "--output", "0", "--window", "500000")
-    status = daemon.run(script(), model="newer-model")
+
+    status = daemon.run(three_large_turns(model), model="newer-model")
+
     assert (status["output"], status["cost_usd"]) == ("Done.", pytest.approx(360_100 * 0.5 / 1e6))
     assert daemon.get(f"/v1/runs/{status['run_id']}/context")["context_window"] == 500_000
 
@@ -116,7 +122,7 @@ def test_an_effort_that_the_model_lacks_is_named_in_the_notices(daemon):
     assert (status["output"], any("reasoning_effort" in notice for notice in status["notices"])) == ("Done.", True)
 
 
-def test_large_outputs_reach_a_model_whose_window_only_its_refusal_tells(daemon, model):
+def test_large_outputs_reach_a_model_whose_window_is_known_only_from_its_refusal(daemon, model):
     folder = daemon.folder()
     script = model.script(calls(*files(folder, 3, 900)), call("ls"), say("Done."), context_window=12_000)
 

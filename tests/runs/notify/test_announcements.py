@@ -15,7 +15,7 @@ def received(server):
     return [json.loads(body) for _, path, _, body in server.requests if path == "/good"]
 
 
-def test_each_question_approval_and_end_is_told_once_as_text_with_a_link_and_no_secret(new_daemon, model):
+def test_each_question_approval_and_end_is_sent_once_as_text_with_a_link_and_no_secret(new_daemon, model):
     with web_server() as server, socket.create_server(("127.0.0.1", 0)) as silent:
         server.pages["/good"] = (200, {}, b"")
         urls = f"json://127.0.0.1:{silent.getsockname()[1]}/topic-1?rto=60, nothing://topic-2,json://{server.address}/"
@@ -55,7 +55,7 @@ def test_each_question_approval_and_end_is_told_once_as_text_with_a_link_and_no_
     assert "topic-" not in daemon.log + str(ended)
 
 
-def test_the_end_of_a_run_in_the_terminal_is_told_before_the_command_exits(daemon):
+def test_the_end_of_a_run_in_the_terminal_is_announced_before_the_command_exits(daemon):
     with web_server() as server:
         server.pages["/good"] = (200, {}, b"")
         env = daemon.env | {"HARNESS_NOTIFY_URLS": f"json://{server.address}/good"}

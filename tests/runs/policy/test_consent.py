@@ -15,7 +15,7 @@ def audit_of(daemon, run_id):
     return daemon.sql("SELECT tool, decision FROM runs_auditentry WHERE asked_by = %s ORDER BY id", run_id)
 
 
-def test_a_change_waits_for_a_person_and_the_token_cannot_stand_in(daemon, model, approver):
+def test_a_change_waits_for_a_person_and_the_token_cannot_approve_it(daemon, model, approver):
     folder = daemon.folder()
     script = model.script(call("ls"), write("a"), say("Written."))
     status = daemon.run(script, workspace=folder, permissions=CAREFUL)
@@ -51,21 +51,38 @@ def test_a_denial_reaches_the_model_with_its_reason(daemon, model):
     assert audit_of(daemon, run_id) == [("harness.write", "denied")]
 
 
-def test_a_yes_covers_one_call_and_for_the_run_covers_that_run_alone(daemon, model, approver):
-    script = model.script(write("a"), write("b"), write("c"), say("Done."), write("d"))
+def test_an_approval_covers_one_call_and_one_for_the_run_covers_the_rest(daemon, model, approver):
+    script = model.script(write("a"), write("b"), write("c"), say("Done."))
     run_id = daemon.run(script, workspace=daemon.folder(), permissions=CAREFUL)["run_id"]
+
     approver.post(f"/v1/runs/{run_id}/approve")
     assert daemon.wait(run_id)["approval"]["arguments"]["path"] == "b"
     daemon.harness("approve", run_id, "--for-run")
 
     assert daemon.wait(run_id)["status"] == "completed"
     assert [decision for _, decision in audit_of(daemon, run_id)] == ["approved", "approved", "granted"]
-    assert run_id not in daemon.http.get("/v1/grants").text
+
+
+def test_an_approval_for_the_run_does_not_cover_the_next_run(daemon, model, approver):
+    script = model.script(write("a"), say("Done."), write("b"))
+    run_id = daemon.run(script, workspace=daemon.folder(), permissions=CAREFUL)["run_id"]
+    approver.post(f"/v1/runs/{run_id}/approve", json={"remember": "run"}).raise_for_status()
+    daemon.wait(run_id)
+
     following = daemon.wait(daemon.post(f"/v1/runs/{run_id}/continue", prompt="More.")["run_id"])
-    assert following["status"] == "waiting_for_approval"
     daemon.post(f"/v1/runs/{following['run_id']}/cancel")
-    daemon.wait(following["run_id"])
-    assert daemon.get(f"/v1/approvals/{following['approval']['id']}")["status"] == "withdrawn"
+
+    assert following["status"] == "waiting_for_approval"
+    assert run_id not in daemon.http.get("/v1/grants").text
+
+
+def test_cancelling_a_run_withdraws_its_approval(daemon, model):
+    status = daemon.run(model.script(write("a")), workspace=daemon.folder(), permissions=CAREFUL)
+
+    daemon.post(f"/v1/runs/{status['run_id']}/cancel")
+    daemon.wait(status["run_id"])
+
+    assert daemon.get(f"/v1/approvals/{status['approval']['id']}")["status"] == "withdrawn"
 
 
 def test_the_strictest_policy_asks_for_each_read_too(daemon, model, approver):
@@ -147,7 +164,7 @@ def test_a_denied_folder_fails_the_run_and_stays_unknown(daemon, approver, tmp_p
         assert daemon.wait(status["run_id"])["status"] == "failed"
 
 
-def test_a_registered_folder_serves_the_repositories_in_it(daemon, outsider, tmp_path):
+def test_a_registered_folder_allows_the_repositories_in_it(daemon, outsider, tmp_path):
     (tmp_path / "code/webapp").mkdir(parents=True)
     daemon.harness("workspace", "add", tmp_path / "code", "--name", "mine")
 
@@ -162,7 +179,7 @@ def test_a_registered_folder_serves_the_repositories_in_it(daemon, outsider, tmp
 
 
 @pytest.mark.parametrize("path", ["/", "~", "~/.harnessd", "~/.harnessd/tenants", "/no/such/folder", "./link"])
-def test_a_folder_that_holds_private_files_is_no_workspace(daemon, path):
+def test_a_folder_that_contains_private_files_cannot_be_a_workspace(daemon, path):
     if path == "./link":
         (daemon.workspace / "link").symlink_to(daemon.user_home)
     response = daemon.http.post("/v1/runs", json={"prompt": "Hello.", "workspace": path})

@@ -38,7 +38,7 @@ def test_each_way_to_write_a_host_gives_one_entry(typed, entry):
 @pytest.mark.parametrize(
     "typed", ["", "*", "a b", "a/b", "a:0", "a:70000", "*.10.0.0.1", "-x", "a;b", "ftp://a", "a\nb"]
 )
-def test_what_is_no_host_is_refused(typed):
+def test_an_invalid_host_is_refused(typed):
     with pytest.raises(Invalid):
         entry_parse(typed)
 

@@ -32,7 +32,7 @@ def test_compaction_shortens_what_the_model_gets_and_loses_no_message(daemon, mo
     assert daemon.get("/v1/conversations/search", q=word)["results"]
 
 
-def test_a_fork_goes_its_own_way_and_outlives_the_original(daemon, model):
+def test_a_fork_has_its_own_history_and_outlasts_the_original(daemon, model):
     folder = daemon.folder()
     script = model.script(say("One."), say("Two."))
     original = daemon.run(script, workspace=folder)["conversation_id"]

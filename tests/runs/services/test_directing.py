@@ -27,7 +27,7 @@ def test_a_steer_during_the_final_reply_still_reaches_the_model(daemon, model):
     assert [event["message"] for event in daemon.events(run_id, "steering.received")] == ["Update the docs."]
 
 
-def test_steers_that_race_with_the_end_are_heard_or_refused(daemon, model):
+def test_steers_that_race_with_the_end_are_delivered_or_refused(daemon, model):
     def race(number):
         script = model.script(say("One."), say("Two."))
         run_id = daemon.start_run(script)
@@ -73,23 +73,33 @@ def test_a_cancel_stops_the_command_and_leaves_a_history_that_compacts_and_conti
     assert daemon.wait(daemon.post(f"/v1/runs/{run_id}/continue", prompt="On.")["run_id"])["output"] == "Picked up."
 
 
-def test_an_ended_run_takes_no_direction_and_an_active_one_no_follow_up(daemon, model):
-    hold = Hold()
-    run_id = daemon.start_run(model.script(say("Done.", hold=hold)))
+def refusal(daemon, run_id, action, **body):
+    response = daemon.http.post(f"/v1/runs/{run_id}/{action}", json=body)
+    return response.status_code, response.json()["error"]["code"]
 
-    def refusal(action, **body):
-        response = daemon.http.post(f"/v1/runs/{run_id}/{action}", json=body)
-        return response.status_code, response.json()["error"]["code"]
 
-    assert refusal("continue", prompt="More.") == (409, "run_not_completed")
-    assert refusal("input", answers={"a": "b"}) == (409, "no_pending_input")
+@pytest.mark.parametrize(
+    ("action", "body", "code"),
+    [("continue", {"prompt": "More."}, "run_not_completed"), ("input", {"answers": "Yes."}, "no_pending_input")],
+)
+def test_a_run_that_is_working_cannot_be_continued_or_answered(daemon, model, action, body, code):
+    run_id = daemon.start_run(model.script(say("Done.", hold=(hold := Hold()))))
+
+    refused = refusal(daemon, run_id, action, **body)
     hold.release()
-    daemon.wait(run_id)
-    assert refusal("steer", prompt="More.") == refusal("cancel") == (409, "run_not_active")
+
+    assert refused == (409, code)
+
+
+@pytest.mark.parametrize(("action", "body"), [("steer", {"prompt": "More."}), ("cancel", {})])
+def test_an_ended_run_cannot_be_steered_or_cancelled(daemon, action, body):
+    run_id = daemon.run("Hello.")["run_id"]
+
+    assert refusal(daemon, run_id, action, **body) == (409, "run_not_active")
     assert daemon.get(f"/v1/runs/{run_id}")["status"] == "completed"
 
 
-def test_runs_of_one_conversation_take_turns(daemon):
+def test_runs_of_one_conversation_execute_one_at_a_time(daemon):
     conversation = secrets.token_hex(6)
     with ThreadPoolExecutor(5) as pool:
         run_ids = list(pool.map(lambda n: daemon.start_run(f"Task {n}", conversation_id=conversation), range(5)))
@@ -101,7 +111,7 @@ def test_runs_of_one_conversation_take_turns(daemon):
     ]
 
 
-def test_a_queued_run_is_cancelled_at_once_and_the_one_behind_it_goes_on(daemon, model):
+def test_a_queued_run_is_cancelled_at_once_and_the_next_one_still_runs(daemon, model):
     hold = Hold()
     first = daemon.start_run(model.script(say("First.", hold=hold)))
     second = daemon.start_run("Dropped.", conversation_id=first)

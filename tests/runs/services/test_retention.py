@@ -9,7 +9,7 @@ from tests.support.model_server import call, say
 LONG_AGO = "2001-01-01 00:00:00"
 
 
-def test_only_what_is_old_and_done_with_goes(new_daemon, model):
+def test_only_old_and_finished_things_are_deleted(new_daemon, model):
     daemon = new_daemon().start()
 
     def sql(statement, *parameters):

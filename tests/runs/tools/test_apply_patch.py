@@ -85,7 +85,7 @@ async def test_one_bad_part_leaves_every_file_as_it_was(tmp_path, last, message)
 @pytest.mark.parametrize(
     "patch", ["", "fix it", "*** Begin Patch\n*** Add File: a\n+cut o", "--- a\n+++ a\n@@\n x\ny\n+z"]
 )
-def test_a_patch_that_is_cut_off_or_is_none_is_refused(patch):
+def test_a_patch_that_is_cut_off_or_is_not_a_patch_is_refused(patch):
     with pytest.raises(HarnessError) as refusal:
         parse(patch)
     assert refusal.value.code == "invalid_patch"

@@ -45,10 +45,15 @@ async def test_a_long_text_comes_in_pages_from_one_request(website, use):
     assert (seen, len(website.requests)) == (text, 1)
 
 
-async def test_an_error_status_fails_with_its_page_and_binary_is_refused(website, use):
+async def test_an_error_status_fails_with_its_page(website, use):
     result = await use("fetch", url=f"{website.url}/gone")
+
     assert (result.failed, result.text) == (True, f"HTTP 404 {website.url}/gone\n\nNo such page")
+
+
+async def test_binary_content_is_refused(website, use):
     website.pages["/"] = (200, {"content-type": "application/zip"}, b"PK\0\0")
+
     with pytest.raises(Invalid, match="application/zip"):
         await use("fetch", url=website.url)
 

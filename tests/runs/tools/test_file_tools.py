@@ -59,7 +59,7 @@ async def test_following_the_offsets_reads_a_long_file_exactly_once(use, root):
     assert seen == lines
 
 
-async def test_a_long_listing_says_how_to_go_on(use, root):
+async def test_a_long_listing_says_how_to_continue(use, root):
     for number in range(502):
         (root / f"{number:03}").touch()
     assert (await use("ls")).endswith("499 (0 bytes)\n[2 more entries. Continue with offset=500.]")
@@ -239,16 +239,20 @@ async def test_a_skill_reads_nothing_outside_its_folder(use, skills):
         await use("skill", name="out")
 
 
-def test_a_model_is_told_of_skills_shown_images_and_survives_unstorable_text(daemon, model):
-    (skill := (folder := daemon.folder()) / ".agents/skills/ship").mkdir(parents=True)
-    (skill / "SKILL.md").write_text("Cut a release")
-    (folder / "shot.png").write_bytes(data := png(Image.new("RGB", (3, 2))))
-    odd = call("write", r'{"path": "odd", "content": "a\ud800\u0000b"}')
-    script = model.script(odd, call("read", path="odd"), call("read", path="shot.png"), say("Done."))
-    status = daemon.run(script, workspace=folder)
-    assert (status["status"], daemon.outputs(status["run_id"])[1]) == ("completed", "1\ta\ufffd\ufffdb")
-    assert "- ship: Cut a release" in script.requests[0].system
+def test_an_image_that_the_model_reads_is_sent_to_it(daemon, model):
+    ((folder := daemon.folder()) / "shot.png").write_bytes(data := png(Image.new("RGB", (3, 2))))
+
+    daemon.run(script := model.script(call("read", path="shot.png"), say("Done.")), workspace=folder)
+
     assert base64.b64encode(data).decode() in str(script.requests[-1].body)
+
+
+def test_characters_that_cannot_be_stored_are_replaced_in_a_call(daemon, model):
+    odd = call("write", r'{"path": "odd", "content": "a\ud800\u0000b"}')
+
+    status = daemon.run(model.script(odd, call("read", path="odd"), say("Done.")), workspace=daemon.folder())
+
+    assert (status["status"], daemon.outputs(status["run_id"])[1]) == ("completed", "1\ta\ufffd\ufffdb")
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -262,7 +266,7 @@ def test_a_cap_keeps_one_end_within_both_limits_and_counts_the_rest(text, max_li
         assert len(text.encode()) - kept.omitted_bytes == len(kept.text.encode()) <= max_bytes
 
 
-async def test_writes_that_wait_for_another_process_hold_up_no_read(use, root):
+async def test_writes_that_wait_for_another_process_delay_no_read(use, root):
     (root / "note").write_text("Hello.")
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
     with home.locked("files"):

@@ -90,7 +90,7 @@ def test_of_requests_that_race_through_two_servers_one_wins(pair, model):
 
 
 @only_scaled_out
-def test_a_conversations_runs_take_turns_while_others_are_added_and_cancelled(pair):
+def test_a_conversations_runs_execute_one_at_a_time_while_others_are_added_and_cancelled(pair):
     def start(number):
         run_id = pair[number % 2].start_run("Hello.", conversation_id="crowded")
         assert number % 3 or pair[0].http.post(f"/v1/runs/{run_id}/cancel").status_code in (200, 409)

@@ -63,7 +63,7 @@ def test_the_caller_with_the_fewest_slots_goes_next_up_to_an_equal_share(busy, w
     assert next_caller(4, Counter(busy), list(waiting)) == chosen
 
 
-def test_long_runs_that_fill_the_slots_and_the_queue_hold_up_only_their_own_caller(server, other, model):
+def test_long_runs_that_fill_the_slots_and_the_queue_delay_only_their_own_caller(server, other, model):
     hold = Hold()
     flood = [start(server.http, model.script(say("Held.", hold=hold))) for _ in range(SLOTS)]
     eventually(lambda: statuses(server, flood) == {"running": SLOTS})
@@ -115,7 +115,7 @@ def slow_site():
         site.shutdown()
 
 
-def test_slow_jobs_that_fill_the_slots_and_the_queue_hold_up_only_their_own_caller(server, other, slow_site):
+def test_slow_jobs_that_fill_the_slots_and_the_queue_delay_only_their_own_caller(server, other, slow_site):
     url, paths = slow_site
     server.post("/v1/recipes", name="slow", steps=[step("harness.fetch", url=f"{url}/slow")])
     server.post("/v1/recipes", name="quick", steps=[step("harness.list_runs")])
@@ -128,16 +128,16 @@ def test_slow_jobs_that_fill_the_slots_and_the_queue_hold_up_only_their_own_call
     eventually(lambda: len(paths) >= OTHER_SLOTS)
 
     job_id = other.post("/v1/recipes/quick/run").json()["id"]
-    eventually(lambda: other.get(f"/v1/jobs/{job_id}").json()["status"] == "completed", 10)
+    eventually(lambda: other.get(f"/v1/jobs/{job_id}").json()["status"] == "completed")
     assert server.sql("SELECT COUNT(*) FROM recipes_job WHERE status = 'pending'") == [(LIMIT,)]
 
 
-def test_slow_webhooks_that_fill_the_slots_hold_up_only_their_own_caller(server, other, slow_site):
+def test_slow_webhooks_that_fill_the_slots_delay_only_their_own_caller(server, other, slow_site):
     url, paths = slow_site
     for _ in range(OTHER_SLOTS + 2):
         start(server.http, "Hello.", webhook_url=f"{url}/slow")
     eventually(lambda: len(paths) == OTHER_SLOTS)
     start(other, "Hello.", webhook_url=f"{url}/quick")
 
-    eventually(lambda: "/quick" in paths, 10)
+    eventually(lambda: "/quick" in paths)
     assert paths.count("/slow") == OTHER_SLOTS

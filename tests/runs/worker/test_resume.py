@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from runs.agent import crashes
-from tests.support.daemon import eventually, read_events
+from tests.support.daemon import SECONDS, eventually, read_events
 from tests.support.model_server import Hold, call, calls, say
 
 QUICK_LEASE = {"HARNESS_LEASE_SECONDS": 1}
@@ -26,7 +26,7 @@ def assert_log_is_whole(events):
     assert sum(event["type"] in ("run.completed", "run.failed", "run.cancelled") for event in events) == 1
 
 
-def test_after_a_kill_every_kind_of_run_goes_on_and_nothing_is_done_twice(new_daemon, model):
+def test_after_a_kill_every_kind_of_run_continues_and_nothing_is_done_twice(new_daemon, model):
     daemon = new_daemon(**QUICK_LEASE).start()
     folder, hold, child_hold = daemon.folder(), Hold(), Hold()
     shell = model.script(
@@ -57,7 +57,7 @@ def test_after_a_kill_every_kind_of_run_goes_on_and_nothing_is_done_twice(new_da
     eventually(lambda: child.requests and len(halves.requests) == 2)
 
     daemon.kill()
-    eventually(lambda: not psutil.pid_exists(int((folder / "pid").read_text())), 10)
+    eventually(lambda: not psutil.pid_exists(int((folder / "pid").read_text())))
     daemon.harness("approve", approval["id"])
     child_hold.release()
     daemon.start()
@@ -77,7 +77,7 @@ def test_after_a_kill_every_kind_of_run_goes_on_and_nothing_is_done_twice(new_da
 
 
 @pytest.mark.parametrize(("server", "how"), [("daphne", signal.SIGTERM), ("uvicorn", signal.SIGINT)])
-def test_a_clean_stop_hands_its_runs_to_the_next_start(new_daemon, model, server, how):
+def test_a_clean_stop_leaves_its_runs_for_the_next_start(new_daemon, model, server, how):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=600).start(server)
     hold = Hold()
     run_id = daemon.start_run(model.script(say("Done.", hold=hold)))
@@ -86,7 +86,7 @@ def test_a_clean_stop_hands_its_runs_to_the_next_start(new_daemon, model, server
         events = read_events(stream)
         next(events)
         daemon.process.send_signal(how)
-        assert daemon.process.wait(10) == 0
+        assert daemon.process.wait(SECONDS) == 0
     hold.release()
 
     assert daemon.start(server).wait(run_id)["output"] == "Done."
