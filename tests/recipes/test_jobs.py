@@ -105,7 +105,7 @@ async def test_a_call_that_takes_longer_than_the_wait_limit_continues_as_a_job(o
 
 async def test_cancelling_stops_the_step_and_those_after_it(own, wh, tally):
     folder = own.folder()
-    endless = step("bash", command=f"echo $$ > {folder}/new; mv {folder}/new {folder}/pid; exec sleep 300")
+    endless = step("bash", command=f"echo $$$$ > {folder}/new; mv {folder}/new {folder}/pid; exec sleep 300")
     job = await wh.call(steps=[endless, tally.step], consent="prompt")
     wh.answer(job["jobId"], remember="run")
     eventually((folder / "pid").exists)
