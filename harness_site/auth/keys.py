@@ -14,6 +14,7 @@ from django.utils import timezone
 
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_CALLER, HOME_KEY, TOKEN_SCOPES, Caller, Scope
+from harness_site.auth.revocations import revocations_add
 from harness_site.config import config
 from harness_site.db import bus, lock_name, transaction
 from harness_site.db.memo import Memo
@@ -63,9 +64,12 @@ def key_revoke(*, caller: Caller, name: str) -> None:
     """Revoking the home's key replaces the token, which the home's own clients read again."""
     caller.require(Scope.ADMIN)
     if name == HOME_KEY:
+        revocations_add(digest(home.token()))
         home.path("token").unlink(missing_ok=True)
         home.token()
-    elif not ApiKey.objects.filter(name=name, revoked_at=None).update(revoked_at=timezone.now()):
+    elif ApiKey.objects.filter(name=name, revoked_at=None).update(revoked_at=timezone.now()):
+        revocations_add(ApiKey.objects.get(name=name).digest)
+    else:
         raise NotFound(f"There is no live key named {name!r}. List them with: {home.command('key', 'list')}")
     bus.publish(KEYS_TOPIC)
 

@@ -16,6 +16,8 @@ from typing import IO
 from django.db import connection
 
 from harness_site import home
+from harness_site.auth.keys import digest
+from harness_site.auth.revocations import revocations
 from harness_site.config import config
 from harness_site.db import IS_SQLITE, snapshots
 from harness_site.errors import Conflict, Invalid, Unavailable
@@ -36,7 +38,7 @@ def _scratch(folder: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".harness-backup-", dir=folder) as scratch:
             yield Path(scratch)
     except OSError as error:
-        raise Unavailable(f"That did not succeed: {error}") from None
+        raise Unavailable(f"A file cannot be read or written: {error}") from None
 
 
 def backup_write(target: Path) -> list[Path]:
@@ -117,7 +119,7 @@ def _unpack(source: Path, folder: Path) -> None:
                 is_program = member.is_dir() or member.external_attr >> 16 & stat.S_IXUSR
                 os.chmod(archive.extract(member, folder), 0o700 if is_program else 0o600)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        raise Invalid(f"{source} is not a whole Harness backup: {error}. Nothing was changed.") from None
+        raise Invalid(f"{source} is not a complete Harness backup: {error}. Nothing was changed.") from None
     if not (folder / (SQLITE if IS_SQLITE else POSTGRES)).exists():
         fix = "PostgreSQL. Set DATABASE_URL to an empty database" if IS_SQLITE else "SQLite. Unset DATABASE_URL"
         raise Invalid(f"{source} is a backup of {fix}, and try again.")
@@ -135,33 +137,35 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
             places |= {SQLITE + end: Path(f"{database}{end}") for end in ("-wal", "-shm", "")}
         else:
             snapshots.postgres_check_empty()
+        if (token := unpacked / "token").exists() and digest(token.read_text("utf-8-sig").strip()) in revocations():
+            del places["token"]
         # Keep the existing settings, which name this machine's database and address.
         if places[".env"].exists() and not _is_same(unpacked / ".env", places.pop(".env")):
             with suppress(FileNotFoundError):
                 (unpacked / ".env").rename(unpacked / ".env.restored")
                 places[".env.restored"] = config.home / ".env.restored"
 
-        there = {name: place for name, place in places.items() if os.path.lexists(place)}
-        in_the_way = {name: place for name, place in there.items() if not _is_same(unpacked / name, place)}
-        in_the_way.pop("secret_key", None)  # Every command creates one, even this command. It only signs sessions.
-        if in_the_way and not replace:
+        existing = {name: place for name, place in places.items() if os.path.lexists(place)}
+        replaced = {name: place for name, place in existing.items() if not _is_same(unpacked / name, place)}
+        replaced.pop("secret_key", None)  # Every command creates one, even this command. It only signs sessions.
+        if replaced and not replace:
             raise Conflict(
-                f"This would replace {', '.join(map(str, in_the_way.values()))}. Set HARNESS_HOME and WEBHARNESS_HOME "
-                f"to new folders, or move those aside with: {home.command('restore', str(source), '--replace')}"
+                f"This would replace {', '.join(map(str, replaced.values()))}. Set HARNESS_HOME and WEBHARNESS_HOME "
+                f"to new folders, or move those into a folder with: {home.command('restore', str(source), '--replace')}"
             )
 
         if not IS_SQLITE:
             snapshots.postgres_load(unpacked / POSTGRES)
-        aside = (
-            Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=config.home)) if in_the_way else None
+        moved_to = (
+            Path(tempfile.mkdtemp(prefix=time.strftime("replaced-%Y%m%d-"), dir=config.home)) if replaced else None
         )
-        for name, place in in_the_way.items():
-            assert aside
-            _move(place, aside / name)
+        for name, place in replaced.items():
+            assert moved_to
+            _move(place, moved_to / name)
         for name, place in places.items():
             if (unpacked / name).exists():
                 _move(unpacked / name, place)
-    return aside
+    return moved_to
 
 
 def _is_same(one: Path, other: Path) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from django.db.models import Q
 
 from harness_site.auth.caller import Caller, Scope
+from harness_site.auth.revocations import revocations_add
 from harness_site.db import bus, query, transaction
 from harness_site.db.memo import Memo
 from harness_site.db.paging import newest_first
@@ -61,7 +62,9 @@ def grant_revoke(*, caller: Caller, grant_id: str) -> None:
         raise NotFound(f"There is no grant {grant_id!r}.")
     # An answer of "always" also made a grant for the run or job that asked.
     same = Grant.objects.filter(key=grant.key, tool=grant.tool, tenant=grant.tenant)
-    (same.filter(id=grant.id) if grant.only_for else same).delete()
+    revoked = same.filter(id=grant.id) if grant.only_for else same
+    revocations_add(*revoked.values_list("id", flat=True))
+    revoked.delete()
     bus.publish(GRANTS_TOPIC)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from harness_site import home, outbound
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
+from harness_site.auth.revocations import revocations_add
 from harness_site.db import bus, transaction
 from harness_site.db.memo import Memo
 from harness_site.errors import Forbidden, Invalid, NotFound
@@ -168,10 +169,16 @@ def host_revoke(*, caller: Caller, host: str, workspace: str | None = None, by: 
     if not revoked:
         where = f" for {workspace}" if workspace else ""
         raise NotFound(f"{entry} is not on the list{where}. See it with: {home.command('network', 'list')}")
+    revocations_add(*map(host_identity, revoked))
     for allowed in revoked:
         if allowed.delete()[0]:
             _changed(caller, "revoke", allowed, by)
     return revoked
+
+
+def host_identity(allowed: AllowedHost) -> str:
+    """Its row's id would not do, since a restored database gives the same ids again."""
+    return f"{allowed.host}@{allowed.created_at.timestamp()}"
 
 
 def host_list(*, caller: Caller) -> list[AllowedHost]:

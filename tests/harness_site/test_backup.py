@@ -93,6 +93,30 @@ def test_a_restored_home_has_the_keys_runs_vault_apps_and_recipes_and_repeats_no
     assert {(restored.home / name).stat().st_mode & 0o777 for name in ("token", "vault_key", ".env")} == {0o600}
 
 
+def test_a_restore_does_not_revive_what_its_home_has_revoked_since(new_daemon):
+    daemon = new_daemon().start()
+    keys = {name: daemon.harness("key", "create", name).stdout.strip() for name in ("kept", "leaked")}
+    keys["token"] = daemon.token
+    for host, tool in (("kept.test", "canary.clipboard.read"), ("leaked.test", "canary.vault.read")):
+        daemon.harness("network", "allow", host)
+        daemon.harness("grant", tool)
+    daemon.harness("backup", archive := daemon.root / "backup.zip")
+    daemon.harness("key", "revoke", "leaked")
+    daemon.harness("key", "revoke", "home")
+    daemon.harness("network", "revoke", "leaked.test")
+    daemon.harness("grant", "--revoke", "canary.vault.read")
+    daemon.stop()
+    if servers.IS_SCALED_OUT:
+        daemon.env |= servers.scale_out(is_empty=True)
+    said = daemon.harness("restore", archive, "--replace").stdout
+    daemon.start()
+
+    answers = {name: daemon.client(key).get("/v1/runs").status_code for name, key in keys.items()}
+    assert answers == {"kept": 200, "leaked": 401, "token": 401}
+    assert "  Keys: kept\n" in said
+    assert f"  Grants: {APP}.clipboard.read for home\n  Hosts: kept.test\n" in said
+
+
 @only_scaled_out
 def test_a_live_home_and_a_database_with_tables_are_never_replaced(live, new_daemon):
     for daemon, told in ((live, "already running"), (new_daemon(), "has tables")):

@@ -2,17 +2,23 @@ from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
+from django.contrib.auth.models import User
+from django.utils import timezone
+
 from harness_site import home
 from harness_site.auth.caller import owner
+from harness_site.auth.revocations import revocations
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from harness_site.db import transaction
 from harness_site.db.backups import backup_restore
 from harness_site.errors import Conflict
+from harness_site.models import ApiKey
 from recipes import files
 from recipes.jobs import job_cancel
 from recipes.models import Job, Recipe
-from runs.models import Run
+from runs.models import AllowedHost, Grant, Run
+from runs.policy.hosts import host_identity
 from runs.services.lifecycle import run_interrupt
 
 
@@ -28,24 +34,54 @@ class Command(HarnessCommand):
         with home.daemon_lock() as lock:
             if not lock:
                 raise Conflict(f"A server of {config.home} is already running. End it and each worker first.")
-            aside = backup_restore(options["file"].absolute(), replace=options["replace"])
+            moved_to = backup_restore(options["file"].absolute(), replace=options["replace"])
             database_prepare()
-            cancelled = _settle()
+            _revoke_again()
+            _recipe_paths_update()
+            cancelled = _unfinished_cancel()
         self.stdout.write(f"Restored {config.home}.")
-        if aside:
-            self.stdout.write(f"What it held is in {aside}.")
+        if moved_to:
+            self.stdout.write(f"What it held is in {moved_to}.")
         if (settings := config.home / ".env.restored").exists():
             self.stdout.write(f"Its .env was kept. The backup's is {settings}.")
         if cancelled:
             self.stdout.write(f"Cancelled, since they may have gone further after the backup: {', '.join(cancelled)}")
+        if access := "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in _access().items() if names):
+            self.stdout.write(f"Check that these should still have access:{access}")
         self.stdout.write(f"Start it with: {home.command('start')}")
 
 
 @transaction()
-def _settle() -> list[str]:
-    """Point recipes at this machine's files, and cancel the work that would repeat its side effects."""
+def _revoke_again() -> None:
+    revoked = revocations()
+    for key in ApiKey.objects.filter(revoked_at=None):
+        if key.digest in revoked:
+            ApiKey.objects.filter(id=key.id).update(revoked_at=timezone.now())
+    Grant.objects.filter(id__in=revoked.intersection(Grant.objects.values_list("id", flat=True))).delete()
+    for allowed in AllowedHost.objects.all():
+        if host_identity(allowed) in revoked:
+            allowed.delete()
+
+
+def _access() -> dict[str, list[str]]:
+    """A new home knows of no revocation, and no home knows how users have changed since the backup."""
+    return {
+        "Keys": sorted(map(str, ApiKey.objects.filter(revoked_at=None))),
+        "Users": sorted(map(str, User.objects.filter(is_active=True, is_staff=True))),
+        "Grants": sorted(map(str, Grant.objects.filter(only_for=""))),
+        "Hosts": sorted(set(map(str, AllowedHost.objects.all()))),
+    }
+
+
+@transaction()
+def _recipe_paths_update() -> None:
     for recipe in Recipe.objects.exclude(file=""):
         Recipe.objects.filter(id=recipe.id).update(file=str(files.FOLDER / Path(recipe.file).name))
+
+
+@transaction()
+def _unfinished_cancel() -> list[str]:
+    """Work that resumed from the backup would repeat its side effects."""
     runs = list(Run.objects.filter(status__in=Run.UNFINISHED).values_list("id", flat=True))
     jobs = dict(Job.objects.filter(status__in=Job.UNFINISHED).values_list("id", "tenant"))
     for job_id, tenant in jobs.items():
