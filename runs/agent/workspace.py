@@ -22,7 +22,7 @@ from runs.workspace.changes import capture, work
 from runs.workspace.sandbox.layout import setup_cache
 from runs.workspace.sandbox.programs import Setup
 from runs.workspace.secrets import masked
-from runs.workspace.workspaces import workspace_obtain
+from runs.workspace.workspaces import Extras, workspace_extras, workspace_obtain
 from runs.workspace.worktrees import commits, making
 from runs.workspace.worktrees.clones import Clone, task_of
 from runs.workspace.worktrees.messages import commit_message
@@ -70,7 +70,9 @@ async def _setup_run(session: RunSession, clone: Clone, command: str) -> None:
     extras: Setup = {"variables": (no_hooks := {"HUSKY": "0"})}
     if clone.state.is_users_start and await is_started_by_person(session.run):
         cache, variables = await asyncio.to_thread(setup_cache, session.run.workspace)
-        extras = {"write_paths": [cache], "variables": variables | no_hooks, "public_hosts": True}
+        # An install script could send whatever it can read to any host.
+        has_private_data = bool(clone.state.copied) or await workspace_extras(session.run.caller) != Extras()
+        extras = {"write_paths": [cache], "variables": variables | no_hooks, "public_hosts": not has_private_data}
     outcome = await command_run(session, "setup", command, call_id=SETUP_CALL, at_top=True, extras=extras)
     if not outcome.ok:
         is_slow = outcome.stopped_because.startswith("timed out")
