@@ -2,19 +2,14 @@
 
 import functools
 import os
-import shutil
 import site
-import stat
 import sys
 import sysconfig
-import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import filterfalse
 from os.path import dirname
 from pathlib import Path
-
-from cachetools import cached
 
 from runs.workspace.links import resolved
 
@@ -79,24 +74,6 @@ def import_nothing_from(workspace: str) -> None:
 @functools.cache
 def _real(entry: str) -> Path:
     return Path(entry).resolve()
-
-
-@cached({}, condition=threading.Condition())
-def unshare_own_files() -> None:
-    """uv installs by hard links from its cache, so a file of Harness's can also be one in a project's virtualenv."""
-    samples = {file for path in own_code().whole for file in (path, f"{path}/__init__.py") if file.endswith(".py")}
-    if sys.prefix == sys.base_prefix or not any(map(_is_shared, samples)):
-        return
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(os.path.realpath(sys.prefix)) for name in names)
-    # The samples come last, so that the next process finishes the work if this one is killed.
-    for path in filter(_is_shared, sorted(files, key=samples.__contains__)):
-        os.replace(shutil.copy2(path, f"{path}.{os.getpid()}"), path)
-
-
-def _is_shared(path: str) -> bool:
-    with suppress(OSError):
-        return stat.S_ISREG((status := os.lstat(path)).st_mode) and status.st_nlink > 1 and os.access(path, os.W_OK)
-    return False
 
 
 def why_read_only(path: str) -> str:

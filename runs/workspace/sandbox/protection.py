@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from runs.workspace.links import activity_logs
-from runs.workspace.own_code import read_only_in, unshare_own_files, why_read_only
+from runs.workspace.own_code import read_only_in, why_read_only
+from runs.workspace.own_links import unshare_own_files
 from runs.workspace.sandbox.enforcement import Protection, enforcement
 from runs.workspace.sandbox.machine import Rule, is_under
 from runs.workspace.sandbox.process import Peer
@@ -18,9 +19,9 @@ class _Carved(Peer):
         self.process.notes.append(why_read_only(message))
 
 
-def protected(rules: Iterable[Rule]) -> list[Rule]:
+def protected(rules: list[Rule]) -> list[Rule]:
     """The same rules, without write access to Harness's own code. This blocks."""
-    unshare_own_files()
+    unshare_own_files(path for path, access in rules if access == "write")
     kept: list[Rule] = []
     for path, access in rules:
         if access != "write" or not (own := read_only_in(path)):

@@ -1,18 +1,22 @@
 """Harness runs outside the sandbox, so a run must not write it, even in a workspace that holds it."""
 
+import functools
 import os
 import subprocess
 import sys
+import threading
 import venv
+from types import SimpleNamespace
 
 import pytest
 
 from harness_site.config import CHECKOUT, config
 from harness_site.errors import Forbidden
 from harness_site.writable import trusted_path
-from runs.workspace import own_code
+from runs.workspace import own_code, own_links
 from runs.workspace.sandbox.keeper.seatbelt import profile
 from tests.runs.workspace.sandbox.conftest import git, repository, write
+from tests.support.daemon import eventually
 
 pytestmark = [pytest.mark.anyio, pytest.mark.django_db]
 
@@ -102,17 +106,45 @@ def test_the_interpreter_environment_and_packages_are_found_and_a_projects_folde
     venv.create(tmp_path / "env", symlinks=True)
     (tmp_path / "current").symlink_to("env")
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    write(tmp_path, {"plugin/own_plugin.py": "", "shop/yaml.py": "raise SystemExit(3)", "shop/twin.py": ""})
-    os.link(tmp_path / "shop/twin.py", packages / "linked.py")
+    write(tmp_path, {"plugin/own_plugin.py": "", "shop/yaml.py": "raise SystemExit(3)"})
     write(packages, {"rest.pth": "\n".join([str(CHECKOUT), *sys.path])})
-    program = f"""import linked, own_plugin, runs.workspace.own_code as own
-own.import_nothing_from({str(tmp_path)!r}); own.unshare_own_files(); import os, yaml
+    program = f"""import own_plugin, runs.workspace.own_code as own
+own.import_nothing_from({str(tmp_path)!r}); import os, yaml
 assert os.environ['PYTHONPATH'] == '{tmp_path}/plugin'
 print(*own.read_only_in({str(tmp_path)!r}), *own.read_only_in({str(CHECKOUT)!r}))"""
     variables = os.environ | {"PYTHONPATH": f"{tmp_path}/shop:{tmp_path}/plugin"}
     found = subprocess.check_output([tmp_path / "current/bin/python", "-c", program], env=variables, text=True)
     assert found.split() == [*(f"{tmp_path}/{name}" for name in ("current", "env", "plugin")), str(CHECKOUT)]
-    assert (packages / "linked.py").stat().st_nlink == 1
+
+
+@pytest.fixture
+def linked(tmp_path, monkeypatch):
+    """A virtualenv as uv makes it. Both files are links to its cache, and `both.py` is in the project too."""
+    env, cache = tmp_path / "env", write(tmp_path / "cache", {"both.py": "own", "other.py": "own"})
+    for link in (env / "both.py", env / "other.py", tmp_path / "shop/.venv/both.py"):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.hardlink_to(cache / link.name)
+    monkeypatch.setattr(own_links, "sys", SimpleNamespace(prefix=str(env), base_prefix="/usr"))
+    monkeypatch.setattr(own_links, "own_code", lambda: own_code.OwnCode(frozenset({f"{env}/other.py"}), frozenset()))
+    monkeypatch.setattr(own_links, "_copying_start", functools.cache(own_links._copying_start.__wrapped__))
+    return env
+
+
+async def test_a_command_cannot_change_it_through_a_hard_link_and_waits_for_no_other_copy(linked, agent, monkeypatch):
+    never_started = SimpleNamespace(Event=threading.Event, Thread=lambda **_: SimpleNamespace(start=lambda: None))
+    monkeypatch.setattr(own_links, "threading", never_started)
+    agent.move(linked.parent / "shop")
+    await agent.bash("echo changed > .venv/both.py")
+
+    assert (linked / "both.py").read_text() == "own"
+    assert (linked / "other.py").stat().st_nlink == 2
+
+
+def test_the_other_hard_links_become_copies_in_the_background(linked):
+    own_links.unshare_own_files([])
+
+    eventually(lambda: (linked / "other.py").stat().st_nlink == 1)
+    assert {file.name: file.read_text() for file in linked.iterdir()} == {"both.py": "own", "other.py": "own"}
 
 
 def test_a_seatbelt_profile_protects_it_last_and_keeps_the_folders_above_in_place():
