@@ -95,7 +95,8 @@ def profile(rules: Iterable[tuple[str, str]] | None, *, network: bool, proxy_por
 
 
 def _quoted(path: str) -> str:
-    return '"{}"'.format(path.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
+    """A Scheme string, in which control characters stand for themselves. Scheme lacks JSON's escapes for them."""
+    return '"{}"'.format(path.replace("\\", "\\\\").replace('"', '\\"'))
 
 
 def restrict(rules: Iterable[tuple[str, str]] | None, *, network: bool, proxy_port: int = 0) -> None:
