@@ -68,8 +68,8 @@ class Writes(Handler):
 
     def _record(self, request: Request, paths: list[str]) -> None:
         name, recorder = request.call, self._recorder
-        if paths and discards_content(request) and self.spec["ignored_copies"]:
-            self._ignored.keep(paths[-1])
+        for path in paths if self.spec["ignored_copies"] else ():
+            self._ignored.before_write(path, discards=discards_content(request))
         if all(map(recorder.is_in_ignored_folder, paths)) or name.startswith("mknod"):
             return
         call, path = Call(request.pid, NUMBERS[name] or 0, time.monotonic()), paths[-1]
@@ -103,7 +103,7 @@ class Writes(Handler):
     def _flush(self, is_last: bool) -> None:
         self._git.read_lines(None if is_last else 0)
         self._recorder.flush(is_last=is_last)
-        if deleted := self._ignored.take_deleted():
+        if deleted := self._ignored.flush():
             self._log.add(log.DELETED, deleted)
 
     def exited(self) -> None:
