@@ -1,13 +1,15 @@
 """The secrets that a caller's programs can read, kept up to date as files change."""
 
 import asyncio
+import hashlib
 import os
 import re
+import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from harness_site import logs
 from harness_site.auth.caller import Caller
@@ -25,7 +27,8 @@ from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
 from runs.workspace.workspaces import Extras, workspace_extras
 
-MAX_FILE_BYTES = MIB // 4
+MAX_READ_BYTES = 16 * MIB
+"""Of each secret file."""
 
 
 class _Known:
@@ -56,8 +59,8 @@ class _Known:
         stamps, found = self.files.look(), {}
         for file in (file for file, stamp in stamps.items() if stamp != self._stamps.get(file)):
             if _is_readable(caller, extras, self._project, real := Path(os.path.realpath(file))):
-                with suppress(HarnessError):
-                    secrets = _secrets_in(os.path.basename(file), paths.read_bytes(real, max_bytes=MAX_FILE_BYTES))
+                with suppress(HarnessError), paths.opened(real) as opened:
+                    secrets = _secrets_in(os.path.basename(file), opened.read(MAX_READ_BYTES))
                     if secrets != self._in_file.get(file, []):
                         found[file] = secrets
         return stamps, found
@@ -84,6 +87,8 @@ def _is_readable(caller: Caller, extras: Extras, project: list[Path], file: Path
     return any(map(file.is_relative_to, granted)) and not any(map(file.is_relative_to, hidden))
 
 
+# A file is read at each call for two seconds after it changes, and a large one takes longer than that to parse.
+@cached(LRUCache(64), key=lambda name, data: (name, hashlib.sha256(data).digest()), condition=threading.Condition())
 def _secrets_in(name: str, data: bytes) -> list[Secret]:
     found = list(secrets_in_file(name, textfile.as_saved(data.replace(b"\0", b"")).lstrip("\ufffd")))
     # PowerShell writes UTF-16. A command that prints such a file shows a mark for the NUL after each letter.
@@ -97,7 +102,7 @@ def masker_with(masker: Masker, versions: Iterable[tuple[str, Callable[[], bytes
     for path, load in versions:
         folder, name = os.path.split(f"/{path}")
         if is_secret_file(folder, name):
-            found += _secrets_in(name, (load() or b"")[:MAX_FILE_BYTES])
+            found += _secrets_in(name, (load() or b"")[:MAX_READ_BYTES])
     return Masker(dict.fromkeys([*masker.secrets, *found])) if found else masker
 
 

@@ -1,4 +1,4 @@
-"""Replace secrets in a text by masks, and put them back where a model edits the file that holds them."""
+"""Replace secrets in a text by masks, and masks by their values where a model edits the file that holds them."""
 
 import itertools
 import json
@@ -98,7 +98,8 @@ class Masker:
         """In order, and with no overlap."""
         if not self:
             return []
-        found = [*self._whole(text), *self._parts(text)]
+        blocks = _BLOCKS.findall(text)
+        found = [*self._whole(text, blocks), *self._parts(text, blocks)]
         for value, pattern, label in self._common:
             if value in text:
                 found += (_Span(*match.span(match.lastindex or 0), label) for match in re.finditer(pattern, text))
@@ -112,15 +113,17 @@ class Masker:
                 )
         return [span for span in spans if span.label]
 
-    def _whole(self, text: str) -> Iterator[_Span]:
-        for value, label in self._labels.items():
+    def _whole(self, text: str, blocks: list[str]) -> Iterator[_Span]:
+        """A large file has thousands of secrets, so only those whose last block is in the text are searched for."""
+        for value in {
+            value for block in self._by_last_block.keys() & {"", *blocks} for value in self._by_last_block[block]
+        }:
             end = 0
             while (start := text.find(value, end)) >= 0:
-                yield _Span(start, end := start + len(value), label)
+                yield _Span(start, end := start + len(value), self._labels[value])
 
-    def _parts(self, text: str) -> Iterator[_Span]:
+    def _parts(self, text: str, blocks: list[str]) -> Iterator[_Span]:
         """Fragments of a secret that was cut or wrapped. A fragment that is only words may be ordinary text."""
-        blocks = _BLOCKS.findall(text)
         reached: dict[tuple[str, int], int] = {}  # So that a long part is followed once, and not from each block.
         for number in itertools.compress(itertools.count(), map(self._index.__contains__, blocks)):
             for value, offset in self._index[blocks[number]].items():
@@ -134,6 +137,16 @@ class Masker:
                 is_cut_before = last == len(value) and _CUT_BEFORE.search(text, max(start - 3, 0), start)
                 if is_cut_after or is_cut_before or looks_random(value[first:last]):
                     yield _Span(start, end, f"{self._labels[value]}@{first}-{last}")
+
+    @cached_property
+    def _by_last_block(self) -> dict[str, list[str]]:
+        """Each secret under the blocks that can be its last whole one, or under "" if it may cover none."""
+        index: dict[str, list[str]] = {}
+        for value in self._labels:
+            starts = range(len(value) - 2 * _BLOCK + 1, len(value) - _BLOCK + 1)
+            for block in [value[start : start + _BLOCK] for start in starts] if starts[0] >= 0 else [""]:
+                index.setdefault(block, []).append(value)
+        return index
 
     @cached_property
     def _index(self) -> dict[str, dict[str, int]]:

@@ -95,7 +95,7 @@ def _settings(file_name: str, text: str) -> Iterator[tuple[str, str]]:
         if _ENV_NAME.search(file_name):
             yield from ((each.key, each.value) for each in parse_stream(io.StringIO(text)) if each.key and each.value)
         # Values as the file spells them, and those in comments, where old keys are often kept.
-        for line in text.split("\n"):
+        for line in dict.fromkeys(text.split("\n")):  # Most lines of a large file are repeats.
             line = re.sub(r"^\s*//\S+:(?=_)", "", line)  # .npmrc puts the registry before the name.
             several_words = _WHOLE_LINE.match(line)
             for found in [several_words] if several_words and "=" not in several_words[2] else _SETTING.finditer(line):

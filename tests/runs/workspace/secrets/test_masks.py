@@ -49,6 +49,14 @@ def test_a_secret_is_masked_wherever_it_appears(name, text, secret):
     assert secret not in masker.mask(text)
 
 
+@pytest.mark.parametrize("length", range(6, 11))
+def test_a_short_secret_is_masked_at_any_position(length):
+    masker = masker_of(f"TOKEN={KEY[-length:]}")
+
+    for indent in (" " * width for width in range(4)):
+        assert masker.mask(indent + KEY[-length:]) == f"{indent}[masked-secret:TOKEN]"
+
+
 def test_harmless_values_are_not_masked():
     text = """
         DEBUG=true

@@ -1,5 +1,6 @@
 """A workspace's secrets in a run: what programs, the model and the database get."""
 
+import json
 import secrets
 
 import pytest
@@ -60,6 +61,14 @@ def test_secret_files_count_in_subfolders_and_from_the_moment_they_are_written(d
 
     assert daemon.outputs(run_id) == ["TOKEN=[masked-secret:TOKEN]\n[masked-secret:master.key]"]
     assert b"x8Kq42LmZ7pRw4" not in repr(daemon.events(run_id)).encode()
+
+
+def test_a_secret_at_the_end_of_a_large_file_is_masked(daemon, model, shop, key):
+    resources = [{"id": f"i-{secrets.token_hex(8)}", "notes": "word " * 200} for _ in range(1000)]
+    (shop / "terraform.tfstate").write_text(json.dumps([*resources, {"password": key}], indent=0))
+    run_id = daemon.run(model.script(bash("grep password *.tfstate"), say("Done.")), workspace=shop)["run_id"]
+
+    assert daemon.outputs(run_id) == ['"password": "[masked-secret:password]"']
 
 
 def test_committed_fixtures_and_samples_are_not_masked(daemon, model, shop):
