@@ -1,5 +1,6 @@
 """Caps on cost, slots, waiting and context."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -51,6 +52,22 @@ def test_a_long_run_is_compacted_before_the_window_fills_and_the_summaries_are_p
     assert daemon.events(status["run_id"], "auto_compact.started")
     assert daemon.events(status["run_id"], "auto_compact.completed")[0]["changed"]
     assert daemon.get(f"/v1/runs/{status['run_id']}/context")["is_compacted"]
+
+
+def test_the_summary_of_a_conversation_that_is_deleted_meanwhile_is_charged(daemon, model):
+    def tokens_spent():
+        return daemon.sql("SELECT SUM(tokens) FROM runs_dailyspend")[0][0]
+
+    hold = Hold()
+    script = model.script(*steps(3), say("Done."), summary=say("Summary.", hold=hold, completion_tokens=50_000))
+    run_id, before = daemon.run(script)["run_id"], tokens_spent()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(daemon.post, f"/v1/conversations/{run_id}/compact")
+        assert hold.reached.wait(20)
+        assert daemon.http.delete(f"/v1/conversations/{run_id}").is_success
+        hold.release()
+
+    assert tokens_spent() - before >= 50_000
 
 
 def test_an_overflow_is_compacted_and_tried_again(daemon, model):
