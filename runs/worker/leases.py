@@ -18,6 +18,7 @@ from django.db.models import Q, QuerySet
 from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.db import bus, now, query, transaction
+from harness_site.db.durability import commits_sync
 from harness_site.errors import Busy, Conflict
 from runs.models import Leased, Run
 from runs.worker import folders
@@ -220,6 +221,7 @@ class Lease:
     async def before_effect(self, commit: Callable[[], Awaitable[object]]) -> None:
         """Commit that an unrepeatable call begins. This process may be frozen afterwards, so check the lease again."""
         await commit()
+        await commits_sync()
         if not self.is_safely_held():
             await commit()
 
