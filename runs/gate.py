@@ -20,7 +20,7 @@ from runs.signals import tool_call_starting
 from runs.toolkit import registry
 from runs.toolkit.tool import HARNESS_APP, Ask, Call, Result, Tier, Tool
 from runs.workspace.changes import capture
-from runs.workspace.secrets.calls import arguments_masked, handle_masked
+from runs.workspace.secrets.calls import arguments_masked, handle_masked, secrets_read
 from runs.workspace.seen import around_command
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,8 @@ async def _call(call: Call, tool: Tool, arguments: Any, record_changes: bool) ->
             raise
         if tool.tier is not Tier.SAFE or decision is not Decision.ALLOWED:
             await audit_record(call, tool, decision, await arguments_masked(call, tool, arguments), note)
+        elif not tool.read_only:  # It may move or delete a secret file. An audited call has just read them.
+            await secrets_read(call, tool)
         if tool.read_only and not tool.workspace:  # It touches no files.
             await call.session.starting(call, tool)
             return await handle_masked(call, tool, args)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from harness_site.errors import HarnessError
-from runs.toolkit.tool import Call, Result, Tier, Tool
+from runs.toolkit.tool import Call, Result, Tool
 from runs.workspace.secrets.known import masker_for
 from runs.workspace.secrets.masks import Masker
 
@@ -49,9 +49,14 @@ def _is_in_workspace(call: Call, tool: Tool) -> bool:
     return bool(call.caller.workspace and (tool.workspace or call.caller.lineage))
 
 
+async def secrets_read(call: Call, tool: Tool) -> Masker | None:
+    """Read the workspace's secret files as they are now, if the call can reach them."""
+    return await masker_for(call.caller) if _is_in_workspace(call, tool) else None
+
+
 async def arguments_masked(call: Call, tool: Tool, arguments: Any) -> Any:
     """For the audit log. A host's model may have read the secret with tools of its own."""
-    masker = await masker_for(call.caller) if _is_in_workspace(call, tool) else None
+    masker = await secrets_read(call, tool)
     return await asyncio.to_thread(masker.mask_json, arguments) if masker else arguments
 
 
@@ -59,9 +64,6 @@ async def handle_masked(call: Call, tool: Tool, args: Any) -> Result:
     """Call the tool's handler."""
     if not _is_in_workspace(call, tool):
         return Result.of(await tool.handler(replace(call, output=lambda text: call.session.output(call, text)), args))
-    # The call may move or delete a secret file. For other tiers, `arguments_masked` has just looked.
-    if not tool.read_only and tool.tier is Tier.SAFE:
-        await masker_for(call.caller)
     stream = _Stream(call)
     try:
         result = Result.of(await tool.handler(replace(call, output=stream.add), args))
