@@ -16,8 +16,6 @@ from typing import IO
 from django.db import connection
 
 from harness_site import home
-from harness_site.auth.keys import digest
-from harness_site.auth.revocations import revocations
 from harness_site.config import config
 from harness_site.db import IS_SQLITE, snapshots
 from harness_site.errors import Conflict, Invalid, Unavailable
@@ -137,8 +135,6 @@ def backup_restore(source: Path, *, replace: bool) -> Path | None:
             places |= {SQLITE + end: Path(f"{database}{end}") for end in ("-wal", "-shm", "")}
         else:
             snapshots.postgres_check_empty()
-        if (token := unpacked / "token").exists() and digest(token.read_text("utf-8-sig").strip()) in revocations():
-            del places["token"]
         # Keep the existing settings, which name this machine's database and address.
         if places[".env"].exists() and not _is_same(unpacked / ".env", places.pop(".env")):
             with suppress(FileNotFoundError):

@@ -3,10 +3,10 @@ from pathlib import Path
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.utils import timezone
 
 from harness_site import home
-from harness_site.auth.caller import owner
+from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, owner
+from harness_site.auth.keys import digest, key_revoke
 from harness_site.auth.revocations import revocations
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
@@ -54,9 +54,11 @@ class Command(HarnessCommand):
 @transaction()
 def _revoke_again() -> None:
     revoked = revocations()
-    for key in ApiKey.objects.filter(revoked_at=None):
-        if key.digest in revoked:
-            ApiKey.objects.filter(id=key.id).update(revoked_at=timezone.now())
+    digests = dict(ApiKey.objects.filter(revoked_at=None).values_list("name", "digest"))
+    digests[HOME_KEY] = digest(home.token())
+    for name in digests:
+        if digests[name] in revoked:
+            key_revoke(caller=owner(DEFAULT_TENANT), name=name)
     Grant.objects.filter(id__in=revoked.intersection(Grant.objects.values_list("id", flat=True))).delete()
     for allowed in AllowedHost.objects.all():
         if host_identity(allowed) in revoked:

@@ -46,8 +46,10 @@ async def findings_store(caller: Caller, findings: Findings) -> None:
             findings.has_other_files |= await history.follow(caller, git_dir, lines)
     if findings.deleted:
         names = shorten(", ".join(os.path.relpath(path, caller.workspace) for path in findings.deleted), 300)
-        text = f"A command deleted ignored files, which undo does not restore: {clean(names)}."
-        await notice_add(caller, f"{text} Copies are in {files.undone_folder() / caller.run_id}")
+        text = f"A command deleted or moved ignored files, which undo does not restore: {clean(names)}."
+        await notice_add(
+            caller, f"{text} Copies of those that were small enough are in {files.undone_folder() / caller.run_id}"
+        )
     if findings.has_other_files:
         await db(work.files_changed_refresh, caller)
 

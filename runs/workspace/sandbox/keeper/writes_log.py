@@ -5,7 +5,7 @@ Its writer holds a lock on it. Each record is a tuple that starts with its kind:
     BEGIN   path, before, time          A file is about to change. Its old content has been kept.
     END     path, before, after, doubt, time of the first write and of the last
     MISSED  path, reason, existed       It changed, and cannot be put back.
-    DELETED paths                       Ignored files that are gone, and of which there is a copy.
+    DELETED paths                       Ignored files that are gone.
     HEAD    git folder, reflog line     Git moved HEAD. Without a line, it changed a branch.
     KEPT    bytes for undo, for a diff  Since the last such record.
     CLOSED                              The record is whole.

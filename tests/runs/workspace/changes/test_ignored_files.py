@@ -31,7 +31,7 @@ def test_what_git_clean_deletes_is_copied_and_named(server, run):
 
     assert copies(server, run_id) == {".env": "PORT=1\n", "data/notes.db": "rows"}
     [notice] = server.wait(run_id)["notices"]
-    assert notice.endswith(f": .env, data. Copies are in {server.home}/undone/{run_id}")
+    assert notice.endswith(f": .env, data. Copies of those that were small enough are in {server.home}/undone/{run_id}")
 
 
 @pytest.mark.parametrize("command", ["echo 2 > .env", "sed -i s/1/2/ .env"])

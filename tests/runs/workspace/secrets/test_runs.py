@@ -63,10 +63,11 @@ def test_secret_files_count_in_subfolders_and_from_the_moment_they_are_written(d
     assert b"x8Kq42LmZ7pRw4" not in repr(daemon.events(run_id)).encode()
 
 
-def test_a_secret_at_the_end_of_a_large_file_is_masked(daemon, model, shop, key):
+def test_a_secret_at_the_end_of_a_large_file_is_masked(daemon, model, key):
+    folder = daemon.folder()
     resources = [{"id": f"i-{secrets.token_hex(8)}", "notes": "word " * 200} for _ in range(1000)]
-    (shop / "terraform.tfstate").write_text(json.dumps([*resources, {"password": key}], indent=0))
-    run_id = daemon.run(model.script(bash("grep password *.tfstate"), say("Done.")), workspace=shop)["run_id"]
+    (folder / "terraform.tfstate").write_text(json.dumps([*resources, {"password": key}], indent=0))
+    run_id = daemon.run(model.script(bash("grep password *.tfstate"), say("Done.")), workspace=folder)["run_id"]
 
     assert daemon.outputs(run_id) == ['"password": "[masked-secret:password]"']
 
