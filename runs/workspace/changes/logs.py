@@ -33,7 +33,7 @@ class Findings:
     written: dict[str, str] = field(default_factory=dict)
     """By path, the digest that each file was left with. Empty for one that was not recorded."""
     deleted: list[str] = field(default_factory=list)
-    """Ignored files, which were copied first."""
+    """Ignored files that are gone."""
     reflogs: dict[str, list[str]] = field(default_factory=dict)
     """By git folder, the lines that the run's commands added."""
 
