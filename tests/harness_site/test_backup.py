@@ -37,12 +37,7 @@ def live(model, tmp_path_factory):
     hold = Hold()
     daemon.unfinished = daemon.start_run(
         model.script(
-            call(
-                "write",
-                path="log",
-                content="once",
-                append=True,
-            ),
+            call("write", path="log", content="once", append=True),
             say("Done.", hold=hold),
         )
     )
@@ -117,37 +112,58 @@ def test_a_restore_does_not_revive_what_its_home_has_revoked_since(new_daemon):
     assert f"  Grants: {APP}.clipboard.read for home\n  Hosts: kept.test\n" in said
 
 
+@pytest.fixture
+def used(new_daemon):
+    daemon = new_daemon()
+    daemon.home.mkdir()
+    (daemon.home / "vault_key").write_text("the old key")
+    (daemon.home / ".env").write_text("HARNESS_MAX_STEPS=5\n")
+    return daemon
+
+
+def refusal(daemon, *arguments):
+    key = (daemon.home / "vault_key").read_text()
+    done = daemon.harness("restore", *arguments, check=False)
+    assert (done.returncode, (daemon.home / "vault_key").read_text()) == (1, key)
+    return done.stderr
+
+
+def test_a_home_whose_daemon_runs_is_not_replaced(live):
+    assert "already running" in refusal(live, live.archive, "--replace")
+
+
 @only_scaled_out
-def test_a_live_home_and_a_database_with_tables_are_never_replaced(live, new_daemon):
-    for daemon, told in ((live, "already running"), (new_daemon(), "has tables")):
-        assert told in daemon.harness("restore", live.archive, "--replace", check=False).stderr
+def test_a_database_with_tables_is_not_replaced(live, new_daemon):
+    assert "has tables" in new_daemon().harness("restore", live.archive, "--replace", check=False).stderr
 
 
 @only_embedded
-def test_a_home_is_replaced_only_when_asked_and_unused_and_from_a_whole_backup(live, new_daemon):
-    used = new_daemon()
-    used.home.mkdir()
-    (used.home / "vault_key").write_text("the old key")
-    (used.home / ".env").write_text("HARNESS_MAX_STEPS=5\n")
+def test_a_used_home_is_not_replaced_without_the_option(live, used):
+    assert "--replace" in refusal(used, live.archive)
+
+
+@only_embedded
+def test_a_damaged_backup_changes_nothing(live, used):
     damaged = bytearray(live.archive.read_bytes())
     damaged[500] ^= 0xFF
     (used.root / "damaged.zip").write_bytes(damaged)
 
-    def refusal(daemon, *arguments):
-        done = daemon.harness("restore", *arguments, check=False)
-        assert done.returncode == 1
-        return done.stderr
-
-    assert "already running" in refusal(live, live.archive, "--replace")
-    assert "--replace" in refusal(used, live.archive)
     assert "Nothing was changed" in refusal(used, used.root / "damaged.zip", "--replace")
+
+
+@only_embedded
+def test_a_database_that_another_process_has_open_is_not_replaced(live, used):
     with closing(sqlite3.connect(used.home / "db.sqlite3")) as other_process:
         other_process.executescript("PRAGMA journal_mode=WAL; CREATE TABLE old (x)")
         assert "Another process" in refusal(used, live.archive, "--replace")
-    assert (used.home / "vault_key").read_text() == "the old key"
 
+
+@only_embedded
+def test_replace_moves_the_old_files_to_a_folder_and_keeps_the_settings(live, used):
+    (used.home / "db.sqlite3").write_text("damaged")
     used.harness("restore", live.archive, "--replace")
-    [aside] = used.home.glob("replaced-*")
-    assert {file.name for file in aside.iterdir()} == {"vault_key", "db.sqlite3"}
+
+    [moved] = used.home.glob("replaced-*")
+    assert {file.name for file in moved.iterdir()} == {"vault_key", "db.sqlite3"}
     assert (used.home / "vault_key").read_text() == (live.home / "vault_key").read_text()
     assert [(used.home / name).read_text()[-3:] for name in (".env", ".env.restored")] == ["=5\n", "77\n"]

@@ -20,7 +20,7 @@ from runs.workspace.sandbox.tool_settings import read_text
 
 # The user's PATH often starts with a virtualenv in the workspace, where a sandbox could put a git of its own.
 _SYSTEM_PATH = "/opt/homebrew/bin:/usr/local/bin:/usr/bin:/run/current-system/sw/bin"
-_CARRIED_SETTINGS = re.compile(
+_COPIED_SETTINGS = re.compile(
     r"(user|author|committer)\.(name|email)|core\.(autocrlf|eol|excludesfile)|init\.defaultbranch|pull\.(rebase|ff)"
     r"|safe\.directory|http\.(proxy|sslcainfo)|filter\.lfs\.\w+"
 )
@@ -154,7 +154,7 @@ def user_settings(folder: str) -> dict[str, str]:
     for scope, entry in zip(fields[::2], fields[1::2], strict=False):
         key, _, value = entry.partition("\n")
         # A clone lacks the repository's own settings, which may say who the user is there.
-        if (scope in ("system", "global") or key.startswith("user.")) and _CARRIED_SETTINGS.fullmatch(key):
+        if (scope in ("system", "global") or key.startswith("user.")) and _COPIED_SETTINGS.fullmatch(key):
             settings[key] = without_secrets(value) if key == "http.proxy" else value
     return settings
 

@@ -26,7 +26,7 @@ _NOT_SECRET = re.compile(
     r"(^|[._-])(example|sample|template|tmpl|tpl|dist|schema)($|[._-])|\.(pyc?|[cm]?[jt]sx?|go|rs|rb|java|kt|cs|md)$",
     re.IGNORECASE,
 )
-_OTHERS_FILES = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
+_SKIPPED_FOLDERS = frozenset({".git", "node_modules", "site-packages", "__pycache__"})
 
 
 def is_secret_file(folder: str, name: str) -> bool:
@@ -57,14 +57,14 @@ class SecretFiles:
         self._files: dict[str, list[str]] = {}
         self._all_due_at = 0.0
         self._lock = threading.Lock()
-        self._spared: dict[str, int | None] = {}
+        self._skipped: dict[str, int | None] = {}
 
-    def spare(self, is_on: bool) -> None:
+    def skip_unchanged(self, is_on: bool) -> None:
         """While on, a known folder is listed again only if its time changes, however recent that is."""
         with self._lock:
-            self._spared = {folder: _changed_at(folder) for folder in self._stamps} if is_on else {}
+            self._skipped = {folder: _changed_at(folder) for folder in self._stamps} if is_on else {}
 
-    def look(self) -> dict[str, int]:
+    def scan(self) -> dict[str, int]:
         """Each file, with its stamp."""
         with self._lock:
             is_due, started = time.monotonic() >= self._all_due_at, time.thread_time()
@@ -78,14 +78,14 @@ class SecretFiles:
         while folders:
             if (stamp := stamp_of(folder := folders.popleft())) is not None and stamp == self._stamps[folder]:
                 continue
-            if folder in self._spared and self._spared[folder] == _changed_at(folder):
+            if folder in self._skipped and self._skipped[folder] == _changed_at(folder):
                 continue
             self._stamps[folder] = stamp
             self._files.pop(folder, None)
             with suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.is_dir(follow_symlinks=False):
-                        is_new = entry.name not in _OTHERS_FILES and entry.path not in self._stamps
+                        is_new = entry.name not in _SKIPPED_FOLDERS and entry.path not in self._stamps
                         if is_new and len(self._stamps) < MAX_FOLDERS:
                             self._stamps[entry.path] = None
                             folders.append(entry.path)

@@ -49,14 +49,14 @@ class _Known:
         if extras.variables != self._variables:
             self._variables = extras.variables
             self._add(secrets_among(extras.variables.items()))
-        stamps, found = await asyncio.to_thread(self._look, caller, extras)
+        stamps, found = await asyncio.to_thread(self._read_changed, caller, extras)
         committed = await _committed(caller, self.top, found) if found else ()
         self._add(secret for file in sorted(found) if file not in committed for secret in found[file])
         self._stamps = stamps
         self._in_file |= found
 
-    def _look(self, caller: Caller, extras: Extras) -> tuple[dict[str, int], dict[str, list[Secret]]]:
-        stamps, found = self.files.look(), {}
+    def _read_changed(self, caller: Caller, extras: Extras) -> tuple[dict[str, int], dict[str, list[Secret]]]:
+        stamps, found = self.files.scan(), {}
         for file in (file for file, stamp in stamps.items() if stamp != self._stamps.get(file)):
             if _is_readable(caller, extras, self._project, real := Path(os.path.realpath(file))):
                 with suppress(HarnessError), paths.opened(real) as opened:
@@ -148,11 +148,11 @@ async def masker_for(caller: Caller) -> Masker:
 async def unchanged_folders_skipped(caller: Caller) -> AsyncIterator[None]:
     """Inside this block, masking opens only changed folders. For a caller that watches which folders are opened."""
     files = (await _known_now(caller)).files
-    await asyncio.to_thread(files.spare, True)
+    await asyncio.to_thread(files.skip_unchanged, True)
     try:
         yield
     finally:
-        await asyncio.to_thread(files.spare, False)
+        await asyncio.to_thread(files.skip_unchanged, False)
 
 
 async def masked(caller: Caller, text: str) -> str:

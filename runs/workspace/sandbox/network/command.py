@@ -17,7 +17,7 @@ from runs.workspace.sandbox.keeper.messages import Launch
 from runs.workspace.sandbox.keeper.network import PROXY_ADDRESS
 from runs.workspace.sandbox.network import relay
 from runs.workspace.sandbox.network.asking import is_allowed_beforehand
-from runs.workspace.sandbox.network.indexes import Learner, writable_folders
+from runs.workspace.sandbox.network.indexes import Preloader, writable_folders
 from runs.workspace.sandbox.network.package_tools import proxies_in_settings
 from runs.workspace.sandbox.network.proxy import Proxy, Requests, Tunnel
 from runs.workspace.sandbox.network.reach import Reach
@@ -38,7 +38,7 @@ def network_give(launch: Launch, call: Call, *, public_hosts: bool) -> list[Peer
         variables[GROUP_VARIABLE] = group_of(call)
     if network != "ask":
         return []
-    call.session.state(Learner).start(call)
+    call.session.state(Preloader).start(call)
     peer = CommandNetwork(call, launch["argv"][-1], public_hosts=public_hosts)
     variables |= peer.variables(variables.get("JAVA_TOOL_OPTIONS", ""))
     if not enforcement().listener:

@@ -35,7 +35,7 @@ from runs.workspace.workspaces import workspace_default, workspace_extras
 
 KEEP_SECONDS = 3600
 STORE_SECONDS = 24 * 3600
-LEARN_AFTER_SECONDS = 10
+PRELOAD_AFTER_SECONDS = 10
 """Counted from a session's first command, so that a short run does not start the tools."""
 RETRY_SECONDS = 30
 PROBE_SECONDS = 15
@@ -86,7 +86,7 @@ async def is_index(caller: Caller, destination: Destination, *, hint: str) -> bo
     return False
 
 
-class Learner:
+class Preloader:
     """Asks the tools in the background, so that a connection need not wait for them. Kept in `Session.state`."""
 
     def __init__(self) -> None:
@@ -94,12 +94,12 @@ class Learner:
 
     def start(self, call: Call) -> None:
         if not self._task:
-            self._task = asyncio.create_task(self._learn(call.caller))
+            self._task = asyncio.create_task(self._load(call.caller))
             self._task.add_done_callback(failure_log)
             call.session.exits.callback(self._task.cancel)
 
-    async def _learn(self, caller: Caller) -> None:
-        await asyncio.sleep(LEARN_AFTER_SECONDS)
+    async def _load(self, caller: Caller) -> None:
+        await asyncio.sleep(PRELOAD_AFTER_SECONDS)
         variables, writable = await _variables_and_folders(caller)
         for tool in TOOLS:
             if await asyncio.to_thread(tool.is_used_in, caller.workspace or "/"):
@@ -160,7 +160,7 @@ def _stored_or_asked(key: str, tool: PackageTool, variables: dict[str, str], wri
 
 
 async def _download_hosts(kind: str, index: str) -> Found:
-    """Begin one download as the tool would, and note each host on the way."""
+    """Begin one download as the tool would, and return each host that it is redirected through."""
     probe, (path, link_pattern) = _Probe(Destination.of_url(index)), _SAMPLES[kind]
     download = index + path
     if link_pattern:
@@ -172,17 +172,17 @@ async def _download_hosts(kind: str, index: str) -> Found:
         if not link:
             return {}
         download = f"{link.rstrip('/')}/cfg-if/1.0.0/download" if kind == "cargo" else link
-    hosts = len(probe.passed) + 1
+    hosts = len(probe.visited) + 1
     with suppress(HarnessError):
         reply = await probe.get(download, max_bytes=1)
         if reply.status == 200 and reply.media_type != "text/html":  # Not a redirect to a page for signing in.
-            hosts = len(probe.passed)
-    return {str(each): each for each in probe.passed[:hosts]}
+            hosts = len(probe.visited)
+    return {str(each): each for each in probe.visited[:hosts]}
 
 
 class _Probe:
     def __init__(self, index: Destination) -> None:
-        self.passed: list[Destination] = []
+        self.visited: list[Destination] = []
         self._index = index
         self._is_private = False
 
@@ -210,7 +210,7 @@ class _Probe:
         self._is_private |= is_private and destination == self._index
         if is_private and not self._is_private:
             raise Forbidden("Only an index on a private network may send downloads to a private address.")
-        self.passed.append(destination)
+        self.visited.append(destination)
         if proxy and not destination.is_private:
             return Route(proxy, [host])
         if not addresses:

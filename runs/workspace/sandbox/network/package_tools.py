@@ -151,18 +151,18 @@ def indexes_of(tool: PackageTool, variables: Mapping[str, str], writable: Sequen
         Path(scratch, "Cargo.toml").write_text(_MANIFEST)
         Path(scratch, "none.xml").write_text("<settings/>")
         places = {"scratch": scratch, "settings": next(filter(os.path.exists, [tool.files[0], f"{scratch}/none.xml"]))}
-        said = "\n".join(
+        output = "\n".join(
             _output([*program, *(word.format(**places) for word in command.split())], variables)
             for command in tool.commands
         )
     if tool.kind == "cargo":  # Its other registries are only in its settings.
-        said = re.sub(rf"config\.json|../../{_NO_CRATE}", "", said) + "\n".join(map(read_text, tool.files))
+        output = re.sub(rf"config\.json|../../{_NO_CRATE}", "", output) + "\n".join(map(read_text, tool.files))
     elif tool.kind == "go":  # The checksum database is named by its host.
-        said = re.sub(r"^([a-z0-9-]+(\.[a-z0-9-]+)+)", r"https://\1 ", said, flags=re.MULTILINE)
+        output = re.sub(r"^([a-z0-9-]+(\.[a-z0-9-]+)+)", r"https://\1 ", output, flags=re.MULTILINE)
     elif tool.programs == "npm":  # It does not print a URL that holds a login.
         given = (f"registry={value}" for name, value in variables.items() if name.upper().endswith("_REGISTRY"))
-        said = "\n".join([said, *map(read_text, tool.files), *given])
-    parts = (part[0] for part in re.finditer(tool.answer, said, re.MULTILINE))
+        output = "\n".join([output, *map(read_text, tool.files), *given])
+    parts = (part[0] for part in re.finditer(tool.answer, output, re.MULTILINE))
     return list(dict.fromkeys(url.rstrip("/") for part in parts for url in re.findall(_URL, part)))
 
 

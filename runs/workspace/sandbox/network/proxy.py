@@ -122,7 +122,7 @@ class Proxy:
             request = await client.next_event(http)
         if not isinstance(request, h11.Request):
             return
-        if not (announced or self._shows_password(request) or await self._is_from_command(source_port)):
+        if not (announced or self._has_password(request) or await self._is_from_command(source_port)):
             await _refuse(client, http, 407, "This proxy serves one sandboxed command.")
             return
         try:
@@ -153,7 +153,7 @@ class Proxy:
         if not destination.is_private and (named := Destination.of(name, destination.port)) != destination:
             await self._reach.permit(named)
 
-    def _shows_password(self, request: h11.Request) -> bool:
+    def _has_password(self, request: h11.Request) -> bool:
         expected = base64.b64encode(f"sandbox:{self._password}".encode())
         return hmac.compare_digest(dict(request.headers).get(b"proxy-authorization", b"").rpartition(b" ")[2], expected)
 

@@ -131,13 +131,13 @@ class Reach:
         else:
             await self._audit(destination, Decision.GRANTED, "allowed while it waited")
 
-    async def _notify(self, destination: Destination, way_on: str) -> None:
-        told = self.call.session.state(_Noticed)
-        if destination.entry not in told and len(told) <= MAX_NOTICES:
-            told.add(destination.entry)
-            text = f"A connection to {destination.entry} was refused. {way_on}"
+    async def _notify(self, destination: Destination, advice: str) -> None:
+        noticed = self.call.session.state(_Noticed)
+        if destination.entry not in noticed and len(noticed) <= MAX_NOTICES:
+            noticed.add(destination.entry)
+            text = f"A connection to {destination.entry} was refused. {advice}"
             more = "Connections to more hosts were refused. The audit log has them."
-            await notice_add(self.call.caller, text if len(told) <= MAX_NOTICES else more)
+            await notice_add(self.call.caller, text if len(noticed) <= MAX_NOTICES else more)
 
     def _fix(self, destination: Destination) -> str:
         return allow_command(self.call.caller, destination)

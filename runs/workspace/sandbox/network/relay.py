@@ -1,4 +1,4 @@
-"""Carry a command's bytes to a host that it may reach: directly, or through the user's own proxy."""
+"""Relay a command's bytes to a host that it may reach: directly, or through the user's own proxy."""
 
 import asyncio
 import base64
@@ -20,7 +20,7 @@ PROXY_SECONDS = 30
 
 _TLS_HANDSHAKE = b"\x16\x03"
 _MAX_HELLO_BYTES = 64 * 1024
-_NOT_PASSED_ON = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
+_NOT_FORWARDED = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -92,8 +92,8 @@ async def tunnel(route: Route, destination: Destination) -> Stream:
                 await server.write(http.send(head))
                 answer = await server.next_event(http)
         if not (isinstance(answer, h11.Response) and answer.status_code < 300):
-            said = f"answered {answer.status_code}" if isinstance(answer, h11.Response) else "gave no answer"
-            raise Unavailable(f"The user's proxy {said} for {destination}.", code="unreachable")
+            outcome = f"answered {answer.status_code}" if isinstance(answer, h11.Response) else "gave no answer"
+            raise Unavailable(f"The user's proxy {outcome} for {destination}.", code="unreachable")
     except BaseException:
         server.writer.close()
         raise
@@ -144,41 +144,43 @@ async def _read_hello(client: Stream) -> tuple[bytes, str | None]:
 
 
 async def forward(
-    client: Stream, theirs: h11.Connection, request: h11.Request, route: Route, destination: Destination
+    client: Stream, with_client: h11.Connection, request: h11.Request, route: Route, destination: Destination
 ) -> None:
-    """Pass one plain HTTP request on, and its response back. A second one could name another host."""
-    server, ours = await connect(route, destination), h11.Connection(h11.CLIENT)
+    """Forward one plain HTTP request and its response. A second one could name another host."""
+    server, with_server = await connect(route, destination), h11.Connection(h11.CLIENT)
     url = urlsplit(request.target)
     # The host as the command spelled it, which is the name that was checked.
     host, path = url.netloc.rpartition(b"@")[2], (url.path or b"/") + (url.query and b"?" + url.query)
-    headers = [(b"Host", host), *_passed_on(request), *_login(route)]
+    headers = [(b"Host", host), *_forwarded_headers(request), *_login(route)]
     head = h11.Request(method=request.method, target=b"http://" + host + path if route.proxy else path, headers=headers)
 
     async def send() -> None:
         try:
             with suppress(OSError):  # A server may answer before it has read the body.
-                await server.write(ours.send(head))
-                while ours.our_state is h11.SEND_BODY:
-                    if isinstance(event := await client.next_event(theirs), h11.Data | h11.EndOfMessage):
-                        await server.write(ours.send(event))
+                await server.write(with_server.send(head))
+                while with_server.our_state is h11.SEND_BODY:
+                    if isinstance(event := await client.next_event(with_client), h11.Data | h11.EndOfMessage):
+                        await server.write(with_server.send(event))
         except h11.ProtocolError:  # The client disconnected.
             server.writer.close()
 
     sending = asyncio.create_task(send())
     try:
-        while theirs.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
-            if isinstance(event := await server.next_event(ours), h11.Response):
-                event = h11.Response(status_code=event.status_code, reason=event.reason, headers=_passed_on(event))
+        while with_client.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
+            if isinstance(event := await server.next_event(with_server), h11.Response):
+                event = h11.Response(
+                    status_code=event.status_code, reason=event.reason, headers=_forwarded_headers(event)
+                )
             if not isinstance(event, h11.Event) or isinstance(event, h11.ConnectionClosed):
                 return
-            await client.write(theirs.send(event))
+            await client.write(with_client.send(event))
     finally:
         sending.cancel()
         server.writer.close()
 
 
-def _passed_on(message: h11.Request | h11.Response) -> Headers:
-    kept = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in _NOT_PASSED_ON]
+def _forwarded_headers(message: h11.Request | h11.Response) -> Headers:
+    kept = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in _NOT_FORWARDED]
     return [*kept, (b"Connection", b"close")]
 
 

@@ -109,13 +109,17 @@ async def test_cancelling_a_call_ends_even_what_ignores_sigterm(agent, workspace
     assert not child.is_running()
 
 
-async def test_no_shell_or_temporary_folder_outlives_a_killed_daemon(new_daemon, model):
+def test_the_notices_name_the_limit_that_stopped_a_command(new_daemon, model):
     daemon = new_daemon(HARNESS_MAX_RUN_PROCESSES="20").start()
     many = call("bash", command="for n in $(seq 40); do sleep 60 & done; wait")
+    assert "HARNESS_MAX_RUN_PROCESSES" in daemon.run(model.script(many, say("Done.")))["notices"][0]
+
+
+async def test_no_shell_or_temporary_folder_outlives_a_killed_daemon(new_daemon, model):
+    daemon = new_daemon().start()
     lasting = call("bash", command=f"mkdir $TMPDIR/a; chmod 0 $TMPDIR/a; echo $TMPDIR > temp; {CHILD}; sleep 60")
-    run_id = daemon.start_run(model.script(many, lasting))
+    daemon.start_run(model.script(lasting))
     child = await process_in(daemon.workspace / "pid")
-    assert "HARNESS_MAX_RUN_PROCESSES" in daemon.get(f"/v1/runs/{run_id}")["notices"][0]
     started = [child, *psutil.Process(daemon.process.pid).children(recursive=True)]
     daemon.kill()
 
@@ -129,29 +133,44 @@ async def test_no_shell_or_temporary_folder_outlives_a_killed_daemon(new_daemon,
     assert not os.path.exists((daemon.workspace / "temp").read_text().strip())
 
 
-def test_a_run_sees_no_keys_and_leaves_the_sandbox_only_when_a_person_agrees(daemon, model, approver):
+def test_a_run_sees_no_keys(daemon, model):
+    peek = call("bash", command=f"env; cat {daemon.home}/token /proc/{daemon.process.pid}/environ")
+    [seen] = daemon.outputs(daemon.start_run(model.script(peek, say("Done.")), workspace=daemon.folder()))
+    assert ("PATH=" in seen, daemon.token in seen, MODEL_KEY in seen) == (True, False, False)
+
+
+def test_a_run_leaves_the_sandbox_only_when_a_person_agrees(daemon, model, approver):
     outside = daemon.user_home / "made-outside"
-    peek = call("bash", command=f"env; cat {daemon.home}/token /proc/{daemon.process.pid}/environ; touch {outside}")
-    script = model.script(peek, call("bash", command=f"touch {outside}", unsandboxed=True), say("Done."))
+    touches = (call("bash", command=f"touch {outside}", unsandboxed=each) for each in (False, True))
+    script = model.script(*touches, say("Done."))
     run_id = daemon.start_run(script, workspace=daemon.folder())
     assert daemon.wait(run_id)["status"] == "waiting_for_approval"
     assert not outside.exists()
     assert approver.post(f"/v1/runs/{run_id}/approve", json={}).is_success
-    seen = daemon.outputs(run_id)[0]
-    assert ("PATH=" in seen, daemon.token in seen, MODEL_KEY in seen) == (True, False, False)
+    assert daemon.wait(run_id)["status"] == "completed"
     assert outside.exists()
 
 
-async def test_input_past_a_limit_is_refused(agent, workspace, monkeypatch):
+async def test_a_command_that_is_too_long_is_refused(agent):
     with pytest.raises(TooLarge, match="Write it to a file"):
         await agent.bash("x" * 200_000)
+
+
+async def test_a_command_with_a_nul_is_refused(agent):
     with pytest.raises(Invalid, match="NUL"):
         await agent.bash("echo \0")
+
+
+async def test_a_shell_past_the_limit_is_refused_until_another_ends(agent, monkeypatch):
     monkeypatch.setattr(shells, "MAX_RUNNING", 1)
     running = shell_id(await agent.bash("sleep 60", run_in_background=True))
     with pytest.raises(Busy, match=running):
         await agent.bash("true")
     await agent.use("job_kill", shell_id=running)
+    await agent.bash("true")
+
+
+async def test_a_command_in_a_deleted_workspace_is_refused(agent, workspace):
     workspace.rmdir()
     with pytest.raises(NotFound, match="no longer exists"):
         await agent.bash("true")
@@ -210,7 +229,7 @@ async def test_settings_that_run_a_program_are_disabled_and_the_rest_stay(agent,
         ("mkdir a.d; mv .git a.d/g; echo gitdir: a.d/g > .git; echo x > a.d/g/hooks/update", "a.d/g/hooks/update"),
     ],
 )
-async def test_a_hook_by_another_way_is_disabled_too(agent, workspace, command, hook):
+async def test_a_hook_in_a_new_or_moved_git_folder_is_disabled(agent, workspace, command, hook):
     repository(workspace, {"a": ""})
     assert "was disabled" in await agent.bash(command)
     assert not (workspace / hook).exists()

@@ -87,7 +87,7 @@ async def test_a_denied_network_holds_for_tcp_and_udp(agent, level):
 
 
 @linux_only
-async def test_another_process_keeps_its_environment(each_kernel, agent, bystander):
+async def test_the_environment_of_another_process_cannot_be_read(each_kernel, agent, bystander):
     assert await agent.refused(f"cat /proc/{bystander.pid}/environ")
 
 
@@ -280,4 +280,11 @@ async def test_an_unsandboxed_command_has_the_users_home(agent, user_home):
 def test_a_path_stays_text_in_a_seatbelt_profile():
     profile = seatbelt.profile([('/a") (allow default) ("', "read")], network=False)
     assert '(subpath "/a\\") (allow default) (\\"")' in profile
-    assert "remote ip" not in profile
+
+
+def test_a_seatbelt_profile_has_control_characters_as_they_are():
+    assert '(subpath "/a\n\x01\\\\")' in seatbelt.profile([("/a\n\x01\\", "read")], network=False)
+
+
+def test_a_seatbelt_profile_with_no_network_allows_no_address():
+    assert "remote ip" not in seatbelt.profile([], network=False)

@@ -35,7 +35,7 @@ pytestmark = [
         ("kill -CONT {pid}", "refused to signal process {pid},"),
     ],
 )
-async def test_a_refusal_is_named_with_the_way_on(agent, user_home, command, told):
+async def test_a_refusal_is_named_with_what_to_do(agent, user_home, command, told):
     facts = {"home": write(user_home, {"my notes": "", ".pyenv/version": ""}), "pid": os.getpid()}
     note = (await agent.text("bash", command=command.format(**facts))).splitlines()[-1]
     assert note.startswith("[The sandbox")
@@ -43,12 +43,15 @@ async def test_a_refusal_is_named_with_the_way_on(agent, user_home, command, tol
     assert "unsandboxed: true" in note
 
 
-async def test_a_refused_socket_and_a_denied_network_are_named(agent, tmp_path):
+async def test_a_refused_socket_is_named(agent, tmp_path):
     with socket.socket(socket.AF_UNIX) as users:
         users.bind(str(tmp_path / "s"))
         users.listen()
         text = await agent.text("bash", command=python("import _socket; _socket.socket(1).connect('../s')"))
     assert f"The sandbox refused the socket {tmp_path}/s" in text
+
+
+async def test_a_denied_network_is_named(agent):
     agent.permit(network="deny")
     assert "refused the network" in await agent.text("bash", command="(: > /dev/tcp/127.0.0.1/9) 2> /dev/null")
 
@@ -69,13 +72,15 @@ async def test_a_failure_with_another_cause_gets_no_hint(agent, user_home, comma
     )
 
 
-async def test_without_a_listener_refusals_are_still_named_and_doctor_learns_what_is_lost(
-    agent, user_home, monkeypatch
-):
+async def test_without_a_listener_refusals_are_still_named(agent, user_home, monkeypatch):
     monkeypatch.setattr(config, "sandbox_listener", False)
     assert f"refused to write {user_home}/new" in await agent.text("bash", command=f"touch {user_home}/new")
     agent.permit(network="deny")
     assert "refused the network" in await agent.text("bash", command=": > /dev/tcp/127.0.0.1/9")
+
+
+def test_without_a_listener_the_missing_protections_are_reported(monkeypatch):
+    monkeypatch.setattr(config, "sandbox_listener", False)
     assert {"metadata", "terminals"} <= {each.name for each in sandbox.enforcement().protections if not each.holds}
 
 

@@ -49,7 +49,7 @@ def moved_worktree(top, store):
     "make", [moved_git_folder, separate_git_folder, moved_objects, borrowed_objects, moved_worktree]
 )
 @pytest.mark.parametrize("start", ["shop", "."])
-async def test_git_works_wherever_its_folder_and_objects_lie(agent, workspace, tmp_path, make, start):
+async def test_git_works_wherever_its_folder_and_objects_are(agent, workspace, tmp_path, make, start):
     make(workspace / "shop", tmp_path / "store")
     agent.move(workspace / start)
     assert await agent.bash(f"cd {workspace}/shop && {COMMIT}") == "Second\nFirst"

@@ -67,7 +67,7 @@ async def test_a_folder_that_a_command_closes_hides_no_hook(agent, workspace):
 
 
 @in_loop
-async def test_a_hard_link_gives_a_later_command_no_way_to_the_settings(agent, workspace):
+async def test_a_hard_link_does_not_let_a_later_command_change_the_settings(agent, workspace):
     before = (repository(workspace, {"a": ""}) / ".git/config").read_text()
     await agent.bash("ln .git/config same")
     await agent.bash("echo '[core] pager = x' >> same")

@@ -86,7 +86,7 @@ async def test_a_command_has_terminals_of_its_own(each_kernel, agent):
     assert text.split() == ["a", "b", "c"]
 
 
-async def test_the_users_terminal_is_out_of_reach_even_under_a_number_that_the_command_had(agent, workspace):
+async def test_the_users_terminal_cannot_be_opened_even_under_a_number_that_the_command_had(agent, workspace):
     os.mkfifo(workspace / "name")
     own = python("import os; [os.close(end) for end in os.openpty()]")
     started = await agent.bash(f"{own}; touch closed; echo x > $(cat name)", run_in_background=True)

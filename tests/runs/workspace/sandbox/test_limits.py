@@ -49,7 +49,7 @@ async def test_address_space_and_pages_that_forks_share_are_not_counted(agent, m
     await agent.bash(take(40, then))
 
 
-async def test_the_model_hears_of_a_background_shell_that_had_too_many_processes(agent, monkeypatch):
+async def test_the_model_is_told_of_a_background_shell_that_had_too_many_processes(agent, monkeypatch):
     monkeypatch.setattr(config, "max_run_processes", 20)
     started = shell_id(await agent.bash("for n in $(seq 40); do sleep 60 & done; wait", run_in_background=True))
     await agent.state(Shells).get(started).watch

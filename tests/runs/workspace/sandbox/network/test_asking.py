@@ -87,10 +87,14 @@ def test_an_unattended_run_is_refused_with_the_command_that_allows_the_host(runs
     subprocess.run(notice.partition("can run: ")[2], shell=True, env=daemon.env, check=True, capture_output=True)
     assert all("hello" in output for output in runs.unasked(*ways, unattended=True))
 
+
+def test_a_host_is_listed_until_it_is_revoked_and_both_changes_are_audited(runs, daemon):
+    daemon.harness("network", "allow", host := new_host(), "--workspace", runs.folder)
+    eventually(lambda: "hello" in runs.unasked(f"curl -sS http://{host}/", unattended=True)[0])
     listed = json.loads(daemon.harness("network", "list", host, "--json").stdout)
     assert listed == [{"host": host, "workspace": str(runs.folder), "given_by": "command line"}]
     daemon.harness("network", "revoke", host.upper())
-    eventually(lambda: "refused" in runs.unasked(ways[0], unattended=True)[0])
+    eventually(lambda: "refused" in runs.unasked(f"curl -sS http://{host}/", unattended=True)[0])
     changes = daemon.sql("SELECT tool FROM runs_auditentry WHERE detail LIKE %s ORDER BY id", f"{host} for %")
     assert changes == [("harness.network.allow",), ("harness.network.revoke",)]
 
@@ -148,17 +152,25 @@ def test_two_fetches_in_one_turn_share_one_approval(runs):
     assert all("hello" in output for output in runs.outputs(run_id))
 
 
-def test_the_open_network_takes_the_admin_scope_or_an_approval(runs, daemon, service):
-    command, wide = f"curl -sS http://127.0.0.1:{service.port}/", {"network": "allow"}
-    run_id = runs.start(command, permissions=wide)
+def test_the_open_network_takes_an_approval(runs, service):
+    run_id = runs.start(f"curl -sS localhost:{service.port}", permissions={"network": "allow"})
     assert "network: allow" in runs.question(run_id)["reason"]
     runs.answer(run_id)
     assert "hello" in runs.outputs(run_id)[0]
 
-    runs.answer(denied := runs.start(command, permissions=wide), "deny")
-    assert daemon.wait(denied)["status"] == "failed"
-    refusal = daemon.http.post("/v1/runs", json={"prompt": "Go.", "permissions": wide, "unattended": True})
-    assert (refusal.status_code, len(service.seen)) == (403, 1)
+
+def test_a_run_that_is_denied_the_open_network_fails(runs, daemon, service):
+    runs.answer(run_id := runs.start(f"curl -sS localhost:{service.port}", permissions={"network": "allow"}), "deny")
+    assert (daemon.wait(run_id)["status"], service.seen) == ("failed", [])
+
+
+def test_an_unattended_run_cannot_ask_for_the_open_network(daemon):
+    request = {"prompt": "Go.", "permissions": {"network": "allow"}, "unattended": True}
+    assert daemon.http.post("/v1/runs", json=request).status_code == 403
+
+
+def test_a_run_with_no_approvals_still_has_the_network_rules(runs, service):
+    command = f"curl -sS localhost:{service.port}"
     assert "refused" in runs.unasked(command, permissions={"approval": "none"}, unattended=True)[0]
 
 

@@ -1,4 +1,4 @@
-"""What the kernel holds a program to, and the ordinary work that does not notice."""
+"""The network rules that the keeper enforces, and ordinary programs that they must not disturb."""
 
 import select
 import socket
@@ -55,7 +55,7 @@ def serving():
     return call("bash", command=python(SERVES), run_in_background=True)
 
 
-def test_a_test_suite_with_its_own_servers_notices_nothing(runs):
+def test_a_test_suite_with_its_own_servers_works_unasked(runs):
     run_id = runs.start(python(OWN_SERVERS))
     assert runs.outputs(run_id) == ["all work"]
     assert runs.audited(run_id) == []

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from runs.policy.hosts import Destination
-from runs.workspace.sandbox.network import indexes as learning
+from runs.workspace.sandbox.network import indexes as lookup
 from runs.workspace.sandbox.network.package_tools import TOOLS, indexes_of, trusted_variables
 from tests.runs.workspace.sandbox.conftest import until, write
 from tests.runs.workspace.sandbox.network.conftest import PYTHON, new_host
@@ -43,12 +43,12 @@ async def test_a_tool_is_asked_ahead_and_again_only_when_its_settings_change(wor
     go = write(user_home, {"bin/go": '#!/bin/sh\necho >> "$0.asked"; echo http://127.0.0.1:1'}) / "bin/go"
     go.chmod(0o755)
     monkeypatch.setenv("PATH", f"{go.parent}:{os.environ['PATH']}")
-    monkeypatch.setattr(learning, "TOOLS", [tool for tool in TOOLS if tool.programs == "go"])
-    monkeypatch.setattr(learning, "LEARN_AFTER_SECONDS", 0)
+    monkeypatch.setattr(lookup, "TOOLS", [tool for tool in TOOLS if tool.programs == "go"])
+    monkeypatch.setattr(lookup, "PRELOAD_AFTER_SECONDS", 0)
 
     async def times_asked():
-        assert await learning.is_index(agent.caller, Destination.of("127.0.0.1", 1), hint="")
-        learning._known.clear()  # As a restart does.
+        assert await lookup.is_index(agent.caller, Destination.of("127.0.0.1", 1), hint="")
+        lookup._known.clear()  # As a restart does.
         return len(go.with_suffix(".asked").read_text())
 
     await agent.bash("true")
@@ -65,7 +65,7 @@ def indexes(program, home, writable=(), **variables):
 
 
 @pytest.mark.parametrize("program", ["pip", "npm", "cargo"])
-def test_a_tool_tells_its_built_in_index(user_home, program):
+def test_a_tool_reports_its_built_in_index(user_home, program):
     need_program(program)
     [url] = indexes(program, user_home, PIP_CONFIG_FILE=os.devnull)
     assert url.startswith("https://")
@@ -90,6 +90,6 @@ def test_a_tool_or_setting_that_a_sandbox_can_write_is_not_trusted(user_home, wo
         ("cargo", ".cargo/config.toml", '[registries.shop]\nindex = "sparse+https://mirror.test/a/"'),
     ],
 )
-def test_a_tool_tells_the_index_of_the_users_settings(user_home, program, file, text):
+def test_a_tool_reports_the_index_of_the_users_settings(user_home, program, file, text):
     need_program(program)
     assert any(url.endswith("mirror.test/a") for url in indexes(program, write(user_home, {file: text})))
