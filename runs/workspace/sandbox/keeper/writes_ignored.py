@@ -17,7 +17,7 @@ from .ignores import DEPENDENCY_FOLDERS, Ignores
 MAX_BYTES, MAX_BYTES_PER_FOLDER = 100 * MIB, 10 * MIB
 """For one command. The second keeps a folder of build output from using up the first."""
 _SMALLEST_COST_BYTES = 50 * 1024
-_LONGEST_WRITE_NS = 10**9
+_LONGEST_WRITE_NS = 3 * 10**9
 
 
 class IgnoredCopies:
