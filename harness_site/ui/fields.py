@@ -28,6 +28,10 @@ def line_field(*, required: bool = False, example: str = "", **options: Any) -> 
     return forms.CharField(required=required, widget=widget, **options)
 
 
+def switch_field(**options: Any) -> forms.BooleanField:
+    return forms.BooleanField(required=False, widget=widgets.UnfoldBooleanSwitchWidget, **options)
+
+
 class TextField(forms.CharField):
     def __init__(self, *, rows: int, attrs: dict[str, str] | None = None, **options: Any) -> None:
         super().__init__(widget=widgets.UnfoldAdminTextareaWidget({"rows": rows, **(attrs or {})}), **options)

@@ -1,14 +1,15 @@
 """Approvals, grants and the audit log."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.contrib import admin
 from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
-from harness_site.auth.caller import Scope
+from harness_site.auth.caller import HOME_KEY, Scope
 from harness_site.db import query
 from harness_site.text import clean, first_argument, gist, json_text, printable, shorten
 from harness_site.ui import markup
@@ -21,9 +22,35 @@ from runs.admin.patches import arguments_html
 from runs.models import Approval, AuditEntry, Grant, Run
 from runs.policy.approvals import approval_approve, approval_deny, approval_topic, approval_view
 from runs.policy.grants import grant_revoke
+from runs.policy.hosts import NETWORK
 from runs.toolkit.forms import SERVER_QUESTION, form_fields
+from runs.workspace.workspaces import NEW_FOLDER
 
+PUSH = "harness.push"
 SHOWN_CARDS = 10
+
+
+class OwnRequest(NamedTuple):
+    """The card for something that Harness asks for itself. Its reason already names most of its arguments."""
+
+    title: str
+    labels: dict[str, str] = {}
+    """For the other arguments."""
+    remembered: str = ""
+    """What “Always” allows."""
+
+
+OWN_REQUESTS = {
+    NEW_FOLDER: OwnRequest("Work in this folder?"),
+    NETWORK: OwnRequest("Allow this connection?", {"for": "For", "workspace": "Workspace"}),
+    f"{NETWORK}.open": OwnRequest("Open the network?", {"workspace": "Workspace"}),
+    PUSH: OwnRequest(
+        "Push this work?",
+        {"repository": "From", "commit": "Commit"},
+        "“Always” lets later runs push their branches from this repository to this remote.",
+    ),
+    SERVER_QUESTION: OwnRequest("An MCP server's question"),
+}
 
 
 def without_vault_value(tool: str, arguments: Any, mask: str = "[vault value]") -> tuple[Any, Any]:
@@ -43,7 +70,8 @@ def _arguments(request: HttpRequest, approval: Approval) -> Any:
 
 
 def _prompts(request: HttpRequest, approvals: Iterable[Approval]) -> dict[str, Run]:
-    askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals]).only("prompt")
+    askers = Run.objects.filter(id__in=[approval.asked_by for approval in approvals])
+    askers = askers.select_related("parent").only("prompt", "parent__attempts")
     return {run.id: run for run in askers} if request.user.has_perm("runs.view_run") else {}
 
 
@@ -62,18 +90,23 @@ def approval_cards(request: HttpRequest, approvals: Iterable[Approval]) -> list[
     urls = asker_urls(request, [approval.asked_by for approval in approvals if approval.asked_by not in runs])
     cards = []
     for approval in approvals:
-        arguments = _arguments(request, approval)
-        cards.append(
-            {
-                "row": approval,
-                "tool": approval.tool.removeprefix("harness."),
-                "arguments": None if arguments is None else arguments_html(approval.tool, arguments),
-                "run": runs.get(approval.asked_by),
-                "asker": link(urls.get(approval.asked_by), approval.asked_by),
-                "lasts_for": _session_kind(approval),
-                "fields": form_fields(arguments) if arguments and approval.tool == SERVER_QUESTION else [],
-            }
-        )
+        arguments, own = _arguments(request, approval), OWN_REQUESTS.get(approval.tool)
+        card = {
+            "row": approval,
+            "tool": approval.tool.removeprefix("harness."),
+            "own": own,
+            "run": runs.get(approval.asked_by),
+            "asker": link(urls.get(approval.asked_by), approval.asked_by),
+            "key": "" if approval.key == HOME_KEY else approval.key,
+            "lasts_for": _session_kind(approval),
+            "is_hidden": arguments is None,
+        }
+        if arguments and own:
+            card["facts"] = {label: arguments[name] for name, label in own.labels.items() if name in arguments}
+            card["fields"] = form_fields(arguments) if approval.tool == SERVER_QUESTION else []
+        elif arguments is not None:
+            card["arguments"] = arguments_html(approval.tool, arguments)
+        cards.append(card)
     return cards
 
 
@@ -196,7 +229,10 @@ class AuditAdmin(RecordAdmin):
         return super().get_search_results(request, entries, term)
 
     def call(self, entry: AuditEntry) -> str:
-        return markup.two_lines(entry.tool.removeprefix("harness."), printable(shorten(entry.detail, 200)))
+        """The entry's own page has the approval's id and all arguments."""
+        note, brace, rest = re.sub(r"^appr_\w+ ", "", entry.detail).partition('{"')
+        detail = " · ".join(filter(None, [shorten(note.strip(), 200), first_argument(brace + rest)]))
+        return markup.two_lines(entry.tool.removeprefix("harness."), printable(detail))
 
     @admin.display(description="asked by")
     def asker(self, entry: Any) -> Any:

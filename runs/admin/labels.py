@@ -1,14 +1,28 @@
-"""A run's status, as pills. Only a run that finished is green."""
+"""A run's name, and its status as pills. Only a run that finished is green."""
 
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
 
 from harness_site.templatetags.harness import register
+from harness_site.text import gist
 from harness_site.ui.markup import pill
 from runs.models import Run
 from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 
 register.filter(status_label)
+
+
+@register.filter
+def task(run: Run, characters: int = 140) -> str:
+    """The start of the prompt's first paragraph."""
+    return gist(run.prompt.lstrip().partition("\n\n")[0], characters)
+
+
+@register.filter
+def attempt_number(run: Run) -> int:
+    """From 1, or 0 for a run that is not an attempt."""
+    attempts = run.parent.attempts if run.parent else []
+    return attempts.index(run.id) + 1 if run.id in attempts else 0
 
 
 @register.filter

@@ -5,7 +5,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from harness_site.db import on_loop
-from harness_site.errors import Conflict, HarnessError
+from harness_site.errors import Conflict, HarnessError, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import json_decode, shorten
 from harness_site.ui.base import RecordAdmin, subpage, verb
@@ -13,6 +13,7 @@ from harness_site.ui.callers import caller_of
 from harness_site.ui.fields import posted
 from harness_site.ui.markup import counted, url_of
 from runs.admin.diffs import changes_page
+from runs.admin.labels import attempt_number
 from runs.models import Run
 from runs.notify.events import status_topic
 from runs.services.apply import run_apply
@@ -20,6 +21,8 @@ from runs.services.publishing import push_prepare, push_refusal, run_push
 from runs.services.review import Comment, attempt_take, run_discard, run_follow_up, run_keep
 from runs.services.undo import UndoRequest, run_undo
 from runs.toolkit.tool import Args
+from runs.workspace.worktrees.pull_requests import Forge, host_of, program_for
+from runs.workspace.worktrees.remotes import Remote
 
 APPLIED = {
     "merged": "Merged {files} into your checkout.",
@@ -36,6 +39,9 @@ def review_context(run: Run) -> dict[str, Any]:
     is_open = can_undo and not following
     # A subagent's branch is its parent's.
     has_branch = is_open and run.branch and run.request.workspace_type
+    number = attempt_number(run)
+    # Once there is a winner, the work is applied, pushed or discarded on the parent's page.
+    chooser = run.parent if number and run.parent and run.parent.winner else None
     return {
         "run": run,
         "following": following,
@@ -43,7 +49,15 @@ def review_context(run: Run) -> dict[str, Any]:
         "is_open": is_open,
         "has_branch": has_branch,
         "can_push": has_branch and not run.pull_request_url and not push_refusal(run, run.stop_reason),
+        "attempt_number": number,
+        "chooser": chooser,
+        "can_take": is_open and _can_take(chooser or run),
     }
+
+
+def _can_take(run: Run) -> bool:
+    """Whether another attempt can still become the winner."""
+    return bool(run.winner) and not run.pushed_to and run.verdict in ("", Run.Verdict.KEPT)
 
 
 class ReviewAdmin(RecordAdmin):
@@ -59,6 +73,7 @@ class ReviewAdmin(RecordAdmin):
         try:
             context["push"] = push = on_loop(push_prepare(caller=caller_of(request, run.tenant), run_id=run.id))
             context["description"] = on_loop(push.description(with_pull_request=False))
+            context["pull_request"] = _pull_request_offer(push.remote)
         except HarnessError as error:
             context["refusal"] = error.message
         return self.page(request, run, "runs/run_push.html", tab="push", **context)
@@ -93,8 +108,9 @@ class ReviewAdmin(RecordAdmin):
         run_keep(caller=caller_of(request, run.tenant), run_id=run.id)
 
     @verb("change", "Took another attempt.")
-    def take(self, request: HttpRequest, run: Run) -> None:
+    def take(self, request: HttpRequest, run: Run) -> str:
         attempt_take(caller=caller_of(request, run.tenant), run_id=run.id, attempt_id=posted(request, "attempt"))
+        return url_of(run)
 
     @verb("change", "Undid its changes.")
     def undo(self, request: HttpRequest, run: Run) -> str | None:
@@ -121,6 +137,16 @@ class ReviewAdmin(RecordAdmin):
         written = parser_for(_Review)({"comments": json_decode(request.POST.get("comments") or "[]")})
         caller, text = caller_of(request, run.tenant), posted(request, "text")
         return url_of(run_follow_up(caller=caller, run_id=run.id, text=text, comments=written.comments))
+
+
+def _pull_request_offer(remote: Remote) -> dict[str, Any]:
+    if not (host := host_of(remote)):
+        return {}
+    try:
+        on_loop(Forge.of(remote))
+    except Unavailable as missing:
+        return {"problem": missing.message}
+    return {"is_possible": True, "is_first": bool(program_for(host))}
 
 
 class _Review(Args):

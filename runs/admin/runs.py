@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import OuterRef, Subquery
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
@@ -10,7 +11,7 @@ from conversations.models import Message, Price
 from conversations.providers import model_resolve, models_configured
 from harness_site.auth.rights import maker_name, user_id_of
 from harness_site.errors import Conflict, HarnessError, Invalid
-from harness_site.text import json_text, shorten
+from harness_site.text import json_text
 from harness_site.ui import markup
 from harness_site.ui.base import subpage, verb
 from harness_site.ui.callers import caller_of
@@ -18,13 +19,14 @@ from harness_site.ui.columns import moment_column
 from harness_site.ui.fields import posted
 from harness_site.ui.markup import url_of
 from runs.admin.consent import SHOWN_CARDS, approval_cards
-from runs.admin.labels import run_pills
+from runs.admin.labels import run_pills, task
 from runs.admin.review import ReviewAdmin, review_context
 from runs.admin.search import rows_matching
 from runs.admin.spend import spend_chart
-from runs.admin.start import FIELDSETS, RunForm, form_initial, form_start
+from runs.admin.start import FIELDSETS, RunForm, conversation_continued, form_initial, form_start
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
-from runs.models import DailySpend, FileChange, Question, Run, Workspace
+from runs.admin.workspaces import FOLDER_ERRORS
+from runs.models import DailySpend, FileChange, Question, Run
 from runs.notify.events import ENDED_RUNS_TOPIC, events_topic, status_topic
 from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
@@ -40,7 +42,10 @@ HOME_ENDED_RUNS = 6
 
 
 def brief_runs() -> Any:
-    return Run.objects.defer(*LARGE_FIELDS).order_by("-id")
+    """A follow-up has its conversation's title as `follows_title`, since its own prompt seldom names the task."""
+    earlier = Run.objects.filter(conversation=OuterRef("conversation"), id__lt=OuterRef("id"))
+    title = Subquery(earlier.values("conversation__title")[:1])
+    return Run.objects.defer(*LARGE_FIELDS).annotate(follows_title=title).order_by("-id")
 
 
 class ModelFilter(admin.SimpleListFilter):
@@ -71,7 +76,7 @@ class RunAdmin(ReviewAdmin):
     form = RunForm
     fieldsets = FIELDSETS
     error_fields = {
-        **dict.fromkeys(("invalid_workspace", "unknown_workspace"), "folder"),
+        **FOLDER_ERRORS,
         "model_not_configured": "model_name",
         "unpriced_model": "cost_limit",
         "check_required": "check",
@@ -94,7 +99,7 @@ class RunAdmin(ReviewAdmin):
         return super().changelist_view(request, extra_context)
 
     def task(self, run: Run) -> str:
-        return markup.two_lines(shorten(run.prompt, 140), f"{run.id}{' · subagent' if run.parent_id else ''}")
+        return markup.two_lines(task(run), f"{run.id}{' · part of another run' * bool(run.parent_id)}")
 
     @admin.display(description="status")
     def state(self, run: Run) -> str:
@@ -105,7 +110,7 @@ class RunAdmin(ReviewAdmin):
 
     def get_search_results(self, request: HttpRequest, runs: Any, term: str) -> Any:
         if not (term := term.strip()):
-            return runs, False
+            return top_level(runs), False  # A run's page lists its attempts and subagents.
         return rows_matching(request, runs, term, field="run_id", per_page=self.list_per_page)[0], False
 
     def has_home_permission(self, request: HttpRequest) -> bool:
@@ -121,7 +126,7 @@ class RunAdmin(ReviewAdmin):
         questions: list[Any] = list(waiting.select_related("run").order_by("run_id")[: SHOWN_CARDS + 1])
         for question in questions:
             question.may_answer = self.has_change_permission(request) or self.is_own(request, question.run)
-        active = list(runs.filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
+        active = list(top_level(runs).filter(status__in=Run.UNFINISHED)[: HOME_LIVE_RUNS + 1])
         ready = list(runs_to_review(runs)[: HOME_ENDED_RUNS + 1])
         others = runs.exclude(status__in=Run.UNFINISHED).exclude(id__in=[run.id for run in ready])
         recent = list(top_level(others)[:HOME_ENDED_RUNS])
@@ -138,19 +143,19 @@ class RunAdmin(ReviewAdmin):
         }
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        fields, defaults = context["adminform"].form.fields, _defaults()
+        widget = context["adminform"].form.fields["model_name"].widget
         priced = Price.objects.values_list("model", flat=True)
-        fields["model_name"].widget.suggestions = [model.name for model, _ in models_configured(priced)]
-        fields["model_name"].widget.attrs["placeholder"] = defaults["model"]
-        fields["folder"].widget.suggestions = Workspace.objects.values_list("name", flat=True)
-        fields["folder"].widget.attrs["placeholder"] = defaults["workspace"]
+        widget.suggestions = [model.name for model, _ in models_configured(priced)]
+        widget.attrs["placeholder"] = _defaults()["model"]
+        conversation = conversation_continued(request)
+        context["title"] = f"Continue “{conversation}”" if conversation else "Start a run"
         return super().render_change_form(request, context, *args, **kwargs)
 
     def store(self, request: HttpRequest, form: RunForm) -> Run:
         return form_start(request, form)
 
     def get_changeform_initial_data(self, request: HttpRequest) -> Any:
-        return form_initial(request.GET.get("conversation_id", "")) | super().get_changeform_initial_data(request)
+        return form_initial(conversation_continued(request)) | super().get_changeform_initial_data(request)
 
     def is_own(self, request: HttpRequest, run: Run) -> bool:
         return user_id_of(run.caller) == request.user.pk and self.has_add_permission(request)
@@ -177,7 +182,7 @@ class RunAdmin(ReviewAdmin):
             transcript=transcript,
             is_live=is_live,
             is_folded=(run.has_ended or run.request.attempts > 1) and not request.GET,
-            elapsed_ms=((run.ended_at or run.updated_at) - (run.started_at or run.updated_at)).total_seconds() * 1000,
+            elapsed_ms=run.ended_at and run.started_at and (run.ended_at - run.started_at).total_seconds() * 1000,
             steers=run.steer_set.exclude(text="").order_by("id"),
             is_answer_in_error=run.stop_reason == Run.StopReason.GAVE_UP and run.output in run.error,
             notices=notices_of(run.id),
@@ -231,4 +236,4 @@ def _defaults() -> dict[str, str]:
         model, problem = model_resolve().name, ""
     except HarnessError as error:
         model, problem = "", error.message
-    return {"model": model, "problem": problem, "workspace": str(workspace_default())}
+    return {"model": model, "problem": problem, "workspace": markup.folder_name(workspace_default())}

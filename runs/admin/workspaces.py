@@ -3,25 +3,48 @@
 from typing import Any
 
 from django import forms
-from django.contrib import admin
+from django.contrib import admin, messages
+from django.db.transaction import on_commit
 from django.http import HttpRequest
 
+from harness_site.auth.caller import Caller, Scope
 from harness_site.db import lock_name, transaction
 from harness_site.errors import Conflict
 from harness_site.ui import markup
 from harness_site.ui.base import HarnessAdmin, OwnerOnly
 from harness_site.ui.callers import caller_of
-from harness_site.ui.fields import TextField, line_field
+from harness_site.ui.fields import Suggesting, TextField, line_field
 from runs.models import AllowedHost, Workspace
 from runs.policy.hosts import entry_parse, host_allow, host_revoke
 from runs.workspace.workspaces import (
     workspace_add,
     workspace_check,
+    workspace_default,
     workspace_remove,
     workspace_resolve,
 )
 
 EXTRAS = ("read_paths", "write_paths", "variables")
+
+FOLDER_ERRORS = dict.fromkeys(("invalid_workspace", "unknown_workspace"), "folder")
+
+
+class FolderField(forms.CharField):
+    def __init__(self) -> None:
+        super().__init__(label="Workspace", required=False, widget=Suggesting, help_text="A name, or a folder's path.")
+
+    def get_bound_field(self, form: Any, field_name: str) -> forms.BoundField:
+        self.widget.suggestions = Workspace.objects.values_list("name", flat=True)
+        self.widget.attrs["placeholder"] = markup.folder_name(workspace_default())
+        return super().get_bound_field(form, field_name)
+
+
+def folder_register(request: HttpRequest, caller: Caller, folder: str) -> None:
+    """A new folder that the owner has typed needs no approval, as in the terminal."""
+    path, is_known = workspace_resolve(caller=caller, wanted=folder)
+    if not is_known and caller.can(Scope.ADMIN):
+        workspace_add(caller=caller, path=str(path))
+        on_commit(lambda: messages.info(request, f"{markup.folder_name(path)} is now a workspace."))
 
 
 def _hosts_of(workspace: Workspace) -> list[str]:

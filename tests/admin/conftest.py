@@ -55,6 +55,24 @@ def problems(response):
     return html.unescape(" ".join(re.sub("<[^>]+>", " ", " ".join(found)).split()))
 
 
+def buttons(page):
+    """The labels of the buttons that send a form of the page's content."""
+    found = re.findall(r'<button class="btn[^>]*>(.*?)</button>', page)
+    return [re.sub('<span class="material.*?</span>|<.*?>', "", label) for label in found]
+
+
+def run_start(visitor, prompt="Go.", query="", **fields):
+    """Start a run from the form, and return its id."""
+    return visitor.submit(f"runs/run/add/{query}", prompt=prompt, **fields).split("/")[2]
+
+
+def recipe_add(owner, steps='[{"tool": "vault.list"}]', **fields):
+    """The new recipe's name, and the path of its pages."""
+    name = secrets.token_hex(4)
+    path = owner.submit("recipes/recipe/add/", name=name, steps=steps, enabled="on", tenant="default", **fields)
+    return name, path.removesuffix("run/")
+
+
 @pytest.fixture(scope="session")
 def site(model, tmp_path_factory):
     """Not the shared daemon: these tests add apps and grants, and read a home page that shows everyone's runs."""

@@ -1,14 +1,13 @@
-"""A form takes effect once, on the version that it showed, and names each fault beside its field."""
+"""A form takes effect once, on the version that it showed, and shows each error beside its field."""
 
 import html
 import json
 import re
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.admin.conftest import YEARLY, problems
+from tests.admin.conftest import YEARLY, problems, recipe_add
 from tests.support.daemon import eventually
 from tests.support.needs import only_embedded
 
@@ -30,12 +29,6 @@ def beside(response, field):
     """The error that is shown with this field."""
     found = re.search(rf'id="id_{field}_error".*?</ul>', response.text, re.DOTALL)
     return html.unescape(found[0]) if found else ""
-
-
-def recipe_add(owner, steps=LISTING, **fields):
-    name = secrets.token_hex(4)
-    path = owner.submit("recipes/recipe/add/", name=name, steps=steps, enabled="on", tenant="default", **fields)
-    return name, path.removesuffix("run/")
 
 
 @pytest.mark.parametrize(("kind", "fields"), [("run", {}), ("schedule", YEARLY)])
@@ -86,7 +79,7 @@ def test_both_answers_to_a_double_click_show_the_one_key(site, owner):
     assert "There is or was a key" in beside(twice(owner, path, path, **fields)[0], "name")
 
 
-def test_a_form_from_before_a_pause_is_refused_as_typed_and_then_saves(site, owner):
+def test_a_form_from_before_a_pause_is_saved_only_when_it_is_sent_again(site, owner):
     id = site.post("/v1/schedules", prompt="Go.", **YEARLY)["id"]
     path, fields = f"runs/schedule/{id}/change/", {"name": "Typed with care", "active": "on", **YEARLY}
     opened = hidden(owner.text(path))
@@ -127,15 +120,17 @@ def test_a_workspace_is_not_added_again_under_another_spelling(site, owner):
         ("runs/schedule", YEARLY | {"cron": "soon"}, "cron", "no usable cron"),
         ("runs/schedule", YEARLY | {"timezone": "Paris"}, "timezone", "no time zone"),
         ("runs/schedule", YEARLY | {"parameters": '{\n"a": 1,\n}'}, "parameters", "line 3"),
-        ("runs/run", {"conversation_id": "run_mistyped"}, "conversation_id", "no such conversation"),
-        ("runs/run", {"in_a_clone": "on"}, "folder", "git repository"),
+        ("runs/schedule", YEARLY | {"recipe": "too"}, "prompt", "not both"),
+        ("runs/schedule", YEARLY | {"in_a_worktree": "on"}, "folder", "git repository"),
+        ("runs/run", {"attempt_count": 2, "folder": "nowhere"}, "folder", "names no workspace"),
+        ("runs/run", {"in_a_worktree": "on"}, "folder", "git repository"),
     ],
 )
-def test_a_fault_is_named_beside_its_field(owner, path, fields, field, words):
+def test_an_error_is_shown_beside_its_field(owner, path, fields, field, words):
     assert words in beside(owner.post(f"{path}/add/", prompt="Go.", **fields), field)
 
 
-def test_what_a_schedule_uses_is_not_deleted_in_the_admin_or_over_rest(site, owner, server, tmp_path):
+def test_a_recipe_workspace_or_server_is_deleted_only_once_no_schedule_uses_it(site, owner, server, tmp_path):
     steps = json.dumps([{"tool": f"{server.name}.echo", "args": {"text": "hi"}}])
     name, recipe = recipe_add(owner, steps)
     owner.submit("runs/workspace/add/", path=tmp_path, name=name, tenant="default")

@@ -3,44 +3,17 @@
 import base64
 import json
 import re
+import secrets
 import shlex
 import sys
 
 import pytest
 
-from tests.admin.conftest import SERVER, problems
+from tests.admin.conftest import SERVER, YEARLY, problems, run_start
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
 from tests.support.needs import only_embedded
-from tests.support.trees import repository
-
-
-def test_a_refused_run_comes_back_as_typed_with_the_services_error(owner):
-    refused = owner.post("runs/run/add/", prompt="A long task, typed with care.", folder="nowhere")
-    assert "'nowhere' names no workspace" in problems(refused)
-    assert "A long task, typed with care.</textarea>" in refused.text
-
-
-def test_a_run_gets_the_forms_settings_and_is_continued(site, owner, model):
-    script = model.script(call("ls"), say("Second."), prompt="One\r\ntwo")
-    run_id = owner.submit("runs/run/add/", prompt=script.prompt, step_limit=1).split("/")[2]
-    assert site.wait(run_id)["stop_reason"] == "max_steps_reached"
-    assert site.get(f"/v1/runs/{run_id}")["prompt"].startswith("One\ntwo")
-
-    following = owner.submit(f"runs/run/{run_id}/follow_up/", text="Go on.").split("/")[2]
-    assert site.wait(following)["output"] == "Second."
-    assert f"{following}/change/" in owner.text(f"runs/run/{run_id}/change/")
-
-
-def test_the_form_passes_on_the_check_the_attempts_and_the_delivery(site, owner):
-    folder = repository(site.folder(), {"a": ""})
-    form = {"prompt": "Go.", "folder": folder, "check": "true", "attempt_count": 2, "deliver": "pull_request"}
-    run_id = owner.submit("runs/run/add/", **form).split("/")[2]
-    site.http.post(f"/v1/runs/{run_id}/cancel")
-
-    request = json.loads(site.sql("SELECT request FROM runs_run WHERE id = %s", run_id)[0][0])
-    assert (request["check"], request["attempts"], request["deliver"]) == ("true", 2, "pull_request")
 
 
 def test_a_users_text_is_shown_as_typed(site, owner):
@@ -48,35 +21,57 @@ def test_a_users_text_is_shown_as_typed(site, owner):
     assert f'class="typed">{prompt}<' in owner.text(f"runs/run/{site.run(prompt)['run_id']}/change/")
 
 
-def test_a_retried_turn_shows_only_its_latest_attempt_and_is_cancelled(site, owner, model):
+def test_a_retried_turn_shows_only_its_latest_text(site, owner, model):
     hold = Hold()
     script = model.script(say("Abandoned words here.", drop_after=3), say("Fresh words here.", hold=hold, hold_after=3))
     run_id = site.start_run(script)
 
     page = eventually(lambda: "Fresh" in (text := owner.text(f"runs/run/{run_id}/change/")) and text)
-    assert "Abandoned" not in page
-    owner.submit(f"runs/run/{run_id}/cancel/")
-    assert site.wait(run_id)["status"] == "cancelled"
     hold.release()
+    assert "Abandoned" not in page
 
 
 def test_a_commands_output_shows_while_it_runs(site, owner, model):
-    run_id = site.start_run(model.script(call("bash", command="echo $((6 * 7))nd; sleep 60")))
+    run_id = site.start_run(model.script(call("bash", command="echo $((6 * 7))nd; sleep 600")))
     eventually(lambda: "42nd" in owner.text(f"runs/run/{run_id}/change/"))
+    site.post(f"/v1/runs/{run_id}/cancel")
+
+
+def test_a_run_is_cancelled(site, owner, model):
+    run_id = site.run(model.script(call("ls")), permissions={"approval": "all"})["run_id"]
     owner.submit(f"runs/run/{run_id}/cancel/")
+    assert site.events(run_id)[-1]["type"] == "run.cancelled"
 
 
-def test_a_fork_is_compacted_and_offers_its_sources_safeguards(site, owner, model):
+def test_a_continued_run_links_to_its_follow_up(site, owner, model):
+    run_id = site.run(model.script(say("First."), say("Second.")))["run_id"]
+    following = owner.submit(f"runs/run/{run_id}/follow_up/", text="More.").split("/")[2]
+
+    assert site.wait(following)["output"] == "Second."
+    assert f"{following}/change/" in owner.text(f"runs/run/{run_id}/change/")
+
+
+def test_home_names_the_task_that_a_follow_up_belongs_to(site, owner):
+    run_id = site.run("Fix the basket's total")["run_id"]
+    site.wait(site.post(f"/v1/runs/{run_id}/continue", prompt="Rename it.\n\nbasket.py:3")["run_id"])
+    assert re.search(r"<span>Rename it.</span>\s*<small>Follows “Fix the basket", owner.text(""))
+
+
+def test_a_compacted_conversation_shows_its_summary(site, owner, model):
     folder = site.folder()
     (folder / "notes.txt").write_text("A line of notes.\n" * 200)
     reads = [call("read", path="notes.txt", offset=line) for line in range(1, 13)]
-    script = model.script(*reads, say("Done."), summary=say("It read the *notes*."))
-    run_id = site.run(script, workspace=folder, permissions={"approval": "destructive"})["run_id"]
+    run_id = site.run(model.script(*reads, say("Done."), summary=say("It read the *notes*.")), workspace=folder)[
+        "run_id"
+    ]
+    assert "It read the <em>notes</em>." in owner.post(f"conversations/conversation/{run_id}/compact/").text
 
-    fork = owner.submit(f"conversations/conversation/{run_id}/fork/")
-    page = owner.post(fork.replace("change", "compact")).text
-    assert "It read the <em>notes</em>." in page
-    form = owner.text(re.search(r'href="/admin/(runs/run/add/[^"]+)', page)[1].replace("&amp;", "&"))
+
+def test_a_forks_next_run_is_offered_the_originals_folder_and_safeguards(site, owner):
+    run_id = site.run("Go.", workspace=(folder := site.folder()), permissions={"approval": "destructive"})["run_id"]
+    page = owner.text(owner.submit(f"conversations/conversation/{run_id}/fork/"))
+
+    form = owner.text(re.search(r'href="/admin/(runs/run/add/[^"]+)', page)[1])
     assert f'value="{folder}"' in form
     assert 'value="destructive" selected' in form
 
@@ -107,18 +102,37 @@ def test_long_output_and_images_are_a_link_away(site, owner, model):
     assert owner.get(image).content.startswith(b"\x89PNG")
 
 
-def test_a_conversation_is_found_exported_forked_compacted_and_deleted_once_idle(site, owner, model):
-    hold = Hold()
-    script = model.script(say("Quokkas migrate."), say("Later.", hold=hold))
-    site.run(script, conversation_id="team_2F:1")  # Django would read _2F as an escaped slash.
+@pytest.fixture
+def conversation(site, owner, model):
+    """The id of a conversation with one answer, and the path of its pages."""
+    name = f"team_2F:{secrets.token_hex(4)}"  # Django would read _2F as an escaped slash.
+    site.run(model.script(say("Quokkas migrate.")), conversation_id=name)
+    return name, re.search(r'href="/admin/([^"]+)change/', owner.text("conversations/conversation/", q=name))[1]
+
+
+def test_a_search_marks_the_word_and_links_to_its_message(owner, conversation):
     found = owner.text("conversations/conversation/", q="quokka")
     assert "<mark>Quokkas</mark>" in found
-    path = re.search(r'class="snippet" href="/admin/([^"]+)change/', found)[1]
+    assert "Quokkas migrate." in owner.text(re.search(r'class="snippet" href="/admin/([^"#]+)', found)[1])
 
-    assert json.loads(owner.text(f"{path}export/").splitlines()[-1])["content"] == "Quokkas migrate."
-    assert "Quokkas migrate." in owner.text(owner.submit(f"{path}fork/"))
-    assert "too short to compact" in owner.post(f"{path}compact/").text
-    run_id = site.start_run("More.", conversation_id="team_2F:1")
+
+def test_a_conversation_is_exported(owner, conversation):
+    assert json.loads(owner.text(f"{conversation[1]}export/").splitlines()[-1])["content"] == "Quokkas migrate."
+
+
+def test_a_fork_shows_the_originals_messages(owner, conversation):
+    fork = owner.submit(f"{conversation[1]}fork/")
+    assert not fork.startswith(conversation[1])
+    assert "Quokkas migrate." in owner.text(fork)
+
+
+def test_a_short_conversation_is_not_compacted(owner, conversation):
+    assert "too short to compact" in owner.post(f"{conversation[1]}compact/").text
+
+
+def test_a_conversation_is_deleted_only_once_its_runs_have_ended(site, owner, model, conversation):
+    (name, path), hold = conversation, Hold()
+    run_id = site.start_run(model.script(say("Later.", hold=hold)), conversation_id=name)
     assert "active run" in problems(owner.post(f"{path}discard/"))
     hold.release()
     site.wait(run_id)
@@ -126,23 +140,36 @@ def test_a_conversation_is_found_exported_forked_compacted_and_deleted_once_idle
     assert site.http.get(f"/v1/runs/{run_id}/status").status_code == 404
 
 
-def test_a_key_is_shown_once_and_stops_working_when_revoked(site, owner):
-    made = owner.post("harness_site/apikey/add/", name="ci", allowed="runs:read", tenant="default")
-    secret = re.search(r"hk_[\w-]+", made.text)[0]
-    path = re.search(r'href="/admin/([^"]+)history/', made.text)[1]
-    client = site.client(secret)
+@pytest.fixture
+def key(owner):
+    """A new key with the scope runs:read, the path of its pages, and the response that showed it."""
+    made = owner.post("harness_site/apikey/add/", name=secrets.token_hex(4), allowed="runs:read", tenant="default")
+    return re.search(r"hk_[\w-]+", made.text)[0], re.search(r'href="/admin/([^"]+)history/', made.text)[1], made
 
+
+def test_a_key_is_shown_only_once(owner, key):
+    secret, path, made = key
     assert secret not in owner.text(f"{path}change/") + owner.text(f"{path}history/") + str(made.headers)
-    assert (client.get("/v1/runs").status_code, client.post("/v1/runs", json={"prompt": "Go."}).status_code) == (
-        200,
-        403,
-    )
-    owner.submit(f"{path}revoke/")
+
+
+def test_a_key_has_only_the_chosen_scopes(site, key):
+    client = site.client(key[0])
+    assert client.get("/v1/runs").status_code == 200
+    assert client.post("/v1/runs", json={"prompt": "Go."}).status_code == 403
+
+
+def test_a_revoked_key_stops_working(site, owner, key):
+    client = site.client(key[0])
+    assert client.get("/v1/runs").status_code == 200
+    owner.submit(f"{key[1]}revoke/")
     assert client.get("/v1/runs").status_code == 401
 
 
-def test_a_workspace_is_checked_and_takes_effect_at_once(site, owner, model, tmp_path):
+def test_harnesss_home_is_refused_as_a_workspace(site, owner):
     assert "cannot be a workspace" in problems(owner.post("runs/workspace/add/", path=site.home, tenant="default"))
+
+
+def test_each_change_to_a_workspace_applies_to_the_next_run(site, owner, model, tmp_path):
     owner.submit("runs/workspace/add/", path=tmp_path, name="shop", tenant="default", variables="MODE=first")
     [(id,)] = site.sql("SELECT id FROM runs_workspace WHERE name = 'shop'")
 
@@ -157,21 +184,26 @@ def test_a_workspace_is_checked_and_takes_effect_at_once(site, owner, model, tmp
     assert site.http.post("/v1/runs", json={"prompt": "Go.", "workspace": "shop"}).status_code == 400
 
 
-def test_a_price_needs_both_rates_and_is_used(site, owner):
-    assert "both the input and the output" in problems(owner.post("conversations/price/add/", model="own", input_usd=1))
+def test_a_price_needs_both_rates(owner):
+    assert "both the input and the output" in problems(
+        owner.post("conversations/price/add/", model="half", input_usd=1)
+    )
+
+
+def test_a_price_is_used_for_the_next_run_and_in_homes_chart(site, owner):
     owner.submit("conversations/price/add/", model="own", input_usd=10_000, output_usd=0)
-    assert site.run("Go.", model="own")["cost_usd"] == 1
+    assert site.wait(run_start(owner, model_name="own"))["cost_usd"] == 1
     assert re.search(r"<span>own</span><span>\$1.00</span>", owner.text(""))
 
 
-def test_a_schedule_is_paused_and_deleted(site, owner):
-    fields = {"name": "nightly", "cron": "0 3 * * *", "timezone": "Europe/Paris"}
-    owner.submit("runs/schedule/add/", **fields, prompt="Go.")
-    id = site.get("/v1/schedules")["schedules"][0]["id"]
-    assert site.get(f"/v1/schedules/{id}")["enabled"]
-
-    owner.submit(f"runs/schedule/{id}/change/", **fields)
+def test_a_schedule_is_paused(site, owner):
+    id = site.post("/v1/schedules", prompt="Go.", **YEARLY)["id"]
+    owner.submit(f"runs/schedule/{id}/change/", **YEARLY)
     assert not site.get(f"/v1/schedules/{id}")["enabled"]
+
+
+def test_a_schedule_is_deleted(site, owner):
+    id = site.post("/v1/schedules", prompt="Go.", **YEARLY)["id"]
     owner.submit(f"runs/schedule/{id}/delete/", post="yes")
     assert site.http.get(f"/v1/schedules/{id}").status_code == 404
 
@@ -194,11 +226,17 @@ def test_a_faulty_recipe_is_refused_with_its_cause(site, owner, steps, cause):
     assert not (site.webharness_home / "recipes/faulty.json").exists()
 
 
+def test_a_recipes_name_is_unique_whatever_its_case(owner):
+    steps = '[{"tool": "vault.list"}]'
+    assert recipe_errors(owner, name="taken", steps=steps) == ""
+    assert "recipe of that name" in recipe_errors(owner, name="TAKEN", steps=steps)
+
+
 @only_embedded
 def test_a_recipes_file_follows_the_changes_on_its_page(site, owner):
     absent, file = '[{"tool": "com.example.absent.read"}]', site.webharness_home / "recipes/kept.json"
-    path = owner.submit("recipes/recipe/add/", name="kept", tenant="default", steps=absent, anyway="on")[:-4]
-    assert "recipe of that name" in recipe_errors(owner, name="KEPT", steps='[{"tool": "vault.list"}]')
+    path = owner.submit("recipes/recipe/add/", name="kept", tenant="default", steps=absent, anyway="on")
+    path = path.removesuffix("run/")
     words = "list keys\r\n\r\nshow keys"
     assert recipe_errors(owner, f"{path}change/", steps='[{"tool": "vault.list"}]', words=words) == ""
     assert json.loads(file.read_text())["triggers"] == ["list keys", "show keys"]
@@ -206,30 +244,33 @@ def test_a_recipes_file_follows_the_changes_on_its_page(site, owner):
     assert not file.exists()
 
 
-def test_a_servers_variables_are_kept_and_never_shown(site, owner, tmp_path):
-    def script(mode):
-        return shlex.join(
-            [sys.executable, upstream.__file__, json.dumps({"mode": mode, "counter": str(tmp_path / "n")})]
-        )
+def upstream_command(**options):
+    return shlex.join([sys.executable, upstream.__file__, json.dumps(options)])
 
-    fields = {"name": "tracker", "address": script("crash"), "variables": "UPSTREAM_KEY=first-secret", **SERVER}
-    path = owner.submit("mcp_gateway/server/add/", **fields)[:-7]
-    assert re.search(
-        "its stderr</h2><pre[^>]*>No licence was found",
-        owner.post(f"{path}restart/").text + owner.text(f"{path}status/"),
-    )
+
+def test_a_server_that_crashes_shows_its_stderr(owner, tmp_path):
+    address = upstream_command(mode="crash", counter=str(tmp_path / "n"))
+    path = owner.submit("mcp_gateway/server/add/", name="crashing", address=address, **SERVER).removesuffix("status/")
+    page = owner.post(f"{path}restart/").text + owner.text(f"{path}status/")
+    owner.submit(f"{path}delete/", post="yes")
+    assert re.search("its stderr</h2><pre[^>]*>No licence was found", page)
+
+
+def test_a_servers_variables_are_kept_and_never_shown(site, owner):
+    fields = {"name": "tracker", "address": upstream_command(), "variables": "UPSTREAM_KEY=first-secret", **SERVER}
+    path = owner.submit("mcp_gateway/server/add/", **fields).removesuffix("status/")
     form = owner.text(f"{path}change/")
     assert "first-secret" not in form
 
     hidden = re.search("UPSTREAM_KEY=[^<]+", form)[0]
-    owner.submit(f"{path}change/", **fields | {"address": script(""), "variables": hidden, "tier": "safe"})
+    owner.submit(f"{path}change/", **fields | {"variables": hidden, "tier": "safe"})
     arguments = {"name": "wh_call", "arguments": {"tool": "tracker.whoami"}}
     answer = site.post("/mcp/gateway", jsonrpc="2.0", id=1, method="tools/call", params=arguments)
+    owner.submit(f"{path}delete/", post="yes")
     assert "first-secret" in str(answer)
-    assert "tracker" not in owner.post(f"{path}delete/", post="yes").text.partition("deleted successfully")[2]
 
 
-def test_odd_addresses_get_an_answer_and_no_crash(site, owner):
+def test_malformed_addresses_cause_no_server_error(site, owner):
     run = f"runs/run/{site.run('Go.')['run_id']}"
     queries = ['q="', "q=%00", "q=" + "a+" * 3000, "p=" + "9" * 30, "p=x", "o=99", "status__exact=%00", "model=%00"]
     paths = [f"{path}/?{query}" for path in ("runs/run", "conversations/conversation") for query in queries]

@@ -9,7 +9,7 @@ import pytest
 
 from harness_site.auth.keys import digest
 from harness_site.auth.login import MAX_PASSWORD_ATTEMPTS
-from tests.admin.conftest import PASSWORD, Visitor, problems
+from tests.admin.conftest import PASSWORD, Visitor, problems, recipe_add, run_start
 from tests.support.model_server import call, say
 
 ASKING = {"permissions": {"approval": "all"}}
@@ -27,15 +27,21 @@ def waiting(site, model):
     site.http.post(f"/v1/runs/{status['run_id']}/cancel")
 
 
-def test_a_login_link_works_once_and_the_login_page_says_how_to_get_another(site):
+def test_a_login_link_works_once(site):
     link = site.log.partition("Admin")[2].split()[0]
     assert Visitor(site).http.get(link, follow_redirects=True).url.path == "/admin/"
 
     again = Visitor(site).http.get(link, follow_redirects=True)
     assert again.url.path == "/admin/login/"
     assert "used or has expired" in problems(again)
-    assert re.search(r"harness\S* login</pre>", again.text)
-    assert "script-src 'self' 'unsafe-eval';" in again.headers["Content-Security-Policy"]
+
+
+def test_the_login_page_says_how_to_get_a_link(site):
+    assert re.search(r"harness\S* login</pre>", Visitor(site).text("login/"))
+
+
+def test_pages_allow_no_inline_script(owner):
+    assert "script-src 'self' 'unsafe-eval';" in owner.get("").headers["Content-Security-Policy"]
 
 
 def test_too_many_wrong_passwords_block_that_name_for_a_while_but_not_a_link(site, owner):
@@ -84,10 +90,10 @@ def test_an_action_takes_a_post_with_the_pages_token(site, owner, waiting):
 
 def test_a_viewer_reads_every_page_and_changes_nothing(site, owner, staff_with, waiting):
     steps = json.dumps([{"tool": "vault.delete", "args": {"key": "not-for-viewers"}}])
-    recipe = owner.submit("recipes/recipe/add/", name="viewed", steps=steps, enabled="on", tenant="default")[:-4]
-    job = owner.submit(f"{recipe}start/")[:-7]
+    _, recipe = recipe_add(owner, steps)
+    job = owner.submit(f"{recipe}start/").removesuffix("change/")
     fields = {"name": "viewed", "address": "true --key=not-for-viewers", "timeout_seconds": 5, "tenant": "default"}
-    server = owner.submit("mcp_gateway/server/add/", **fields)[:-7]
+    server = owner.submit("mcp_gateway/server/add/", **fields).removesuffix("status/")
     owner.submit("runs/workspace/add/", path=site.folder(), tenant="default", variables="KEY=not-for-viewers")
     owner.submit("runs/schedule/add/", cron="0 0 1 1 *", timezone="UTC", prompt="Say hello.")
     owner.submit("harness_site/apikey/add/", name="viewed", allowed="runs:read", tenant="default")
@@ -132,41 +138,54 @@ def test_staff_without_permissions_see_nothing(staff_with, waiting):
         assert nobody.get(path).status_code == 403
 
 
-def test_an_approver_is_named_and_can_allow_always_until_that_is_revoked(site, owner, staff_with, waiting):
+def test_an_approval_names_who_decided_it(owner, staff_with, waiting):
     path = f"runs/approval/{waiting['approval']['id']}/"
-    approver = staff_with("change_approval")
-    approver.submit(f"{path}approve/", remember="always")
+    staff_with("change_approval").submit(f"{path}approve/")
 
-    assert site.wait(waiting["run_id"])["status"] == "completed"
-    assert "by colleague" in approver.text(f"{path}change/")
+    assert "by colleague" in owner.text(f"{path}change/")
     assert "Approved." in owner.text(f"{path}history/")
-    assert "already approved" in problems(approver.post(f"{path}deny/"))
+
+
+def test_an_approved_call_cannot_be_denied(owner, waiting):
+    path = f"runs/approval/{waiting['approval']['id']}/"
+    owner.submit(f"{path}approve/")
+    assert "already approved" in problems(owner.post(f"{path}deny/"))
+
+
+def test_an_approver_can_allow_a_tool_always(site, owner, staff_with, waiting):
+    staff_with("change_approval").submit(f"runs/approval/{waiting['approval']['id']}/approve/", remember="always")
+    status = site.wait(waiting["run_id"])["status"]
     [(grant_id,)] = site.sql("SELECT id FROM runs_grant WHERE tool = 'harness.ls' AND only_for = ''")
-    assert "by colleague" in owner.text(f"runs/grant/{grant_id}/change/")
-    assert grant_id not in owner.post(f"runs/grant/{grant_id}/revoke/").text
+    page = owner.text(f"runs/grant/{grant_id}/change/")
+    owner.submit(f"runs/grant/{grant_id}/revoke/")
+
+    assert status == "completed"
+    assert "by colleague" in page
 
 
-def test_every_permission_together_gives_no_unsandboxed_run_key_server_workspace_or_user(site, owner, staff_with):
+def test_only_a_superuser_changes_keys_servers_workspaces_and_users(staff_with):
     colleague = staff_with("*")
     for path in ("harness_site/apikey", "mcp_gateway/server", "runs/workspace", "auth/user", "auth/group"):
         assert colleague.post(f"{path}/add/").status_code == 403
     assert colleague.post("auth/user/1/password/").status_code == 403
+
+
+def test_only_a_superuser_starts_or_continues_a_run_without_the_sandbox(site, owner, staff_with):
+    colleague = staff_with("*")
+    site.wait(unconfined := run_start(owner, sandbox="local"))
+
     assert "admin scope" in problems(colleague.post("runs/run/add/", prompt="Go.", sandbox="local"))
-
-    free = owner.submit("runs/run/add/", prompt="Go.", sandbox="local").split("/")[2]
-    site.wait(free)
-    assert "admin scope" in problems(colleague.post(f"runs/run/{free}/follow_up/", text="More."))
-    assert "admin scope" in problems(colleague.post("runs/run/add/", prompt="More.", conversation_id=free))
+    assert "admin scope" in problems(colleague.post(f"runs/run/{unconfined}/follow_up/", text="More."))
+    assert "admin scope" in problems(colleague.post(f"runs/run/add/?conversation_id={unconfined}", prompt="More."))
 
 
-def test_a_recipe_runs_with_its_users_own_grants_and_starts_no_run_for_them(site, owner, staff_with):
-    def recipe(name, tool, **args):
-        steps = json.dumps([{"tool": tool, "args": args}])
-        return owner.submit("recipes/recipe/add/", name=name, steps=steps, enabled="on", tenant="default")[:-4]
+def test_a_recipe_starts_no_run_for_a_user_who_may_not(owner, staff_with):
+    _, path = recipe_add(owner, json.dumps([{"tool": "harness.start_run", "args": {"prompt": "Go."}}]))
+    assert "runs:write" in staff_with("view_recipe", "*_job").post(f"{path}start/").text
 
-    colleague = staff_with("view_recipe", "*_job")
-    assert "runs:write" in colleague.post(f"{recipe('agent', 'harness.start_run', prompt='Go.')}start/").text
-    job_id = colleague.submit(f"{recipe('query', 'sql.query', sql='SELECT 1')}start/").split("/")[2]
+
+def test_a_recipe_runs_with_its_users_own_key(site, owner, staff_with):
+    job_id = staff_with("view_recipe", "*_job").submit(f"{recipe_add(owner)[1]}start/").split("/")[2]
     assert site.get(f"/v1/jobs/{job_id}")["key"].startswith("colleague#")
 
 

@@ -6,7 +6,9 @@ import json
 import re
 import secrets
 
-from tests.admin.conftest import SERVER, problems, server_question, server_reply
+import pytest
+
+from tests.admin.conftest import SERVER, buttons, problems, server_question, server_reply
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -47,19 +49,23 @@ def finished(site, owner, job_id):
     return html.unescape(owner.text(f"recipes/job/{job_id}/change/"))
 
 
-def test_a_job_shows_each_steps_true_call_and_result(site, owner):
-    folder = site.folder()
-    (folder / "dot.png").write_bytes(base64.b64decode(upstream.PNG))
+def test_a_job_shows_each_call_with_its_variables_filled_in_and_its_result(site, owner):
     steps = [
         step("harness.bash", command="echo 'costs $5' $((6 * 7))nd") | {"resultKey": "first"},
-        step("harness.read", path="dot.png"),
-        step("harness.bash", command="seq 100000 104000"),
         step("harness.bash", command="echo $((7 * 7))th ${first|shell}; exit 3"),
     ]
-    page = finished(site, owner, job_of(site, *steps, workspace=str(folder)))
+    page = finished(site, owner, job_of(site, *steps))
 
     assert [text for text in ("echo 'costs $5'", "th 'costs $5 42nd", "49th costs") if text not in page] == []
     assert "$$5" not in page
+
+
+def test_a_job_links_to_its_images_and_long_results(site, owner):
+    folder = site.folder()
+    (folder / "dot.png").write_bytes(base64.b64decode(upstream.PNG))
+    steps = [step("harness.read", path="dot.png"), step("harness.bash", command="seq 100000 104000")]
+    page = finished(site, owner, job_of(site, *steps, workspace=str(folder)))
+
     assert owner.get(re.search(r'<img src="/admin/([^"]+)', page)[1]).content.startswith(b"\x89PNG")
     assert "104000\n" in owner.text(re.search(r'href="/admin/([^"]+)">This is only the start', page)[1]) + "\n"
 
@@ -72,15 +78,19 @@ def test_a_job_that_is_saved_as_a_recipe_keeps_its_workspace(site, owner):
     assert str(folder) in site.get(f"/v1/jobs/{again}")["result"]
 
 
-def test_a_cancelled_job_says_so_and_never_shows_what_it_would_write_to_a_vault(site, owner):
+def test_a_job_never_shows_what_it_would_write_to_a_vault(site, owner):
     steps = [step("vault.delete", key="old"), step("vault.write", key="new", value="$token")]
-    job_id = job_of(site, *steps, params={"token": "not-for-pages"})
-    settled(site, job_id)
+    settled(site, job_id := job_of(site, *steps, params={"token": "not-for-pages"}))
     page = owner.text(f"recipes/job/{job_id}/change/") + owner.post(f"recipes/job/{job_id}/cancel/").text
 
+    assert "vault.write" in page
     assert "not-for-pages" not in page
-    assert ">cancelled</span>" in page
-    assert ">failed</span>" not in page
+
+
+def test_a_cancelled_job_is_not_shown_as_failed(site, owner):
+    settled(site, job_id := job_of(site, step("vault.delete", key="old")))
+    page = owner.post(f"recipes/job/{job_id}/cancel/").text
+    assert (">cancelled</span>" in page, ">failed</span>" in page) == (True, False)
 
 
 def test_a_remembered_approval_ends_when_the_tier_is_raised(site, owner, server):
@@ -145,21 +155,32 @@ def test_a_server_that_is_down_is_not_called_a_success(owner):
     owner.submit(added.url.path.removeprefix("/admin/").replace("status", "delete"), post="yes")
 
 
-def test_the_audit_log_says_who_denied_and_why_and_has_no_dead_link(site, owner, model):
+@pytest.fixture
+def denied(site, owner, model):
+    """The id of a run whose command the owner has denied."""
     script = model.script(call("bash", command="make release"), say("Done."), prompt="Ship the release")
     status = site.run(script, permissions={"approval": "all"})
-    listed = owner.text("runs/approval/", q=status["run_id"])
-    assert [text for text in ("make release", "Ship the release") if text not in listed] == []
     owner.submit(f"runs/approval/{status['approval']['id']}/deny/", reason="Not on a Friday.")
-    site.wait(status["run_id"])
+    return site.wait(status["run_id"])["run_id"]
+
+
+def test_the_list_of_approvals_shows_the_command_and_its_task(owner, denied):
+    listed = owner.text("runs/approval/", q=denied)
+    assert [text for text in ("make release", "Ship the release") if text not in listed] == []
+
+
+def test_the_audit_log_says_who_denied_which_command_and_why(owner, denied):
+    assert "<small>by owner: Not on a Friday. · make release</small>" in owner.text("runs/auditentry/", q=denied)
+
+
+def test_the_audit_log_links_only_to_askers_that_have_a_page(site, owner, denied):
     direct = {"name": "wh_call", "arguments": {"tool": "vault.delete", "args": {"key": "a"}, "consent": "deny"}}
     site.post("/mcp/gateway", jsonrpc="2.0", id=1, method="tools/call", params=direct)
 
     page = owner.text("runs/auditentry/")
-    assert "by owner: Not on a Friday." in page
     assert "nobody could be asked" in page
     links = set(re.findall(r'class="link" href="/admin/([^"]+)"', page))
-    assert links
+    assert f"runs/run/{denied}/change/" in links
     assert [link for link in links if owner.get(link).url.path != f"/admin/{link}"] == []
 
 
@@ -211,7 +232,7 @@ def test_the_button_for_a_new_folder_says_that_it_is_remembered(site, owner, tmp
     page = owner.text(f"runs/approval/{status['approval']['id']}/change/")
     site.post(f"/v1/runs/{status['run_id']}/cancel")
 
-    assert re.findall(r'name="remember" value="\w+">([^<]+)', page) == ["Allow and remember"]
+    assert buttons(page) == ["Allow and remember", "Deny"]
 
 
 def test_home_links_to_the_live_runs_that_it_does_not_list(site, owner, model):

@@ -2,12 +2,14 @@
 
 import html
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from tests.admin.conftest import Visitor, problems
+from tests.admin.conftest import Visitor, buttons, problems
 from tests.runs.agent.test_attempts import CHECK, LARGE, SMALL, WRONG, racing
 from tests.runs.workspace.worktrees.test_publishing import refs, with_remote
 from tests.support.daemon import eventually
@@ -39,32 +41,71 @@ def version_on(page):
     return re.search('name="version" value="([^"]+)"', page)[1]
 
 
-def test_only_the_commit_that_was_shown_is_pushed(site, owner, staff_with, model, tmp_path):
+@pytest.fixture
+def work(site, owner, model, tmp_path):
+    """A checked branch that adds `b` and `c`, in a repository with a remote."""
     remote = with_remote(folder := site.folder(), tmp_path)
     script = model.script(call("bash", command="touch b c"), say("Done."))
-    form = {"prompt": script.prompt, "folder": folder, "in_a_clone": "on", "check": "test -f b"}
-    path = owner.submit("runs/run/add/", **form).removesuffix("change/")
-    status = site.wait(path.split("/")[2])
-    branch, version = status["branch"], version_on(owner.text(f"{path}delivery/"))
-    assert status["run_id"] in ready(owner)
+    status = site.run(script, workspace=folder, workspace_type="worktree", check="test -f b")
+    path = f"runs/run/{status['run_id']}/"
+    version = version_on(owner.text(f"{path}delivery/"))
+    return SimpleNamespace(
+        id=status["run_id"], branch=status["branch"], path=path, version=version, folder=folder, remote=remote
+    )
 
-    assert "approve" in problems(staff_with("*_run").post(f"{path}push/", version=version))
-    sh(folder, f"git remote set-url origin {remote}/elsewhere")
-    assert "has changed since this page" in problems(owner.post(f"{path}push/", version=version))
-    assert refs(remote) == ["main"]
 
-    sh(folder, f"git remote set-url origin {remote}")
-    assert f"origin/{branch}" in owner.text(owner.submit(f"{path}push/", version=version)).replace("<wbr>", "")
-    assert site.wait(status["run_id"])["pushed_to"] == f"origin/{branch}"
-    assert status["run_id"] not in ready(owner)
+def test_pushed_work_is_no_longer_ready_for_review(site, owner, work):
+    assert work.id in ready(owner)
+    page = owner.text(owner.submit(f"{work.path}push/", version=work.version))
+
+    assert refs(work.remote) == [work.branch, "main"]
+    assert f"origin/{work.branch}" in page.replace("<wbr>", "")
+    assert work.id not in ready(owner)
+
+
+def test_a_colleague_who_may_not_approve_cannot_push(staff_with, work):
+    assert "approve" in problems(staff_with("*_run").post(f"{work.path}push/", version=work.version))
+    assert refs(work.remote) == ["main"]
+
+
+@pytest.mark.parametrize("changed", ["remote", "commit"])
+def test_only_what_the_page_showed_is_pushed(owner, work, changed):
+    if changed == "remote":
+        sh(work.folder, f"git remote set-url origin {work.remote}/elsewhere")
+    else:
+        owner.submit(f"{work.path}undo/", path="c")
+    assert "has changed since this page" in problems(owner.post(f"{work.path}push/", version=work.version))
+    assert refs(work.remote) == ["main"]
+
+
+def test_a_repeated_request_opens_one_pull_request(owner, work):
     for _ in range(2):
-        assert 'href="https://forge.test/pull/1"' in owner.post(f"{path}push/", version=version, open="").text
-    assert (remote / "requests").read_text().count("\n") == 1
+        assert 'href="https://forge.test/pull/1"' in owner.post(f"{work.path}push/", version=work.version, open="").text
+    assert (work.remote / "requests").read_text().count("\n") == 1
 
-    assert "undone since this check" in owner.post(f"{path}undo/", path="b").text
-    assert "has changed since this page" in problems(owner.post(f"{path}push/", version=version))
-    assert "The check has not run since" in owner.text(f"{path}delivery/")
-    assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "c"]
+
+@pytest.mark.skipif(bool(shutil.which("glab")), reason="needs a machine without glab")
+def test_a_pull_request_is_offered_first_only_for_a_forge_whose_program_is_installed(owner, work):
+    def offered(address):  # The page does not connect to it.
+        sh(work.folder, f"git remote set-url origin {address}")
+        return buttons(owner.text(f"{work.path}delivery/"))
+
+    assert offered(work.remote) == ["Push"]
+    assert offered("git@github.test:shop") == ["Push and open a pull request", "Push only"]
+    assert offered("git@code.test:shop") == ["Push", "Push and open a pull request"]
+    assert offered("git@gitlab.test:shop") == ["Push"]
+    assert "A pull request needs glab" in owner.text(f"{work.path}delivery/")
+
+
+def test_a_pushs_approval_is_a_sentence_with_a_link_to_the_changes(site, owner, model, tmp_path):
+    with_remote(folder := site.folder(), tmp_path)
+    status = site.run(model.script(call("write", path="b", content=""), say("Done.")), workspace=folder, deliver="push")
+    page = owner.text(f"runs/approval/{status['approval']['id']}/change/")
+    site.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    assert ("Push this work?" in page, page.count(f"origin ({tmp_path})")) == (True, 1)
+    assert f'{status["run_id"]}/changes/">Read the changes' in page
+    assert buttons(page) == ["Allow once", "Always", "Deny"]
 
 
 def test_the_terminal_shows_and_pushes_the_whole_branch_of_a_follow_up(site, model, tmp_path):
@@ -102,21 +143,53 @@ def test_a_plugin_can_refuse_a_persons_push(new_daemon, model, tmp_path):
     assert site.sql("SELECT decision FROM runs_auditentry WHERE tool = 'harness.push'") == [("refused",)]
 
 
-def test_another_attempt_that_passed_is_taken_and_applied(site, owner, model, project):
+@pytest.fixture
+def raced(site, model, project):
+    """A run with three attempts: the `winner`, an `other` that passed, and one that `failed`."""
     status = site.run(racing(model, LARGE, WRONG, SMALL), workspace=project, check=CHECK, attempts=3)
-    path = f"runs/run/{status['run_id']}/"
-    [other] = re.findall('name="attempt" value="([^"]+)"', page := owner.text(f"{path}change/"))
-    [failed] = [each["run_id"] for each in status["attempts"] if not each["passed"]]
+    [winner] = [each["run_id"] for each in status["attempts"] if each["branch"] == status["branch"]]
+    [other] = [each["run_id"] for each in status["attempts"] if each["passed"] and each["run_id"] != winner]
+    [failed] = [each for each in status["attempts"] if not each["passed"]]
+    id = status["run_id"]
+    return SimpleNamespace(
+        id=id,
+        path=f"runs/run/{id}/",
+        winner=winner,
+        other=other,
+        failed=failed["run_id"],
+        failed_branch=failed["branch"],
+    )
 
-    assert "that passed" in problems(owner.post(f"{path}take/", attempt=failed))
-    assert "can be pushed" in owner.text(f"runs/run/{failed}/delivery/")
-    owner.submit(f"{path}take/", attempt=other)
-    assert site.wait(status["run_id"])["files_changed"] == ["extra", "sum"]
-    shown_before = re.search('name="winner" value="([^"]+)"', page)[1]
-    assert "Another attempt" in problems(owner.post(f"{path}apply/", winner=shown_before))
-    assert "Merged 2 files" in owner.post(f"{path}apply/", winner=other).text
+
+def test_apply_merges_the_attempt_that_was_taken(owner, project, raced):
+    assert re.findall('name="attempt" value="([^"]+)"', owner.text(f"{raced.path}change/")) == [raced.other]
+    owner.submit(f"{raced.path}take/", attempt=raced.other)
+
+    assert "Another attempt" in problems(owner.post(f"{raced.path}apply/", winner=raced.winner))
+    assert "Merged 2 files" in owner.post(f"{raced.path}apply/", winner=raced.other).text
     assert (project / "extra").exists()
-    assert status["run_id"] not in ready(owner)
+    assert raced.id not in ready(owner)
+
+
+def test_a_failed_attempt_is_neither_taken_nor_pushed(owner, raced):
+    assert "that passed" in problems(owner.post(f"{raced.path}take/", attempt=raced.failed))
+    assert "can be pushed" in owner.text(f"runs/run/{raced.failed}/delivery/")
+
+
+def test_an_attempts_page_offers_to_take_it_in_place_of_applying_it(owner, raced):
+    page = owner.text(f"runs/run/{raced.other}/changes/")
+    assert re.search(rf'Attempt \d of <a class="link" href="/admin/{raced.path}change/"', page)
+    assert {"Take this one", "Apply", "Discard"} & set(buttons(page)) == {"Take this one"}
+
+
+def test_a_run_with_attempts_is_listed_once(site, owner, model, project):
+    script = model.script(call("ls"), prompt="Try it twice")
+    run_id = site.start_run(script, workspace=project, check="true", attempts=2, permissions={"approval": "all"})
+    attempts = [each["run_id"] for each in site.wait(run_id)["attempts"]]
+    pages = owner.text("").partition("Live runs")[2], owner.text("runs/run/")
+    site.post(f"/v1/runs/{run_id}/cancel")
+
+    assert [[id in page for id in (run_id, *attempts)] for page in pages] == [[True, False, False]] * 2
 
 
 def test_a_discarded_branch_is_deleted_unless_it_holds_the_users_commits(site, owner, model, project):
@@ -157,21 +230,18 @@ def test_a_follow_up_that_starts_during_a_discard_keeps_its_clone(site, owner, m
     assert sh(project, f"git show {site.wait(later['run_id'])['branch']}:new") == "1"
 
 
-def test_discarding_deletes_the_attempts_branches_and_clones_but_not_a_branch_in_use(site, owner, model, project):
-    status = site.run(racing(model, LARGE, WRONG, SMALL), workspace=project, check=CHECK, attempts=3)
-    [failed] = [each for each in status["attempts"] if not each["passed"]]
-    sh(project, f"git switch -q {failed['branch']}")
-    path = f"runs/run/{status['run_id']}/"
+def test_discarding_deletes_the_attempts_branches_and_clones_but_not_a_branch_in_use(site, owner, project, raced):
+    sh(project, f"git switch -q {raced.failed_branch}")
 
-    page = owner.post(f"{path}discard/").text
-    assert (page.count("To get it back"), f"Kept {failed['branch']}" in page) == (2, True)
-    assert sh(project, "git branch --format='%(refname:short)'").split() == [failed["branch"], "main"]
+    page = owner.post(f"{raced.path}discard/").text
+    assert (page.count("To get it back"), f"Kept {raced.failed_branch}" in page) == (2, True)
+    assert sh(project, "git branch --format='%(refname:short)'").split() == [raced.failed_branch, "main"]
     with_clone = {file.read_text() for file in site.home.glob("conversations/*/id")}
-    assert with_clone & {each["run_id"] for each in status["attempts"]} == {failed["run_id"]}
-    assert "Undo file" not in owner.text(f"{path}changes/")
+    assert with_clone & {raced.winner, raced.other, raced.failed} == {raced.failed}
+    assert "Undo file" not in owner.text(f"{raced.path}changes/")
 
 
-def test_every_page_of_a_large_diff_has_whole_files_that_can_be_undone(site, owner, model):
+def test_every_page_of_a_large_diff_has_whole_files_with_their_undo_buttons(site, owner, model):
     command = """for n in $(seq 10 69); do echo $n > f$n; done; seq 5000 > 'z "long"'"""
     run_id = site.run(model.script(call("bash", command=command), say("Done.")), workspace=site.folder())["run_id"]
     path = f"runs/run/{run_id}/changes/"

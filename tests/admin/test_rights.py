@@ -6,7 +6,7 @@ import secrets
 
 import pytest
 
-from tests.admin.conftest import problems
+from tests.admin.conftest import YEARLY, problems, run_start
 from tests.support.daemon import eventually, read_events
 from tests.support.model_server import Hold, call, calls, say
 
@@ -14,7 +14,7 @@ RUNS = ("add_run", "view_run")
 
 
 def start(visitor, script, **fields):
-    return visitor.submit("runs/run/add/", prompt=script.prompt, **fields).split("/")[2]
+    return run_start(visitor, script.prompt, **fields)
 
 
 def fired(site, schedule_id):
@@ -24,22 +24,25 @@ def fired(site, schedule_id):
     return eventually(lambda: not str((now := site.get(path))["next_at"]).startswith("2020") and now)
 
 
-def test_a_colleagues_run_can_do_no_more_than_they_can(site, owner, staff_with, model):
-    folder, schedule = site.folder(), site.post("/v1/schedules", cron="0 0 1 1 *", prompt="Go.")["id"]
-    owner.submit("runs/workspace/add/", path=folder, tenant="default", variables="REGION=north")
-    turns = [
-        call("cron_delete", schedule_id=schedule),
-        call("search_conversations", query="anything"),
-        call("bash", command="echo region:$REGION:"),
-        say("Done."),
-    ]
+@pytest.mark.parametrize("may_delete", [False, True])
+def test_a_colleagues_run_deletes_a_schedule_only_if_they_may(site, staff_with, model, may_delete):
+    schedule = site.post("/v1/schedules", prompt="Go.", **YEARLY)["id"]
+    colleague = staff_with(*RUNS, *["delete_schedule"] * may_delete)
 
-    deleted, searched, printed = site.outputs(start(staff_with(*RUNS), model.script(*turns), folder=folder))
-    assert "lacks the permission “Delete schedule”" in deleted
-    assert "“View conversation”" in searched
-    assert "region::" in printed
-    allowed = staff_with(*RUNS, "delete_schedule")
-    assert site.outputs(start(allowed, model.script(turns[0], turns[-1]))) == [f"Deleted {schedule}."]
+    [output] = site.outputs(start(colleague, model.script(call("cron_delete", schedule_id=schedule), say("Done."))))
+    assert (f"Deleted {schedule}." if may_delete else "lacks the permission “Delete schedule”") in output
+    assert site.http.get(f"/v1/schedules/{schedule}").is_success != may_delete
+
+
+def test_a_colleagues_run_cannot_search_conversations_that_they_may_not_view(site, staff_with, model):
+    script = model.script(call("search_conversations", query="anything"), say("Done."))
+    assert "“View conversation”" in site.outputs(start(staff_with(*RUNS), script))[0]
+
+
+def test_a_colleagues_commands_get_none_of_a_workspaces_variables(site, owner, staff_with, model):
+    owner.submit("runs/workspace/add/", path=(folder := site.folder()), tenant="default", variables="REGION=north")
+    script = model.script(call("bash", command="echo region:$REGION:"), say("Done."))
+    assert "region::" in site.outputs(start(staff_with(*RUNS), script, folder=folder))[0]
 
 
 def test_a_run_stops_when_its_maker_may_no_longer_start_one(site, staff_with, model):
@@ -123,15 +126,17 @@ def test_a_fork_is_compacted_by_its_own_model(site, model):
     assert json.loads(details)["model"].endswith("kept-here")
 
 
-def test_the_form_for_a_next_run_keeps_the_limits_and_safeguards_and_turns_the_sandbox_on(site, owner):
+def test_the_form_for_a_next_run_shows_the_limits_and_safeguards_with_the_sandbox_on(site, owner):
     settings = {"model_name": "gpt-4o-mini", "cost_limit": 0.5, "system_prompt": "Be brief.", "network": "deny"}
-    first = owner.submit("runs/run/add/", prompt="Go.", sandbox="local", approval="destructive", **settings)
-    model, folder, *_ = stored(site, first := first.split("/")[2])
+    site.wait(first := run_start(owner, sandbox="local", approval="destructive", **settings))
 
     form = owner.text("runs/run/add/", conversation_id=first)
-    assert [text for text in ('value="0.5"', "Be brief.</textarea>", '"deny" selected') if text not in form] == []
-    typed = owner.submit("runs/run/add/", prompt="More.", conversation_id=first, approval="none", network="ask")
-    assert stored(site, typed.split("/")[2]) == (model, folder, 0.5, SAFEGUARDS, "Be brief.")
+    assert [text for text in ('value="0.5"', "Be brief.</textarea>") if text not in form] == []
+    assert {"destructive", "deny", "local"} & set(re.findall(r'"(\w+)" selected', form)) == {"destructive", "deny"}
+
+
+def test_the_form_for_a_next_run_is_only_for_those_who_may_view_the_conversation(site, staff_with):
+    assert staff_with(*RUNS).get("runs/run/add/", conversation_id=site.run("Go.")["run_id"]).status_code == 403
 
 
 def test_whoever_may_start_a_run_can_see_and_answer_their_own_and_no_other(site, staff_with, model):

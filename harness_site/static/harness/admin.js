@@ -250,6 +250,7 @@
     for (const field of all("[data-draft]")) {
       if ((field.value ||= sessionStorage.getItem(draftKey(field)) ?? "")) field.dataset.touched = "";
     }
+    for (const field of all("[data-local-zone]")) field.value = Intl.DateTimeFormat().resolvedOptions().timeZone;
     showTimes();
     setInterval(showTimes, 30_000);
     if (!(live = byId("live"))) return;

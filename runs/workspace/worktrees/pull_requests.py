@@ -14,6 +14,7 @@ from runs.workspace.worktrees.git import without_logins
 from runs.workspace.worktrees.remotes import Remote
 
 _HOST = re.compile(r"(?:\w+://)?(?:[^@/]+@)?([^:/]*)")
+_PROGRAMS = {"gitlab": "glab", "github": "gh"}
 _QUIET = {"GH_PROMPT_DISABLED": "1", "GH_NO_UPDATE_NOTIFIER": "1", "GLAB_CHECK_UPDATE": "false"}
 
 
@@ -21,6 +22,16 @@ class _Listed(msgspec.Struct):
     url: str = ""
     web_url: str = ""
     """GitLab's name for it."""
+
+
+def host_of(remote: Remote) -> str:
+    """Empty for a folder on this machine."""
+    return found[1].lower() if (found := _HOST.match(remote.addresses[0])) else ""
+
+
+def program_for(host: str) -> str:
+    """Empty if the host's name does not say which forge it is, or whether it is one."""
+    return next((program for word, program in _PROGRAMS.items() if word in host), "")
 
 
 @dataclass(frozen=True)
@@ -32,8 +43,8 @@ class Forge:
     @classmethod
     async def of(cls, remote: Remote) -> Self:
         """By the remote's host, or else by which is installed and logged in there."""
-        host = found[1].lower() if (found := _HOST.match(remote.addresses[0])) else ""
-        names = ["glab"] if "gitlab" in host else ["gh"] if "github" in host else ["gh", "glab"]
+        host = host_of(remote)
+        names = [known] if (known := program_for(host)) else ["gh", "glab"]
         installed = [cls(remote, name, program) for name in names if (program := remote.git.program(name))]
         if not installed:
             raise Unavailable(
