@@ -257,12 +257,3 @@ class Execution(Session):
                 yield
         finally:
             self._waiting = None
-
-
-async def execute(job: Job, lease: Lease) -> None:
-    if job.progress.done:
-        await db(job.results_load)
-    execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
-    execution.job, execution.lease = job, lease
-    execution.start()
-    await execution.wait_or_cancel()

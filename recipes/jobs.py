@@ -24,6 +24,7 @@ from runs.services.lifecycle import run_interrupt
 from runs.toolkit.names import tool_resolve
 from runs.toolkit.tool import Call, Session, Tool
 from runs.worker import leases
+from runs.worker.leases import Lease
 from runs.workspace.workspaces import workspace_resolve
 
 MAX_IDEMPOTENCY_KEY_CHARACTERS = 200
@@ -213,3 +214,22 @@ async def job_abandon(*, caller: Caller, job_id: str) -> None:
     """Call it when the caller that waited for the job has been cancelled."""
     with suppress(HarnessError):
         await db(job_cancel, caller=caller, job_id=job_id)
+
+
+def job_is_for_call_of(job: Job, session_id: str) -> bool:
+    """Whether `run_recipe` started it in that session."""
+    return bool(session_id) and job.idempotency_key.startswith(f"{session_id}:")
+
+
+async def execute(job: Job, lease: Lease) -> None:
+    # A run cancels the job that it waits for, unless no process was working on the run at that time.
+    cancelled = Run.objects.filter(id=job.caller.run_id, cancel_requested=True)
+    if job_is_for_call_of(job, job.caller.run_id) and await db(cancelled.exists):
+        await job_abandon(caller=job.caller, job_id=job.id)
+        return
+    if job.progress.done:
+        await db(job.results_load)
+    execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
+    execution.job, execution.lease = job, lease
+    execution.start()
+    await execution.wait_or_cancel()

@@ -48,7 +48,7 @@ class Recipe(models.Model):
 class Job(Leased):
     """A plan that is executed independently of the call that started it."""
 
-    EXECUTOR = "recipes.execution.execute"
+    EXECUTOR = "recipes.jobs.execute"
 
     class Status(models.TextChoices):
         PENDING = "pending"

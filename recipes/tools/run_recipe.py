@@ -6,7 +6,7 @@ from msgspec import Meta
 from harness_site.db import db
 from harness_site.errors import Forbidden
 from harness_site.text import Json, shorten
-from recipes.jobs import job_abandon, job_follow, job_get, job_start
+from recipes.jobs import job_abandon, job_follow, job_get, job_is_for_call_of, job_start
 from recipes.models import Job
 from recipes.services import recipe_get, recipe_list, recipe_params, recipe_plan
 from recipes.steps import masked
@@ -53,13 +53,13 @@ async def run_recipe(call: Call, args: RunRecipeArgs) -> Result:
 
 
 async def _job(call: Call, args: RunRecipeArgs) -> Job:
-    prefix = f"{call.session.id}:"
     if args.job_id:
         # A run uses the key of whoever started it, and that key's other jobs may have read the vault.
-        if not (job := await db(job_get, caller=call.caller, job_id=args.job_id)).idempotency_key.startswith(prefix):
+        job = await db(job_get, caller=call.caller, job_id=args.job_id)
+        if not job_is_for_call_of(job, call.session.id):
             raise Forbidden(f"{job.id} was not started by run_recipe in this session.")
         return job
     recipe = await db(recipe_get, caller=call.caller, name=args.name)
     plan = recipe_plan(definition=recipe.definition, params=args.params)
     # After a crash, the repeated call finds the job that it started.
-    return await job_start(caller=call.caller, plan=plan, idempotency_key=prefix + call.id)
+    return await job_start(caller=call.caller, plan=plan, idempotency_key=f"{call.session.id}:{call.id}")

@@ -122,7 +122,7 @@ def _open(call: Call, need: Need) -> Approval:
         # The call has changed across a restart, and the old answer does not cover it.
         approval.delete()
         return _open(call, need)
-    _show_in_runs(approval)
+    _run_statuses_update(approval)
     bus.publish(approval_topic(approval.id))
     return approval
 
@@ -134,7 +134,7 @@ def approvals_pending(waiter_id: str) -> QuerySet[Approval]:
     return pending.filter(Q(asked_by=waiter_id) | Q(id__in=with_run)).order_by("id")
 
 
-def _show_in_runs(approval: Approval) -> None:
+def _run_statuses_update(approval: Approval) -> None:
     """Update the runs' statuses together with the approval, so that the person who answered never sees a stale one."""
     for run_id in approval.runs.values_list("id", flat=True):
         run = Run.objects.filter(id=run_id, cancel_requested=False)  # A cancelled run waits for nobody.
@@ -152,7 +152,7 @@ def _close(approvals: QuerySet[Approval], status: Status, **answer: str) -> int:
         lock_rows(Run, list(approval.runs.values_list("id", flat=True)))
         still_pending = Approval.objects.filter(id=approval.id, status=Status.PENDING)
         closed += still_pending.update(status=status, decided_at=timezone.now(), **answer)
-        _show_in_runs(approval)
+        _run_statuses_update(approval)
         bus.publish(approval_topic(approval.id))
     return closed
 
@@ -168,14 +168,9 @@ def approvals_withdraw(asked_by: str, **only: str) -> None:
     _close(Approval.objects.filter(asked_by=asked_by, **only), Status.WITHDRAWN)
 
 
-def _reader_check(caller: Caller) -> None:
-    if not caller.can(Scope.APPROVE):
-        caller.require(Scope.RUNS_READ)
-
-
 def approval_get(*, caller: Caller, approval_id: str) -> Approval:
     """By its own id, or by that of a run or job with exactly one pending."""
-    _reader_check(caller)
+    caller.require(Scope.RUNS_READ, Scope.APPROVE)
     if approval := Approval.objects.filter(id=approval_id, tenant=caller.tenant).first():
         return approval
     pending = list(approvals_pending(approval_id).filter(tenant=caller.tenant))
@@ -187,7 +182,7 @@ def approval_get(*, caller: Caller, approval_id: str) -> Approval:
 
 
 def approval_list(*, caller: Caller, status: str, limit: int, cursor: str = "") -> tuple[list[Approval], str | None]:
-    _reader_check(caller)
+    caller.require(Scope.RUNS_READ, Scope.APPROVE)
     approvals = Approval.objects.filter(tenant=caller.tenant)
     return newest_first(approvals.filter(status=status) if status else approvals, limit=limit, cursor=cursor)
 
@@ -212,19 +207,21 @@ def approval_approve(
         return approval
     if remember != Remember.ONCE:
         # For "always" too: a run's own approval policy overrides the key's grants, but not a grant for the run.
-        grant_give(caller=caller, only_for=_outermost_asker(approval), **terms)
+        grant_give(caller=caller, only_for=_outermost_requester(approval), **terms)
     if remember == Remember.ALWAYS or (remember == Remember.ONCE and approval.is_remembered):
         grant_give(caller=caller, only_for="", **terms)
     if remember != Remember.ONCE:
         # The run's subagents and attempts may already wait with the same question.
         same = {name: getattr(approval, name) for name in ("key", "grant", "fingerprint")}
         _close(
-            approvals_pending(_outermost_asker(approval)).filter(**same), Status.APPROVED, decided_by=by or caller.key
+            approvals_pending(_outermost_requester(approval)).filter(**same),
+            Status.APPROVED,
+            decided_by=by or caller.key,
         )
     return approval
 
 
-def _outermost_asker(approval: Approval) -> str:
+def _outermost_requester(approval: Approval) -> str:
     """Skips ended runs, such as the one that made a schedule: a grant for one of those would never be deleted."""
     active = approval.runs.filter(status__in=Run.UNFINISHED)
     return active.order_by("id").values_list("id", flat=True).first() or approval.asked_by
@@ -253,13 +250,15 @@ def _decide(caller: Caller, approval_id: str, status: Status, **answer: str) -> 
 
 def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
     # A job's arguments may hold a vault value, which only those who can decide may see.
-    is_open = approval.asked_by.startswith("run_") or (approval.tool == SERVER_QUESTION and approval.key == caller.key)
+    is_visible = approval.asked_by.startswith("run_") or (
+        approval.tool == SERVER_QUESTION and approval.key == caller.key
+    )
     return ApprovalView(
         id=approval.id,
         status=approval.status,
         tool=approval.tool,
         tier=approval.tier,
-        arguments=approval.arguments if is_open or caller.can(Scope.APPROVE) else None,
+        arguments=approval.arguments if is_visible or caller.can(Scope.APPROVE) else None,
         reason=approval.reason,
         key=approval.key,
         asked_by=approval.asked_by,

@@ -1,4 +1,4 @@
-"""Start, find and direct runs. REST, MCP, the admin and the commands all come here."""
+"""Start, find and direct runs. Every interface calls these."""
 
 from pathlib import Path
 from typing import Literal
@@ -115,7 +115,7 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     above = Run.objects.filter(id__in=caller.lineage).values_list("request", flat=True) if caller.lineage else ()
     if any(each.max_cost_usd for each in (request, *above)) and not is_priced(model):
         raise Invalid(
-            f"{model.name} has no known price, so its spending cannot be held to max_cost_usd. Leave the cap out, "
+            f"{model.name} has no known price, so its spending cannot be limited to max_cost_usd. Leave the cap out, "
             f"or set the price at {home.base_url()}/admin/conversations/price/add/ or with: {price_command(model)}",
             code="unpriced_model",
         )
@@ -161,7 +161,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
         leases.run_limit_check(caller)
         if request.webhook_url:
             leases.limit_check(Delivery, caller)
-        conversation_id, run_id = _conversation_enter(caller, request)
+        conversation_id, run_id = _conversation_lock(caller, request)
         previous = run_latest(conversation_id) if request.conversation_id else None
         if previous:
             run_get_to_direct(caller=caller, run_id=previous.id)
@@ -203,7 +203,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
     return run
 
 
-def _conversation_enter(caller: Caller, request: RunRequest) -> tuple[str, str]:
+def _conversation_lock(caller: Caller, request: RunRequest) -> tuple[str, str]:
     """Lock or create the conversation. Returns its stored id, and the id of its next run."""
     if not request.conversation_id:
         run_id = new_id("run", now())
@@ -217,8 +217,8 @@ def _folder_for(caller: Caller, request: RunRequest, previous: Run | None) -> tu
     if not previous or request.workspace not in ("", previous.workspace):
         return workspace_resolve(caller=caller, wanted=request.workspace)
     if previous.caller.origin and not has_clone(previous) and not caller.lineage:
-        keeper = clone_keeper(previous) or "a run that has been deleted"
-        raise Conflict(f"{previous.id} worked in the clone of {keeper}, and only that run can be continued there.")
+        holder = clone_keeper(previous) or "a run that has been deleted"
+        raise Conflict(f"{previous.id} worked in the clone of {holder}, and only that run can be continued there.")
     return workspace_resolve(caller=caller, wanted=previous.workspace)
 
 

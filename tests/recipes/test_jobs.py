@@ -257,3 +257,16 @@ async def test_after_a_crash_a_job_continues_and_repeats_nothing(new_daemon, mod
         assert (await wh.cortex("job.wait", id=changing))["error"]["code"] == "outcome_unknown"
         assert (await wh.cortex("job.wait", id=reading))["result"]["output"] == "At last."
     assert log.read_text().split() == ["first", "begun", "second"]
+
+
+def test_a_run_that_is_cancelled_while_the_daemon_is_stopped_cancels_its_job(new_daemon, model):
+    daemon = new_daemon().start()
+    daemon.post("/v1/recipes", name="asks", steps=[step("canary.shell.run", command="true")])
+    status = daemon.run(model.script(turns.call("run_recipe", name="asks")))
+    daemon.stop()
+
+    daemon.harness("cancel", status["run_id"])
+    daemon.start()
+
+    job_url = f"/v1/jobs/{status['approval']['asked_by']}"
+    assert eventually(lambda: daemon.get(job_url).get("error"))["code"] == "cancelled"
