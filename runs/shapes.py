@@ -23,7 +23,7 @@ Id = Annotated[str, Meta(min_length=1, max_length=128)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 DESCRIPTIONS = {
-    "start_run": "Hand a coding task to an agent that reads, edits, tests and commits in a sandbox. It sees only the "
+    "start_run": "Give a coding task to an agent that reads, edits, tests and commits in a sandbox. It sees only the "
     "prompt, so give the whole task. Returns a run_id at once; then wait for the run.",
     "get_run_status": "A run's status, output, cost, changed files, and any question or approval that it waits for.",
     "wait_for_run": "Wait until a run ends or needs a person, and return its status. If timed_out, call again.",
@@ -32,7 +32,7 @@ DESCRIPTIONS = {
     "list_runs": "List runs, newest first.",
     "steer_run": "Give an active run more guidance. The agent reads it before its next step.",
     "submit_user_input": "Answer the question of a run that is waiting_for_user.",
-    "cancel_run": "Stop a run. Its changes so far stay.",
+    "cancel_run": "Stop a run. Its changes so far are kept.",
 }
 
 
@@ -64,7 +64,7 @@ class RunRef(Args):
 
 
 class StatusArgs(RunRef):
-    output_offset: Annotated[Natural, Meta(description="Read a long output on from here.")] = 0
+    output_offset: Annotated[Natural, Meta(description="Read a long output from this position.")] = 0
 
 
 class WaitArgs(RunRef):

@@ -26,7 +26,7 @@ async def crash_count(session: RunSession) -> None:
     if run.progress.crashes >= RESUME_ALONE_AT:  # One at a time, so that the next crash is counted for only one.
         with session.lease.idle():
             await _resuming.acquire()
-        session.until_survived.callback(_resuming.release)
+        session.until_crashes_reset.callback(_resuming.release)
     run.progress.crashes += 1
     if run.progress.crashes >= FAIL_AT:
         run.error = PROBLEM
@@ -35,4 +35,6 @@ async def crash_count(session: RunSession) -> None:
     if run.progress.crashes > FAIL_AT + 1:  # Even ending the run kills the process.
         await db(run_give_up, run.id, session.lease.epoch)
         session.lease.abandon()
-    session.until_survived.callback(asyncio.get_running_loop().call_later(SAFE_AFTER_SECONDS, session.survived).cancel)
+    session.until_crashes_reset.callback(
+        asyncio.get_running_loop().call_later(SAFE_AFTER_SECONDS, session.crashes_reset).cancel
+    )

@@ -38,7 +38,7 @@ from runs.workspace.sandbox import process
 
 logger = logging.getLogger(__name__)
 
-GO_ON = "[Your reply was empty or reached the token limit. Go on from where you stopped.]"
+CONTINUE_NOTE = "[Your reply was empty or reached the token limit. Continue from where you stopped.]"
 MAX_UNFINISHED_REPLIES = 3
 
 
@@ -46,7 +46,7 @@ async def execute(run: Run, lease: Lease) -> None:
     session = RunSession(run, lease)
     process.may_run.set(lease.is_safely_held)
     try:
-        with _traced(session), session.until_survived:
+        with _traced(session), session.until_crashes_reset:
             await crash_count(session)
             await _work_to_end(session)
     except (LeaseLost, *OUTAGE):
@@ -161,7 +161,7 @@ async def _work(session: RunSession) -> Ending:
         journal.emit("run.step.completed")
         if cut_off or not reply.turn.content.strip():
             unfinished.append(reply.turn.content)
-            session.add(Turn(role="note", content=GO_ON, step=run.steps))
+            session.add(Turn(role="note", content=CONTINUE_NOTE, step=run.steps))
             await session.commit_step()
 
 
@@ -177,6 +177,6 @@ def _limit_ending(session: RunSession) -> Ending | None:
         problem = f"The model repeated the same calls {session.repetition.rounds} times, with the same results."
         return Ending(StopReason.LOOP_DETECTED, error=problem)
     if run.steps >= run.max_steps:
-        problem = f"Stopped after {run.steps} steps (max_steps). Continue the run to let it go on."
+        problem = f"Stopped after {run.steps} steps (max_steps). Continue the run to give it more steps."
         return Ending(StopReason.MAX_STEPS_REACHED, error=problem)
     return None

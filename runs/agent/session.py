@@ -45,12 +45,12 @@ class RunSession(Session):
         """The cost cap that forbids another model call, as of the last step's commit."""
         self.asking = asyncio.Lock()
         """A person is asked one question at a time."""
-        self.until_survived = ExitStack()
-        """Closed by `survived`, or when this process stops working on the run."""
+        self.until_crashes_reset = ExitStack()
+        """Closed by `crashes_reset`, or when this process stops working on the run."""
 
-    def survived(self) -> None:
+    def crashes_reset(self) -> None:
         """Record that the run has passed the point at which its earlier owners died."""
-        self.until_survived.close()
+        self.until_crashes_reset.close()
         if self.run.progress.crashes:
             self.run.progress.crashes = 0
             self.journal.changed("progress")
@@ -66,7 +66,7 @@ class RunSession(Session):
 
     async def commit_step(self) -> None:
         """Commit, and in the same transaction check the cost caps."""
-        self.survived()
+        self.crashes_reset()
         caps = partial(budget.limit_reached, self.run.caller.lineage)
         self.cap_reached = await self.journal.commit(caps)
 
@@ -117,7 +117,7 @@ class RunSession(Session):
 
     @asynccontextmanager
     async def awaiting_work(self) -> AsyncIterator[None]:
-        self.survived()
+        self.crashes_reset()
         with self.lease.idle():
             yield
         await self.journal.commit(partial(budget.delegated_load, self.run))

@@ -161,7 +161,7 @@ class Run(Leased):
 
     @property
     def folder(self) -> str:
-        return self.caller.origin or self.caller.workspace
+        return self.caller.folder
 
     @property
     def has_ended(self) -> bool:
