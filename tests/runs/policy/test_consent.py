@@ -42,7 +42,7 @@ def test_a_denial_reaches_the_model_with_its_reason(daemon, model):
     folder = daemon.folder()
     script = model.script(write("a"), say("Very well."))
     run_id = daemon.run(script, workspace=folder, permissions=CAREFUL)["run_id"]
-    assert '{"path":"a","content":"x"}' in daemon.harness("approve").stdout
+    assert "    path: a\n    content: x\n" in daemon.harness("approve").stdout
     daemon.harness("deny", run_id, "--reason", "Use b instead.")
 
     assert daemon.wait(run_id)["status"] == "completed"
