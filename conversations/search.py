@@ -8,6 +8,7 @@ from django.db.models import BooleanField, Q
 from django.db.models.expressions import RawSQL
 
 from conversations.models import Conversation, Message, conversation_name
+from conversations.services import message_cursor_parse
 from harness_site.auth.caller import Caller, Scope
 from harness_site.db import IS_SQLITE
 from harness_site.db.paging import limit_check
@@ -41,9 +42,7 @@ def conversation_search(
     """A page of the messages that hold every word of the query, newest first, and the cursor of the next. ORM code."""
     caller.require(Scope.RUNS_READ)
     limit_check(limit)
-    if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
-        raise Invalid("That cursor is not from this search. Pass the previous page's next_cursor, or none.")
-    ids = matching_ids(query=query, tenant=caller.tenant, limit=limit + 1, before=int(cursor) if cursor else None)
+    ids = matching_ids(query=query, tenant=caller.tenant, limit=limit + 1, before=message_cursor_parse(cursor))
     hits = hits_of(ids[:limit], query, tenant=caller.tenant)
     hits = [msgspec.structs.replace(hit, conversation_id=conversation_name(hit.conversation_id)) for hit in hits]
     return hits, str(ids[limit - 1]) if len(ids) > limit else None

@@ -35,6 +35,13 @@ def _bad_cursor() -> Invalid:
     return Invalid("That cursor is not from this list. Pass the previous page's next_cursor, or none.")
 
 
+def message_cursor_parse(cursor: str | None) -> int | None:
+    """The id of the previous page's last message."""
+    if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
+        raise _bad_cursor()
+    return int(cursor) if cursor else None
+
+
 def conversations_named(tenant: str, conversation_id: str) -> QuerySet[Conversation]:
     """The tenant's conversation of that id, if it has one. Takes the client's id or the stored one."""
     return Conversation.objects.filter(id__in=_stored_ids(tenant, conversation_id), tenant=tenant)
@@ -108,9 +115,7 @@ def message_list(
     """A page, oldest first, and the cursor of the next."""
     conversation = conversation_get(caller=caller, conversation_id=conversation_id)
     limit_check(limit)
-    if cursor and not re.fullmatch("[0-9]{1,18}", cursor):
-        raise _bad_cursor()
-    page = _messages_after(conversation, int(cursor or 0), limit + 1)
+    page = _messages_after(conversation, message_cursor_parse(cursor) or 0, limit + 1)
     return page[:limit], str(page[limit - 1].id) if len(page) > limit else None
 
 

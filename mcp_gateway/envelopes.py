@@ -91,6 +91,11 @@ def fit(answer: Json, *, value_name: str, job_id: str, room: int = shapes.MAX_RE
     return kept
 
 
+def entries_that_fit(entries: list[Json], max_bytes: int) -> list[Json]:
+    """The first entry is always included, so that paging makes progress."""
+    return entries[: max(shapes.fitting(entries, max_bytes), 1)]
+
+
 def page(value: Any, *, value_name: str, job_id: str, room: int, part: str = "", offset: int = 0) -> Json:
     """A piece of the value's text, or of its JSON."""
     text = variables.as_text(value)

@@ -37,6 +37,13 @@ class ToolSpec(msgspec.Struct, frozen=True):
         return {"properties": {}} | root | {"type": "object"}
 
 
+class CacheDetails(msgspec.Struct):
+    """The cached part of a prompt, as both of OpenAI's protocols report it."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
 class Request(msgspec.Struct, frozen=True):
     system: str
     turns: Sequence[Turn]
@@ -69,6 +76,11 @@ class Reply(msgspec.Struct, frozen=True):
 class ProviderError(HarnessError):
     status = 502
     code = "provider_error"
+
+    @property
+    def message_without_run(self) -> str:
+        """For a request that is not part of a run, where there is no run to continue."""
+        return self.message.replace("continue the run", "try again").replace("Continue the run", "Try again")
 
 
 class RequestRefused(ProviderError):

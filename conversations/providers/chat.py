@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from conversations.messages import Image, Turn, Usage
-from conversations.providers.base import OnDelta, Request, Wire, replayed
+from conversations.providers.base import CacheDetails, OnDelta, Request, Wire, replayed
 from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
 from harness_site.text import Json, json_decode, json_text
@@ -42,16 +42,11 @@ class _Choice(msgspec.Struct):
     """OpenRouter's, for a reply that failed after it began."""
 
 
-class _CacheDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _CacheDetails | None = None
+    prompt_tokens_details: CacheDetails | None = None
     prompt_cache_hit_tokens: int | None = None
     cost: Any = None
     is_byok: bool | None = None
@@ -255,7 +250,7 @@ def _joined(details: list[Json]) -> list[Json]:
 def _usage(usage: _Usage, quirks: Quirks) -> Usage | None:
     if not usage.prompt_tokens:
         return None  # A server that does not count tokens sends zeros.
-    cache = usage.prompt_tokens_details or _CacheDetails()
+    cache = usage.prompt_tokens_details or CacheDetails()
     # With the user's own key behind a router, the figure is only the router's fee.
     is_billed = quirks.reports_cost and isinstance(usage.cost, int | float) and not usage.is_byok
     return Usage(

@@ -1,6 +1,5 @@
 """A request adapted to one model, based on its quirks and on what it has refused before."""
 
-import re
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
 
@@ -20,10 +19,10 @@ from conversations.providers.responses import ResponsesWire
 IMAGE_NOTE = "\n[An image is left out here: this model does not accept it.]"
 
 _NEXT_EFFORT = {"max": "xhigh", "xhigh": "high", "none": "minimal", "minimal": "low"}
-_ABOUT_RESPONSES = re.compile(r"v1/responses")
-_ABOUT_EFFORT = re.compile(r"effort|not support thinking|invalid (think|reasoning) value", re.IGNORECASE)
-_ABOUT_REASONING = re.compile(r"signature|thinking|reasoning|encrypted", re.IGNORECASE)
-_ABOUT_IMAGES = re.compile(r"image|multimodal|vision", re.IGNORECASE)
+_ABOUT_RESPONSES = "v1/responses"
+_ABOUT_EFFORT = r"(?i)effort|not support thinking|invalid (think|reasoning) value"
+_ABOUT_REASONING = r"(?i)signature|thinking|reasoning|encrypted"
+_ABOUT_IMAGES = r"(?i)image|multimodal|vision"
 _CHAT, _FOUND_TOOLS = "Chat Completions", "tools added in the history"
 
 # The request parts that a model refused. A part is stored once the request succeeds without it.

@@ -8,8 +8,9 @@ from harness_site.errors import HarnessError
 from harness_site.text import json_decode, json_text
 
 
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
+def _any_of(*patterns: str) -> str:
+    """Not compiled here: that would slow every start, and only a failure needs it."""
+    return "(?i)" + "|".join(patterns)
 
 
 _OVERFLOW = _any_of(
@@ -24,10 +25,9 @@ _OVERFLOW = _any_of(
 )
 # OpenAI and Groq report this for a request that exceeds the account's per-minute limit, so retrying cannot help.
 _TOO_LARGE = _any_of(r"request[ _]too[ _]large")
-_TOKEN_LIMIT = re.compile(
+_TOKEN_LIMIT = _any_of(
     r"(?:maximum (?:context|prompt|model) length (?:is|of)|context (?:size|length) (?:is only |of only |of )?\(?"
-    r"|tokens allowed \(|\blimit:?|\d (?:tokens )?>) ?(\d{4,8})\b(?! ?(?:\+|bytes))",
-    re.IGNORECASE,
+    r"|tokens allowed \(|\blimit:?|\d (?:tokens )?>) ?(\d{4,8})\b(?! ?(?:\+|bytes))"
 )
 _POLICY_CODE = _any_of(r"policy|content_filter|invalid_prompt|moderation")
 _POLICY_MESSAGE = _any_of(r"content filter|was flagged")
@@ -85,8 +85,8 @@ class Failure(Exception):
         failure.generation = str(error.get("failed_generation") or "")
         return failure
 
-    def mentions(self, pattern: re.Pattern[str]) -> bool:
-        return bool(pattern.search(f"{self.code} {self.message}"))
+    def mentions(self, pattern: str) -> bool:
+        return bool(re.search(pattern, f"{self.code} {self.message}"))
 
     @property
     def is_overflow(self) -> bool:
@@ -96,12 +96,12 @@ class Failure(Exception):
     @property
     def token_limit(self) -> int | None:
         """The maximum request size that an overflow error states."""
-        found = _TOKEN_LIMIT.search(self.message)
+        found = re.search(_TOKEN_LIMIT, self.message)
         return int(found[1]) if found else None
 
     @property
     def is_by_policy(self) -> bool:
-        return bool(_POLICY_CODE.search(self.code) or _POLICY_MESSAGE.search(self.message))
+        return bool(re.search(_POLICY_CODE, self.code) or re.search(_POLICY_MESSAGE, self.message))
 
     @property
     def is_for_credit(self) -> bool:
@@ -126,4 +126,4 @@ class Failure(Exception):
 def _status_of(code: str) -> int:
     if "rate_limit" in code:
         return 429
-    return 400 if _LASTING_CODE.search(code) or _POLICY_CODE.search(code) else 503
+    return 400 if re.search(_LASTING_CODE, code) or re.search(_POLICY_CODE, code) else 503

@@ -1,7 +1,6 @@
 """A model, and how one request to it becomes one reply: send, and try again where that can help."""
 
 import asyncio
-import functools
 import logging
 import random
 from itertools import count
@@ -44,8 +43,6 @@ ESTIMATE_EVERY_CHARACTERS = 2000
 # Where OpenTelemetry's name for a provider differs from ours.
 _TRACED_PROVIDERS = {"openai-responses": "openai", "gemini": "gcp.gemini", "xai": "x_ai"}
 
-_quirks_of = functools.lru_cache(256)(quirks_of)
-
 
 class Model(msgspec.Struct, frozen=True):
     name: str
@@ -64,7 +61,7 @@ class Model(msgspec.Struct, frozen=True):
 
     @property
     def quirks(self) -> Quirks:
-        return _quirks_of(self.id)
+        return quirks_of(self.id)
 
     async def complete(
         self, request: Request, on_delta: OnDelta, on_lost: OnLost | None = None, on_estimate: OnEstimate | None = None

@@ -1,5 +1,6 @@
 """Where a provider or a family of models differs from its wire's standard form."""
 
+import functools
 import re
 from typing import Any
 
@@ -61,6 +62,7 @@ _ROWS: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
+@functools.lru_cache(256)
 def quirks_of(model_id: str) -> Quirks:
     found = (fields for pattern, fields in _ROWS if re.search(pattern, model_id, re.IGNORECASE))
     return Quirks(**{name: value for fields in found for name, value in fields.items()})

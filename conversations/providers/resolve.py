@@ -42,10 +42,7 @@ def model_name_check(name: str) -> None:
 
 
 def _not_configured(problem: str) -> Unavailable:
-    return Unavailable(
-        f"{problem}. {home.how_to_set()}",
-        code="model_not_configured",
-    )
+    return Unavailable(f"{problem}. {home.how_to_set()}", code="model_not_configured")
 
 
 def _chosen_endpoint() -> Endpoint | None:

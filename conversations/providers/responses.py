@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from conversations.messages import ToolCall, Turn, Usage
-from conversations.providers.base import DeltaKind, OnDelta, Request, ToolSpec, Wire, replayed
+from conversations.providers.base import CacheDetails, DeltaKind, OnDelta, Request, ToolSpec, Wire, replayed
 from conversations.providers.failures import Failure
 from conversations.providers.quirks import Quirks
 from harness_site.text import Json, json_decode
@@ -20,15 +20,10 @@ _DELTAS: dict[str, DeltaKind] = {
 }
 
 
-class _CacheDetails(msgspec.Struct):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
 class _Usage(msgspec.Struct):
     input_tokens: int = 0
     output_tokens: int = 0
-    input_tokens_details: _CacheDetails | None = None
+    input_tokens_details: CacheDetails | None = None
 
 
 class _Response(msgspec.Struct):
@@ -107,7 +102,7 @@ class ResponsesWire(Wire):
         self.items = response.output or self.items
         self.parsed = msgspec.convert(self.items, list[_Item])
         if usage := response.usage:
-            cache = usage.input_tokens_details or _CacheDetails()
+            cache = usage.input_tokens_details or CacheDetails()
             self.usage = Usage(
                 usage.input_tokens, usage.output_tokens, cache.cached_tokens or 0, cache.cache_write_tokens or 0
             )

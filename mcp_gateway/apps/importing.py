@@ -7,7 +7,7 @@ from typing import Any
 
 from harness_site.errors import Invalid
 from mcp_gateway.apps.server_spec import ServerSpec, spec_parse
-from mcp_gateway.hosts.files import config_bytes, config_parse, servers_in, servers_read
+from mcp_gateway.hosts.files import config_bytes, config_parse, is_switched_off, servers_in, servers_read
 from recipes.variables import map_strings
 
 PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".zed", ".claude-plugin")
@@ -17,7 +17,7 @@ _PLACEHOLDER = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
 def host_entries_read(path: Path) -> dict[str, Any]:
     """The entries by name, with the placeholders for folders filled in."""
     document = config_parse(path=path, data=config_bytes(path=path))
-    # Claude Code keeps a server under its project unless told otherwise, so the current folder's count too.
+    # Claude Code stores a server under its project by default, so include the current folder's servers.
     projects = document.get("projects")
     here = projects.get(os.getcwd()) if isinstance(projects, dict) else None
     own = servers_in(path=path, document=here, key="mcpServers") if isinstance(here, dict) else {}
@@ -36,11 +36,11 @@ def _is_entry(entry: dict[str, Any]) -> bool:
 
 
 def _folders(path: Path) -> dict[str, str]:
-    """A project's file means that project. The user's own file means the folder in which it is imported."""
+    """The placeholders' values. The workspace is the project that holds the file, or else the current folder."""
     owner = path.parent.parent if path.parent.name in PROJECT_FOLDERS else path.parent
-    is_projects = (path.parent.name in PROJECT_FOLDERS or path.name == ".mcp.json") and owner != Path.home()
-    is_plugins = (owner / ".claude-plugin").is_dir()
-    project = owner if is_projects and not is_plugins else Path.cwd()
+    is_in_project = (path.parent.name in PROJECT_FOLDERS or path.name == ".mcp.json") and owner != Path.home()
+    is_in_plugin = (owner / ".claude-plugin").is_dir()
+    project = owner if is_in_project and not is_in_plugin else Path.cwd()
     return {
         **dict.fromkeys(("workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"), str(project)),
         **dict.fromkeys(("pathSeparator", "/"), os.sep),
@@ -54,7 +54,7 @@ def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
     """Convert an entry of any host's config. Environment references are resolved now, from this process."""
     if not isinstance(entry, dict):
         raise Invalid("Its entry is not an object.")
-    if isinstance(old := entry.get("command"), dict):  # Zed's first form.
+    if isinstance(old := entry.get("command"), dict):  # Zed's old format.
         entry = entry | old | {"command": old.get("path")}
     if entry.get("envFile"):
         raise Invalid("It reads an envFile. Add it by hand, with --env for each variable.")
@@ -63,12 +63,12 @@ def spec_of_host_entry(name: str, entry: Any) -> ServerSpec:
         "url": entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"),
         "headers": entry.get("headers") or entry.get("http_headers"),
         "timeout_seconds": entry.get("tool_timeout_sec"),
-        "enabled": entry.get("enabled") is not False and entry.get("disabled") is not True,
+        "enabled": not is_switched_off(entry),
         **{field: entry.get(field) for field in ("command", "args", "env", "cwd")},
     }
     spec = spec_parse(_expanded(values))
     spec.sse = entry.get("type", entry.get("transport")) == "sse" or spec.url.rstrip("/").endswith("/sse")
-    try:  # Codex names the variables to take.
+    try:  # Codex lists the names of environment variables to copy.
         spec.env |= {name: os.environ[name] for name in entry.get("env_vars", ()) if name in os.environ}
         spec.headers |= {header: _variable(name) for header, name in entry.get("env_http_headers", {}).items()}
         if name := entry.get("bearer_token_env_var", ""):
@@ -92,4 +92,4 @@ def _expanded(value: Any, *, inside: bool = False) -> Any:
         return [_expanded(item, inside=inside) for item in value]
     if isinstance(value, str):
         return _PLACEHOLDER.sub(lambda found: _variable(found[1], found[2]), value)
-    return str(value).lower() if inside and isinstance(value, int | float) else value  # Hosts take `"PORT": 80`.
+    return str(value).lower() if inside and isinstance(value, int | float) else value  # `"PORT": 80` is valid.

@@ -1,15 +1,16 @@
-"""Split a server's output into lines, with limits on the memory and CPU that it can take."""
+"""Split a server's output into lines, with limits on the memory and CPU that it can use. Slow to import."""
 
 import re
 import time
 from collections.abc import Callable
+
+from mcp_types import PARSE_ERROR
 
 from harness_site.config import config
 from harness_site.text import json_text
 
 UNREADABLE = "io.webharness/unreadable"
 """The `data` of an error that Harness puts in place of a response."""
-PARSE_ERROR = -32700
 EDGE_BYTES = 200
 
 # Output is charged time at these rates. Reading pauses when the charged time exceeds the elapsed time.

@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
+from harness_site import outbound
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import json_clean, json_decode
@@ -27,7 +28,7 @@ MAX_ERROR_BODY_BYTES = 2000
 MAX_UNSENT_MESSAGES = 8
 """How many messages of the largest size may wait for a child that does not read its input."""
 
-_CERTIFICATES = httpx2.create_ssl_context()
+_CERTIFICATES = outbound.tls_context()  # Slow, so it is done here, where the import is off the event loop.
 
 Streams = tuple[Any, Any]
 Log = Callable[[bytes], None]

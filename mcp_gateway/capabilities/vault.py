@@ -21,15 +21,11 @@ class WriteArgs(KeyArgs):
     value: Any
 
 
-def _missing(app: str, key: str) -> NotFound:
-    return NotFound(f"The vault of {app} has no key {key!r}. vault.list shows its keys.", code="key_not_found")
-
-
 @capability("vault.read", Tier.SENSITIVE, read_only=True, returns_secret=True, tags=("password", "token"))
 async def read(call: Call, args: KeyArgs, app: str) -> Any:
     """Get the secret that is stored under a key in the app's encrypted vault."""
     if not (entry := await db(VaultEntry.objects.filter(app=app, key=args.key).first)):
-        raise _missing(app, args.key)
+        raise NotFound(f"The vault of {app} has no key {args.key!r}. vault.list shows its keys.", code="key_not_found")
     logs.conceal(*secrets_in(entry.value))
     return entry.value
 
@@ -52,6 +48,6 @@ async def list_keys(call: Call, args: NoArgs, app: str) -> list[str]:
 
 @capability("vault.delete", Tier.DANGEROUS, tags=("password", "token", "forget"))
 async def delete(call: Call, args: KeyArgs, app: str) -> dict[str, Any]:
-    """Remove a secret from the app's vault for good."""
+    """Remove a secret from the app's vault permanently."""
     deleted, _ = await call.session.write(VaultEntry.objects.filter(app=app, key=args.key).delete)
     return {"key": args.key, "deleted": bool(deleted)}

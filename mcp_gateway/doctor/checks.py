@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from conversations.messages import Turn
-from conversations.providers import Request, model_resolve
+from conversations.providers import ProviderError, Request, model_resolve
 from conversations.providers.endpoints import FAKE
 from harness_site import home, upgrades
 from harness_site.auth.caller import owner
@@ -63,9 +63,8 @@ async def _model(of_daemon: str) -> Finding:
     except TimeoutError:
         fix = f"Check {model.endpoint.url_variable} and any proxy."
         return Finding("FAIL", "model", f"{model.name} did not answer within {MODEL_SECONDS} s. {fix}")
-    except HarnessError as error:
-        text = error.message.replace(", then continue the run", "").replace("Continue the run", "Try again")
-        return Finding("FAIL", "model", text)
+    except ProviderError as error:
+        return Finding("FAIL", "model", error.message_without_run)
     return Finding("ok", "model", f"{model.name} answered in {time.monotonic() - began:.1f} s.")
 
 

@@ -21,7 +21,7 @@ from mcp_gateway.doctor.probe import entry_probe
 from mcp_gateway.doctor.toolchains import finds_same_toolchains
 from mcp_gateway.hosts import wsl
 from mcp_gateway.hosts.entry import NAME, Entry, entry_inside_wsl, is_foreign
-from mcp_gateway.hosts.files import servers_read
+from mcp_gateway.hosts.files import is_switched_off, servers_read
 from mcp_gateway.hosts.saved import model_settings_unsaved, settings_saved, toolchain_settings_unsaved
 from mcp_gateway.hosts.table import HOSTS, Host, Machine
 from runs.models import Leased, Schedule
@@ -81,7 +81,7 @@ class HostChecks:
             entry = entry_inside_wsl(msgspec.convert(written, Entry))
         except msgspec.ValidationError as error:
             return Finding("FAIL", host.title, f"The entry in {path} is wrong: {error}. To rewrite it: {register}")
-        if written.get("enabled") is False or written.get("disabled") is True:
+        if is_switched_off(written):
             return Finding("warn", host.title, f"The entry in {path} is switched off. Switch it on there.")
         if (its_home := _home_of(entry)) != config.home:
             return Finding("warn", host.title, f"The entry in {path} is for {its_home}. To use this home: {register}")

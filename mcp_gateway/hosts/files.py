@@ -56,6 +56,10 @@ def servers_read(*, path: Path, key: str = "") -> dict[str, Any]:
     return {name: entry for key in keys for name, entry in servers_in(path=path, document=document, key=key).items()}
 
 
+def is_switched_off(entry: dict[str, Any]) -> bool:
+    return entry.get("enabled") is False or entry.get("disabled") is True
+
+
 def newline_of(text: str) -> str:
     return "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
 

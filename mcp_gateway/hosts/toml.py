@@ -16,8 +16,6 @@ Key = tuple[str, ...]
 KEY = re.compile(r"""[ \t]*(\[*)((?:"(?:[^"\\]|\\.)*"|'[^']*'|[\w. \t-])+)[=\]]""")
 VALUE_END = re.compile(r"""[\]}]|"{3}|'{3}""")
 
-loads = tomllib.loads
-
 
 class _Statement(NamedTuple):
     text: str
@@ -36,14 +34,14 @@ def _is_under(path: Sequence[str], parent: Sequence[str]) -> bool:
 
 def _is_whole(text: str) -> bool:
     try:
-        loads(text)
+        tomllib.loads(text)
     except tomllib.TOMLDecodeError:
         return False
     return True
 
 
 def _key(text: str) -> Key:
-    names, tree = [], loads(f"{text} = 0")
+    names, tree = [], tomllib.loads(f"{text} = 0")
     while tree:
         name, tree = tree.popitem()
         names.append(name)

@@ -9,7 +9,7 @@ from cachetools import TTLCache
 
 from conversations.messages import Turn
 from conversations.prices import pricing_get
-from conversations.providers import Model, Request, model_resolve
+from conversations.providers import Model, ProviderError, Request, model_resolve
 from conversations.providers.endpoints import ANTHROPIC, Endpoint
 from harness_site.config import config
 from harness_site.db import db, transaction
@@ -165,8 +165,10 @@ async def _ask(intent: Intent, model: Model, request: Request) -> Turn:
     on_lost = partial(budget.lost_reply_charge, model, intent.caller.lineage)
     try:
         turn = (await model.complete(request, lambda *_: None, on_lost)).turn
-    except HarnessError as error:
-        raise Unavailable(error.message.replace("continue the run", "try again"), code="llm_unavailable") from None
+    except ProviderError as error:
+        raise Unavailable(error.message_without_run, code="llm_unavailable") from None
+    except HarnessError as error:  # The failed attempts have reached a cost limit.
+        raise Unavailable(error.message, code="llm_unavailable") from None
     spend = budget.spend_of(turn, await pricing_get(model))
     await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=intent.caller.lineage)
     return turn

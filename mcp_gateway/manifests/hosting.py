@@ -4,7 +4,6 @@ The gateway asks for consent. Here, as with any such app, a call needs only the 
 """
 
 import asyncio
-import fcntl
 import os
 import secrets
 from collections.abc import Iterator
@@ -80,14 +79,13 @@ class HostedApp(Server):
             hosted=True,
         )
         port_file = port_file_folder() / f"{bundle_id}.json"
-        with (data_folder(bundle_id) / "running.lock").open("a") as lock:
+        with (data_folder(bundle_id) / "running.lock").open("ab") as lock:
+            if not home.try_lock(lock):
+                raise Conflict(f"{bundle_id} is already running. {port_file} names its process.")
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 for folder in (config.webharness_home, port_file.parent):
                     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 home.write_private(port_file, json_text(entry))
-            except BlockingIOError:
-                raise Conflict(f"{bundle_id} is already running. {port_file} names its process.") from None
             except OSError as error:
                 raise Invalid(f"Cannot write {port_file}: {error.strerror}.") from None
             try:

@@ -16,6 +16,7 @@ from mcp_gateway.server import rpc
 from mcp_gateway.server.connection import Handler, Request, member
 from mcp_gateway.server.prompts import recipes_of
 from mcp_gateway.server.rpc import RpcError
+from mcp_gateway.server.surfaces import BAD_CURSOR
 from recipes.files import RECIPES_TOPIC
 from recipes.services import recipe_get
 from runs import gate
@@ -25,7 +26,7 @@ from runs.services.runs import run_list
 from runs.toolkit import registry
 from runs.toolkit.tool import Call
 
-PAGE = 50
+RUNS_PER_PAGE = 50
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,14 @@ async def read(request: Request) -> Json:
 async def _runs(caller: Caller, cursor: str = "") -> tuple[list[Run], str | None]:
     if not caller.can(Scope.RUNS_READ):
         return [], None
-    return await db(run_list, caller=caller, limit=min(PAGE, config.max_page_size), cursor=cursor)
+    return await db(run_list, caller=caller, limit=min(RUNS_PER_PAGE, config.max_page_size), cursor=cursor)
 
 
 async def list_resources(request: Request) -> Json:
     """The recipes, and then the runs, newest first."""
     cursor = request.text("cursor") if request.params.get("cursor") else ""
     if cursor and not cursor.startswith("run_"):
-        raise RpcError(rpc.INVALID_PARAMS, "That cursor is not one of this list's. Start again without it.")
+        raise RpcError(rpc.INVALID_PARAMS, BAD_CURSOR)
     recipes = [] if cursor else await recipes_of(request.caller)
     runs, following = await _runs(request.caller, cursor)
     entries = [RECIPE.entry(recipe.name, recipe.description or recipe.name) for recipe in recipes]

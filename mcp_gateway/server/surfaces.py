@@ -1,6 +1,7 @@
 """What each MCP endpoint offers, and how its tools and their results look to a host."""
 
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from runs.toolkit.tool import HARNESS_APP, Result, Tool
 SESSION_HEADER = "mcp-session-id"
 MAX_WAIT_HEADER = "harness-max-wait-seconds"
 FOLDER_HEADER = "harness-launch-folder"
+BAD_CURSOR = "That cursor is not from this list. Start again without it."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -104,7 +106,7 @@ def describe(tool: Tool, surface: Surface) -> Json:
     name = tool.catalog_name if surface is CATALOG else tool.name
     entry: Json = {
         "name": name,
-        "title": name.removeprefix("wh_").replace("_", " ").capitalize(),
+        "title": re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name.removeprefix("wh_")).capitalize(),
         "description": tool.description,
         "inputSchema": _without_bounds(tool.schema) if tool.app == HARNESS_APP else tool.schema,
         "annotations": {"readOnlyHint": tool.read_only},
@@ -140,7 +142,7 @@ def page(request: Request, name: str, entries: list[Json]) -> Json:
     """The page of a list that the request's cursor names."""
     cursor = request.params.get("cursor") or "0"
     if not (isinstance(cursor, str) and cursor.isdecimal() and len(cursor) < 10):
-        raise RpcError(INVALID_PARAMS, "That cursor is not one of this list's. Start again without it.")
+        raise RpcError(INVALID_PARAMS, BAD_CURSOR)
     end = int(cursor) + config.max_page_size
     return {name: entries[int(cursor) : end]} | ({"nextCursor": str(end)} if end < len(entries) else {})
 

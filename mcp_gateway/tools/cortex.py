@@ -70,7 +70,7 @@ async def _restart(call: Call, args: AppArgs) -> Json:
 
 
 def _page(name: str, items: list[Json], offset: int, room: int = shapes.MAX_RESULT_BYTES - 200) -> Json:
-    end = offset + max(shapes.fitting(items[offset:], room), 1)
+    end = offset + len(envelopes.entries_that_fit(items[offset:], room))
     more = {"next": f"{len(items) - end} more: repeat with args.offset {end}."} if end < len(items) else {}
     return {name: items[offset:end], **more}
 

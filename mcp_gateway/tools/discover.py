@@ -1,8 +1,7 @@
-"""`wh_discover`: what there is to call."""
+"""`wh_discover`: list and search the apps, capabilities and recipes."""
 
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -13,6 +12,7 @@ from harness_site.text import Json, json_text, shorten
 from mcp_gateway.apps.app import App
 from mcp_gateway.apps.foreign_schemas import signature
 from mcp_gateway.apps.services import app_list, app_problems
+from mcp_gateway.envelopes import entries_that_fit
 from recipes.models import Recipe
 from recipes.services import recipe_list, recipe_params, recipe_problems
 from runs import shapes
@@ -76,20 +76,21 @@ async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
         result["problems"] = _first_few(problems)
 
     is_brief = args.mode == "method" and args.limit is None
-    room = _Room((DEFAULT_BYTES if is_brief else PAGE_BYTES) - HINT_BYTES - _size(result))
+    max_bytes = (DEFAULT_BYTES if is_brief else PAGE_BYTES) - HINT_BYTES
     hints = []
     if args.shows("recipes"):
         recipes = [each for each in await db(recipe_list, caller=caller) if query in _recipe_text(each)]
-        share = _Room(room.bytes if args.scope == "recipes" else room.bytes // 3)
-        skipped = args.offset if args.scope == "recipes" else 0
-        result["recipes"] = share.take(_recipe(each, args) for each in recipes[skipped:][:limit])
-        room.bytes -= _size(result["recipes"])
+        free_bytes = max_bytes - shapes.size(result)
+        skipped, free_bytes = (args.offset, free_bytes) if args.scope == "recipes" else (0, free_bytes // 3)
+        result["recipes"] = entries_that_fit([_recipe(each, args) for each in recipes[skipped:][:limit]], free_bytes)
         if (end := skipped + len(result["recipes"])) < len(recipes):
             hints.append(f"More recipes: scope recipes, offset {end}.")
     if args.shows("capabilities"):
         calls = await db(_recent_calls, caller) if args.has("evidence") else {}
-        entries = result["capabilities"] = room.take(_capability(group, args, calls) for group in page)
-        if args.mode == "method" and not _describe(entries, [group[0].description for group in page], room):
+        entries = [_capability(group, args, calls) for group in page]
+        entries = result["capabilities"] = entries_that_fit(entries, max_bytes - shapes.size(result))
+        descriptions = [group[0].description for group in page]
+        if args.mode == "method" and not _describe(entries, descriptions, max_bytes - shapes.size(result)):
             hints.append("Descriptions were cut to fit: ask with query or app.")
         if (end := args.offset + len(entries)) < len(groups):
             hints.append(f"More capabilities: offset {end}.")
@@ -105,32 +106,13 @@ def _first_few(problems: list[str]) -> list[str]:
     return [shorten(problem, 300) for problem in problems[:MAX_PROBLEMS]] + more
 
 
-def _size(value: Any) -> int:
-    return shapes.size(value) + 1  # With its comma.
-
-
-class _Room:
-    def __init__(self, bytes: int) -> None:
-        self.bytes = bytes
-
-    def take(self, entries: Iterable[Json]) -> list[Json]:
-        """As many entries as fit, and always the first, so that paging makes progress."""
-        taken: list[Json] = []
-        for entry in entries:
-            if (size := _size(entry)) > self.bytes and taken:
-                break
-            self.bytes -= size
-            taken.append(entry)
-        return taken
-
-
-def _describe(entries: list[Json], descriptions: list[str], room: _Room) -> bool:
+def _describe(entries: list[Json], descriptions: list[str], max_bytes: int) -> bool:
     """Add the descriptions, and return whether they fit whole. If not, add first sentences while those fit."""
-    pairs = list(zip(entries, descriptions, strict=False))
-    fit_whole = sum(_size({"description": text}) for _, text in pairs) <= room.bytes
-    texts = (text if fit_whole else shorten(re.split(r"(?<=\.)\s|\n", text, maxsplit=1)[0], 80) for _, text in pairs)
-    for entry, described in zip(entries, room.take({"description": text} for text in texts), strict=False):
-        entry |= described
+    parts = [{"description": text} for text in descriptions[: len(entries)]]
+    if not (fit_whole := shapes.size(parts) <= max_bytes):
+        parts = [{"description": shorten(re.split(r"(?<=\.)\s|\n", text, maxsplit=1)[0], 80)} for text in descriptions]
+    for entry, part in zip(entries, entries_that_fit(parts, max_bytes), strict=False):
+        entry |= part
     return fit_whole
 
 

@@ -17,9 +17,6 @@ from runs.toolkit.tool import HARNESS_APP
 from runs.tools.bash import UNCONFINED_GRANT
 from runs.workspace.worktrees.remotes import is_push_grant, push_grant
 
-# Grants whose names are not those of tools.
-SPECIAL_GRANTS = {f"{HARNESS_APP}.{UNCONFINED_GRANT}"}
-
 
 class Command(HarnessCommand):
     help = "Let a key call a tool without asking. With no tool, list the grants."
@@ -31,11 +28,11 @@ class Command(HarnessCommand):
         parser.add_argument("--key", metavar="NAME", help="Default: the home's token, which local hosts use.")
         mode = parser.add_mutually_exclusive_group()
         mode.add_argument("--read-only", action="store_true", help="Name a server, and allow its read-only tools.")
-        mode.add_argument("--revoke", action="store_true", help="Take the grant back.")
+        mode.add_argument("--revoke", action="store_true", help="Remove the grant.")
 
     def handle(self, *, tools: list[str], key: str | None, read_only: bool, revoke: bool, **options: Any) -> None:
         if not tools and (read_only or revoke):
-            raise Invalid("Name the server to allow." if read_only else "Name the tool whose grant to take back.")
+            raise Invalid("Name the server to allow." if read_only else "Name the tool whose grant to remove.")
         if tools in ([], ["list"]):
             return self._list(key)
         key = key or HOME_KEY
@@ -53,11 +50,11 @@ class Command(HarnessCommand):
         for name in names:
             if read_only:
                 if not (readers := server_readers(await server_get(caller=caller, name=name))):
-                    self.stdout.write(f"{name} has no read-only tool that asks.")
+                    self.stdout.write(f"{name} has no read-only tool that needs consent.")
                 grants |= {tool.full_name: tool.fingerprint for tool in readers}
             elif is_push_grant(name):
                 grants.update([await push_grant(caller, name)])
-            elif name in SPECIAL_GRANTS:
+            elif name == f"{HARNESS_APP}.{UNCONFINED_GRANT}":  # A grant, but not a tool.
                 grants[name] = ""
             else:
                 catalog = (
@@ -91,5 +88,5 @@ def _tenant_of(key: str) -> str:
     if key == HOME_KEY:
         return DEFAULT_TENANT
     if not (found := ApiKey.objects.filter(name=key, revoked_at=None).first()):
-        raise NotFound(f"There is no live key named {key!r}. List them with: {home.command('key', 'list')}")
+        raise NotFound(f"There is no active key named {key!r}. List them with: {home.command('key', 'list')}")
     return found.tenant

@@ -178,6 +178,15 @@ def test_a_slow_model_is_unavailable_and_its_late_plan_is_kept(gateway, model):
     assert len(script.requests) == 1
 
 
+def test_a_models_outage_is_reported_without_advice_about_a_run(gateway, model):
+    script = model.script(fail(429, retry_after=86_400), prompt="Do sums in the SQL database.")
+
+    error = gateway.tool("wh_do", intent=script.prompt)["error"]
+
+    assert error["code"] == "llm_unavailable"
+    assert error["message"].endswith("Try again once it is back.")
+
+
 def test_the_vaults_key_is_used_in_place_of_the_configured_model_and_never_shown(gateway, model):
     script = model.script(fail(401, "sk-ant-mine is wrong"), plan(query("SELECT 1")), prompt="Do sums in SQL.")
     gateway.value("canary.vault.write", key="mcp.do.userKey", value="sk-ant-mine\n")
