@@ -16,7 +16,7 @@ from harness_site.text import gist
 OUTPUT_PREFIX = "output:"
 """This prefix and a call's id form the path at which `read` shows that call's stored output."""
 
-# Shares of the room in the window. Together they stay under the share at which a summary is written.
+# Shares of the available window. Together they stay under the share at which a summary is written.
 ONE_STEP = 0.4
 KEPT = 0.2
 BATCH = 0.25
@@ -48,7 +48,7 @@ def outputs_shorten(turns: Sequence[Turn], room: float, recall: Recall) -> list[
     for step in _steps(turns, calls):
         sizes = [tokens_estimate(turns[index]) for index in step]
         if sum(sizes) > ONE_STEP * room:
-            share = _fair_share(sizes, ONE_STEP * room)
+            share = _size_limit(sizes, ONE_STEP * room)
             for index in step:
                 sent[index] = _cut(turns[index], calls[turns[index].call_id], share, recall)
             sizes = [tokens_estimate(sent[index]) for index in step]
@@ -83,7 +83,7 @@ def _steps(turns: Sequence[Turn], calls: Container[str]) -> Iterator[list[int]]:
         yield step
 
 
-def _fair_share(sizes: Sequence[int], tokens: float) -> float:
+def _size_limit(sizes: Sequence[int], tokens: float) -> float:
     """The size to cut the largest to, so that all fit."""
     for taken, size in enumerate(sorted(sizes)):
         if size > (share := tokens / (len(sizes) - taken)):

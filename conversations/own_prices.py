@@ -15,7 +15,7 @@ MAX_CONTEXT_WINDOW = 1_000_000_000
 
 @transaction()
 def price_set(*, model: str, **fields: float | None) -> Price:
-    """Takes `PRICE_FIELDS`. Those that are not given stay as they are."""
+    """Takes `PRICE_FIELDS`. Omitted fields are unchanged."""
     model_name_check(model)
     lock_name("prices")
     price = Price.objects.filter(model=model).first() or Price(model=model)

@@ -1,4 +1,4 @@
-"""What a model costs and how much it can read: from the owner, its server, or `genai-prices`."""
+"""What a model costs and the size of its context window: from the owner, its server, or `genai-prices`."""
 
 import asyncio
 from contextlib import suppress
@@ -12,7 +12,7 @@ from cachetools import TTLCache
 from conversations.messages import Usage
 from conversations.models import Price
 from conversations.own_prices import price_list
-from conversations.providers import Model, Serving, model_resolve, models_configured, serving_get
+from conversations.providers import Model, ServerInfo, model_resolve, models_configured, server_info_get
 from conversations.providers.endpoints import FAKE
 from harness_site import home
 from harness_site.config import config
@@ -91,20 +91,20 @@ async def pricing_get(model: Model) -> Pricing:
         return pricing
     own, endpoint = await db(_own, model), model.endpoint
     if endpoint is FAKE:
-        published, serving, setting = None, Serving(), None
+        published, info, setting = None, ServerInfo(), None
     else:
         published = await asyncio.to_thread(_published, model)
         setting = config.context_window if _is_default(model) else None
-        is_listed = published and published.context_window and not (endpoint.is_moved or setting)
-        serving = Serving() if is_listed else await serving_get(model)
-    is_local = _is_local(model, serving)
-    if is_local and serving.server:
+        is_listed = published and published.context_window and not (endpoint.has_custom_url or setting)
+        info = ServerInfo() if is_listed else await server_info_get(model)
+    is_local = _is_local(model, info)
+    if is_local and info.server:
         published = None  # A hosted model of the same name has another price and another window.
-    window = (own and own.context_window) or serving.window or setting or (published and published.context_window)
+    window = (own and own.context_window) or info.window or setting or (published and published.context_window)
     assumed = LOCAL_CONTEXT_WINDOW if is_local else HOSTED_CONTEXT_WINDOW
     own_price = own if own and own.input_usd is not None else None
-    pricing = Pricing(window or assumed, own_price, published, is_local, serving.truncates)
-    if not serving.awaits_loading:
+    pricing = Pricing(window or assumed, own_price, published, is_local, info.truncates)
+    if not info.is_model_unloaded:
         _cache[model.id] = pricing
     return pricing
 
@@ -112,7 +112,7 @@ async def pricing_get(model: Model) -> Pricing:
 def is_priced(model: Model) -> bool:
     """Whether the model's real price is known, as a cost cap needs. ORM code."""
     own = _own(model)
-    return bool((own and own.input_usd is not None) or _is_local(model, Serving()) or _published(model))
+    return bool((own and own.input_usd is not None) or _is_local(model, ServerInfo()) or _published(model))
 
 
 def price_command(model: Model) -> str:
@@ -125,12 +125,12 @@ def _is_default(model: Model) -> bool:
     return False
 
 
-def _is_local(model: Model, serving: Serving) -> bool:
+def _is_local(model: Model, info: ServerInfo) -> bool:
     """A gateway to paid models may also run on this machine, so a server with a key must identify itself as local."""
     endpoint = model.endpoint
     if model.quirks.is_hosted or endpoint.is_local:
         return not model.quirks.is_hosted
-    return endpoint.is_nearby and (bool(serving.server) or (endpoint.is_generic and not endpoint.key))
+    return endpoint.is_nearby and (bool(info.server) or (endpoint.is_generic and not endpoint.key))
 
 
 def _own(model: Model) -> Price | None:
@@ -146,13 +146,13 @@ def _published(model: Model) -> "ModelInfo | None":
     if endpoint.is_local:
         return None
     searches: list[tuple[str, str | None, str | None]] = [(name, endpoint.price_list or endpoint.name, None)]
-    if endpoint.is_moved:
+    if endpoint.has_custom_url:
         searches = [(name, None, endpoint.url), *searches, (name, None, None), (name.rpartition("/")[2], None, None)]
     for reference, provider, url in searches:
         with suppress(LookupError):
             found = get_snapshot().find_provider_model(reference, None, provider, url)[1]
             # A model that is free at one host may cost money at another.
-            if not endpoint.is_moved or name.endswith(":free") or found.get_prices(datetime.now(UTC)).input_mtok:
+            if not endpoint.has_custom_url or name.endswith(":free") or found.get_prices(datetime.now(UTC)).input_mtok:
                 return found
     return None
 
@@ -167,7 +167,7 @@ class ModelEntry(msgspec.Struct, frozen=True):
 
 
 async def model_list() -> list[ModelEntry]:
-    """The default model, those that the owner has priced, and a usual one of each provider that has a key."""
+    """The default model, those that the owner has priced, and the default model of each provider that has a key."""
     models = models_configured(price.model for price in await db(price_list))
     pricings = await asyncio.gather(*(pricing_get(model) for model, _ in models))
     return [

@@ -17,7 +17,7 @@ from harness_site.text import clean, excerpt
 
 MAX_QUERY_CHARACTERS = 1000
 SNIPPET_CHARACTERS = 240
-MIN_START_CHARACTERS = 3
+MIN_PREFIX_CHARACTERS = 3
 """A shorter prefix would match too many words."""
 
 # Thai, Lao, Myanmar, Khmer, Japanese, Chinese and Korean. They put no space between words.
@@ -86,7 +86,7 @@ def _sqlite_matches(terms: list[str]) -> dict[str, str]:
         in_sequence = (" + ".join(f'"{character}"*' for character in run) for run in unspaced)
         return {"conversations_characters": f"content : ({' '.join(in_sequence)})"}
     phrases = {term: '"{}"'.format(term.replace('"', '""')) for term in terms}
-    starts = (phrase + "*" * (len(term) >= MIN_START_CHARACTERS) for term, phrase in phrases.items())
+    starts = (phrase + "*" * (len(term) >= MIN_PREFIX_CHARACTERS) for term, phrase in phrases.items())
     matches = {"conversations_search": phrases.values(), "conversations_starts": starts}
     return {table: f"content : ({' '.join(match)})" for table, match in matches.items()}
 
@@ -119,7 +119,7 @@ def _postgresql_filters(terms: list[str]) -> list[Q | RawSQL]:
     stems = ["phraseto_tsquery('conversations_words', conversations_plain(%s))"] * len(terms)
     written = "phraseto_tsquery('simple', conversations_plain(%s))"
     prefix = f"regexp_replace({written}::text, '''$', ''':*')::tsquery"
-    starts = [prefix if len(term) >= MIN_START_CHARACTERS else written for term in terms]
+    starts = [prefix if len(term) >= MIN_PREFIX_CHARACTERS else written for term in terms]
     either = f"(words @@ ({' && '.join(stems)}) OR starts @@ ({' && '.join(starts)}))"
     return [RawSQL(either, terms * 2, BooleanField())]
 

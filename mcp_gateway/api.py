@@ -50,7 +50,7 @@ class ServerPage(Struct):
 
 
 class ServerChange(Args):
-    """What is left out stays as it is. In `env` and `headers`, null removes an entry; a `tier` of "" removes that."""
+    """Omitted fields are unchanged. In `env` and `headers`, null removes an entry. A `tier` of "" removes the tier."""
 
     command: str | None = None
     args: list[str] | None = None
@@ -113,7 +113,7 @@ class ServerApi(APIView):
 
     @endpoint()
     def patch(self, caller: Caller, name: str, body: ServerChange) -> ServerView:
-        """Change a server. Its grants lapse if its command or URL changes. Needs the `admin` scope."""
+        """Change a server. Its grants end if its command or URL changes. Needs the `admin` scope."""
         changes = {field: value for field, value in msgspec.structs.asdict(body).items() if value is not None}
         return _view(caller, on_loop(servers.server_change(caller=caller, name=name, changes=changes)))
 
@@ -126,7 +126,7 @@ class ServerApi(APIView):
 class ServerToolApi(APIView):
     @endpoint()
     def put(self, caller: Caller, name: str, tool: str, body: ToolSetting) -> ServerView:
-        """Set one tool's tier and switch. Needs the `admin` scope."""
+        """Set one tool's tier, and enable or disable it. Needs the `admin` scope."""
         setting = servers.server_tool_set(caller=caller, name=name, tool=tool, tier=body.tier, enabled=body.enabled)
         return _view(caller, on_loop(setting))
 

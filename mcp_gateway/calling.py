@@ -20,7 +20,7 @@ from runs import shapes
 from runs.models import Approval
 from runs.toolkit.tool import Call, Result, Tool, progress_followed
 
-MAX_BESIDE_BYTES = 2000
+MAX_EXTRA_BYTES = 2000
 
 
 class _JobsByCall(dict[str, str]):
@@ -34,12 +34,12 @@ async def plan_call(
     consent: Consent = "auto",
     sync: bool = True,
     idempotency_key: str = "",
-    beside: Json | None = None,
+    extra: Json | None = None,
 ) -> Result:
-    """The result's value is `wh_call`'s envelope, also for a failure. It leaves room for the data in `beside`."""
-    caller, never_asks = _as_launched(call.caller), consent == "deny"
-    room = shapes.MAX_RESULT_BYTES - (min(shapes.size(beside), MAX_BESIDE_BYTES) if beside else 0)
-    waiter = _Waiter(call, consent, room, has_idempotency_key=bool(idempotency_key))
+    """The result's value is `wh_call`'s envelope, also for a failure. It leaves space for the data in `extra`."""
+    caller, never_asks = _with_launch_folder(call.caller), consent == "deny"
+    max_bytes = shapes.MAX_RESULT_BYTES - (min(shapes.size(extra), MAX_EXTRA_BYTES) if extra else 0)
+    waiter = _Waiter(call, consent, max_bytes, has_idempotency_key=bool(idempotency_key))
     if job_id := call.session.state(_JobsByCall).pop(call.id, ""):
         return await waiter.for_job(job_id)
 
@@ -61,7 +61,7 @@ async def plan_call(
 class _Waiter:
     call: Call
     consent: Consent
-    room: int
+    max_bytes: int
     has_idempotency_key: bool
     """With one, the caller can collect the result later."""
     started: float = field(default_factory=time.monotonic)
@@ -70,14 +70,14 @@ class _Waiter:
         """The answer, unless the work has become a job."""
         try:
             with progress_followed(execution.id, self.call):
-                await _settle(execution, tools, self.call.max_wait_seconds)
+                await _wait_for_end_or_job(execution, tools, self.call.max_wait_seconds)
         except asyncio.CancelledError:
             await self._abandon(execution.id)
             raise
         if execution.lease:
             return None
         progress = execution.progress
-        if shapes.size(envelope := envelopes.outcome(progress)) <= self.room:
+        if shapes.size(envelope := envelopes.outcome(progress)) <= self.max_bytes:
             return Result(envelope, envelopes.blocks_after(progress.blocks), failed=bool(progress.error))
         job = execution.as_job(**ending(progress))
         await db(execution.job_insert, job)  # So that the rest can be read without doing the work again.
@@ -98,30 +98,30 @@ class _Waiter:
         return envelopes.unfinished(job.id, requires(approval, caller=self.call.caller) if approval else None)
 
     async def _abandon(self, job_id: str) -> None:
-        if _is_unwanted() and not self.has_idempotency_key:
-            # A client that cancels and then hangs up cancels this task twice.
+        if _was_cancelled_by_client() and not self.has_idempotency_key:
+            # A client that cancels and then disconnects cancels this task twice.
             await asyncio.shield(jobs.job_abandon(caller=self.call.caller, job_id=job_id))
 
     def _ended(self, job: Job) -> Result:
         envelope = envelopes.outcome(job.progress) | {"jobId": job.id}
-        fitted = envelopes.fit(envelope, value_name="value", job_id=job.id, room=self.room)
+        fitted = envelopes.fit(envelope, value_name="value", job_id=job.id, max_bytes=self.max_bytes)
         return Result(fitted, envelopes.blocks_after(job.progress.blocks), failed=bool(job.progress.error))
 
 
-def _is_unwanted() -> bool:
+def _was_cancelled_by_client() -> bool:
     """Whether the client cancelled. A dropped connection must not leave a plan half done."""
     request = current_request.get(None)
-    return not request or request.is_unwanted
+    return not request or request.was_cancelled_by_client
 
 
-def _as_launched(caller: Caller) -> Caller:
+def _with_launch_folder(caller: Caller) -> Caller:
     """A bridge's folder is where its plans work by default. One that is not registered still needs approval."""
     request = current_request.get(None)
     folder = request.channel.launch_folder if request else ""
     return caller.replace(workspace=folder) if folder and not caller.workspace else caller
 
 
-async def _settle(execution: Execution, tools: list[Tool], seconds: float | None) -> None:
+async def _wait_for_end_or_job(execution: Execution, tools: list[Tool], seconds: float | None) -> None:
     """Start the work, and return once it has ended or become a job. After `seconds`, it becomes one."""
     task = execution.start(tools)
     try:
@@ -130,9 +130,9 @@ async def _settle(execution: Execution, tools: list[Tool], seconds: float | None
     except TimeoutError:
         await execution.become_job()
     except asyncio.CancelledError:
-        if _is_unwanted() and len(execution.plan.steps) > 1:
+        if _was_cancelled_by_client() and len(execution.plan.steps) > 1:
             await execution.become_job()  # Cancelled as a job, it stops its runs too, and records its progress.
-        elif _is_unwanted() and not execution.lease:
+        elif _was_cancelled_by_client() and not execution.lease:
             task.cancel()
         raise
     if not execution.lease:
@@ -147,5 +147,5 @@ async def _follow(call: Call, job_id: str, consent: Consent) -> tuple[Job, Appro
     except HarnessError as error:
         if error.code != "approval_pending":
             raise
-    # The host's wait is over, or it has declined the dialog.
+    # The host's time limit has passed, or it has declined the dialog.
     return await db(jobs.job_look, caller=call.caller, job_id=job_id)

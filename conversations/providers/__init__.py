@@ -19,7 +19,7 @@ from conversations.providers.messages import MessagesWire
 from conversations.providers.model import Model
 from conversations.providers.resolve import model_name_check, model_resolve, models_configured, warm_up
 from conversations.providers.responses import ResponsesWire
-from conversations.providers.serving import Serving, serving_get
+from conversations.providers.server_info import ServerInfo, server_info_get
 
 __all__ = [
     "ChatWire",
@@ -36,13 +36,13 @@ __all__ = [
     "Request",
     "RequestRefused",
     "ResponsesWire",
-    "Serving",
+    "ServerInfo",
     "ToolSpec",
     "Wire",
     "endpoint_add",
     "model_name_check",
     "model_resolve",
     "models_configured",
-    "serving_get",
+    "server_info_get",
     "warm_up",
 ]

@@ -1,4 +1,4 @@
-"""What goes to a model and what comes back, on any wire."""
+"""A model's requests and replies, in any wire protocol."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
@@ -32,7 +32,7 @@ class ToolSpec(msgspec.Struct, frozen=True):
 
     @property
     def parameters(self) -> Json:
-        """The schema with the plain object root that providers insist on. An upstream's tool may have another."""
+        """The schema with the plain object root that providers require. An MCP server's tool may have another."""
         root = {key: value for key, value in self.schema.items() if key not in ("anyOf", "oneOf", "allOf", "not")}
         return {"properties": {}} | root | {"type": "object"}
 
@@ -70,7 +70,7 @@ class Reply(msgspec.Struct, frozen=True):
     bad_call: str = ""
     """Why the provider could not read the tool call that the model wrote."""
     effort: str | None = None
-    """The `reasoning_effort` that the model took, which is the nearest one that it has."""
+    """The `reasoning_effort` that was sent, which is the nearest one that the model supports."""
 
 
 class ProviderError(HarnessError):
@@ -129,7 +129,7 @@ class Wire(ABC):
     def call(self, name: str, arguments: str) -> ToolCall:
         if "\\u" in arguments:
             with suppress(HarnessError):
-                arguments = json_text(json_decode(arguments))  # An escape may hide a NUL or half a character.
+                arguments = json_text(json_decode(arguments))  # An escape may encode a NUL or a lone surrogate.
         # Empty arguments are valid for a tool that takes none, unless the reply was cut off before they began.
         return ToolCall(new_id("call"), name, arguments if arguments.strip() or self.cut_off else "{}")
 

@@ -126,13 +126,13 @@ class ChatWire(Wire):
         own = replayed(turn, "chat") or {}
         message: Json = {"role": "assistant", "content": turn.content or None}
         if turn.tool_calls:
-            extras = own.get("calls") or [self.quirks.call_stand_in] + [{}] * (len(turn.tool_calls) - 1)
+            extras = own.get("calls") or [self.quirks.call_placeholder] + [{}] * (len(turn.tool_calls) - 1)
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
                 | extra
                 for call, extra in zip(turn.tool_calls, extras, strict=True)
             ]
-        return {**message, **self.quirks.message_stand_in, **own.get("message", {})}
+        return {**message, **self.quirks.message_placeholder, **own.get("message", {})}
 
     def feed(self, data: bytes) -> bool:
         if data == b"[DONE]":

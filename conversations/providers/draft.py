@@ -42,7 +42,7 @@ class Draft:
         self._left_out: set[Hashable] = set()
         self._write()
 
-    def amend(self, failure: Failure) -> bool:
+    def drop_likely_causes(self, failure: Failure) -> bool:
         """Leave out the parts that may have caused the refusal. Returns whether there were any."""
         causes = self._likely_causes(failure) if failure.kind == "refused" else []
         if causes:
@@ -62,7 +62,7 @@ class Draft:
         if failure.mentions(_ABOUT_IMAGES):
             may_be_images = failure.is_bad_request or failure.status in (404, 500)
         else:
-            may_be_images = failure.is_bad_request and not (failure.is_by_policy or failure.is_for_credit)
+            may_be_images = failure.is_bad_request and not (failure.is_policy_refusal or failure.is_out_of_credit)
         if not may_be_images:
             return []
         if failure.is_bad_request:
@@ -76,17 +76,17 @@ class Draft:
         # The older ones were probably accepted before.
         return with_images if self._left_out else with_images[-1:]
 
-    def _takes(self, part: Hashable) -> bool:
+    def _accepts(self, part: Hashable) -> bool:
         return part not in self._left_out and (self._model_id, self._url, part) not in _refused
 
     def _write(self) -> None:
-        self.wire = self._endpoint.wire if self._takes(_CHAT) else ResponsesWire
+        self.wire = self._endpoint.wire if self._accepts(_CHAT) else ResponsesWire
         effort = self._whole.reasoning_effort if self._quirks.reasons else ""
-        while effort and (effort in self._quirks.refused_efforts or not self._takes(effort)):
+        while effort and (effort in self._quirks.refused_efforts or not self._accepts(effort)):
             effort = _NEXT_EFFORT.get(effort, "")
-        turns = [turn if self._takes_whole(turn) else _plain(turn) for turn in self._whole.turns]
+        turns = [turn if self._accepts_whole(turn) else _plain(turn) for turn in self._whole.turns]
         # A found tool goes in the normal tool list if the wire cannot add it later, or a summary replaced its turn.
-        adds = self.wire.adds_tools and self._quirks.adds_tools and self._takes(_FOUND_TOOLS)
+        adds = self.wire.adds_tools and self._quirks.adds_tools and self._accepts(_FOUND_TOOLS)
         placed = {name for turn in turns for name in turn.found} if adds else set()
         tools = [replace(t, is_found=False) if t.is_found and t.name not in placed else t for t in self._whole.tools]
         self.prefix = 0
@@ -94,11 +94,11 @@ class Draft:
             turns = list(self._with_valid_thinking(turns, tools))
         self.request = replace(self._whole, turns=turns, tools=tools, reasoning_effort=effort)
 
-    def _takes_whole(self, turn: Turn) -> bool:
+    def _accepts_whole(self, turn: Turn) -> bool:
         """Reasoning goes back only to the model that wrote it."""
         if not turn.images and not turn.replay:
             return True
-        return (turn.model == self._model_id if turn.replay else self._quirks.images) and self._takes(_part(turn))
+        return (turn.model == self._model_id if turn.replay else self._quirks.images) and self._accepts(_part(turn))
 
     def _with_valid_thinking(self, turns: Sequence[Turn], tools: Sequence[ToolSpec]) -> Iterator[Turn]:
         """Send a thinking block only if everything before it is unchanged. The provider refuses it otherwise."""

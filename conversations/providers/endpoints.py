@@ -22,7 +22,7 @@ class Endpoint(msgspec.Struct, frozen=True):
     """What comes before the slash in a model's name."""
     default_url: str
     wire: type[Wire] = ChatWire
-    usual_model: str = ""
+    default_model: str = ""
     price_list: str = ""
     """Its id in `genai-prices`, where that is not its name."""
     prefix: str = ""
@@ -51,7 +51,7 @@ class Endpoint(msgspec.Struct, frozen=True):
         return os.environ.get(self.url_variable, "").strip().rstrip("/") or self.default_url
 
     @property
-    def is_moved(self) -> bool:
+    def has_custom_url(self) -> bool:
         return self.url != self.default_url
 
     @property
@@ -69,7 +69,7 @@ class Endpoint(msgspec.Struct, frozen=True):
 
     @property
     def is_configured(self) -> bool:
-        return bool(self.key) or self.is_moved or self.is_local
+        return bool(self.key) or self.has_custom_url or self.is_local
 
 
 OPENAI = Endpoint("openai", "https://api.openai.com/v1", ResponsesWire, "gpt-6.2-sol")
@@ -84,8 +84,8 @@ _endpoints = {
         OPENAI,
         ANTHROPIC,
         Endpoint("openai-responses", OPENAI.default_url, ResponsesWire, price_list="openai", prefix="OPENAI"),
-        Endpoint("deepseek", "https://api.deepseek.com", usual_model="deepseek-v4-pro"),
-        Endpoint("groq", "https://api.groq.com/openai/v1", usual_model="openai/gpt-oss-120b"),
+        Endpoint("deepseek", "https://api.deepseek.com", default_model="deepseek-v4-pro"),
+        Endpoint("groq", "https://api.groq.com/openai/v1", default_model="openai/gpt-oss-120b"),
         Endpoint("xai", "https://api.x.ai/v1", price_list="x-ai"),
         Endpoint("openrouter", "https://openrouter.ai/api/v1"),
         Endpoint("gemini", "https://generativelanguage.googleapis.com/v1beta/openai", price_list="google"),

@@ -39,7 +39,7 @@ _BAD_CALL = _any_of(
     r"failed to parse (tool call|input at pos)",  # llama.cpp
 )
 # An error inside a stream has no status. With one of these codes it is the request's fault, and otherwise an outage.
-_LASTING_CODE = _any_of(r"invalid|image|mismatch|permission|authentication|not_found")
+_PERMANENT_CODE = _any_of(r"invalid|image|mismatch|permission|authentication|not_found")
 
 
 class Failure(Exception):
@@ -100,11 +100,11 @@ class Failure(Exception):
         return int(found[1]) if found else None
 
     @property
-    def is_by_policy(self) -> bool:
+    def is_policy_refusal(self) -> bool:
         return bool(re.search(_POLICY_CODE, self.code) or re.search(_POLICY_MESSAGE, self.message))
 
     @property
-    def is_for_credit(self) -> bool:
+    def is_out_of_credit(self) -> bool:
         return self.status == 402 or self.mentions(_NO_CREDIT)
 
     @property
@@ -118,7 +118,7 @@ class Failure(Exception):
 
     @property
     def is_temporary(self) -> bool:
-        if self.is_by_policy or self.is_for_credit:
+        if self.is_policy_refusal or self.is_out_of_credit:
             return False
         return self.kind != "refused" or self.status in (408, 409, 429) or self.status >= 500
 
@@ -126,4 +126,4 @@ class Failure(Exception):
 def _status_of(code: str) -> int:
     if "rate_limit" in code:
         return 429
-    return 400 if re.search(_LASTING_CODE, code) or re.search(_POLICY_CODE, code) else 503
+    return 400 if re.search(_PERMANENT_CODE, code) or re.search(_POLICY_CODE, code) else 503

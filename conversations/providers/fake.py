@@ -1,4 +1,4 @@
-"""A scripted model, for demos and for users' own tests. It keeps no state: the history decides the next turn."""
+"""A scripted model, for demos and for users' own tests. It keeps no state: the history selects the next turn."""
 
 import asyncio
 import re

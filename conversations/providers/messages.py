@@ -165,14 +165,14 @@ class MessagesWire(Wire):
 
 def _input_schema(schema: Json) -> Json:
     """An argument named like `ids[]` or `$filter` makes the API refuse the request, so those are described in text."""
-    odd = {name: each for name, each in schema["properties"].items() if not _PROPERTY_NAME.fullmatch(name)}
-    if not odd:
+    invalid = {name: each for name, each in schema["properties"].items() if not _PROPERTY_NAME.fullmatch(name)}
+    if not invalid:
         return schema
     required = schema.get("required", ())
-    rest = {"properties": odd, "required": [name for name in required if name in odd]}
+    rest = {"properties": invalid, "required": [name for name in required if name in invalid]}
     return schema | {
-        "properties": {name: each for name, each in schema["properties"].items() if name not in odd},
-        "required": [name for name in required if name not in odd],
+        "properties": {name: each for name, each in schema["properties"].items() if name not in invalid},
+        "required": [name for name in required if name not in invalid],
         "additionalProperties": True,
         "description": f"It also takes these, under exactly these names: {json_text(rest)}",
     }

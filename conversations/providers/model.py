@@ -102,8 +102,8 @@ class Model(msgspec.Struct, frozen=True):
                 if failure.is_overflow and not (failure.status == 413 and any(t.images for t in draft.request.turns)):
                     fix = "Shorten the prompt, compact the conversation, or use a model with a larger window."
                     raise ContextOverflow(f"{self._describe(failure)} {fix}", failure.token_limit) from None
-                if draft.amend(failure):
-                    earlier = earlier or f" It had refused the request's first form: {self._reason(failure)}."
+                if draft.drop_likely_causes(failure):
+                    earlier = earlier or f" It had refused the original request: {self._reason(failure)}."
                     continue
                 if (delay := retries.delay(failure, client, is_charged)) is None:
                     error = RequestRefused if failure.status in (200, 400, 422) else ProviderError
@@ -149,7 +149,7 @@ class Model(msgspec.Struct, frozen=True):
     def _reason(self, failure: Failure) -> str:
         message = failure.message
         for secret in (self.endpoint.key, urlsplit(self.endpoint.url).password):
-            # A placeholder such as "x" is no secret, and hiding it would garble the message.
+            # A placeholder such as "x" is not a secret, and hiding it would garble the message.
             if secret and len(secret) > 4:
                 message = message.replace(secret, "[key]")
         return gist(clean(message), 1000).rstrip(".") or "no reason given"
@@ -164,9 +164,9 @@ class Model(msgspec.Struct, frozen=True):
         return f"The model {self.name} at {place} {what}: {self._reason(failure)}."
 
     def _fix(self, failure: Failure) -> str:
-        if failure.is_by_policy:
+        if failure.is_policy_refusal:
             return "Reword the task, or continue the run with another model."
-        if failure.is_for_credit:
+        if failure.is_out_of_credit:
             return "Add credit to the account, then continue the run."
         if failure.status in (401, 403):
             return f"Check {self.endpoint.key_variable}. {home.how_to_set()}"
@@ -174,7 +174,7 @@ class Model(msgspec.Struct, frozen=True):
             return f"Check that it is running, {self.endpoint.url_variable}, and any proxy, then continue the run."
         if failure.is_temporary:
             return "Continue the run once it is back."
-        if failure.status == 404 and "model" not in failure.message.lower() and self.endpoint.is_moved:
+        if failure.status == 404 and "model" not in failure.message.lower() and self.endpoint.has_custom_url:
             return f"Check the path in {self.endpoint.url_variable}: it ends as {self.endpoint.default_url} does."
         return f"Check the model's name (HARNESS_MODEL), the run's settings and {self.endpoint.url_variable}."
 

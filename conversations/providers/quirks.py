@@ -11,7 +11,7 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     images: bool = True
     """False if the model is known not to accept images. Otherwise this is learned from a refusal."""
     reasons: bool = True
-    """False where asking for an effort, or for its encrypted reasoning, is a 400."""
+    """False where asking for an effort, or for its encrypted reasoning, fails with HTTP 400."""
     refused_efforts: tuple[str, ...] = ()
     binds_thinking: bool = False
     """Its thinking is refused once the system prompt, the tools or an earlier message has changed."""
@@ -26,8 +26,8 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of a reply that go back to the model that wrote them."""
     reports_cost: bool = False
     """`usage.cost` is what it charged, in US dollars."""
-    message_stand_in: dict[str, Any] = {}
-    call_stand_in: dict[str, Any] = {}
+    message_placeholder: dict[str, Any] = {}
+    call_placeholder: dict[str, Any] = {}
     """What it requires on an assistant message, or on its first call, when another model wrote it."""
 
     # Anthropic's Messages
@@ -36,19 +36,19 @@ class Quirks(msgspec.Struct, frozen=True, kw_only=True):
     """Thinking takes a number of tokens, not an effort."""
 
 
-# Each pattern is searched for in `provider/name`. Later rows win.
+# Each pattern is searched for in `provider/name`. Later rows override earlier ones.
 _ROWS: list[tuple[str, dict[str, Any]]] = [
     (r"^deepseek/(?!.*(flash|vision))|gpt-3\.5|gpt-oss|/o[13]-mini", {"images": False}),
     (r"/(ft:|chat)?gpt-[34]|-chat-latest", {"reasons": False}),
     (r"^openai(-responses)?/gpt-(5\.[4-9]|[6-9])", {"adds_tools": True}),
-    # In thinking mode, a message with calls and no `reasoning_content` is a 400.
-    (r"^deepseek/", {"message_stand_in": {"reasoning_content": ""}}),
+    # In thinking mode, a message with calls and no `reasoning_content` fails with HTTP 400.
+    (r"^deepseek/", {"message_placeholder": {"reasoning_content": ""}}),
     # It refuses message fields that it does not know.
     (r"^groq/", {"replayed_fields": ()}),
     # Gemini checks a signature on each step's first call, and documents this value for calls that it did not make.
     (
         r"^gemini/",
-        {"call_stand_in": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
+        {"call_placeholder": {"extra_content": {"google": {"thought_signature": "skip_thought_signature_validator"}}}},
     ),
     (r"^anthropic/claude-|[:-]cloud$", {"is_hosted": True}),
     (r"^openrouter/", {"reports_cost": True}),

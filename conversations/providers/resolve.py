@@ -32,8 +32,8 @@ def model_resolve(name: str = "") -> Model:
     if not _URL.fullmatch(endpoint.url):
         raise _not_configured(f"{endpoint.url_variable} must be a URL, like {endpoint.default_url}")
     if not (endpoint.key.isascii() and endpoint.key.isprintable()):
-        raise _not_configured(f"{endpoint.key_variable} holds a character that no key has")
-    return Model(name, COMPATIBLE if endpoint is OPENAI and OPENAI.is_moved else endpoint, remote_name)
+        raise _not_configured(f"{endpoint.key_variable} contains a character that is not valid in a key")
+    return Model(name, COMPATIBLE if endpoint is OPENAI and OPENAI.has_custom_url else endpoint, remote_name)
 
 
 def model_name_check(name: str) -> None:
@@ -53,8 +53,8 @@ def _chosen_endpoint() -> Endpoint | None:
 
 def _default_name() -> str:
     endpoint = _chosen_endpoint() or next((each for each in (OPENAI, ANTHROPIC) if each.is_configured), None)
-    if endpoint and endpoint.usual_model:
-        return endpoint.usual_model
+    if endpoint and endpoint.default_model:
+        return endpoint.default_model
     raise _not_configured(
         "No model is configured. Harness needs OPENAI_API_KEY, ANTHROPIC_API_KEY, OPENAI_BASE_URL (any compatible "
         "server), or HARNESS_MODEL=provider/name with that provider's key; HARNESS_PROVIDER=fake tries it without one"
@@ -70,10 +70,10 @@ def _route(name: str) -> tuple[Endpoint, str]:
         return named, rest
     if chosen := _chosen_endpoint():
         return chosen, name
-    if name.startswith("claude-") and (ANTHROPIC.is_configured or not OPENAI.is_moved):
+    if name.startswith("claude-") and (ANTHROPIC.is_configured or not OPENAI.has_custom_url):
         return ANTHROPIC, name
     # A compatible server's own names may have slashes: `Qwen/Qwen3-8B`, or a router's `anthropic/claude-opus-5`.
-    if OPENAI.is_moved or not slash:
+    if OPENAI.has_custom_url or not slash:
         return OPENAI, name
     if named:
         return named, rest
@@ -83,14 +83,14 @@ def _route(name: str) -> tuple[Endpoint, str]:
 
 
 def models_configured(names: Iterable[str]) -> list[tuple[Model, bool]]:
-    """The usable models among the default, `names` and each provider's usual model, and whether each is the default."""
-    usual = [
-        f"{each.name}/{each.usual_model}"
+    """The usable models among the default, `names` and each provider's own default, and whether each is the default."""
+    defaults = [
+        f"{each.name}/{each.default_model}"
         for each in endpoints().values()
-        if each.usual_model and each.key and not each.is_moved
+        if each.default_model and each.key and not each.has_custom_url
     ]
     found: dict[str, tuple[Model, bool]] = {}
-    for name in ("", *names, *usual):
+    for name in ("", *names, *defaults):
         with suppress(HarnessError):
             model = model_resolve(name)
             found.setdefault(model.id, (model, not name))

@@ -100,7 +100,7 @@ class Client:
                 await _read_events(response, feed)
         except (aiohttp.ClientError, TimeoutError) as error:
             if isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ConnectionTimeoutError):
-                raise _silence() from None
+                raise _idle_failure() from None
             # The text of these two would quote the proxy's URL, with its password.
             reason = "" if isinstance(error, aiohttp.InvalidURL) else str(error)
             if isinstance(error, aiohttp.ClientResponseError):
@@ -141,7 +141,7 @@ async def _chunks(response: "aiohttp.ClientResponse") -> AsyncGenerator[bytes, N
     try:
         while chunk := await response.content.readany():
             if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-                raise Failure("refused", f"its reply passed {MAX_REPLY_BYTES} bytes", status=response.status)
+                raise Failure("refused", f"its reply was over {MAX_REPLY_BYTES} bytes", status=response.status)
             yield chunk
     except aiohttp.ClientError:
         # No public method gives what arrived just before the connection broke, and that may be the whole reply.
@@ -180,7 +180,7 @@ async def _read_events(response: "aiohttp.ClientResponse", feed: Callable[[bytes
                         return
             # A proxy's keep-alive comments would otherwise prevent the read timeout forever.
             if time.monotonic() - last_event > config.model_idle_seconds:
-                raise _silence()
+                raise _idle_failure()
     if (rest := b"".join(unfinished)).startswith(b"data:"):
         feed(rest[5:].strip())
 
@@ -193,7 +193,7 @@ async def _drain(chunks: AsyncIterator[bytes]) -> None:
                 pass
 
 
-def _silence() -> Failure:
+def _idle_failure() -> Failure:
     return Failure("broken", f"it sent nothing for {config.model_idle_seconds:g} s (HARNESS_MODEL_IDLE_SECONDS)")
 
 
@@ -227,8 +227,8 @@ _clients: dict[_Key, tuple["asyncio.Future[Client]", AsyncGenerator[Client, None
 async def client_for(endpoint: Endpoint) -> Client:
     key = (asyncio.get_running_loop(), endpoint.name, endpoint.url, endpoint.key)
     if key not in _clients:
-        life = _client_until_loop_ends(key, endpoint)
-        _clients[key] = asyncio.ensure_future(anext(life)), life
+        lifetime = _client_until_loop_ends(key, endpoint)
+        _clients[key] = asyncio.ensure_future(anext(lifetime)), lifetime
     # Shielded, since a run that is cancelled must not cancel the others' client.
     return await asyncio.shield(_clients[key][0])
 

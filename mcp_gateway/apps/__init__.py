@@ -1,1 +1,1 @@
-"""Apps: whatever offers capabilities. Django imports this package before the models, so it must import nothing."""
+"""Apps, which offer capabilities. Django imports this package before the models, so it must import nothing."""

@@ -1,4 +1,4 @@
-"""A port-file: what it says, and whether the process that wrote it still runs."""
+"""A port-file: its contents, and whether the process that wrote it still runs."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -17,11 +17,13 @@ IDENTITY_KEY = "io.webharness/identity"
 """In the `_meta` of a daemon's answer to `initialize`."""
 DEPTH_KEY = "io.webharness/depth"
 """In the `_meta` of a call from one Harness to another, so that a loop of them ends."""
-IS_HARNESS = "is Harness. As its own upstream, it would let runs start runs without end. Add another by its URL."
+IS_HARNESS = (
+    "is Harness. As its own server, it would let runs start runs without limit. To add another Harness, use its URL."
+)
 BUNDLE_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]*(\.[A-Za-z0-9_-]+)*")
 
 Roots = tuple[str, ...]
-"""The folders that a server is told to work in."""
+"""The folders that a server should work in."""
 
 
 class Kind(StrEnum):
@@ -72,7 +74,7 @@ class App:
         self.name = name
         self.port = port
         self.tools = tools or {}
-        """By capability, switched on or not."""
+        """By capability, including the disabled ones."""
         self.status = Status.RUNNING
         self.error = ""
         """Why it last failed."""

@@ -36,10 +36,10 @@ from runs.workspace.sandbox import Launch, child_environment
 
 # Hosts put up to 18 characters before a tool's name, and allow 64.
 MAX_CATALOG_NAME_CHARACTERS = 46
-KEPT_NAME_CHARACTERS = MAX_CATALOG_NAME_CHARACTERS - 9  # Before a hash.
+KEPT_NAME_CHARACTERS = MAX_CATALOG_NAME_CHARACTERS - 9  # The rest is an underscore and a hash.
 FIRST_LIST_SECONDS = 4
 RELIST_AFTER_USE_SECONDS = 2
-FREE_RESTARTS = 2
+RESTARTS_WITHOUT_PAUSE = 2
 MAX_PAUSE_SECONDS = 60
 
 
@@ -75,7 +75,7 @@ class ServerApp(RelayedApp):
         self.challenge: Any = None
         self.clashes: list[str] = []
         self.fixed_roots = folders_named(server)
-        self._tools_made_of: object = None
+        self._tools_source: object = None
         self._relist_at = 0.0
 
     @property
@@ -91,9 +91,9 @@ class ServerApp(RelayedApp):
         if not self.is_connected:
             self.status, self.error = _stored_status(server), server.error
         names = {tool.name: _catalog_name(server.name, tool.name, taken) for tool in _tools_of(server)}
-        made_of = (names, server.tools, server.rules, server.tier, server.enabled, server.fingerprint)
-        if made_of != self._tools_made_of:
-            self._tools_made_of = made_of
+        source = (names, server.tools, server.rules, server.tier, server.enabled, server.fingerprint)
+        if source != self._tools_source:
+            self._tools_source = source
             self.tools = {tool.name: self._tool(tool, names[tool.name]) for tool in _tools_of(server)}
             self.clashes = [
                 f"{tool.full_name} and another tool would both be {flat}, so runs call this one {tool.catalog_name}."
@@ -150,7 +150,7 @@ class ServerApp(RelayedApp):
 
     async def look_for(self, capability: str) -> Tool | None:
         if self.is_connected:
-            await self.listed(await self.ask(lambda link: link.list_tools()))
+            await self.on_tools_listed(await self.use_with_timeout(lambda link: link.list_tools()))
         await self.connect()
         return self.tools.get(capability)
 
@@ -159,10 +159,10 @@ class ServerApp(RelayedApp):
             self._relist_soon()
         elif not self.server.is_listed:
             # Wait only on the first attempt, so that an unresponsive server causes a delay only once.
-            await self.start_briefly(0 if self.error else FIRST_LIST_SECONDS)
+            await self.connect_within(0 if self.error else FIRST_LIST_SECONDS)
 
     async def reconnect(self) -> None:
-        await self.closed()
+        await self.close_and_wait()
         self.failures = 0
         await self.connect()
 
@@ -172,13 +172,15 @@ class ServerApp(RelayedApp):
             message = f"Harness did not launch {self.bundle_id}, so it cannot restart it. It has reconnected."
             raise Conflict(message, code="cannot_restart", bundleId=self.bundle_id)
 
-    def check(self) -> None:
+    def check_can_connect(self) -> None:
         if not self.server.enabled:
             raise Forbidden(f"The owner has switched {self.bundle_id} off.", code="tool_disabled")
-        if self.server.command and self.failures > FREE_RESTARTS:
-            pause = min(MAX_PAUSE_SECONDS, 2 ** (self.failures - FREE_RESTARTS - 1))
+        if self.server.command and self.failures > RESTARTS_WITHOUT_PAUSE:
+            pause = min(MAX_PAUSE_SECONDS, 2 ** (self.failures - RESTARTS_WITHOUT_PAUSE - 1))
             if (left := self.failed_at + pause - time.monotonic()) > 0:
-                problem = f"keeps failing, and is not started again for {left + 0.5:.0f} s. Last time: {self.error}"
+                problem = (
+                    f"keeps failing, and is not started again for {left + 0.5:.0f} s. The last error: {self.error}"
+                )
                 raise self.error_of("app_unreachable", problem, retryAfterMs=round(left * 1000))
 
     def transport(self, ended: Callable[[str], None]) -> AbstractAsyncContextManager[Any]:
@@ -201,20 +203,20 @@ class ServerApp(RelayedApp):
             return f"The owner can sign in with: {home.command('server', 'sign-in', self.bundle_id)}"
         return "Check its headers." if failure.code == "unauthorized" else "Harness tries again at the next call."
 
-    async def listed(self, tools: list[ListedTool]) -> None:
+    async def on_tools_listed(self, tools: list[ListedTool]) -> None:
         await self._record(tools=tools, tools_fingerprint=self.server.fingerprint, error="", needs_sign_in=False)
 
-    async def failed(self, failure: Failure, error: AppError) -> None:
+    async def on_failure(self, failure: Failure, error: AppError) -> None:
         self.challenge = failure.challenge
         await self._record(error=error.message, needs_sign_in=failure.needs_sign_in)
 
-    async def _record(self, **facts: Any) -> None:
+    async def _record(self, **fields: Any) -> None:
         """Store these fields, for other processes and the next start."""
         if not self.server.pk:  # It is being tested before it is added.
-            vars(self.server).update(facts)
+            vars(self.server).update(fields)
             return
-        if any(getattr(self.server, name) != value for name, value in facts.items()):
-            await db(_store, self.server.pk, facts)
+        if any(getattr(self.server, name) != value for name, value in fields.items()):
+            await db(_store, self.server.pk, fields)
         self.update((await servers_known()).get(self.bundle_id, self).server, _taken)
 
 
@@ -241,7 +243,7 @@ def _catalog_name(server: str, tool: str, taken: Counter[str]) -> str:
     return f"{flat[:KEPT_NAME_CHARACTERS]}_{hashlib.sha256(f'{server} {tool}'.encode()).hexdigest()[:8]}"
 
 
-def grants_lapse(old: Server, new: Server) -> None:
+def grants_expire(old: Server, new: Server) -> None:
     """A grant ends when its server is replaced, or its tool's tier is raised. In a transaction."""
     before = {tool.name: old.tier_of(tool).rank for tool in old.tools}
     if old.fingerprint != new.fingerprint:
@@ -251,12 +253,12 @@ def grants_lapse(old: Server, new: Server) -> None:
 
 
 @transaction()
-def _store(id: int, facts: dict[str, Any]) -> None:
+def _store(id: int, fields: dict[str, Any]) -> None:
     lock_rows(Server, [id])
     row = Server.objects.filter(id=id)
     if old := row.first():
-        row.update(**facts)
-        grants_lapse(old, row.get())
+        row.update(**fields)
+        grants_expire(old, row.get())
     bus.publish(CHANGED_TOPIC)
 
 
@@ -280,7 +282,7 @@ async def servers_known() -> dict[str, ServerApp]:
     return _apps
 
 
-async def servers_first_listed(apps: Iterable[ServerApp], wanted: Sequence[str] = ()) -> None:
+async def servers_list_untried(apps: Iterable[ServerApp], wanted: Sequence[str] = ()) -> None:
     """Ask the servers that have never been tried for their tools. Wait longer for one that may have a `wanted` tool."""
 
     def seconds(app: ServerApp) -> float:
@@ -288,8 +290,8 @@ async def servers_first_listed(apps: Iterable[ServerApp], wanted: Sequence[str] 
         return MAX_START_SECONDS if any(name.startswith(prefix) for name in wanted) else FIRST_LIST_SECONDS
 
     if new := [app for app in apps if app.status is Status.IDLE and not app.server.is_listed]:
-        await asyncio.gather(*(app.start_briefly(seconds(app)) for app in new))
+        await asyncio.gather(*(app.connect_within(seconds(app)) for app in new))
 
 
 async def servers_keep_up() -> None:
-    await servers_first_listed((await servers_known()).values())
+    await servers_list_untried((await servers_known()).values())

@@ -1,4 +1,4 @@
-"""The servers of `HARNESS_MCP_SERVERS`, which exist only for as long as a process names them."""
+"""The servers of `HARNESS_MCP_SERVERS`, which exist only while a process with that setting runs."""
 
 import functools
 import logging
@@ -9,7 +9,7 @@ from harness_site.config import config
 from harness_site.db import bus, lock_name, transaction
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import json_decode
-from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_apply, spec_check, spec_parse
+from mcp_gateway.apps.server_spec import ServerSpec, spec_apply, spec_check, spec_parse, with_absolute_paths
 from mcp_gateway.models import Server
 from runs.toolkit.registry import CHANGED_TOPIC
 
@@ -29,7 +29,7 @@ def _specs() -> tuple[dict[str, ServerSpec], list[str]]:
         return {}, ['HARNESS_MCP_SERVERS must be an array, like [{"name": "files", "command": "my-server"}].']
     for number, entry in enumerate(entries, 1):
         try:
-            if (spec := anchored(spec_parse(entry))).name in specs:
+            if (spec := with_absolute_paths(spec_parse(entry))).name in specs:
                 raise Invalid(f"An earlier entry is named {spec.name!r} too.")
             specs[spec.name] = spec_check(spec)
         except HarnessError as error:

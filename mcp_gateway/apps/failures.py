@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from harness_site.text import clean
 from mcp_gateway.apps.app import Failure
-from mcp_gateway.apps.intake import UNREADABLE
+from mcp_gateway.apps.output_reader import UNREADABLE
 from mcp_gateway.apps.transports import Refused, Unreadable
 
 
@@ -31,7 +31,7 @@ def failure_of(error: BaseException) -> Failure:
         case Refused(status=401 | 403):
             return Failure("unauthorized", f"it answered HTTP {error.status}", status=error.status)
         case Refused():
-            # The protocol's answer to a session that a restart has lost is 404. Many servers say 400.
+            # The protocol specifies 404 for a session that was lost in a restart. Many servers send 400.
             is_lost = error.status in (400, 404) and "mcp-session-id" in error.request.headers
             return Failure("server_error", error.body or str(error), status=error.status, undelivered=is_lost)
         case Unreadable():

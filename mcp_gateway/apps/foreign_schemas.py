@@ -1,4 +1,4 @@
-"""Other servers' input schemas: made plain for models and hosts, and used to check arguments."""
+"""Other servers' input schemas: simplified for models and hosts, and used to check arguments."""
 
 import functools
 from collections.abc import Callable
@@ -29,22 +29,22 @@ def plain_schema(schema: Schema) -> Schema:
 def signature(schema: Schema) -> str:
     """The fields of a plain object schema, as `key: string, limit?: integer`."""
 
-    def spelled(field: Schema) -> str:
+    def type_of(field: Schema) -> str:
         if "anyOf" in field:
-            return " | ".join(map(spelled, field["anyOf"]))
+            return " | ".join(map(type_of, field["anyOf"]))
         if "enum" in field:
             return " | ".join(map(json_text, field["enum"]))
         if field.get("type") == "array":
-            item = spelled(field.get("items", {}))
+            item = type_of(field.get("items", {}))
             return f"({item})[]" if " | " in item else f"{item}[]"
         return f"{{{signature(field)}}}" if field.get("properties") else str(field.get("type", "any"))
 
     required, fields = schema.get("required", ()), schema.get("properties", {})
-    return ", ".join(f"{name}{'?' * (name not in required)}: {spelled(field)}" for name, field in fields.items())
+    return ", ".join(f"{name}{'?' * (name not in required)}: {type_of(field)}" for name, field in fields.items())
 
 
 @functools.cache
-def _lenient(dialect: Any) -> Any:
+def _without_pattern_checks(dialect: Any) -> Any:
     """Patterns use JavaScript's syntax, and a slow one would stall the process, so the server checks them.
 
     The server also checks `not`, `if` and `oneOf`, inside which a skipped pattern could refuse valid arguments.
@@ -60,7 +60,9 @@ def _validator(schema: Schema) -> "Validator":
     from referencing import Registry
 
     # An empty registry: the default one would fetch a `$ref` that is a URL.
-    validator: Validator = _lenient(validator_for(schema, Draft202012Validator))(schema, registry=Registry())
+    validator: Validator = _without_pattern_checks(validator_for(schema, Draft202012Validator))(
+        schema, registry=Registry()
+    )
     return validator
 
 
@@ -83,7 +85,7 @@ def foreign_parser(schema: Schema, plain: Schema) -> Callable[[Any], dict[str, A
     def parse(arguments: Any) -> dict[str, Any]:
         given: dict[str, Any] = unwrap({} if arguments is None else arguments, plain)
         if (problem := problem_with(given)) and isinstance(given, dict):
-            # Models write null for "not given".
+            # Models write null for an argument that they omit.
             given = {name: value for name, value in given.items() if value is not None}
             problem = problem_with(given)
         if problem:

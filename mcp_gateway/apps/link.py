@@ -23,7 +23,7 @@ from harness_site.upgrades import VERSION
 from mcp_gateway.apps.app import DEPTH_KEY, IDENTITY_KEY, Failure, Roots
 from mcp_gateway.apps.failures import failure_of
 from mcp_gateway.apps.foreign_schemas import ANY_OBJECT
-from mcp_gateway.apps.pending import PendingCall, PendingCalls, UnknownAsker
+from mcp_gateway.apps.pending import PendingCall, PendingCalls, UnknownCall
 from mcp_gateway.apps.results import result_of
 from mcp_gateway.apps.transports import Streams
 from mcp_gateway.models import ListedTool
@@ -37,10 +37,9 @@ ROOTS_SECONDS = 0.25
 """Servers apply new roots in the background, and do not say when they have. The next call waits this long."""
 CLIENT = types.Implementation(name="harness", version=VERSION)
 AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
-"""For a result that is passed on. The SDK has already checked it against the protocol's schema."""
+"""For a result that is forwarded unchanged. The SDK has already checked it against the protocol's schema."""
 
-# The SDK logs a traceback, with the message's text, for each fault of a server. Those are reported to the caller
-# instead.
+# The SDK would log each server error with a traceback and the message's text. The caller gets the error instead.
 for _name in ("mcp", "client"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
@@ -61,28 +60,28 @@ class Link:
         self.is_retired = False
         """It takes no more calls, and is closed once those in progress have ended."""
         self.tools_changed = False
-        self.woken = asyncio.Event()
+        self.changed = asyncio.Event()
         self.pending = PendingCalls()
         self._tokens = itertools.count(1)
         self._serial = asyncio.Lock()
         self._roots_applied_at = 0.0
         self._roots_of_calls: dict[int, Roots] = {}
-        """Includes the calls that are waiting for their turn."""
+        """Includes the calls that are waiting to be sent."""
 
     def retire(self) -> None:
         self.is_retired = True
-        self.woken.set()
+        self.changed.set()
 
     def relist(self) -> None:
         self.tools_changed = True
-        self.woken.set()
+        self.changed.set()
 
     @property
     def is_harness(self) -> bool:
         return bool(self.session.server_info and self.session.server_info.title == "Harness")
 
     @property
-    def may_be_ourselves(self) -> bool:
+    def may_be_this_harness(self) -> bool:
         """Only a daemon reports its identity. A bridge answers `initialize` without its daemon."""
         result = self.session.initialize_result
         identity = (result.meta or {}).get(IDENTITY_KEY) if result else None
@@ -182,8 +181,8 @@ class Link:
 
     async def _elicit(self, context: Any, params: types.ElicitRequestParams) -> types.ElicitResult | types.ErrorData:
         try:
-            return types.ElicitResult.model_validate(await (await self.pending.asker()).ask(_form(_json(params))))
-        except UnknownAsker as problem:
+            return types.ElicitResult.model_validate(await (await self.pending.asking_call()).ask(_form(_json(params))))
+        except UnknownCall as problem:
             return types.ErrorData(code=types.INVALID_REQUEST, message=str(problem))
 
     async def _list_roots(self, context: Any) -> types.ListRootsResult | types.ErrorData:

@@ -61,18 +61,18 @@ def auth_for(server: Server) -> UserAuth:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_sign_in_error() -> Iterator[None]:
     try:
         yield
     except PreRegistrationRequiredError:
         advice = "Make a token with its provider, and give the server the header 'Authorization: Bearer TOKEN'."
-        raise Invalid(f"This server lets no new program register. {advice}", code="sign_in_failed") from None
+        raise Invalid(f"This server does not let new programs register. {advice}", code="sign_in_failed") from None
     except OAuthError as error:
         raise Invalid(f"The sign-in failed: {error}", code="sign_in_failed") from None
 
 
 async def start(server: Server, challenge: Challenge | None, *, session_id: str, redirect_uri: str) -> str:
-    with _explained():
+    with _as_sign_in_error():
         return (
             await auth_for(server).start_authorization(challenge, session_id=session_id, redirect_uri=redirect_uri)
         ).url
@@ -80,16 +80,16 @@ async def start(server: Server, challenge: Challenge | None, *, session_id: str,
 
 async def finish(callback_url: str, *, session_id: str) -> str:
     """The name of the server that is now signed in to."""
-    with _explained():
+    with _as_sign_in_error():
         return (await _app.finish_authorization(callback_url, user_id=_USER, session_id=session_id)).account or ""
 
 
 async def in_browser(server: Server, challenge: Challenge | None) -> None:
-    with _explained():
+    with _as_sign_in_error():
         await authorize_in_browser(auth_for(server), challenge)
 
 
 async def forget(server: Server) -> None:
     """Delete its tokens, and ask their issuer to revoke them."""
-    with _explained():
+    with _as_sign_in_error():
         await auth_for(server).delete_tokens()

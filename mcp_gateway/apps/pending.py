@@ -21,7 +21,7 @@ _current: contextvars.ContextVar["PendingCall | None"] = contextvars.ContextVar(
 """Over streamable HTTP, the SDK handles a server's request in the context of the call on whose stream it came."""
 
 
-class UnknownAsker(Exception):
+class UnknownCall(Exception):
     """Its text is sent to the server."""
 
 
@@ -97,7 +97,7 @@ class PendingCalls:
         self.serial_tools: set[str] = set()
         """Tools whose calls asked at the same time, and so now run one at a time."""
         self._abandoned: dict[Caller, float] = {}
-        """Until when the server may still ask about a call that this caller gave up."""
+        """Until when the server may still ask about a call that this caller abandoned."""
         self._unmatched: list[set[PendingCall]] = []
 
     def remove(self, token: int) -> None:
@@ -107,30 +107,30 @@ class PendingCalls:
     def _still_abandoned(self) -> dict[Caller, float]:
         return {caller: until for caller, until in self._abandoned.items() if until > time.monotonic()}
 
-    async def asker(self) -> PendingCall:
+    async def asking_call(self) -> PendingCall:
         """The call that is asking. It cannot end before its answer, so among several, wait until only one is left."""
         if known := _current.get():
             return known
         candidates = set(self.by_token.values())
         if len(self._unmatched) >= MAX_OPEN_QUESTIONS:
-            raise UnknownAsker("Too many questions are open.")
+            raise UnknownCall("Too many questions are open.")
         self._unmatched.append(candidates)
         try:
             while len(candidates) > 1:
                 if sum(others <= candidates for others in self._unmatched) >= len(candidates):
                     self.serial_tools |= {pending.name for pending in candidates}
-                    raise UnknownAsker(
-                        "Several calls asked at once, and Harness cannot tell whose this is. Call again."
+                    raise UnknownCall(
+                        "Several calls asked at once, so it is unknown which one sent this question. Call again."
                     )
                 await asyncio.wait([pending.ended for pending in candidates], return_when=asyncio.FIRST_COMPLETED)
                 candidates -= {pending for pending in candidates if pending.ended.done()}
         finally:
             self._unmatched = [others for others in self._unmatched if others is not candidates]
         if not candidates:
-            raise UnknownAsker("No call is in progress, so there is nobody to ask.")
+            raise UnknownCall("No call is in progress, so there is nobody to ask.")
         (only,) = candidates
         # An abandoned call is removed only once its open questions have been closed.
         closing = {pending.caller for pending in self.by_token.values() if pending.was_abandoned}
         if (self._still_abandoned().keys() | closing) - {only.caller}:
-            raise UnknownAsker("This question may belong to a call that another caller gave up. Call again later.")
+            raise UnknownCall("This question may belong to a call that another caller abandoned. Call again later.")
         return only

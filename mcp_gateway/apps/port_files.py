@@ -1,4 +1,4 @@
-"""Apps that announce themselves with a file in `WEBHARNESS_HOME/apps`."""
+"""Apps that register themselves with a file in `WEBHARNESS_HOME/apps`."""
 
 import asyncio
 import dataclasses
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 RESCAN_SECONDS = 1
 PROBE_WAIT_SECONDS = 2
-RESTART_LOOK_SECONDS = 0.1
+RESTART_POLL_SECONDS = 0.1
 FINGERPRINT = "port-file"
 
 
@@ -52,7 +52,7 @@ class PortFileApp(RelayedApp):
         return self.file.shared
 
     def _gone(self) -> AppError:
-        problem = f"is not running: process {self.file.pid} has ended and left {self.path} behind. Start it again."
+        problem = f"is not running: process {self.file.pid} has ended without removing {self.path}. Start it again."
         return self.error_of("app_unreachable", problem)
 
     def _make_tools(self) -> None:
@@ -94,11 +94,11 @@ class PortFileApp(RelayedApp):
             return await self.use(lambda link: link.call_tool(pending, arguments))
 
     async def look_for(self, capability: str) -> Tool | None:
-        self.check()
+        self.check_can_connect()
         return None
 
     async def refresh(self) -> None:
-        await self.start_briefly(0 if self.error else PROBE_WAIT_SECONDS)
+        await self.connect_within(0 if self.error else PROBE_WAIT_SECONDS)
 
     async def restart(self) -> None:
         problem = "Harness did not launch it. Quit it and start it again."
@@ -107,8 +107,8 @@ class PortFileApp(RelayedApp):
             while time.monotonic() < deadline:
                 if (app := (await port_file_apps()).get(self.bundle_id)) and app.file.token != self.file.token:
                     return
-                await asyncio.sleep(RESTART_LOOK_SECONDS)
-            raise self.error_of("app_unreachable", "has stopped, and not come back. Its terminal says why.")
+                await asyncio.sleep(RESTART_POLL_SECONDS)
+            raise self.error_of("app_unreachable", "has stopped and did not restart. See its terminal for the cause.")
         raise Conflict(f"Cannot restart {self.bundle_id}: {problem}", code="cannot_restart", bundleId=self.bundle_id)
 
     async def _ask_to_restart(self) -> str:
@@ -118,7 +118,7 @@ class PortFileApp(RelayedApp):
 
         from mcp_gateway.apps.transports import http_client
 
-        self.check()
+        self.check_can_connect()
         headers = {"Authorization": f"Bearer {self.file.token}"}
         try:
             async with http_client(headers=headers, timeout=self.timeout_seconds) as client:
@@ -127,7 +127,7 @@ class PortFileApp(RelayedApp):
         except (httpx2.HTTPError, ValueError, LookupError, TypeError):
             return "it does not answer. Quit it and start it again."
 
-    def check(self) -> None:
+    def check_can_connect(self) -> None:
         if not is_alive(self.process):
             raise self._gone()
 
@@ -138,7 +138,7 @@ class PortFileApp(RelayedApp):
         headers, may_send = {"Authorization": f"Bearer {self.file.token}"}, lambda: is_alive(self.process)
         return transports.http(f"http://127.0.0.1:{self.port}/mcp", headers, log=self.log, may_send=may_send)
 
-    async def listed(self, tools: list[ListedTool]) -> None:
+    async def on_tools_listed(self, tools: list[ListedTool]) -> None:
         self._listed = {tool.name: tool for tool in tools}
         self._make_tools()
 
@@ -146,7 +146,7 @@ class PortFileApp(RelayedApp):
         return [self.file.token]
 
     def advice(self, failure: Failure) -> str:
-        stale = f"The token in {self.path} is stale. " if failure.code == "unauthorized" else ""
+        stale = f"The token in {self.path} is out of date. " if failure.code == "unauthorized" else ""
         return f"{stale}Restart the app."
 
 
@@ -205,13 +205,13 @@ class _Scan:
 _scan: _Scan | None = None
 
 
-async def port_file_apps(*, afresh: bool = False) -> dict[str, PortFileApp]:
-    """By bundleId, with those whose process has ended."""
+async def port_file_apps(*, rescan: bool = False) -> dict[str, PortFileApp]:
+    """By bundleId, including those whose process has ended."""
     global _scan
-    if afresh or not (_scan and _scan.is_fresh):
+    if rescan or not (_scan and _scan.is_fresh):
         base = _scan
         scan = await asyncio.to_thread(_Scan, base.apps if base else {})
-        if _scan is not base:  # Another scan came first. Two objects for one app would each have their own lock.
+        if _scan is not base:  # Another scan finished first. Two objects for one app would each have their own lock.
             return await port_file_apps()
         _scan = scan
         for name, app in base.apps.items() if base else ():

@@ -1,4 +1,4 @@
-"""An app in another process: its connections, made on first use and made again when they are lost."""
+"""An app in another process: its connections, opened on first use and reopened when they are lost."""
 
 import asyncio
 import functools
@@ -68,7 +68,7 @@ class RelayedApp(App):
         """`ended` is called with the reason if the server's process exits."""
         raise NotImplementedError
 
-    async def listed(self, tools: list[ListedTool]) -> None:
+    async def on_tools_listed(self, tools: list[ListedTool]) -> None:
         """Called with each tool list that the server sends."""
         raise NotImplementedError
 
@@ -79,11 +79,11 @@ class RelayedApp(App):
     def secrets(self) -> Iterable[str]:
         raise NotImplementedError
 
-    def check(self) -> None:
-        """Raise if no connection may be begun now."""
+    def check_can_connect(self) -> None:
+        """Raise if no connection may be started now."""
         raise NotImplementedError
 
-    async def failed(self, failure: Failure, error: AppError) -> None:
+    async def on_failure(self, failure: Failure, error: AppError) -> None:
         self.status, self.error = Status.DOWN, error.message
 
     @property
@@ -110,16 +110,16 @@ class RelayedApp(App):
         return next((link for link in self._links if not link.is_bound or link.roots == roots), None)
 
     def _start(self, roots: Roots) -> Ready:
-        """Begin a connection, unless one is being made."""
+        """Start a connection, unless one is being made."""
         if not self._starting:
-            self.check()
+            self.check_can_connect()
             self._starting, self.started_at = asyncio.get_running_loop().create_future(), time.monotonic()
             task = supervisor.spawn(self._run_link(self._starting, roots), f"the link to {self.bundle_id}")
             self._tasks.add(task)
             task.add_done_callback(functools.partial(self._task_ended, self._starting))
         return self._starting
 
-    async def start_briefly(self, seconds: float) -> None:
+    async def connect_within(self, seconds: float) -> None:
         """Wait for a connection until `seconds` after the attempt began. The attempt continues after that."""
         if not self.is_connected:
             with suppress(HarnessError):
@@ -128,7 +128,7 @@ class RelayedApp(App):
                     await asyncio.wait([ready], timeout=left)
 
     async def connect(self, roots: Roots | None = None) -> "Link":
-        """With no `roots`, any link will do."""
+        """With no `roots`, any link is accepted."""
         if roots is None:
             roots = self._links[-1].roots if self._links else self.fixed_roots
         while not (link := self._link_for(roots)):
@@ -142,7 +142,7 @@ class RelayedApp(App):
         return link
 
     def retire(self) -> None:
-        """Close, once the calls in progress have ended."""
+        """Close after the calls in progress have ended."""
         for link in self._links:
             link.retire()
         if not self._links:
@@ -154,7 +154,7 @@ class RelayedApp(App):
             if not task.cancelling():
                 task.cancel()
 
-    async def closed(self) -> None:
+    async def close_and_wait(self) -> None:
         self.close()
         if self._tasks:
             await asyncio.wait(self._tasks)
@@ -177,7 +177,7 @@ class RelayedApp(App):
         finally:
             link.calls -= 1
             if link.is_retired:
-                link.woken.set()
+                link.changed.set()
         if failure.undelivered and may_repeat:
             link.retire()
             return await self.use(request, roots, may_repeat=False)
@@ -185,7 +185,7 @@ class RelayedApp(App):
         app_error.blocks = failure.blocks
         if failure.code in ("app_unreachable", "unauthorized") and not link.is_retired:
             link.retire()
-            await self.failed(failure, app_error)
+            await self.on_failure(failure, app_error)
         raise app_error
 
     def relist(self) -> None:
@@ -193,7 +193,7 @@ class RelayedApp(App):
         if self._links and not self._links[-1].reports_changes:
             self._links[-1].relist()
 
-    async def ask(self, request: Callable[["Link"], Awaitable[T]]) -> T:
+    async def use_with_timeout(self, request: Callable[["Link"], Awaitable[T]]) -> T:
         """`use`, within the app's timeout."""
         return await self.use(lambda link: asyncio.wait_for(request(link), self.timeout_seconds))
 
@@ -217,17 +217,17 @@ class RelayedApp(App):
                 asyncio.timeout(min(self.timeout_seconds, MAX_START_SECONDS)) as deadline,
                 linked(self.transport(ended), roots, is_bound=self._asks_for_roots) as link,
             ):
-                if link.may_be_ourselves:
+                if link.may_be_this_harness:
                     raise Failure("is_harness", IS_HARNESS)
                 tools = await link.list_tools()
                 deadline.reschedule(None)
-                await self.listed(tools)
+                await self.on_tools_listed(tools)
                 self._links.append(link)
                 for unused in self._links[:-MAX_LINKS]:
                     unused.retire()
                 self.status, self.error = Status.RUNNING, ""
-                self._settle(ready, link)
-                await self._follow(link)
+                self._set_outcome(ready, link)
+                await self._keep_tools_current(link)
                 if has_exited:
                     raise Failure("app_unreachable")
         except Exception as error:
@@ -237,27 +237,27 @@ class RelayedApp(App):
             if link:
                 link.retire()
             if self._starting in (ready, None) and not self.is_connected:
-                await self.failed(failure, app_error)
-            self._settle(ready, app_error)
+                await self.on_failure(failure, app_error)
+            self._set_outcome(ready, app_error)
 
     def _task_ended(self, ready: Ready, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        self._settle(ready, self.error_of("app_unreachable", "was stopped while it started. Try again."))
+        self._set_outcome(ready, self.error_of("app_unreachable", "was stopped while it started. Try again."))
 
-    def _settle(self, ready: Ready, outcome: "Link | HarnessError") -> None:
+    def _set_outcome(self, ready: Ready, outcome: "Link | HarnessError") -> None:
         if self._starting is ready:
             self._starting = None
         if not ready.done():
             ready.set_result(outcome)
 
-    async def _follow(self, link: "Link") -> None:
+    async def _keep_tools_current(self, link: "Link") -> None:
         while not (link.is_retired and not link.calls):
-            await link.woken.wait()
-            link.woken.clear()
+            await link.changed.wait()
+            link.changed.clear()
             if link.tools_changed and not link.is_retired:
                 link.tools_changed = False
                 with suppress(Exception):  # Keep the old list. The next call reports what is wrong.
-                    await self.listed(await asyncio.wait_for(link.list_tools(), MAX_START_SECONDS))
+                    await self.on_tools_listed(await asyncio.wait_for(link.list_tools(), MAX_START_SECONDS))
                 await asyncio.sleep(RELIST_PAUSE_SECONDS)
 
     def _redacted(self, text: str) -> str:
@@ -266,8 +266,8 @@ class RelayedApp(App):
                 text = text.replace(secret, "[hidden]")
         return text
 
-    def error_of(self, code: str, predicate: str, **details: Any) -> AppError:
-        return AppError(f"{self.bundle_id} {predicate}".strip(), code=code, bundleId=self.bundle_id, **details)
+    def error_of(self, code: str, problem: str, **details: Any) -> AppError:
+        return AppError(f"{self.bundle_id} {problem}".strip(), code=code, bundleId=self.bundle_id, **details)
 
     def _error_for(
         self, failure: Failure, began: float, *, may_have_acted: bool = False, is_starting: bool = False
@@ -276,8 +276,8 @@ class RelayedApp(App):
         whole = failure.reason if failure.data is None else f"{failure.reason}\n{json_text(failure.data)}".strip()
         reason = shorten(whole := self._redacted(whole), MAX_REASON_CHARACTERS)
         if code == "server_error":
-            told = f"reported an error: {reason or 'It gave no reason.'}"
-            return self.error_of(code, told, status=failure.status, body=whole)
+            problem = f"reported an error: {reason or 'It gave no reason.'}"
+            return self.error_of(code, problem, status=failure.status, body=whole)
         if code == "invalid_response":
             return self.error_of(code, f"sent an answer that Harness cannot read: {reason}.", reason=reason)
         if code == "unauthorized":

@@ -1,4 +1,4 @@
-"""A server's tool result, as Harness keeps it."""
+"""A server's tool result, converted to Harness's `Result`."""
 
 from contextlib import suppress
 from typing import Any
@@ -10,12 +10,12 @@ from runs.toolkit.tool import Result
 
 
 def result_of(sent: Json) -> Result:
-    """The value is the structured content, or else the text. The blocks are all that the value does not hold."""
+    """The value is the structured content, or else the text. The blocks hold the rest of the result."""
     content, structured = sent["content"], sent.get("structuredContent")
     texts = [block["text"] for block in content if block["type"] == "text"]
     text = "\n".join(texts)
     blocks = tuple(block for block in content if block["type"] != "text" or block.get("annotations"))
-    text_differs = structured is not None and not _repeats(texts, structured)
+    text_differs = structured is not None and not _repeats_structured(texts, structured)
     if sent.get("isError"):
         raise Failure("server_error", text, data=structured if text_differs else None, blocks=blocks)
     if (sent.get("_meta") or {}).get(TEXT_IS_JSON):
@@ -23,15 +23,15 @@ def result_of(sent: Json) -> Result:
     return Result(text if structured is None else structured, tuple(content) if text_differs else blocks)
 
 
-def _repeats(texts: list[str], structured: Any) -> bool:
+def _repeats_structured(texts: list[str], structured: Any) -> bool:
     """SDKs wrap a non-object value in an object, and send a list as one text block for each item."""
     inner = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
-    if len(texts) == 1 and _spells(texts[0], inner, structured):
+    if len(texts) == 1 and _is_text_of(texts[0], inner, structured):
         return True
-    return isinstance(inner, list) and len(inner) == len(texts) and all(map(_spells, texts, inner))
+    return isinstance(inner, list) and len(inner) == len(texts) and all(map(_is_text_of, texts, inner))
 
 
-def _spells(text: str, *values: Any) -> bool:
+def _is_text_of(text: str, *values: Any) -> bool:
     with suppress(HarnessError):
         return text in values or json_decode(text) in values
     return False

@@ -14,7 +14,7 @@ from runs.workspace.workspaces import workspace_resolve
 
 
 def folders_named(server: Server) -> Roots:
-    """The folders with which its command line ends.
+    """The folders at the end of its command line.
 
     The filesystem server replaces those by its roots. With a caller's workspace as the root, it would lose the
     folders that the owner chose, and write outside the sandbox in one that the owner did not choose.

@@ -62,8 +62,8 @@ def spec_check(spec: ServerSpec) -> ServerSpec:
     if bool(spec.command) == bool(spec.url):
         raise Invalid(f"Give {spec.name} either a command or a url.")
     if (spec.args or spec.env or spec.cwd) if spec.url else (spec.headers or spec.sse):
-        raise Invalid(f"{spec.name}: args, env and cwd go with a command; headers and sse go with a url.")
-    if spec.url and not _place(spec.url):
+        raise Invalid(f"{spec.name}: args, env and cwd need a command; headers and sse need a url.")
+    if spec.url and not _host_and_port(spec.url):
         raise Invalid(f"The url of {spec.name} must be like https://example.com/mcp.")
     if spec.cwd and not os.path.isabs(spec.cwd):
         raise Invalid(f"The cwd of {spec.name} must be an absolute path.")
@@ -75,7 +75,7 @@ def spec_check(spec: ServerSpec) -> ServerSpec:
     return spec
 
 
-def _place(url: str) -> tuple[str, int] | None:
+def _host_and_port(url: str) -> tuple[str, int] | None:
     try:
         parts = urlsplit(url)
         port = parts.port or {"http": 80, "https": 443}.get(parts.scheme)
@@ -88,13 +88,13 @@ def _place(url: str) -> tuple[str, int] | None:
 
 def _is_own_address(url: str) -> bool:
     running = home.daemon_running()
-    return bool(running and (place := _place(url)) and place == _place(running.url))
+    return bool(running and (place := _host_and_port(url)) and place == _host_and_port(running.url))
 
 
-def anchored(spec: ServerSpec) -> ServerSpec:
+def with_absolute_paths(spec: ServerSpec) -> ServerSpec:
     """With paths that were written relative to the current folder made absolute.
 
-    A server does not start in that folder unless told to: a run may write there, and `npx` or `python -m` would
+    A server does not start in that folder by default: a run may write there, and `npx` or `python -m` would
     then run what it wrote, outside the sandbox.
     """
     if spec.cwd:

@@ -9,7 +9,7 @@ from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, Scope
 from harness_site.config import config
 from mcp_gateway.apps.app import BUILT_IN_NAMES, App, Kind
-from mcp_gateway.apps.configured import ServerApp, servers_first_listed, servers_known
+from mcp_gateway.apps.configured import ServerApp, servers_known, servers_list_untried
 from mcp_gateway.apps.declared import environment_problems
 from mcp_gateway.apps.port_files import port_file_apps, port_file_problems
 from runs.toolkit import names
@@ -36,14 +36,14 @@ async def apps_known(caller: Caller) -> dict[str, App]:
 async def app_tools(caller: Caller, wanted: Sequence[str]) -> list[Tool]:
     """The tools of the apps that are not built in."""
     apps = [app for app in (await apps_known(caller)).values() if app.kind is not Kind.BUILT_IN]
-    await servers_first_listed((app for app in apps if isinstance(app, ServerApp)), wanted)
+    await servers_list_untried((app for app in apps if isinstance(app, ServerApp)), wanted)
     return [tool for app in apps for tool in app.tools.values()]
 
 
 async def app_list(caller: Caller) -> list[App]:
     """Every app in its current state, even those that are down. It starts no server whose tools are known."""
     caller.require(Scope.TOOLS_CALL)
-    await port_file_apps(afresh=True)
+    await port_file_apps(rescan=True)
     apps = list((await apps_known(caller)).values())
     await asyncio.gather(*(app.refresh() for app in apps))
     return apps
@@ -75,6 +75,6 @@ async def app_restart(caller: Caller, bundle_id: str) -> App:
     app = await app_get(caller, bundle_id)
     tenant = app.server.tenant if isinstance(app, ServerApp) else DEFAULT_TENANT
     if tenant != caller.tenant and app.kind is not Kind.BUILT_IN:
-        caller.require(Scope.ADMIN)  # It would cut off the calls of every tenant that shares it.
+        caller.require(Scope.ADMIN)  # It would interrupt the calls of every tenant that shares it.
     await app.restart()
     return app

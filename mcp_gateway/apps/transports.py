@@ -19,7 +19,7 @@ from harness_site import outbound
 from harness_site.config import config
 from harness_site.errors import HarnessError
 from harness_site.text import json_clean, json_decode
-from mcp_gateway.apps.intake import SECONDS_PER_LINE, Intake, error_for, too_long
+from mcp_gateway.apps.output_reader import SECONDS_PER_LINE, OutputReader, error_for, too_long
 from runs.toolkit.truncate import decode
 from runs.workspace.sandbox import Launch, Process
 
@@ -74,20 +74,20 @@ async def child(launch: Launch, *, log: Log, ended: Callable[[str], None]) -> As
     """Not the SDK's own stdio client: a `Process` stops a wrapper's children too, even if Harness is killed."""
     # The session empties it each time it runs, so it holds only the lines of one read.
     arrived: asyncio.Queue[bytes | None] = asyncio.Queue()
-    intake = Intake(log)
+    reader = OutputReader(log)
 
     def read_stdout(data: bytes) -> None:
-        for line in intake.lines(data):
+        for line in reader.lines(data):
             arrived.put_nowait(line)
         throttle()
 
     def read_stderr(data: bytes) -> None:
         log(data)
-        intake.charge(len(data), SECONDS_PER_LINE)
+        reader.count(len(data), SECONDS_PER_LINE)
         throttle()
 
     def throttle() -> None:
-        if seconds := intake.pause_seconds:
+        if seconds := reader.pause_seconds:
             process.pause_output(seconds)
 
     async def messages() -> AsyncIterator[SessionMessage]:
@@ -103,13 +103,13 @@ async def child(launch: Launch, *, log: Log, ended: Callable[[str], None]) -> As
             ended(f"it exited with code {process.exit_code}")
         arrived.put_nowait(None)
 
-    theirs, ours = os.pipe()
-    with open(theirs, "rb", 0) as its_end, open(ours, "wb", 0) as our_end:  # noqa: ASYNC230
-        process = await Process.start(launch, stdin=theirs, stdout=read_stdout, stderr=read_stderr)
-        its_end.close()
+    read_fd, write_fd = os.pipe()
+    with open(read_fd, "rb", 0) as read_end, open(write_fd, "wb", 0) as write_end:  # noqa: ASYNC230
+        process = await Process.start(launch, stdin=read_fd, stdout=read_stdout, stderr=read_stderr)
+        read_end.close()
         is_closing, watching = False, asyncio.create_task(watch())
         try:
-            pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, our_end)
+            pipe, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, write_end)
             try:
                 yield messages(), _Stdin(pipe)
             finally:
@@ -140,7 +140,7 @@ def _with_body(response: httpx2.Response, **body: Any) -> httpx2.Response:
 
 
 async def _read_within_limit(response: httpx2.Response) -> bytes:
-    """The SDK bounds the events of a stream, and would read a plain reply of any length."""
+    """The SDK limits the events of a stream, and would read a plain reply of any length."""
     body = bytearray()
     async with aclosing(response), aclosing(response.aiter_bytes()) as chunks:
         async for chunk in chunks:
@@ -155,14 +155,14 @@ class _Events(httpx2.AsyncByteStream):
         self._response, self._log = response, log
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        intake = Intake(self._log, is_events=True)
+        reader = OutputReader(self._log, is_events=True)
         newlines = io.IncrementalNewlineDecoder(None, translate=True)
         async with aclosing(self._response.aiter_bytes()) as chunks:
             async for chunk in chunks:
-                if lines := intake.lines(newlines.decode(chunk.decode("latin-1")).encode("latin-1")):
+                if lines := reader.lines(newlines.decode(chunk.decode("latin-1")).encode("latin-1")):
                     # JavaScript leaves a lone surrogate where it cuts a string, and the SDK would refuse the message.
                     yield json_clean(b"\n".join(lines) + b"\n")
-                await asyncio.sleep(intake.pause_seconds)
+                await asyncio.sleep(reader.pause_seconds)
 
     async def aclose(self) -> None:
         await self._response.aclose()
@@ -219,7 +219,7 @@ async def http(
     limits = httpx2.Limits(max_connections=None, keepalive_expiry=2)
     client = http_client(_Client, headers=headers, auth=auth, limits=limits, timeout=httpx2.Timeout(None, connect=10))
     client.may_send, client.log, client.is_sse = may_send, log, sse
-    options: dict[str, Any] = {"max_sse_event_size": 2 * config.max_body_bytes}  # `Intake` limits each line.
+    options: dict[str, Any] = {"max_sse_event_size": 2 * config.max_body_bytes}  # `OutputReader` limits each line.
     if sse:
         async with sse_client(url, httpx_client_factory=lambda *_, **__: client, **options) as streams:
             yield streams

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from mcp_gateway.capabilities import desktop, files, reach, sql, vault, vectors  # noqa: F401 (They fill `KNOWN`.)
+from mcp_gateway.capabilities import desktop, files, outbound, sql, vault, vectors  # noqa: F401 (They fill `KNOWN`.)
 from mcp_gateway.capabilities.base import KNOWN, bound
 from runs.toolkit.tool import Tier, Tool
 

@@ -26,7 +26,7 @@ class Clipboard(NamedTuple):
     """The environment variable that is set where these programs work."""
     write: tuple[str, ...]
     read: tuple[str, ...]
-    says_when_empty: str = "\0"
+    error_when_empty: str = "\0"
 
 
 _CLIPBOARDS = (
@@ -76,7 +76,7 @@ async def clipboard_read(call: Call, args: NoArgs, app: str) -> str:
 
     def work() -> str:
         clipboard = _clipboard()
-        return _run(clipboard.read, harmless=clipboard.says_when_empty)
+        return _run(clipboard.read, ignored_error=clipboard.error_when_empty)
 
     return await threads_of(app, "desktop").run(work)
 
@@ -89,7 +89,7 @@ async def screenshot(call: Call, args: NoArgs, app: str) -> Result:
 
 @capability("perception.observe", Tier.SENSITIVE, read_only=True, tags=("desktop", "applications"))
 async def observe(call: Call, args: NoArgs, app: str) -> Any:
-    """See which windows are open on the user's screen: each one's title, program and place, and which has the focus."""
+    """See which windows are open on the user's screen: their titles, programs and positions, and which is focused."""
     _require_display()
     if sys.platform == "darwin":
         return msgspec.json.decode(
@@ -115,7 +115,7 @@ def _clipboard() -> Clipboard:
     raise Unavailable("The clipboard needs xclip, xsel or wl-clipboard. Install one.", code="no_clipboard")
 
 
-def _run(command: tuple[str, ...], text: str = "", *, harmless: str = "\0") -> str:
+def _run(command: tuple[str, ...], text: str = "", *, ignored_error: str = "\0") -> str:
     # Files and not pipes: a program that copies keeps running to serve the text, and would hold a pipe open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
@@ -132,7 +132,7 @@ def _run(command: tuple[str, ...], text: str = "", *, harmless: str = "\0") -> s
             raise Unavailable(f"{command[0]} gave no answer within {TIMEOUT_SECONDS} s.") from None
         output.seek(0)
         errors.seek(0)
-        if done.returncode and harmless not in (problem := truncate.decode(errors.read(500)).strip()):
+        if done.returncode and ignored_error not in (problem := truncate.decode(errors.read(500)).strip()):
             raise Unavailable(f"{command[0]} failed: {problem}")
         return truncate.decode(output.read())
 
@@ -167,7 +167,7 @@ def _x11_windows() -> dict[str, Any]:
         root, windows = screen.root, []
         managed = [connection.create_resource_object("window", id) for id in value(root, "_NET_CLIENT_LIST_STACKING")]
         for window in reversed(managed or root.query_tree().children):
-            with suppress(error.XError):  # It closed just now.
+            with suppress(error.XError):  # The window has just been closed.
                 title = value(window, "_NET_WM_NAME") or value(window, "WM_NAME")
                 if title and window.get_attributes().map_state == X.IsViewable:
                     size, corner = window.get_geometry(), root.translate_coords(window, 0, 0)

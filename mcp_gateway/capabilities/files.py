@@ -54,7 +54,7 @@ async def read(call: Call, args: PathArgs, app: str) -> str:
 
 @capability("fs.write", Tier.SENSITIVE, tags=("save", "create"))
 async def write(call: Call, args: WriteArgs, app: str) -> dict[str, Any]:
-    """Write a text file in the app's own folder, in place of any that was there. Makes its folders as needed."""
+    """Write a text file in the app's own folder, replacing any existing one. Creates its folders as needed."""
     data = args.content.encode()
     await asyncio.to_thread(lambda: paths.write_bytes(_root(app).resolve(args.path, write=True), data))
     return {"path": args.path, "bytes": len(data)}

@@ -32,7 +32,7 @@ async def read(call: Call, args: KeyArgs, app: str) -> Any:
 
 @capability("vault.write", Tier.SENSITIVE, tags=("password", "token", "save"))
 async def write(call: Call, args: WriteArgs, app: str) -> dict[str, Any]:
-    """Store a secret under a key in the app's encrypted vault, in place of any that was there."""
+    """Store a secret under a key in the app's encrypted vault, replacing any existing one."""
     logs.conceal(*secrets_in(args.value))
     await call.session.write(
         lambda: VaultEntry.objects.update_or_create(app=app, key=args.key, defaults={"value": args.value})

@@ -49,7 +49,7 @@ async def embed(call: Call, args: EmbedArgs, app: str) -> list[float]:
 
 @capability("vector.store", Tier.CAUTION, tags=("index", "remember", "notes"))
 async def store(call: Call, args: StoreArgs, app: str) -> dict[str, Any]:
-    """Save a vector and its metadata under an id, in place of any that was there, for vector.query to find."""
+    """Save a vector and its metadata under an id, replacing any existing one, so that vector.query can find it."""
 
     def work() -> None:
         with _transaction(app) as connection:
@@ -96,7 +96,7 @@ def _unit(connection: sqlite3.Connection, numbers: list[float]) -> embedding.Vec
         if stored != len(numbers):
             raise Invalid(f"This vector has {len(numbers)} numbers, and those that are stored have {stored}.")
     if not 0 < (length := math.hypot(*numbers)) < math.inf:
-        raise Invalid("A vector needs a direction: its numbers must be finite, and not all zero.")
+        raise Invalid("A vector's numbers must be finite, and not all zero.")
     return np.array([number / length for number in numbers], dtype="<f4")
 
 

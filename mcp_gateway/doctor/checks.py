@@ -1,4 +1,4 @@
-"""Try each thing that Harness depends on, and say how to fix what fails."""
+"""Test each thing that Harness depends on, and say how to fix what fails."""
 
 import asyncio
 import difflib
@@ -39,7 +39,7 @@ async def findings() -> AsyncIterator[Finding]:
     for finding in await _sandbox():
         yield finding
     yield daemon
-    for finding in _misspelt():
+    for finding in _misspelt_settings():
         yield finding
     for check in (HostChecks().check, _apps):
         for finding in await check():
@@ -51,10 +51,12 @@ async def _model(of_daemon: str) -> Finding:
         model = model_resolve()
     except HarnessError as error:
         if of_daemon:
-            return Finding("warn", "model", f"The daemon uses {of_daemon}. Not tried, as this shell has no key for it.")
+            return Finding(
+                "warn", "model", f"The daemon uses {of_daemon}. Not tested, since this shell has no key for it."
+            )
         return Finding("FAIL", "model", error.message)
     if model.endpoint is FAKE:
-        return Finding("warn", "model", "It is the scripted one. For real work, unset HARNESS_PROVIDER and set a key.")
+        return Finding("warn", "model", "It is the fake model. For real work, unset HARNESS_PROVIDER and set a key.")
     request = Request("Answer in one word.", [Turn(role="user", content="Say OK.")], [])
     began = time.monotonic()
     try:
@@ -102,14 +104,14 @@ async def _daemon() -> tuple[Finding, str]:
             return Finding("ok", "daemon", f"Not running. A host starts it, and so does: {home.command('start')}"), ""
         models = await _daemon_list("models")
     except HarnessError as error:
-        silent = f"It did not answer. End it, and let it start again: {home.command('stop')}"
+        silent = f"It did not answer. Stop it, so that it can start again: {home.command('stop')}"
         return Finding("FAIL", "daemon", silent if isinstance(error, Interrupted) else error.message), ""
     where = f"Running at {running.url} (process {running.pid})" if running else f"Running at {config.url}"
     if not (model := next((each["id"] for each in models if each["default"]), "")):
-        fix = f"With a key in {ENV_FILE}, end it and let it start again: {home.command('stop')}"
+        fix = f"With a key in {ENV_FILE}, stop it, so that it can start again: {home.command('stop')}"
         return Finding("FAIL", "daemon", f"{where}, with no model. {fix}"), ""
     if running and (changed := _changed_since_start()):
-        fix = f"End it, and let it start again: {home.command('stop')}"
+        fix = f"Stop it, so that it can start again: {home.command('stop')}"
         return Finding("warn", "daemon", f"{where}, with {model}, but {changed} has changed since. {fix}"), model
     return Finding("ok", "daemon", f"{where}, with {model}."), model
 
@@ -120,7 +122,7 @@ def _changed_since_start() -> Path | None:
     return next((path for path in (*ENV_FILES, *upgrades.code_files()) if path.stat().st_mtime > started), None)
 
 
-def _misspelt() -> Iterator[Finding]:
+def _misspelt_settings() -> Iterator[Finding]:
     known = Config.__struct_encode_fields__
     for name in sorted(os.environ.keys() - known):
         if name.startswith("HARNESS_") and (close := difflib.get_close_matches(name, known, 1, cutoff=0.85)):

@@ -27,7 +27,7 @@ from mcp_gateway.hosts.table import HOSTS, Host, Machine
 from runs.models import Leased, Schedule
 
 
-def _work_waits() -> bool:
+def _has_unfinished_work() -> bool:
     leased = [kind for kind in apps.get_models() if issubclass(kind, Leased)]
     unfinished = any(kind._default_manager.filter(due_at__isnull=False).exists() for kind in leased)
     return unfinished or Schedule.objects.filter(next_at__lte=timezone.now()).exists()
@@ -42,7 +42,7 @@ class HostChecks:
     async def check(self) -> list[Finding]:
         was_running = home.daemon_running()
         # A daemon would resume that work, and be stopped in the middle of it.
-        self.may_start = bool(was_running) or not await db(_work_waits)
+        self.may_start = bool(was_running) or not await db(_has_unfinished_work)
         machines, found = [Machine()], []
         try:
             machines += filter(None, [await asyncio.to_thread(wsl.windows)])
@@ -55,7 +55,7 @@ class HostChecks:
             if self.probes and not was_running and self.may_start:
                 await asyncio.to_thread(call_command, "stop", stdout=io.StringIO())
         if not found:
-            return [Finding("warn", "hosts", f"None was found. Once one is installed: {home.command('init_hosts')}")]
+            return [Finding("warn", "hosts", f"None was found. After you install one: {home.command('init_hosts')}")]
         unsaved = [*(model_settings_unsaved() | toolchain_settings_unsaved())]
         if not (path := settings_saved().get("PATH")) or not finds_same_toolchains(path):
             unsaved.append("PATH")
@@ -76,7 +76,7 @@ class HostChecks:
         if written is None:
             return Finding("warn", host.title, f"Harness is not in {path}. To add it: {register}")
         if is_foreign(written, machine.distribution):
-            return Finding("warn", host.title, f'"{NAME}" in {path} is not our bridge. Rename it, then: {register}')
+            return Finding("warn", host.title, f'"{NAME}" in {path} is another program. Rename it, then: {register}')
         try:
             entry = entry_inside_wsl(msgspec.convert(written, Entry))
         except msgspec.ValidationError as error:

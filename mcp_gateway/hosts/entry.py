@@ -1,4 +1,4 @@
-"""The entry by which a host launches Harness: what it says, and putting it in a config or taking it out."""
+"""The entry by which a host launches Harness: its contents, and adding it to a config or removing it."""
 
 import codecs
 import os
@@ -93,7 +93,7 @@ def is_foreign(entry: Any, distribution: str = "") -> bool:
 def entry_register(*, host: Host, path: Path, distribution: str = "", dry_run: bool = False) -> Change:
     file = _File(host, path)
     if is_foreign(file.entry, distribution):
-        raise Conflict(f'{path} has a server named "{NAME}" that is not our bridge. Rename or remove that one first.')
+        raise Conflict(f'{path} has a server named "{NAME}" that is another program. Rename or remove that one first.')
     merged = _merged(host, file.entry if isinstance(file.entry, dict) else {}, entry_wanted(distribution))
     if merged == file.entry:
         return Change("none")

@@ -1,6 +1,6 @@
-"""JSON with comments and trailing commas: read it, and change one member while every other character stays.
+"""JSON with comments and trailing commas: read it, and change one member without changing any other character.
 
-The standard parser does the parsing, on a copy with those blanked out. Claude Code's file can have several megabytes.
+The standard parser reads a copy with those replaced by spaces. Claude Code's file can have several megabytes.
 """
 
 import json
@@ -96,7 +96,7 @@ def put(text: str, path: Sequence[str], value: Any, newline: str) -> str:
 
 
 def remove(text: str, path: Sequence[str]) -> str:
-    """Take a member out, with one comma, and with its line if nothing else is on that."""
+    """Remove a member, with one comma, and with its line if nothing else is on that."""
     _, members, member = _locate(_plain(text), path)
     if not member:
         return text

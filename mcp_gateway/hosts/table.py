@@ -52,7 +52,7 @@ class Host:
     """Whether an entry says `"type": "stdio"`."""
 
     @property
-    def is_in_terminal(self) -> bool:
+    def runs_in_terminal(self) -> bool:
         """From WSL, such a host is assumed to be in WSL too, and any other on Windows."""
         return self.name in ("claude-code", "gemini-cli", "codex")
 
@@ -65,7 +65,7 @@ class Host:
 
 
 def _claude_code(machine: Machine) -> list[Path]:
-    # Where an early version has left this file, it is read in place of the other.
+    # If an early version created this file, Claude Code still reads it instead of the other.
     if os.path.exists(early := machine.folder("CLAUDE_CONFIG_DIR", machine.home / ".claude") / ".config.json"):
         return [early]
     return [machine.folder("CLAUDE_CONFIG_DIR", machine.home) / ".claude.json"]

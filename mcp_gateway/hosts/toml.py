@@ -1,4 +1,4 @@
-"""Change one key of a TOML text while every other statement stays as it is.
+"""Change one key of a TOML text without changing any other statement.
 
 Given a whole document, `tomlkit` moves split arrays of tables together, and drops the comments that follow a removed
 table. So it is given one statement at a time.
@@ -77,7 +77,7 @@ def _line(key: Sequence[str], value: Any, newline: str) -> str:
 
 
 def _edited(statement: _Statement, path: Sequence[str], value: Any) -> str:
-    """With the value put in, or with None the key taken out."""
+    """The statement with the value set. A value of None removes the key."""
     parent: Any = tomlkit.parse(statement.text)
     document = parent
     for name in path[len(statement.table) : -1]:
@@ -98,18 +98,18 @@ def put(text: str, path: Sequence[str], value: Any, newline: str) -> str:
     texts = [each.text for each in statements]
     for index, each in reversed(list(enumerate(statements))):
         if len(path) > 2 and _is_under(each.key, path[:-1]) and _is_under(path[:-1], each.table):
-            texts[index] = _ended(each.text, newline) + _line(path[len(each.table) :], value, newline)
+            texts[index] = _with_newline(each.text, newline) + _line(path[len(each.table) :], value, newline)
             return "".join(texts)
     lines = [_line([name], each, newline) for name, each in values.items()]
-    return f"{text and _ended(text, newline) + newline}[{'.'.join(table)}]{newline}{''.join(lines)}"
+    return f"{text and _with_newline(text, newline) + newline}[{'.'.join(table)}]{newline}{''.join(lines)}"
 
 
-def _ended(text: str, newline: str) -> str:
+def _with_newline(text: str, newline: str) -> str:
     return text if text.endswith("\n") else text + newline
 
 
 def remove(text: str, path: Sequence[str]) -> str:
-    """Take out a key or a table, with a blank line above each header. Comments on lines of their own stay."""
+    """Remove a key or a table, with a blank line above each header. Comments on lines of their own stay."""
     kept: list[str] = []
     for each in _statements(text):
         if not _is_under(each.key, path):

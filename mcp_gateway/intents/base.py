@@ -8,7 +8,7 @@ from harness_site.auth.caller import Caller
 from recipes.plans import Plan
 from runs.toolkit.tool import Tier, Tool
 
-_COURTESY = re.compile(
+_POLITE_START = re.compile(
     r"(?:(?:please|(?:can|could|would|will) you|i(?: want| need|'d like| would like) to),? +)*", re.I
 )
 _QUOTES = {'"': '"', "'": "'", "`": "`", "\u201c": "\u201d", "\u2018": "\u2019"}
@@ -29,7 +29,7 @@ class Intent:
     def request(self) -> str:
         """The text without a leading "please" or "can you"."""
         text = self.text.strip()
-        return _COURTESY.sub("", text, count=1)
+        return _POLITE_START.sub("", text, count=1)
 
 
 @dataclass(frozen=True)

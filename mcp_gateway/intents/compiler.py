@@ -78,7 +78,9 @@ async def propose(intent: Intent) -> Proposal | None:
     key = (intent.caller.tenant, intent.caller.key, model.id, intent.text, hash(tuple(map(_line, intent.tools))))
 
     async def work(compiled: asyncio.Future[Proposal | HarnessError]) -> None:
-        outcome: Proposal | HarnessError = Unavailable("The model's work was cut short.", code="llm_unavailable")
+        outcome: Proposal | HarnessError = Unavailable(
+            "The request to the model was interrupted.", code="llm_unavailable"
+        )
         try:
             with _compiling:
                 outcome = await _compile(intent, model)
@@ -96,7 +98,8 @@ async def propose(intent: Intent) -> Proposal | None:
     await asyncio.wait([compiled], timeout=intent.max_seconds)
     if not compiled.done():
         raise Unavailable(
-            f"{model.name} gave no plan within {intent.max_seconds * 1000:.0f} ms. It goes on: send the intent again.",
+            f"{model.name} gave no plan within {intent.max_seconds * 1000:.0f} ms. It is still working, so send the "
+            "intent again to get the plan.",
             code="llm_unavailable",
         )
     if isinstance(outcome := compiled.result(), HarnessError):
@@ -123,7 +126,7 @@ async def _model(intent: Intent) -> Model | None:
         raise Unavailable(
             f"{USER_KEY} in the vault of {app} is not an API key. Write it again.", code="llm_unavailable"
         )
-    name = configured.remote_name if configured and configured.endpoint is ANTHROPIC else ANTHROPIC.usual_model
+    name = configured.remote_name if configured and configured.endpoint is ANTHROPIC else ANTHROPIC.default_model
     return Model(name, _UserEndpoint(**msgspec.structs.asdict(ANTHROPIC), user_key=key), name)
 
 

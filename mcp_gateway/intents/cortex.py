@@ -15,12 +15,12 @@ MIN_LEAD = 0.03
 MAX_CHARACTERS = 300
 
 # Embeddings capture the topic better than the verb: "clear the clipboard" is similar to "read the clipboard".
-_ASKS = re.compile(
+_QUESTION_START = re.compile(
     r"(?:(?:what|which|who|when|where)(?:'s)?|how (?:many|much)|show|list|get|read|find|search|look(?: up| at)?|see"
     r"|view|display|check|tell|give)\b(?: me\b)?",
     re.IGNORECASE,
 )
-_SAYS_MORE = re.compile(r"\b(?:and|then|or|not|no|never|but|except|without|if|to|\w+n't)\b|[;,\n]", re.IGNORECASE)
+_HAS_SECOND_PART = re.compile(r"\b(?:and|then|or|not|no|never|but|except|without|if|to|\w+n't)\b|[;,\n]", re.IGNORECASE)
 _WITH_SUBJECT = re.compile(
     r"(?P<head>.+?)(?::| (?:for|about|mentioning)| (?=[\"\u201c'])| (?:in|of)(?= \S+$)) *(?P<subject>\S.*)",
     re.IGNORECASE,
@@ -30,13 +30,13 @@ _FREE_TEXT = ("query", "q", "text", "pattern")
 
 async def propose(intent: Intent) -> Proposal | None:
     request = intent.request.rstrip(".?!")
-    if len(request) > MAX_CHARACTERS or not _ASKS.match(request):
+    if len(request) > MAX_CHARACTERS or not _QUESTION_START.match(request):
         return None
     readings = [(request, "")]
     if found := _WITH_SUBJECT.fullmatch(request):
         readings.append((found["head"], found["subject"]))
     for head, subject in readings:
-        if _SAYS_MORE.search(head) or (unquoted(subject) == subject and _SAYS_MORE.search(subject)):
+        if _HAS_SECOND_PART.search(head) or (unquoted(subject) == subject and _HAS_SECOND_PART.search(subject)):
             continue
         # Rank all tools: if the best match is not read-only, no plan is proposed.
         ranked = await tool_search(head, intent.tools, 2)
@@ -46,7 +46,9 @@ async def propose(intent: Intent) -> Proposal | None:
         if score < MIN_SCORE or score - runner_up < MIN_LEAD or not may_be_guessed(tool):
             continue
         # A word that the tool does not account for is a condition or an argument that would be dropped.
-        if (args := _arguments(tool, subject)) is None or await words_unexplained(_ASKS.sub("", head, count=1), tool):
+        if (args := _arguments(tool, subject)) is None or await words_unexplained(
+            _QUESTION_START.sub("", head, count=1), tool
+        ):
             continue
         with suppress(Invalid):
             tool.parse(args)
@@ -55,7 +57,7 @@ async def propose(intent: Intent) -> Proposal | None:
 
 
 def _arguments(tool: Tool, subject: str) -> dict[str, Any] | None:
-    """None unless there is just one place for the subject."""
+    """None unless exactly one argument can take the subject."""
     if not subject:
         return {}
     fields = tool.schema.get("properties", {})

@@ -1,4 +1,4 @@
-"""Ask each provider in turn for a plan. The first that has one wins."""
+"""Ask each provider in turn for a plan. The first plan is used."""
 
 import re
 
@@ -58,12 +58,12 @@ async def intent_plan(*, caller: Caller, text: str, app: str, max_seconds: float
 async def _by_recipe(intent: Intent) -> Proposal | None:
     if not (recipe := await db(recipe_matching, caller=intent.caller, intent=intent.text)):
         return None
-    if intent.app and not await _keeps_to_app(intent, recipe.definition):
+    if intent.app and not await _uses_only_app(intent, recipe.definition):
         return None
     return Proposal(recipe_plan(definition=recipe.definition, params={INTENT: intent.text}), "recipe", 1)
 
 
-async def _keeps_to_app(intent: Intent, definition: Definition) -> bool:
+async def _uses_only_app(intent: Intent, definition: Definition) -> bool:
     try:
         return {(await tool_resolve(intent.caller, step.tool)).app for step in definition.steps} == {intent.app}
     except HarnessError:

@@ -38,7 +38,7 @@ class HostedApp(Server):
         del self.info["title"]  # The gateway recognises another Harness by its title.
         self.path, self.manifest = path, manifest
         self.stopping = asyncio.Event()
-        self.starts_again = False
+        self.will_restart = False
         self.token = secrets.token_urlsafe(32)
         self.tools = {tool.name: tool for tool in capability_tools(manifest.bundle_id, manifest.tiers)}
 
@@ -66,7 +66,7 @@ class HostedApp(Server):
 
     @contextmanager
     def announced(self, port: int) -> Iterator[Path]:
-        """Hold the app's lock, and keep its port-file in place."""
+        """Hold the app's lock, and keep its port-file, until the block ends."""
         bundle_id = self.manifest.bundle_id
         entry = PortFile(
             bundle_id=bundle_id,
@@ -104,7 +104,7 @@ class _Consumer(LeanConsumer):
         if (self.scope["method"], self.scope["path"]) == ("POST", "/restart"):
             await asyncio.to_thread(manifest_read, self.app.path)  # With a broken manifest, the app could not restart.
             await self.send_whole(202, b"")
-            self.app.starts_again = True
+            self.app.will_restart = True
             asyncio.get_running_loop().call_later(FLUSH_SECONDS, self.app.stopping.set)
             return
         if self.scope["path"].removesuffix("/") != "/mcp":

@@ -28,7 +28,7 @@ class Manifest:
     timeout_ms: int
 
 
-class _Wrong(Exception):
+class _LineError(Exception):
     def __init__(self, node: yaml.Node, problem: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
@@ -52,46 +52,46 @@ def manifest_read(path: Path) -> Manifest:
         raise Invalid(f"{path}, line {line}: this is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise Invalid(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    except _Wrong as error:
+    except _LineError as error:
         raise Invalid(f"{path}, {error}") from None
 
 
 def _fields(node: yaml.Node, *required: str) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
-        raise _Wrong(node, f"expected `key: value` lines, with {' and '.join(required)}.")
+        raise _LineError(node, f"expected `key: value` lines, with {' and '.join(required)}.")
     fields: dict[str, yaml.Node] = {}
     for key, value in node.value:
         if fields.setdefault(_text(key), value) is not value:
-            raise _Wrong(key, f"{_text(key)} is given twice. Keep one.")
+            raise _LineError(key, f"{_text(key)} is given twice. Keep one.")
     if missing := [name for name in required if name not in fields]:
-        raise _Wrong(node, f"{missing[0]} is missing.")
+        raise _LineError(node, f"{missing[0]} is missing.")
     return fields
 
 
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise _Wrong(node, "expected a single value here.")
+        raise _LineError(node, "expected a single value here.")
     return shorten(printable(clean(node.value.strip())), 200)
 
 
 def _manifest(root: yaml.Node) -> Manifest:
-    """Other keys, such as `window` and `mcp`, are for runtimes that draw an app."""
+    """Other keys, such as `window` and `mcp`, are for runtimes that give an app a window."""
     fields = _fields(root, "bundleId", "capabilities")
     if not BUNDLE_ID.fullmatch(bundle_id := _text(fields["bundleId"])) or len(bundle_id) > 128:
-        raise _Wrong(fields["bundleId"], "a bundleId is letters, digits, _ and - between dots: com.example.notes.")
+        raise _LineError(fields["bundleId"], "a bundleId is letters, digits, _ and - between dots: com.example.notes.")
     if bundle_id.lower() in RESERVED_NAMES:
-        raise _Wrong(fields["bundleId"], f"{bundle_id} is built in. Choose another bundleId.")
+        raise _LineError(fields["bundleId"], f"{bundle_id} is built in. Choose another bundleId.")
     if not isinstance(listed := fields["capabilities"], yaml.SequenceNode) or not listed.value:
-        raise _Wrong(listed, "capabilities must be a list, with lines such as `- vault.read`.")
+        raise _LineError(listed, "capabilities must be a list, with lines such as `- vault.read`.")
     tiers: dict[str, Tier] = {}
     for item in listed.value:
         name, tier = _capability(item)
         if tiers.setdefault(name, tier) is not tier:
-            raise _Wrong(item, f"{name} is given twice, with different tiers. Keep one.")
+            raise _LineError(item, f"{name} is given twice, with different tiers. Keep one.")
     timeout_ms = SLOW_TIMEOUT_MS if tiers.keys() & {"shell.run", "network.connect"} else TIMEOUT_MS
     if given := fields.get("timeoutMs"):
         if not re.fullmatch("[1-9][0-9]{0,6}", _text(given)):
-            raise _Wrong(given, "timeoutMs must be a whole number of milliseconds, such as 30000.")
+            raise _LineError(given, "timeoutMs must be a whole number of milliseconds, such as 30000.")
         timeout_ms = int(_text(given))
     title = _text(fields["name"]) if "name" in fields else ""
     return Manifest(bundle_id, title or bundle_id, tiers, timeout_ms)
@@ -100,13 +100,13 @@ def _manifest(root: yaml.Node) -> Manifest:
 def _capability(item: yaml.Node) -> tuple[str, Tier]:
     fields = {"name": item} if isinstance(item, yaml.ScalarNode) else _fields(item, "name")
     if others := fields.keys() - {"name", "tier"}:
-        raise _Wrong(item, f"a capability has a name and a tier, and no {min(others)}.")
+        raise _LineError(item, f"a capability has a name and a tier, and no {min(others)}.")
     if (name := _text(fields["name"]).lower()) not in KNOWN:
         like = difflib.get_close_matches(name, KNOWN, n=1)
         advice = f"Did you mean {like[0]}?" if like else f"They are: {', '.join(sorted(KNOWN))}."
-        raise _Wrong(item, f"there is no capability {name!r}. {advice}")
+        raise _LineError(item, f"there is no capability {name!r}. {advice}")
     allowed = [tier for tier in Tier if tier.rank >= KNOWN[name].tier.rank]
     tier = _text(fields["tier"]).lower() if "tier" in fields else KNOWN[name].tier
     if tier not in allowed:
-        raise _Wrong(fields["tier"], f"the tier of {name} may be {' or '.join(allowed)}.")
+        raise _LineError(fields["tier"], f"the tier of {name} may be {' or '.join(allowed)}.")
     return name, Tier(tier)

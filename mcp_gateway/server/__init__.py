@@ -1,1 +1,1 @@
-"""Harness as an MCP server: one protocol core, five surfaces, two transports."""
+"""Harness as an MCP server: one protocol core, five tool sets (surfaces), two transports."""

@@ -75,17 +75,19 @@ class Bridge(Server):
     async def close(self) -> None:
         if self.daemon.reached:
             with suppress(HarnessError):
-                async with self.daemon.open("DELETE", self.surface.path, headers=self.headers, wake=False, timeout=1):
+                async with self.daemon.open(
+                    "DELETE", self.surface.path, headers=self.headers, may_start=False, timeout=1
+                ):
                     pass
         await self.daemon.close()
 
-    async def _exchange(self, message: Json, *, wake: bool = True) -> AsyncIterator[Json]:
+    async def _exchange(self, message: Json, *, may_start: bool = True) -> AsyncIterator[Json]:
         """Post one message, and yield those that come back."""
         headers = self.headers | {"accept": "application/json, text/event-stream", "content-type": "application/json"}
         if member(member(message.get("params"), "_meta"), VERSION_KEY):
             mirrored = mirrored_headers(message["method"], message["params"])
             headers |= {name: _header_text(value) for name, value in mirrored.items()}
-        options: dict[str, Any] = {"headers": headers, "content": rpc.encode(message), "wake": wake}
+        options: dict[str, Any] = {"headers": headers, "content": rpc.encode(message), "may_start": may_start}
         async with self.daemon.open("POST", self.surface.path, **options) as response:
             if response.headers.get("content-type", "").startswith("text/event-stream"):
                 async for event in _events(response):
@@ -93,9 +95,9 @@ class Bridge(Server):
             elif response.status_code != 202:
                 yield await body(response, Json)
 
-    async def _ask(self, message: Json, send: Send, *, wake: bool = True) -> Json:
+    async def _ask(self, message: Json, send: Send, *, may_start: bool = True) -> Json:
         response = None
-        async for received in self._exchange(message, wake=wake):
+        async for received in self._exchange(message, may_start=may_start):
             if "method" in received:
                 send(received)
             else:
@@ -113,8 +115,8 @@ class Bridge(Server):
         return await self._ask(_message(request), request.send)
 
     async def _post_one_way(self, message: Json) -> None:
-        with suppress(HarnessError):  # A daemon that has gone no longer needs to know.
-            async for _ in self._exchange(message, wake=False):
+        with suppress(HarnessError):  # A daemon that has stopped does not need the message.
+            async for _ in self._exchange(message, may_start=False):
                 pass
 
     async def replied(self, message: Json, channel: Channel) -> None:
@@ -186,21 +188,21 @@ class Bridge(Server):
 
         while True:
             with suppress(Unreachable, Interrupted):
-                return await self._ask(_message(request), send, wake=not acknowledged)
+                return await self._ask(_message(request), send, may_start=not acknowledged)
             if not acknowledged:
                 send(acknowledgement(request, wanted if isinstance(wanted, dict) else {}))
             await asyncio.sleep(RECONNECT_SECONDS)
 
     def _listen(self, connection: Connection) -> None:
-        connection.start("listen", lambda: self._pass_notifications(connection))
+        connection.start("listen", lambda: self._forward_notifications(connection))
 
-    async def _pass_notifications(self, connection: Connection) -> None:
+    async def _forward_notifications(self, connection: Connection) -> None:
         headers = self.headers | {"accept": "text/event-stream"}
         while True:
             try:
-                async with self.daemon.open("GET", self.surface.path, headers=headers, wake=False) as response:
+                async with self.daemon.open("GET", self.surface.path, headers=headers, may_start=False) as response:
                     if self.has_missed_changes:
-                        await self._catch_up(connection)
+                        await self._resubscribe(connection)
                     async for message in _events(response):
                         if message["method"] == "run/completed":
                             self.subscriptions.pop(message["params"]["run_id"], None)
@@ -212,12 +214,12 @@ class Bridge(Server):
             self.has_missed_changes = True
             await asyncio.sleep(RECONNECT_SECONDS)
 
-    async def _catch_up(self, connection: Connection) -> None:
-        """Subscribe again, and tell the host of all that may have changed meanwhile."""
+    async def _resubscribe(self, connection: Connection) -> None:
+        """Subscribe again, and notify the host of everything that may have changed meanwhile."""
         self.has_missed_changes = False
         for subject, message in list(self.subscriptions.items()):
             with suppress(RpcError):
-                answer = (await self._ask(message, lambda _: None, wake=False)).get("structuredContent", {})
+                answer = (await self._ask(message, lambda _: None, may_start=False)).get("structuredContent", {})
                 if message["method"] == "resources/subscribe":
                     connection.notify(RESOURCE_CHANGE, {"uri": subject})
                 elif answer.pop("already_completed", False) and self.subscriptions.pop(subject, None):

@@ -28,10 +28,10 @@ STATELESS_VERSION = "2026-07-28"
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 
-# These give up on a call after a fixed time, as little as 60 s, and discard its answer.
-IMPATIENT_HOSTS = re.compile(r"claude.?(ai|desktop)|local-agent|cursor|\bzed|codex|gemini|windsurf|devin", re.I)
-PATIENT_HOSTS = re.compile(r"claude.?code", re.I)
-# The TypeScript SDK, on which most other hosts are built, gives up after 60 s by default.
+# These abandon a call after a fixed time, as little as 60 s, and discard its answer.
+FIXED_TIMEOUT_HOSTS = re.compile(r"claude.?(ai|desktop)|local-agent|cursor|\bzed|codex|gemini|windsurf|devin", re.I)
+LONG_TIMEOUT_HOSTS = re.compile(r"claude.?code", re.I)
+# The TypeScript SDK, on which most other hosts are built, times out after 60 s by default.
 DEFAULT_WAIT_SECONDS = 45
 
 
@@ -41,13 +41,13 @@ def member(value: Any, name: str) -> Any:
 
 
 class Client(msgspec.Struct, frozen=True, array_like=True):
-    """What a client has said of itself. The default is what MCP assumes of one that has said nothing."""
+    """A client's version and capabilities. The defaults are MCP's for a client that has sent none."""
 
     version: str = "2025-03-26"
     name: str = ""
     shows_forms: bool = False
     opens_urls: bool = False
-    takes_tasks: bool = False
+    supports_tasks: bool = False
 
     @classmethod
     def of(cls, version: str, info: Any, capabilities: Any) -> Self:
@@ -57,7 +57,7 @@ class Client(msgspec.Struct, frozen=True, array_like=True):
             str(member(info, "name") or "")[:64],
             shows_forms=elicitation == {} or member(elicitation, "form") is not None,
             opens_urls=member(elicitation, "url") is not None,
-            takes_tasks=member(member(capabilities, "extensions"), TASKS_EXTENSION) is not None,
+            supports_tasks=member(member(capabilities, "extensions"), TASKS_EXTENSION) is not None,
         )
 
     def new_session_id(self) -> str:
@@ -82,7 +82,7 @@ class Connection:
         self.shared = shared
         """Several clients may share this connection."""
         self.requests: dict[Any, list[Request]] = {}
-        """In flight, by id. Some hosts give every request the same one."""
+        """In progress, by id. Some hosts give every request the same one."""
         self.replies: dict[str, asyncio.Future[Json]] = {}
         """Awaited from the client, by the id of our request."""
         self.tasks: dict[str, asyncio.Task[Any]] = {}
@@ -91,7 +91,7 @@ class Connection:
         self._backlog: deque[Json] = deque(maxlen=256)
 
     def notify(self, method: str, params: Json | None = None) -> None:
-        """Tell the client something that belongs to no request, now or when it next listens."""
+        """Send a notification that belongs to no request, now or when it next listens."""
         message = notification(method, params)
         if not self.streams:
             self._backlog.append(message)
@@ -110,7 +110,7 @@ class Connection:
             self.streams.remove(send)
 
     def start(self, name: str, work: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Task[Any]:
-        """Do work that outlives its request but not the connection. One of each name runs at a time."""
+        """Start work that may continue until the connection closes. One of each name runs at a time."""
 
         def finished(task: asyncio.Task[Any]) -> None:
             if self.tasks.get(name) is task:
@@ -145,12 +145,12 @@ class Connection:
 
 @dataclass(slots=True)
 class Channel:
-    """What a transport knows of the message that it hands over."""
+    """A transport's information about one message."""
 
     connection: Connection
     caller: Caller
     send: Send | None
-    """Carries messages ahead of the response. None where the client accepts no stream."""
+    """Sends messages before the response. None where the client accepts no stream."""
     headers: dict[str, str] | None = None
     path: str = ""
     max_wait_seconds: float | None = None
@@ -193,8 +193,8 @@ class Request:
             or member(arguments, "wait_seconds")
             or member(member(arguments, "args"), "timeoutMs")  # wh_cortex job.wait
         )
-        is_patient = not IMPATIENT_HOSTS.search(host) if sets_timeout else PATIENT_HOSTS.search(host)
-        return None if is_patient else DEFAULT_WAIT_SECONDS
+        may_wait_long = not FIXED_TIMEOUT_HOSTS.search(host) if sets_timeout else LONG_TIMEOUT_HOSTS.search(host)
+        return None if may_wait_long else DEFAULT_WAIT_SECONDS
 
     @property
     def progress_token(self) -> Any:
@@ -202,11 +202,11 @@ class Request:
 
     @property
     def wants_task(self) -> bool:
-        return self.client.takes_tasks if self.stateless else isinstance(self.params.get("task"), dict)
+        return self.client.supports_tasks if self.stateless else isinstance(self.params.get("task"), dict)
 
     @property
-    def is_unwanted(self) -> bool:
-        """After its task is cancelled: whether the client cancelled. Before 2026-07-28, a disconnect is no cancel."""
+    def was_cancelled_by_client(self) -> bool:
+        """Read this after the task is cancelled. Before 2026-07-28, disconnecting does not cancel."""
         return self.cancelled or self.stateless
 
     @property

@@ -34,7 +34,7 @@ STATELESS_STATUS = {rpc.METHOD_NOT_FOUND: 404, rpc.INVALID_PARAMS: 400}
 CANCELLING = ("cancel_run", "tasks/cancel")
 
 _calls = Limit(config.max_open_requests, "MCP calls are in progress (HARNESS_MAX_OPEN_REQUESTS)")
-# By key and session id, the least recently used first. Forgetting one loses only its subscriptions and shell jobs.
+# By key and session id, the least recently used first. Removing one loses only its subscriptions and shell jobs.
 _connections: dict[tuple[str, bytes], Connection] = {}
 _ended: TTLCache[tuple[str, bytes], bool] = TTLCache(4096, 3600)
 
@@ -57,12 +57,12 @@ def _connection(caller: Caller, session_id: bytes) -> Connection:
         client = Client.of_session_id(session_id.decode("latin-1"))
         connection = Connection(HostSession(), client, shared=not session_id)
         if len(_connections) >= config.max_open_streams:
-            _forget_one_idle()
+            _remove_one_idle()
     _connections[name] = connection
     return connection
 
 
-def _forget_one_idle() -> None:
+def _remove_one_idle() -> None:
     """The least recently used connection of the key that has the most."""
     counts = Counter(key for key, _ in _connections)
     if idle := [name for name, connection in _connections.items() if not (connection.streams or connection.requests)]:
@@ -97,7 +97,7 @@ class McpConsumer(LeanConsumer):
             raise MethodNotAllowed("This route takes POST and GET, and DELETE with an Mcp-Session-Id.")
 
     async def _get(self, caller: Caller, connection: Connection) -> None:
-        subscriptions.tell_of_list_changes(connection)
+        subscriptions.notify_list_changes(connection)
         self._outbox = asyncio.Queue()
         with self.counted_as_stream():
             name = new_id("stream")

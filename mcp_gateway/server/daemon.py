@@ -71,7 +71,7 @@ class Daemon:
         import httpx2
 
         return httpx2.AsyncClient(
-            trust_env=config.host not in LOOPBACK_HOSTS,  # An HTTP proxy's loopback is not ours.
+            trust_env=config.host not in LOOPBACK_HOSTS,  # Through a proxy, loopback is the proxy's machine.
             timeout=httpx2.Timeout(None, connect=5),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=2),
         )
@@ -102,18 +102,18 @@ class Daemon:
 
     @asynccontextmanager
     async def open(
-        self, method: str, path: str, *, headers: dict[str, str] | None = None, wake: bool = True, **options: Any
+        self, method: str, path: str, *, headers: dict[str, str] | None = None, may_start: bool = True, **options: Any
     ) -> AsyncIterator["httpx2.Response"]:
-        """The response, unread. Only a request with `wake` starts a daemon, so that no retry undoes `stop`."""
+        """The response, unread. Only a request with `may_start` starts a daemon, so that no retry undoes `stop`."""
         import httpx2
 
         try:
-            if wake and not config.api_key:  # With a key, some other home's daemon may be the one that is meant.
+            if may_start and not config.api_key:  # With a key, some other home's daemon may be the one that is meant.
                 await self.start()
             try:
                 response = await self._send(method, path, headers or {}, **options)
             except Unreachable:
-                if not (wake and self.starts):
+                if not (may_start and self.starts):
                     raise
                 await self.start()
                 response = await self._send(method, path, headers or {}, **options)
@@ -135,7 +135,7 @@ class Daemon:
 def interrupted() -> Interrupted:
     return Interrupted(
         "The connection to the Harness daemon broke before it answered, so the call may or may not have taken effect. "
-        "Runs and jobs carry on once it is back: look them up before you repeat the call."
+        "Runs and jobs resume when it restarts: look them up before you repeat the call."
     )
 
 
@@ -148,7 +148,7 @@ async def body(response: "httpx2.Response", kind: type[T]) -> T:
 
 def _not_harness(response: "httpx2.Response") -> Unavailable:
     return Unavailable(
-        f"What answers at {config.url} (HTTP {response.status_code}) is not Harness. Check HARNESS_ADDR.",
+        f"The server at {config.url} (HTTP {response.status_code}) is not Harness. Check HARNESS_ADDR.",
         code="not_harness",
     )
 
@@ -160,7 +160,7 @@ async def _raise_unless_rpc_error(response: "httpx2.Response") -> None:
         raise _not_harness(response)
     if response.status_code == 401 and "authorization" not in response.request.headers:
         raise Unauthorized(
-            f"The daemon at {config.url} is not that of {config.home}, so it was not sent that home's token. "
+            f"The daemon at {config.url} does not belong to {config.home}, so it was not sent that home's token. "
             "In this server's entry, set HARNESS_HOME to the daemon's home, or HARNESS_API_KEY to a key of its own."
         )
     if "jsonrpc" not in answer:

@@ -146,7 +146,7 @@ def show(request: Request, dialog: Dialog, runs: Runs) -> asyncio.Task[bool] | N
 
 
 async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen: str = "") -> shapes.RunStatus:
-    """Wait for a run, with progress and dialogs for a client that takes them."""
+    """Wait for a run, with progress and dialogs for a client that supports them."""
     deadline = time.monotonic() + seconds
 
     async def wait(seen: str) -> shapes.RunStatus:
@@ -163,16 +163,16 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
     while not status.timed_out and (dialog := run_dialog(status, request)):
         if not (answered := show(request, dialog, runs)):
             break
-        moved_on = asyncio.create_task(wait(dialog.key))
+        next_status = asyncio.create_task(wait(dialog.key))
         try:
-            either: list[asyncio.Future[Any]] = [answered, moved_on]
+            either: list[asyncio.Future[Any]] = [answered, next_status]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not moved_on.done() and (answered.cancelled() or not answered.result()):
-                # It may have been answered elsewhere at this very moment.
+            if not next_status.done() and (answered.cancelled() or not answered.result()):
+                # It may have been answered elsewhere just now.
                 return await runs.wait(run_id, 0, "")
-            status = await moved_on
+            status = await next_status
         finally:
-            moved_on.cancel()
+            next_status.cancel()
         if status.timed_out and status.awaited:  # The dialog may never have appeared, so tell the model what is asked.
             return await runs.wait(run_id, 0, "")
         request.connection.stop(dialog.key)
@@ -180,7 +180,7 @@ async def follow(request: Request, runs: Runs, run_id: str, seconds: float, seen
 
 
 def summary(status: shapes.RunStatus) -> str:
-    """One line on how a run is doing."""
+    """One line about a run's state."""
     if status.approval:
         return f"Waiting for approval: {status.approval.admin_url}"
     if status.question:

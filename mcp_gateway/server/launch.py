@@ -35,7 +35,7 @@ def run_without_django(arguments: list[str]) -> bool:
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         return False
-    stdio.claim()  # Before any more code is loaded, and can print.
+    stdio.take_pipes()  # Before any more code is loaded, and can print.
     gc.disable()  # Until `stdio.serve`: loading makes little garbage, and collections slow the start.
     # Before the tools are loaded, whose descriptions state it.
     config.max_tool_output_bytes = config.max_tool_output_bytes or HOST_OUTPUT_BYTES

@@ -26,19 +26,19 @@ class LocalServer(Server):
         tools = {"tools/list": self.list_tools, "tools/call": self.call_tool}
         for_runs = tasks.HANDLERS if surface.has_runs else {}
         super().__init__(surface, tools | prompts.HANDLERS | resources.HANDLERS | subscriptions.HANDLERS | for_runs)
-        self.named = {name: registry.get(name) for name in surface.tools}
-        if waiting := self.named.get("wait_for_run"):
-            self.named["wait_for_run"] = dataclasses.replace(waiting, handler=_wait_for_run)
+        self.tools_by_name = {name: registry.get(name) for name in surface.tools}
+        if waiting := self.tools_by_name.get("wait_for_run"):
+            self.tools_by_name["wait_for_run"] = dataclasses.replace(waiting, handler=_wait_for_run)
 
     async def initialize(self, request: Request) -> Json:
         result = await super().initialize(request)
         return result | {"_meta": {IDENTITY_KEY: home.identity()}} if self.surface.path else result
 
     async def tools(self, caller: Caller, *wanted: str) -> dict[str, Tool]:
-        return await registry.catalog(caller, wanted=wanted) if self.surface is surfaces.CATALOG else self.named
+        return await registry.catalog(caller, wanted=wanted) if self.surface is surfaces.CATALOG else self.tools_by_name
 
     async def list_tools(self, request: Request) -> Json:
-        subscriptions.tell_of_list_changes(request.connection)
+        subscriptions.notify_list_changes(request.connection)
         return surfaces.tool_page(request, self.surface, (await self.tools(request.caller)).values())
 
     async def call_tool(self, request: Request) -> Json:
@@ -55,9 +55,9 @@ class LocalServer(Server):
         as_task = name in surfaces.TASK_TOOLS and request.wants_task
         try:
             if (depth := member(request.params.get("_meta"), DEPTH_KEY)) is not None:
-                caller = _passed_on(caller, depth)
+                caller = _with_depth(caller, depth)
             if name == "start_run" and request.channel.launch_folder:
-                caller = await db(_launched_in, caller, request.channel.launch_folder)
+                caller = await db(_with_launch_folder, caller, request.channel.launch_folder)
             caller = caller.in_trace(member(request.params.get("_meta"), "traceparent"))
             call = Call(caller, session, session.call_id(request, tool), max_wait_seconds=seconds)
             result = await gate.call(call, tool, {} if arguments is None else arguments)
@@ -77,15 +77,16 @@ async def _wait_for_run(call: Call, args: shapes.WaitArgs) -> shapes.RunStatus:
     return await dialogs.follow(request, LocalRuns(call), args.run_id, args.seconds(call.max_wait_seconds))
 
 
-def _passed_on(caller: Caller, depth: object) -> Caller:
+def _with_depth(caller: Caller, depth: object) -> Caller:
     if not (isinstance(depth, int) and 0 <= depth <= config.max_subagent_depth):
         raise Forbidden(
-            f"A call may be handed on {config.max_subagent_depth} deep (HARNESS_MAX_SUBAGENT_DEPTH).", code="too_deep"
+            f"A call may be forwarded at most {config.max_subagent_depth} times (HARNESS_MAX_SUBAGENT_DEPTH).",
+            code="too_deep",
         )
     return caller.replace(depth_before=depth)
 
 
-def _launched_in(caller: Caller, folder: str) -> Caller:
+def _with_launch_folder(caller: Caller, folder: str) -> Caller:
     """Make the folder a run's default, if it may be a workspace. One that is not registered still needs approval."""
     with suppress(HarnessError):
         return caller.replace(workspace=str(workspace_resolve(caller=caller, wanted=folder)[0]))

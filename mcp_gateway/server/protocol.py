@@ -109,8 +109,8 @@ class Server:
         handler = self.handlers.get(request.method)
         if not handler or request.method in (HANDSHAKE_ONLY if stateless else STATELESS_ONLY):
             raise RpcError(rpc.METHOD_NOT_FOUND, f"Method not found: {request.method[:100]}")
-        in_flight = request.connection.requests
-        in_flight.setdefault(request.id, []).append(request)
+        in_progress = request.connection.requests
+        in_progress.setdefault(request.id, []).append(request)
         request.task = task = asyncio.current_task()
         try:
             result = await handler(request)
@@ -124,9 +124,9 @@ class Server:
             raise
         finally:
             request.answered = True
-            in_flight[request.id].remove(request)
-            if not in_flight[request.id]:
-                del in_flight[request.id]
+            in_progress[request.id].remove(request)
+            if not in_progress[request.id]:
+                del in_progress[request.id]
         if stateless or request.method == "server/discover":
             result.setdefault("resultType", "complete")
             result.setdefault("_meta", {})[SERVER_KEY] = self.info

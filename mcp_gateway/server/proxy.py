@@ -52,8 +52,8 @@ class Proxy(Bridge):
         except HarnessError as error:
             return surfaces.failure(error, name)
 
-    async def _get(self, kind: type[T], path: str, *, wake: bool = True, **query: Any) -> T:
-        return await self.daemon.json(kind, "GET", path, params=query, wake=wake)
+    async def _get(self, kind: type[T], path: str, *, may_start: bool = True, **query: Any) -> T:
+        return await self.daemon.json(kind, "GET", path, params=query, may_start=may_start)
 
     async def _post(self, kind: type[T], path: str, body: Any) -> T:
         headers = {"content-type": "application/json"}
@@ -76,14 +76,14 @@ class Proxy(Bridge):
         return shapes.run_page_fit(await self._get(shapes.RunPage, "/v1/runs", **query))
 
     async def wait(self, run_id: str, seconds: float, seen: str) -> shapes.RunStatus:
-        """A run outlives the daemon's restart, so a wait for it does too."""
+        """A run continues after the daemon restarts, so the wait continues too."""
         deadline, retry_until = time.monotonic() + seconds, None
         while True:
             left = max(deadline - time.monotonic(), 0)
             try:
                 path = _path(run_id, "status")
                 return await self._get(
-                    shapes.RunStatus, path, wake=not retry_until, wait_seconds=f"{left:.3f}", seen=seen
+                    shapes.RunStatus, path, may_start=not retry_until, wait_seconds=f"{left:.3f}", seen=seen
                 )
             except Interrupted:
                 retry_until = time.monotonic() + RESTART_SECONDS

@@ -132,14 +132,14 @@ async def list_templates(request: Request) -> Json:
 
 async def complete(request: Request) -> Json:
     """Offer the ids of recent runs and their conversations, and the names of recipes."""
-    template, begun = member(request.params.get("ref"), "uri"), member(request.params.get("argument"), "value")
+    template, prefix = member(request.params.get("ref"), "uri"), member(request.params.get("argument"), "value")
     ids = []
     if template in (RUN.template, DIFF.template, CONVERSATION.template):
         runs, _ = await _runs(request.caller)
         ids = [conversation_name(run.conversation_id) if template == CONVERSATION.template else run.id for run in runs]
     elif template == RECIPE.template:
         ids = [recipe.name for recipe in await recipes_of(request.caller)]
-    return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(begun or ""))][:100]}}
+    return {"completion": {"values": [id for id in dict.fromkeys(ids) if id.startswith(str(prefix or ""))][:100]}}
 
 
 HANDLERS: dict[str, Handler] = {

@@ -32,7 +32,7 @@ class RpcError(Exception):
         return cls(code, error.message, {"code": error.code})
 
     def response(self, id: Any = None) -> Json:
-        """MCP's schemas have no null id: an error that answers no request goes without one."""
+        """MCP's schemas have no null id: an error that answers no request has no id."""
         error = {"code": self.code, "message": self.message} | ({} if self.data is None else {"data": self.data})
         return {"jsonrpc": "2.0", "id": id, "error": error} if is_id(id) else {"jsonrpc": "2.0", "error": error}
 

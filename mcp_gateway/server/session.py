@@ -43,10 +43,10 @@ class LocalRuns:
             await db(approvals.approval_deny, caller=self.call.caller, approval_id=approval_id)
 
 
-class _Work:
+class _AppCall:
     """A call to another app. Whichever request waits for it shows its questions."""
 
-    current: ContextVar["_Work | None"] = ContextVar("work", default=None)
+    current: ContextVar["_AppCall | None"] = ContextVar("work", default=None)
 
     def __init__(self, handling: Awaitable[Any]) -> None:
         self.approval_id = ""
@@ -73,7 +73,7 @@ class HostSession(Session):
         self._call_numbers = itertools.count(1)
         self._to_repeat: dict[bytes, str] = {}
         """The ids of calls that returned unfinished, by their tool and arguments."""
-        self._unfinished: dict[str, _Work] = {}
+        self._unfinished: dict[str, _AppCall] = {}
         """Other apps' calls whose results have not been collected, by the call's id."""
         self.exits.callback(lambda: [work.task.cancel() for work in self._unfinished.values()])
         self.exits.push_async_callback(db, approvals.approvals_withdraw, self.id)
@@ -91,11 +91,11 @@ class HostSession(Session):
         return f"call_{next(self._call_numbers)}"
 
     def within(self, seconds: float | None, tool: Tool) -> Tool:
-        """Another app's tool, whose work may outlast a request. Repeating the call collects its result."""
+        """Another app's tool, whose call may take longer than a request. Repeating the call collects its result."""
         started = time.monotonic()
 
         async def handle(call: Call, args: Any) -> Any:
-            work = self._unfinished.get(call.id) or _Work(tool.handler(call, args))
+            work = self._unfinished.get(call.id) or _AppCall(tool.handler(call, args))
             self._unfinished[call.id] = work
             try:
                 while not work.task.done():
@@ -107,7 +107,7 @@ class HostSession(Session):
 
         return dataclasses.replace(tool, handler=handle)
 
-    async def _follow(self, call: Call, work: _Work) -> None:
+    async def _follow(self, call: Call, work: _AppCall) -> None:
         """Return once the work has ended, or its pending approval has changed."""
         work.changed.clear()
         if work.approval_id:
@@ -119,7 +119,7 @@ class HostSession(Session):
         except TimeoutError:
             self._to_repeat[current_request.get().fingerprint] = call.id
             raise Conflict(
-                "Not done yet: the work goes on. Repeat this call with the same arguments to get its result; "
+                "Not done yet: the call is still running. Repeat this call with the same arguments to get its result; "
                 "that will not start it again.",
                 code="still_running",
             ) from None
@@ -137,7 +137,7 @@ class HostSession(Session):
     @asynccontextmanager
     async def awaiting_approval(self, call: Call, approval_id: str) -> AsyncIterator[None]:
         """The approval is the call's own, or that of a job which the call follows with a timeout of its own."""
-        if work := _Work.current.get():
+        if work := _AppCall.current.get():
             with work.asking(approval_id):
                 yield
             return
@@ -158,15 +158,15 @@ class HostSession(Session):
             raise
         timeout = asyncio.timeout(call.max_wait_seconds if is_own else None)
 
-        def give_up_if_declined(task: asyncio.Task[bool]) -> None:
+        def stop_waiting_if_declined(task: asyncio.Task[bool]) -> None:
             if not task.cancelled() and not task.result():
-                with suppress(RuntimeError):  # The wait is over already.
+                with suppress(RuntimeError):  # The wait has already ended.
                     timeout.reschedule(0)
 
         try:
             async with timeout:
                 if answered:
-                    answered.add_done_callback(give_up_if_declined)
+                    answered.add_done_callback(stop_waiting_if_declined)
                 yield
         except TimeoutError:
             if is_own:

@@ -23,10 +23,10 @@ GRACE_SECONDS = 1.5
 
 
 @functools.cache
-def claim() -> tuple[int, int]:
+def take_pipes() -> tuple[int, int]:
     """Take the protocol's pipes. From here on `print` goes to stderr, and a child's stdin is empty."""
     if not (sys.stdin and sys.stdout):
-        raise SystemExit(0)  # The host has gone already.
+        raise SystemExit(0)  # The host has already exited.
     pipes = os.dup(0), os.dup(1)
     with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -50,14 +50,14 @@ def _read(descriptor: int, deliver: Callable[[bytes | None], object]) -> None:
 
 def _write(descriptor: int, data: bytes) -> None:
     rest = memoryview(data)
-    with suppress(OSError):  # The host has gone, and stdin will soon be at its end.
+    with suppress(OSError):  # The host has exited, and stdin will close soon.
         while rest:
             rest = rest[os.write(descriptor, rest) :]
 
 
 async def serve(server: Server, connection: Connection, caller: Caller) -> None:
     """Serve the host until it closes stdin or signals."""
-    incoming, outgoing = claim()
+    incoming, outgoing = take_pipes()
     gc.freeze()
     gc.enable()
     loop = asyncio.get_running_loop()

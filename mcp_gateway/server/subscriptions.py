@@ -1,4 +1,4 @@
-"""Tell a client of changes: on its connection, or since 2026-07-28 on a `subscriptions/listen` stream."""
+"""Notify a client of changes: on its connection, or since 2026-07-28 on a `subscriptions/listen` stream."""
 
 import asyncio
 from collections.abc import Callable
@@ -29,29 +29,29 @@ class Filter(msgspec.Struct):
     resource_subscriptions: list[str] = msgspec.field(default=[], name="resourceSubscriptions")
 
 
-async def _on_each(topic: str, tell: Callable[[], None]) -> None:
+async def _call_on_publish(topic: str, callback: Callable[[], None]) -> None:
     with bus.listen(topic) as listener:
         while await listener.wait():
-            tell()
+            callback()
 
 
-def _check_room(count: int) -> None:
+def _subscription_limit_check(count: int) -> None:
     if count > config.max_open_streams:
         raise Busy(f"A client may have {config.max_open_streams} subscriptions (HARNESS_MAX_OPEN_STREAMS).")
 
 
-def tell_of_list_changes(connection: Connection) -> None:
-    """From now on, if the client has sent `initialize`. A stateless one asks for what it wants."""
+def notify_list_changes(connection: Connection) -> None:
+    """Only for a client that has sent `initialize`. A stateless client subscribes explicitly."""
     for name, topic in LIST_TOPICS.items() if connection.client else ():
-        connection.start(name, partial(_on_each, topic, partial(connection.notify, LIST_CHANGES[name])))
+        connection.start(name, partial(_call_on_publish, topic, partial(connection.notify, LIST_CHANGES[name])))
 
 
 async def subscribe(request: Request) -> Json:
     uri, connection = request.text("uri"), request.connection
-    _check_room(len(connection.tasks))
+    _subscription_limit_check(len(connection.tasks))
     topic = await resources.topic(request, uri)
     connection.start(
-        f"resource {uri}", partial(_on_each, topic, partial(connection.notify, RESOURCE_CHANGE, {"uri": uri}))
+        f"resource {uri}", partial(_call_on_publish, topic, partial(connection.notify, RESOURCE_CHANGE, {"uri": uri}))
     )
     return {}
 
@@ -67,7 +67,7 @@ async def listen(request: Request) -> Json:
         uris = msgspec.convert(wanted, Filter).resource_subscriptions
     except msgspec.ValidationError as error:
         raise RpcError(rpc.INVALID_PARAMS, f'"notifications" is not a filter: {error}') from None
-    _check_room(len(uris))
+    _subscription_limit_check(len(uris))
     assert isinstance(wanted, dict)
     agreed: Json = {name: True for name in LIST_TOPICS if wanted.get(name) is True}
     notifications = [(LIST_TOPICS[name], subscribed(request, LIST_CHANGES[name])) for name in agreed]
@@ -79,16 +79,16 @@ async def listen(request: Request) -> Json:
             agreed.setdefault("resourceSubscriptions", []).append(uri)
     async with asyncio.TaskGroup() as group:
         for topic, message in notifications:
-            group.create_task(_on_each(topic, partial(request.send, message)))
+            group.create_task(_call_on_publish(topic, partial(request.send, message)))
         request.send(acknowledgement(request, agreed))
         return await asyncio.Future[Json]()  # Until the client cancels.
 
 
-def run_ending(status: shapes.RunStatus) -> Json:
+def run_outcome(status: shapes.RunStatus) -> Json:
     return {name: getattr(status, name) for name in ("run_id", "status", "stop_reason", "cost_usd", "error")}
 
 
-def tell_of_run(connection: Connection, caller: Caller, status: shapes.RunStatus) -> None:
+def notify_run_changes(connection: Connection, caller: Caller, status: shapes.RunStatus) -> None:
     """Send `run/event` at each change from this status, and `run/completed` at the end."""
 
     async def follow(status: shapes.RunStatus) -> None:
@@ -96,11 +96,11 @@ def tell_of_run(connection: Connection, caller: Caller, status: shapes.RunStatus
             others = tuple(other for other in Run.Status.values if other != status.status)
             status = await run_wait(caller=caller, run_id=status.run_id, seconds=None, until=others)
             if status.status in Run.ENDED:
-                return connection.notify("run/completed", run_ending(status))
+                return connection.notify("run/completed", run_outcome(status))
             change = {"run_id": status.run_id, "event_type": "status_changed", "status": status.status}
             connection.notify("run/event", change)
 
-    _check_room(len(connection.tasks))
+    _subscription_limit_check(len(connection.tasks))
     connection.start(f"run {status.run_id}", partial(follow, status))
 
 

@@ -74,7 +74,7 @@ ALL = Surface(
     instructions=_START + _WAIT + "At waiting_for_user, answer with submit_user_input and wait again. " + _APPROVAL
     + "steer_run corrects a run that is working, and cancel_run stops it. When it has ended, report its output and "
     "cost_usd, and review its changes with get_run_diff. continue_run follows up in the same conversation, undo_run "
-    "takes the changes back, and fork_conversation tries another way.\n\n" + _GATEWAY,
+    "reverts the changes, and fork_conversation tries another approach.\n\n" + _GATEWAY,
     tools=(
         *RUNS.tools,
         *("wait_for_run", "continue_run", "cancel_run", "get_run_diff", "undo_run", "apply_run", "fork_conversation"),
@@ -130,7 +130,7 @@ def describe(tool: Tool, surface: Surface) -> Json:
 
 
 def _without_bounds(schema: Json) -> Json:
-    """Leave out the limits that only reject absurd values. They cost the model's context, and the server checks."""
+    """Leave out the limits that only reject extreme values. They cost the model's context, and the server checks."""
     return {
         key: _without_bounds(value) if isinstance(value, dict) else value
         for key, value in schema.items()

@@ -24,7 +24,7 @@ def _runs(request: Request) -> LocalRuns:
 
 
 async def _status(request: Request) -> shapes.RunStatus:
-    if request.stateless and not request.client.takes_tasks:
+    if request.stateless and not request.client.supports_tasks:
         needed: Json = {"requiredCapabilities": {"extensions": {TASKS_EXTENSION: {}}}}
         raise RpcError(rpc.MISSING_CAPABILITY, f"Declare the extension {TASKS_EXTENSION} to use tasks.", needed)
     return await run_status(caller=request.caller, run_id=request.text("taskId"))
@@ -65,7 +65,7 @@ async def _describe(request: Request, status: shapes.RunStatus) -> Json:
 
 
 async def created(request: Request, run_id: str) -> Json:
-    task = await _task(request, run_id, "working", f"Run {run_id} is under way.")
+    task = await _task(request, run_id, "working", f"Run {run_id} has started.")
     return task | {"resultType": "task"} if request.stateless else {"task": task}
 
 

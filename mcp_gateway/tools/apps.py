@@ -1,4 +1,4 @@
-"""Brings apps' tools to the registry and to name resolution."""
+"""Adds apps' tools to the registry and to name resolution."""
 
 from mcp_gateway.apps import services
 from runs.toolkit import registry

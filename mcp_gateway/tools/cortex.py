@@ -69,8 +69,8 @@ async def _restart(call: Call, args: AppArgs) -> Json:
     return {"ok": True, "bundleId": app.bundle_id, "restarted": True}
 
 
-def _page(name: str, items: list[Json], offset: int, room: int = shapes.MAX_RESULT_BYTES - 200) -> Json:
-    end = offset + len(envelopes.entries_that_fit(items[offset:], room))
+def _page(name: str, items: list[Json], offset: int, max_bytes: int = shapes.MAX_RESULT_BYTES - 200) -> Json:
+    end = offset + len(envelopes.entries_that_fit(items[offset:], max_bytes))
     more = {"next": f"{len(items) - end} more: repeat with args.offset {end}."} if end < len(items) else {}
     return {name: items[offset:end], **more}
 
@@ -91,15 +91,18 @@ async def _job_wait(call: Call, args: WaitArgs) -> Result:
     with progress_followed(job.id, call) if is_own else nullcontext():
         job, approval = await jobs.job_wait(caller=call.caller, job_id=args.id, seconds=seconds)
     blocks = job.progress.blocks if is_own else ()
-    whole, room = _job(call, job, approval), min(args.max_bytes, config.max_body_bytes) - 100
+    whole, max_bytes = _job(call, job, approval), min(args.max_bytes, config.max_body_bytes) - 100
     if not (args.part or args.offset):
         return Result(
-            envelopes.fit(whole, value_name="result", job_id=job.id, room=room), envelopes.blocks_after(blocks)
+            envelopes.fit(whole, value_name="result", job_id=job.id, max_bytes=max_bytes),
+            envelopes.blocks_after(blocks),
         )
-    value, room = variables.lookup(args.part or "result", whole), room - envelopes.ROOM_FOR_NOTES
+    value, max_bytes = variables.lookup(args.part or "result", whole), max_bytes - envelopes.NOTE_BYTES
     shown = {"result": value}
-    if args.offset or shapes.size(value) > room:
-        shown = envelopes.page(value, value_name="result", job_id=job.id, room=room, part=args.part, offset=args.offset)
+    if args.offset or shapes.size(value) > max_bytes:
+        shown = envelopes.page(
+            value, value_name="result", job_id=job.id, max_bytes=max_bytes, part=args.part, offset=args.offset
+        )
     return Result({"id": job.id, "status": job.status, **shown})
 
 

@@ -73,7 +73,7 @@ async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
     if args.shows("recipes"):
         problems += await db(recipe_problems, caller=caller)
     if problems:
-        result["problems"] = _first_few(problems)
+        result["problems"] = _limited(problems)
 
     is_brief = args.mode == "method" and args.limit is None
     max_bytes = (DEFAULT_BYTES if is_brief else PAGE_BYTES) - HINT_BYTES
@@ -101,7 +101,7 @@ async def wh_discover(call: Call, args: DiscoverArgs) -> Json:
     return result | {"hint": " ".join(hints)} if hints else result
 
 
-def _first_few(problems: list[str]) -> list[str]:
+def _limited(problems: list[str]) -> list[str]:
     more = [f"And {len(problems) - MAX_PROBLEMS} more."] if len(problems) > MAX_PROBLEMS else []
     return [shorten(problem, 300) for problem in problems[:MAX_PROBLEMS]] + more
 

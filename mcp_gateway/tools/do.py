@@ -28,7 +28,7 @@ class DoArgs(Args, rename="camel"):
 @registry.tool(tier=Tier.SAFE, catalog=False, tags=("gateway",))
 async def wh_do(call: Call, args: DoArgs) -> Result:
     """Do what an intent in plain words asks, when you do not know the tool: by a recipe's trigger, keywords, meaning
-    or a model. app keeps it to one app. With dry, only get the plan, which wh_call takes as steps. no_match lists
+    or a model. app limits it to one app. With dry, only get the plan, which wh_call takes as steps. no_match lists
     candidates."""
     seconds = args.max_latency_ms / 1000 if args.max_latency_ms else DEFAULT_LATENCY_SECONDS
     seconds, started = min(seconds, call.max_wait_seconds or seconds), time.monotonic()
@@ -43,7 +43,7 @@ async def wh_do(call: Call, args: DoArgs) -> Result:
         except HarnessError as error:
             return _failed(envelopes.refusal(error), about)
         return Result({"ok": True, **about})
-    result = await plan_call(call.since(started, at_least_seconds=1), proposal.plan, beside=about)
+    result = await plan_call(call.since(started, at_least_seconds=1), proposal.plan, extra=about)
     return _failed(result, about) if "error" in result.value else Result(result.value | about, result.blocks)
 
 

@@ -13,7 +13,7 @@ from runs.agent.blocks import for_session
 from runs.toolkit import registry, truncate
 from runs.toolkit.tool import Args, Ask, Call, Result, Tier
 
-Offset = Annotated[int, Meta(ge=0, description="Characters to skip, to go on from an earlier result.")]
+Offset = Annotated[int, Meta(ge=0, description="Characters to skip, to continue an earlier result.")]
 
 
 class ListArgs(Args):
@@ -40,7 +40,7 @@ def _page(text: str, offset: int) -> str:
     kept = truncate.head(clean(text)[offset:])
     if not kept.omitted_bytes:
         return kept.text
-    return f"{kept.text}\n[There is more. Go on with offset={offset + len(kept.text)}.]"
+    return f"{kept.text}\n[There is more. Continue with offset={offset + len(kept.text)}.]"
 
 
 def _line(app: ServerApp, resource: dict[str, Any]) -> str:
@@ -54,7 +54,7 @@ async def list_mcp_resources(call: Call, args: ListArgs) -> str:
 
     async def listing(app: ServerApp) -> list[str]:
         try:
-            return [_line(app, each) for each in await app.ask(lambda link: link.list_resources())]
+            return [_line(app, each) for each in await app.use_with_timeout(lambda link: link.list_resources())]
         except HarnessError as error:
             if args.server:
                 raise

@@ -18,7 +18,7 @@ async def subscribe_run(call: Call, args: shapes.RunRef) -> Json:
         raise Invalid("Only an MCP client can subscribe. Use wait_for_run.")
     status = await run_status(caller=call.caller, run_id=args.run_id)
     if status.status in Run.ENDED:
-        return {"already_completed": True, **subscriptions.run_ending(status)}
-    subscriptions.tell_of_run(request.connection, call.caller, status)
+        return {"already_completed": True, **subscriptions.run_outcome(status)}
+    subscriptions.notify_run_changes(request.connection, call.caller, status)
     endpoint = request.channel.path
     return {"stream_id": new_id("stream"), "run_id": status.run_id, "status": status.status, "sse_endpoint": endpoint}

@@ -1,7 +1,7 @@
 import pytest
 
 from conversations import prices
-from conversations.providers import draft, serving
+from conversations.providers import draft, server_info
 from conversations.providers import model as model_module
 from conversations.providers.endpoints import ANTHROPIC, endpoints
 
@@ -13,7 +13,7 @@ def served(model, monkeypatch):
         monkeypatch.setenv(endpoint.url_variable, model.anthropic_url if endpoint is ANTHROPIC else model.url)
     monkeypatch.setattr(model_module, "FIRST_DELAY_SECONDS", 0.001)
     draft._refused.clear()
-    serving._answers.clear()
+    server_info._answers.clear()
     prices._cache.clear()
     before = len(model.refusals)
     yield model

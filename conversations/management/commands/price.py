@@ -14,13 +14,13 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        setting = actions.add_parser("set", help="In US dollars for a million tokens. What is not given stays.")
+        setting = actions.add_parser("set", help="In US dollars for a million tokens. Omitted values are unchanged.")
         setting.add_argument("model", help="As a run names it: name or provider/name.")
         for kind in ("input", "output", "cache-read", "cache-write"):
             setting.add_argument(f"--{kind}", dest=f"{kind.replace('-', '_')}_usd", type=float, metavar="USD")
         setting.add_argument("--window", dest="context_window", type=int, metavar="TOKENS")
         actions.add_parser("list", help="List those that you have set.").add_argument("--json", action="store_true")
-        actions.add_parser("remove", help="Go back to the published price and window.").add_argument("model")
+        actions.add_parser("remove", help="Use the published price and window again.").add_argument("model")
 
     def handle(self, *, action: str, **options: Any) -> None:
         if action == "set":

@@ -11,7 +11,7 @@ from runs.worker.supervisor import supervise
 
 
 class Command(HarnessCommand):
-    help = "Try the model, the sandbox, the daemon, each host's entry and each app, and name each fix."
+    help = "Test the model, the sandbox, the daemon, each host's entry and each app, and say how to fix each problem."
 
     def handle(self, **options: Any) -> None:
         config.model_retry_seconds = 1  # Unlike a run, the doctor should not wait for a model that is down.

@@ -39,7 +39,7 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--dry-run", action="store_true", help="Say what would change, and change nothing.")
-        parser.add_argument("--remove", action="store_true", help="Take the entry out again.")
+        parser.add_argument("--remove", action="store_true", help="Remove the entry.")
         parser.add_argument(
             "--host",
             action="append",
@@ -71,7 +71,7 @@ class Command(HarnessCommand):
         if not remove:
             self._prepare_daemon()
         if is_failure:
-            raise CommandError("Some files were left as they were. Correct them as above, and run this again.")
+            raise CommandError("Some files could not be changed. Correct them as above, and run this again.")
 
     def _edit(self, host: Host, *, named: bool) -> set[str]:
         """The outcomes of editing the host's files."""
@@ -84,7 +84,7 @@ class Command(HarnessCommand):
         try:
             files = {path: machine for machine in self.machines for path in host.files(machine)}
             if named and not files:
-                machine = self.machines[0 if host.is_in_terminal else -1]
+                machine = self.machines[0 if host.runs_in_terminal else -1]
                 files = {host.places(machine)[0]: machine}
         except HarnessError as error:
             report("failed", f"FAILED: {error.message}")
@@ -114,17 +114,17 @@ class Command(HarnessCommand):
             self.stdout.write(f"\n{verb} this shell's {', '.join(values)} in {ENV_FILE}, so that runs have your tools.")
         if self.dry_run:
             return
-        # Many hosts pass none of it on. XAUTHORITY is left out, since it often names a new file at each login.
+        # Many hosts do not pass these on. XAUTHORITY is left out, since it often names a new file at each login.
         desktop = {name: value for name, value in desktop_address().items() if name != "XAUTHORITY"}
         if desktop.items() - before.items():
             settings_save(values=desktop)
             self.stdout.write(f"Saved this desktop's address in {ENV_FILE}, for notifications and the clipboard.")
         self._save_model_settings()
         if settings_saved() != before and home.daemon_running():
-            self.stdout.write(f"The running daemon keeps its old settings until you end it: {home.command('stop')}")
+            self.stdout.write(f"The running daemon keeps its old settings until you stop it: {home.command('stop')}")
         if self.agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there.", default=True):
             self._open_admin()
-        self.stdout.write(f"\nTo check it all: {home.command('doctor')}")
+        self.stdout.write(f"\nTo check the setup: {home.command('doctor')}")
 
     def _save_model_settings(self) -> None:
         if values := model_settings_unsaved():

@@ -16,18 +16,18 @@ from runs.workspace.workspaces import workspace_default
 
 
 class Command(HarnessCommand):
-    help = "Serve MCP over stdio: the whole tool catalog, or a way to the daemon."
+    help = "Serve MCP over stdio: the whole tool catalog, or a connection to the daemon."
     needs_database = False
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         launch.add_arguments(parser)
 
     def handle(self, *, mode: str | None, start: bool, mcp_workspace: str, **options: Any) -> None:
-        stdio.claim()
+        stdio.take_pipes()
         if mode:
             return asyncio.run(launch.relay(mode, start=start))
         if start:
-            raise CommandError("The catalog needs no daemon. --start goes with --proxy, --gateway or --all.")
+            raise CommandError("The catalog needs no daemon. --start needs --proxy, --gateway or --all.")
         config.workspace = mcp_workspace or config.workspace
         workspace = str(workspace_default())
         database_prepare()

@@ -16,4 +16,6 @@ class Command(HarnessCommand):
 
     def handle(self, *, path: str, **options: Any) -> None:
         surface = surfaces.SERVED[path]
-        self.stdout.write(json_text([surfaces.describe(tool, surface) for tool in LocalServer(surface).named.values()]))
+        self.stdout.write(
+            json_text([surfaces.describe(tool, surface) for tool in LocalServer(surface).tools_by_name.values()])
+        )

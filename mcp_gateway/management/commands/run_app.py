@@ -23,7 +23,7 @@ class Command(HarnessCommand):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             listener.setblocking(False)
             server.serve_with_daphne(app, listener, lambda: self._serve(app, listener.getsockname()[1]))
-        if app.starts_again:
+        if app.will_restart:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         os._exit(0)  # A thread that is stuck in a call must not delay the exit.
 
@@ -32,6 +32,6 @@ class Command(HarnessCommand):
             asyncio.get_running_loop().add_signal_handler(number, app.stopping.set)
         with app.announced(port) as port_file:
             self.stdout.write(f"{app.manifest.bundle_id} is running, with {', '.join(app.tools)}.")
-            self.stdout.write(f"The gateway finds it by {port_file}. End it with Ctrl-C.")
+            self.stdout.write(f"The gateway finds it by {port_file}. Stop it with Ctrl-C.")
             self.stdout.flush()
             await app.stopping.wait()

@@ -16,7 +16,7 @@ from mcp_gateway.apps import servers
 from mcp_gateway.apps.app import Status
 from mcp_gateway.apps.configured import ServerApp
 from mcp_gateway.apps.importing import host_entries_read, spec_of_host_entry
-from mcp_gateway.apps.server_spec import ServerSpec, anchored, spec_parse
+from mcp_gateway.apps.server_spec import ServerSpec, spec_parse, with_absolute_paths
 from mcp_gateway.hosts.table import HOSTS, Machine
 from runs.toolkit.tool import Tier
 
@@ -28,33 +28,41 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
-        add = actions.add_parser("add", usage="%(prog)s NAME [options] (URL | -- COMMAND [ARG]...)", help="Add one.")
+        add = actions.add_parser(
+            "add", usage="%(prog)s NAME [options] (URL | -- COMMAND [ARG]...)", help="Add a server."
+        )
         add.add_argument("name")
         add.add_argument("target", nargs="*", help="Its URL, or after -- its command line.")
         add.add_argument("--url", help=argparse.SUPPRESS)
-        add.add_argument("--env", "-e", action="append", default=[], metavar="NAME[=VALUE]", help="A variable for it.")
+        add.add_argument(
+            "--env", "-e", action="append", default=[], metavar="NAME[=VALUE]", help="An environment variable."
+        )
         add.add_argument("--header", "-H", action="append", default=[], metavar="'NAME: VALUE'")
         add.add_argument("--cwd", help="Where it starts. Default: your home folder.")
         add.add_argument("--sse", action="store_true", help="The URL speaks the older HTTP+SSE transport.")
         add.add_argument("--timeout", type=float, metavar="SECONDS", help="For each call. Default: 300.")
-        taking = actions.add_parser("import", help="Add the servers of a host's config.")
-        taking.add_argument("source", nargs="?", help=f"A file, or one of: {', '.join(HOSTS)}. Default: all of those.")
-        for action in (add, taking):
+        importing = actions.add_parser("import", help="Add the servers of a host's config.")
+        importing.add_argument(
+            "source", nargs="?", help=f"A file, or one of: {', '.join(HOSTS)}. Default: all of those."
+        )
+        for action in (add, importing):
             action.add_argument("--tier", choices=TIERS, help="For all of its tools.")
-            action.add_argument("--allow-read-only", action="store_true", help="Let the read-only tools run unasked.")
+            action.add_argument(
+                "--allow-read-only", action="store_true", help="Let the read-only tools run without asking."
+            )
             action.add_argument("--replace", action="store_true", help="Replace a server of the same name.")
-            action.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant whose it is.")
+            action.add_argument("--tenant", default=DEFAULT_TENANT, help="The tenant that owns it.")
             action.add_argument("--shared", action="store_true", help="Let every tenant use it.")
         actions.add_parser("list", help="List the servers.").add_argument(
-            "name", nargs="?", help="Or this one's tools."
+            "name", nargs="?", help="List this server's tools instead."
         )
-        tool = actions.add_parser("tool", help="Set one tool's tier and switch.")
+        tool = actions.add_parser("tool", help="Set one tool's tier, or disable it.")
         tool.add_argument("name")
         tool.add_argument("tool")
         tool.add_argument("--tier", choices=TIERS, help="Default: what its server's settings give it.")
-        tool.add_argument("--off", action="store_true", help="Let nobody call it.")
+        tool.add_argument("--off", action="store_true", help="Disable it.")
         actions.add_parser("sign-in", help="Sign in to a remote server, in the browser.").add_argument("name")
-        actions.add_parser("remove", help="Stop a server and forget it.").add_argument("name")
+        actions.add_parser("remove", help="Stop a server and remove it.").add_argument("name")
         # A command line that lacks its -- is refused by this parser, not by that of add.
         parser.usage = (
             f"%(prog)s {{{','.join(actions.choices)}}} ...\n       {add.format_usage().removeprefix('usage: ')}"
@@ -96,19 +104,21 @@ class Command(HarnessCommand):
     async def _store(self, spec: ServerSpec) -> ServerApp:
         spec.tier, spec.shared = self.options["tier"] and Tier(self.options["tier"]), self.options["shared"]
         path, replace = os.environ.get("PATH", ""), self.options["replace"]
-        return await servers.server_add(caller=self.caller, spec=anchored(spec), search_path=path, replace=replace)
+        return await servers.server_add(
+            caller=self.caller, spec=with_absolute_paths(spec), search_path=path, replace=replace
+        )
 
     def _report(self, app: ServerApp) -> None:
         name, count = app.bundle_id, len(app.tools)
         if app.error or app.status is Status.OFF:
-            return self._say(app.error or f"Added {name}, switched off as it was.")
+            return self._say(app.error or f"Added {name}, switched off as in the host.")
         self._say(f"{name} has {count} tool{'s' * (count != 1)}: {shorten(', '.join(app.tools), 1000) or 'none'}.")
         for clash in app.clashes:
             self._say(clash)
         if not (readers := servers.server_readers(app)):
             return None
         offer, grant = f"{len(readers)} of them say that they only read", ["grant", name, "--read-only"]
-        if app.server.tenant != DEFAULT_TENANT:  # The home's token is not of that tenant.
+        if app.server.tenant != DEFAULT_TENANT:  # The home's token belongs to another tenant.
             grant += ["--key", "NAME"]
         elif self.options.get("allow_read_only") or self.agrees(f"{offer}. Let those run without asking?"):
             servers.server_readers_allow(caller=self.caller, app=app, key=HOME_KEY)
@@ -126,7 +136,7 @@ class Command(HarnessCommand):
                 self._report(outcome)
                 failures += outcome.status is Status.DOWN
         if failures:
-            raise CommandError(f"Not everything could be imported: {failures} failed, as said above.")
+            raise CommandError(f"Not everything could be imported: {failures} failed. See above.")
 
     async def _store_each(self, entries: dict[str, Any]) -> list[ServerApp | HarnessError]:
         slots = asyncio.Semaphore(4)

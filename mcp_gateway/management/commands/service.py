@@ -30,7 +30,7 @@ class Command(HarnessCommand):
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
         actions.add_parser("install", help="Start it now and at each login, with this shell's PATH.")
-        actions.add_parser("remove", help="End the service and remove it. Runs and settings stay.")
+        actions.add_parser("remove", help="Stop the service and remove it. Runs and settings stay.")
         status = actions.add_parser("status", help="Say whether it is installed, and whether the daemon runs.")
         status.add_argument("--json", action="store_true", help="Print it as JSON.")
 
@@ -53,7 +53,7 @@ class Command(HarnessCommand):
         self._offer_to_save_settings(variables)
         if daemon := home.daemon_running():
             self.stdout.write(
-                f"The daemon that already runs at {daemon.url} goes on as it is. To replace it now:\n"
+                f"The daemon that already runs at {daemon.url} keeps running. To replace it now:\n"
                 f"  {home.command('stop')} && {home.command('service', 'install')}"
             )
             return

@@ -225,7 +225,7 @@ def test_of_two_questions_at_once_over_stdio_one_is_refused_and_none_is_misdirec
 
     [refused] = [answer for answer in answers.values() if answer["ok"]]
     [(name, asked)] = [item for item in answers.items() if not item[1]["ok"]]
-    assert "cannot tell whose this is" in refused["value"]
+    assert "unknown which one sent this question" in refused["value"]
     assert asked["requires"]["reason"] == f"up asks: {name}"
     gateway.tool("wh_cortex", op="job.cancel", args={"id": asked["jobId"]})
 
@@ -237,7 +237,7 @@ def test_a_late_question_about_a_cancelled_call_is_not_put_to_another_caller(gat
     gateway.tool("wh_cortex", op="job.cancel", args={"id": job_id})
     eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
 
-    assert "another caller gave up" in ask(gateway, stranger, held=False)["value"]
+    assert "another caller abandoned" in ask(gateway, stranger, held=False)["value"]
 
 
 def test_a_caller_is_asked_after_it_has_cancelled_a_call_of_another_trace(gateway):

@@ -239,7 +239,9 @@ def test_the_doctor_starts_no_daemon_that_would_resume_waiting_work(user, monkey
 def test_the_doctor_warns_of_a_misspelt_setting(monkeypatch):
     monkeypatch.setenv("HARNESS_MODLE", "x")
 
-    assert [each.text for each in checks._misspelt()] == ["HARNESS_MODLE is not a setting. Did you mean HARNESS_MODEL?"]
+    assert [each.text for each in checks._misspelt_settings()] == [
+        "HARNESS_MODLE is not a setting. Did you mean HARNESS_MODEL?"
+    ]
 
 
 def test_the_doctor_notices_an_env_file_that_is_newer_than_the_daemon(monkeypatch, tmp_path):

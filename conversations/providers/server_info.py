@@ -35,7 +35,7 @@ _LOCAL_SERVERS = {
 }
 
 
-class Serving(NamedTuple):
+class ServerInfo(NamedTuple):
     window: int | None = None
     server: str = ""
     """The server's name, if it is one of the programs that run a model on the user's own hardware."""
@@ -46,39 +46,39 @@ class Serving(NamedTuple):
         return self.server == "ollama" and bool(self.window)
 
     @property
-    def awaits_loading(self) -> bool:
+    def is_model_unloaded(self) -> bool:
         """Ollama and LM Studio give a window only while the model is loaded, which the first request causes."""
         return bool(self.server) and not self.window
 
 
-_answers: LRUCache[tuple[str, str], tuple[Serving, float]] = LRUCache(256)
+_answers: LRUCache[tuple[str, str], tuple[ServerInfo, float]] = LRUCache(256)
 
 
-async def serving_get(model: Model) -> Serving:
+async def server_info_get(model: Model) -> ServerInfo:
     """Never fails: if the server does not answer, the result is empty."""
     key = (model.endpoint.url, model.id)
-    earlier, expires = _answers.get(key, (Serving(), 0))
+    earlier, expires = _answers.get(key, (ServerInfo(), 0))
     if time.monotonic() < expires:
         return earlier
-    serving = await _ask(model.endpoint, model.remote_name)
-    seconds = 0 if serving.awaits_loading else NEARBY_SECONDS if model.endpoint.is_nearby else REMOTE_SECONDS
-    serving = serving if serving.window or not earlier.window else earlier
-    _answers[key] = serving, time.monotonic() + seconds
-    return serving
+    info = await _ask(model.endpoint, model.remote_name)
+    seconds = 0 if info.is_model_unloaded else NEARBY_SECONDS if model.endpoint.is_nearby else REMOTE_SECONDS
+    info = info if info.window or not earlier.window else earlier
+    _answers[key] = info, time.monotonic() + seconds
+    return info
 
 
-async def _ask(endpoint: Endpoint, name: str) -> Serving:
+async def _ask(endpoint: Endpoint, name: str) -> ServerInfo:
     get = (await client_for(endpoint)).get
     if issubclass(endpoint.wire, MessagesWire):
-        return Serving(_window(await get(f"{endpoint.url}/v1/models/{quote(name, safe='')}")))
+        return ServerInfo(_window(await get(f"{endpoint.url}/v1/models/{quote(name, safe='')}")))
     if endpoint.name == "gemini" and endpoint.url.endswith("/openai"):
         # Only the provider's native API gives limits, and it expects the key in a different header.
         url = f"{endpoint.url.removesuffix('/openai')}/models/{quote(name.removeprefix('models/'), safe='')}"
-        return Serving(_window(await get(url, key_header="x-goog-api-key")))
+        return ServerInfo(_window(await get(url, key_header="x-goog-api-key")))
     listed = _entry(await get(f"{endpoint.url}/models"), name)
     server = _LOCAL_SERVERS.get(str(listed.get("owned_by")), endpoint.name if endpoint.is_local else "")
     if window := _window(listed):
-        return Serving(window, server)
+        return ServerInfo(window, server)
     root = endpoint.url.removesuffix("/v1")
     if server == "ollama":
         window = _window(_entry(await get(f"{root}/api/ps"), name))
@@ -86,7 +86,7 @@ async def _ask(endpoint: Endpoint, name: str) -> Serving:
         window = _window(_entry(await get(f"{root}/api/v0/models"), name))
     elif server == "llama.cpp":
         window = _number(await get(f"{root}/props"), "default_generation_settings", "n_ctx")
-    return Serving(window, server)
+    return ServerInfo(window, server)
 
 
 def _entry(listing: Any, name: str) -> dict[str, Any]:

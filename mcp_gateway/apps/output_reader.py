@@ -13,7 +13,7 @@ UNREADABLE = "io.webharness/unreadable"
 """The `data` of an error that Harness puts in place of a response."""
 EDGE_BYTES = 200
 
-# Output is charged time at these rates. Reading pauses when the charged time exceeds the elapsed time.
+# Rate limits. Output adds time at these rates, and reading pauses while that time exceeds the elapsed time.
 BURST_SECONDS = 1
 SECONDS_PER_BYTE = 1 / 50_000_000
 SECONDS_PER_LOG_LINE = 1 / 100_000
@@ -42,7 +42,7 @@ def error_for(line: bytes, reason: str) -> bytes | None:
     return (start[1] or b"") + json_text({"jsonrpc": "2.0", "id": int(id), "error": error}).encode()
 
 
-class Intake:
+class OutputReader:
     """Reads a child's stdout, or an event stream."""
 
     def __init__(self, log: Callable[[bytes], None], *, is_events: bool = False) -> None:
@@ -68,11 +68,11 @@ class Intake:
                 requests += not _RESPONSE_START.match(line) and b'"method"' in line
         if logged:
             self._log(b"\n".join(logged) + b"\n")
-        self.charge(len(data), len(logged) * SECONDS_PER_LOG_LINE + len(kept) * SECONDS_PER_LINE)
+        self.count(len(data), len(logged) * SECONDS_PER_LOG_LINE + len(kept) * SECONDS_PER_LINE)
         self._busy_until += requests * SECONDS_PER_REQUEST
         return kept
 
-    def charge(self, size: int, seconds: float = 0) -> None:
+    def count(self, size: int, seconds: float = 0) -> None:
         since = max(self._busy_until, time.monotonic() - BURST_SECONDS)
         self._busy_until = since + size * SECONDS_PER_BYTE + seconds
 

@@ -1,4 +1,4 @@
-"""`network.connect` and `mcp.call`: how an app reaches what is outside it."""
+"""`network.connect` and `mcp.call`: how an app calls URLs and other apps."""
 
 from typing import Any, Literal
 
@@ -37,7 +37,7 @@ async def connect(call: Call, args: ConnectArgs, app: str) -> dict[str, Any]:
     for name, value in args.headers.items():
         # Checked here, since the client's own error would quote the value, which may be a secret.
         if not ((name + value).isascii() and (name + value).isprintable() and value == value.strip()):
-            raise Invalid(f"The header {name!r} must be printable ASCII, with no space or line end round its value.")
+            raise Invalid(f"The header {name!r} must be printable ASCII, with no space or line break around its value.")
     reply = await outbound.request(
         args.method,
         args.url,
