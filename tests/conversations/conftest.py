@@ -8,7 +8,7 @@ from conversations.providers.endpoints import ANTHROPIC, endpoints
 
 @pytest.fixture
 def served(model, monkeypatch):
-    """The scripted server behind every endpoint, with short waits. It must refuse nothing that a test leaves listed."""
+    """The scripted server behind every endpoint, with short waits. A test must pop each refusal that it expects."""
     for endpoint in endpoints().values():
         monkeypatch.setenv(endpoint.url_variable, model.anthropic_url if endpoint is ANTHROPIC else model.url)
     monkeypatch.setattr(model_module, "FIRST_DELAY_SECONDS", 0.001)

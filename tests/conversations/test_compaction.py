@@ -1,4 +1,4 @@
-"""Compaction, and the promise that whatever happens to a history, every provider takes it."""
+"""Compaction, and that every provider accepts a history whatever has happened to it."""
 
 import asyncio
 import itertools
@@ -38,14 +38,14 @@ async def store(*turns, conversation="c", run="run_1"):
 async def test_a_summary_replaces_the_start_and_keeps_the_tasks_wording(served):
     script = served.script(prompt="Rename foo to bar, and nothing else.", summary=say("Read some files."))
     await db(Price.objects.create, model="gpt-6.2-sol", context_window=4000)
-    await store(user(script.prompt), *steps(20), user("Spare the tests."), *steps(10), *step("last", usage=Usage(3900)))
+    await store(user(script.prompt), *steps(20), user("Leave the tests."), *steps(10), *step("last", usage=Usage(3900)))
     assert is_nearly_full(await db(history_load, "c"), 4000)
     for _ in range(2):
         summary = await compact("c", model_resolve())
         history = await db(history_load, "c")
         assert history[0] == summary
         assert (history[1].role, history[-1].content) == ("assistant", "last")
-        assert summary.content.count(f"{script.prompt}\n\nSpare the tests.") == 1
+        assert summary.content.count(f"{script.prompt}\n\nLeave the tests.") == 1
         assert not is_nearly_full(history, 4000)
     assert "Read some files." in script.summary_requests[1].text
     assert summary.cost_usd == pytest.approx(script.cost / 2)
@@ -58,7 +58,7 @@ async def test_a_short_conversation_is_left_alone(served):
     assert await compact("missing", model_resolve(), summary="Nothing.") is None
 
 
-async def test_a_given_summary_and_position_need_no_model_and_part_no_pair(served):
+async def test_a_given_summary_and_position_need_no_model_and_keep_a_call_with_its_result(served):
     script, pair = served.script(), step("a", "b")
     await store(user(script.prompt), *steps(1), *pair)
     summary = await compact("c", model_resolve(), keep_from_step=5, summary="In my words.")
@@ -94,7 +94,7 @@ async def test_a_summary_is_not_stored_in_a_new_conversation_with_the_same_id(se
 
 @pytest.mark.parametrize("summary", [None, say(""), fail(400), say("long " * 9000)], ids=["", "empty", "error", "long"])
 @pytest.mark.parametrize(("count", "size"), [(40, 400), (1, 200_000)])
-async def test_a_history_far_past_the_real_window_is_brought_to_fit(served, summary, count, size):
+async def test_a_history_far_past_the_real_window_is_shortened_to_fit(served, summary, count, size):
     script = served.script(say("Done."), context_window=2000, summary=summary)
     await store(user(script.prompt), *steps(count, size), *step("last"))
     with pytest.raises(ContextOverflow):
@@ -110,14 +110,16 @@ async def test_a_prompt_that_has_not_been_read_is_never_shortened(served):
     assert await compact("c", model_resolve("small-model"), force=True) is None
 
 
-async def test_a_failed_summary_loses_nothing_unless_the_history_must_shrink(served):
+async def test_a_failed_summary_leaves_a_history_that_fits_unchanged(served):
     await store(user(served.script(summary=fail(401)).prompt), *steps(5))
     with pytest.raises(ProviderError):
         await compact("c", model_resolve())
     assert len(await db(history_load, "c")) == 11
 
 
-async def test_any_run_of_cancels_steers_crashes_and_compactions_leaves_a_history_that_every_provider_takes(served):
+async def test_every_provider_accepts_the_history_after_any_cancels_steers_crashes_and_compactions(
+    served,
+):
     chance = random.Random(7)
     for conversation in map(str, range(6)):
         await store(user("Start."), conversation=conversation)

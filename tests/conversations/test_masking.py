@@ -41,7 +41,7 @@ def test_an_old_output_becomes_a_line_that_says_what_it_was_and_how_to_get_it(to
 
 
 @pytest.mark.parametrize(("tool", "recall"), [("skill", WITH_READ), ("bash", WITHOUT_READ)])
-def test_instructions_and_what_could_not_be_had_again_stay(tool, recall):
+def test_instructions_and_output_that_cannot_be_read_again_are_not_masked(tool, recall):
     assert oldest(tool, recall).content == TEXT
 
 
@@ -49,7 +49,7 @@ def test_an_old_image_is_left_out_too():
     assert oldest("read", WITH_READ, images=(PNG,)).images == ()
 
 
-def test_a_steps_outputs_share_the_room_and_a_cut_one_says_where_it_goes_on():
+def test_a_steps_outputs_share_the_space_and_a_cut_one_gives_the_offset_of_the_rest():
     _, small, *large = outputs_shorten(step(0, "short", TEXT, TEXT, tool="bash"), 4000, WITH_READ)
     assert small.content == "short"
     for turn in large:

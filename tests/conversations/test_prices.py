@@ -36,10 +36,14 @@ async def test_an_unknown_price_is_not_zero(name):
     assert (pricing.known, pricing.cost(Usage(10, 10))) == (False, None)
 
 
-async def test_the_owners_word_comes_first_and_is_listed():
+async def test_the_owners_price_is_used():
     await db(Price.objects.create, model="ollama/qwen", input_usd=2, output_usd=4, cache_read_usd=0)
-    await db(Price.objects.create, model="gpt-6.2-sol", context_window=5000)
     assert (await pricing_get(model_resolve("ollama/qwen"))).cost(Usage(3_000_000, 1_000_000, 2_000_000)) == 6
+
+
+async def test_the_list_has_the_default_model_and_those_that_the_owner_priced():
+    await db(Price.objects.create, model="ollama/qwen", input_usd=2, output_usd=4)
+    await db(Price.objects.create, model="gpt-6.2-sol", context_window=5000)
     default, own = await model_list()
     assert (default.id, default.default, default.context_window) == ("gpt-6.2-sol", True, 5000)
     assert (default.usd_per_million_tokens["input"], own.id, own.default) == (2, "ollama/qwen", False)

@@ -1,4 +1,4 @@
-"""Choosing a model, surviving its failures, and the oddities of compatible servers."""
+"""Choosing a model, handling its failures, and the differences between compatible servers."""
 
 import asyncio
 import gzip
@@ -88,7 +88,7 @@ async def test_a_busy_provider_is_tried_again_after_the_wait_it_asks_for(served)
         (raw(chunk("content_filter")), "content filter"),
     ],
 )
-async def test_a_lasting_failure_ends_at_once_with_the_fix_and_no_key(served, monkeypatch, failure, message):
+async def test_a_permanent_failure_ends_at_once_with_the_fix_and_no_key(served, monkeypatch, failure, message):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret-value")
     script = served.script(failure)
     with pytest.raises(ProviderError, match=message):
@@ -96,25 +96,35 @@ async def test_a_lasting_failure_ends_at_once_with_the_fix_and_no_key(served, mo
     assert [request.headers["Authorization"] for request in script.requests] == ["Bearer sk-secret-value"]
 
 
-async def test_a_server_that_is_down_is_waited_for_within_a_bound(served, monkeypatch):
+@pytest.fixture
+def closed_port(monkeypatch):
+    """The model's address. It refuses connections until this socket is closed and a server takes the port."""
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        port = reserved.getsockname()[1]
-        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
-        with monkeypatch.context() as patch:
-            patch.setattr(config, "model_retry_seconds", 0.03)
-            with pytest.raises(ProviderError, match=r"cannot be reached.*OPENAI_BASE_URL"):
-                await ask("", user("Hello."))
-        waiting = asyncio.create_task(ask("", user("Hello.")))
-        assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{reserved.getsockname()[1]}/v1")
+        yield reserved
+
+
+async def test_a_server_that_stays_down_fails_the_request_with_the_fix(served, closed_port, monkeypatch):
+    monkeypatch.setattr(config, "model_retry_seconds", 0.03)
+    with pytest.raises(ProviderError, match=r"cannot be reached.*OPENAI_BASE_URL"):
+        await ask("", user("Hello."))
+
+
+async def test_a_server_that_comes_back_in_time_answers_the_request(served, closed_port, monkeypatch):
+    has_failed, port = asyncio.Event(), closed_port.getsockname()[1]
+    monkeypatch.setattr("conversations.providers.model.logger.warning", lambda *_: has_failed.set())
+    waiting = asyncio.create_task(ask("", user("Hello.")))
+    await has_failed.wait()
+    closed_port.close()
     with ModelServer(port):
         assert (await waiting).turn.content == "Done."
 
 
-async def test_a_stream_that_goes_quiet_is_asked_for_again(served, monkeypatch):
+async def test_a_stream_that_stalls_is_requested_again(served, monkeypatch):
     monkeypatch.setattr(config, "model_idle_seconds", 0.3)
     monkeypatch.setenv("OPENAI_API_KEY", "so that the client is a new one")
-    script = served.script(say("Half a reply", hold=Hold(), hold_after=2), say("Whole."))
+    script = served.script(say("Half a reply", hold=Hold(), hold_after=2), *[say("Whole.")] * 3)
     assert (await ask("", user(script.prompt))).turn.content == "Whole."
 
 
@@ -197,15 +207,25 @@ async def test_an_error_does_not_show_a_proxy_url_that_cannot_be_read(monkeypatc
     assert "secret" not in str(raised.value)
 
 
-async def test_a_certificate_must_be_trusted_and_a_compressed_reply_is_read(monkeypatch, tmp_path):
+HI = f"data: {json.dumps(chunk('stop', content='Hi.'))}\n\n".encode()
+
+
+async def test_a_compressed_reply_is_read(monkeypatch):
+    headers = {"content-type": "text/event-stream", "content-encoding": "gzip"}
+    with web_server() as site:
+        site.pages["/chat/completions"] = (200, headers, gzip.compress(HI))
+        monkeypatch.setenv("OPENAI_BASE_URL", site.url)
+        assert (await ask("", user("Hello."))).turn.content == "Hi."
+
+
+async def test_a_certificate_must_be_trusted(monkeypatch, tmp_path):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key.pem -out cert.pem"
     sh(tmp_path, f"openssl {request} -addext subjectAltName=IP:127.0.0.1")
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
     monkeypatch.setattr(outbound, "tls_context", outbound.tls_context.__wrapped__)
     monkeypatch.setattr(config, "model_retry_seconds", 0.001)
     with web_server(tls) as site:
-        body = gzip.compress(f"data: {json.dumps(chunk('stop', content='Hi.'))}\n\n".encode())
-        site.pages["/chat/completions"] = (200, {"content-type": "text/event-stream", "content-encoding": "gzip"}, body)
+        site.pages["/chat/completions"] = (200, {"content-type": "text/event-stream"}, HI)
         monkeypatch.setenv("OPENAI_BASE_URL", f"https://{site.address}")
         with pytest.raises(ProviderError, match="certificate verify failed"):
             await ask("", user("Hello."))
@@ -255,7 +275,7 @@ def piece(arguments, name=None, **identity):
     ],
     ids=["all index 0", "no index", "interleaved", "one id", "no ids", "name repeated, arguments as an object"],
 )
-async def test_parallel_calls_stay_apart_however_they_are_numbered(served, pieces):
+async def test_parallel_calls_are_kept_separate_however_they_are_numbered(served, pieces):
     reply = await ask("", user(served.script(raw(*pieces, chunk("stop"))).prompt))
     assert [(call.name, call.arguments) for call in reply.turn.tool_calls] == [("f", '{"n":1}'), ("f", '{"n":2}')]
 
@@ -267,12 +287,9 @@ async def test_events_are_read_however_the_bytes_are_divided(served):
     assert (await ask("", user(script.prompt))).turn.content == "é\u2028😀"
 
 
-async def test_a_name_in_pieces_and_counts_written_as_floats_are_read(served):
-    pieces = [{"id": "a", "function": {"name": "git_"}}, {"function": {"name": "status", "arguments": "{}"}}]
-    usage = {"usage": {"prompt_tokens": 10.0, "completion_tokens": 5.0}}
-    script = served.script(raw(*(chunk(tool_calls=[piece]) for piece in pieces), chunk("stop"), usage))
-    turn = (await ask("", user(script.prompt))).turn
-    assert ([call.name for call in turn.tool_calls], turn.usage) == (["git_status"], Usage(10, 5))
+async def test_a_tools_name_that_arrives_in_pieces_is_joined(served):
+    script = served.script(raw(piece(None, "git_", id="a"), piece("{}", "status"), chunk("stop")))
+    assert [call.name for call in (await ask("", user(script.prompt))).turn.tool_calls] == ["git_status"]
 
 
 async def test_a_server_that_never_streams_is_understood(served, monkeypatch):
@@ -287,26 +304,45 @@ async def test_a_server_that_never_streams_is_understood(served, monkeypatch):
     assert [call.name for call in turn.tool_calls] == ["ls", "git_status"]
 
 
-async def test_reasoning_counted_only_in_the_total_is_output_and_a_routers_bill_is_kept(served):
-    usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 45, "cost": 0.25}
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"prompt_tokens": 10.0, "completion_tokens": 5.0}, Usage(10, 5)),
+        ({"total_tokens": 45}, Usage(10, 35)),
+        ({"cost": 0.25}, Usage(10, 5, billed_usd=0.25)),
+    ],
+    ids=["counts as floats", "reasoning only in the total", "a router's own cost"],
+)
+async def test_usage_is_read_in_each_form_that_servers_send(served, more, expected):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5} | more
     script = served.script(raw(chunk("stop", content="Hi."), {"usage": usage}))
-    assert (await ask("openrouter/any", user(script.prompt))).turn.usage == Usage(10, 35, billed_usd=0.25)
+    assert (await ask("openrouter/any", user(script.prompt))).turn.usage == expected
 
 
-async def test_the_fake_model_goes_by_the_history_alone(monkeypatch, tmp_path):
+@pytest.fixture
+def fake_model(monkeypatch):
+    monkeypatch.setattr(config, "provider", "fake")
+
+
+async def test_without_a_script_the_fake_model_repeats_the_prompt(fake_model):
+    assert "Hello." in (await ask("", user("Hello."))).turn.content
+
+
+async def test_the_history_selects_the_fake_models_next_turn(fake_model, monkeypatch, tmp_path):
     turns = [
         {"tool_calls": [{"id": "1", "name": "read", "arguments": {"path": "a"}}]},
         {"content": "Ok.", "cost_usd": 2},
     ]
     (tmp_path / "turns.json").write_text(json.dumps(turns, indent=1), encoding="utf-8-sig", newline="\r\n")
-    monkeypatch.setattr(config, "provider", "fake")
-    assert "Hello." in (await ask("", user("Hello."))).turn.content
     monkeypatch.setattr(config, "fake_turns", str(tmp_path / "turns.json"))
     first = await ask("any-name", user("Go."))
     assert first.turn.tool_calls[0].arguments == '{"path":"a"}'
     for history in (answered(first), [Turn(role="summary", content="Read it.", covered_replies=1)]):
         turn = (await ask("", *history)).turn
         assert (turn.content, turn.usage.billed_usd) == ("Ok.", 2)
+
+
+async def test_an_error_in_the_fake_models_script_is_named(fake_model, monkeypatch):
     monkeypatch.setattr(config, "fake_turns", '[{"content": 1}]')
     with pytest.raises(ProviderError, match=r"HARNESS_FAKE_TURNS.*\[0\]\.content"):
         await ask("", user("Go."))

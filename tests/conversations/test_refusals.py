@@ -1,4 +1,4 @@
-"""Errors and oddities in the shapes that providers send them, and what is done about each."""
+"""Errors and unusual replies, in the forms that providers send them, and what is done about each."""
 
 import json
 
@@ -46,8 +46,13 @@ async def test_a_request_that_is_too_large_is_an_overflow_at_once(served, name, 
     assert (overflow.value.token_limit, len(script.requests)) == (limit, 1)
 
 
-async def test_a_routers_rate_limit_is_waited_out_and_its_other_errors_keep_their_reason(served):
-    script = served.script(routed(429, "Too many tokens upstream."), routed(400, {"error": {"message": "Bad schema"}}))
+async def test_a_rate_limit_behind_a_router_is_retried(served):
+    script = served.script(routed(429, "Too many tokens upstream."), say("Whole."))
+    assert (await ask("openrouter/a/b", user(script.prompt))).turn.content == "Whole."
+
+
+async def test_an_error_behind_a_router_keeps_its_reason(served):
+    script = served.script(routed(400, {"error": {"message": "Bad schema"}}))
     with pytest.raises(ProviderError, match="Provider returned error: Bad schema"):
         await ask("openrouter/a/b", user(script.prompt))
 
@@ -137,7 +142,7 @@ async def test_a_model_that_takes_tools_only_through_responses_is_asked_there(se
 
 
 @every_wire
-async def test_each_reply_that_breaks_off_is_reported_with_an_estimate(served, name):
+async def test_each_interrupted_reply_is_reported_with_an_estimate(served, name):
     script, lost = served.script(say("word " * 400, drop_after=203), fail(503), say("Whole."), prompt="x" * 4000), []
 
     async def on_lost(turn):
@@ -164,7 +169,7 @@ async def test_a_found_tool_is_added_in_the_history_and_the_start_stays_the_same
     assert all(thought in str(last.body) for thought in ("One.", "Two."))
 
 
-async def test_a_found_tool_joins_the_others_where_a_gateway_refuses_its_reference(served):
+async def test_a_found_tool_is_listed_with_the_others_where_a_gateway_refuses_its_reference(served):
     script = served.script(call("read"), fail(400, "Unknown block type."), say("Done."))
     turns = [user(script.prompt), *answered(await ask("claude-sonnet-5-6", user(script.prompt)), found=("blame",))]
     await ask("claude-sonnet-5-6", *turns, tools=[*TOOLS, BLAME])

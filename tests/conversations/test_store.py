@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from django.db import connection
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -84,10 +83,15 @@ def test_an_id_that_would_break_its_url_is_refused(name):
 
 
 @pytest.mark.parametrize("service", [conversation_get, message_list, Fork, conversation_export])
-def test_another_tenant_finds_nothing_and_a_key_needs_its_scope(service):
+def test_another_tenant_finds_no_conversation(service):
     store("c", "Hello.")
     with pytest.raises(NotFound):
         service(caller=STRANGER, conversation_id="c")
+
+
+@pytest.mark.parametrize("service", [conversation_get, message_list, Fork, conversation_export])
+def test_a_key_without_a_runs_scope_is_refused(service):
+    store("c", "Hello.")
     with pytest.raises(Forbidden):
         service(caller=CALLER.replace(scopes=frozenset({Scope.TOOLS_CALL})), conversation_id="c")
 
@@ -162,20 +166,35 @@ def test_no_query_is_a_syntax_error(query):
     assert found(query) == []
 
 
-def test_search_covers_what_was_said_in_ones_own_tenant_until_it_is_deleted():
-    store("old", "needle")
-    store("new", Turn(role="assistant", content="hay " * 200 + "<b>Needles</b> " + "hay " * 200))
-    store("tool", Turn(role="tool", content="needle"))
+def test_search_finds_users_and_models_messages_but_no_tool_output():
+    for role in ("user", "assistant", "tool"):
+        store(role, Turn(role=role, content="needle"))
+    assert found("needle") == ["assistant", "user"]
+
+
+def test_search_finds_only_the_callers_tenant():
+    store("mine", "needle")
     store("theirs", "needle", caller=STRANGER)
-    assert (found("needle"), found("needle", STRANGER)) == (["new", "old"], ["theirs"])
-    _, hit, _ = hits_of(matching_ids(query="needle", limit=10, tenant=None), "needle", tenant=None)
+    assert (found("needle"), found("needle", STRANGER)) == (["mine"], ["theirs"])
+
+
+def test_a_search_without_a_tenant_finds_all_of_them():
+    store("mine", "needle")
+    store("theirs", "needle", caller=STRANGER)
+    assert len(hits_of(matching_ids(query="needle", limit=10, tenant=None), "needle", tenant=None)) == 2
+
+
+def test_a_snippet_is_the_text_around_the_match():
+    store("c", "hay " * 200 + "<b>Needles</b> " + "hay " * 200)
+    [hit], _ = conversation_search(caller=CALLER, query="needle")
     assert len(hit.snippet) < 250
     assert [text for text, matches in highlight(hit.snippet, "needle") if matches] == ["Needles"]
-    Conversation.objects.filter(id="new").delete()
-    assert found("needle") == ["old"]
-    if connection.vendor == "sqlite":
-        with connection.cursor() as cursor:
-            assert cursor.execute("SELECT rowid FROM conversations_search('hay')").fetchall() == []
+
+
+def test_a_deleted_conversation_is_removed_from_the_index():
+    store("c", "needle")
+    Conversation.objects.filter(id="c").delete()
+    assert matching_ids(query="needle", limit=10, tenant=None) == []
 
 
 @pytest.mark.parametrize("query", ["数据库", "迁移", "数据库 python", "organizati", "deploy", "runni migr"])

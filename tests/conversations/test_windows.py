@@ -62,7 +62,7 @@ async def test_where_the_server_does_not_say_a_hosted_model_has_a_large_window(s
     assert (await pricing_get(model_resolve("ollama/m"))).context_window == LOCAL_CONTEXT_WINDOW
 
 
-async def test_a_window_is_taken_up_as_soon_as_ollama_has_loaded_the_model(served):
+async def test_a_window_is_used_as_soon_as_ollama_has_loaded_the_model(served):
     assert (await pricing_get(model_resolve("ollama/m"))).context_window == LOCAL_CONTEXT_WINDOW
     served.pages.update(LOADED)
     assert (await pricing_get(model_resolve("ollama/m"))).context_window == 9000
@@ -73,7 +73,7 @@ async def test_a_window_is_taken_up_as_soon_as_ollama_has_loaded_the_model(serve
     [("", {}, None, 7000), ("ollama/n", {}, None, 32768), ("", LOADED, None, 9000), ("", LOADED, 5000, 5000)],
     ids=["the setting", "not for another model", "the server before it", "the owner before both"],
 )
-async def test_the_setting_is_the_default_models_window_where_nobody_else_says(
+async def test_the_setting_is_the_default_models_window_unless_the_owner_or_the_server_gives_one(
     served, monkeypatch, name, pages, own, window
 ):
     monkeypatch.setattr(config, "model", "ollama/m")

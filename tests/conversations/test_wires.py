@@ -1,4 +1,4 @@
-"""What holds on every wire, against a server that refuses what the real services refuse."""
+"""What is true of every wire, against a server that refuses what the real services refuse."""
 
 import base64
 
@@ -76,7 +76,7 @@ async def test_arguments_cut_at_the_token_limit_are_reported_and_never_replayed(
 
 
 @every_wire
-async def test_a_dropped_stream_is_asked_for_again_as_a_new_attempt(served, name):
+async def test_a_dropped_stream_is_requested_again_as_a_new_attempt(served, name):
     script, deltas = served.script(say("one two three four five", drop_after=4), raw(), say("Whole.")), []
     assert (await ask(name, user(script.prompt), deltas=deltas)).turn.content == "Whole."
     assert (deltas[0], deltas[-1]) == (("text", "one", 1), ("text", "Whole.", 3))
@@ -100,7 +100,7 @@ async def test_unstorable_characters_from_a_model_are_cleaned(served, name):
 
 
 @every_wire
-async def test_a_history_left_ragged_is_accepted(served, name):
+async def test_a_malformed_history_is_accepted(served, name):
     script = served.script(say("Done."))
     asked = (ToolCall("a", "read", "{}"), ToolCall("b", "functions.read", "[]"), ToolCall("c", "", ""))
     await ask(
@@ -132,7 +132,7 @@ async def test_a_tool_schema_with_a_root_union_is_made_acceptable(served, name):
 
 
 @every_wire
-async def test_an_argument_with_an_odd_name_is_offered_in_a_way_that_is_accepted(served, name):
+async def test_an_argument_with_punctuation_in_its_name_is_offered_in_a_way_that_is_accepted(served, name):
     script, text = served.script(say("Done.")), {"type": "string"}
     schema = {"properties": {"to": text, "ids[]": text, "$filter": text}, "required": ["to", "ids[]"]}
     await ask(name, user(script.prompt), tools=[ToolSpec("list", "", schema)])
@@ -205,7 +205,7 @@ async def test_claude_is_asked_to_cache_a_prefix_that_stays_the_same(served):
         ("claude-haiku-4-5-20251001", {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
     ],
 )
-async def test_reasoning_effort_is_said_in_each_models_own_way(served, name, expected):
+async def test_reasoning_effort_is_sent_in_each_models_own_format(served, name, expected):
     script = served.script(say("Done."))
     await ask(name, user(script.prompt), reasoning_effort="low", cache_key="k" * 128)
     assert script.requests[0].body.items() >= expected.items()

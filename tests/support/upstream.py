@@ -1,4 +1,4 @@
-"""An MCP server that misbehaves on request: over stdio as a script, or by way of `upstream_http`.
+"""An MCP server that misbehaves on request: over stdio as a script, or through `upstream_http`.
 
 It uses only the standard library, so that it starts at once.
 """
@@ -17,6 +17,7 @@ ECHO = {
     "required": ["text"],
 }
 TOOLS = ["echo", "whoami", "picture", "fail", "sleep", "count_and_die", "garbage", "flood", "grow"]
+BLOCKING = ["sleep", "ask", "hold", "release", "await_held", "await_asked", "roots", "work"]
 MALFORMED = [
     None,
     {"description": "It has no name."},
@@ -40,6 +41,7 @@ class Upstream:
         self.notify = lambda message: None
         self.replies, self.subscription, self.kept_roots = {}, None, None
         self.holding, self.released = threading.Semaphore(0), threading.Event()
+        self.has_asked = threading.Event()
 
     def describe(self, name):
         hints = {"echo": {"readOnlyHint": True}, "grow": {"destructiveHint": False}}.get(name, {})
@@ -55,7 +57,7 @@ class Upstream:
             return None
         if method == "subscriptions/listen":
             self.subscription = {"io.modelcontextprotocol/subscriptionId": message["id"]}
-            return self.tell("subscriptions/acknowledged", notifications=params["notifications"])
+            return self.send_notification("subscriptions/acknowledged", notifications=params["notifications"])
         if method == "server/discover" and self.mode == "stateless":
             result = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {"listChanged": True}}}
         elif method == "initialize" and self.mode != "stateless":
@@ -87,11 +89,11 @@ class Upstream:
             return json.dumps({"result": result, "jsonrpc": "2.0", "id": message["id"]}).encode()
         return json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}).encode()
 
-    def tell(self, about, **params):
+    def send_notification(self, about, **params):
         meta = {"_meta": self.subscription} if self.subscription and about != "progress" else {}
         self.notify({"jsonrpc": "2.0", "method": f"notifications/{about}", "params": params | meta})
 
-    def request(self, during, method, params, wait_seconds=None):
+    def request(self, during, method, params):
         """The client's reply."""
         if self.mode == "stateless":
             if during.get("requestState") != "s":
@@ -99,11 +101,10 @@ class Upstream:
             return during["inputResponses"]["it"]
         replies = self.replies[id := os.urandom(4).hex()] = queue.Queue()
         self.notify({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
-        try:
-            return replies.get(timeout=wait_seconds)
-        except queue.Empty:
-            self.tell("cancelled", requestId=id)
-            return {"error": "No reply came in time."}
+        self.has_asked.set()
+        if (reply := replies.get()) is None:
+            self.send_notification("cancelled", requestId=id)
+        return reply or {"error": "The question was withdrawn."}
 
     def call(self, name, arguments, params):
         def text(words):
@@ -124,9 +125,7 @@ class Upstream:
             self.holding.release()
             self.released.wait()
         if name == "ask":
-            return text(
-                json.dumps(self.request(params, "elicitation/create", arguments["form"], arguments.get("wait")))
-            )
+            return text(json.dumps(self.request(params, "elicitation/create", arguments["form"])))
         if name == "roots":
             if self.mode == "stateless" or not self.kept_roots:
                 self.kept_roots = self.request(params, "roots/list", {})
@@ -138,11 +137,17 @@ class Upstream:
         elif name == "await_held":
             with self.holding:
                 pass
+        elif name == "await_asked":
+            self.has_asked.wait()
+        elif name == "withdraw":
+            for replies in self.replies.values():
+                replies.put(None)
         elif name == "work":
             for step in range(steps := arguments["steps"]):
-                time.sleep(arguments["seconds"])
                 token = params["_meta"]["progressToken"]
-                self.tell("progress", progressToken=token, progress=step, total=steps, message=f"Step {step}")
+                self.send_notification(
+                    "progress", progressToken=token, progress=step, total=steps, message=f"Step {step}"
+                )
         elif name == "chatter":
             threading.Thread(target=self.chatter, args=(arguments["about"],), daemon=True).start()
         elif name == "chattered":
@@ -160,13 +165,13 @@ class Upstream:
             return text("x" * arguments["size"])
         elif name == "grow":
             self.tools.append("grown")
-            self.tell("tools/list_changed")
+            self.send_notification("tools/list_changed")
         return text(f"{name} was called")
 
     def chatter(self, about):
         self.chattered = 0
         while True:
-            self.tell(about, level="info", data="x" * 1000, progressToken=1, progress=1)
+            self.send_notification(about, level="info", data="x" * 1000, progressToken=1, progress=1)
             self.chattered += 1
 
 
@@ -204,7 +209,7 @@ def main(options):
         message = json.loads(line)
         if message.get("method") == "notifications/cancelled":
             print("A call was cancelled.", file=sys.stderr, flush=True)
-        if message.get("params", {}).get("name") in ("sleep", "ask", "hold", "release", "await_held", "roots", "work"):
+        if message.get("params", {}).get("name") in BLOCKING:
             threading.Thread(target=respond, args=(message,), daemon=True).start()
         else:
             respond(message)

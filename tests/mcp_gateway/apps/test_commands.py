@@ -67,10 +67,10 @@ async def test_the_catalog_offers_the_everything_server_from_the_environment(gat
         assert (await text("read_mcp_resource", server=server, uri=uri)).startswith("# ")
         pid = json.loads(await text("mcp_up_whoami"))["pid"]
     eventually(lambda: not psutil.pid_exists(pid))
-    assert gateway.admin.get("/v1/mcp/servers").json() == {"servers": []}, "They were that process's alone."
+    assert gateway.admin.get("/v1/mcp/servers").json() == {"servers": []}, "Only that process had them."
 
 
-def test_a_daemons_own_servers_are_known_to_commands_and_die_with_it(new_daemon):
+def test_a_daemons_own_servers_are_known_to_commands_and_stop_with_it(new_daemon):
     daemon = new_daemon(HARNESS_MCP_SERVERS=json.dumps([stdio("up"), {"name": "broken"}])).start()
     shell = {name: value for name, value in daemon.env.items() if name != "HARNESS_MCP_SERVERS"}
     eventually(lambda: daemon.get("/v1/mcp/servers/up")["status"] == "running")
@@ -94,7 +94,7 @@ def test_adding_at_a_terminal_allows_the_read_only_tools_only_on_a_yes(gateway, 
     assert bool(gateway.daemon.get("/v1/grants")["grants"]) == is_allowed
 
 
-def test_import_takes_what_it_can_from_every_host_and_names_the_rest(gateway):
+def test_import_adds_what_it_can_from_every_host_and_names_the_rest(gateway):
     daemon, entry = gateway.daemon, stdio("")
     del entry["name"]
     files = {
@@ -141,7 +141,7 @@ def test_each_hosts_way_of_writing_an_entry_is_understood(monkeypatch, entry, ex
 
 
 @pytest.mark.parametrize("entry", [[], {"command": "s", "args": ["${input:key}"]}, {"args": "a"}, {"env_vars": 1}])
-def test_an_entry_that_cannot_be_carried_over_is_refused(entry):
+def test_an_entry_that_cannot_be_imported_is_refused(entry):
     with pytest.raises(Invalid):
         spec_of_host_entry("name", entry)
 

@@ -27,10 +27,18 @@ def test_the_default_result_is_small_and_names_everything(gateway, recipe):
     assert {"bash", "start_run"} <= set(apps["harness"]["capabilities"])
     assert not [name for name in apps["harness"]["capabilities"] if name.startswith("wh_")]
     assert found["recipes"] == [{"name": "greet", "description": "", "triggers": ["hello"], "params": {"who": None}}]
+
+
+def test_following_the_hints_offsets_lists_every_capability_once(gateway):
+    gateway.add(stdio("big", tools=[f"tool_number_{number}" for number in range(150)]))
+    found = gateway.discover()
+    names = [name for app in found["apps"] for name in app["capabilities"]]
+
+    assert len(found["capabilities"]) < len(names)
     entries = found["capabilities"]
     while f"offset {len(entries)}." in found.get("hint", ""):
         entries = entries + (found := gateway.discover(scope="capabilities", offset=len(entries)))["capabilities"]
-    assert [entry["name"] for entry in entries] == [name for app in apps.values() for name in app["capabilities"]]
+    assert [entry["name"] for entry in entries] == names
 
 
 @pytest.mark.parametrize("scope", ["apps", "capabilities", "recipes"])
@@ -54,14 +62,18 @@ def test_the_mode_chooses_each_capabilitys_fields(gateway, mode, fields):
         assert entry.keys() == {"name", "tier", "apps", *fields}
 
 
-def test_signatures_and_evidence_are_the_tools_own(gateway):
+def test_a_signature_shows_the_servers_schema(gateway):
+    gateway.add(stdio("up"))
+    echo = gateway.discover(app="up", mode="code")["capabilities"][0]
+    assert echo["signature"] == "echo({text: string, times?: integer, extra?: object})"
+
+
+def test_evidence_shows_recent_calls_without_their_arguments(gateway):
     gateway.add(stdio("seen"))
     gateway.value("seen.echo", text="private words")
     found = gateway.discover(app="seen", mode="full")
-    echo = found["capabilities"][0]
 
-    assert echo["signature"] == "echo({text: string, times?: integer, extra?: object})"
-    assert [call["decision"] for call in echo["recentCalls"]] == ["allowed"]
+    assert [call["decision"] for call in found["capabilities"][0]["recentCalls"]] == ["allowed"]
     assert found["apps"][0].items() >= {"kind": "server", "status": "running"}.items()
     assert "private words" not in json.dumps(found)
 
@@ -79,7 +91,7 @@ def test_a_query_gives_twenty_matches_unless_a_limit_is_given(gateway):
     assert (len(names_found(gateway, "e")), len(names_found(gateway, "e", limit=3))) == (20, 3)
 
 
-def test_a_query_that_is_no_substring_gives_the_nearest_matches(gateway):
+def test_a_query_that_is_not_a_substring_gives_the_nearest_matches(gateway):
     assert "perception.screenshot" in names_found(gateway, "take screenshots of the display", limit=3)
 
 
@@ -93,7 +105,7 @@ def test_bad_arguments_are_named(gateway):
     assert "limit must be" in gateway.discover(limit=0)["error"]["message"]
 
 
-def test_it_costs_a_host_little_context(gateway):
+def test_its_description_and_schema_are_under_700_bytes(gateway):
     listed = gateway.daemon.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"})
     tool = next(tool for tool in listed.json()["result"]["tools"] if tool["name"] == "wh_discover")
     assert len(json.dumps([tool["description"], tool["inputSchema"]], separators=(",", ":"))) < 700

@@ -34,7 +34,7 @@ def test_references_and_root_unions_become_one_plain_object():
         parse(schema, {"tags": []})
 
 
-def test_references_that_multiply_are_cut_short():
+def test_references_that_expand_exponentially_are_limited():
     levels = {str(n): {"properties": {k: {"$ref": f"#/$defs/{n + 1}"} for k in "abcdefghij"}} for n in range(12)}
     assert len(json.dumps(plain_schema({"$defs": levels, "$ref": "#/$defs/0"}))) < 50_000
 

@@ -1,4 +1,4 @@
-"""Apps that announce themselves with a file, and the names by which a caller reaches them."""
+"""Apps that register themselves with a file, and the names by which a caller reaches them."""
 
 import json
 import os
@@ -22,22 +22,43 @@ def site():
 
 @pytest.fixture
 def process():
-    """Stands for an app's process, which a test can end while its port stays open."""
+    """Acts as an app's process, which a test can end while its port stays open."""
     with subprocess.Popen([sys.executable, "-S", "-c", "input()"], stdin=subprocess.PIPE) as process:
         yield process
         process.kill()
 
 
-def test_an_app_is_there_for_as_long_as_its_file(gateway, site, stranger):
-    path = gateway.announce(site)
-
-    assert "'text' is a required property" in gateway.error("notes.echo")["message"]
-    for name in ("com.example.notes.echo", "notes.echo", "echo"):
-        assert gateway.value(name, text="hi") == {"text": "hi"}
+def test_an_app_is_listed_with_the_name_and_port_in_its_file(gateway, site):
+    gateway.announce(site)
     assert gateway.app("com.example.notes").items() >= {"name": "Notes", "port": site.port}.items()
+
+
+@pytest.mark.parametrize("name", ["com.example.notes.echo", "notes.echo", "echo"])
+def test_a_capability_is_called_by_its_full_or_short_name(gateway, site, name):
+    gateway.announce(site)
+    assert gateway.value(name, text="hi") == {"text": "hi"}
+
+
+def test_the_first_call_is_checked_against_the_apps_schema(gateway, site):
+    gateway.announce(site)
+    assert "'text' is a required property" in gateway.error("notes.echo")["message"]
+
+
+def test_another_tenant_does_not_see_the_app(gateway, site, stranger):
+    gateway.announce(site)
     assert gateway.call("com.example.notes.echo", stranger, text="hi")["error"]["code"] == "unknown_app"
+
+
+def test_an_app_that_harness_did_not_launch_cannot_be_restarted(gateway, site):
+    gateway.announce(site)
     assert gateway.tool("wh_cortex", op="restart", args={"bundleId": "notes"})["error"]["code"] == "cannot_restart"
+
+
+def test_an_app_is_unknown_once_its_file_is_removed(gateway, site):
+    path = gateway.announce(site)
+    gateway.value("notes.echo", text="hi")
     path.unlink()
+
     error = gateway.error("com.example.notes.echo", text="hi")
     assert (error["code"], error["available"]) == ("unknown_app", [CANARY, "harness"])
 
@@ -63,7 +84,9 @@ def test_a_file_from_before_a_reboot_is_not_matched_to_a_process_that_reuses_its
     assert gateway.error("notes.echo", text="hi")["code"] == "app_unreachable"
     assert site.requests == []
 
-    os.utime(gateway.announce(site), (1e9, 1e9))  # This process does own the port, whatever the clock says.
+
+def test_a_file_that_is_older_than_its_process_is_used_if_that_process_owns_the_port(gateway, site):
+    os.utime(gateway.announce(site), (1e9, 1e9))
     assert gateway.value("notes.echo", text="hi") == {"text": "hi"}
 
 
@@ -77,17 +100,31 @@ def test_a_wrong_token_is_unauthorized_until_the_file_is_right(gateway, site):
     assert gateway.value("notes.echo", text="hi") == {"text": "hi"}
 
 
-def test_each_failure_of_an_app_has_its_code(gateway, site):
-    gateway.announce(site, timeoutMs=400)
+def test_a_reply_that_is_not_json_rpc_is_an_invalid_response(gateway, site):
+    gateway.announce(site)
+    error = gateway.error("notes.garbage")
 
-    garbled = gateway.error("notes.garbage")
-    assert (garbled["code"], garbled["bundleId"]) == ("invalid_response", "com.example.notes")
-    assert "JSON-RPC" in garbled["reason"]
-    assert gateway.error("notes.fail")["body"] == "The disk is full."
-    late = gateway.error("notes.sleep", seconds=1)
-    assert (late["code"], late["elapsedMs"] >= 400) == ("timeout", True)
-    site.status = 500
-    expected = {"code": "server_error", "bundleId": "com.example.notes", "status": 500, "body": "Out of order"}
+    assert (error["code"], error["bundleId"]) == ("invalid_response", "com.example.notes")
+    assert "JSON-RPC" in error["reason"]
+
+
+def test_a_call_that_takes_longer_than_the_files_limit_is_a_timeout(gateway, site):
+    site.upstream.tools.append("hold")
+    gateway.announce(site, timeoutMs=200)
+    error = gateway.error("notes.hold")
+    site.upstream.released.set()
+
+    assert error["code"] == "timeout"
+    assert error["elapsedMs"] >= 190
+
+
+@pytest.mark.parametrize(("status", "body"), [(None, "The disk is full."), (500, "Out of order")])
+def test_a_failed_tool_or_an_http_error_is_a_server_error_with_its_body(gateway, site, status, body):
+    gateway.announce(site)
+    gateway.value("notes.echo", text="Connect first.")
+    site.status = status or site.status
+
+    expected = {"code": "server_error", "bundleId": "com.example.notes", "status": 500, "body": body}
     assert gateway.error("notes.fail").items() >= expected.items()
 
 
@@ -114,7 +151,7 @@ def test_calls_to_one_app_run_one_at_a_time(gateway, site):
     assert site.upstream.most_busy == 1
 
 
-def test_a_broken_file_is_named_and_harms_no_other(gateway, site):
+def test_a_broken_file_is_named_and_affects_no_other(gateway, site):
     gateway.announce(site, encode=lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"))
     (gateway.port_files / "cut.json").write_text('{\n"bundleId": ')
     (gateway.port_files / "empty.json").write_text("")
@@ -136,6 +173,10 @@ def test_a_file_cannot_lower_a_known_tier(gateway, site):
     tiers = [each["tier"] for each in gateway.discover(app="notes")["capabilities"]]
     assert tiers == ["sensitive", "dangerous", "sensitive", "caution", "dangerous"]
     assert gateway.error("notes.vault.read", key="a")["code"] == "consent_denied"
+
+
+def test_apps_with_the_same_capability_share_one_entry_in_the_list(gateway, site):
+    gateway.announce(site, capabilities=["vault.read"])
     assert {"name": "vault.read", "tier": "sensitive", "apps": [CANARY, "com.example.notes"]}.items() <= (
         gateway.discover(query="vault.read")["capabilities"][0].items()
     )
@@ -148,8 +189,16 @@ def test_an_ambiguous_short_name_is_refused(gateway, site):
     for name in ("notes.echo", "echo"):
         error = gateway.error(name, text="hi")
         assert (error["code"], error["candidates"]) == ("ambiguous_tool", ["com.one.notes.echo", "com.two.notes.echo"])
-    gateway.announce(site, "com.example.chosen")  # The daemon's default app.
+
+
+def test_the_default_app_is_chosen_among_several_with_the_capability(gateway, site):
+    for bundle_id in ("com.one.notes", "com.example.chosen"):  # `chosen` is this daemon's default app.
+        gateway.announce(site, bundle_id)
     assert gateway.error("fail")["bundleId"] == "com.example.chosen"
+
+
+def test_a_short_name_means_the_app_that_is_still_running(gateway, site):
+    gateway.announce(site, "com.one.notes")
     gateway.announce(site, "com.two.notes", pid=2**31 - 1)
     assert gateway.error("notes.fail")["bundleId"] == "com.one.notes"
 

@@ -1,4 +1,4 @@
-"""A server's question reaches the person behind the call that it belongs to, and nobody else."""
+"""A server's question reaches the person who made the call that it belongs to, and nobody else."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from tests.support.model_server import call, say
 from tests.support.terminal import Terminal
 from tests.support.upstream import stdio
 
-TOOLS = ["ask", "hold", "await_held", "release"]
+TOOLS = ["ask", "hold", "await_held", "await_asked", "release", "withdraw"]
 SCHEMA = {
     "type": "object",
     "properties": {"seats": {"type": "integer", "minimum": 1}, "window": {"type": "boolean", "default": False}},
@@ -41,7 +41,7 @@ def ask(gateway, client=None, **args):
 @pytest.mark.anyio
 @pytest.mark.parametrize("era", ERAS)
 @pytest.mark.parametrize("mode", ["", "stateless"])
-async def test_the_hosts_dialog_is_shown_and_each_kind_of_reply_goes_back(gateway, mode, era):
+async def test_the_hosts_dialog_is_shown_and_the_server_gets_each_kind_of_reply(gateway, mode, era):
     async def show(context, params):
         assert (params.message, params.requested_schema) == ("up asks: How many seats?", SCHEMA)
         return ElicitResult(**reply)
@@ -79,18 +79,24 @@ async def test_a_page_to_visit_is_shown_as_a_link(gateway):
     assert json.loads(result.structured_content["value"]) == {"action": "accept"}
 
 
-def test_without_a_dialog_only_a_person_answers_and_the_timeout_waits(gateway):
+def test_without_a_dialog_the_question_is_an_approval_that_a_command_answers(gateway):
     gateway.add(stdio("up", tools=TOOLS))
-    gateway.value("up.release", once_held=0)
-    gateway.change("up", timeout_seconds=0.5)  # Shorter than the command below takes to start.
     asked = ask(gateway)
-    approve = f"/v1/approvals/{asked['jobId']}/approve"
 
     assert (asked["status"], asked["requires"]["reason"]) == ("requires_consent", "up asks: How many seats?")
-    assert gateway.http.post(approve, json={"answers": {"seats": 2}}).status_code == 403
-    assert "seats" in gateway.admin.post(approve, json={"answers": {"seats": 0}}).json()["error"]["message"]
     gateway.daemon.harness("approve", asked["jobId"], "--answer", "seats=2", "--answer", "window=yes")
     assert reply_of(gateway, asked["jobId"]) == FILLED
+
+
+@pytest.mark.parametrize(("client", "seats", "status"), [("http", 2, 403), ("admin", 0, 400)])
+def test_a_question_stays_open_after_an_answer_from_the_wrong_key_or_out_of_range(gateway, client, seats, status):
+    gateway.add(stdio("up", tools=TOOLS))
+    job_id = ask(gateway)["jobId"]
+
+    response = getattr(gateway, client).post(f"/v1/approvals/{job_id}/approve", json={"answers": {"seats": seats}})
+
+    assert (response.status_code, len(pending(gateway))) == (status, 1)
+    gateway.tool("wh_cortex", op="job.cancel", args={"id": job_id})
 
 
 def test_the_admin_shows_the_form_and_takes_its_answers(gateway):
@@ -112,7 +118,10 @@ def test_a_caller_that_may_not_ask_cancels_the_question(gateway):
 
 def test_a_question_that_the_server_withdraws_is_closed(gateway):
     gateway.add(stdio("up", tools=TOOLS))
-    assert reply_of(gateway, ask(gateway, wait=0.5)["jobId"]) == {"error": "No reply came in time."}
+    job_id = ask(gateway)["jobId"]
+    gateway.value("up.withdraw")
+
+    assert reply_of(gateway, job_id) == {"error": "The question was withdrawn."}
     assert pending(gateway) == []
 
 
@@ -191,10 +200,12 @@ def test_at_a_terminal_a_form_too_large_for_a_question_is_filled_in_as_an_approv
     assert server_received(gateway, run_id) == FILLED
 
 
-def test_a_run_goes_on_when_the_server_withdraws_its_question(gateway, model):
+def test_a_run_continues_when_the_server_withdraws_its_question(gateway, model):
     daemon = gateway.daemon
     gateway.add(stdio("up", tools=TOOLS))
-    run_id = daemon.start_run(model.script(call("mcp_up_ask", form=FORM, wait=0.3), call("mcp_up_hold"), say("Done.")))
+    run_id = daemon.start_run(model.script(call("mcp_up_ask", form=FORM), call("mcp_up_hold"), say("Done.")))
+    assert daemon.wait(run_id)["status"] == "waiting_for_user"
+    gateway.value("up.withdraw")
     gateway.value("up.await_held")
 
     assert daemon.get(f"/v1/runs/{run_id}")["status"] == "running"
@@ -203,12 +214,12 @@ def test_a_run_goes_on_when_the_server_withdraws_its_question(gateway, model):
 
 
 def test_a_question_during_another_callers_call_goes_to_the_one_who_was_asked(gateway, stranger):
-    gateway.add(stdio("up", tools=[*TOOLS, "sleep"]), shared=True)
+    gateway.add(stdio("up", tools=TOOLS), shared=True)
     with ThreadPoolExecutor() as pool:
         other = pool.submit(gateway.tool, "wh_call", stranger, tool="up.hold", consent="prompt")
         gateway.value("up.await_held")
         asked = pool.submit(ask, gateway)
-        gateway.value("up.sleep", seconds=0.2)
+        gateway.value("up.await_asked")
         gateway.value("up.release", once_held=1)
 
         assert other.result() == {"ok": True, "value": "hold was called"}
@@ -230,7 +241,7 @@ def test_of_two_questions_at_once_over_stdio_one_is_refused_and_none_is_misdirec
     gateway.tool("wh_cortex", op="job.cancel", args={"id": asked["jobId"]})
 
 
-def test_a_late_question_about_a_cancelled_call_is_not_put_to_another_caller(gateway, stranger):
+def test_a_late_question_about_a_cancelled_call_is_not_shown_to_another_caller(gateway, stranger):
     gateway.add(stdio("up", tools=TOOLS), shared=True)
     job_id = gateway.tool("wh_call", tool="up.ask", args={"form": FORM, "held": True}, sync=False)["jobId"]
     gateway.value("up.await_held")

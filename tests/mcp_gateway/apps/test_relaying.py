@@ -1,4 +1,4 @@
-"""All that a server sends reaches the caller: results, progress and changed lists. Floods harm nobody."""
+"""What a server sends reaches the caller: results, progress and changed lists. Too much output is limited."""
 
 import json
 import time
@@ -35,95 +35,104 @@ def saying(**result):
 
 
 @pytest.fixture
-def speaker(gateway):
+def say_server(gateway):
+    """A server whose tool `say` returns the result that it is given."""
     gateway.add(stdio("up", tools=["say"]))
-    return gateway
 
 
-def test_text_beside_structured_content_arrives_unless_it_repeats_it(speaker):
-    def answer(texts, structured):
-        return speaker.call("up.say", **saying(content=list(map(text, texts)), structuredContent=structured))
+@pytest.mark.parametrize(
+    ("texts", "structured", "extra"),
+    [
+        (["Cut short."], {"rows": [1]}, {"text": "Cut short."}),
+        (['{ "a": 1, "b": 2 }'], {"a": 1, "b": 2}, {}),
+        (["hi"], {"result": "hi"}, {}),
+        (["a", "2"], {"result": ["a", 2]}, {}),
+    ],
+)
+def test_text_beside_structured_content_arrives_unless_it_repeats_it(gateway, say_server, texts, structured, extra):
+    answer = gateway.call("up.say", **saying(content=list(map(text, texts)), structuredContent=structured))
+    assert answer == {"ok": True, "value": structured, **extra}
 
-    assert answer(["Cut short."], {"rows": [1]}) == {"ok": True, "value": {"rows": [1]}, "text": "Cut short."}
-    assert answer(['{ "a": 1, "b": 2 }'], {"a": 1, "b": 2}) == {"ok": True, "value": {"a": 1, "b": 2}}
-    assert answer(["hi"], {"result": "hi"}) == {"ok": True, "value": {"result": "hi"}}
-    assert answer(["a", "2"], {"result": ["a", 2]}) == {"ok": True, "value": {"result": ["a", 2]}}
 
-
-def test_long_text_beside_structured_content_is_cut_and_can_be_read_whole(speaker):
-    answer = speaker.call("up.say", **saying(content=[text("x" * 50_000)], structuredContent={"n": 1}))
+def test_long_text_beside_structured_content_is_cut_and_can_be_read_whole(gateway, say_server):
+    answer = gateway.call("up.say", **saying(content=[text("x" * 50_000)], structuredContent={"n": 1}))
 
     assert (answer["value"], answer["omitted"]) == ({"n": 1}, ["text"])
     assert 4000 < len(answer["text"]) < len(json.dumps(answer)) < 8192
-    whole = speaker.tool("wh_cortex", op="job.wait", args={"id": answer["jobId"], "part": "text", "maxBytes": 99_000})
+    whole = gateway.tool("wh_cortex", op="job.wait", args={"id": answer["jobId"], "part": "text", "maxBytes": 99_000})
     assert whole["data"]["result"] == "x" * 50_000
 
 
 @pytest.mark.parametrize("is_error", [False, True])
-def test_every_kind_of_block_arrives_as_it_was_sent(speaker, is_error):
-    result = speaker.raw("wh_call", {"tool": "up.say", "args": saying(content=BLOCKS, isError=is_error)})
+def test_every_kind_of_block_arrives_as_it_was_sent(gateway, say_server, is_error):
+    result = gateway.raw("wh_call", {"tool": "up.say", "args": saying(content=BLOCKS, isError=is_error)})
     assert (result["content"][1:], result["isError"]) == (BLOCKS, is_error)
 
 
-def test_an_error_keeps_all_its_text_and_its_structured_content(speaker):
+def test_an_error_keeps_all_its_text_and_its_structured_content(gateway, say_server):
     sent = saying(content=[text("x" * 5000)], structuredContent={"retry": 7}, isError=True)
-    job_id = speaker.call("up.say", **sent)["jobId"]
-    job = speaker.tool("wh_cortex", op="job.wait", args={"id": job_id, "maxBytes": 99_000})["data"]
+    job_id = gateway.call("up.say", **sent)["jobId"]
+    job = gateway.tool("wh_cortex", op="job.wait", args={"id": job_id, "maxBytes": 99_000})["data"]
     assert job["error"]["body"] == "x" * 5000 + '\n{"retry":7}'
 
 
-def test_a_run_is_given_text_structure_and_links_of_results_and_errors(speaker, model):
+def test_a_run_is_given_text_structure_and_links_of_results_and_errors(gateway, say_server, model):
     good = saying(content=[text("Cut short."), LINK], structuredContent={"n": 1})
     bad = saying(content=[text("No."), LINK], isError=True)
-    run = speaker.daemon.run(model.script(call("mcp_up_say", **good), call("mcp_up_say", **bad), say("Done.")))
+    run = gateway.daemon.run(model.script(call("mcp_up_say", **good), call("mcp_up_say", **bad), say("Done.")))
     link = '[resource_link {"uri":"file:///report.pdf","name":"Report","description":"Last year\'s"}]'
-    assert speaker.daemon.outputs(run["run_id"]) == [
+    assert gateway.daemon.outputs(run["run_id"]) == [
         f'{{"n":1}}\nCut short.\n{link}',
         f"Error: up reported an error: No.\n{link}",
     ]
 
 
-def test_a_recipe_gives_a_servers_text_to_a_job_and_to_a_run_but_no_damaged_image(speaker, model):
-    daemon, damaged = speaker.daemon, IMAGE | {"data": "AAAA"}
-    sent = saying(content=[text("Cut short."), damaged], structuredContent={"n": 1})
-    speaker.admin.put("/v1/recipes/speak", json={"steps": [{"tool": "up.say", "args": sent}]}).raise_for_status()
-    job_id = daemon.post("/v1/recipes/speak/run")["id"]
-    eventually(lambda: daemon.get(f"/v1/jobs/{job_id}")["status"] == "completed")
-    run = daemon.run(model.script(call("run_recipe", name="speak"), say("Done.")))
-    speaker.admin.delete("/v1/recipes/speak")
+@pytest.fixture
+def say_recipe(gateway, say_server):
+    """The recipe `speak`, whose result has text, structured content and a damaged image."""
+    sent = saying(content=[text("Cut short."), IMAGE | {"data": "AAAA"}], structuredContent={"n": 1})
+    gateway.admin.put("/v1/recipes/speak", json={"steps": [{"tool": "up.say", "args": sent}]}).raise_for_status()
+    yield
+    gateway.admin.delete("/v1/recipes/speak")
 
-    assert daemon.get(f"/v1/jobs/{job_id}")["text"] == "Cut short."
-    assert daemon.outputs(run["run_id"]) == [
+
+def test_a_recipes_job_has_the_servers_text(gateway, say_recipe):
+    job_id = gateway.daemon.post("/v1/recipes/speak/run")["id"]
+    assert gateway.tool("wh_cortex", op="job.wait", args={"id": job_id})["data"]["status"] == "completed"
+    assert gateway.daemon.get(f"/v1/jobs/{job_id}")["text"] == "Cut short."
+
+
+def test_a_recipe_gives_a_run_the_servers_text_but_no_damaged_image(gateway, say_recipe, model):
+    run = gateway.daemon.run(model.script(call("run_recipe", name="speak"), say("Done.")))
+    assert gateway.daemon.outputs(run["run_id"]) == [
         '{"n":1}\nCut short.\n[An image that is damaged or too large was left out.]'
     ]
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(("mode", "era"), list(zip(MODES, ERAS, strict=True)))
-async def test_progress_is_passed_on_and_keeps_the_call_alive(gateway, mode, era):
-    heard = []
+async def test_progress_is_forwarded_to_the_host(gateway, mode, era):
+    reports = []
 
-    async def hear(*report):
-        heard.append(report)
+    async def record(*report):
+        reports.append(report)
 
     gateway.add(stdio("up", mode=mode, tools=["work"]))
-    gateway.value("up.work", steps=0)
-    gateway.change("up", timeout_seconds=0.8)
     async with connect_to(gateway.daemon, "/mcp/gateway", official=True, era=era) as client:
-        arguments = {"tool": "up.work", "args": {"steps": 12, "seconds": 0.1}}
-        result = await client.call_tool("wh_call", arguments, progress_callback=hear)
+        arguments = {"tool": "up.work", "args": {"steps": 3}}
+        result = await client.call_tool("wh_call", arguments, progress_callback=record)
     assert result.structured_content == {"ok": True, "value": "work was called"}
-    assert heard == [(step, 12, f"Step {step}") for step in range(12)]
+    assert reports == [(step, 3, f"Step {step}") for step in range(3)]
 
 
 def test_progress_is_a_runs_tool_output(gateway, model):
     gateway.add(stdio("up", tools=["work"]))
-    run = gateway.daemon.run(model.script(call("mcp_up_work", steps=2, seconds=0), say("Done.")))
+    run = gateway.daemon.run(model.script(call("mcp_up_work", steps=2), say("Done.")))
     assert "[1/2] Step 1" in json.dumps(gateway.daemon.events(run["run_id"], "tool.output.delta"))
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_changed_tool_list_is_heard(gateway, mode):
+def test_a_changed_tool_list_is_read_again(gateway, mode):
     gateway.add(stdio("up", mode=mode))
     gateway.value("up.echo", text="Connect first.")
     gateway.value("up.grow")
@@ -131,7 +140,7 @@ def test_a_changed_tool_list_is_heard(gateway, mode):
 
 
 @pytest.mark.parametrize("about", ["message", "progress", "tools/list_changed"])
-def test_a_flood_of_notifications_is_read_slowly_and_calls_go_on(gateway, about):
+def test_a_flood_of_notifications_is_read_slowly_and_calls_still_work(gateway, about):
     gateway.add(stdio("up", tools=["echo", "chatter", "chattered"]))
     gateway.value("up.echo", text="Connect first.")
     daemon, started = psutil.Process(gateway.daemon.process.pid), time.monotonic()

@@ -36,7 +36,7 @@ def test_folders_that_the_owner_named_stay_the_roots(gateway, tmp_path):
     assert roots(gateway, workspace=str(gateway.daemon.folder())) == [tmp_path.as_uri()]
 
 
-def test_a_folder_that_nobody_has_allowed_is_no_root(gateway, tmp_path):
+def test_a_folder_that_nobody_has_allowed_is_not_a_root(gateway, tmp_path):
     gateway.add(stdio("up", tools=["roots"]))
     launched_there = gateway.daemon.client(gateway.daemon.token)
     launched_there.headers["harness-launch-folder"] = str(tmp_path)

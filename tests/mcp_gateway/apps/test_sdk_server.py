@@ -44,7 +44,7 @@ def test_over_the_older_sse_transport_a_reply_over_the_limit_leaves_the_stream_u
     assert gateway.value("sdk.repeat", text="é", times=2) == {"result": "éé"}
 
 
-def test_a_change_that_the_sdk_reports_only_in_the_newer_era_is_found(gateway, sdk_url):
+def test_a_change_that_the_sdk_reports_only_in_the_newer_protocol_version_is_found(gateway, sdk_url):
     gateway.add({"name": "sdk", "url": sdk_url})
     assert gateway.call("sdk.grow") == {"ok": True, "value": {"result": ["one", "two"]}}
     eventually(lambda: "grown" in [tool["name"] for tool in gateway.server("sdk")["tools"]])

@@ -1,4 +1,4 @@
-"""Configured MCP servers, well and badly behaved, through `wh_call` and REST."""
+"""Configured MCP servers, working and faulty, through `wh_call` and REST."""
 
 import json
 import shlex
@@ -17,28 +17,47 @@ def whoami(gateway, name):
     return json.loads(gateway.value(f"{name}.whoami"))
 
 
-def test_a_server_is_listed_from_storage_and_starts_on_first_use(gateway):
-    added = gateway.add(stdio("up"), tier=None)
+def test_a_tools_tier_follows_what_its_server_says_of_it(gateway):
+    tiers = {tool["name"]: tool["tier"] for tool in gateway.add(stdio("up"), tier=None)["tools"]}
 
-    tiers = {tool["name"]: tool["tier"] for tool in added["tools"]}
     assert (tiers["echo"], tiers["grow"], tiers["fail"]) == ("sensitive", "sensitive", "dangerous")
     assert gateway.error("up.echo", text="hi")["code"] == "consent_denied"
-    assert gateway.app("up")["status"] == "idle"
-    assert "echo" in gateway.app("up")["capabilities"]
+
+
+def test_a_changed_tier_applies_at_once(gateway):
+    gateway.add(stdio("up"), tier=None)
     gateway.change("up", tier="safe")
-    assert gateway.value("up.echo", text="hi") == gateway.value("echo", text="hi") == {"text": "hi"}
+    assert gateway.value("up.echo", text="hi") == {"text": "hi"}
+
+
+def test_a_server_is_listed_from_storage_and_starts_on_first_use(gateway):
+    gateway.add(stdio("up"))
+
+    assert "echo" in gateway.app("up")["capabilities"]
+    assert gateway.app("up")["status"] == "idle"
+    assert gateway.value("echo", text="hi") == {"text": "hi"}
     assert gateway.app("up")["status"] == "running"
 
 
-def test_the_owners_tier_and_switch_for_one_tool_come_first(gateway):
+def test_one_tools_tier_overrides_its_servers(gateway):
     gateway.add(stdio("up"))
     gateway.admin.put("/v1/mcp/servers/up/tools/echo", json={"tier": "dangerous"}).raise_for_status()
-    gateway.admin.put("/v1/mcp/servers/up/tools/fail", json={"enabled": False}).raise_for_status()
 
     assert gateway.error("up.echo", text="hi")["code"] == "consent_denied"
+
+
+def test_a_disabled_tool_is_neither_listed_nor_called(gateway):
+    gateway.add(stdio("up"))
+    gateway.admin.put("/v1/mcp/servers/up/tools/fail", json={"enabled": False}).raise_for_status()
+
     assert gateway.error("up.fail")["code"] == "tool_disabled"
     assert "fail" not in gateway.app("up")["capabilities"]
+
+
+def test_a_disabled_server_is_stopped_and_refuses_calls(gateway):
+    gateway.add(stdio("up"))
     pid = whoami(gateway, "up")["pid"]
+
     assert gateway.change("up", enabled=False)["status"] == "off"
     assert gateway.error("up.whoami")["code"] == gateway.error("up.other")["code"] == "tool_disabled"
     eventually(lambda: not psutil.pid_exists(pid))
@@ -52,19 +71,24 @@ def test_a_failed_tool_and_a_broken_reply_have_different_codes(gateway):
     assert gateway.error("up.garbage").items() >= {"code": "invalid_response", "bundleId": "up"}.items()
 
 
-def test_wrapped_arguments_are_read_and_bad_ones_are_answered_with_the_schema(gateway):
+def test_arguments_wrapped_in_strings_or_given_as_null_are_accepted(gateway):
     gateway.add(stdio("up"))
 
     sent = gateway.value("up.echo", text="5", times="5", extra='{"a": 1}')
     assert sent == {"text": "5", "times": 5, "extra": {"a": 1}}
     assert gateway.value("up.echo", text="a", times=None) == {"text": "a"}
+
+
+def test_invalid_arguments_are_answered_with_the_schema(gateway):
+    gateway.add(stdio("up"))
+
     error = gateway.error("up.echo")
     assert error["code"] == "invalid_arguments"
     assert "'text' is a required property" in error["message"]
     assert error["schema"]["properties"]["extra"] == {"type": "object", "additionalProperties": True}
 
 
-def test_a_silent_server_harms_no_other(gateway):
+def test_a_silent_server_affects_no_other(gateway):
     gateway.add(stdio("up"))
     assert gateway.add(stdio("mute", mode="silent"), timeout_seconds=0.3)["status"] == "down"
 
@@ -93,7 +117,7 @@ def test_a_shared_servers_log_is_not_quoted_in_errors(gateway, stranger, tmp_pat
     assert "Dying" in gateway.server("up")["stderr_tail"]
 
 
-def test_noise_on_stderr_and_stdout_is_drained_and_only_its_end_is_kept(gateway):
+def test_noise_on_stderr_and_stdout_is_read_and_only_its_end_is_kept(gateway):
     gateway.add(stdio("up", mode="noisy"))
 
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
@@ -106,7 +130,7 @@ def test_every_page_of_tools_is_read_once(gateway, mode, expected):
     assert [tool["name"] for tool in added["tools"]] == list(expected)
 
 
-def test_a_malformed_tool_harms_no_other_and_works_if_it_has_a_name(gateway):
+def test_a_malformed_tool_affects_no_other_and_works_if_it_has_a_name(gateway):
     added = gateway.add(stdio("up", mode="malformed", tools=["echo"]))
 
     assert [tool["name"] for tool in added["tools"]] == ["echo", "bare", "untyped"]
@@ -114,7 +138,7 @@ def test_a_malformed_tool_harms_no_other_and_works_if_it_has_a_name(gateway):
     assert gateway.error("up.untyped", a="word")["code"] == "invalid_arguments"
 
 
-def test_a_server_that_has_no_handshake_is_spoken_to_without_one(gateway):
+def test_a_server_that_has_no_handshake_is_called_without_one(gateway):
     gateway.add(stdio("up", mode="stateless"))
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
 
@@ -133,13 +157,23 @@ def test_a_call_that_may_have_acted_is_not_sent_again(gateway, tmp_path):
     assert "Dying, with the key [hidden]" in errors["up"]["message"]
 
 
-def test_a_slow_call_times_out_is_cancelled_upstream_and_holds_up_no_other(gateway):
-    gateway.add(stdio("up"), timeout_seconds=1)
-    with ThreadPoolExecutor() as pool:
-        slow = pool.submit(gateway.error, "up.sleep", seconds=30)
-        assert gateway.value("up.echo", text="hi") == {"text": "hi"}
-        assert slow.result()["code"] == "timeout"
+def test_a_call_that_times_out_is_cancelled_at_the_server(gateway):
+    gateway.add(stdio("up", tools=["echo", "hold"]))
+    gateway.value("up.echo", text="Start it under the long timeout.")
+    gateway.change("up", timeout_seconds=1)
+
+    assert gateway.error("up.hold")["code"] == "timeout"
     eventually(lambda: "A call was cancelled." in gateway.server("up")["stderr_tail"])
+
+
+def test_a_slow_call_delays_no_other(gateway):
+    gateway.add(stdio("up", tools=["echo", "hold", "await_held", "release"]))
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(gateway.value, "up.hold")
+        gateway.value("up.await_held")
+        assert gateway.value("up.echo", text="hi") == {"text": "hi"}
+        gateway.value("up.release", once_held=1)
+        assert slow.result() == "hold was called"
 
 
 def test_a_remote_server_is_usable_again_as_soon_as_it_is_back(gateway):
@@ -151,9 +185,22 @@ def test_a_remote_server_is_usable_again_as_soon_as_it_is_back(gateway):
     with upstream_http(site.port, tools=["echo", "newer"]) as site:
         assert gateway.value("web.echo", text="2") == {"text": "2"}
         assert gateway.app("web")["capabilities"] == ["echo", "newer"]
+
+
+def test_a_remote_servers_http_error_is_reported_with_its_status(gateway):
+    with upstream_http() as site:
+        gateway.add({"name": "web", "url": site.url})
+        gateway.value("web.echo", text="Connect first.")
         site.status = 503
-        assert gateway.error("web.newer").items() >= {"status": 503, "body": "Out of order"}.items()
-    error = gateway.error("web.newer")
+        assert gateway.error("web.echo", text="hi").items() >= {"status": 503, "body": "Out of order"}.items()
+
+
+def test_a_call_to_a_remote_server_that_has_stopped_is_known_not_to_have_acted(gateway):
+    with upstream_http() as site:
+        gateway.add({"name": "web", "url": site.url})
+        gateway.value("web.echo", text="Connect first.")
+    error = gateway.error("web.echo", text="hi")
+
     assert error["code"] == "app_unreachable"
     assert "outcomeUnknown" not in error
 
@@ -213,22 +260,28 @@ def test_restarts_and_removal_leave_no_process_behind(gateway, tmp_path):
     eventually(lambda: not any(map(psutil.pid_exists, [*servers, *map(int, pids.read_text().split())])))
 
 
-def test_a_grant_lapses_with_the_command_but_not_with_a_new_key(gateway):
+def test_a_grant_ends_with_the_command_but_not_with_a_new_key(gateway):
     gateway.add(stdio("up"), tier=None)
     asked = gateway.tool("wh_call", tool="up.echo", args={"text": "hi"}, consent="prompt")
     gateway.admin.post(f"/v1/approvals/{asked['jobId']}/approve").raise_for_status()
-    waiting = gateway.tool("wh_call", tool="up.whoami", consent="prompt")
 
     gateway.change("up", env={"KEY": "another"})
     assert gateway.value("up.echo", text="hi") == {"text": "hi"}
     assert gateway.change("up", args=stdio("up", tools=["echo"])["args"])["tools"][0]["name"] == "echo"
     assert gateway.error("up.echo", text="hi")["code"] == "consent_denied"
+
+
+def test_a_call_that_waited_for_consent_is_not_sent_to_a_changed_server(gateway):
+    gateway.add(stdio("up"), tier=None)
+    waiting = gateway.tool("wh_call", tool="up.whoami", consent="prompt")
+    gateway.change("up", args=stdio("up", tools=["whoami"])["args"])
+
     gateway.admin.post(f"/v1/approvals/{waiting['jobId']}/approve").raise_for_status()
     job = gateway.tool("wh_cortex", op="job.wait", args={"id": waiting["jobId"]})["data"]
     assert "changed while this call waited" in job["error"]["message"]
 
 
-def test_tools_whose_names_flatten_alike_stay_apart(gateway, model):
+def test_tools_whose_names_would_clash_get_different_names(gateway, model):
     gateway.add(stdio("a_", tools=["b"]))
     second = gateway.add(stdio("a", tools=["_b", "notes.read", "x" * 80]))
     names = [tool["catalog_name"] for server in (gateway.server("a_"), second) for tool in server["tools"]]
@@ -242,14 +295,16 @@ def test_tools_whose_names_flatten_alike_stay_apart(gateway, model):
     assert gateway.value("a.notes.read") == "notes.read was called"
 
 
-def test_a_run_passes_the_same_gate_and_is_not_sent_a_broken_image(gateway, model):
-    gateway.add(stdio("up"))
-    gateway.admin.put("/v1/mcp/servers/up/tools/fail", json={"tier": "dangerous"}).raise_for_status()
-    script = model.script(call("mcp_up_fail"), call("mcp_up_picture", data="bm90IGEgcG5n"), say("Done."))
-    refusal, picture = gateway.daemon.outputs(gateway.daemon.run(script, unattended=True)["run_id"])
+def test_a_run_needs_the_same_consent_as_a_host(gateway, model):
+    gateway.add(stdio("up"), tier="dangerous")
+    run = gateway.daemon.run(model.script(call("mcp_up_fail"), say("Done.")), unattended=True)
+    assert "grant up.fail" in gateway.daemon.outputs(run["run_id"])[0]
 
-    assert "grant up.fail" in refusal
-    assert picture == "A dot.\n[An image that is damaged or too large was left out.]"
+
+def test_a_run_is_not_sent_a_damaged_image(gateway, model):
+    gateway.add(stdio("up"))
+    run = gateway.daemon.run(model.script(call("mcp_up_picture", data="bm90IGEgcG5n"), say("Done.")))
+    assert gateway.daemon.outputs(run["run_id"]) == ["A dot.\n[An image that is damaged or too large was left out.]"]
 
 
 def test_only_an_admin_changes_servers_or_sees_their_arguments(gateway):
@@ -263,13 +318,17 @@ def test_only_an_admin_changes_servers_or_sees_their_arguments(gateway):
     assert "args" not in http.get("/v1/mcp/servers/up").json()
 
 
-def test_another_tenant_can_call_only_a_shared_server_and_cannot_restart_it(gateway, stranger):
+def test_another_tenant_can_call_a_server_only_once_it_is_shared(gateway, stranger):
     gateway.add(stdio("up"))
 
     assert stranger.get("/v1/mcp/servers/up").status_code == 404
     assert gateway.call("up.echo", stranger, text="hi")["error"]["code"] == "tool_not_found"
     gateway.change("up", shared=True)
     assert gateway.call("up.echo", stranger, text="hi")["ok"]
+
+
+def test_another_tenant_cannot_restart_a_shared_server(gateway, stranger):
+    gateway.add(stdio("up"), shared=True)
     assert gateway.tool("wh_cortex", stranger, op="restart", args={"bundleId": "up"})["error"]["code"] == (
         "insufficient_scope"
     )

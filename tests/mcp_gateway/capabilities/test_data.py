@@ -1,14 +1,16 @@
+import asyncio
 import csv
 import io
-import os
 import secrets
-import sqlite3
-from contextlib import closing
+import threading
 
 import pytest
 
+from harness_site.errors import Invalid
 from mcp_gateway.apps.app import CANARY_APP
+from mcp_gateway.capabilities import capability_tools, sql
 from tests.mcp_gateway.capabilities.conftest import Gateway
+from tests.support.daemon import SECONDS
 from tests.support.model_server import call, say
 from tests.support.web_server import web_server
 
@@ -18,17 +20,28 @@ def table():
     return f"t{secrets.token_hex(4)}"
 
 
-def test_a_secret_round_trips_and_is_nowhere_on_disk_in_clear(gateway):
-    secret = secrets.token_hex(16)
+def test_the_vault_returns_the_latest_value_of_a_key(gateway):
     gateway.value("canary.vault.write", key="openai", value="old")
-    gateway.value("canary.vault.write", key="openai", value=secret)
+    gateway.value("canary.vault.write", key="openai", value="new")
 
-    assert gateway.value("canary.vault.read", key="openai") == secret
+    assert gateway.value("canary.vault.read", key="openai") == "new"
     assert "openai" in gateway.value("canary.vault.list")
+
+
+def test_a_secret_is_never_on_disk_unencrypted(gateway):
+    secret = secrets.token_hex(16)
+    gateway.value("canary.vault.write", key="private", value=secret)
+    gateway.value("canary.vault.read", key="private")
+
     files = [path for path in gateway.daemon.root.rglob("*") if path.is_file()]
     assert [path for path in files if secret.encode() in path.read_bytes()] == []
-    assert gateway.value("canary.vault.delete", key="openai")["deleted"]
-    missing = gateway.error("canary.vault.read", key="openai")
+
+
+def test_a_deleted_secret_is_not_found(gateway):
+    gateway.value("canary.vault.write", key="brief", value="x")
+
+    assert gateway.value("canary.vault.delete", key="brief")["deleted"]
+    missing = gateway.error("canary.vault.read", key="brief")
     assert (missing["code"], missing["status"], missing["reason"]) == ("server_error", 404, "key_not_found")
 
 
@@ -54,13 +67,24 @@ def test_another_tenant_has_no_canary(daemon, outsider):
     assert Gateway(daemon, outsider, None).error("canary.vault.list")["code"] == "unknown_app"
 
 
-def test_sql_takes_scripts_and_parameters_and_keeps_both_columns_of_one_name(gateway, table):
-    made = gateway.value("canary.sql.execute", sql=f"CREATE TABLE {table} (a, b); INSERT INTO {table} VALUES (1, ';');")
-    gateway.value("canary.sql.execute", sql=f"INSERT INTO {table} VALUES (?, ?)", params=[2, "'); --"])
+def test_sql_runs_a_script_of_several_statements(gateway, table):
+    made = gateway.value("canary.sql.execute", sql=f"CREATE TABLE {table} (a); INSERT INTO {table} VALUES (';');")
 
     assert made == {"changes": 1, "lastInsertRowid": 1}
-    rows = gateway.value("canary.sql.query", sql=f"SELECT *, x'ff' AS a FROM {table} WHERE a >= :n", params={"n": 1})
-    assert rows == [{"a": 1, "b": ";", "a:1": "/w=="}, {"a": 2, "b": "'); --", "a:1": "/w=="}]
+    assert gateway.value("canary.sql.query", sql=f"SELECT * FROM {table}") == [{"a": ";"}]
+
+
+@pytest.mark.parametrize(("sql", "params"), [("SELECT ? AS a", ["'); --"]), ("SELECT :n AS a", {"n": "'); --"})])
+def test_sql_takes_parameters_by_position_or_name(gateway, sql, params):
+    assert gateway.value("canary.sql.query", sql=sql, params=params) == [{"a": "'); --"}]
+
+
+def test_two_columns_of_one_name_are_both_returned(gateway):
+    assert gateway.value("canary.sql.query", sql="SELECT 1 AS a, 2 AS a") == [{"a": 1, "a:1": 2}]
+
+
+def test_a_blob_is_returned_as_base64(gateway):
+    assert gateway.value("canary.sql.query", sql="SELECT x'ff' AS a") == [{"a": "/w=="}]
 
 
 def test_a_script_that_fails_changes_nothing(gateway, table):
@@ -81,6 +105,8 @@ def test_full_text_tables_work(gateway, table):
 )
 def test_a_query_cannot_write(gateway, sql):
     assert gateway.error("canary.sql.query", sql=sql)["message"].startswith("SQLite: ")
+    assert gateway.value("canary.sql.query", sql="SELECT name FROM sqlite_schema WHERE name IN ('made', 'b')") == []
+    assert gateway.value("canary.sql.query", sql="PRAGMA user_version") == [{"user_version": 0}]
 
 
 @pytest.mark.parametrize("tool", ["canary.sql.query", "canary.sql.execute"])
@@ -99,9 +125,6 @@ def test_a_result_past_the_limits_is_refused_and_not_cut(gateway):
 
 
 def test_a_query_that_never_ends_is_stopped(monkeypatch):
-    from harness_site.errors import Invalid
-    from mcp_gateway.capabilities import sql
-
     monkeypatch.setattr(sql, "MAX_SECONDS", 0.02)
     with pytest.raises(Invalid, match="interrupted"), sql._transaction("slow", writes=False) as connection:
         connection.execute("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n")
@@ -125,20 +148,39 @@ def test_exported_text_stays_text_in_a_spreadsheet(gateway, table):
     assert exported in gateway.value("canary.sql.export")
 
 
-def test_notes_are_found_by_meaning(gateway, embeddings):
-    for note in ("The cat sleeps on the sofa", "Quarterly revenue rose", "Fix the login bug"):
-        vector = gateway.value("canary.ane.embed", input=note)
-        gateway.value("canary.vector.store", id=note, vector=vector, metadata={"length": len(note)})
+CAT = "The cat sleeps on the sofa"
 
+
+@pytest.fixture
+def notes(gateway, embeddings):
+    """Three stored notes' vectors, by their text."""
+    texts = (CAT, "Quarterly revenue rose", "Fix the login bug")
+    vectors = {note: gateway.value("canary.ane.embed", input=note) for note in texts}
+    for note, vector in vectors.items():
+        gateway.value("canary.vector.store", id=note, vector=vector, metadata={"length": len(note)})
+    return vectors
+
+
+def test_notes_are_found_by_meaning(gateway, notes):
     best, second = gateway.value("canary.vector.query", text="a kitten is napping", k=2)
-    assert (best["id"], best["metadata"]) == ("The cat sleeps on the sofa", {"length": 26})
+
+    assert (best["id"], best["metadata"]) == (CAT, {"length": 26})
     assert best["score"] > second["score"] + 0.2
-    [same] = gateway.value("canary.vector.query", vector=[3 * number for number in vector], k=1)
+
+
+def test_a_vectors_length_does_not_change_its_score(gateway, notes):
+    [same] = gateway.value("canary.vector.query", vector=[3 * number for number in notes[CAT]], k=1)
     assert same["score"] == pytest.approx(1, abs=1e-4)
-    assert "have 384" in gateway.error("canary.vector.store", id="short", vector=[1, 2])["message"]
-    assert "not all zero" in gateway.error("canary.vector.store", id="zero", vector=[0] * 384)["message"]
-    assert gateway.value("canary.vector.delete", id=best["id"])["deleted"]
-    assert best["id"] not in [found["id"] for found in gateway.value("canary.vector.query", text="cat")]
+
+
+@pytest.mark.parametrize(("vector", "problem"), [([1, 2], "have 384"), ([0] * 384, "not all zero")])
+def test_a_vector_that_cannot_be_compared_is_refused(gateway, notes, vector, problem):
+    assert problem in gateway.error("canary.vector.store", id="bad", vector=vector)["message"]
+
+
+def test_a_deleted_vector_is_not_found(gateway, notes):
+    assert gateway.value("canary.vector.delete", id=CAT)["deleted"]
+    assert CAT not in [found["id"] for found in gateway.value("canary.vector.query", text="cat")]
 
 
 def test_files_and_commands_share_the_apps_folder(gateway):
@@ -174,13 +216,18 @@ def test_neither_files_nor_commands_leave_the_apps_folder(gateway):
     assert beside.read_text() == "private"
 
 
-def test_network_connect_reaches_only_allowed_hosts(gateway):
+def test_network_connect_returns_the_reply_whatever_its_status(gateway):
     with web_server() as web:
         web.pages["/hello"] = 404, {"Content-Type": "text/plain"}, b"gone"
         reply = gateway.value("canary.network.connect", url=f"{web.url}/hello")
-        error = gateway.error("canary.network.connect", url=web.url, headers={"authorization": "Bearer s3cret\n"})
 
     assert (reply["status"], reply["contentType"], reply["body"]) == (404, "text/plain", "gone")
+
+
+def test_network_connect_refuses_an_invalid_header_without_showing_its_value(gateway):
+    with web_server() as web:
+        error = gateway.error("canary.network.connect", url=web.url, headers={"authorization": "Bearer s3cret\n"})
+
     assert "authorization" in error["message"]
     assert "s3cret" not in str(error)
 
@@ -197,16 +244,16 @@ def test_mcp_call_needs_its_targets_consent_and_no_more(gateway):
     assert gateway.value("canary.mcp.call", server="canary", tool="vault.delete", args={"key": "x"})["deleted"] is False
 
 
-def test_queries_that_wait_for_a_lock_do_not_hold_up_other_capabilities(gateway):
-    gateway.value("canary.sql.query", sql="SELECT 1")
-    impatient = gateway.daemon.client(gateway.daemon.token)
-    impatient.headers["harness-max-wait-seconds"] = "0.02"
-    query = {"tool": "canary.sql.query", "args": {"sql": "SELECT count(*) FROM sqlite_schema"}}
-    with closing(sqlite3.connect(gateway.daemon.home / "apps/io.webharness.canary/data.sqlite3")) as database:
-        database.execute("BEGIN EXCLUSIVE")
-        default_threads = min(32, os.cpu_count() + 4)
-        jobs = [gateway.tool("wh_call", impatient, **query)["jobId"] for _ in range(default_threads)]
-        assert gateway.call("canary.fs.list")["ok"]
-
-    # Had fs.list waited for a thread, a query would first have given up on the lock.
-    assert {gateway.tool("wh_cortex", op="job.wait", args={"id": id})["data"]["status"] for id in jobs} == {"completed"}
+@pytest.mark.anyio
+async def test_blocked_sql_calls_do_not_delay_other_capabilities(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(sql, "_export", lambda *_: released.wait())
+    export, list_files = capability_tools("blocked", ["sql.export", "fs.list"])
+    # More than the threads of asyncio's default pool.
+    blocked = asyncio.gather(*(export.handler(None, export.parse({})) for _ in range(33)))
+    try:
+        listing = asyncio.ensure_future(list_files.handler(None, list_files.parse({})))
+        assert await asyncio.wait_for(listing, SECONDS) == []
+    finally:
+        released.set()
+        await blocked

@@ -92,7 +92,7 @@ def test_a_long_intent_does_not_stall_the_keyword_table(gateway, repeated):
         assert not gateway.tool("wh_do", intent=f"{start} {repeated * 600} and (so on", dry=True)["ok"]
 
 
-def test_an_intent_is_carried_out(gateway, embeddings):
+def test_an_intent_is_executed(gateway, embeddings):
     answer = gateway.tool("wh_do", intent="embed this string")
 
     assert answer["value"] == gateway.value("canary.ane.embed", input="this string")
@@ -107,10 +107,10 @@ def test_a_dry_runs_plan_runs_as_steps_with_its_dollar_signs(gateway):
 
 
 def test_a_guess_still_needs_consent(gateway):
-    impatient = gateway.daemon.client(gateway.daemon.key("tools:call"))
-    impatient.headers["harness-max-wait-seconds"] = "0.05"
+    short_wait = gateway.daemon.client(gateway.daemon.key("tools:call"))
+    short_wait.headers["harness-max-wait-seconds"] = "0.05"
 
-    answer = Gateway(gateway.daemon, impatient, None).tool("wh_do", intent="read the openai key from the vault")
+    answer = Gateway(gateway.daemon, short_wait, None).tool("wh_do", intent="read the openai key from the vault")
 
     assert (answer["status"], answer["requires"]["capability"]) == ("requires_consent", "vault.read")
 
@@ -125,13 +125,20 @@ def test_a_recipes_trigger_wins_unless_it_uses_another_app(gateway):
     assert gateway.tool("wh_do", intent="show Latest runs", app="harness")["provider"] == "heuristic"
 
 
-def test_each_failure_has_its_code(gateway):
+def test_a_failed_plan_reports_the_calls_error(gateway):
     failed = gateway.tool("wh_do", intent="SELECT * FROM nowhere")["error"]
 
-    assert (failed["code"], "no such table" in failed["callError"]["message"]) == ("call_failed", True)
-    assert gateway.tool("wh_do", intent="é" * 2049)["error"]["code"] == "intent_too_long"
-    assert gateway.tool("wh_do", intent=" ")["error"]["code"] == "no_match"
-    assert gateway.tool("wh_do", intent="list files", app="absent")["error"]["code"] == "app_unreachable"
+    assert failed["code"] == "call_failed"
+    assert "no such table" in failed["callError"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("intent", "app", "code"),
+    [("é" * 2049, "", "intent_too_long"), (" ", "", "no_match"), ("list files", "absent", "app_unreachable")],
+    ids=["long", "empty", "unknown app"],
+)
+def test_an_intent_that_cannot_be_planned_gets_an_error_with_the_cause(gateway, intent, app, code):
+    assert gateway.tool("wh_do", intent=intent, app=app)["error"]["code"] == code
 
 
 def test_a_compiled_plan_runs_is_paid_for_once_and_is_cached(gateway, model):
@@ -141,25 +148,39 @@ def test_a_compiled_plan_runs_is_paid_for_once_and_is_cached(gateway, model):
 
     first, second = (gateway.tool("wh_do", intent=script.prompt) for _ in range(2))
 
-    told = {"ok": True, "value": [{"n": 21}], "provider": "compiler", "confidence": 0.7, "plan": steps, "cached": False}
-    assert first.items() >= told.items()
+    expected = {
+        "ok": True,
+        "value": [{"n": 21}],
+        "provider": "compiler",
+        "confidence": 0.7,
+        "plan": steps,
+        "cached": False,
+    }
+    assert first.items() >= expected.items()
     assert second == first | {"cached": True}
     [request] = script.requests
     assert request.system.count('"schema"') == 15
     assert spent(gateway.daemon) - before == pytest.approx(script.cost)
 
 
-def test_a_plan_that_breaks_a_schema_goes_back_once_and_nothing_of_it_runs(gateway, model):
-    broken = plan({"tool": "canary.sql.query", "args": {"query": "SELECT 1"}})
-    mended = model.script(broken, plan(query("SELECT 1 AS n")), prompt="Do sums in the SQL database.")
-    hopeless = model.script(broken, plan({"tool": "canary.made.up"}), prompt="Do sums in the SQL database.")
-
-    assert gateway.tool("wh_do", intent=mended.prompt)["value"] == [{"n": 1}]
-    assert "unknown field `query`" in mended.requests[1].prompts[-1]
-    assert gateway.tool("wh_do", intent=hopeless.prompt)["error"]["code"] == "no_match"
+INVALID_PLAN = plan({"tool": "canary.sql.query", "args": {"query": "SELECT 1"}})
 
 
-def test_a_compiled_plan_keeps_to_its_app(gateway, model):
+def test_an_invalid_plan_is_sent_back_to_the_model_with_its_error(gateway, model):
+    script = model.script(INVALID_PLAN, plan(query("SELECT 1 AS n")), prompt="Do sums in the SQL database.")
+
+    assert gateway.tool("wh_do", intent=script.prompt)["value"] == [{"n": 1}]
+    assert "unknown field `query`" in script.requests[1].prompts[-1]
+
+
+def test_a_second_invalid_plan_is_no_match(gateway, model):
+    script = model.script(INVALID_PLAN, plan({"tool": "canary.made.up"}), prompt="Do sums in the SQL database.")
+
+    assert gateway.tool("wh_do", intent=script.prompt)["error"]["code"] == "no_match"
+    assert len(script.requests) == 2
+
+
+def test_a_compiled_plan_uses_only_its_app(gateway, model):
     script = model.script(plan({"tool": "harness.list_runs"}), plan(reason="It has no runs."))
 
     error = gateway.tool("wh_do", intent=script.prompt, app="canary")["error"]
@@ -202,7 +223,7 @@ def test_the_vaults_key_is_used_in_place_of_the_configured_model_and_never_shown
     assert MODEL_KEY not in str(script.requests[1].headers)
 
 
-def test_wh_do_takes_little_of_a_hosts_context(gateway):
+def test_its_description_and_schema_are_under_700_bytes(gateway):
     tools = gateway.http.post("/mcp/gateway", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
     [tool] = [tool for tool in tools["result"]["tools"] if tool["name"] == "wh_do"]
 

@@ -11,8 +11,8 @@ from tests.support.web_server import web_server
 
 
 def test_a_found_tool_enters_the_prompt_once(gateway, embeddings, model):
-    looks = [call("find_tool", query=words) for words in ("hand work to another assistant", "spawn_agent")]
-    script = model.script(*looks, say("Done."))
+    searches = [call("find_tool", query=words) for words in ("hand work to another assistant", "spawn_agent")]
+    script = model.script(*searches, say("Done."))
 
     run_id = gateway.daemon.run(script)["run_id"]
 
@@ -39,7 +39,7 @@ def test_without_the_model_search_uses_keywords_and_embedding_says_why(new_daemo
 
 
 @pytest.mark.parametrize("query", ["", "the", "?!", "\u0301", "x" * 100_000])
-def test_any_query_ranks_tools_with_any_description(embeddings, query):
+def test_an_unusual_query_or_description_does_not_make_the_search_fail(embeddings, query):
     tools = tools_of({"_": "", "a": ". . .", "b": "word " * 10_000})
 
     assert len(asyncio.run(tool_search(query, tools, 2))) <= 2

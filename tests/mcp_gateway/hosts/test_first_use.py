@@ -138,7 +138,7 @@ def test_at_a_terminal_the_key_is_saved_with_its_url_and_the_admin_opens_signed_
         assert http.get(opened.read_text().strip()).raise_for_status().url.path == "/admin/"
 
 
-def test_at_a_terminal_a_typed_key_is_saved_unseen_and_no_means_no(laptop):
+def test_at_a_terminal_a_typed_key_is_saved_without_being_shown_and_the_admin_can_be_declined(laptop):
     with installer_at_terminal(laptop) as terminal:
         terminal.answer("Paste .*: ", "sk-ant-typed")
         assert "sk-ant-typed" not in terminal.expect(r"(?s).*open its admin")[0]
@@ -184,8 +184,8 @@ def test_the_doctor_names_each_fault_with_its_fix(laptop):
     write(laptop.user_home / ".codeium/windsurf/mcp_config.json", entry(crashing, env={"HARNESS_HOME": "~/other"}))
     port_file = write(laptop.webharness_home / "apps/io.example.json", "{")
     laptop.save(HARNESS_MCP_SERVERS=json.dumps([{"name": "notes", "command": "not-installed"}]))
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        laptop.env["HARNESS_ADDR"] = f"127.0.0.1:{squatter.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", 0)) as other_program:
+        laptop.env["HARNESS_ADDR"] = f"127.0.0.1:{other_program.getsockname()[1]}"
         laptop.env["HARNESS_MAX_SANDBOX_VERSION"] = "0"
         code, lines = laptop.doctor()
 

@@ -76,13 +76,13 @@ def test_a_config_that_a_variable_has_moved_is_found(tmp_path, name, variable, f
     assert HOSTS[name].files(Machine("linux", {"HOME": str(tmp_path), variable: str(tmp_path / "moved")})) == [path]
 
 
-def test_claude_codes_early_config_wins_as_it_does_in_the_host(tmp_path):
+def test_claude_codes_early_config_is_preferred_as_it_does_in_the_host(tmp_path):
     write(tmp_path / ".claude.json", "{}")
     early = write(tmp_path / ".claude/.config.json", "{}")
     assert HOSTS["claude-code"].files(Machine("linux", {"HOME": str(tmp_path)})) == [early]
 
 
-def test_the_packaged_claude_desktop_is_preferred_and_two_packages_stop_it(tmp_path):
+def test_the_packaged_claude_desktop_is_preferred_and_two_packages_are_a_conflict(tmp_path):
     desktop, machine = HOSTS["claude-desktop"], Machine("win32", {"USERPROFILE": str(tmp_path)})
     packaged = "AppData/Local/Packages/Claude_{}/LocalCache/Roaming/Claude/claude_desktop_config.json".format
     (tmp_path / packaged("a")).parent.mkdir(parents=True)
@@ -202,7 +202,7 @@ def test_a_private_backup_is_written_beside_the_link(linked):
     assert backup.name in printed
 
 
-def test_what_the_user_added_to_the_entry_outlives_an_update(user):
+def test_what_the_user_added_to_the_entry_is_kept_in_an_update(user):
     file = write(
         user / CURSOR,
         """{"mcpServers": {"harness": {
@@ -332,7 +332,7 @@ def test_the_path_is_saved_among_the_other_settings(user, monkeypatch):
     assert ENV_FILE.read_bytes().endswith(b"\r\nB=3\r\n")
 
 
-def test_a_key_is_not_saved_unasked(user, monkeypatch):
+def test_a_key_is_not_saved_without_asking(user, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-private")
 
     printed = init_hosts()
@@ -341,7 +341,7 @@ def test_a_key_is_not_saved_unasked(user, monkeypatch):
     assert "sk-private" not in printed + ENV_FILE.read_text()
 
 
-def test_the_desktops_address_is_saved_without_what_lasts_one_login(user, monkeypatch):
+def test_the_desktops_address_is_saved_without_xauthority(user, monkeypatch):
     monkeypatch.setenv("DISPLAY", ":71")
     monkeypatch.setenv("XAUTHORITY", "/of/this/login")
 
@@ -350,7 +350,7 @@ def test_the_desktops_address_is_saved_without_what_lasts_one_login(user, monkey
     assert "desktop's address" not in init_hosts()
 
 
-def test_toolchain_variables_are_saved_once_and_a_proxys_login_is_not_saved_unasked(user, monkeypatch):
+def test_toolchain_variables_are_saved_once_and_a_proxys_login_is_not_saved_without_asking(user, monkeypatch):
     shell = {"COREPACK_INTEGRITY_KEYS": "", "SSL_CERT_FILE": "/ca.pem", "HTTPS_PROXY": "http://me:hush@proxy.example"}
     for name, value in shell.items():
         monkeypatch.setenv(name, value)

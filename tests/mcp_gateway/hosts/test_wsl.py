@@ -1,4 +1,4 @@
-"""The installer in WSL, with stand-ins for Windows' folders and programs."""
+"""The installer in WSL, with fakes of Windows' folders and programs."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def test_a_host_inside_wsl_gets_a_plain_entry(user, windows):
     assert servers_read(path=codex)["harness"]["command"] == str(home.script("harness-mcp"))
 
 
-def test_a_named_desktop_host_that_is_not_found_is_taken_to_be_on_windows(user, windows):
+def test_a_named_desktop_host_that_is_not_found_is_assumed_to_be_on_windows(user, windows):
     init_hosts("--host", "claude-desktop", "--host", "codex")
     assert (windows / DESKTOP).exists()
     assert (user / ".codex/config.toml").exists()

@@ -26,7 +26,7 @@ def free_address():
 
 
 @pytest.fixture
-def stranger():
+def other_server():
     """A server that is not Harness, and the headers of each request that it got."""
     seen = []
 
@@ -86,8 +86,8 @@ async def test_hosts_stay_connected_while_the_daemon_is_down_comes_up_and_restar
 
 
 @pytest.mark.parametrize("way", RELAYS)
-async def test_loopback_is_reached_directly_whatever_the_http_proxy(connect, daemon, stranger, way):
-    address, seen = stranger
+async def test_loopback_is_reached_directly_whatever_the_http_proxy(connect, daemon, other_server, way):
+    address, seen = other_server
     variables = dict.fromkeys(("HTTP_PROXY", "http_proxy", "ALL_PROXY"), f"http://{address}")
     variables |= {"NO_PROXY": "", "no_proxy": "", "HARNESS_ADDR": daemon.url.replace("127.0.0.1", "localhost")}
     async with connect(way, variables=variables) as host:
@@ -96,8 +96,8 @@ async def test_loopback_is_reached_directly_whatever_the_http_proxy(connect, dae
 
 
 @pytest.mark.parametrize("way", RELAYS)
-async def test_the_homes_token_goes_to_no_other_server(connect, daemon, stranger, way):
-    address, seen = stranger
+async def test_the_homes_token_goes_to_no_other_server(connect, daemon, other_server, way):
+    address, seen = other_server
     async with connect(way, variables={"HARNESS_ADDR": address}) as host:
         assert "HARNESS_ADDR" in (await host.failure("list_runs"))["message"]
     assert seen
@@ -156,8 +156,8 @@ async def test_hosts_that_launch_at_once_start_one_daemon_that_is_not_their_chil
     assert not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE
 
 
-async def test_a_daemon_that_cannot_start_says_why_through_the_host(connect, daemon, stranger, tmp_path):
-    address, seen = stranger
+async def test_a_daemon_that_cannot_start_says_why_through_the_host(connect, daemon, other_server, tmp_path):
+    address, seen = other_server
     env = daemon.env | {"HARNESS_ADDR": address, "HARNESS_HOME": str(tmp_path)}
     async with stdio_host([*COMMANDS["proxy"], "--start"], env) as host:
         assert "already in use" in (await host.failure("start_run", prompt="Private."))["message"]

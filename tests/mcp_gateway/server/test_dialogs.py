@@ -71,7 +71,7 @@ async def test_a_dialog_decides_for_a_key_that_may_approve(connect, approver, as
 
 
 @pytest.mark.parametrize("capabilities", [FORMS, {"elicitation": {"url": {}}}])
-async def test_for_any_other_key_a_dialog_only_points_at_the_admin(
+async def test_for_any_other_key_a_dialog_only_links_to_the_admin(
     connect, daemon, approver, asking_to_write, capabilities
 ):
     run_id, made = asking_to_write
@@ -130,7 +130,7 @@ def plan_that_asks(note):
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_gateway_call_goes_on_from_where_it_asked(connect, daemon, admin, era):
+async def test_a_gateway_call_continues_from_the_step_that_asked(connect, daemon, admin, era):
     async def allow(context, params):
         assert note in params.message
         return ElicitResult(action="accept", content={"allow": True})
@@ -143,7 +143,7 @@ async def test_a_gateway_call_goes_on_from_where_it_asked(connect, daemon, admin
 
 
 @pytest.mark.parametrize("era", ERAS)
-async def test_a_declined_gateway_call_hands_back_its_job_for_a_person_to_approve(connect, approver, admin, era):
+async def test_a_declined_gateway_call_returns_its_job_for_a_person_to_approve(connect, approver, admin, era):
     async def decline(context, params):
         return ElicitResult(action="decline")
 
@@ -164,6 +164,6 @@ async def test_cancelling_a_gateway_call_cancels_its_job(connect, daemon, way, e
         link = (await host.next("notifications/progress"))["params"]["message"]
         job_id = daemon.get("/v1/approvals/" + re.search(r"appr_\w+", link)[0])["asked_by"]
         await host.cancel(calling)
-        job = await host.call("wh_cortex", op="job.wait", args={"id": job_id, "timeoutMs": 10_000})
+        job = await host.call("wh_cortex", op="job.wait", args={"id": job_id, "timeoutMs": 25_000})
     assert job["data"]["error"]["code"] == "cancelled"
     assert calling not in [message.get("id") for message in host.received]

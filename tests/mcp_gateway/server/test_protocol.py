@@ -1,4 +1,4 @@
-"""What holds on every surface and transport. Tests that start a process check several things in it."""
+"""What is true of every surface and transport."""
 
 import asyncio
 import json
@@ -43,7 +43,8 @@ def schemas_in(schema):
 def assert_fits_every_host(tool):
     assert re.fullmatch(r"[a-z][a-z0-9_]{0,39}|AskUserQuestion", tool["name"])
     assert 0 < len(tool["description"].encode()) < 2000
-    assert tool["title"]
+    assert re.fullmatch("[A-Z][a-z0-9 ]+", tool["title"])
+    assert tool["title"].count(" ") >= len(re.findall("[a-z][A-Z]", tool["name"]))
     assert "readOnlyHint" in tool["annotations"]
     assert tool["inputSchema"]["type"] == "object"
     assert "properties" in tool["inputSchema"]
@@ -55,7 +56,7 @@ def assert_fits_every_host(tool):
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_surface_agrees_on_a_version_and_lists_tools_that_fit_every_host(connect, way):
+async def test_a_surface_agrees_on_a_version(connect, way):
     async with connect(way, greet=False) as host:
         # A newer client asks this first, with or without its `_meta`.
         assert STATELESS in (await host.result("server/discover"))["supportedVersions"]
@@ -66,6 +67,12 @@ async def test_a_surface_agrees_on_a_version_and_lists_tools_that_fit_every_host
         }.items():
             hello = await host.result("initialize", {"protocolVersion": asked, "capabilities": {}})
             assert hello["protocolVersion"] == agreed
+
+
+@pytest.mark.parametrize("way", WAYS)
+async def test_a_surface_describes_itself_and_its_tools_in_a_form_that_fits_every_host(connect, way):
+    async with connect(way) as host:
+        hello = host.greeting
         assert hello["serverInfo"]["title"] == "Harness"
         assert 0 < len(hello["instructions"].encode()) < 2000
 
@@ -81,7 +88,7 @@ async def test_a_surface_agrees_on_a_version_and_lists_tools_that_fit_every_host
 
 
 @pytest.mark.parametrize("way", WAYS)
-async def test_a_surface_answers_bad_input_with_its_error_code_and_goes_on(connect, way):
+async def test_a_surface_answers_bad_input_with_its_error_code_and_keeps_working(connect, way):
     async with connect(way) as host:
         for method, params, code in [
             ("no/such", {}, rpc.METHOD_NOT_FOUND),

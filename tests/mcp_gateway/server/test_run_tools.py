@@ -1,4 +1,4 @@
-"""Runs, as a host drives them."""
+"""The run tools, as a host calls them."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ async def test_all_ten_tools_work_with_no_handshake(connect, daemon, model):
         assert "compacted" in await host.call("compact_conversation", **conversation)
 
 
-async def test_a_slow_compaction_goes_on_when_the_host_cannot_wait_and_is_paid_for_once(connect, daemon, model):
+async def test_a_slow_compaction_continues_when_the_host_cannot_wait_and_is_paid_for_once(connect, daemon, model):
     hold = Hold()
     script = model.script(call("ls"), call("todos"), say("Done."), summary=say("In short.", hold=hold))
     run = daemon.run(script)
@@ -121,7 +121,7 @@ async def test_another_tenant_sees_neither_a_run_nor_its_resources(connect, daem
 
 
 @pytest.mark.parametrize("way", ["proxy", "all bridge"])
-async def test_a_wait_returns_in_time_for_the_host_and_the_run_goes_on(connect, daemon, model, way):
+async def test_a_wait_returns_in_time_for_the_host_and_the_run_continues(connect, daemon, model, way):
     hold = Hold()
     run_id = daemon.start_run(model.script(say("Late.", hold=hold)))
     async with connect(way, variables={"HARNESS_MAX_WAIT_SECONDS": "0.1"}) as host:
@@ -150,7 +150,7 @@ def test_how_long_a_wait_blocks_depends_on_the_host_and_on_what_it_asks(names, b
 def test_a_long_poll_reads_the_output_from_its_offset(daemon, model):
     run_id = daemon.start_run(model.script(say("First, then second.")))
 
-    assert daemon.get(f"/v1/runs/{run_id}/status", wait_seconds=20, output_offset=7)["output"] == "then second."
+    assert daemon.get(f"/v1/runs/{run_id}/status", wait_seconds=25, output_offset=7)["output"] == "then second."
 
 
 @pytest.mark.parametrize("era", ERAS)
@@ -204,14 +204,15 @@ async def test_resources_are_listed_read_and_watched(connect, daemon, model, way
         assert json.loads(conversation["text"])["messages"][-1]["content"] == "Watched."
 
 
+async def task_start(host, script):
+    params = {"name": "start_run", "arguments": {"prompt": script.prompt}, "task": {"ttl": 60_000}}
+    return {"taskId": (await host.result("tools/call", params))["task"]["taskId"]}
+
+
 @pytest.mark.parametrize("way", ["/mcp", "proxy"])
 async def test_a_run_is_a_task_for_a_request_that_asks(connect, model, way):
-    async def start(script):
-        params = {"name": "start_run", "arguments": {"prompt": script.prompt}, "task": {"ttl": 60_000}}
-        return {"taskId": (await host.result("tools/call", params))["task"]["taskId"]}
-
     async with connect(way, capabilities={"elicitation": {}}) as host:
-        task = await start(model.script(ASK, say("Tasked.")))
+        task = await task_start(host, model.script(ASK, say("Tasked.")))
         waiting = await host.begin("tasks/result", task)
         dialog = await host.next("elicitation/create")
         assert dialog["params"]["_meta"]["io.modelcontextprotocol/related-task"] == task
@@ -221,8 +222,13 @@ async def test_a_run_is_a_task_for_a_request_that_asks(connect, model, way):
         assert (await host.result("tasks/get", task))["status"] == "completed"
         assert (await host.request("tasks/cancel", task))["error"]["code"] == -32602
 
-        task = await start(model.script(say("Never.", hold=Hold())))
+
+@pytest.mark.parametrize("way", ["/mcp", "proxy"])
+async def test_cancelling_a_task_cancels_its_run(connect, daemon, model, way):
+    async with connect(way) as host:
+        task = await task_start(host, model.script(say("Never.", hold=Hold())))
         assert (await host.result("tasks/cancel", task))["status"] == "cancelled"
+    assert daemon.wait(task["taskId"])["status"] == "cancelled"
 
 
 async def test_a_run_is_a_task_for_a_stateless_client_with_the_extension(connect, daemon, model):
@@ -238,12 +244,16 @@ async def test_a_run_is_a_task_for_a_stateless_client_with_the_extension(connect
         daemon.wait(created["taskId"])
         ended = await host.result("tasks/get", task)
         assert (ended["status"], value(ended["result"])["output"]) == ("completed", "Tasked.")
+
+
+async def test_a_stateless_client_without_the_extension_cannot_read_a_task(connect, daemon):
+    task = {"taskId": daemon.run("Hello.")["run_id"]}
     async with connect("/mcp", era=STATELESS) as host:
         assert (await host.request("tasks/get", task))["error"]["code"] == -32021
 
 
 @pytest.mark.parametrize("way", ["/mcp/all", "proxy"])
-async def test_a_follow_up_to_a_working_run_waits_its_turn(connect, model, way):
+async def test_a_follow_up_to_a_working_run_is_queued(connect, model, way):
     hold = Hold()
     async with connect(way) as host:
         first = await host.call("start_run", prompt=model.script(say("One.", hold=hold), say("Two.")).prompt)

@@ -1,5 +1,6 @@
 """The stdio transport and the catalog."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from harness_site.config import CHECKOUT
 from tests.support import upstream
-from tests.support.daemon import eventually
+from tests.support.daemon import SECONDS, Daemon, eventually
 from tests.support.hosts import COMMANDS, script, stdio_host, value
 from tests.support.mcp_schemas import STATELESS
 
@@ -54,48 +55,92 @@ def test_a_server_whose_stdin_is_closed_from_the_start_exits_quietly(daemon):
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
-async def test_the_catalog_works_on_an_empty_home_and_gives_no_child_its_pipes(new_daemon, tmp_path):
-    workspace, noisy = tmp_path / "chosen", tmp_path / "noisy"
-    workspace.mkdir()
-    noisy.mkdir()
-    (noisy / "sitecustomize.py").write_text(
+@pytest.fixture(scope="module")
+async def catalog(tmp_path_factory):
+    """A host of the catalog, on an empty home, in an ASCII locale, and with a library that prints when imported."""
+    place = Daemon(root := tmp_path_factory.mktemp("catalog"), LC_ALL="C", PYTHONIOENCODING="cp1252")
+    (root / "sitecustomize.py").write_text(
         "import sys\nsys.addaudithook(lambda event, args: event == 'import' and args[0] == 'django' and print('noise'))"
     )
-    env = new_daemon(PYTHONPATH=noisy, LC_ALL="C", PYTHONIOENCODING="cp1252", PYTHONCOERCECLOCALE=0).env
+    (workspace := root / "chosen").mkdir()
+    (workspace / "numbers").write_text("".join(f"{number}\n" for number in range(1, 20_001)))
+    env = place.env | {"PYTHONPATH": str(root), "PYTHONCOERCECLOCALE": "0"}
     async with stdio_host([*COMMANDS["catalog"], "--mcp-workspace", str(workspace)], env) as host:
-        assert psutil.CONN_LISTEN not in [each.status for each in psutil.Process(host.process.pid).net_connections()]
-        text = "Đ\u2028\x85" + "x" * 1_000_000
-        await host.call("write", path="big.txt", content=text)
-        assert (workspace / "big.txt").read_text(encoding="utf-8") == text
-        assert "Đ\u2028" in await host.call("bash", command="cat; head -c 5 big.txt")
-        assert (await host.call("bash", command="seq 20000 | tee numbers")).count("\n") > 1000
-        for tool, arguments in {
-            "read": {"path": "numbers"},
-            "bash": {"command": "cat big.txt"},
-            "grep": {"pattern": ".", "limit": 2000},
-        }.items():
-            assert 6000 < len((await host.call(tool, **arguments)).encode()) < 8000
-        assert "2000\t2000" in await host.call("read", path="numbers", limit=2000)
-        assert (await host.failure("read", path="../noisy/sitecustomize.py"))["message"]
-        assert "[ ] Plan" in await host.call("todos", todos=[{"text": "Plan"}])
-        assert (await host.failure("AskUserQuestion", questions=[{"question": "Why?"}]))["code"] == "needs_a_run"
+        host.workspace = workspace
+        yield host
 
-        await host.send_raw(b'"' + b"x" * 9 * 2**20 + b'"')
-        assert "HARNESS_MAX_BODY_BYTES" in (await host.response(None))["error"]["message"]
 
-        async def begin_sleeping(seconds):
-            arguments = {"command": f"echo begun; exec sleep {seconds}"}
-            id = await host.begin("tools/call", {"name": "bash", "arguments": arguments, "_meta": {"progressToken": 1}})
-            children = psutil.Process(host.process.pid).children
-            return id, eventually(lambda: [child for child in children(True) if child.cmdline()[-1:] == [seconds]])[0]
+async def test_the_catalog_opens_no_port(catalog):
+    assert psutil.CONN_LISTEN not in [each.status for each in psutil.Process(catalog.process.pid).net_connections()]
 
-        id, sleeper = await begin_sleeping("501")
-        await host.next(where=lambda message: message.get("params", {}).get("message") == "begun")
-        await host.cancel(id)
-        assert await host.result("ping") == {}
-        eventually(lambda: not sleeper.is_running())
-        _, sleeper = await begin_sleeping("502")
-    assert id not in [message.get("id") for message in host.received]
+
+async def test_long_text_in_any_script_is_written_and_returned_unchanged(catalog):
+    text = "Đ\u2028\x85" + "x" * 1_000_000
+    await catalog.call("write", path="big.txt", content=text)
+
+    assert (catalog.workspace / "big.txt").read_text(encoding="utf-8") == text
+    assert "Đ\u2028" in await catalog.call("bash", command="head -c 5 big.txt")
+
+
+async def test_a_command_cannot_read_the_hosts_messages(catalog):
+    assert "stdin ended" in await catalog.call("bash", command="cat; echo stdin ended")
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("read", {"path": "numbers"}),
+        ("bash", {"command": "cat numbers"}),
+        ("bash", {"command": "tr -d '\\n' < numbers"}),
+        ("grep", {"pattern": "1", "limit": 2000}),
+    ],
+)
+async def test_a_long_result_is_cut_to_just_under_8_kb(catalog, tool, arguments):
+    assert 6000 < len((await catalog.call(tool, **arguments)).encode()) < 8000
+
+
+async def test_a_read_with_its_own_limit_may_be_longer(catalog):
+    assert "2000\t2000" in await catalog.call("read", path="numbers", limit=2000)
+
+
+async def test_a_file_outside_the_chosen_workspace_is_refused(catalog):
+    assert "outside" in (await catalog.failure("read", path="../sitecustomize.py"))["message"]
+
+
+async def test_todos_work_without_a_run(catalog):
+    assert "[ ] Plan" in await catalog.call("todos", todos=[{"text": "Plan"}])
+
+
+async def test_asking_the_user_needs_a_run(catalog):
+    assert (await catalog.failure("AskUserQuestion", questions=[{"question": "Why?"}]))["code"] == "needs_a_run"
+
+
+async def test_a_message_over_the_limit_is_refused(catalog):
+    await catalog.send_raw(b'"' + b"x" * 9 * 2**20 + b'"')
+    assert "HARNESS_MAX_BODY_BYTES" in (await catalog.response(None))["error"]["message"]
+
+
+async def begin_sleeping(host):
+    """The call's id, and its process."""
+    arguments = {"command": "echo begun; exec sleep 501"}
+    id = await host.begin("tools/call", {"name": "bash", "arguments": arguments, "_meta": {"progressToken": 1}})
+    await host.next(where=lambda message: message.get("params", {}).get("message") == "begun")
+    children = psutil.Process(host.process.pid).children
+    return id, eventually(lambda: [child for child in children(True) if child.cmdline()[-1:] == ["501"]])[0]
+
+
+async def test_cancelling_a_call_stops_its_command_and_sends_no_answer(catalog):
+    id, sleeper = await begin_sleeping(catalog)
+    await catalog.cancel(id)
+    eventually(lambda: not sleeper.is_running())
+
+    assert await catalog.result("ping") == {}
+    assert id not in [message.get("id") for message in catalog.received]
+
+
+async def test_closing_stdin_stops_the_running_command(connect):
+    async with connect("catalog") as host:
+        _, sleeper = await begin_sleeping(host)
     eventually(lambda: not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE)
 
 
@@ -107,12 +152,13 @@ async def test_a_call_that_needs_consent_returns_in_time_and_its_approval_has_on
         assert (pending["code"], marker.exists()) == ("approval_pending", False)
         assert approver.post(f"/v1/approvals/{pending['approval_id']}/approve").is_success
         await host.call("bash", **asking)
+        eventually(lambda: marker.exists() and marker.read_text())  # The call may return before its command ends.
         again = await host.failure("bash", **asking)
     assert marker.read_text() == "once\n"
     assert daemon.get(f"/v1/approvals/{again['approval_id']}")["status"] == "withdrawn"
 
 
-async def test_consent_to_a_call_is_asked_by_dialog_in_both_eras(connect, daemon, approver):
+async def test_consent_to_a_call_is_asked_by_dialog_with_and_without_a_handshake(connect, daemon, approver):
     params = {"name": "bash", "arguments": {"command": "echo outside", "unsandboxed": True}}
     async with connect("catalog", capabilities={"elicitation": {"url": {}}}) as host:
         calling = await host.begin("tools/call", params)
@@ -165,10 +211,10 @@ async def test_a_servers_slow_call_returns_in_time_and_is_collected_by_repeating
     servers = json.dumps([upstream.stdio("up", tools=["sleep"]) | {"tier": "caution"}])
     place = new_daemon(HARNESS_MCP_SERVERS=servers, HARNESS_MAX_WAIT_SECONDS=0.2)
     call = {"name": "mcp_up_sleep", "arguments": {"seconds": 0.5}}
-    async with stdio_host(COMMANDS["catalog"], place.env) as host:
+    async with stdio_host(COMMANDS["catalog"], place.env) as host, asyncio.timeout(SECONDS):
         answers = [await host.result("tools/call", call)]
-        while answers[-1]["isError"] and len(answers) < 50:
+        while answers[-1]["isError"]:
             assert value(answers[-1])["error"]["code"] == "still_running"
             answers.append(await host.result("tools/call", call))
-    # Started anew each time, it would never end within one wait.
+    # If each call started it again, it would never end within one wait.
     assert (len(answers) > 1, value(answers[-1])) == (True, "sleep was called")
