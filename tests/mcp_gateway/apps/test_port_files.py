@@ -39,6 +39,12 @@ def test_a_capability_is_called_by_its_full_or_short_name(gateway, site, name):
     assert gateway.value(name, text="hi") == {"text": "hi"}
 
 
+def test_a_capabilitys_tool_may_have_an_underscore_for_its_dot(gateway):
+    with upstream_http(token="app-token", tools=["pages_count"]) as site:
+        gateway.announce(site, capabilities=[{"name": "pages.count", "tier": "safe"}])
+        assert gateway.value("notes.pages.count") == "pages_count was called"
+
+
 def test_the_first_call_is_checked_against_the_apps_schema(gateway, site):
     gateway.announce(site)
     assert "'text' is a required property" in gateway.error("notes.echo")["message"]
