@@ -52,7 +52,7 @@ def subpage(method: F) -> F:
     return method
 
 
-class PlainLinks(ChangeList):  # type: ignore[misc]
+class HarnessChangeList(ChangeList):  # type: ignore[misc]
     def url_for_result(self, result: models.Model) -> str:
         return url_of(result, self.model_admin.list_view)
 
@@ -115,8 +115,8 @@ class HarnessAdmin(ModelAdmin, FormAdmin):  # type: ignore[misc]
             raise PermissionDenied
         return bool(super().lookup_allowed(lookup, value, request))
 
-    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[PlainLinks]:
-        return PlainLinks
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[HarnessChangeList]:
+        return HarnessChangeList
 
     def get_urls(self) -> list[URLPattern]:
         prefix = f"{self.opts.app_label}_{self.opts.model_name}"

@@ -5,8 +5,7 @@ import itertools
 import re
 import time
 from dataclasses import dataclass, field
-from html import escape
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from django.http import HttpRequest
 from django.utils.safestring import SafeString, mark_safe
@@ -33,6 +32,8 @@ SHOWN_LINE_CHARACTERS = 2000
 COLOUR_CPU_SECONDS = 0.3
 # More than a page's files can hold, so that the service never ends a page inside a file.
 UNLIMITED_BYTES = 2**30
+
+Scope = Literal["run", "conversation"]
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _FILE = re.compile(r'diff --git ("?)a/(.*?)"? "?b/\2"?')
@@ -130,24 +131,25 @@ def lines_html(path: str, lines: list[Line], deadline: float) -> SafeString:
     return mark_safe(f'<div class="diff numbered">{"".join(rows)}</div>')
 
 
-def _list_html(names: list[str], files: list[FileDiff], start: int, scope: str) -> SafeString:
+def _list_html(names: list[str], files: list[FileDiff], start: int, scope: Scope) -> SafeString:
     """Built without a template, whose loop would take most of the page's rendering time."""
     shown, rows = {file.number: file for file in files}, []
     first = max(0, min(start - PAGE_FILES, len(names) - LISTED_FILES))
     for number, name in enumerate(names[first : first + LISTED_FILES], first):
-        page, tally = escape(f"?{scope}from={number}"), ""
+        page, tally = f"?scope={scope}&amp;from={number}", ""
         if file := shown.get(number):
             page, tally = "", f'<i class="tally good">+{file.added}</i><i class="tally bad">-{file.removed}</i>'
+            if file.about and file.about.undone:
+                tally = '<i class="tally plain">undone</i>'
         rows.append(f'<a href="{page}#file-{number}"><span>{path_html(printable(name))}</span>{tally}</a>')
     return mark_safe("".join(rows))
 
 
-def changes_page(request: HttpRequest, run: Run) -> dict[str, Any]:
+def changes_page(request: HttpRequest, run: Run, scope: Scope) -> dict[str, Any]:
     """The files from the one numbered `from`; or only the `file` of that number, from its `line`."""
-    all_runs = request.GET.get("scope") == "conversation"
     alone, first_line = position(request, "file"), position(request, "line") or 0
     start = min((position(request, "from") if alone is None else alone) or 0, 10**8)
-    query = DiffQuery(scope="conversation" if all_runs else "run", cursor=f"{start}-0")
+    query = DiffQuery(scope=scope, cursor=f"{start}-0")
     gathered = diff_gather(
         caller=caller_of(request, run.tenant),
         run_id=run.id,
@@ -164,15 +166,14 @@ def changes_page(request: HttpRequest, run: Run) -> dict[str, Any]:
             file.html = lines_html(file.path, file.lines[first_line : first_line + PAGE_LINES], deadline)
         elif len(file.lines) <= min(room, LINES_BESIDE_OTHERS):
             file.html, room = lines_html(file.path, file.lines, deadline), room - len(file.lines)
-    is_whole = len(diff.files) == diff.total_files
-    names = [file.path for file in diff.files] if is_whole else Work.of(run, with_conversation=all_runs).names()
-    scope = "scope=conversation&" * all_runs
+    names = [file.path for file in diff.files]
+    if len(names) < diff.total_files:
+        names = Work.of(run, with_conversation=scope == "conversation").names()
     has_more_lines = len(files) == 1 and len(files[0].lines) > first_line + PAGE_LINES
     return {
         "diff": diff,
         "files": files,
         "listed": _list_html(names, files, start, scope),
-        "scope": scope,
         "undo_url": url_of(run, "undo"),
         "earlier_files": max(0, start - PAGE_FILES) if start else None,
         "later_files": diff.next_cursor and diff.next_cursor.partition("-")[0],

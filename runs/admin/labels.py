@@ -7,7 +7,7 @@ from harness_site.templatetags.harness import register
 from harness_site.text import gist
 from harness_site.ui.markup import pill
 from runs.models import Run
-from runs.notify.outcome import NOT_CHECKED, check_label, status_label
+from runs.notify.outcome import check_label, status_label
 
 register.filter(status_label)
 
@@ -33,10 +33,16 @@ def run_pill(run: Run) -> SafeString:
 
 
 @register.filter
+def check_pill(run: Run) -> SafeString:
+    if not run.checked:
+        return pill(check_label(run))
+    state = "pending" if run.checked.is_outdated else "completed" if run.checked.passed else "failed"
+    return pill(state, f"check {check_label(run)}")
+
+
+@register.filter
 def run_pills(run: Run) -> SafeString:
     """A finished run gets a second pill, for its check."""
     if run.stop_reason != Run.StopReason.FINISHED:
         return run_pill(run)
-    label = check_label(run)
-    check = pill(label) if label == NOT_CHECKED else pill("completed" if run.has_passed else "failed", f"check {label}")
-    return format_html("{} {}", run_pill(run), check)
+    return format_html("{} {}", run_pill(run), check_pill(run))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 
 from harness_site.db import on_loop
@@ -18,9 +19,19 @@ from runs.models import Run
 from runs.notify.events import status_topic
 from runs.services.apply import run_apply
 from runs.services.publishing import push_prepare, push_refusal, run_push
-from runs.services.review import Comment, attempt_take, run_discard, run_follow_up, run_keep
+from runs.services.review import (
+    Comment,
+    attempt_take,
+    discard_describe,
+    needs_check,
+    run_discard,
+    run_follow_up,
+    run_keep,
+    run_recheck,
+)
 from runs.services.undo import UndoRequest, run_undo
 from runs.toolkit.tool import Args
+from runs.workspace.changes.work import Work
 from runs.workspace.worktrees.pull_requests import Forge, host_of, program_for
 from runs.workspace.worktrees.remotes import Remote
 
@@ -33,26 +44,41 @@ APPLIED = {
 
 def review_context(run: Run) -> dict[str, Any]:
     """What the heading of each of a run's pages needs."""
-    later = Run.objects.filter(conversation_id=run.conversation_id, id__gt=run.id).only("prompt")
-    following = later.order_by("id").first()
+    others = Run.objects.only("prompt", "progress")
+    following = others.filter(conversation_id=run.conversation_id, id__gt=run.id).order_by("id").first()
     can_undo = run.has_ended and not (run.branch and run.verdict == Run.Verdict.DISCARDED)
     is_open = can_undo and not following
     # A subagent's branch is its parent's.
     has_branch = is_open and run.branch and run.request.workspace_type
+    can_push, is_unchecked = has_branch and not push_refusal(run, run.stop_reason), has_branch and needs_check(run)
     number = attempt_number(run)
     # Once there is a winner, the work is applied, pushed or discarded on the parent's page.
     chooser = run.parent if number and run.parent and run.parent.winner else None
+    scope = "conversation" if has_branch and _has_earlier_work(run) else "run"
     return {
         "run": run,
+        "scope": scope,
+        "changed": run.files_changed if scope == "run" else Work.of(run, with_conversation=True).names(),
+        "previous": run.progress.follows and others.filter(id=run.progress.follows).first(),
         "following": following,
         "can_undo": can_undo,
         "is_open": is_open,
         "has_branch": has_branch,
-        "can_push": has_branch and not run.pull_request_url and not push_refusal(run, run.stop_reason),
+        "can_push": can_push,
+        "needs_check": is_unchecked,
+        "is_ready": can_push and not is_unchecked,
         "attempt_number": number,
         "chooser": chooser,
         "can_take": is_open and _can_take(chooser or run),
     }
+
+
+def _has_earlier_work(run: Run) -> bool:
+    """Whether applying or pushing this run would also deliver all of its conversation's earlier work."""
+    taken = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).filter(
+        Q(verdict__in=(Run.Verdict.APPLIED, Run.Verdict.DISCARDED)) | ~Q(workspace=run.workspace)
+    )
+    return bool(run.progress.follows) and not taken.exists()
 
 
 def _can_take(run: Run) -> bool:
@@ -64,7 +90,10 @@ class ReviewAdmin(RecordAdmin):
     @subpage
     def changes(self, request: HttpRequest, run: Run) -> HttpResponse:
         topics = [] if run.has_ended else [status_topic(run.id)]
-        context = review_context(run) | changes_page(request, run)
+        context = review_context(run)
+        if request.GET.get("scope") in ("run", "conversation"):
+            context["scope"] = request.GET["scope"]
+        context |= changes_page(request, run, context["scope"])
         return self.page(request, run, "runs/changes.html", topics, tab="changes", **context)
 
     @subpage
@@ -73,7 +102,7 @@ class ReviewAdmin(RecordAdmin):
         try:
             context["push"] = push = on_loop(push_prepare(caller=caller_of(request, run.tenant), run_id=run.id))
             context["description"] = on_loop(push.description(with_pull_request=False))
-            context["pull_request"] = _pull_request_offer(push.remote)
+            context["pull_request"] = {} if run.pull_request_url else _pull_request_offer(push.remote)
         except HarnessError as error:
             context["refusal"] = error.message
         return self.page(request, run, "runs/run_push.html", tab="push", **context)
@@ -97,10 +126,7 @@ class ReviewAdmin(RecordAdmin):
     def discard(self, request: HttpRequest, run: Run) -> str:
         _winner_check(request, run)
         for branch, tip in on_loop(run_discard(caller=caller_of(request, run.tenant), run_id=run.id)).items():
-            if tip:
-                self.message_user(request, f"Deleted a branch. To get it back: git branch {branch} {tip}", "success")
-            else:
-                self.message_user(request, f"Kept {branch}, which you have checked out or added to.", "warning")
+            self.message_user(request, discard_describe(branch, tip), "success" if tip else "warning")
         return url_of(run)
 
     @verb("change", "Kept its work.")
@@ -116,7 +142,8 @@ class ReviewAdmin(RecordAdmin):
     def undo(self, request: HttpRequest, run: Run) -> str | None:
         _winner_check(request, run)
         paths = request.POST.getlist("path") or None
-        wanted = parser_for(UndoRequest)({"paths": paths, "include_uncertain": "uncertain" in request.POST})
+        scope, is_uncertain = request.POST.get("scope", "run"), "uncertain" in request.POST
+        wanted = parser_for(UndoRequest)({"paths": paths, "scope": scope, "include_uncertain": is_uncertain})
         undone = on_loop(run_undo(caller=caller_of(request, run.tenant), run_id=run.id, request=wanted))
         reasons = shorten("; ".join(f"{each.path} ({each.reason})" for each in undone.skipped), 2000)
         left = f"Left {len(undone.skipped)} untouched: {reasons}" if reasons else ""
@@ -130,6 +157,11 @@ class ReviewAdmin(RecordAdmin):
         if left:
             self.message_user(request, left, "warning")
         return url_of(run, "changes")
+
+    @verb("add", "Started its check again.")
+    def recheck(self, request: HttpRequest, run: Run) -> str:
+        _winner_check(request, run)
+        return url_of(run_recheck(caller=caller_of(request, run.tenant), run_id=run.id))
 
     @verb("add", "Continued.")
     def follow_up(self, request: HttpRequest, run: Run) -> str:

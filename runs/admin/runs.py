@@ -26,7 +26,7 @@ from runs.admin.spend import spend_chart
 from runs.admin.start import FIELDSETS, RunForm, conversation_continued, form_initial, form_start
 from runs.admin.transcript import message_whole, transcript_add_streamed, transcript_page
 from runs.admin.workspaces import FOLDER_ERRORS
-from runs.models import DailySpend, FileChange, Question, Run
+from runs.models import DailySpend, Question, Run
 from runs.notify.events import ENDED_RUNS_TOPIC, events_topic, status_topic
 from runs.notify.notices import notices_of
 from runs.policy.approvals import approvals_pending
@@ -187,9 +187,7 @@ class RunAdmin(ReviewAdmin):
             is_answer_in_error=run.stop_reason == Run.StopReason.GAVE_UP and run.output in run.error,
             notices=notices_of(run.id),
             attempts=attempts,
-            is_check_old=run.checked and FileChange.objects.filter(run_id=run.winner or run.id, undone=True).exists(),
             subagents=[] if attempts else brief_runs().filter(parent=run)[:30],
-            previous=run.progress.follows and brief_runs().filter(id=run.progress.follows).first(),
             **context,
         )
 

@@ -12,6 +12,7 @@ from tests.harness_site.test_proxy import Nginx
 from tests.support.daemon import SECONDS
 from tests.support.model_server import Hold, call, calls, say
 from tests.support.needs import need, only_scaled_out
+from tests.support.trees import repository
 
 # These keep Chromium off the network, and halve its CPU time by reusing one renderer for every page.
 UNUSED_FEATURES = (
@@ -288,6 +289,22 @@ def test_comments_from_two_tabs_are_sent_together(page, edited):
     expect(page.locator(".typed", has_text="review comments").first).to_contain_text(
         "__init__.py:1\n> def total():\nName it.\n\n__init__.py:2\n> return 1 + 3\nUse *args."
     )
+    expect(page.locator("#heading")).to_contain_text("completed")  # Or its end would change the next test's Home.
+
+
+def test_an_unsent_comment_is_kept_when_the_check_is_run_again(page, site, model):
+    script = model.script(call("bash", command="echo 1 > b; touch c"), say("Done."))
+    run_id = site.run(script, workspace=repository(site.folder(), {"a": ""}), workspace_type="worktree", check="true")[
+        "run_id"
+    ]
+    run_open(page, run_id, "changes")
+    comment(page, 1, "Use 2.")
+    press(page, "Undo c")
+    press(page, "Check again")
+    expect(page.locator("#heading .pill")).to_have_text(["completed", "check passed"])
+
+    page.get_by_role("link", name="Changes").click()
+    expect(page.get_by_label("Comment on line 1")).to_have_value("Use 2.")
 
 
 def test_a_double_click_during_a_slow_request_sends_one_follow_up(page, edited):
@@ -301,7 +318,7 @@ def test_a_double_click_during_a_slow_request_sends_one_follow_up(page, edited):
 
 def test_an_older_tab_cannot_continue_a_run_again(page, site, edited):
     run_open(page, run_id := edited[1], "changes")
-    site.post(f"/v1/runs/{run_id}/continue", prompt="From elsewhere.")
+    site.wait(site.post(f"/v1/runs/{run_id}/continue", prompt="From elsewhere.")["run_id"])
     page.get_by_label("Message").fill("And again.")
     press(page, "Send to the agent")
 

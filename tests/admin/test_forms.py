@@ -117,8 +117,8 @@ def test_a_workspace_is_not_added_again_under_another_spelling(site, owner):
     ("path", "fields", "field", "words"),
     [
         ("runs/schedule", YEARLY | {"cron": "0 9 * * * *"}, "cron", "6 fields"),
-        ("runs/schedule", YEARLY | {"cron": "soon"}, "cron", "no usable cron"),
-        ("runs/schedule", YEARLY | {"timezone": "Paris"}, "timezone", "no time zone"),
+        ("runs/schedule", YEARLY | {"cron": "soon"}, "cron", "not a usable cron"),
+        ("runs/schedule", YEARLY | {"timezone": "Paris"}, "timezone", "not a time zone"),
         ("runs/schedule", YEARLY | {"parameters": '{\n"a": 1,\n}'}, "parameters", "line 3"),
         ("runs/schedule", YEARLY | {"recipe": "too"}, "prompt", "not both"),
         ("runs/schedule", YEARLY | {"in_a_worktree": "on"}, "folder", "git repository"),

@@ -89,7 +89,7 @@ def test_an_answer_goes_only_to_the_question_that_was_shown(site, owner, model):
     assert site.outputs(status["run_id"]) == ["Colours?\nAnswer: Red, Blue\n\nName?\nAnswer: Ada"]
 
 
-def test_long_output_and_images_are_a_link_away(site, owner, model):
+def test_long_output_and_images_are_linked(site, owner, model):
     folder = site.folder()
     (folder / "long.txt").write_text("a line of text\n" * 900 + "the last line\n")
     (folder / "dot.png").write_bytes(base64.b64decode(upstream.PNG))

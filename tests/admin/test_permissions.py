@@ -114,7 +114,7 @@ def test_a_viewer_reads_every_page_and_changes_nothing(site, owner, staff_with, 
 
     run_id = waiting["run_id"]
     verbs = {
-        f"runs/run/{run_id}/": "steer cancel answer undo follow_up push apply discard keep take",
+        f"runs/run/{run_id}/": "steer cancel answer undo follow_up push apply discard keep take recheck",
         f"runs/approval/{waiting['approval']['id']}/": "approve deny",
         f"conversations/conversation/{run_id}/": "fork compact discard",
         "runs/grant/any/": "revoke",

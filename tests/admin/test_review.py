@@ -78,6 +78,43 @@ def test_only_what_the_page_showed_is_pushed(owner, work, changed):
     assert refs(work.remote) == ["main"]
 
 
+def test_after_an_undo_no_page_says_that_the_check_passed(owner, work):
+    owner.submit(f"{work.path}undo/", path="c")
+    for path in (f"{work.path}change/", f"{work.path}delivery/", f"runs/run/?q={work.id}"):
+        assert set(re.findall(">(check [a-z ]+)</span>", owner.text(path))) == {"check out of date"}, path
+    assert "<b>Check passed before an undo</b>" in owner.text(f"{work.path}change/")
+
+
+@pytest.mark.parametrize(("undone", "passes"), [("c", True), ("b", False)])
+def test_the_check_is_run_again_after_an_undo(site, owner, work, undone, passes):
+    assert "Check again" not in buttons(owner.text(f"{work.path}changes/"))
+    assert "Check again" in buttons(owner.post(f"{work.path}undo/", path=undone).text)
+
+    status = site.wait(owner.submit(f"{work.path}recheck/").split("/")[2])
+    assert (status["check"]["passed"], status["branch"]) == (passes, work.branch)
+
+
+def follow_up(site, model, run_id):
+    """The path of the pages of a follow-up that adds `d`."""
+    script = model.script(call("write", path="d", content=""), say("Done."))
+    site.wait(later := site.post(f"/v1/runs/{run_id}/continue", prompt=script.prompt)["run_id"])
+    return f"runs/run/{later}/"
+
+
+@pytest.mark.parametrize(("is_applied", "shown"), [(False, ["b", "c", "d"]), (True, ["d"])])
+def test_a_follow_ups_changes_are_those_that_apply_would_merge(site, owner, model, work, is_applied, shown):
+    if is_applied:
+        owner.submit(f"{work.path}apply/")
+    assert re.findall('data-path="(.)"', owner.text(f"{follow_up(site, model, work.id)}changes/")) == shown
+
+
+def test_an_earlier_runs_file_is_undone_from_the_follow_ups_page(site, owner, model, work):
+    path = follow_up(site, model, work.id)
+    scope = re.search('name="scope" value="([a-z]+)"', owner.text(f"{path}changes/"))[1]
+    owner.submit(f"{path}undo/", path="c", scope=scope)
+    assert sh(work.folder, f"git ls-tree --name-only {work.branch}").split() == ["a", "b", "d"]
+
+
 def test_a_repeated_request_opens_one_pull_request(owner, work):
     for _ in range(2):
         assert 'href="https://forge.test/pull/1"' in owner.post(f"{work.path}push/", version=work.version, open="").text
@@ -178,7 +215,7 @@ def test_a_failed_attempt_is_neither_taken_nor_pushed(owner, raced):
 
 def test_an_attempts_page_offers_to_take_it_in_place_of_applying_it(owner, raced):
     page = owner.text(f"runs/run/{raced.other}/changes/")
-    assert re.search(rf'Attempt \d of <a class="link" href="/admin/{raced.path}change/"', page)
+    assert re.search(rf'Attempt \d of 3 · <a class="link" href="/admin/{raced.path}change/"', page)
     assert {"Take this one", "Apply", "Discard"} & set(buttons(page)) == {"Take this one"}
 
 
@@ -246,7 +283,7 @@ def test_every_page_of_a_large_diff_has_whole_files_with_their_undo_buttons(site
     run_id = site.run(model.script(call("bash", command=command), say("Done.")), workspace=site.folder())["run_id"]
     path = f"runs/run/{run_id}/changes/"
 
-    assert 'href="?from=60#file-60"' in owner.text(path)
+    assert 'href="?scope=run&amp;from=60#file-60"' in owner.text(path)
     later = html.unescape(owner.text(path, **{"from": 50}))
     assert (later.count(">added<"), later.count("Undo file")) == (11, 11)
     assert '<code>z "long"</code>' in later

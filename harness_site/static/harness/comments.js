@@ -1,7 +1,7 @@
-// Comments on a diff's lines. They wait in the browser, across pages and tabs, until they are sent as one follow-up.
+// Comments on a diff's lines. The browser stores them by branch, or else by run, until they are sent as one follow-up.
 (() => {
   const files = () => document.querySelector("[data-comments]");
-  const storageKey = () => `harness:comments:${files().dataset.comments}${location.pathname}`;
+  const storageKey = () => `harness:comments:${files().dataset.comments}`;
   const stored = () => JSON.parse(localStorage.getItem(storageKey()) ?? "{}");
   const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
