@@ -220,7 +220,7 @@ def test_an_attempts_page_offers_to_take_it_in_place_of_applying_it(owner, raced
 
 
 def test_a_run_with_attempts_is_listed_once(site, owner, model, project):
-    script = model.script(call("ls"), prompt="Try it twice")
+    script = model.script(call("ls"), call("ls"))
     run_id = site.start_run(script, workspace=project, check="true", attempts=2, permissions={"approval": "all"})
     attempts = [each["run_id"] for each in site.wait(run_id)["attempts"]]
     pages = owner.text("").partition("Live runs")[2], owner.text("runs/run/")
