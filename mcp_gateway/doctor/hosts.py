@@ -17,7 +17,6 @@ from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import HarnessError
 from mcp_gateway.doctor.finding import Finding
-from mcp_gateway.doctor.probe import entry_probe
 from mcp_gateway.doctor.toolchains import finds_same_toolchains
 from mcp_gateway.hosts import wsl
 from mcp_gateway.hosts.entry import NAME, Entry, entry_inside_wsl, is_foreign
@@ -88,6 +87,8 @@ class HostChecks:
         if not self.may_start:
             entry = msgspec.structs.replace(entry, args=[word for word in entry.args if word != "--start"])
         if (key := msgspec.json.encode(entry, order="sorted")) not in self.probes:
+            from mcp_gateway.doctor.probe import entry_probe
+
             self.probes[key] = asyncio.create_task(entry_probe(entry, call=self.may_start))
         try:
             count = await self.probes[key]

@@ -1,93 +1,58 @@
-"""Launch an entry as a desktop host does, from `/` with almost no environment, and use it once."""
+"""Launch an entry as a desktop host does, from `/` with almost no environment, and use it once. Slow to import."""
 
 import asyncio
-import os
-import signal
 import tempfile
-from contextlib import suppress
-from typing import Any
+from typing import TextIO
 
-import msgspec
+from mcp.client.session import ClientSession
+from mcp.client.stdio import StdioServerParameters, stdio_client
 
-from harness_site.config import config
 from harness_site.daemon_start import START_SECONDS
 from harness_site.errors import Unavailable
+from mcp_gateway.apps.app import Failure
+from mcp_gateway.apps.failures import failure_of
+from mcp_gateway.apps.link import CLIENT
 from mcp_gateway.hosts.entry import Entry
 
 ANSWER_SECONDS = START_SECONDS + 5
-EXIT_SECONDS = 5
 DESKTOP_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
-HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "doctor", "version": "1"}}
 
 
-class _Response(msgspec.Struct):
-    id: Any = None
-    result: dict[str, Any] | None = None
-    error: dict[str, Any] = {}
-
-
-async def entry_probe(entry: Entry, *, call: bool = True) -> int:
+async def entry_probe(entry: Entry, *, call: bool) -> int:
     """How many tools it offers. With `call`, one of them must also get an answer from the daemon."""
-    given = {name: os.environ[name] for name in ("HOME", "USER", "LOGNAME") if name in os.environ}
-    with tempfile.TemporaryFile() as log:
-        try:
-            process = await asyncio.create_subprocess_exec(
-                entry.command,
-                *entry.args,
-                cwd="/",
-                env=given | {"PATH": DESKTOP_PATH} | entry.env,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=log,
-                limit=config.max_body_bytes,
-                start_new_session=True,
-            )
-        except (OSError, ValueError) as error:
-            raise Unavailable(f"{entry.command} cannot be launched: {getattr(error, 'strerror', error)}.") from None
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await _use(process, call=call)
+                return await _use(entry, log, call=call)
         except TimeoutError:
             raise Unavailable(f"{entry.command} did not answer within {ANSWER_SECONDS} s.") from None
-        except (ValueError, KeyError, msgspec.DecodeError):
+        except (OSError, ValueError) as error:
+            raise Unavailable(f"{entry.command} cannot be launched: {getattr(error, 'strerror', error)}.") from None
+        except ExceptionGroup as errors:
+            if (failure := failure_of(errors)).code == "call_failed":
+                raise Unavailable(failure.reason, code=failure.code) from None
             log.seek(0)
-            last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise Unavailable(f"{entry.command} did not answer in MCP. {last_line}".strip()) from None
-        finally:
-            await _end(process)
+            last_line = log.read().strip().rpartition("\n")[2]
+            raise Unavailable(f"{entry.command} did not answer in MCP: {failure.reason}. {last_line}".strip()) from None
 
 
-async def _use(process: asyncio.subprocess.Process, *, call: bool) -> int:
-    def send(**message: Any) -> None:
-        assert process.stdin
-        process.stdin.write(msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n")
+async def _use(entry: Entry, log: TextIO, *, call: bool) -> int:
+    received: list[object] = []
 
-    async def ask(method: str, **params: Any) -> dict[str, Any]:
-        assert process.stdout
-        send(id=method, method=method, params=params)
-        while (response := msgspec.json.decode(await process.stdout.readline(), type=_Response)).id != method:
-            pass
-        if response.result is None:
-            raise Unavailable(f"It refused {method}: {response.error['message']}")
-        return response.result
+    async def record(message: object) -> None:
+        received.append(message)
 
-    await ask("initialize", **HELLO)
-    send(method="notifications/initialized")
-    tools = [tool["name"] for tool in (await ask("tools/list"))["tools"]]
-    # The bridge lists its tools even when it cannot reach the daemon.
-    if call and (name := next((name for name in ("list_runs", "wh_discover") if name in tools), None)):
-        result = await ask("tools/call", name=name, arguments={"limit": 1})
-        if result.get("isError"):
-            error = msgspec.json.decode(result["content"][0]["text"])["error"]
-            raise Unavailable(error["message"], code="call_failed")
+    env = {"PATH": DESKTOP_PATH} | entry.env  # The SDK adds HOME, USER and a few more, as hosts do.
+    async with (
+        stdio_client(StdioServerParameters(command=entry.command, args=entry.args, env=env, cwd="/"), log) as streams,
+        ClientSession(*streams, client_info=CLIENT, message_handler=record) as session,
+    ):
+        await session.initialize()
+        tools = [tool.name for tool in (await session.list_tools()).tools]
+        if any(isinstance(message, Exception) for message in received):
+            raise Failure("invalid_response", "it printed other text on stdout")
+        # The bridge lists its tools even when it cannot reach the daemon.
+        name = next((name for name in ("list_runs", "wh_discover") if name in tools), None)
+        if call and name and (result := await session.call_tool(name, {"limit": 1})).is_error:
+            raise Failure("call_failed", result.structured_content["error"]["message"])
     return len(tools)
-
-
-async def _end(process: asyncio.subprocess.Process) -> None:
-    assert process.stdin
-    process.stdin.close()
-    with suppress(TimeoutError):
-        await asyncio.wait_for(process.communicate(), EXIT_SECONDS)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    await process.wait()
