@@ -96,7 +96,7 @@ async def _wait_for_all(session: RunSession) -> list[Run]:
             attempts = await db(_load, run)
             if not (working := sum(not attempt.has_ended for attempt in attempts)):
                 return attempts
-            session.doing(f"{working} of {len(attempts)} attempts at work")
+            session.doing(f"{working} of {len(attempts)} attempts are running")
             await listener.wait()
 
 

@@ -29,9 +29,8 @@ _LACKS_PACKAGES = re.compile(
 async def answer_judge(session: RunSession, answer: str) -> Ending | None:
     """How the run ends, or None if the check failed and the model has been told to continue."""
     run = session.run
-    if run.checked and run.checked.passed and run.progress.checked_step == run.steps:  # Passed before a restart.
-        return Ending(StopReason.FINISHED, output=answer)
-    if not run.check_command:
+    has_passed_before_restart = run.checked and run.checked.passed and run.progress.checked_step == run.steps
+    if has_passed_before_restart or not run.check_command:
         return Ending(StopReason.FINISHED, output=answer)
     await session.exits.aclose()  # A background shell could change files during the check, or hold its port.
     if not await db(_is_due, run):

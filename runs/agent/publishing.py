@@ -15,7 +15,7 @@ from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 
 PUSH_CALL = "push"
-FORECAST = "This could not be delivered when the run began."
+FORECAST = "The push will fail unless this is fixed."
 
 
 async def publishing_forecast(session: RunSession) -> None:

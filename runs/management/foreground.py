@@ -36,6 +36,8 @@ class Start:
 
 
 def start_arguments_add(parser: ArgumentParser) -> None:
+    # Otherwise an optional argument is not accepted after an option.
+    parser.parse_args = parser.parse_intermixed_args  # type: ignore[method-assign]
     parser.add_argument("--detach", action="store_true", help="Leave the run to the daemon, and print only its id.")
     parser.add_argument("--json", action="store_true", help="Print the run as JSON, instead of its answer or id.")
 

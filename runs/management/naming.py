@@ -15,6 +15,7 @@ from harness_site.errors import Conflict, NotFound
 from harness_site.text import clean, gist, printable, short_id
 from runs.models import Run
 from runs.policy.approvals import owner_of
+from runs.services.review import top_level
 
 Row = TypeVar("Row", bound=Model)
 
@@ -33,8 +34,8 @@ def run_argument_add(parser: ArgumentParser) -> None:
 
 
 def top_level_runs() -> QuerySet[Run]:
-    """Runs that a person or a schedule started, newest first. Subagents and attempts have a parent."""
-    return Run.objects.filter(parent=None).order_by("-id")
+    """Runs that a person or a schedule started, newest first."""
+    return top_level(Run.objects.order_by("-id"))
 
 
 def _latest_here() -> Run | None:

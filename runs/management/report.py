@@ -15,7 +15,7 @@ from harness_site.text import gist, short_id, shorten
 from harness_site.ui.markup import counted, duration, folder_name, usd
 from runs import shapes
 from runs.management.naming import command
-from runs.models import Run
+from runs.models import Approval, Run
 from runs.notify.notices import notices_of
 from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
@@ -29,7 +29,8 @@ Field = tuple[str, list[Part]]
 
 INDENT = 10
 SHOWN_FILES = 12
-SHOWN_OUTPUT_LINES = 15
+SHOWN_FIRST_LINES = 5
+SHOWN_LAST_LINES = 12
 SHOWN_TASK_CHARACTERS = 600
 TODO_MARKS = {"pending": "[ ]", "in_progress": "[>]", "completed": "[x]"}
 
@@ -76,32 +77,36 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
     if not after_following:
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
-    work = Work.of(run, with_conversation=_continues_branch(run))
-    files = work.names() if _continues_branch(run) else run.files_changed
+    is_follow_up = _continues_branch(run)
+    work = Work.of(run, with_conversation=is_follow_up)
+    files = work.names() if is_follow_up else run.files_changed
     problem, _, output = home.for_this_shell(run.error).partition("\n")
-    fields += [("Error", [(problem, "bad"), (_last_lines(output), "")]), *_live(run, status)]
-    fields += _outcome(run, files, work.undone_names(files[:SHOWN_FILES]))
+    fields += [("Error", [(problem, "bad"), (_excerpt(output), "")]), *_live(run, status)]
+    listed = _files(run, files, work.undone_names(files[:SHOWN_FILES]), is_follow_up=is_follow_up)
+    fields += _outcome(run, listed, has_changes=bool(files))
     lines = []
     for name, parts in fields:
         if parts := [part for part in parts if part[0].strip()]:
             lines += screen.field(name, parts, indent=INDENT)
     # Not wrapped, so that each can be copied.
     lines.append("")
-    for purpose, line in _next(run, files):
+    for purpose, line in _next(run, has_changes=bool(files), is_follow_up=is_follow_up):
         lines += [screen.paint(purpose, "dim"), f"  {screen.paint(line)}"]
     return "\n".join(lines).rstrip()
 
 
-def _last_lines(output: str) -> str:
-    lines = output.rstrip().split("\n")
-    left_out = len(lines) - SHOWN_OUTPUT_LINES
-    note = [f"(show --json has {counted(left_out, 'earlier line')})"] if left_out > 0 else []
-    return "\n".join([*note, *lines[-SHOWN_OUTPUT_LINES:]])
+def _excerpt(output: str) -> str:
+    """Some programs give the cause of a failure first, and others last."""
+    lines = output.strip("\n").split("\n")
+    if (left_out := len(lines) - SHOWN_FIRST_LINES - SHOWN_LAST_LINES) > 1:
+        lines[SHOWN_FIRST_LINES:-SHOWN_LAST_LINES] = [f"({left_out} more lines, which --json shows)"]
+    return "\n".join(lines)
 
 
 def _continues_branch(run: Run) -> bool:
     """Apply and push take the whole branch, so the report of such a run lists the earlier runs' files too."""
-    return bool(run.progress.follows and run.branch)
+    earlier = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).exclude(files_changed=[])
+    return bool(run.branch) and not run.progress.is_recheck and earlier.exists()
 
 
 def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
@@ -117,29 +122,31 @@ def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:
         yield "Approval", [(approval_describe(approval), "wait")]
 
 
-def _outcome(run: Run, changed: list[str], undone: set[str]) -> Iterator[Field]:
+def _files(run: Run, changed: list[str], undone: set[str], *, is_follow_up: bool) -> list[Part]:
+    shown = changed[:SHOWN_FILES]
+    files: list[Part] = [(path.replace("\n", "\\n") + " (undone)" * (path in undone), "") for path in shown]
+    if more := len(changed) - len(files):
+        files.append((f"and {more} more", "dim"))
+    if files and is_follow_up:
+        files.append(("(with those of the conversation's earlier runs)", "dim"))
+    return files or [("none changed" if run.has_ended else "", "dim")]
+
+
+def _outcome(run: Run, files: list[Part], *, has_changes: bool) -> Iterator[Field]:
     label, style = check_part(run)
     if check := run.checked:
         ending = "" if check.passed else f" ({check_exit(check.exit_code)})"
         rounds = f", in round {check.rounds}" if check.rounds > 1 else ""
-        output = "" if check.passed else _last_lines(check.output)
+        output = "" if check.passed else _excerpt(check.output)
         yield "Check", [(f"{label}{ending}{rounds}: {check.command}", style), (output, "dim")]
     elif run.check_command and not run.has_ended:
-        yield "Check", [(f"to come: {run.check_command}", style)]
+        yield "Check", [(f"not run yet: {run.check_command}", style)]
     elif run.has_ended:
-        yield "Check", [(NOT_CHECKED, "wait" if changed else style)]
+        yield "Check", [(NOT_CHECKED, "wait" if has_changes else style)]
     yield "Attempts", [_attempt(run, attempt) for attempt in attempts_of(run)]
     for notice in notices_of(run.id):
         yield "Notice", [(home.for_this_shell(notice), "wait")]
-
-    files: list[Part] = [
-        (path.replace("\n", "\\n") + " (undone)" * (path in undone), "") for path in changed[:SHOWN_FILES]
-    ]
-    if more := len(changed) - len(files):
-        files.append((f"and {more} more", "dim"))
-    if files and _continues_branch(run):
-        files.append(("(with those of the conversation's earlier runs)", "dim"))
-    yield "Files", files or [("none changed" if run.has_ended else "", "dim")]
+    yield "Files", files
     yield "Branch", [(run.branch and run.branch + f" ({run.verdict})" * bool(run.verdict), "")]
     yield "Pushed", [(run.pushed_to, "good"), (run.pull_request_url, "good")]
     cost = usd(run.cost_usd) if run.cost_usd is not None else f"unknown ({run.cost_status.replace('_', ' ')})"
@@ -156,41 +163,55 @@ def _attempt(run: Run, attempt: shapes.Attempt) -> Part:
     return (f"{text}, chosen", "good") if is_chosen else (text, "")
 
 
-def _next(run: Run, changed: list[str]) -> Iterator[tuple[str, str]]:
+def _next(run: Run, *, has_changes: bool, is_follow_up: bool) -> Iterator[tuple[str, str]]:
     """The likely next actions, each with its command."""
     name = short_id(run.id)
     if has_no_worker(run):
         yield "No daemon runs. To start one and follow the run:", command("attach", name)
+    elif not (run.has_ended or run.status in Run.WAITING):
+        yield "To follow it:", command("attach", name)
+    if has_changes and (run.has_ended or run.status in Run.WAITING):
+        yield "To see the changes:", command("diff", name, *["--all"] * is_follow_up)
     if run.status == Run.Status.WAITING_FOR_USER:
         yield "To answer:", command("continue", name, "ANSWER")
     elif run.status == Run.Status.WAITING_FOR_APPROVAL:
-        # By the approval's own id, so that the command cannot answer a later one that nobody has read.
         for approval in approvals_pending(run.id)[:1]:
-            yield "To allow it:", command("approve", approval.id)
-            if approval.grant and not approval.is_remembered:
-                yield "To allow it until this run ends:", command("approve", approval.id, "--for-run")
-                if approval.tool == NETWORK:
-                    yield "To allow it in this workspace:", command("approve", approval.id, "--for-workspace")
-                yield "To allow it from now on:", command("approve", approval.id, "--always")
-            yield "To refuse:", command("deny", approval.id)
-    elif not run.has_ended:
-        if not has_no_worker(run):
-            yield "To follow it:", command("attach", name)
-    else:
-        if changed:
-            yield "To see the changes:", command("diff", name, *["--all"] * _continues_branch(run))
-        if run.stop_reason != Run.StopReason.FINISHED or not changed:
+            yield from _approval_actions(approval)
+    elif run.has_ended:
+        if run.stop_reason != Run.StopReason.FINISHED:
+            yield "To continue it, with a further prompt or without:", command("continue", name)
+        elif not has_changes:
             yield "To continue it:", command("continue", name, "PROMPT")
-        elif not run.branch:
-            yield "To undo them:", command("undo", name)
-        elif not run.pull_request_url and run.verdict != Run.Verdict.DISCARDED:
-            if needs_check(run):
-                yield "To check them:", command("recheck", name)
-            if run.verdict != Run.Verdict.APPLIED:
-                yield "To merge them:", command("apply", name)
-            if not run.pushed_to:
-                yield "To push them:", command("push", name)
-            if not (run.pushed_to or run.verdict == Run.Verdict.APPLIED):
-                yield "To discard them:", command("discard", name)
+        if has_changes:
+            yield from ((purpose, command(action, name)) for purpose, action in _work_actions(run))
     if run.cost_status == Run.CostStatus.UNPRICED_MODEL:
         yield "To count this model's cost:", command("price", "set", run.model, "--input", "USD", "--output", "USD")
+
+
+def _approval_actions(approval: Approval) -> Iterator[tuple[str, str]]:
+    """By the approval's own id, so that a command cannot answer a later one that nobody has read."""
+    yield "To allow it:", command("approve", approval.id)
+    if approval.grant and not approval.is_remembered:
+        yield "To allow it until this run ends:", command("approve", approval.id, "--for-run")
+        if approval.tool == NETWORK:
+            yield "To allow it in this workspace:", command("approve", approval.id, "--for-workspace")
+        yield "To allow it from now on:", command("approve", approval.id, "--always")
+    yield "To refuse:", command("deny", approval.id)
+
+
+def _work_actions(run: Run) -> Iterator[tuple[str, str]]:
+    if run.pull_request_url or run.verdict == Run.Verdict.DISCARDED:
+        return
+    if not run.branch:
+        yield "To undo the changes:", "undo"
+        return
+    is_applied = run.verdict == Run.Verdict.APPLIED
+    if run.stop_reason == Run.StopReason.FINISHED:
+        if needs_check(run):
+            yield "To check the branch:", "recheck"
+        if not is_applied:
+            yield "To merge it:", "apply"
+        if not run.pushed_to:
+            yield "To push it:", "push"
+    if not (run.pushed_to or is_applied):
+        yield "To discard the branch:", "discard"

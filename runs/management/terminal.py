@@ -23,6 +23,7 @@ from runs.policy import approvals
 from runs.policy.hosts import NETWORK
 from runs.services.questions import question_answer
 from runs.services.status import run_wait
+from runs.services.undo import UNDO_NOTE
 from runs.toolkit.forms import NO_ANSWER, SERVER_QUESTION, form_fields
 
 Remember = approvals.Remember
@@ -209,7 +210,7 @@ def _step_show(type: str, payload: Json, label: str) -> None:
             show_line(f"{label}The check failed ({check_exit(payload['exit_code'])}).", style="bad")
         case "attempts.completed" if payload["winner"]:
             show_line(f"The attempt {short_id(payload['winner'])} was chosen.", style="good")
-        case "steering.received":
+        case "steering.received" if not payload["message"].startswith(UNDO_NOTE):
             show_line(f"{label}(It has read your guidance.)", dim=True)
         case "auto_compact.completed" if payload["changed"]:
             show_line(f"{label}(The history was compacted.)", dim=True)

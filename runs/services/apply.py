@@ -9,7 +9,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, Forbidden
 from runs.models import Run
-from runs.services.review import UNCHECKED, is_changed_since_check, run_update
+from runs.services.review import UNCHECKED, ended_check, is_changed_since_check, run_update
 from runs.services.runs import run_get_to_direct
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.git import some
@@ -46,8 +46,7 @@ def _applicable(caller: Caller, run_id: str) -> Run:
     run = run_get_to_direct(caller=caller, run_id=run_id)
     if caller.lineage:
         raise Forbidden("A run cannot apply a branch to the user's checkout. Ask the user to do this step.")
-    if not run.has_ended:
-        raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or cancel it.", code="run_not_completed")
+    ended_check(run)
     if run.branch:
         return run
     if not (run.request.workspace_type or run.caller.origin):

@@ -60,7 +60,7 @@ class Diff(Struct, kw_only=True):
     diff: str
     total_files: int
     next_cursor: str | None
-    """Each page goes on with the lists and the text where the last one stopped."""
+    """Each page continues the lists and the text where the last one stopped."""
 
 
 class Gathered(Struct):

@@ -156,7 +156,10 @@ async def run_push(*, caller: Caller, run_id: str, version: str, with_pull_reque
         await planned.send()
         await db(run_update, planned.run, pushed_to=planned.destination)
         if with_pull_request and not planned.run.pull_request_url:
-            address = await planned.pull_request_open(planned.run.output, may_exist=may_exist)
+            try:
+                address = await planned.pull_request_open(planned.run.output, may_exist=may_exist)
+            except Conflict as error:
+                raise Conflict(f"The branch was pushed, but {error.message}") from None
             await db(run_update, planned.run, pull_request_url=address)
 
     # The person's request is the consent, but a plugin may refuse this push as it may a run's own.

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
@@ -28,6 +29,11 @@ REVIEW_DAYS = 14
 REVIEWED_RUNS = 1000
 RECHECK_PROMPT = "Run the check on the work so far."
 UNCHECKED = "The branch has changed since it passed the check."
+
+_BEFORE_IT_ENDS: dict[str, str] = {
+    Run.Status.WAITING_FOR_USER: "Answer its question first",
+    Run.Status.WAITING_FOR_APPROVAL: "Approve or deny its request first",
+}
 
 
 class Comment(Struct):
@@ -66,11 +72,16 @@ def latest_check(run: Run) -> None:
         raise Conflict(f"This run has been continued in {later.id}. Use that run.", code="run_continued")
 
 
+def ended_check(run: Run) -> None:
+    if not run.has_ended:
+        first = _BEFORE_IT_ENDS.get(run.status, "Wait for it to end")
+        raise Conflict(f"Run {run.id} is {run.status}. {first}, or cancel it.", code="run_not_completed")
+
+
 def run_get_to_review(*, caller: Caller, run_id: str) -> Run:
     """A run that has ended, and is the latest of its conversation."""
     run = run_get_to_direct(caller=caller, run_id=run_id)
-    if not run.has_ended:
-        raise Conflict(f"Run {run.id} is {run.status}. Wait for it to end, or cancel it.", code="run_not_completed")
+    ended_check(run)
     latest_check(run)
     return run
 
@@ -198,8 +209,10 @@ def _is_clone_unused(run: Run) -> bool:
 
 
 def _attempts_not_continued(run: Run) -> list[Run]:
+    """Those of the run, and of the runs that it continues."""
+    ids = chain(*Run.objects.filter(conversation_id=run.conversation_id).values_list("attempts", flat=True))
     later = Run.objects.filter(conversation_id=OuterRef("conversation_id"), id__gt=OuterRef("id"))
-    return list(Run.objects.filter(~Exists(later), id__in=run.attempts, ended_at__isnull=False, pushed_to=""))
+    return list(Run.objects.filter(~Exists(later), id__in=list(ids), ended_at__isnull=False, pushed_to=""))
 
 
 async def _branch_delete(users: Checkout, branch: str, author: Run) -> dict[str, str]:

@@ -15,7 +15,7 @@ from runs.models import FileChange, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.notify.notices import notice_add
 from runs.services.diff import LeftOut, not_captured
-from runs.services.review import UNCHECKED, latest_check, run_update
+from runs.services.review import UNCHECKED, ended_check, latest_check, run_update
 from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
 from runs.worker.folders import folder_check
@@ -28,6 +28,7 @@ from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import some
 
 UNCERTAIN = "someone else may have made this change; include_uncertain undoes it too"
+UNDO_NOTE = "[Your changes to these files were undone:"
 EARLIER = "another run of the conversation changed it; scope=conversation undoes that"
 STAYS_IN_HISTORY = (
     "The undone content stays in the branch's history, since its commit is pushed, applied, under a commit of yours "
@@ -66,7 +67,7 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     folder_check(work.run)
     if files.pending_files(work.run.id):  # The run ended while one of its keepers was frozen.
         await capture.recover(work.run.caller)
-    result = await undo.carry_out()
+    result = await undo.restore_all()
     if result.restored:
         await db(_next_run_tell, run_id, result.restored)
         await db(_checks_outdate, run, keeper or run)
@@ -89,7 +90,7 @@ def _next_run_tell(run_id: str, restored: list[str]) -> None:
     """Tell the next run about the undo. Otherwise the model would assume that its changes are still there."""
     lock_rows(Run, [run_id])
     if run := Run.objects.filter(id=run_id).only("conversation_id").first():
-        text = f"[Your changes to these files were undone: {some(restored, 50)}. Redo them only if you are asked to.]"
+        text = f"{UNDO_NOTE} {some(restored, 50)}. Redo them only if you are asked to.]"
         Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
 
 
@@ -107,21 +108,17 @@ def _undoable(caller: Caller, run_id: str, request: UndoRequest) -> tuple[Run, W
     run = run_get_to_direct(caller=caller, run_id=run_id)
     work = Work.of(run, with_conversation=request.scope == "conversation")
     keeper = worktrees.clone_keeper(work.run)
+    sharing = Q(id__in=[run_id, *work.run_ids])
+    if keeper:  # Delivering the undo would also commit the unfinished work of the conversation's next run.
+        sharing |= Q(conversation_id=keeper.conversation_id)
+    for active in Run.objects.filter(sharing, status__in=Run.UNFINISHED):
+        ended_check(active)
     if len(work.prefixes) > 1 and not keeper:
         raise Conflict(f"Run {run.id} ended before it had a worktree. Undo the run before it.")
-    # The run that continues an attempt's branch has another clone, and would deliver the undone changes again.
-    if keeper and (parent := _won_by(keeper).first()):
+    # A push that waits for approval, or a later run in another clone, would still deliver the undone changes.
+    for parent in _won_by(keeper) if keeper else ():
+        ended_check(parent)
         latest_check(parent)
-    # Delivering a clone's undo would also commit the half-done work of the conversation's next run.
-    sharing = Run.objects.filter(conversation_id=keeper.conversation_id) if keeper else Run.objects.none()
-    if (
-        active := (Run.objects.filter(id__in=[run_id, *work.run_ids]) | sharing)
-        .filter(status__in=Run.UNFINISHED)
-        .first()
-    ):
-        is_asking = active.status == Run.Status.WAITING_FOR_APPROVAL
-        first = "Approve or deny its request first" if is_asking else "Wait for it to end"
-        raise Conflict(f"Run {active.id} is {active.status}. {first}, or cancel it.", code="run_not_completed")
     return run, work, keeper
 
 
@@ -133,7 +130,7 @@ class _Undo:
         self._kept = files.undone_folder() / new_id("undone")
         self._was_undone = False
 
-    async def carry_out(self) -> Undone:
+    async def restore_all(self) -> Undone:
         work, result = self._work, self._result
         names = [name for name in await db(work.names) if any(is_under(name, each) for each in self._wanted)]
         folders = [name for name in await db(work.names, folders=True) if self._is_folder_wanted(name)]

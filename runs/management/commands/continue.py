@@ -12,6 +12,7 @@ from runs.management.naming import command, run_argument_add, run_named
 from runs.models import Run
 from runs.services.questions import question_answer
 from runs.services.runs import run_continue
+from runs.workspace.worktrees.clones import FINISH_PROMPT
 
 
 class Command(HarnessCommand):
@@ -19,17 +20,21 @@ class Command(HarnessCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         run_argument_add(parser)
-        parser.add_argument("prompt", help="What to do next, or - to read it from stdin.")
+        parser.add_argument(
+            "prompt", nargs="?", help="What to do next, or - to read it from stdin. Default: finish the task."
+        )
         start_arguments_add(parser)
         parser.add_argument("--check", metavar="CMD", help="The check from now on. '' turns it off.")
 
-    def handle(self, *, prompt: str, detach: bool, json: bool, check: str | None, **options: Any) -> None:
+    def handle(self, *, prompt: str | None, detach: bool, json: bool, check: str | None, **options: Any) -> None:
         run, caller = run_named(options["run"])
-        prompt, check = text_given(prompt), check and clean(check)
+        if prompt is None and (not run.has_ended or run.stop_reason == Run.StopReason.FINISHED):
+            raise Invalid("Give a prompt or an answer. It can be left out only for a run that ended unfinished.")
+        text, check = FINISH_PROMPT if prompt is None else text_given(prompt), check and clean(check)
         if run.status == Run.Status.WAITING_FOR_USER:
             if check is not None:
                 raise Invalid("The run waits for an answer, and keeps its check. Answer it without --check.")
-            question_answer(caller=caller, run_id=run.id, answers=prompt)
+            question_answer(caller=caller, run_id=run.id, answers=text)
             run.refresh_from_db()
             if report.has_no_worker(run):
                 handover.daemon_ensure(run.model)
@@ -40,8 +45,8 @@ class Command(HarnessCommand):
         start = Start(
             caller=caller,
             model=run.model,
-            here=lambda: run_continue(caller=caller, run_id=run.id, prompt=prompt, queue=True, check=check),
+            here=lambda: run_continue(caller=caller, run_id=run.id, prompt=text, queue=True, check=check),
             path=f"/v1/runs/{run.id}/continue",
-            body={"prompt": prompt, "queue": True, "check": check},
+            body={"prompt": text, "queue": True, "check": check},
         )
         run_launch(start, detach=detach, json=json)

@@ -158,7 +158,7 @@ async def part_commit(part: Part, message: str, *, amend: bool = False) -> None:
         await git("reset", "--quiet", before)
     raise Conflict(
         f"{some(map(part.name_of, secrets))} would be committed without the filter that your checkout's attributes "
-        "name. Unlock the repository, or have the agent put back .gitattributes, and continue the run."
+        "name. Unlock the repository, or have the agent restore .gitattributes, and continue the run."
     )
 
 

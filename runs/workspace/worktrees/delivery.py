@@ -24,7 +24,7 @@ from runs.workspace.worktrees.settings import formats_of, view_write
 async def deliver(run: Run, message: str, *, as_checked: bool = False, undone: Collection[str] = ()) -> str:
     """Commit what is left, unless `as_checked`, and make it the user's `run.branch`. Returns what went wrong.
 
-    `undone` has the whole paths of the files that an undo has just restored.
+    `undone` has the absolute paths of the files that an undo has just restored.
     """
     clone, run.branch = Clone.of(run), ""
     if clone.state.needs_setup:  # No agent has worked there.

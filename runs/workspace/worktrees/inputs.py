@@ -79,9 +79,9 @@ class Sources:
         try:
             folders = await asyncio.to_thread(self._watch, libc, events)
             used.is_everything = -1 in folders  # The user's limit on watches has been reached.
-            loop.add_reader(events, _take, events, folders, used)
+            loop.add_reader(events, _events_read, events, folders, used)
             yield used
-            _take(events, folders, used)
+            _events_read(events, folders, used)
         finally:
             loop.remove_reader(events)
             os.close(events)
@@ -109,7 +109,7 @@ def _with_folders(path: bytes) -> Iterator[bytes]:
         path = os.path.dirname(path)
 
 
-def _take(events: int, folders: dict[int, bytes], used: Used) -> None:
+def _events_read(events: int, folders: dict[int, bytes], used: Used) -> None:
     with suppress(BlockingIOError):
         while data := os.read(events, 65536):
             end = 0

@@ -66,7 +66,7 @@ class _Merge:
         git = self.users.git
         self.own_dir = await git("rev-parse", "--absolute-git-dir")
         if operation := unfinished_operation(Path(self.own_dir)):
-            raise Conflict(f"A {operation} is under way in {self.users.top}. Finish or abort it first.")
+            raise Conflict(f"A {operation} is in progress in {self.users.top}. Finish or abort it first.")
         head = await git("rev-parse", "HEAD")
         if await git.contains(head, tip):
             return
@@ -161,7 +161,7 @@ class _Merge:
         return [f"{key}=false" for key in drivers if self.users.settings[key] != "true"]
 
     async def _dirty(self, changes: list[Change]) -> list[str]:
-        """The user's files that are not as committed, ignored ones too, at those paths or in their way."""
+        """The user's files that are not as committed, ignored ones too, at, above or under those paths."""
         if not changes:
             return []
         touched = {change.path for change in changes if change.mode != GITLINK}

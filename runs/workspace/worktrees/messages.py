@@ -14,6 +14,7 @@ UNCOMMITTED_TRAILER = "Harness-Uncommitted: true"
 UNCOMMITTED_MESSAGE = f"Save the changes that were uncommitted when the run began\n\n{UNCOMMITTED_TRAILER}\n"
 
 _SENTENCE_END = re.compile(r"(?<!\be\.g)(?<!\bi\.e)[.!?:](\s+(?=[A-Z])|$)")
+_LAST_SMALL_WORDS = re.compile(r"( (a|an|and|for|in|of|on|that|the|to|with))+$")
 _PREAMBLE = re.compile(r"^(#+\s+|[-*>]\s+|(please|can you|could you),?\s+)+", re.IGNORECASE)
 
 
@@ -31,7 +32,7 @@ def slug_of(task: str) -> str:
     """The first words of the subject, for a branch's name. Empty if it has no Latin letters or digits."""
     letters = unicodedata.normalize("NFKD", subject_of(task)).encode("ascii", "ignore").decode()
     words = " ".join(re.findall("[a-z0-9]+", letters.lower().replace("'", "")))
-    return next(iter(textwrap.wrap(words, SLUG_CHARACTERS)), "").replace(" ", "-")
+    return _LAST_SMALL_WORDS.sub("", next(iter(textwrap.wrap(words, SLUG_CHARACTERS)), "")).replace(" ", "-")
 
 
 def commit_message(*, task: str, answer: str, run_id: str) -> str:

@@ -17,7 +17,7 @@ from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.git import listing, without_logins
 from runs.workspace.worktrees.parts import Part
 
-_CARRIED = re.compile(r"core\.(autocrlf|eol|sparsecheckout|sparsecheckoutcone)|pull\.(rebase|ff)")
+_COPIED = re.compile(r"core\.(autocrlf|eol|sparsecheckout|sparsecheckoutcone)|pull\.(rebase|ff)")
 
 
 def view_write(view: Path, git_dir: Path, *, names: tuple[str, ...], head: str, formats: dict[str, str]) -> None:
@@ -75,7 +75,7 @@ def _configure(part: Part, users: Checkout, sparse_patterns: Path) -> None:
             paths.write_bytes(git_dir / name, data)
     paths.write_bytes(attributes, os.fsencode(read_text(str(users.attributes_file))))
 
-    settings = {key: value for key, value in users.settings.items() if _CARRIED.fullmatch(key)} | users.filters
+    settings = {key: value for key, value in users.settings.items() if _COPIED.fullmatch(key)} | users.filters
     for key in (f"diff.{name}.textconv" for name in users.filter_names):
         settings |= {key: users.settings[key]} if key in users.settings else {}
     settings |= {

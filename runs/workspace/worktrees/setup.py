@@ -39,7 +39,7 @@ async def clone_set_up(clone: Clone, run_command: Callable[[], Awaitable[object]
             ):
                 await run_command()
         if changed := await commits.tracked_restore(top, clone.state.start):
-            await notice_add(clone.run.caller, f"setup changed {some(changed)}, which git tracks. That was taken back.")
+            await notice_add(clone.run.caller, f"setup changed {some(changed)}, which git tracks. That was reverted.")
         parts = await top.with_submodules()
         # A submodule that setup has checked out would be missing from the copy.
         if not (is_reused or is_repeated) and len(parts) == len(checked_out):

@@ -12,7 +12,7 @@ class State(msgspec.Struct, omit_defaults=True):
     """A clone that 1.0.0 made starts with the defaults."""
 
     is_incomplete: bool = False
-    """It is being made, or a crash cut that short."""
+    """It is being made, or a crash interrupted that."""
     is_configured: bool = False
     shared_cache: str = ""
     branch: str = ""

@@ -1,4 +1,4 @@
-"""Several tries side by side, of which the smallest that passes wins."""
+"""Several tries in parallel, of which the smallest that passes wins."""
 
 import threading
 
@@ -21,7 +21,7 @@ def project(daemon):
 
 
 def racing(model, *commands, hold=None, steered=None):
-    """A script in which each attempt runs the next of the commands. `hold` keeps back the last one's answer."""
+    """A script in which each attempt runs the next of the commands. `hold` delays the last one's answer."""
     left, lock = list(commands), threading.Lock()
 
     def turn(seen):
@@ -83,7 +83,7 @@ def test_the_attempts_share_one_budget(daemon, model, project):
     status = daemon.run(script, workspace=project, check=CHECK, attempts=3, max_cost_usd=4 * TURN_COST)
 
     assert status["stop_reason"] == "cost_limit"
-    assert 4 <= len(script.requests) <= 4 + 3  # Each may have one request under way.
+    assert 4 <= len(script.requests) <= 4 + 3  # Each may have one request in progress.
 
 
 def test_attempts_need_a_check(daemon, project):
@@ -155,7 +155,7 @@ def test_attempts_in_a_conversation_know_its_history(daemon, model, project):
     assert {repr(seen.messages).count(script.marker) for seen in script.requests} == {1}
 
 
-def test_after_a_kill_the_same_attempts_go_on(new_daemon, model):
+def test_after_a_kill_the_same_attempts_continue(new_daemon, model):
     daemon = new_daemon(HARNESS_LEASE_SECONDS=1).start()
     project = repository(daemon.folder(), {"sum": "3\n", "tests/test_sum.sh": "grep -x 4 sum\n"})
     run_id = started_with_one_ended(daemon, racing(model, LARGE, f"{SMALL} ", hold=(hold := Hold())), project)

@@ -29,7 +29,7 @@ def test_with_no_daemon_and_no_terminal_it_works_denies_and_prints_json(new_daem
     assert "\x1b" not in done.stderr
 
 
-def test_it_exits_0_only_if_the_run_finished(daemon, model):
+def test_it_exits_1_at_a_cost_limit(daemon, model):
     script = model.script(call("ls"))
     done = daemon.harness("run", "-", "--max-cost-usd", "1e-9", input=script.prompt, cwd=daemon.folder(), check=False)
 
@@ -42,7 +42,7 @@ def test_a_shell_without_a_model_leaves_the_run_to_the_daemon(daemon):
     assert daemon.harness("run", "Hello.", env=bare, cwd=daemon.folder()).stdout == "Done.\n"
 
 
-def test_with_no_daemon_a_run_goes_on_once_its_conversation_is_free(new_daemon, model):
+def test_with_no_daemon_a_run_starts_once_its_conversation_is_free(new_daemon, model):
     home, hold = new_daemon(), Hold()
     with ThreadPoolExecutor() as threads:
 

@@ -13,7 +13,7 @@ from django.core import signing
 from harness_site.auth import keys
 from harness_site.auth.caller import owner
 from harness_site.errors import Unauthorized
-from tests.support.daemon import BIN, eventually
+from tests.support.daemon import BIN
 from tests.support.model_server import Hold, call, say
 from tests.support.servers import IS_SCALED_OUT
 from tests.support.terminal import Terminal
@@ -73,23 +73,31 @@ def test_a_ticket_is_refused_once_it_is_old_or_altered(monkeypatch):
             keys.callers.get(f"Bearer {ticket}")
 
 
-def test_last_and_the_list_skip_subagents_and_no_text_controls_the_terminal(daemon, model):
+def test_last_and_the_list_skip_subagents(daemon, model):
     child = model.script(say("From the child."))
-    script = model.script(call("spawn_agent", prompt=child.prompt), say(f"Done.\n{ESCAPES}"), prompt=ESCAPES)
-    run_id = daemon.run(script, workspace=daemon.folder())["run_id"]
+    status = daemon.run(model.script(call("spawn_agent", prompt=child.prompt), say("Done.")), workspace=daemon.folder())
     assert child.requests
 
-    report, listed = daemon.harness("show", "last").stdout, daemon.harness("runs", "-n", "1").stdout
-    assert re.findall(r"(?m)^(?:Run|Check) +(.*)", report) == [run_id, "not checked"]
-    assert listed.splitlines()[1].split()[:4] == [run_id[-8:], "completed", "not", "checked"]
+    assert daemon.harness("show", "last", cwd=status["workspace"]).stdout.split()[1] == status["run_id"]
+    assert daemon.harness("runs", "-n", "1").stdout.splitlines()[1].split()[:2] == [status["run_id"][-8:], "completed"]
+
+
+def test_no_text_controls_the_terminal_or_looks_like_a_field(daemon, model):
+    run_id = daemon.run(model.script(say(f"Done.\n{ESCAPES}"), prompt=ESCAPES))["run_id"]
+    report, listed = daemon.harness("show", run_id).stdout, daemon.harness("runs", "-n", "1").stdout
+
+    assert re.findall(r"(?m)^Check +(.*)", report) == ["not checked"]
     assert (report + listed).replace("\n", "").isprintable()
 
 
-def test_a_name_that_fits_no_run_or_several_is_refused(daemon, model):
-    ids = [daemon.run("Hello.")["run_id"] for _ in range(2)]
-
+def test_a_name_that_fits_no_run_is_refused(daemon):
     assert "No run has '%'" in daemon.harness("cancel", "%", check=False).stderr
+
+
+def test_a_name_that_fits_several_runs_is_refused_with_a_list(daemon):
+    ids = [daemon.run("Hello.")["run_id"] for _ in range(2)]
     several = daemon.harness("cancel", "run_", check=False)
+
     assert several.returncode == 1
     assert all(run_id in several.stderr for run_id in ids)
 
@@ -129,7 +137,7 @@ def test_a_run_is_steered_cancelled_and_continued(daemon, model):
 def test_continue_replaces_the_check(daemon, in_daemon):
     run_id = daemon.run("Hello.", workspace=daemon.folder(), check="echo first")["run_id"]
     env = without_model(daemon) if in_daemon else daemon.env
-    later = json.loads(daemon.harness("continue", run_id, "Go on.", "--check", "echo second", "--json", env=env).stdout)
+    later = json.loads(daemon.harness("continue", run_id, "--check", "echo second", "Go on.", "--json", env=env).stdout)
 
     assert (later["check"]["command"], later["check"]["passed"]) == ("echo second", True)
 
@@ -143,19 +151,24 @@ def test_cost_counts_a_subagent_once(daemon, model):
     assert sum(cost["by_model"].values()) == pytest.approx(sum(cost["by_day"].values()))
 
 
-def test_a_schedule_takes_the_options_of_run_with_the_terminals_rights(daemon, model):
-    script, folder = model.script(call("write", path="a", content="x"), say("Wrote it.")), daemon.folder()
-    options = ("--prompt", script.prompt, "--check", "test -f a", "--sandbox", "local")
-    schedule_id = daemon.harness("schedule", "add", "@monthly", *options, cwd=folder).stdout.split()[0]
-    daemon.sql("UPDATE runs_schedule SET next_at = '2001-01-01 00:00:00' WHERE id = %s", schedule_id)
-    daemon.wait(eventually(lambda: daemon.get(f"/v1/schedules/{schedule_id}")["last_id"]))
-    daemon.http.delete(f"/v1/schedules/{schedule_id}")
-
-    assert "Check     passed: test -f a" in daemon.harness("show", "last").stdout
-
-
 def test_last_is_the_latest_run_of_this_folder_if_it_has_one(daemon, model, tmp_path):
     here, elsewhere = (daemon.run(model.script(say(text)), workspace=daemon.folder()) for text in ("Here.", "There."))
 
     assert here["run_id"] in daemon.harness("show", "last", cwd=here["workspace"]).stdout
     assert elsewhere["run_id"] in daemon.harness("show", "last", cwd=tmp_path).stdout
+
+
+def test_last_never_changes_another_folders_run(daemon, model, tmp_path):
+    status = daemon.run(
+        model.script(call("write", path="a", content=""), say("Done.")), workspace=(folder := daemon.folder())
+    )
+    refused = daemon.harness("undo", "last", cwd=tmp_path, check=False)
+
+    assert f"give its id: {status['run_id'][-8:]}" in refused.stderr
+    assert (folder / "a").exists()
+
+
+def test_only_a_run_that_ended_unfinished_is_continued_without_a_prompt(daemon):
+    refused = daemon.harness("continue", daemon.run("Hello.")["run_id"], check=False)
+
+    assert "Give a prompt" in refused.stderr

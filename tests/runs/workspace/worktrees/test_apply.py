@@ -34,21 +34,23 @@ def test_the_command_merges_beside_new_commits_and_keeps_uncommitted_work(daemon
     assert apply(daemon, status).json()["result"] == "already_applied"
 
 
-def test_a_conflict_changes_nothing_and_names_the_files(daemon, folder, run):
+@pytest.mark.parametrize(
+    ("user", "message"),
+    [
+        (f"{edit(1, 'user')}; git commit -qam Mine", "conflicts with your commits in a."),
+        ("git rm -q b; git commit -qm Mine", "conflicts with your commits in b."),
+        ("echo mine | tee -a a new x.log", "your uncommitted changes to a, new, x.log."),
+        ("mkdir new; touch new/mine", "your uncommitted changes to new/mine."),
+        ("git rev-parse HEAD > .git/MERGE_HEAD", "A merge is in progress"),
+    ],
+)
+def test_a_conflict_changes_nothing_and_says_what_it_is(daemon, folder, run, user, message):
     status = run(bash(f"{edit(1, 'agent')}; {edit(30, 'agent', 'b')}; touch new; touch x.log; git add -f x.log"))
+    sh(folder, user)
+    before, response = state(folder), apply(daemon, status)
 
-    def refusal(user):
-        sh(folder, f"git reset -q --hard start; git clean -qfdx; {user}")
-        before, response = state(folder), apply(daemon, status)
-        assert (response.status_code, state(folder)) == (409, before)
-        return response.json()["error"]
-
-    sh(folder, "git tag start")
-    assert refusal(f"{edit(1, 'user')}; git commit -qam Mine")["paths"] == ["a"]
-    assert refusal("git rm -q b; git commit -qm Mine")["paths"] == ["b"]
-    assert "your uncommitted changes to a, new, x.log." in refusal("echo mine | tee -a a new x.log")["message"]
-    assert refusal("mkdir new; touch new/mine")["paths"] == ["new/mine"]
-    assert "A merge is under way" in refusal("git rev-parse HEAD > .git/MERGE_HEAD")["message"]
+    assert (response.status_code, state(folder)) == (409, before)
+    assert message in response.json()["error"]["message"]
 
 
 def test_work_on_uncommitted_changes_is_added_to_them(daemon, model, folder, run):
@@ -99,8 +101,11 @@ def test_odd_file_names_are_applied(daemon, run):
     assert apply(daemon, status).json()["files"] == ["-n", ":(x)", "a\n\ufffd*"]
 
 
-def test_a_run_with_no_branch_to_apply_says_why(daemon, folder, run):
+def test_a_run_with_no_worktree_has_nothing_to_apply(daemon, run):
     assert "had no worktree" in apply(daemon, run(workspace_type=None)).json()["error"]["message"]
+
+
+def test_a_deleted_branch_is_reported(daemon, folder, run):
     status = run(bash("touch new"))
     sh(folder, f"git branch -D {status['branch']}")
     assert apply(daemon, status).json()["error"]["code"] == "branch_gone"

@@ -1,5 +1,7 @@
 """How a worktree's work reaches the user's repository."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, files_on
@@ -12,29 +14,32 @@ def undo(daemon, run_id):
     return daemon.post(f"/v1/runs/{run_id}/undo")
 
 
-def test_a_worktree_run_leaves_the_users_files_alone_and_arrives_as_a_branch(daemon, model, folder, run):
+def test_a_worktree_run_leaves_the_users_files_alone_and_arrives_as_a_branch(folder, run):
     sh(folder, f"echo 1 > a; {REPOSITORY}; echo unsaved >> a")
     before = tree(folder), sh(folder, "git status --porcelain --branch")
     work = bash("echo 2 >> a; git commit -qam Two; touch left-over; mkdir node_modules; touch node_modules/x")
-    first = run(work)["run_id"]
-    branch = daemon.wait(first)["branch"]
+    branch = run(work)["branch"]
+
     assert (tree(folder), sh(folder, "git status --porcelain --branch")) == before
-    assert sh(folder, f"git show {branch}:a; git ls-tree -r --name-only {branch}").split() == [
-        "1",
-        "2",
-        "a",
-        "left-over",
-    ]
+    assert (sh(folder, f"git show {branch}:a"), files_on(folder, branch)) == ("1\n2", ["a", "left-over"])
 
-    script = model.script(call("edit", path="a", old_text="2", new_text="3"), DONE)
-    second = daemon.post(f"/v1/runs/{first}/continue", prompt=script.prompt)["run_id"]
-    assert (daemon.wait(second)["branch"], sh(folder, f"git show {branch}:a")) == (branch, "1\n3")
-    assert (undo(daemon, second)["restored"], sh(folder, f"git show {branch}:a")) == (["a"], "1\n2")
 
-    clones = set(daemon.home.glob("conversations/*/clone-*"))
-    assert daemon.http.delete(f"/v1/conversations/{first}").is_success
-    assert len(clones - set(daemon.home.glob("conversations/*/clone-*"))) == 1
-    sh(folder, f"git fsck; git show {branch}")
+def test_a_branch_outlives_its_conversation_and_clone(daemon, folder, run):
+    sh(folder, f"touch a; {REPOSITORY}")
+    status = run(bash("pwd; echo 1 > a"))
+    clone = Path(daemon.outputs(status["run_id"])[0].strip())
+    daemon.http.delete(f"/v1/conversations/{status['conversation_id']}").raise_for_status()
+
+    assert not clone.exists()
+    assert sh(folder, f"git fsck && git show {status['branch']}:a") == "1"
+
+
+def test_a_secret_in_the_task_is_not_in_the_branchs_name(daemon, folder):
+    sh(folder, f"echo .env > .gitignore; echo API_KEY=zk9181hdab77qq02 > .env; {REPOSITORY}")
+    branch = daemon.run("Rotate zk9181hdab77qq02", workspace=folder, workspace_type="worktree")["branch"]
+
+    assert branch.startswith("harness/rotate-")
+    assert "zk91" not in branch
 
 
 def test_a_branch_that_the_user_has_taken_over_is_not_overwritten(daemon, folder, run):
@@ -132,7 +137,7 @@ def test_a_worktree_needs_a_commit(daemon, folder, setup):
     )
 
 
-def test_a_later_run_takes_in_the_users_commits_and_names_the_agents_own_branch(daemon, model, folder, run):
+def test_a_later_run_includes_the_users_commits_and_names_the_agents_own_branch(daemon, model, folder, run):
     sh(folder, f"touch a; {REPOSITORY}")
     first = run(bash("touch b .git/index.lock"))
     sh(folder, f"git switch -q {first['branch']}; touch mine; git add .; git commit -qm Mine; git switch -q main")

@@ -1,8 +1,8 @@
-"""The message of the commit that Harness makes."""
+"""The message of the commit that Harness makes, and the name of its branch."""
 
 import pytest
 
-from runs.workspace.worktrees.messages import commit_message, subject_of
+from runs.workspace.worktrees.messages import commit_message, slug_of, subject_of
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,19 @@ from runs.workspace.worktrees.messages import commit_message, subject_of
 )
 def test_the_subject_is_the_tasks_first_sentence(task, subject):
     assert subject_of(task) == subject
+
+
+@pytest.mark.parametrize(
+    ("task", "slug"),
+    [
+        ("Don't round the café's ../total.lock@{1}", "dont-round-the-cafes-total-lock-1"),
+        ("Give Signer a __repr__ that hides the secret key", "give-signer-a-repr-that-hides"),
+        ("x" * 50, "x" * 36),
+        ("修复舍入错误", ""),
+    ],
+)
+def test_a_branch_is_named_with_the_tasks_first_words(task, slug):
+    assert slug_of(task) == slug
 
 
 def test_the_body_has_the_answer_and_the_rest_of_the_task():

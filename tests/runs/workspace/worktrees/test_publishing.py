@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from tests.runs.workspace.worktrees.conftest import REPOSITORY, bash, continued
+from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued
 from tests.support.daemon import eventually
-from tests.support.model_server import Hold, say
+from tests.support.model_server import Hold, call, say
 from tests.support.needs import need_program
 from tests.support.trees import sh
 
@@ -49,7 +49,7 @@ def approved(daemon, approver, status, **answer):
     return daemon.wait(status["run_id"])
 
 
-def test_only_the_checked_commit_is_pushed_after_an_approval_that_is_remembered(daemon, folder, run, remote, approver):
+def test_only_the_checked_commit_is_pushed_and_only_after_approval(daemon, folder, run, remote, approver):
     sh(
         folder,
         "git tag -am Tag v1; git branch other; git config push.followTags true; git config remote.origin.mirror true",
@@ -61,19 +61,43 @@ def test_only_the_checked_commit_is_pushed_after_an_approval_that_is_remembered(
     assert (refs(remote), f"origin ({remote})" in waiting["approval"]["reason"]) == (["main"], True)
     sh(folder, f"git branch -f {branch} main")
 
-    assert approved(daemon, approver, waiting, remember="always")["pushed_to"] == f"origin/{branch}"
+    assert approved(daemon, approver, waiting)["pushed_to"] == f"origin/{branch}"
     assert (refs(remote), sh(remote, f"git rev-parse {branch}")) == ([branch, "main"], checked)
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b"]
     assert not (folder / "hooked").exists()
+
+
+def test_an_approval_is_remembered_until_the_remotes_address_changes(daemon, folder, run, remote, approver):
+    approved(daemon, approver, run(bash("touch b"), deliver="push", ends="waiting_for_approval"), remember="always")
     assert run(bash("touch c"), deliver="push", unattended=True)["pushed_to"]
+
     sh(folder, f"git remote set-url origin {remote}/elsewhere")
-    asked_again = run(bash("touch d"), deliver="push", ends="waiting_for_approval")
+    assert "was not pushed" in run(bash("touch d"), deliver="push", unattended=True, ends="failed")["error"]
+
+
+def test_nothing_is_pushed_if_the_remote_changes_while_the_approval_waits(daemon, folder, run, remote, approver):
+    sh(folder, f"git remote set-url origin {remote}/elsewhere")
+    waiting = run(bash("touch b"), deliver="push", ends="waiting_for_approval")
     sh(folder, f"git remote set-url origin {remote}")
-    assert "The remote changed while the approval waited" in approved(daemon, approver, asked_again)["error"]
+
+    assert "The remote changed while the approval waited" in approved(daemon, approver, waiting)["error"]
+    assert refs(remote) == ["main"]
 
 
-def test_a_run_that_failed_its_check_or_changed_nothing_is_not_pushed(run, remote):
+def test_a_run_that_failed_its_check_is_not_pushed(run, remote):
     assert run(bash("touch b"), deliver="push", check="no-such-program", ends="failed")["stop_reason"] == "check_failed"
+    assert refs(remote) == ["main"]
+
+
+def test_a_follow_up_that_names_no_check_does_not_push_work_that_failed_one(run, remote):
+    gives_up = call("give_up", reason="Stuck.")
+    first = run(bash("touch b"), DONE, gives_up, check="false", ends="failed")
+    second = run(DONE, gives_up, conversation_id=first["conversation_id"], deliver="push", ends="failed")
+
+    assert (second["stop_reason"], second["check"]["command"], refs(remote)) == ("gave_up", "false", ["main"])
+
+
+def test_a_run_that_changed_nothing_is_not_pushed(run, remote):
     assert run(deliver="push")["notices"] == ["The run changed nothing, so nothing was pushed."]
     assert refs(remote) == ["main"]
 
@@ -92,7 +116,7 @@ def test_with_no_remote_it_says_so_at_once_and_the_work_stays_on_its_branch(daem
     assert (status["output"], sh(folder, f"git diff --name-only main {status['branch']}")) == ("Done.", "b")
 
 
-def test_a_granted_push_sends_lfs_files_to_the_users_server_and_is_never_forced(daemon, model, folder, run, remote):
+def test_a_granted_push_sends_lfs_files_to_the_users_server(daemon, folder, run, remote):
     need_program("git-lfs")
     sh(
         folder,
@@ -101,10 +125,15 @@ def test_a_granted_push_sends_lfs_files_to_the_users_server_and_is_never_forced(
     )
     daemon.harness("grant", "harness.push", cwd=folder)
     work = bash(f"echo large > a.bin; git config -f .lfsconfig lfs.url file://{remote}/agents")
-    first = run(work, deliver="push", unattended=True)
+    run(work, deliver="push", unattended=True)
+
     assert [file.read_text() for file in remote.glob("**/lfs/objects/*/*/*")] == ["large\n"]
     assert not (remote / "agents").exists()
 
+
+def test_a_push_is_never_forced(daemon, model, folder, run, remote):
+    daemon.harness("grant", "harness.push", cwd=folder)
+    first = run(bash("touch b"), deliver="push", unattended=True)
     theirs = sh(remote, f"git commit-tree -m Theirs -p {first['branch']} main^{{tree}}")
     sh(remote, f"git branch -f {first['branch']} {theirs}")
     second = continued(daemon, model, first, bash("touch c"))
@@ -113,7 +142,7 @@ def test_a_granted_push_sends_lfs_files_to_the_users_server_and_is_never_forced(
     assert sh(remote, f"git rev-parse {first['branch']}") == theirs
 
 
-def test_with_no_gh_the_error_says_to_install_it(daemon, folder, run, remote):
+def test_with_no_glab_a_notice_says_to_install_it(daemon, folder, run, remote):
     sh(folder, "git remote set-url --push origin git@gitlab.invalid:a/b.git")
     if any(os.path.exists(f"{each}/glab") for each in os.get_exec_path()):
         pytest.skip("glab is installed")
@@ -123,12 +152,30 @@ def test_with_no_gh_the_error_says_to_install_it(daemon, folder, run, remote):
     assert f"grant harness.push:{folder}" in status["error"]
 
 
-def test_a_push_and_its_pull_request_happen_once_across_kills(new_daemon, model, tmp_path_factory):
-    programs, remote = tmp_path_factory.mktemp("bin"), tmp_path_factory.mktemp("remote")
+@pytest.fixture
+def with_gh(new_daemon, tmp_path_factory):
+    """A daemon that has `FORGE` as its gh, and the remote of its workspace."""
+    programs = tmp_path_factory.mktemp("bin")
     (programs / "gh").write_text(FORGE.format(python=sys.executable))
     (programs / "gh").chmod(0o755)
     daemon = new_daemon(PATH=f"{programs}:{os.environ['PATH']}", GH_TOKEN="users-token").start()
-    with_remote(daemon.workspace, remote)
+    return daemon, with_remote(daemon.workspace, tmp_path_factory.mktemp("remote"))
+
+
+def test_a_follow_ups_pull_request_describes_the_whole_branch(with_gh, model):
+    daemon, remote = with_gh
+    script = model.script(bash("touch b"), say("Added b."), bash("touch c"), say("Added c."))
+    first = daemon.run(script, workspace_type="worktree")
+    second = daemon.wait(daemon.post(f"/v1/runs/{first['run_id']}/continue", prompt="More.")["run_id"])
+    daemon.harness("push", second["run_id"], "--pull-request")
+
+    request = json.loads((remote / "requests").read_text())
+    assert request[request.index("--title") + 1].startswith("Do the task")
+    assert "Added b.\n\nAdded c." in request[request.index("--body") + 1]
+
+
+def test_a_push_and_its_pull_request_happen_once_across_kills(with_gh, model):
+    daemon, remote = with_gh
     hook = "#!/bin/sh\\ncat >> pushes; while test -e hang-push; do sleep 0.05; done"
     sh(remote, f"touch hang hang-push; printf '{hook}' > hooks/post-receive; chmod +x hooks/post-receive")
     daemon.harness("grant", f"harness.push:{daemon.workspace}")
@@ -150,6 +197,14 @@ def test_a_push_and_its_pull_request_happen_once_across_kills(new_daemon, model,
     assert "Passed:\n\n```text\ntest -f b\n```" in options["--body"]
     assert "Cost: $" in options["--body"]
     assert "users-token" not in daemon.outputs(run_id)[0]
+
+
+def test_the_terminal_shows_the_arguments_of_an_approval_as_lines(daemon, run, remote):
+    waiting = run(bash("touch b"), deliver="push", ends="waiting_for_approval")
+    shown = daemon.harness("show", waiting["run_id"]).stdout
+    daemon.post(f"/v1/runs/{waiting['run_id']}/cancel")
+
+    assert f"  branch: {waiting['branch']}\n" in shown
 
 
 def test_a_push_that_the_person_denies_leaves_a_completed_run_and_its_branch(daemon, run, remote, approver):

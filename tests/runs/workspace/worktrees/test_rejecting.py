@@ -162,14 +162,37 @@ def test_the_winning_attempt_is_undone_before_and_after_a_recheck(daemon, folder
     assert (again["branch"], subjects(folder, status["branch"])) == (status["branch"], [])
 
 
-def test_a_recheck_takes_no_steer_and_survives_a_kill(new_daemon, model):
+def test_discard_after_a_recheck_deletes_the_branches_of_all_attempts(daemon, folder, run):
+    daemon.harness("discard", recheck(daemon, run(BOTH, attempts=2, check="true"))["run_id"])
+
+    assert sh(folder, "git branch --format='%(refname:short)'") == "main"
+
+
+def test_the_winning_attempt_is_not_undone_while_its_push_waits_for_approval(daemon, folder, run, tmp_path):
+    sh(folder, f"git remote add origin {tmp_path}")
+    waiting = run(BOTH, attempts=2, check="true", deliver="push", ends="waiting_for_approval")
+    [winner] = (each["run_id"] for each in waiting["attempts"] if each["branch"] == waiting["branch"])
+    response = daemon.http.post(f"/v1/runs/{winner}/undo")
+    daemon.post(f"/v1/runs/{waiting['run_id']}/cancel")
+
+    assert "Approve or deny its request first" in response.json()["error"]["message"]
+
+
+def test_a_recheck_takes_no_steer(daemon, run):
+    run_id = daemon.post(f"/v1/runs/{run(BOTH)['run_id']}/check", check="sleep 600")["run_id"]
+    response = daemon.http.post(f"/v1/runs/{run_id}/steer", json={"prompt": "More."})
+    daemon.post(f"/v1/runs/{run_id}/cancel")
+
+    assert "only runs the check" in response.json()["error"]["message"]
+
+
+def test_a_recheck_is_repeated_after_a_kill(new_daemon, model):
     daemon = new_daemon().start()
     sh(daemon.workspace, f"echo 'go' > .gitignore; {REPOSITORY}")
     status = daemon.run(model.script(BOTH, DONE), workspace_type="worktree")
     check = "test -e go || { touch go; sleep 600; }"
     run_id = daemon.post(f"/v1/runs/{status['run_id']}/check", check=check)["run_id"]
     eventually(lambda: list(daemon.home.glob("conversations/*/clone-*/go")))
-    assert daemon.http.post(f"/v1/runs/{run_id}/steer", json={"prompt": "More."}).status_code == 409
     daemon.kill()
     after = daemon.start().wait(run_id)
 

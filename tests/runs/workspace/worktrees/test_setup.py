@@ -1,5 +1,6 @@
 """`setup` and `copy` in `.harness.toml`."""
 
+import re
 import sys
 
 import pytest
@@ -19,7 +20,7 @@ def test_setup_runs_once_at_the_top_and_what_it_leaves_is_not_delivered(daemon, 
     assert daemon.outputs(first["run_id"])[0].strip().endswith("/tool")
     assert daemon.outputs(second["run_id"])[0].strip() == "ran"
     assert sh(folder, f"git diff --name-only HEAD {second['branch']}").split() == ["app/edited", "app/out/mine"]
-    assert first["notices"][0] == "setup changed app/a, which git tracks. That was taken back."
+    assert first["notices"][0] == "setup changed app/a, which git tracks. That was reverted."
     assert "app/out/made" not in first["files_changed"]
 
 
@@ -42,27 +43,40 @@ def test_continuing_after_a_failed_setup_uses_the_corrected_file_and_commit(daem
     assert (status["status"], daemon.outputs(status["run_id"])[0].strip()) == ("completed", "pinned")
 
 
-def test_a_commit_after_a_failed_setup_is_named_for_the_task(daemon, folder, run):
+def test_the_report_of_a_failed_setup_has_the_start_and_the_end_of_its_output(daemon, folder, run):
+    sh(folder, f"{project(setup='seq 100; false')}; {REPOSITORY}")
+    lines = [line.strip() for line in daemon.harness("show", run(ends="failed")["run_id"]).stdout.splitlines()]
+
+    assert [int(line) for line in lines if line.isdecimal()] == [*range(1, 6), *range(89, 101)]
+
+
+def test_after_a_failed_setup_the_commit_and_the_branch_are_named_for_the_task(daemon, folder, run):
     sh(folder, f"{project(setup='false')}; {REPOSITORY}")
-    failed = run(bash("touch new"), ends="failed")
+    run(bash("touch new"), ends="failed")
     sh(folder, project(setup="true"))
-    status = daemon.wait(daemon.post(f"/v1/runs/{failed['run_id']}/continue", prompt="Again.")["run_id"])
+    status = daemon.wait(daemon.harness("continue", "last", "--detach", cwd=folder).stdout.strip())
 
     assert sh(folder, f"git log -1 --format=%s {status['branch']}").startswith("Do the task")
+    assert re.fullmatch(f"harness/do-the-task.*-{status['run_id'][-8:]}", status["branch"])
 
 
-def test_a_setup_that_a_kill_cut_short_is_repeated_and_one_that_hangs_is_stopped(new_daemon, model):
+def test_a_setup_that_a_kill_interrupted_is_repeated(new_daemon, model):
     daemon = new_daemon().start()
     setup = "echo began >> log; test $(wc -l < log) = 2 || sleep 600"
     sh(daemon.workspace, f"{project(setup=setup)}; {REPOSITORY}")
     run_id = daemon.start_run(model.script(bash("cat log"), DONE), workspace_type="worktree")
     eventually(lambda: [log for log in daemon.home.glob("conversations/*/clone-*/log") if log.read_text()])
     daemon.kill()
-    daemon.env["HARNESS_MAX_CHECK_SECONDS"] = "1"
     daemon.start()
 
     assert files_on(daemon.workspace, daemon.wait(run_id)["branch"]) == [".harness.toml"]
     assert daemon.outputs(run_id)[0].split() == ["began", "began"]
+
+
+def test_a_setup_that_hangs_is_stopped(new_daemon):
+    daemon = new_daemon(HARNESS_MAX_CHECK_SECONDS=1).start()
+    sh(daemon.workspace, f"{project(setup='sleep 600')}; {REPOSITORY}")
+
     assert "timed out after 1 s" in daemon.run("Go", workspace_type="worktree")["error"]
 
 
@@ -84,9 +98,8 @@ def test_an_install_serves_later_commits_until_one_changes_what_setup_used(daemo
     def after(change):
         sh(folder, f"{change}; git add -A; git commit -qm Later")
         status = run(bash("cat env/built src/a.py"))
-        return daemon.events(status["run_id"], "setup.completed")[0]["reused"], *daemon.outputs(status["run_id"])[
-            0
-        ].split()
+        is_reused = daemon.events(status["run_id"], "setup.completed")[0]["reused"]
+        return is_reused, *daemon.outputs(status["run_id"])[0].split()
 
     setup = "mkdir env; touch env/pyvenv.cfg; cat lib/*.js > env/built"
     sh(folder, f"git init -q; mkdir src lib; echo one > lib/a.js; {project(setup=setup)}")

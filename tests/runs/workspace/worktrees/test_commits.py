@@ -1,4 +1,4 @@
-"""What a person finds on the branch, and is told about it."""
+"""The commits that Harness makes on a branch."""
 
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued, files_on
 from tests.support.model_server import say
@@ -36,11 +36,3 @@ def test_compiled_programs_are_left_out_of_the_branch_unless_the_agent_adds_them
     assert files_on(folder, status["branch"]) == ["a", "source.c", "wanted"]
     assert status["files_changed"] == ["source.c", "wanted"]
     assert any("left out of the branch: built." in notice for notice in status["notices"])
-
-
-def test_scheduling_a_push_names_the_grant_that_it_needs(daemon, folder):
-    sh(folder, f"touch a; {REPOSITORY}; git remote add origin {folder}")
-    said = daemon.harness("schedule", "add", "0 0 29 2 *", "--prompt", "Go", "--push", cwd=folder).stdout
-    daemon.http.delete(f"/v1/schedules/{said.split()[0]}")
-
-    assert f"grant harness.push:{folder}" in said
