@@ -202,3 +202,24 @@ def test_a_clone_that_1_0_0_made_is_continued_with_the_users_filters(daemon, mod
 
     assert daemon.outputs(second["run_id"])[0].strip() == "abc"
     assert sh(folder, f"git show {first['branch']}:a.rot") == "nop\nqrs"
+
+
+@pytest.mark.parametrize("options", ["--sparse --filter=blob:none", "--depth=1"])
+def test_an_undo_rewrites_the_branch_of_a_partial_or_shallow_clone(daemon, folder, run, tmp_path, options):
+    sh(tmp_path, f"mkdir out; echo 2 > out/b; {REPOSITORY}; git config uploadpack.allowFilter true")
+    sh(folder, f"git clone -q {options} file://{tmp_path} .")
+    status = run(bash("touch kept rejected"))
+    daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["rejected"])
+
+    assert files_on(folder, status["branch"]) == ["kept", "out/b"]
+    assert sh(folder, f"git rev-list --count main..{status['branch']}") == "1"
+
+
+def test_an_undo_in_a_submodule_says_that_the_content_stays_in_its_history(daemon, folder, run, library):
+    status = run(bash("touch lib/kept lib/rejected"))
+
+    assert (
+        "stays in the branch's history"
+        in daemon.post(f"/v1/runs/{status['run_id']}/undo", paths=["lib/rejected"])["next"]
+    )
+    assert apply(daemon, status).json()["files"] == ["lib/kept"]

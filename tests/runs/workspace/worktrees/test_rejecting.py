@@ -1,19 +1,29 @@
 """Undoing a part of a branch's work, checking the rest again, and discarding it."""
 
+from functools import partial
+
 import pytest
 
 from runs.services.review import UNCHECKED
 from runs.services.undo import STAYS_IN_HISTORY
+from tests.runs.agent.test_attempts import racing
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, apply, bash, continued, files_on, project
 from tests.support.daemon import eventually
 from tests.support.trees import sh
 
-BOTH = bash("echo wanted > kept; echo unwanted > rejected")
+WRITES_BOTH = "echo wanted > kept; echo unwanted > rejected"
+BOTH = bash(WRITES_BOTH)
 
 
 @pytest.fixture(autouse=True)
 def repository(folder):
     sh(folder, f"echo 0 > a; {REPOSITORY}")
+
+
+@pytest.fixture
+def attempts(daemon, model, folder):
+    script = racing(model, WRITES_BOTH, WRITES_BOTH)
+    return partial(daemon.run, script, workspace=folder, attempts=2, check="true")
 
 
 def undo(daemon, status, *paths, **more):
@@ -152,8 +162,8 @@ def test_a_recheck_does_not_push(daemon, folder, run):
     assert (again["status"], again["notices"]) == ("completed", [])
 
 
-def test_the_winning_attempt_is_undone_before_and_after_a_recheck(daemon, folder, run):
-    undo(daemon, status := run(BOTH, attempts=2, check="true"))
+def test_the_winning_attempt_is_undone_before_and_after_a_recheck(daemon, folder, attempts):
+    undo(daemon, status := attempts())
     again = recheck(daemon, status)
 
     refused = daemon.http.post(f"/v1/runs/{status['run_id']}/undo", json={"paths": ["kept"]})
@@ -162,15 +172,15 @@ def test_the_winning_attempt_is_undone_before_and_after_a_recheck(daemon, folder
     assert (again["branch"], subjects(folder, status["branch"])) == (status["branch"], [])
 
 
-def test_discard_after_a_recheck_deletes_the_branches_of_all_attempts(daemon, folder, run):
-    daemon.harness("discard", recheck(daemon, run(BOTH, attempts=2, check="true"))["run_id"])
+def test_discard_after_a_recheck_deletes_the_branches_of_all_attempts(daemon, folder, attempts):
+    daemon.harness("discard", recheck(daemon, attempts())["run_id"])
 
     assert sh(folder, "git branch --format='%(refname:short)'") == "main"
 
 
-def test_the_winning_attempt_is_not_undone_while_its_push_waits_for_approval(daemon, folder, run, tmp_path):
+def test_the_winning_attempt_is_not_undone_while_its_push_waits_for_approval(daemon, folder, attempts, tmp_path):
     sh(folder, f"git remote add origin {tmp_path}")
-    waiting = run(BOTH, attempts=2, check="true", deliver="push", ends="waiting_for_approval")
+    waiting = attempts(deliver="push")
     [winner] = (each["run_id"] for each in waiting["attempts"] if each["branch"] == waiting["branch"])
     response = daemon.http.post(f"/v1/runs/{winner}/undo")
     daemon.post(f"/v1/runs/{waiting['run_id']}/cancel")
