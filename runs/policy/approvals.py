@@ -271,9 +271,11 @@ def approval_view(approval: Approval, *, caller: Caller) -> ApprovalView:
 
 
 def approval_describe(approval: Approval) -> str:
-    """For a terminal, whole, and with nothing in it that could hide a part of what is asked."""
+    """The full request, for a terminal. Characters that could hide a part of it are escaped."""
     lines = [f"{approval.id}: {approval.tool}, for {approval.asked_by} (key {approval.key})", f"  {approval.reason}"]
-    for name, value in approval.arguments.items():
+    # They are stored as they were sent, which may be null or JSON text.
+    arguments = approval.arguments if isinstance(approval.arguments, dict) else {"arguments": approval.arguments}
+    for name, value in arguments.items():
         is_plain = isinstance(value, str) and value.isprintable() and value == value.strip() != ""
         lines.append(f"    {name}: {value if is_plain else json_text(value)}")
     return "\n".join(printable(line).replace("\n", "\\n") for line in lines)

@@ -1,5 +1,7 @@
 """Approvals, grants and workspaces."""
 
+import json
+
 import pytest
 
 from tests.support.model_server import call, calls, say
@@ -185,3 +187,13 @@ def test_a_folder_that_contains_private_files_cannot_be_a_workspace(daemon, path
     response = daemon.http.post("/v1/runs", json={"prompt": "Hello.", "workspace": path})
 
     assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_workspace")
+
+
+def test_a_call_whose_arguments_came_as_json_text_is_listed_for_approval(daemon, model):
+    script = model.script(call("write", json.dumps('{"path": "wrapped", "content": "x"}')))
+    run_id = daemon.run(script, workspace=daemon.folder(), permissions=CAREFUL)["run_id"]
+
+    listed = daemon.harness("approve", check=False)
+    daemon.post(f"/v1/runs/{run_id}/cancel")
+
+    assert "wrapped" in listed.stdout, listed.stderr
