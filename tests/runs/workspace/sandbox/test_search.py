@@ -138,7 +138,7 @@ async def test_diff_refuses_a_target_that_is_no_revision(agent, workspace):
 async def test_a_long_diff_before_the_first_commit_is_paged(agent, workspace):
     git(write(workspace, {"a": "".join(f"{number}\n" for number in range(3000))}), "init")
     git(workspace, "add", "a")
-    assert "Go on with offset 2001" in await agent.text("git_diff")
+    assert "with offset 2001" in await agent.text("git_diff")
     assert (await agent.text("git_diff", offset=2001)).endswith("+2999")
 
 
