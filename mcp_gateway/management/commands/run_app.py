@@ -31,7 +31,10 @@ class Command(HarnessCommand):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, app.stopping.set)
         with app.announced(port) as port_file:
-            self.stdout.write(f"{app.manifest.bundle_id} is running, with {', '.join(app.tools)}.")
-            self.stdout.write(f"The gateway finds it by {port_file}. Stop it with Ctrl-C.")
+            # One write, since a script that waits for the first line may then close the pipe.
+            self.stdout.write(
+                f"{app.manifest.bundle_id} is running, with {', '.join(app.tools)}.\n"
+                f"The gateway finds it by {port_file}. Stop it with Ctrl-C."
+            )
             self.stdout.flush()
             await app.stopping.wait()
