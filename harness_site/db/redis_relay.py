@@ -36,6 +36,18 @@ async def _connected() -> AsyncIterator[RedisPubSubChannelLayer]:
             await layer.flush()
 
 
+@asynccontextmanager
+async def _redis_call() -> AsyncIterator[None]:
+    """redis-py uses `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes just as it ends."""
+    task = asyncio.current_task()
+    assert task
+    cancellations = task.cancelling()
+    async with asyncio.timeout(SILENCE_SECONDS):
+        yield
+    if task.cancelling() > cancellations:
+        raise asyncio.CancelledError
+
+
 class RedisRelay:
     def __init__(self, origin: str, *, wake: Callable[[tuple[str, ...]], None], recheck: Callable[[], None]) -> None:
         self._origin, self._wake, self._recheck = origin, wake, recheck
@@ -81,7 +93,7 @@ class RedisRelay:
         self._has_queued.set()
 
     async def _send(self, layer: RedisPubSubChannelLayer, topics: Iterable[str]) -> None:
-        async with asyncio.timeout(SILENCE_SECONDS):
+        async with _redis_call():
             await layer.group_send(GROUP, {"from": self._origin, "number": next(self._numbers), "topics": list(topics)})
 
     async def _send_once(self, topics: Iterable[str]) -> None:
@@ -95,7 +107,11 @@ class RedisRelay:
         while True:
             self._has_queued.clear()
             topics, self._outbox = self._outbox, set()
-            await self._send(layer, topics)
+            try:
+                await self._send(layer, topics)
+            except asyncio.CancelledError:
+                self._outbox |= topics  # `watch` sends them as it ends.
+                raise
             silent = [origin for origin, (_, at) in self._senders.items() if time.monotonic() - at > SILENCE_SECONDS]
             for origin in silent:
                 del self._senders[origin]  # That process may have died between a commit and its wake-up.
@@ -105,7 +121,7 @@ class RedisRelay:
                     await self._has_queued.wait()
 
     async def _receive(self, layer: RedisPubSubChannelLayer) -> None:
-        async with asyncio.timeout(SILENCE_SECONDS):
+        async with _redis_call():
             await layer.group_add(GROUP, channel := await layer.new_channel())
         while True:
             # This process's own messages come back, so silence means that the subscription is gone.
