@@ -96,7 +96,7 @@ class Shells:
         is_own: bool = False,
         extras: Setup | None = None,
     ) -> Shell:
-        """With `is_own`, the command is Harness's, and the limit on the model's running shells does not apply."""
+        """With `is_own`, it is a check or a setup: it fails if a part of it does, and `MAX_RUNNING` does not apply."""
         shell = Shell(command, Stream(call.output), unsandboxed=unsandboxed)
         extras = extras or {}
         async with self._starting:
@@ -108,7 +108,7 @@ class Shells:
                 await _notify_of_gaps(call.caller)
             shell.process = await start(
                 call.caller,
-                ["bash" if shutil.which("bash") else "sh", "-c", command],
+                [*_interpreter(is_strict=is_own), "-c", command],
                 stdout=shell.add,
                 write_paths=extras.get("write_paths", ()),
                 variables=extras.get("variables", {}),
@@ -124,7 +124,7 @@ class Shells:
         return shell
 
     async def run(self, call: Call, command: str, *, timeout_seconds: float, extras: Setup | None = None) -> Outcome:
-        """Run a command to its end as `bash` would. Nothing that it started outlives this call."""
+        """Run a check or a setup to its end. Nothing that it started outlives this call."""
         shell = await self.start(
             call, command, timeout_seconds=timeout_seconds, unsandboxed=False, is_own=True, extras=extras
         )
@@ -191,6 +191,12 @@ class Shells:
             await notice_add(
                 caller, f"The shell `{gist(command, 80)}` still ran, and was stopped: shells end with their run."
             )
+
+
+def _interpreter(*, is_strict: bool) -> list[str]:
+    """A strict one fails at the first command that fails, also in a pipeline such as `pytest | tail`."""
+    program, strict = ("bash", ["-e", "-o", "pipefail"]) if shutil.which("bash") else ("sh", ["-e"])
+    return [program, *strict] if is_strict else [program]
 
 
 async def _notify_of_gaps(caller: Caller) -> None:
