@@ -57,7 +57,10 @@ async def _publish(session: RunSession, answer: str) -> None:
 
     async def push(call: Call, args: PushArgs) -> None:
         session.doing(f"pushing to {remote.name}")
+        has_users_work = await planned.has_unpushed_start()
         await planned.send()
+        if has_users_work:
+            await notice_add(run.caller, f"The push included work of yours that {remote.name} did not have.")
 
     async def ask(call: Call, args: PushArgs) -> Ask:
         return Ask(await planned.description(with_pull_request=with_pull_request), remote.grant)

@@ -77,13 +77,15 @@ class Push:
         start = [self.state.start] if self.state.is_users_start else []
         return bool(await self.users.git("rev-list", "-1", self.state.commit, "--not", *start))
 
+    async def has_unpushed_start(self) -> bool:
+        """Whether the branch starts from work of the user's that the remote lacks."""
+        lacking = ("rev-list", "-1", self.state.start, "--not", f"--remotes={self.remote.name}")
+        return self.state.is_users_start and bool(await self.users.git(*lacking))
+
     async def description(self, *, with_pull_request: bool) -> str:
         """For the person who consents."""
         more = " and open a pull request" * with_pull_request
-        unpushed = self.state.is_users_start and await self.users.git(
-            "rev-list", "-1", self.state.start, "--not", f"--remotes={self.remote.name}"
-        )
-        holds = " It includes work of yours that is not there yet." * bool(unpushed)
+        holds = " It includes work of yours that is not there yet." * await self.has_unpushed_start()
         holds += f" {UNCHECKED}" * self.is_changed_since_check
         return f"This would push {self.run.branch} to {self.remote.shown}{more}, with your login.{holds}"
 

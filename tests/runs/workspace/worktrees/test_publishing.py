@@ -67,6 +67,15 @@ def test_only_the_checked_commit_is_pushed_and_only_after_approval(daemon, folde
     assert not (folder / "hooked").exists()
 
 
+@pytest.mark.parametrize("has_unpushed", [False, True])
+def test_a_granted_push_says_if_it_included_the_users_commits(daemon, folder, run, remote, has_unpushed):
+    sh(folder, "git commit -q --allow-empty -m Mine" if has_unpushed else "true")
+    daemon.harness("grant", "harness.push", cwd=folder)
+    status = run(bash("touch b"), deliver="push", unattended=True)
+
+    assert ("included work of yours" in str(status.get("notices"))) == has_unpushed
+
+
 def test_an_approval_is_remembered_until_the_remotes_address_changes(daemon, folder, run, remote, approver):
     approved(daemon, approver, run(bash("touch b"), deliver="push", ends="waiting_for_approval"), remember="always")
     assert run(bash("touch c"), deliver="push", unattended=True)["pushed_to"]
