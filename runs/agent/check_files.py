@@ -44,7 +44,7 @@ async def check_files_note(session: RunSession) -> None:
         if run.check_command and not each.is_ignored and each not in tests and _is_run_by_check(each, named)
     ]
     if tests:
-        verb = "only added lines to" if await _has_only_added_lines(run, tests) else "changed"
+        verb = "added lines to" if await _has_only_added_lines(run, tests) else "changed"
         await notice_add(run.caller, f"The run {verb} existing tests: {_listed(tests)}.")
     if runners:
         await notice_add(run.caller, f"The run changed what its check runs: {_listed(runners)}.")

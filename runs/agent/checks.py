@@ -134,7 +134,7 @@ def _setup_advice(run: Run, outcome: Outcome) -> str:
 def _how_to_replace(run: Run) -> str:
     """How to change the check. A follow-up keeps the same check, even if `.harness.toml` has been corrected."""
     name = short_id(run.id)
-    words = ("check", name, "CMD") if has_clone(run) else ("continue", name, "--check", "CMD", "PROMPT")
+    words = ("recheck", name, "CMD") if has_clone(run) else ("continue", name, "--check", "CMD", "PROMPT")
     return f"To keep this work and use another check: {home.command(*words)}"
 
 

@@ -159,7 +159,7 @@ def _outcome(run: Run, files: list[Part], *, has_changes: bool) -> Iterator[Fiel
 def _attempt(run: Run, attempt: shapes.Attempt) -> Part:
     state = {True: "passed", False: "failed", None: "stopped" if run.has_ended else "working"}[attempt.passed]
     is_chosen = attempt.run_id == run.winner
-    text = f"{short_id(attempt.run_id)} {state}, {usd(attempt.cost_usd)}"
+    text = f"{short_id(attempt.run_id)} {state}" + ("" if attempt.cost_usd is None else f", {usd(attempt.cost_usd)}")
     return (f"{text}, chosen", "good") if is_chosen else (text, "")
 
 
@@ -172,6 +172,8 @@ def _next(run: Run, *, has_changes: bool, is_follow_up: bool) -> Iterator[tuple[
         yield "To follow it:", command("attach", name)
     if has_changes and (run.has_ended or run.status in Run.WAITING):
         yield "To see the changes:", command("diff", name, *["--all"] * is_follow_up)
+    if run.winner and not run.verdict:
+        yield "To review another attempt, which you can then apply or push:", command("show", "ATTEMPT")
     if run.status == Run.Status.WAITING_FOR_USER:
         yield "To answer:", command("continue", name, "ANSWER")
     elif run.status == Run.Status.WAITING_FOR_APPROVAL:

@@ -14,7 +14,7 @@ from conversations.models import Conversation
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, now, transaction
 from harness_site.errors import Conflict, Invalid
-from harness_site.text import new_id, shorten
+from harness_site.text import gist, new_id, shorten
 from runs.models import Notice, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
@@ -22,12 +22,11 @@ from runs.services.runs import run_continue, run_get_to_direct
 from runs.workspace.changes.storage import folder_remove_if
 from runs.workspace.changes.work import files_changed_of
 from runs.workspace.worktrees.checkout import Checkout
-from runs.workspace.worktrees.clones import Clone, author_of
+from runs.workspace.worktrees.clones import Clone, author_of, task_of
 from runs.workspace.worktrees.folders import holds_undelivered_work, path_of
 
 REVIEW_DAYS = 14
 REVIEWED_RUNS = 1000
-RECHECK_PROMPT = "Run the check on the work so far."
 UNCHECKED = "The branch has changed since it passed the check."
 
 _BEFORE_IT_ENDS: dict[str, str] = {
@@ -143,7 +142,8 @@ def run_recheck(*, caller: Caller, run_id: str, check: str | None = None) -> Run
         raise Conflict(f"Run {run.id} has no branch to check.", code="no_branch")
     if not (run.check_command if check is None else check.strip()):
         raise Invalid(f"Run {run.id} has no check. Give the command to run.", code="check_required")
-    recheck = run_continue(caller=caller, run_id=run_id, prompt=RECHECK_PROMPT, check=check)
+    prompt = f"Check the work on: {gist(task_of(run), 200)}"
+    recheck = run_continue(caller=caller, run_id=run_id, prompt=prompt, check=check)
     recheck.progress.is_recheck = True
     recheck.files_changed = files_changed_of(recheck)
     recheck.save(update_fields=["progress", "files_changed"])

@@ -5,14 +5,14 @@ from typing import Any
 
 from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid
-from harness_site.text import clean, short_id
+from harness_site.text import clean, gist, short_id
 from runs.management import handover, report, terminal
 from runs.management.foreground import Start, next_caller, run_launch, start_arguments_add, text_given
 from runs.management.naming import command, run_argument_add, run_named
 from runs.models import Run
 from runs.services.questions import question_answer
 from runs.services.runs import run_continue
-from runs.workspace.worktrees.clones import FINISH_PROMPT
+from runs.workspace.worktrees.clones import FINISH_PREFIX, task_of
 
 
 class Command(HarnessCommand):
@@ -30,7 +30,8 @@ class Command(HarnessCommand):
         run, caller = run_named(options["run"])
         if prompt is None and (not run.has_ended or run.stop_reason == Run.StopReason.FINISHED):
             raise Invalid("Give a prompt or an answer. It can be left out only for a run that ended unfinished.")
-        text, check = FINISH_PROMPT if prompt is None else text_given(prompt), check and clean(check)
+        text = FINISH_PREFIX + gist(task_of(run), 200) if prompt is None else text_given(prompt)
+        check = check and clean(check)
         if run.status == Run.Status.WAITING_FOR_USER:
             if check is not None:
                 raise Invalid("The run waits for an answer, and keeps its check. Answer it without --check.")

@@ -9,7 +9,7 @@ from runs.models import Run
 from runs.workspace.worktrees.folders import path_of
 from runs.workspace.worktrees.state import State, state_read, state_write
 
-FINISH_PROMPT = "Finish the task."
+FINISH_PREFIX = "Finish the task: "
 
 
 @dataclass
@@ -69,7 +69,7 @@ def task_of(run: Run) -> str:
     """The prompt that describes the run's work. After a failed setup its own is like "Try again". ORM code."""
     before = Run.objects.filter(id=run.progress.follows).first() if run.progress.follows else None
     never_began = before and before.status == Run.Status.FAILED and not (before.steps or before.checked)
-    has_no_task = never_began or run.progress.is_recheck or run.prompt == FINISH_PROMPT
+    has_no_task = never_began or run.progress.is_recheck or run.prompt.startswith(FINISH_PREFIX)
     return task_of(before) if before and has_no_task else run.prompt
 
 

@@ -39,6 +39,13 @@ def test_a_check_that_keeps_failing_fails_the_run_and_the_work_stays_on_its_bran
     assert sh(project, f"git show {status['branch']}:sum") == "5"
 
 
+@pytest.mark.parametrize("check", ["grep -x 4 sum | tail -1", "grep -x 4 sum\necho done"], ids=["pipeline", "lines"])
+def test_a_check_fails_if_any_of_its_commands_does(daemon, model, project, check):
+    status = daemon.run(model.script(MISS, say("Done."), FIX, say("Now done.")), workspace=project, check=check)
+
+    assert (status["output"], status["check"]["rounds"]) == ("Now done.", 2)
+
+
 def test_the_model_gets_only_the_end_of_a_long_output(daemon, model, project):
     script = model.script(say("Done."), FIX, say("Done now."))
     daemon.run(script, workspace=project, check=f"seq 100000; {CHECK}")
@@ -148,6 +155,13 @@ def test_an_unknown_command_fails_at_once_and_names_the_fix(daemon, model, proje
     assert "no command 'pytets'" in status["error"]
 
 
+def test_the_command_that_the_error_gives_replaces_a_misspelt_check(daemon, model, project):
+    status = daemon.run(model.script(FIX, say("Done.")), workspace=project, workspace_type="worktree", check="pytets")
+    *_, command, name, _ = status["error"].split()
+
+    assert "The check passed." in daemon.harness(command, name, "grep -x 4 sum").stderr
+
+
 def test_a_program_that_the_checks_own_script_lacks_goes_back_to_the_model(daemon, model):
     folder = repository(daemon.folder(), {"verify": "jest-not-installed\n"})
     script = model.script(say("Done."), call("bash", command="echo true > verify"), say("Now done."))
@@ -201,7 +215,7 @@ def test_a_live_run_shows_its_progress(daemon, model):
     ("command", "notice"),
     [
         ("echo > tests/sum.py", "changed existing tests: tests/sum.py."),
-        ("echo more >> tests/sum.py", "only added lines to existing tests: tests/sum.py."),
+        ("echo more >> tests/sum.py", "added lines to existing tests: tests/sum.py."),
         ("git mv src/a.spec.ts src/a.off", "changed existing tests: src/a.spec.ts (deleted)."),
         ("echo true > verify", "changed what its check runs: verify."),
         ("touch conftest.py", "changed what its check runs: conftest.py."),
