@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from conversations.models import Conversation, Message, conversation_name
 from harness_site.auth.caller import Caller, Scope
-from harness_site.db import chore, db, lock_name, now, query, transaction
+from harness_site.db import db, db_batch, lock_name, now, query, transaction
 from harness_site.db.paging import limit_check
 from harness_site.errors import Conflict, Invalid, NotFound
 from harness_site.text import Json, gist, new_id, one_line, shorten
@@ -177,7 +177,7 @@ async def fork_prepare(
 ) -> Fork:
     """A fork that is complete and still hidden. It is copied in short transactions."""
     fork = await db(Fork, caller=caller, conversation_id=conversation_id, without_run=without_run, inherited=inherited)
-    while await chore(fork.copy_some):
+    while await db_batch(fork.copy_some):
         pass
     return fork
 

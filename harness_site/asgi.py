@@ -8,14 +8,14 @@ import django
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "harness_site.settings")
 django.setup()
 
-from harness_site.serving.consumers import HealthConsumer, LeanConsumer, Message, Receive, Send  # noqa: E402
+from harness_site.serving.consumers import HealthConsumer, Message, Receive, RequestConsumer, Send  # noqa: E402
 from harness_site.serving.web import DjangoConsumer  # noqa: E402
 from harness_site.text import clean  # noqa: E402
 from harness_site.ui.live import LiveConsumer  # noqa: E402
 from mcp_gateway.server.consumer import McpConsumer  # noqa: E402
 from runs.api.consumers import EventsConsumer, StatusConsumer  # noqa: E402
 
-ROUTES: list[tuple[re.Pattern[str], type[LeanConsumer]]] = [
+ROUTES: list[tuple[re.Pattern[str], type[RequestConsumer]]] = [
     (re.compile(r"/mcp(/gateway|/all)?/?"), McpConsumer),
     (re.compile(r"/v1/runs/(?P<run_id>[^/]+)/events"), EventsConsumer),
     (re.compile(r"/v1/runs/(?P<run_id>[^/]+)/status"), StatusConsumer),

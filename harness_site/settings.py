@@ -42,7 +42,7 @@ INSTALLED_APPS = [
 # Async functions that one process of an installation calls when it starts, and then at this interval.
 HARNESS_PERIODIC_TASKS = {
     "runs.policy.approvals.approvals_expire": "second",
-    "mcp_gateway.apps.configured.servers_keep_up": "second",
+    "mcp_gateway.apps.configured.servers_refresh": "second",
     "recipes.schedules.schedules_fire": "second",
     "runs.services.retention.prune": "hour",
     "runs.workspace.sandbox.hooks.guard.finish_abandoned": "hour",

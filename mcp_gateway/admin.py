@@ -144,7 +144,7 @@ class ServerAdmin(OwnerOnly, HarnessAdmin):
             tools=[(tool, rules.get(name, ToolRule())) for name, tool in app.tools.items()],
             tiers=list(Tier),
             grants=_grants_of(app) if request.user.has_perm("runs.view_grant") else [],
-            readers=servers.server_readers(app) if isinstance(app, ServerApp) else [],
+            readers=servers.server_read_only_tools(app) if isinstance(app, ServerApp) else [],
             **_row(app),
         )
 

@@ -148,4 +148,4 @@ async def _follow(call: Call, job_id: str, consent: Consent) -> tuple[Job, Appro
         if error.code != "approval_pending":
             raise
     # The host's time limit has passed, or it has declined the dialog.
-    return await db(jobs.job_look, caller=call.caller, job_id=job_id)
+    return await db(jobs.job_with_approval, caller=call.caller, job_id=job_id)

@@ -14,7 +14,7 @@ from django.db.transaction import on_commit
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT
 from harness_site.config import config
-from harness_site.db import bus, chore, lock_name, transaction
+from harness_site.db import bus, db_batch, lock_name, transaction
 from harness_site.errors import HarnessError, Invalid, TooLarge, Unavailable
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_decode
@@ -149,7 +149,7 @@ def _import(path: Path, recipe: Recipe) -> None:
 
 async def files_watch() -> None:
     """A periodic task of the daemon. It logs each problem once."""
-    problems = set((await chore(files_import)).values())
+    problems = set((await db_batch(files_import)).values())
     for problem in problems - _logged:
         logger.warning("%s", problem)
     _logged.clear()

@@ -156,7 +156,7 @@ def job_approval(job: Job) -> Approval | None:
     return approvals_pending(job.id).first() if job.status == Job.Status.CONSENT_PENDING else None
 
 
-def job_look(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
+def job_with_approval(*, caller: Caller, job_id: str) -> tuple[Job, Approval | None]:
     """The job, and the approval that it waits for."""
     job = job_get(caller=caller, job_id=job_id)
     if not (approval := job_approval(job)) and not job.has_ended:
@@ -180,7 +180,7 @@ async def job_wait(
             approval = job_approval(unfinished) if until_asked else None
             if not until_asked or (approval.id if approval else "") == seen:
                 return None
-        return job_look(caller=caller, job_id=job_id)
+        return job_with_approval(caller=caller, job_id=job_id)
 
     with bus.listen(job_topic(job_id)) as listener:
         while not (outcome := await db(if_done)):

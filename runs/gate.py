@@ -14,7 +14,7 @@ from harness_site.errors import Forbidden, HarnessError, internal_error
 from runs.models import AuditEntry
 from runs.policy.approvals import ConsentDenied, ConsentNeeded, Need, approval_obtain
 from runs.policy.audit import audit_record
-from runs.policy.grants import grant_holds
+from runs.policy.grants import is_granted
 from runs.policy.rights import call_rights_check
 from runs.signals import tool_call_starting
 from runs.toolkit import registry
@@ -109,7 +109,7 @@ async def _consent(call: Call, tool: Tool, args: Any, arguments: Any) -> tuple[D
     grant = _grant_name(tool, ask)
     # A run's approval policy overrides the key's grants. Only a grant given for this run overrides the policy.
     sessions = (call.session.id, *caller.lineage) if by_policy else (call.session.id, *caller.lineage, "")
-    if grant and await grant_holds(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
+    if grant and await is_granted(key=caller.key, tool=grant, fingerprint=tool.fingerprint, sessions=sessions):
         return Decision.GRANTED, ""
     approval = await approval_obtain(call, _need(caller, tool, arguments, ask, by_policy=by_policy))
     return Decision.APPROVED, f"{approval.id} by {approval.decided_by}"
@@ -131,7 +131,7 @@ def _need(caller: Caller, tool: Tool, arguments: Any, ask: Ask | None, *, by_pol
         reason = f"This run asks before {what}, and would call {tool.name}."
     else:
         reach = f"is remembered for the key {caller.key!r}" if is_remembered else "covers only these arguments"
-        reason = f"{tool.full_name} is {tool.tier}. A yes {reach}."
+        reason = f"{tool.full_name} is {tool.tier}. An approval {reach}."
     for_key = () if caller.key == HOME_KEY else ("--key", caller.key)
     return Need(
         tool=tool.full_name,

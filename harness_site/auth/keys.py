@@ -52,7 +52,7 @@ def key_create(
     if recent.filter(name=name, digest=digest(secret)).exists():
         return secret
     if name == HOME_KEY or ApiKey.objects.filter(name=name_check(name, "key's name")).exists():
-        raise Conflict(f"There is or was a key named {name!r}. Choose another name.", field="name")
+        raise Conflict(f"The name {name!r} belongs to an active or revoked key. Choose another.", field="name")
     ApiKey.objects.create(
         name=name, digest=digest(secret), scopes=frozenset(scopes) or TOKEN_SCOPES, tenant=name_check(tenant, "tenant")
     )
@@ -70,7 +70,7 @@ def key_revoke(*, caller: Caller, name: str) -> None:
     elif ApiKey.objects.filter(name=name, revoked_at=None).update(revoked_at=timezone.now()):
         revocations_add(ApiKey.objects.get(name=name).digest)
     else:
-        raise NotFound(f"There is no live key named {name!r}. List them with: {home.command('key', 'list')}")
+        raise NotFound(f"There is no active key named {name!r}. List them with: {home.command('key', 'list')}")
     bus.publish(KEYS_TOPIC)
 
 

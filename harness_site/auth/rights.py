@@ -28,7 +28,7 @@ def user_id_of(caller: Caller) -> int | None:
     return int(caller.key.rpartition("#")[2]) if caller.is_colleague else caller.user_id
 
 
-def maker_name(caller: Caller) -> str:
+def creator_name(caller: Caller) -> str:
     """For a page or the audit log."""
     if (user_id := user_id_of(caller)) and (user := User.objects.filter(pk=user_id).first()):
         return user.get_username()

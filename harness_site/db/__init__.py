@@ -35,10 +35,10 @@ DEADLOCK = "40P01"
 DEADLOCK_RETRIES = 3
 PATH_LOCKS = 1024
 RECONNECT_SECONDS = 0.25
-MAX_CHORE_PAUSE_SECONDS = 0.05
+MAX_BATCH_PAUSE_SECONDS = 0.05
 
 _threads = ThreadPoolExecutor(1 if IS_SQLITE else 4, thread_name_prefix="db")
-_chore_threads = ThreadPoolExecutor(2, thread_name_prefix="chore")
+_batch_threads = ThreadPoolExecutor(2, thread_name_prefix="db_batch")
 # SQLite makes a second writer sleep and retry. With this lock, the next thread starts without that delay.
 _sqlite_writer = threading.RLock()
 _main_loop: asyncio.AbstractEventLoop | None = None
@@ -59,14 +59,14 @@ async def db(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> 
     return await _call_on(_threads, functools.partial(function, *args, **kwargs))
 
 
-async def chore(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+async def db_batch(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Like `db`, for one step of a long task. It may read for a long time, but must keep each transaction short.
 
     It uses separate threads, and then pauses for as long as the step took, so that other writers are not starved.
     """
     started = time.monotonic()
-    result = await _call_on(_chore_threads, functools.partial(function, *args, **kwargs))
-    await asyncio.sleep(min(time.monotonic() - started, MAX_CHORE_PAUSE_SECONDS))
+    result = await _call_on(_batch_threads, functools.partial(function, *args, **kwargs))
+    await asyncio.sleep(min(time.monotonic() - started, MAX_BATCH_PAUSE_SECONDS))
     return result
 
 
@@ -94,7 +94,7 @@ def _call(function: Callable[[], T]) -> T:
         raise
 
 
-def explained(error: Exception) -> HarnessError | None:
+def outage_error(error: Exception) -> HarnessError | None:
     """The error to show to a caller for an outage, or None if the error is not an outage."""
     if not isinstance(error, OUTAGE):
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.db.models import Model, QuerySet
 
-from harness_site.db import chore, lock_rows, retried_transaction
+from harness_site.db import db_batch, lock_rows, retried_transaction
 
 ROWS_AT_ONCE = 500
 KEYS_IN_MEMORY = 20_000
@@ -13,9 +13,9 @@ KEYS_IN_MEMORY = 20_000
 
 async def rows_delete(rows: QuerySet[Any], *, at_once: int = ROWS_AT_ONCE) -> None:
     """Delete the rows in short transactions. A row that matched once is deleted, even if it has changed since."""
-    while keys := await chore(lambda: list(rows.values_list("pk", flat=True)[:KEYS_IN_MEMORY])):
+    while keys := await db_batch(lambda: list(rows.values_list("pk", flat=True)[:KEYS_IN_MEMORY])):
         for start in range(0, len(keys), at_once):
-            await chore(_delete, rows.model, keys[start : start + at_once])
+            await db_batch(_delete, rows.model, keys[start : start + at_once])
 
 
 @retried_transaction

@@ -14,7 +14,7 @@ from rest_framework.response import Response
 
 from harness_site.auth.caller import Caller
 from harness_site.auth.keys import callers
-from harness_site.db import explained
+from harness_site.db import outage_error
 from harness_site.errors import HarnessError, NotFound, internal_error
 from harness_site.schemas import parser_for
 from harness_site.text import clean, json_decode
@@ -47,7 +47,7 @@ class AlwaysJson(negotiation.BaseContentNegotiation):
 def handle_exception(error: Exception, context: Any) -> Response:
     if isinstance(error, exceptions.APIException):
         return Response(HarnessError(str(error.detail), code=error.default_code).as_json(), error.status_code)
-    error = explained(error) or error
+    error = outage_error(error) or error
     if not isinstance(error, HarnessError):
         logger.error("%s %s failed", context["request"].method, context["request"].path, exc_info=error)
         error = internal_error()

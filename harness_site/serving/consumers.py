@@ -13,7 +13,7 @@ from channels.generic.http import AsyncHttpConsumer
 from harness_site.auth.caller import Caller
 from harness_site.auth.keys import KEYS_TOPIC, callers
 from harness_site.config import config
-from harness_site.db import OUTAGE, bus, explained
+from harness_site.db import OUTAGE, bus, outage_error
 from harness_site.errors import Forbidden, HarnessError, Unauthorized, Unavailable, internal_error
 from harness_site.serving import admission, guard
 from harness_site.serving.health import storage_problem
@@ -30,7 +30,7 @@ PART_BYTES = 256 * 1024
 # Most requests end before the next check, and so need no tasks that watch the client and its key.
 WATCH_AFTER_SECONDS = 0.05
 
-_unwatched: set["LeanConsumer"] = set()
+_unwatched: set["RequestConsumer"] = set()
 _timer: asyncio.TimerHandle | None = None
 """One timer for all requests. A timer for each would add about 5% to the cost of a short request."""
 
@@ -42,7 +42,7 @@ def _watch_unfinished() -> None:
         _unwatched.pop().start_watching()
 
 
-class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
+class RequestConsumer(AsyncHttpConsumer):  # type: ignore[misc]
     """Checks Host, Origin and the body's size, then calls `handle(body)`.
 
     `handle` is cancelled if the client leaves, or if the key that `authenticate` accepted is revoked. The stock
@@ -66,7 +66,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         except HarnessError as error:
             await self._fail(error)
         except Exception as error:
-            if not (outage := explained(error)):
+            if not (outage := outage_error(error)):
                 logger.exception("%s %s failed", scope["method"], scope["path"])
             await self._fail(outage or internal_error())
 
@@ -189,7 +189,7 @@ class LeanConsumer(AsyncHttpConsumer):  # type: ignore[misc]
         await self.send_body(frames, more_body=True)
 
 
-class HealthConsumer(LeanConsumer):
+class HealthConsumer(RequestConsumer):
     async def handle(self, body: bytes) -> None:
         if problem := await storage_problem():
             raise Unavailable(problem, code="storage_unavailable")

@@ -24,7 +24,7 @@ from greenlet import getcurrent, greenlet
 from harness_site.config import MIB, config
 from harness_site.db import view_suspender
 from harness_site.serving.admission import Limit
-from harness_site.serving.consumers import Headers, LeanConsumer
+from harness_site.serving.consumers import Headers, RequestConsumer
 
 THREADS = 8
 THREADS_PER_SENDER = 6
@@ -48,7 +48,7 @@ def _suspend(coroutine: Coroutine[Any, Any, Any]) -> Any:
     return getcurrent().parent.switch(coroutine)
 
 
-class DjangoConsumer(LeanConsumer):
+class DjangoConsumer(RequestConsumer):
     _thread: ThreadPoolExecutor | None = None
     _view: greenlet
 

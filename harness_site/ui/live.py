@@ -20,7 +20,7 @@ from django.template.response import TemplateResponse
 from harness_site.config import config
 from harness_site.db import bus, db
 from harness_site.errors import Forbidden
-from harness_site.serving.consumers import LeanConsumer
+from harness_site.serving.consumers import RequestConsumer
 
 CHANGED = b"data: changed\n\n"
 # A script cannot see SSE comments, and must be able to distinguish an idle stream from a broken one.
@@ -53,7 +53,7 @@ def _staff_id(cookies: str) -> object:
     return user.pk if user.is_staff else None
 
 
-class LiveConsumer(LeanConsumer):
+class LiveConsumer(RequestConsumer):
     """The ticket proves that a view let this user see the page. Each refresh is checked by that view again."""
 
     async def handle(self, body: bytes) -> None:

@@ -293,5 +293,5 @@ async def servers_list_untried(apps: Iterable[ServerApp], wanted: Sequence[str] 
         await asyncio.gather(*(app.connect_within(seconds(app)) for app in new))
 
 
-async def servers_keep_up() -> None:
+async def servers_refresh() -> None:
     await servers_list_untried((await servers_known()).values())

@@ -9,7 +9,7 @@ import msgspec
 from harness_site import home
 from harness_site.auth.caller import Caller, Scope
 from harness_site.auth.keys import name_check
-from harness_site.auth.rights import maker_name
+from harness_site.auth.rights import creator_name
 from harness_site.db import bus, db, lock_name, transaction
 from harness_site.errors import Conflict, HarnessError, Invalid, NotFound
 from mcp_gateway.apps.app import AppError
@@ -67,7 +67,7 @@ async def _connection_tested(server: Server) -> Server:
 
 
 def _audit(caller: Caller, name: str, change: str) -> None:
-    audit_store(caller, name, AuditEntry.Decision.ALLOWED, f"{change}, by {maker_name(caller)}")
+    audit_store(caller, name, AuditEntry.Decision.ALLOWED, f"{change}, by {creator_name(caller)}")
 
 
 @transaction()
@@ -163,14 +163,14 @@ async def server_remove(*, caller: Caller, name: str) -> None:
         await oauth.forget(app.server)
 
 
-def server_readers(app: ServerApp) -> list[Tool]:
+def server_read_only_tools(app: ServerApp) -> list[Tool]:
     """The tools that declare themselves read-only, and would still need consent."""
     return [tool for tool in app.tools.values() if tool.enabled and tool.read_only and tool.tier is Tier.SENSITIVE]
 
 
 @transaction()
 def server_readers_allow(*, caller: Caller, app: ServerApp, key: str) -> None:
-    for tool in server_readers(app):
+    for tool in server_read_only_tools(app):
         grant_give(caller=caller, key=key, tool=tool.full_name, fingerprint=tool.fingerprint)
 
 

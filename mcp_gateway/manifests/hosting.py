@@ -14,7 +14,7 @@ from harness_site import home
 from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
 from harness_site.errors import Conflict, Forbidden, HarnessError, Invalid, MethodNotAllowed, NotFound, Unauthorized
-from harness_site.serving.consumers import LeanConsumer, Message, Receive, Send
+from harness_site.serving.consumers import Message, Receive, RequestConsumer, Send
 from harness_site.text import Json, json_text
 from mcp_gateway.apps.announcement import Declared, PortFile, port_file_folder
 from mcp_gateway.apps.app import TEXT_IS_JSON
@@ -94,7 +94,7 @@ class HostedApp(Server):
                 port_file.unlink(missing_ok=True)
 
 
-class _Consumer(LeanConsumer):
+class _Consumer(RequestConsumer):
     def __init__(self, app: HostedApp) -> None:
         self.app = app
 

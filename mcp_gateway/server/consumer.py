@@ -15,7 +15,7 @@ from harness_site.auth.caller import Caller
 from harness_site.config import config
 from harness_site.errors import Invalid, MethodNotAllowed, NotFound, Unauthorized
 from harness_site.serving.admission import Limit
-from harness_site.serving.consumers import PING, LeanConsumer
+from harness_site.serving.consumers import PING, RequestConsumer
 from harness_site.text import new_id
 from mcp_gateway.server import rpc, subscriptions, surfaces
 from mcp_gateway.server.connection import STATELESS_VERSION, Channel, Client, Connection, member
@@ -74,7 +74,7 @@ def headers_mirrored(given: Mapping[bytes, bytes]) -> dict[str, str]:
     return {name: given[raw].decode("latin-1") for name, raw in MIRRORED_HEADERS.items() if raw in given}
 
 
-class McpConsumer(LeanConsumer):
+class McpConsumer(RequestConsumer):
     _outbox: asyncio.Queue[bytes | None] | None = None
     _streaming: asyncio.Task[None] | None = None
     _timer: asyncio.TimerHandle | None = None

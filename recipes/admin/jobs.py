@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.http import Http404, HttpRequest, HttpResponse
 
 from harness_site.auth.caller import Scope
-from harness_site.auth.rights import maker_name, user_id_of
+from harness_site.auth.rights import creator_name, user_id_of
 from harness_site.ui import markup
 from harness_site.ui.base import RecordAdmin, subpage, verb
 from harness_site.ui.callers import caller_of
@@ -55,7 +55,7 @@ class JobAdmin(RecordAdmin):
             "recipes/job.html",
             [] if job.has_ended else [job_topic(job.id), approval_topic("*")],
             state=job_state(job),
-            maker=maker_name(job.caller),
+            maker=creator_name(job.caller),
             steps=job_rows(job) if jobs.job_is_own(caller=caller, job=job) else [],
             error=job_view(job, caller=caller).error,
             recipe=recipes.first() if request.user.has_perm("recipes.view_recipe") else None,

@@ -6,7 +6,7 @@ from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
 
-from harness_site.auth.rights import maker_name
+from harness_site.auth.rights import creator_name
 from harness_site.db import on_loop
 from harness_site.errors import Invalid
 from harness_site.schemas import parser_for
@@ -81,7 +81,7 @@ class ScheduleAdmin(HarnessAdmin):
         return f"{place}{f', checked by {run.check}' * bool(run.check)}:\n{run.prompt}"
 
     def made_by(self, schedule: Schedule) -> str:
-        return maker_name(schedule.caller)
+        return creator_name(schedule.caller)
 
     def last_time(self, schedule: Any) -> str:
         return link(schedule.last_url, markup.moment(schedule.last_at))

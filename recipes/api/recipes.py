@@ -95,7 +95,7 @@ class JobApi(APIView):
     @endpoint()
     def get(self, caller: Caller, job_id: str) -> JobView:
         """One job. Its results are shown to the key that started it, and to one with the `admin` scope."""
-        return job_view(*jobs.job_look(caller=caller, job_id=job_id), caller=caller)
+        return job_view(*jobs.job_with_approval(caller=caller, job_id=job_id), caller=caller)
 
 
 class JobCancelApi(APIView):

@@ -9,7 +9,7 @@ from django.shortcuts import redirect
 
 from conversations.models import Message, Price
 from conversations.providers import model_resolve, models_configured
-from harness_site.auth.rights import maker_name, user_id_of
+from harness_site.auth.rights import creator_name, user_id_of
 from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import json_text
 from harness_site.ui import markup
@@ -178,7 +178,7 @@ class RunAdmin(ReviewAdmin):
             "runs/run.html",
             topics if is_live else [],
             tab="run",
-            maker=maker_name(run.caller),
+            maker=creator_name(run.caller),
             transcript=transcript,
             is_live=is_live,
             is_folded=(run.has_ended or run.request.attempts > 1) and not request.GET,

@@ -106,7 +106,7 @@ class Briefer:
         if not (texts := await asyncio.to_thread(read)) and not problems:
             return []
         told = [self.system, *self._notes()]
-        texts = await prompt.texts_deliver(session.run.caller, texts, problems)
+        texts = await prompt.texts_masked(session.run.caller, texts, problems)
         return [text for text in texts if not any(text in each for each in told)]
 
     @cached_property

@@ -5,7 +5,7 @@ import asyncio
 from harness_site.db import db
 from runs.agent.session import RunSession
 from runs.models import Run
-from runs.services.lifecycle import run_give_up
+from runs.services.lifecycle import run_fail_after_bug
 
 RESUME_ALONE_AT = 2
 FAIL_AT = 5
@@ -33,7 +33,7 @@ async def crash_count(session: RunSession) -> None:
     session.journal.changed("progress", "error")
     await session.journal.commit()
     if run.progress.crashes > FAIL_AT + 1:  # Even ending the run kills the process.
-        await db(run_give_up, run.id, session.lease.epoch)
+        await db(run_fail_after_bug, run.id, session.lease.epoch)
         session.lease.abandon()
     session.until_crashes_reset.callback(
         asyncio.get_running_loop().call_later(SAFE_AFTER_SECONDS, session.crashes_reset).cancel

@@ -12,7 +12,7 @@ from conversations.messages import Turn
 from harness_site.db import OUTAGE, db, lock_rows, transaction
 from runs.models import Run
 from runs.notify.events import Entry, event_next, events_store
-from runs.services.lifecycle import run_give_up
+from runs.services.lifecycle import run_fail_after_bug
 from runs.worker.leases import Lease, LeaseLost
 from runs.worker.supervisor import failure_log, spawn
 
@@ -75,9 +75,9 @@ class Journal:
         task.add_done_callback(failure_log)
         return await asyncio.shield(task)
 
-    async def give_up(self) -> None:
+    async def fail_run(self) -> None:
         try:
-            await db(run_give_up, self._run.id, self._lease.epoch)
+            await db(run_fail_after_bug, self._run.id, self._lease.epoch)
         finally:
             self._lease.abandon()
 
@@ -121,5 +121,5 @@ class Journal:
                 self._lease.abandon()  # A later commit would leave a gap in the log.
                 raise
             except Exception:
-                await self.give_up()
+                await self.fail_run()
                 raise

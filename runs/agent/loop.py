@@ -52,7 +52,7 @@ async def execute(run: Run, lease: Lease) -> None:
     except (LeaseLost, *OUTAGE):
         raise
     except Exception:
-        await session.journal.give_up()
+        await session.journal.fail_run()
         raise
     finally:
         session.journal.close()

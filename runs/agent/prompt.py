@@ -90,11 +90,11 @@ async def sections_read(run: Run, *, with_files: bool) -> dict[str, str]:
         sections[FILES] = await asyncio.to_thread(overview.folder_map, caller.workspace)
     sections[ENVIRONMENT] = f"{sections[ENVIRONMENT]}\n{state}".rstrip()
     written = [sections[INSTRUCTIONS], sections[SKILLS]]
-    sections[INSTRUCTIONS], sections[SKILLS] = await texts_deliver(caller, written, problems)
+    sections[INSTRUCTIONS], sections[SKILLS] = await texts_masked(caller, written, problems)
     return sections
 
 
-async def texts_deliver(caller: Caller, texts: list[str], problems: Iterable[str]) -> list[str]:
+async def texts_masked(caller: Caller, texts: list[str], problems: Iterable[str]) -> list[str]:
     """The texts without secrets, which an instruction file can import. The problems become notices."""
     for problem in problems:
         await notice_add(caller, problem)

@@ -12,7 +12,7 @@ from harness_site.config import config
 from harness_site.db import db
 from harness_site.errors import Invalid, MethodNotAllowed
 from harness_site.schemas import parser_for
-from harness_site.serving.consumers import PING, LeanConsumer
+from harness_site.serving.consumers import PING, RequestConsumer
 from harness_site.text import one_line
 from runs.notify.events import events_follow
 from runs.services.runs import run_check
@@ -27,7 +27,7 @@ class StatusQuery(Args):
     output_offset: Natural = 0
 
 
-class RunConsumer(LeanConsumer):
+class RunConsumer(RequestConsumer):
     async def handle(self, body: bytes) -> None:
         caller = await self.authenticate()
         if self.scope["method"] != "GET":

@@ -24,7 +24,7 @@ def _load(key_and_tool: tuple[str, str]) -> dict[str, str]:
 _grants = Memo(_load, topic=GRANTS_TOPIC, keep=bool)
 
 
-async def grant_holds(*, key: str, tool: str, fingerprint: str, sessions: tuple[str, ...]) -> bool:
+async def is_granted(*, key: str, tool: str, fingerprint: str, sessions: tuple[str, ...]) -> bool:
     """Whether the key has a grant for one of these sessions. "" stands for every session."""
     fingerprints = await _grants.aget((key, tool))
     return any(fingerprints.get(session) == fingerprint for session in sessions)
@@ -75,7 +75,7 @@ def grants_forget(*, fingerprint: str, tools: Collection[str] | None = None) -> 
     Approval.objects.filter(which, status=Approval.Status.PENDING).update(
         grant="",
         is_remembered=False,
-        reason="The tool or its server has changed since this was asked. A yes covers only this call.",
+        reason="The tool or its server has changed since this was asked. An approval covers only this call.",
     )
     Grant.objects.filter(which).delete()
     bus.publish(GRANTS_TOPIC)

@@ -116,22 +116,17 @@ def _load(tenant: str) -> list[tuple[str, str]]:
 _allowed = Memo(_load, topic=HOSTS_TOPIC)
 
 
-def folder_of(caller: Caller) -> str:
-    """The user's own folder, also for a run that works in a clone of it."""
-    return caller.origin or caller.workspace
-
-
 def _covers(rows: list[tuple[str, str]], caller: Caller, destination: Destination) -> bool:
-    folder = PurePath(folder_of(caller))
+    folder = PurePath(caller.folder)
     return any(destination.is_covered_by(entry) and (not top or folder.is_relative_to(top)) for entry, top in rows)
 
 
-async def host_holds(caller: Caller, destination: Destination) -> bool:
+async def is_host_allowed(caller: Caller, destination: Destination) -> bool:
     return _covers(await _allowed.aget(caller.tenant), caller, destination)
 
 
 def allow_command(caller: Caller, destination: Destination) -> str:
-    workspace = ("--workspace", folder) if (folder := folder_of(caller)) else ()
+    workspace = ("--workspace", caller.folder) if caller.folder else ()
     tenant = () if caller.tenant == DEFAULT_TENANT else ("--tenant", caller.tenant)
     return home.command("network", "allow", destination.entry, *workspace, *tenant)
 

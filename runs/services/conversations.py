@@ -13,7 +13,7 @@ from conversations.services import conversation_get
 from conversations.tokens import tokens_used
 from harness_site.auth.caller import Caller, Scope
 from harness_site.config import config
-from harness_site.db import chore, db, transaction
+from harness_site.db import db, db_batch, transaction
 from harness_site.errors import Conflict, HarnessError, internal_error
 from harness_site.serving.admission import Limit
 from runs import shapes
@@ -48,7 +48,7 @@ async def conversation_compact(
     model = model_resolve(model_name)
     if not summary.strip() and (cap := await db(budget.limit_reached, caller.lineage)):
         raise Conflict(f"{cap} Give a summary of your own, or try later.", code="cost_limit")
-    before, pricing = await chore(history_load, conversation.id), await pricing_get(model)
+    before, pricing = await db_batch(history_load, conversation.id), await pricing_get(model)
     on_lost = partial(budget.lost_reply_charge, model, caller.lineage)
     turn = await compact(conversation.id, model, keep_from_step=keep_from_step, summary=summary, on_lost=on_lost)
 
@@ -57,7 +57,7 @@ async def conversation_compact(
             spend = budget.spend_of(turn, pricing)
             await db(transaction()(budget.spend_store), spend, model=model.name, ancestors=caller.lineage)
         await db(_active_run_tell, conversation.id)
-    after = await chore(history_load, conversation.id)
+    after = await db_batch(history_load, conversation.id)
     return shapes.Compacted(conversation.name, bool(turn), len(before), len(after), turn.cost_usd if turn else 0)
 
 

@@ -10,7 +10,7 @@ from django.utils import timezone
 from conversations.models import Conversation, Message
 from conversations.services import conversation_get
 from harness_site.auth.caller import Caller, Scope
-from harness_site.db import bus, chore, db, lock_rows, now, retried_transaction, transaction
+from harness_site.db import bus, db, db_batch, lock_rows, now, retried_transaction, transaction
 from harness_site.db.deleting import rows_delete
 from harness_site.errors import Conflict, Invalid
 from runs.models import Event, FileChange, Run
@@ -39,21 +39,21 @@ async def conversation_cleanup(*, caller: Caller, max_age_days: float) -> int:
         raise Invalid("max_age_days must be more than 0, and at most 36500.")
     before = timezone.now() - timedelta(days=max_age_days)
     old, deleted = Conversation.objects.filter(tenant=caller.tenant, updated_at__lt=before), 0
-    while ids := await chore(_some_ids, _idle(old)):
+    while ids := await db_batch(_some_ids, _idle(old)):
         deleted += await _delete_idle(old, ids)
     return deleted
 
 
 async def deletions_finish() -> None:
     """Delete the hidden conversations that a process left behind when it stopped."""
-    while ids := await chore(lambda: _some_ids(_due())):
+    while ids := await db_batch(lambda: _some_ids(_due())):
         await _purge(ids)
 
 
 async def events_delete(run_id: str, event_count: int) -> None:
     """Delete all events but the last, which says how the run ended and ends any stream. The first is deleted last."""
     for start in reversed(range(0, event_count - 1, EVENTS_AT_ONCE)):
-        await chore(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=event_count - 1).delete))
+        await db_batch(transaction()(Event.objects.filter(run=run_id, seq__gte=start, seq__lt=event_count - 1).delete))
 
 
 def _some_ids(conversations: QuerySet[Conversation]) -> list[str]:
@@ -93,10 +93,10 @@ async def _purge(ids: Sequence[str]) -> None:
     await rows_delete(Message.objects.filter(conversation__in=hidden), at_once=MESSAGES_AT_ONCE)
     runs = Run.objects.filter(conversation__in=hidden)
     long = runs.filter(event_count__gt=EVENTS_AT_ONCE // RUNS_AT_ONCE).values_list("id", "event_count")
-    for run_id, event_count in await chore(lambda: list(long)):
+    for run_id, event_count in await db_batch(lambda: list(long)):
         await events_delete(run_id, event_count)
     await rows_delete(FileChange.objects.filter(run__in=runs))
     await rows_delete(runs, at_once=RUNS_AT_ONCE)
     await db(transaction()(bus.publish), ENDED_RUNS_TOPIC)
-    await chore(lambda: storage.conversations_forget(_some_ids(hidden)))
-    await chore(transaction()(hidden.delete))
+    await db_batch(lambda: storage.conversations_forget(_some_ids(hidden)))
+    await db_batch(transaction()(hidden.delete))

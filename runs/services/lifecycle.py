@@ -66,7 +66,7 @@ def run_interrupt(run_id: str) -> bool:
 
 
 @db.retried_transaction
-def run_give_up(run_id: str, epoch: int) -> None:
+def run_fail_after_bug(run_id: str, epoch: int) -> None:
     """Mark a run as failed after a bug in its worker. A retry would pay for the same step and hit the same bug.
 
     The next worker then only closes the run's calls and saves its work. If that fails too, the run ends at once.

@@ -10,7 +10,7 @@ from django.db.models import Exists, OuterRef
 from django.utils import timezone
 
 from harness_site.config import config
-from harness_site.db import chore
+from harness_site.db import db_batch
 from harness_site.db.deleting import rows_delete
 from runs.models import Approval, AuditEntry, Delivery, Event, Run
 from runs.services.deletion import deletions_finish, events_delete
@@ -25,7 +25,7 @@ def days_ago(days: float) -> datetime:
 async def _events_prune() -> None:
     has_first = Exists(Event.objects.filter(run=OuterRef("id"), seq=0))
     old = Run.objects.filter(has_first, ended_at__lt=days_ago(config.keep_events_days))
-    for run_id, event_count in await chore(lambda: list(old.values_list("id", "event_count"))):
+    for run_id, event_count in await db_batch(lambda: list(old.values_list("id", "event_count"))):
         await events_delete(run_id, event_count)
 
 

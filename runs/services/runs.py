@@ -194,7 +194,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
                 code="check_required",
             )
         if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
-            leases.hold_back(run)
+            leases.defer(run)
         else:
             leases.offer(run)
         queued = event_next(run, "run.queued", prompt=shorten(run.prompt, 200))

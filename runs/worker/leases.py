@@ -84,12 +84,12 @@ def unlocked(rows: QuerySet[Leased]) -> QuerySet[Leased]:
 
 def offer(work: Leased) -> None:
     """Make new work due. Call it before `save`, in the same transaction."""
-    hold_back(work)
+    defer(work)
     work.due_at = held_until() if reserve_new_work else now()
     _announce(work, is_reserved=reserve_new_work)
 
 
-def hold_back(work: Leased) -> None:
+def defer(work: Leased) -> None:
     """Like `offer`, for work that waits for `make_due`."""
     work.owner, work.due_at = bus.PROCESS_ID if reserve_new_work else "", None
     # A subagent starts where its parent's folder has been checked.

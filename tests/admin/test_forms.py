@@ -76,7 +76,7 @@ def test_both_answers_to_a_double_click_show_the_one_key(site, owner):
     first, second = (re.search(r"hk_[\w-]+", page.text)[0] for page in twice(owner, path, path, **fields))
     assert first == second
     assert site.client(first).get("/v1/runs").is_success
-    assert "There is or was a key" in beside(twice(owner, path, path, **fields)[0], "name")
+    assert "belongs to an active or revoked key" in beside(twice(owner, path, path, **fields)[0], "name")
 
 
 def test_a_form_from_before_a_pause_is_saved_only_when_it_is_sent_again(site, owner):

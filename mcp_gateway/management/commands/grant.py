@@ -8,7 +8,7 @@ from harness_site.commands import HarnessCommand
 from harness_site.errors import Invalid, NotFound
 from harness_site.models import ApiKey
 from harness_site.text import printable
-from mcp_gateway.apps.servers import server_get, server_readers
+from mcp_gateway.apps.servers import server_get, server_read_only_tools
 from runs.models import Grant
 from runs.policy.grants import grant_give, grant_revoke
 from runs.toolkit import registry
@@ -49,7 +49,7 @@ class Command(HarnessCommand):
         grants: dict[str, str] = {}
         for name in names:
             if read_only:
-                if not (readers := server_readers(await server_get(caller=caller, name=name))):
+                if not (readers := server_read_only_tools(await server_get(caller=caller, name=name))):
                     self.stdout.write(f"{name} has no read-only tool that needs consent.")
                 grants |= {tool.full_name: tool.fingerprint for tool in readers}
             elif is_push_grant(name):

@@ -115,7 +115,7 @@ class Command(HarnessCommand):
         self._say(f"{name} has {count} tool{'s' * (count != 1)}: {shorten(', '.join(app.tools), 1000) or 'none'}.")
         for clash in app.clashes:
             self._say(clash)
-        if not (readers := servers.server_readers(app)):
+        if not (readers := servers.server_read_only_tools(app)):
             return None
         offer, grant = f"{len(readers)} of them say that they only read", ["grant", name, "--read-only"]
         if app.server.tenant != DEFAULT_TENANT:  # The home's token belongs to another tenant.

@@ -86,7 +86,7 @@ async def _run_to_end(caller: Caller, plan: Plan) -> Job:
         shown, followed = 0, set[str]()
         with bus.listen(job_topic(job.id)) as listener:
             while True:
-                job, approval = await db(jobs.job_look, caller=caller, job_id=job.id)
+                job, approval = await db(jobs.job_with_approval, caller=caller, job_id=job.id)
                 for step in plan.steps[shown : job.progress.done + 1]:
                     terminal.show_line(f"> {step.tool}")
                 shown = job.progress.done + 1

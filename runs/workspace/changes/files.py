@@ -70,7 +70,7 @@ def tree_of(caller: Caller) -> Tree:
         workspace=caller.workspace,
         top=place.repository.top if place.repository else caller.workspace,
         git_dir=place.repository.git_dir if place.repository else "",
-        users_rules=_users_rules(caller.origin or caller.workspace),
+        users_rules=_users_rules(caller.folder),
         hidden=[path for path in place.hidden if path.startswith(f"{caller.workspace}/")],
         git=system_git(),
     )

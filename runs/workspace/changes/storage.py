@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from conversations.models import Conversation
 from harness_site.config import config
-from harness_site.db import chore, db, lock_rows, transaction
+from harness_site.db import db, db_batch, lock_rows, transaction
 from harness_site.db.backups import RECORDS
 from runs.models import ChangeNote, FileChange, Run
 from runs.models.changes import ChangeLog
@@ -85,9 +85,9 @@ async def record_tidy(run_id: str) -> None:
 
 async def changes_prune() -> None:
     """Delete what belongs to old runs and deleted conversations, and what old undos replaced."""
-    while await chore(_expire_rows):
+    while await db_batch(_expire_rows):
         pass
-    await asyncio.to_thread(_records_remove, await chore(_records_expired))
+    await asyncio.to_thread(_records_remove, await db_batch(_records_expired))
     for file in await asyncio.to_thread(list, config.home.glob("conversations/*/id")):
         with suppress(FileNotFoundError):
             conversation_id = file.read_bytes().decode()

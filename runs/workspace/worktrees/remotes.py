@@ -11,7 +11,7 @@ from harness_site.auth.caller import HOME_KEY, Caller
 from harness_site.auth.keys import digest
 from harness_site.errors import Conflict, Invalid
 from harness_site.text import shorten
-from runs.policy.grants import grant_holds
+from runs.policy.grants import is_granted
 from runs.toolkit.tool import HARNESS_APP
 from runs.workspace.sandbox.repository import repository_of
 from runs.workspace.worktrees.checkout import Checkout
@@ -51,9 +51,7 @@ class Remote:
 
     async def is_granted(self, caller: Caller) -> bool:
         tool = f"{HARNESS_APP}.{self.grant}"
-        return await grant_holds(
-            key=caller.key, tool=tool, fingerprint=self.fingerprint, sessions=("", *caller.lineage)
-        )
+        return await is_granted(key=caller.key, tool=tool, fingerprint=self.fingerprint, sessions=("", *caller.lineage))
 
     def grant_command(self, caller: Caller) -> str:
         for_key = () if caller.key == HOME_KEY else ("--key", caller.key)

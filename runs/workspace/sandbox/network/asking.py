@@ -15,8 +15,8 @@ from harness_site.errors import Forbidden
 from runs.models import Approval, AuditEntry
 from runs.policy.approvals import ConsentDenied, Need, approval_obtain, approvals_withdraw
 from runs.policy.audit import audit_add
-from runs.policy.grants import GRANTS_TOPIC, grant_holds
-from runs.policy.hosts import HOSTS_TOPIC, NETWORK, Destination, allow_command, folder_of, host_holds
+from runs.policy.grants import GRANTS_TOPIC, is_granted
+from runs.policy.hosts import HOSTS_TOPIC, NETWORK, Destination, allow_command, is_host_allowed
 from runs.toolkit.tool import Call, Tier
 
 MAX_PENDING = 8
@@ -29,7 +29,7 @@ def _grant_name(destination: Destination) -> str:
 
 async def is_allowed_beforehand(call: Call, destination: Destination) -> bool:
     """By the owner's list, or by an answer that lasts for this run."""
-    return await host_holds(call.caller, destination) or await grant_holds(
+    return await is_host_allowed(call.caller, destination) or await is_granted(
         key=call.caller.key,
         tool=_grant_name(destination),
         fingerprint="",
@@ -78,7 +78,7 @@ async def _ask(call: Call, destination: Destination, asker: str) -> Approval | N
     need = Need(
         tool=NETWORK,
         tier=Tier.DANGEROUS,
-        arguments={"host": destination.entry, "workspace": folder_of(call.caller), "for": asker},
+        arguments={"host": destination.entry, "workspace": call.caller.folder, "for": asker},
         reason=f"This would connect to {destination.entry}, {kind}, and could send it anything in the workspace.",
         grant=_grant_name(destination),
         fix=allow_command(call.caller, destination),
@@ -121,8 +121,8 @@ async def network_obtain(call: Call, wanted: Permissions) -> Caller:
     need = Need(
         tool=f"{NETWORK}.open",
         tier=Tier.DANGEROUS,
-        arguments={"network": wanted.network, "workspace": folder_of(call.caller)},
-        reason=f"This run asks for network: {wanted.network}. A yes lets its commands reach {reach}.",
+        arguments={"network": wanted.network, "workspace": call.caller.folder},
+        reason=f"This run asks for network: {wanted.network}. Approving lets its commands reach {reach}.",
     )
     try:
         approval = await approval_obtain(call, need)
