@@ -330,4 +330,4 @@ def test_nothing_was_changed_and_the_same_requests_do_reach_their_objects_with_t
     in_order = sorted(ROUTES, key=lambda route: ("grants" not in route, route.startswith("DELETE")))
     answers = {route: request(site, site.admin, route) for route in in_order}
     missed = {route: text for route, (status, text) in answers.items() if status in (401, 403, 404)}
-    assert all(re.search("has no (pending|tool)|is not an approval", text) for text in missed.values()), missed
+    assert all(re.search("has no (pending|tool)|No approval is waiting", text) for text in missed.values()), missed

@@ -177,7 +177,7 @@ def approval_get(*, caller: Caller, approval_id: str) -> Approval:
     if len(pending) > 1:
         raise Conflict(f"{approval_id} waits for several approvals. Name one: {', '.join(a.id for a in pending)}.")
     if not pending:
-        raise NotFound(f"{approval_id!r} is not an approval, or a run or job that waits for one.")
+        raise NotFound(f"No approval is waiting for {approval_id!r}. Name an approval, or a run or job that waits.")
     return pending[0]
 
 

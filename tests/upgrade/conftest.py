@@ -51,6 +51,10 @@ def fill(daemon, model):
     made.fork = daemon.post(f"/v1/conversations/{made.changed}/fork")["conversation_id"]
     asks = model.script(call("AskUserQuestion", questions=[{"question": "Which?"}]), say("Answered."))
     made.asking = daemon.run(asks, workspace=daemon.folder())["run_id"]
+    asks = model.script(
+        call("bash", command="touch live"), call("AskUserQuestion", questions=[{"question": "More?"}]), say("No.")
+    )
+    made.live_worktree = daemon.run(asks, workspace=made.repository, workspace_type="worktree")["run_id"]
     made.guarded_folder = daemon.folder()
     writes = model.script(call("write", path="allowed.txt", content="yes"), say("Written."))
     made.guarded = daemon.run(writes, workspace=made.guarded_folder, permissions={"approval": "all"})["run_id"]

@@ -89,6 +89,13 @@ def test_a_worktree_is_continued_on_its_branch(upgraded, model):
     assert sh(made.repository, f"git show {status['branch']}:later.txt") == "one\n2"
 
 
+def test_a_live_worktree_run_delivers_the_branch_that_it_began(upgraded):
+    upgraded.post(f"/v1/runs/{(run_id := upgraded.made.live_worktree)}/input", answers={"More?": "No."})
+
+    assert upgraded.wait(run_id)["branch"] == f"harness/{run_id}"
+    assert sh(upgraded.made.repository, f"git diff --name-only HEAD harness/{run_id}") == "live"
+
+
 def test_a_fork_is_continued_with_its_history(upgraded, model):
     script = model.script(say("Done."))
 

@@ -170,7 +170,7 @@ async def clone_upgrade(clone: Clone) -> None:
     top, users = await Part.top_of(clone), await Checkout.of(clone.run)
     modified = await top.git.with_settings(*users.no_filters).names("diff", "--name-only", "--no-renames")
     earlier = await db(last_delivered, clone.run)
-    clone.state.branch = earlier.branch if earlier else await new_branch_name(clone.run, users)
+    clone.state.branch = earlier.branch if earlier else f"harness/{clone.run.id}"  # The name that it was given then.
     clone.state.onto = await users.git.current_branch()
     clone.state.shared_cache = str(await asyncio.to_thread(shared_cache_folder, clone.run.workspace))
     await settings.configure(top, users)
