@@ -150,8 +150,12 @@ def reviewing(survey):
             survey.form("runs/run/{id}/" + f"{verb}/", note, id=branch)
         survey.rest("POST /v1/runs/{run_id}/apply", note, run_id=branch)
         survey.mcp("apply_run", note, run_id=branch)
-        for name in ("apply", "undo"):
+        for name in ("apply", "undo", "discard"):
             survey.command(name, note, words=lambda branch=branch: [branch()])
+        checked = partial(branch, check="true")
+        survey.command("recheck", note, words=lambda checked=checked: [checked()])
+        survey.rest("POST /v1/runs/{run_id}/check", note, run_id=checked)
+        survey.form("runs/run/{id}/recheck/", note, id=checked)
     status = survey.daemon.wait(branch(1, attempts=2, check="true"))
 
     def loser():
