@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from tests.admin.conftest import Visitor
 from tests.support import servers
 from tests.support.daemon import Daemon
 from tests.support.gateway import canary_use, step
@@ -167,3 +168,23 @@ def test_replace_moves_the_old_files_to_a_folder_and_keeps_the_settings(live, us
     assert {file.name for file in moved.iterdir()} == {"vault_key", "db.sqlite3"}
     assert (used.home / "vault_key").read_text() == (live.home / "vault_key").read_text()
     assert [(used.home / name).read_text()[-3:] for name in (".env", ".env.restored")] == ["=5\n", "77\n"]
+
+
+def test_a_restore_does_not_revive_a_user_who_has_lost_access_since(new_daemon):
+    daemon = new_daemon().start()
+    owner, staff = Visitor(daemon).signed_in_as_owner(), {"is_active": "on", "is_staff": "on"}
+    pages = {}
+    for name in ("deactivated", "deleted", "demoted", "kept", "reactivated"):
+        pages[name] = owner.submit("auth/user/add/", username=name, usable_password="false")
+        owner.submit(pages[name], username=name, **staff)
+    daemon.harness("backup", archive := daemon.root / "backup.zip")
+    owner.submit(pages["deleted"].replace("change", "delete"), post="yes")
+    owner.submit(pages["demoted"], username="demoted", is_active="on")
+    for name in ("deactivated", "reactivated"):
+        owner.submit(pages[name], username=name, is_staff="on")
+    owner.submit(pages["reactivated"], username="reactivated", **staff, first_name="Again")
+    daemon.stop()
+    if servers.IS_SCALED_OUT:
+        daemon.env |= servers.scale_out(is_empty=True)
+
+    assert "  Users: kept, owner, reactivated\n" in daemon.harness("restore", archive, "--replace").stdout
