@@ -1,5 +1,6 @@
 """Start, find, await and cancel jobs. Every interface calls these."""
 
+import math
 import time
 from contextlib import suppress
 from functools import partial
@@ -20,10 +21,10 @@ from recipes.steps import RELAY
 from runs.models import Approval, AuditEntry, Run
 from runs.policy.approvals import ConsentDenied, approvals_pending
 from runs.policy.audit import audit_add
-from runs.services.lifecycle import run_interrupt
+from runs.services.lifecycle import inbox_topic, run_interrupt
 from runs.toolkit.names import tool_resolve
 from runs.toolkit.tool import Call, Session, Tool
-from runs.worker import leases
+from runs.worker import leases, supervisor
 from runs.worker.leases import Lease
 from runs.workspace.workspaces import workspace_resolve
 
@@ -221,15 +222,29 @@ def job_is_for_call_of(job: Job, session_id: str) -> bool:
     return bool(session_id) and job.idempotency_key.startswith(f"{session_id}:")
 
 
+def _is_run_cancelled(job: Job) -> bool:
+    return Run.objects.filter(id=job.caller.run_id, cancel_requested=True).exists()
+
+
+async def _cancel_with_run(job: Job) -> None:
+    """The run cannot do this itself while no process works on it."""
+    with bus.listen(inbox_topic(job.caller.run_id)) as listener:
+        while not await db(_is_run_cancelled, job):
+            await listener.wait(math.inf)
+    await job_abandon(caller=job.caller, job_id=job.id)
+
+
 async def execute(job: Job, lease: Lease) -> None:
-    # A run cancels the job that it waits for, unless no process was working on the run at that time.
-    cancelled = Run.objects.filter(id=job.caller.run_id, cancel_requested=True)
-    if job_is_for_call_of(job, job.caller.run_id) and await db(cancelled.exists):
+    is_for_run = job_is_for_call_of(job, job.caller.run_id)
+    if is_for_run and await db(_is_run_cancelled, job):
         await job_abandon(caller=job.caller, job_id=job.id)
         return
     if job.progress.done:
         await db(job.results_load)
     execution = Execution(job.id, job.caller, job.plan, job.progress, never_asks=job.never_asks)
     execution.job, execution.lease = job, lease
-    execution.start()
+    work = execution.start()
+    if is_for_run:
+        watcher = supervisor.spawn(_cancel_with_run(job))
+        work.add_done_callback(lambda _: watcher.cancel())
     await execution.wait_or_cancel()

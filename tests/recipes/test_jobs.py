@@ -270,3 +270,19 @@ def test_a_run_that_is_cancelled_while_the_daemon_is_stopped_cancels_its_job(new
 
     job_url = f"/v1/jobs/{status['approval']['asked_by']}"
     assert eventually(lambda: daemon.get(job_url).get("error"))["code"] == "cancelled"
+
+
+def test_a_cancel_stops_the_job_of_a_run_whose_worker_is_dead(new_daemon, model):
+    daemon = new_daemon().start()
+    daemon.post("/v1/recipes", name="asks", steps=[step("canary.shell.run", command="true")])
+    status = daemon.run(model.script(turns.call("run_recipe", name="asks")))
+    daemon.stop()
+    daemon.sql("UPDATE runs_run SET due_at = NULL")  # So that only the job is resumed.
+    daemon.sql("UPDATE recipes_job SET status = 'pending'")
+    daemon.start()
+    eventually(lambda: daemon.sql("SELECT 1 FROM recipes_job WHERE status = 'consent_pending'"))
+
+    daemon.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    job_url = f"/v1/jobs/{status['approval']['asked_by']}"
+    assert eventually(lambda: daemon.get(job_url).get("error"))["code"] == "cancelled"
