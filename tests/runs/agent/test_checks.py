@@ -155,6 +155,13 @@ def test_an_unknown_command_fails_at_once_and_names_the_fix(daemon, model, proje
     assert "no command 'pytets'" in status["error"]
 
 
+@pytest.mark.parametrize("check", ["pytets -q | tail", "true\npytets -q\necho done"])
+def test_a_missing_program_is_named_in_a_pipeline_and_among_several_lines(daemon, model, project, check):
+    status = daemon.run(model.script(FIX, say("Done.")), workspace=project, check=check)
+
+    assert "no command 'pytets'" in status["error"]
+
+
 def test_the_command_that_the_error_gives_replaces_a_misspelt_check(daemon, model, project):
     status = daemon.run(model.script(FIX, say("Done.")), workspace=project, workspace_type="worktree", check="pytets")
     *_, command, name, _ = status["error"].split()
