@@ -30,12 +30,12 @@ async def run_apply(*, caller: Caller, run_id: str) -> Applied:
     """Raises `Conflict`, having changed nothing, if the branch does not merge."""
     run = await db(_applicable, caller, run_id)
     users = await Checkout.of(run)
-    before = await users.git.commit_of("HEAD")
+    before, tip = await users.git.commit_of("HEAD"), await users.git.commit_of(f"refs/heads/{run.branch}")
     # A client disconnect must not interrupt the merge.
     plan = await asyncio.shield(branch_merge(users, run.branch))
     await db(run_update, run, verdict=Run.Verdict.APPLIED)
     commit = await users.git.commit_of("HEAD")
-    warnings = await db(_warnings, run, users, plan.files)
+    warnings = await db(_warnings, run, users, tip, plan.files)
     applied = Applied("merged", run.branch, commit, sorted(plan.files), " ".join(warnings))
     if commit == before:
         applied.result = "uncommitted" if plan.files else "already_applied"
@@ -56,11 +56,11 @@ def _applicable(caller: Caller, run_id: str) -> Run:
     raise Conflict(f"Run {run.id} delivered no branch. {run.error}".strip(), code="no_branch")
 
 
-def _warnings(run: Run, users: Checkout, files: list[str]) -> list[str]:
+def _warnings(run: Run, users: Checkout, tip: str, files: list[str]) -> list[str]:
     warnings = []
     if files and run.stop_reason != Run.StopReason.FINISHED:
         warnings.append(f"The run did not finish ({run.stop_reason}), so this work may be incomplete.")
-    elif files and is_changed_since_check(run):
+    elif files and is_changed_since_check(run, tip):
         warnings.append(UNCHECKED)
     hooks = users.settings.get("core.hookspath", "").removeprefix("./").removesuffix("/").removesuffix("/_")
     commands = " ".join(users.filters.values()).replace("./", "").split()

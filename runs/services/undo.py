@@ -74,7 +74,8 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
     if result.restored and keeper:
         message = f"Undo the changes to {some(result.restored, 1)}\n\nHarness-Run: {run_id}\n"
         restored = [str(undo.root.path / name) for name in result.restored]
-        result.next = await worktrees.deliver(keeper, message, undone=restored)
+        since = "" if request.scope == "conversation" or run.progress.is_recheck else keeper.id
+        result.next = await worktrees.deliver(keeper, message, undone=restored, undone_since=since)
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
         if keeper.branch and (warning := _branch_warning(run, keeper)):

@@ -21,10 +21,13 @@ from runs.workspace.worktrees.rewriting import undo_commit
 from runs.workspace.worktrees.settings import formats_of, view_write
 
 
-async def deliver(run: Run, message: str, *, as_checked: bool = False, undone: Collection[str] = ()) -> str:
+async def deliver(
+    run: Run, message: str, *, as_checked: bool = False, undone: Collection[str] = (), undone_since: str = ""
+) -> str:
     """Commit what is left, unless `as_checked`, and make it the user's `run.branch`. Returns what went wrong.
 
-    `undone` has the absolute paths of the files that an undo has just restored.
+    `undone` has the absolute paths of the files that an undo has just restored. `undone_since` is the first run
+    whose changes it covers, or empty for all.
     """
     clone, run.branch = Clone.of(run), ""
     if clone.state.needs_setup:  # No agent has worked there.
@@ -36,7 +39,7 @@ async def deliver(run: Run, message: str, *, as_checked: bool = False, undone: C
         if as_checked and clone.state.commit:
             clone.state.passed = clone.state.commit
         elif undone:
-            await undo_commit(top, message, top.own(list(undone)))
+            await undo_commit(top, message, top.own(list(undone)), since=undone_since)
         else:
             await commits.commit_rest(top, message)
         clone.state.draft = ""

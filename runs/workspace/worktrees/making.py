@@ -36,6 +36,8 @@ async def clone_enter(run: Run) -> Caller:
         await clone_upgrade(clone)
         await commits.check_clean_up(clone)
         await _update_from_user(top, users, earlier)
+    clone.state.run_starts[run.id] = clone.state.delivered
+    clone.save()
     if run.request.include_uncommitted and not (clone.state.has_uncommitted or earlier):
         await notice_add(run.caller, "include_uncommitted had no effect, since this conversation's worktree exists.")
     inside = Path(run.workspace).relative_to(users.top)
@@ -189,11 +191,10 @@ async def _update_from_user(top: Part, users: Checkout, earlier: Run | None) -> 
         return
     tip, start = await users.git.commit_of(f"refs/heads/{earlier.branch}"), "HEAD"
     state.kept = await db(kept_commit, earlier, tip) or state.delivered
-    # An attempt has won since, or the user has added to the branch.
-    if tip and (earlier.winner or await git.contains(tip, "HEAD")):
+    # An attempt has won since, or the user has added to the branch. A recheck also takes one that the user rewrote.
+    if tip and (earlier.winner or top.clone.run.progress.is_recheck or await git.contains(tip, "HEAD")):
         start = state.delivered = tip
         state.branch = earlier.branch
     if await users.is_checked_out(state.branch) or (tip and not await git.contains(start, tip)):
         state.branch, state.delivered = await new_branch_name(top.clone.run, users), ""
     await git("checkout", "--quiet", "--recurse-submodules", "-B", state.branch, start)
-    top.clone.save()

@@ -1,5 +1,7 @@
 """Take undone changes out of a branch's history, where they would otherwise be pushed or applied with the rest."""
 
+import re
+
 from harness_site.db import db
 from runs.workspace.worktrees.clones import kept_commit, last_delivered
 from runs.workspace.worktrees.commits import commit_rest
@@ -7,22 +9,28 @@ from runs.workspace.worktrees.folders import scratch_folder
 from runs.workspace.worktrees.git import Change, Git, listing
 from runs.workspace.worktrees.parts import Part
 
+_REPLACED_HEADERS = re.compile(rb"^(tree|parent|gpgsig\S*|mergetag) .*\n( .*\n)*", re.MULTILINE)
+"""A signature would not match the rewritten commit."""
 
-async def undo_commit(top: Part, message: str, restored: list[str]) -> None:
-    """The undo gets a commit of its own only if the commits that it undoes cannot be rewritten."""
+
+async def undo_commit(top: Part, message: str, restored: list[str], *, since: str) -> None:
+    """The undo gets a commit of its own only if the commits that it undoes cannot be rewritten.
+
+    The commits of the runs before `since`, a run's id, are not rewritten.
+    """
     before = await top.git("rev-parse", "HEAD")
     changes = await top.git.changes("diff-tree", before, await commit_rest(top, message))
-    top.clone.state.is_undone_in_history = await _history_clean(top, {*restored, *(each.path for each in changes)})
+    undone = {*restored, *(each.path for each in changes)}
+    top.clone.state.is_undone_in_history = await _history_clean(top, undone, await _rewritable(top, since))
 
 
-async def _history_clean(top: Part, undone: set[str]) -> bool:
+async def _history_clean(top: Part, undone: set[str], commits: list[str]) -> bool:
     """Returns whether undone content stays in a commit that is not rewritten.
 
     From the first commit that has a file as it is now, every commit gets that version. So the versions of earlier runs
     stay, and the last commit's files do not change.
     """
-    git, state = top.git, top.clone.state
-    tip, commits = state.commit, await _rewritable(top)
+    git, state, tip = top.git, top.clone.state, top.clone.state.commit
     if not commits:
         return not state.kept
     base = await git.commit_of(f"{commits[0]}^") or commits[0]
@@ -46,10 +54,11 @@ async def _history_clean(top: Part, undone: set[str]) -> bool:
             await git("update-ref", name, rewritten[commit])
     await git("update-ref", "HEAD", rewritten[tip])
     state.commit = rewritten[tip]
+    state.run_starts = {run_id: rewritten.get(commit, commit) for run_id, commit in state.run_starts.items()}
     return bool(older)
 
 
-async def _rewritable(top: Part) -> list[str]:
+async def _rewritable(top: Part, since: str) -> list[str]:
     """The agent's commits that are only on the run's branch, oldest first."""
     assert top.users
     state = top.clone.state
@@ -58,15 +67,18 @@ async def _rewritable(top: Part) -> list[str]:
         return []
     state.kept = await db(kept_commit, latest, state.delivered)
     others = await top.users.git("rev-parse", f"--exclude={state.branch}", "--branches", "--remotes", "--tags")
-    excluded = "".join(f"^{commit}\n" for commit in (state.kept, *others.split())).encode()
+    fixed = (state.kept, state.run_starts.get(since), *others.split())
+    excluded = "".join(f"^{commit}\n" for commit in fixed if commit).encode()
     order = ("--reverse", "--topo-order", "--ignore-missing")
     return (await top.git("rev-list", *order, state.commit, "--stdin", stdin=excluded)).split()
 
 
 async def _rewrite(git: Git, commit: str, changes: list[Change], rewritten: dict[str, str]) -> str:
     """The commit with those changes, on its rewritten parents. One that then changes nothing is dropped."""
-    tree, *parents = (await git("rev-parse", f"{commit}^{{tree}}", f"{commit}^@")).split()
-    parents = [rewritten.get(parent, parent) for parent in parents]
+    tree, *old_parents = (await git("rev-parse", f"{commit}^{{tree}}", f"{commit}^@")).split()
+    parents = list(dict.fromkeys(rewritten.get(parent, parent) for parent in old_parents))
+    if parents == old_parents and not changes:
+        return commit
     if changes:
         await git("read-tree", commit)
         entries = listing(f"{change.mode} {change.object_id}\t{change.path}" for change in changes)
@@ -74,7 +86,7 @@ async def _rewrite(git: Git, commit: str, changes: list[Change], rewritten: dict
         tree = await git("write-tree", "--missing-ok")
     if len(parents) == 1 and tree == await git("rev-parse", f"{parents[0]}^{{tree}}"):
         return parents[0]
-    # The author, the dates and the message follow the lines for the tree and the parents.
-    rest = (await git.attempt("cat-file", "commit", commit)).stdout.split(b"\n", 1 + len(parents))[-1]
+    headers, _, message = (await git.attempt("cat-file", "commit", commit)).stdout.partition(b"\n\n")
+    rest = _REPLACED_HEADERS.sub(b"", headers + b"\n") + b"\n" + message
     start = "".join([f"tree {tree}\n", *(f"parent {parent}\n" for parent in parents)])
     return await git("hash-object", "-w", "-t", "commit", "--stdin", stdin=start.encode() + rest)

@@ -24,6 +24,8 @@ class State(msgspec.Struct, omit_defaults=True):
     """Whether `start` contains only the user's work, and none by an agent."""
     kept: str = ""
     """The latest commit that an undo must not rewrite: it is the user's, or it has been pushed or applied."""
+    run_starts: dict[str, str] = {}
+    """The value of `delivered` when each run began."""
     has_uncommitted: bool = False
     copied: list[str] = []
     needs_setup: bool = False

@@ -1,5 +1,6 @@
 """Undoing a part of a branch's work, checking the rest again, and discarding it."""
 
+import shlex
 from functools import partial
 
 import pytest
@@ -62,6 +63,42 @@ def test_undone_content_leaves_a_history_with_a_merge(daemon, folder, run):
 
     assert "unwanted" not in history(folder, "--branches")
     assert sorted(subjects(folder, status["branch"])) == ["Kept", "Merged", "Side"]
+
+
+def test_a_merge_of_only_undone_content_is_dropped(daemon, folder, run):
+    side = "git switch -qc side; echo unwanted > rejected; git add .; git commit -qm Side; git switch -q -"
+    status = run(bash(f"{side}; git merge -q --no-ff -m Merged side; touch kept; git add .; git commit -qm Kept"))
+    undo(daemon, status)
+
+    assert subjects(folder, status["branch"]) == ["Kept"]
+
+
+def test_a_rewritten_commit_has_no_signature(daemon, folder, run):
+    signer = "#!/bin/sh\ncat > /dev/null; printf '\\n[GNUPG:] SIG_CREATED ' >&2; echo begin; echo end"
+    prepare = f"echo {shlex.quote(signer)} > .git/sign; chmod +x .git/sign; {WRITES_BOTH}; git add ."
+    status = run(bash(f"{prepare}; git -c gpg.program=.git/sign commit -qSkey -m Signed"))
+    before = sh(folder, f"git cat-file commit {status['branch']}")
+
+    assert undo(daemon, status)["restored"] == ["rejected"]
+    assert "gpgsig begin\n end\n" in before
+    assert sh(folder, f"git cat-file commit {status['branch']}").endswith("0\n\nSigned")
+
+
+def test_undoing_a_follow_up_keeps_the_earlier_runs_merge_and_empty_commit(daemon, model, folder, run):
+    side = "git switch -qc side; echo 1 > a; git commit -qam Side; git switch -q -; git commit --allow-empty -qm Empty"
+    first = run(bash(f"{side}; git merge -qm Merged side"))
+    commit = sh(folder, f"git rev-parse {first['branch']}")
+    undo(daemon, continued(daemon, model, first, bash("echo unwanted > a")), "a")
+
+    assert sh(folder, f"git rev-parse {first['branch']}") == commit
+
+
+def test_undoing_a_follow_up_keeps_earlier_runs_that_changed_the_file_back(daemon, model, folder, run):
+    second = continued(daemon, model, run(bash("echo 1 > a")), bash("echo 0 > a"))
+    commit = sh(folder, f"git rev-parse {second['branch']}")
+    undo(daemon, continued(daemon, model, second, bash("echo unwanted > a")), "a")
+
+    assert sh(folder, f"git rev-parse {second['branch']}") == commit
 
 
 def test_undoing_a_follow_up_keeps_the_earlier_runs_commit(daemon, model, folder, run):
@@ -136,6 +173,28 @@ def test_a_recheck_calls_no_model_and_its_branch_applies_without_a_warning(daemo
     assert (again["status"], again["cost_usd"], again["check"]["output"]) == ("completed", 0, "a\nkept\n")
     assert (again["branch"], again["files_changed"]) == (status["branch"], ["kept", "rejected"])
     assert "next" not in apply(daemon, again).json()
+
+
+def test_a_recheck_checks_a_branch_that_the_user_amended(daemon, folder, run):
+    branch = (status := run(BOTH, check="test -f kept"))["branch"]
+    sh(folder, f"git switch -q {branch}; git rm -q kept; git commit -q --amend -m Mine; git switch -q main")
+    again = recheck(daemon, status)
+
+    assert (again["stop_reason"], again["branch"]) == ("check_failed", branch)
+
+
+def test_apply_says_that_a_commit_added_after_the_check_is_unchecked(daemon, folder, run):
+    branch = (status := run(BOTH, check="test -f kept"))["branch"]
+    sh(folder, f"git switch -q {branch}; git rm -q kept; git commit -qm Mine; git switch -q main")
+
+    assert apply(daemon, status).json()["next"] == UNCHECKED
+
+
+def test_apply_of_attempts_says_that_a_follow_ups_work_is_unchecked(daemon, model, attempts):
+    status, script = attempts(), model.script(bash("echo 1 > a"), DONE)
+    daemon.wait(daemon.post(f"/v1/runs/{status['run_id']}/continue", prompt=script.prompt, check="missing")["run_id"])
+
+    assert apply(daemon, status).json()["next"] == UNCHECKED
 
 
 def test_a_failed_recheck_reaches_the_next_runs_model(daemon, model, run):
