@@ -22,8 +22,10 @@ async def test_text_on_stdout_is_a_failure():
 
 async def test_an_entry_that_never_answers_is_a_failure(monkeypatch):
     monkeypatch.setattr(probe, "ANSWER_SECONDS", 0.05)
+    # It starts no child: asyncio would wait for one forever, if the timeout came before the pipes were connected.
+    silent = Entry("sh", ["-c", "while read -r line; do :; done"])
     with pytest.raises(Unavailable, match="did not answer within"):
-        await probe.entry_probe(Entry("sh", ["-c", "cat >/dev/null"]), call=False)
+        await probe.entry_probe(silent, call=False)
 
 
 async def test_a_bridge_whose_call_fails_is_reported_with_that_error(daemon, tmp_path):
