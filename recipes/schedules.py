@@ -1,5 +1,6 @@
 """Start runs and recipes at set times. Each time fires once; those missed while Harness was down fire once in total."""
 
+import asyncio
 from datetime import UTC, datetime
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
@@ -21,9 +22,10 @@ from recipes.plans import Plan
 from recipes.services import recipe_get, recipe_plan, schedules_of
 from runs.models import Run, Schedule
 from runs.policy import budget
-from runs.services.runs import request_check, run_start
+from runs.services.runs import attempts_check, request_check, run_start
 from runs.shapes import RunRequest
 from runs.toolkit.tool import Args
+from runs.workspace.project import project_read
 from runs.workspace.workspaces import workspace_resolve
 
 CRON_FIELDS = 5
@@ -152,6 +154,8 @@ async def schedule_create(*, caller: Caller, request: ScheduleRequest) -> Schedu
         run = request.run or RunRequest(prompt=request.prompt)
         await db(request_check, caller, run)
         folder, _ = await db(workspace_resolve, caller=caller, wanted=run.workspace or request.workspace)
+        if run.attempts > 1 and not run.conversation_id:  # A conversation may have a check of its own.
+            attempts_check(Run(request=run, project=await asyncio.to_thread(project_read, str(folder))))
         schedule.request = msgspec.structs.replace(run, workspace=str(folder))
         schedule.name = request.name or gist(run.prompt, 60)
     await db(_store, schedule)

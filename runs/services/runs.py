@@ -122,6 +122,14 @@ def request_check(caller: Caller, request: RunRequest) -> Model:
     return model
 
 
+def attempts_check(run: Run) -> None:
+    if run.request.attempts > 1 and not run.check_command:
+        raise Invalid(
+            "Several attempts need a check to choose among them. Give one, or set one in .harness.toml.",
+            code="check_required",
+        )
+
+
 def _isolation_check(caller: Caller, request: RunRequest) -> None:
     if request.check and not registry.is_allowed(caller, registry.get("bash")):
         raise Forbidden("A check is a command, and bash is not among this run's allowed_tools.")
@@ -188,11 +196,7 @@ def run_start(*, caller: Caller, request: RunRequest, parent_id: str | None = No
             project=_project_for(folder, request, previous, parent_id),
             progress=_progress_inherited(previous),
         )
-        if request.attempts > 1 and not run.check_command:
-            raise Invalid(
-                "Several attempts need a check to choose among them. Give one, or set one in .harness.toml.",
-                code="check_required",
-            )
+        attempts_check(run)
         if previous and Run.objects.filter(conversation_id=conversation_id, ended_at=None).exists():
             leases.defer(run)
         else:

@@ -35,6 +35,7 @@ def test_a_cron_alias_equals_its_five_fields():
         ({"cron": "0 0 * * *", "prompt": "x", "timezone": "../Mars"}, "time zone"),
         ({"cron": "0 0 * * *"}, "exactly one"),
         ({"cron": "0 0 * * *", "run": {"prompt": "x", "permissions": {"sandbox": "local"}}}, "admin scope"),
+        ({"cron": "0 0 * * *", "run": {"prompt": "x", "attempts": 2}}, "need a check"),
     ],
 )
 def test_a_schedule_that_could_not_work_is_refused(daemon, body, told):
