@@ -7,6 +7,7 @@ from functools import partial
 
 from tests.benchmarks import rig
 from tests.benchmarks.seed import ADMIN_PAGES, COMMON_WORD, LONG_RUN
+from tests.runs.agent.test_attempts import racing
 from tests.runs.workspace.worktrees.test_publishing import with_remote
 from tests.support import upstream
 from tests.support.gateway import step, unique
@@ -156,7 +157,7 @@ def reviewing(survey):
         survey.command("recheck", note, words=lambda checked=checked: [checked()])
         survey.rest("POST /v1/runs/{run_id}/check", note, run_id=checked)
         survey.form("runs/run/{id}/recheck/", note, id=checked)
-    status = survey.daemon.wait(branch(1, attempts=2, check="true"))
+    status = survey.daemon.run(racing(survey.model, "touch a", "touch b"), workspace=folder, attempts=2, check="true")
 
     def loser():
         [(winner,)] = survey.daemon.sql("SELECT winner FROM runs_run WHERE id = %s", status["run_id"])
