@@ -5,7 +5,7 @@ import itertools
 import re
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from django.http import HttpRequest
 from django.utils.safestring import SafeString, mark_safe
@@ -19,7 +19,7 @@ from runs.admin.colours import Piece, Span, changed_spans, coloured, line_html
 from runs.admin.patches import TONES
 from runs.admin.transcript import position
 from runs.models import Run
-from runs.services.diff import ChangedFile, DiffQuery, diff_finish_masked, diff_gather
+from runs.services.diff import ChangedFile, DiffQuery, DiffScope, diff_finish_masked, diff_gather
 from runs.workspace.changes.patches import COMMENT
 from runs.workspace.changes.work import Work
 
@@ -32,8 +32,6 @@ SHOWN_LINE_CHARACTERS = 2000
 COLOUR_CPU_SECONDS = 0.3
 # More than a page's files can hold, so that the service never ends a page inside a file.
 UNLIMITED_BYTES = 2**30
-
-Scope = Literal["run", "conversation"]
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 _FILE = re.compile(r'diff --git ("?)a/(.*?)"? "?b/\2"?')
@@ -131,7 +129,7 @@ def lines_html(path: str, lines: list[Line], deadline: float) -> SafeString:
     return mark_safe(f'<div class="diff numbered">{"".join(rows)}</div>')
 
 
-def _list_html(names: list[str], files: list[FileDiff], start: int, scope: Scope) -> SafeString:
+def _list_html(names: list[str], files: list[FileDiff], start: int, scope: DiffScope) -> SafeString:
     """Built without a template, whose loop would take most of the page's rendering time."""
     shown, rows = {file.number: file for file in files}, []
     first = max(0, min(start - PAGE_FILES, len(names) - LISTED_FILES))
@@ -145,7 +143,7 @@ def _list_html(names: list[str], files: list[FileDiff], start: int, scope: Scope
     return mark_safe("".join(rows))
 
 
-def changes_page(request: HttpRequest, run: Run, scope: Scope) -> dict[str, Any]:
+def changes_page(request: HttpRequest, run: Run, scope: DiffScope) -> dict[str, Any]:
     """The files from the one numbered `from`; or only the `file` of that number, from its `line`."""
     alone, first_line = position(request, "file"), position(request, "line") or 0
     start = min((position(request, "from") if alone is None else alone) or 0, 10**8)

@@ -67,7 +67,7 @@ def _is_due(run: Run) -> bool:
     """The project's check is skipped only if there are no unchecked changes, and nothing is to be pushed."""
     if run.request.check or run.request.deliver or run.parent_id or run.checked:
         return True
-    if has_clone(run) and Clone.of(run).state.is_changed_since_check:
+    if has_clone(run) and Clone.of(run).state.is_changed_since_check():
         return True
     # An earlier run of the conversation, or of a fork's original, may have left work that has not passed.
     each = Run.objects.filter(id=run.id).first()

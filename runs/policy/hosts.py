@@ -177,8 +177,7 @@ def host_identity(allowed: AllowedHost) -> str:
 
 
 def host_list(*, caller: Caller) -> list[AllowedHost]:
-    if not caller.can(Scope.APPROVE):
-        caller.require(Scope.RUNS_READ)
+    caller.require(Scope.RUNS_READ, Scope.APPROVE)
     return list(AllowedHost.objects.filter(tenant=caller.tenant))
 
 

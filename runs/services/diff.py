@@ -21,6 +21,8 @@ from runs.workspace.sandbox.keeper.ignores import Ignores
 from runs.workspace.secrets import Masker, masker_for, masker_with
 from runs.workspace.secrets.files import is_secret_file
 
+DiffScope = Literal["run", "conversation"]
+
 MAX_ENTRIES = 1_000
 MAX_PAGE_BYTES = 4 * MIB
 MAX_COMPARED_BYTES = 8 * MIB
@@ -31,7 +33,7 @@ _SMALLEST_ENTRY_BYTES = 60
 
 class DiffQuery(Args):
     path: Annotated[str, Meta(description="Only this file or folder.")] = ""
-    scope: Literal["run", "conversation"] = "run"
+    scope: DiffScope = "run"
     cursor: Annotated[str, Meta(description="The last page's next_cursor.", pattern=r"^(\d{1,9}-\d{1,12})?$")] = ""
 
 

@@ -126,11 +126,7 @@ def run_follow_up(*, caller: Caller, run_id: str, text: str, comments: list[Comm
 
 
 def is_changed_since_check(run: Run, tip: str = "") -> bool:
-    """Whether a check passed on another commit than `tip`, which by default is the latest in the run's clone."""
-    if not (run.branch and run.check_command):
-        return False
-    state = Clone.of(author_of(run)).state
-    return state.passed not in ("", tip) if tip else state.is_changed_since_check
+    return bool(run.branch and run.check_command) and Clone.of(author_of(run)).state.is_changed_since_check(tip)
 
 
 def needs_check(run: Run) -> bool:

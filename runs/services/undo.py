@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from django.db.models import Q, QuerySet
 from msgspec import Meta, Struct, structs
@@ -14,7 +14,7 @@ from harness_site.text import new_id
 from runs.models import FileChange, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC
 from runs.notify.notices import notice_add
-from runs.services.diff import LeftOut, not_captured
+from runs.services.diff import DiffScope, LeftOut, not_captured
 from runs.services.review import UNCHECKED, ended_check, latest_check, run_update
 from runs.services.runs import run_get_to_direct
 from runs.toolkit.tool import Args
@@ -41,7 +41,7 @@ Paths = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(min_length=1, m
 class UndoRequest(Args):
     paths: Annotated[Paths, Meta(description="Only these files or folders.")] | None = None
     include_uncertain: Annotated[bool, Meta(description="Also files that the diff marks uncertain.")] = False
-    scope: Literal["run", "conversation"] = "run"
+    scope: DiffScope = "run"
 
 
 class Undone(Struct, omit_defaults=True):
@@ -98,7 +98,7 @@ def _next_run_tell(run_id: str, restored: list[str]) -> None:
 def _branch_warning(run: Run, keeper: Run) -> str:
     state = Clone.of(keeper).state
     warnings = [
-        state.is_changed_since_check and UNCHECKED,
+        state.is_changed_since_check() and UNCHECKED,
         state.is_undone_in_history and STAYS_IN_HISTORY,
         run.pushed_to and f"{run.pushed_to} lacks the undo.",
     ]

@@ -1,12 +1,12 @@
 import sys
 from argparse import ArgumentParser
-from typing import Any, Literal
+from typing import Any
 
 from harness_site.commands import HarnessCommand
 from harness_site.text import printable
 from runs.management import terminal
 from runs.management.naming import run_argument_add, run_named
-from runs.services.diff import DiffQuery, run_diff
+from runs.services.diff import DiffQuery, DiffScope, run_diff
 
 
 class Command(HarnessCommand):
@@ -19,7 +19,7 @@ class Command(HarnessCommand):
 
     def handle(self, *, run: str, path: str, **options: Any) -> None:
         found, caller = run_named(run, only_reads=True)
-        scope: Literal["run", "conversation"] = "conversation" if options["all"] else "run"
+        scope: DiffScope = "conversation" if options["all"] else "run"
         cursor: str | None = ""
         while cursor is not None:
             query = DiffQuery(scope=scope, path=path, cursor=cursor)

@@ -47,9 +47,9 @@ class State(msgspec.Struct, omit_defaults=True):
     has_undelivered: bool = False
     """It holds work that is nowhere else."""
 
-    @property
-    def is_changed_since_check(self) -> bool:
-        return self.passed not in ("", self.commit)
+    def is_changed_since_check(self, tip: str = "") -> bool:
+        """Whether a check passed on another commit than `tip`, which by default is the clone's latest."""
+        return self.passed not in ("", tip or self.commit)
 
 
 def state_file(clone: Path) -> Path:
