@@ -78,4 +78,4 @@ async def test_a_host_has_a_failing_test_fixed_and_committed_and_follows_up(new_
     assert second["cost_usd"] == pytest.approx(2 * TURN_COST, rel=1e-9)
     assert daemon.outputs(following["run_id"])[0].strip() == "Count quantities"
     assert "ignored quantities" in str(agent.requests[-1].messages)
-    assert not model.refusals
+    assert not agent.refusals

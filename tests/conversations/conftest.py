@@ -15,7 +15,7 @@ def served(model, monkeypatch):
     draft._refused.clear()
     server_info._answers.clear()
     prices._cache.clear()
-    before = len(model.refusals)
+    before = len(model.scripts)
     yield model
     model.pages.clear()
-    assert model.refusals[before:] == []
+    assert [reason for script in list(model.scripts.values())[before:] for reason in script.refusals] == []

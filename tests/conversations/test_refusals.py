@@ -137,7 +137,7 @@ async def test_an_effort_that_is_refused_becomes_the_nearest_for_later_requests_
 async def test_a_model_that_takes_tools_only_through_responses_is_asked_there(served):
     script = served.script(call("read"), say("Done."))
     await ask("gpt-6-astra", user(script.prompt), *answered(await ask("gpt-6-astra", user(script.prompt))))
-    assert "/v1/responses" in served.refusals.pop()
+    assert "/v1/responses" in script.refusals.pop()
     assert [request.wire for request in script.requests] == ["responses", "responses"]
 
 

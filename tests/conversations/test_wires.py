@@ -147,7 +147,7 @@ async def test_a_refused_image_becomes_a_note_and_fails_no_later_turn(served, na
     reply, first, second = answered(await ask(name, *turns))
     turns += [reply, msgspec.structs.replace(first, images=(Image("image/png", "AAAA"),)), second]
     turns += [(await ask(name, *turns)).turn, user("Go on.")]
-    assert served.refusals.pop() == "Could not process the image"
+    assert script.refusals.pop() == "Could not process the image"
     await ask(name, *turns)
     assert script.requests[-1].images == 1
     assert "An image is left out" in script.requests[-1].results[1]
@@ -179,7 +179,7 @@ async def test_reasoning_that_is_no_longer_accepted_is_dropped(served, name):
     stale = msgspec.json.decode(msgspec.json.encode(reply).replace(b"Thought.", b"Altered."), type=Turn)
     for _ in range(2):
         assert (await ask(name, user(script.prompt), stale, result)).turn.content == "Done."
-    served.refusals.pop()
+    script.refusals.pop()
 
 
 async def test_claude_is_asked_to_cache_a_prefix_that_stays_the_same(served):

@@ -112,6 +112,8 @@ class Script:
         self.requests = []
         """Each accepted request but those for a summary, as a `Seen`."""
         self.summary_requests = []
+        self.refusals = []
+        """Why each invalid request was refused. Scripted failures and overflows are not among them."""
         self.overflows = 0
         self.usage = []
         """(prompt tokens, completion tokens) of each answer, summaries included."""
@@ -140,14 +142,13 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.anthropic_url = f"http://127.0.0.1:{self.server_port}"
         self.url = f"{self.anthropic_url}/v1"
-        self.refusals = []
-        """Why each invalid request was refused. Scripted failures and overflows are not among them."""
         self.pages = {}
         """The JSON that a GET of each path is answered with."""
         self.asked = []
         """The path and headers of each GET."""
         self.connections = 0
-        self._scripts = {}
+        self.scripts = {}
+        """By marker, oldest first."""
         self._holds = []
         self._lock = threading.Lock()
 
@@ -167,8 +168,11 @@ class ModelServer(ThreadingHTTPServer):
         `summary` is the turn that answers requests for a summary.
         """
         script = Script(turns, prompt, context_window, summary)
-        self._scripts[script.marker] = script
+        self.scripts[script.marker] = script
         return script
+
+    def script_in(self, text):
+        return next((self.scripts[m] for m in reversed(MARKER.findall(text)) if m in self.scripts), None)
 
     def answer(self, seen):
         is_summary = seen.system.startswith(SUMMARY_REQUEST)
@@ -176,8 +180,7 @@ class ModelServer(ThreadingHTTPServer):
         if is_summary:
             # Calls and results may quote another script's marker.
             said = re.sub(r"<(assistant|tool)>.*?</\1>", "", said, flags=re.DOTALL)
-        script = next((self._scripts[m] for m in reversed(MARKER.findall(said)) if m in self._scripts), None)
-        if script is None:
+        if not (script := self.script_in(said)):
             return say("Done.", prompt_tokens=PROMPT_TOKENS)
         with self._lock:
             if script.context_window and seen.tokens > script.context_window:
@@ -232,7 +235,8 @@ class Handler(BaseHTTPRequestHandler):
             answer = self.server.answer(seen)
         except Exception as error:  # A malformed request, or an assertion in a turn's function.
             reason = str(error) if isinstance(error, Refusal) else repr(error)
-            self.server.refusals.append(reason)
+            if script := self.server.script_in(body.decode(errors="replace")):
+                script.refusals.append(reason)
             answer = fail(400, reason)
         if not answer.hold_after:
             self.wait(answer.hold)

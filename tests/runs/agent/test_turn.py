@@ -169,14 +169,14 @@ def test_a_long_run_under_claude_keeps_its_start_through_found_tools_masking_a_r
         return call("read", path=re.search(r"output:\w+", seen.results[1])[0], offset=1000)
 
     script = model.script(*steps, say("Held.", hold=hold, hold_after=1), recall, say("Done."), say("Again."))
-    refusals, run_id = len(model.refusals), daemon.start_run(script)
+    run_id = daemon.start_run(script)
     assert hold.reached.wait(60)
     daemon.stop()
     assert daemon.start().wait(run_id)["output"] == "Done."
     assert daemon.run("Go on.", conversation_id=run_id)["output"] == "Again."
 
     first, last = script.requests[0], script.requests[-1]
-    assert (model.refusals[refusals:], script.summary_requests) == ([], [])
+    assert (script.refusals, script.summary_requests) == ([], [])
     assert (last.system, last.tools) == (first.system, [*first.tools, "context_status"])
     assert [tool for tool in last.body["tools"] if "defer_loading" not in tool] == first.body["tools"]
     assert sum(a.messages != b.messages[: len(a.messages)] for a, b in pairwise(script.requests)) == 1

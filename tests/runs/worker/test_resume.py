@@ -144,7 +144,7 @@ def test_after_random_interruptions_each_provider_gets_a_valid_history(new_daemo
 
     scripts = {f"talk{number}": model.script(*[turn() for _ in range(1500)]) for number in range(4)}
     folders = {name: daemon.folder() for name in scripts}
-    latest, steers, refused_before = {}, [], len(model.refusals)
+    latest, steers = {}, []
     for number in range(150):
         name = chance.choice(list(scripts))
         action = chance.choice(["start", "cancel", "steer", "steer", "compact"]) if name in latest else "start"
@@ -163,7 +163,7 @@ def test_after_random_interruptions_each_provider_gets_a_valid_history(new_daemo
 
     for name, script in scripts.items():
         assert daemon.run(script, conversation_id=name, model=models[0])["status"] == "completed"
-    assert model.refusals[refused_before:] == []
+        assert script.refusals == []
     for run in daemon.get("/v1/runs", limit=200)["runs"]:
         assert run["status"] in ("completed", "cancelled")
         assert_log_is_whole(daemon.events(run["id"]))
