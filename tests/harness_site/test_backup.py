@@ -5,6 +5,7 @@ import zipfile
 from contextlib import closing
 
 import pytest
+from django.contrib.auth.hashers import is_password_usable
 
 from tests.admin.conftest import Visitor
 from tests.support import servers
@@ -170,6 +171,13 @@ def test_replace_moves_the_old_files_to_a_folder_and_keeps_the_settings(live, us
     assert [(used.home / name).read_text()[-3:] for name in (".env", ".env.restored")] == ["=5\n", "77\n"]
 
 
+def restore_over(daemon, archive):
+    daemon.stop()
+    if servers.IS_SCALED_OUT:
+        daemon.env |= servers.scale_out(is_empty=True)
+    return daemon.harness("restore", archive, "--replace").stdout
+
+
 def test_a_restore_does_not_revive_a_user_who_has_lost_access_since(new_daemon):
     daemon = new_daemon().start()
     owner, staff = Visitor(daemon).signed_in_as_owner(), {"is_active": "on", "is_staff": "on"}
@@ -183,8 +191,44 @@ def test_a_restore_does_not_revive_a_user_who_has_lost_access_since(new_daemon):
     for name in ("deactivated", "reactivated"):
         owner.submit(pages[name], username=name, is_staff="on")
     owner.submit(pages["reactivated"], username="reactivated", **staff, first_name="Again")
-    daemon.stop()
-    if servers.IS_SCALED_OUT:
-        daemon.env |= servers.scale_out(is_empty=True)
 
-    assert "  Users: kept, owner, reactivated\n" in daemon.harness("restore", archive, "--replace").stdout
+    assert "  Users: kept, owner, reactivated\n" in restore_over(daemon, archive)
+
+
+def test_a_restore_does_not_revive_a_password_that_has_been_changed_since(new_daemon):
+    daemon = new_daemon().start()
+    owner = Visitor(daemon).signed_in_as_owner()
+    passwords = ("the one that leaked", "the one that replaced it")
+    old, new = ({"usable_password": "true", "password1": each, "password2": each} for each in passwords)
+    pages = {name: owner.submit("auth/user/add/", username=name, **old) for name in ("changed", "kept")}
+    daemon.harness("backup", archive := daemon.root / "backup.zip")
+    owner.submit(pages["changed"].replace("change/", "password/"), **new)
+    restore_over(daemon, archive)
+
+    stored = dict(daemon.sql("SELECT username, password FROM auth_user WHERE is_active"))
+    assert [is_password_usable(stored[name]) for name in ("changed", "kept")] == [False, True]
+
+
+def test_a_restore_does_not_revive_a_permission_that_has_been_taken_away_since(new_daemon):
+    daemon = new_daemon().start()
+    owner, staff = Visitor(daemon).signed_in_as_owner(), {"is_active": "on", "is_staff": "on"}
+    ids = [id for (id,) in daemon.sql("SELECT id FROM auth_permission WHERE codename IN ('add_run', 'view_run')")]
+    owner.submit("auth/group/add/", name="team", permissions=ids)
+    [(team,)] = daemon.sql("SELECT id FROM auth_group")
+    both, one, everything = {"user_permissions": ids}, {"user_permissions": ids[:1]}, {"is_superuser": "on"}
+    rights = {
+        "lost": (both, one),
+        "demoted": (everything, both),
+        "in-group": ({"groups": team}, {"groups": team}),
+        "gained": (one, both),
+        "promoted": (one, everything),
+    }
+    pages = {name: owner.submit("auth/user/add/", username=name, usable_password="false") for name in rights}
+    for name, (before, _) in rights.items():
+        owner.submit(pages[name], username=name, **staff, **before)
+    daemon.harness("backup", archive := daemon.root / "backup.zip")
+    for name, (_, after) in rights.items():
+        owner.submit(pages[name], username=name, **staff, **after)
+    owner.submit(f"auth/group/{team}/change/", name="team", permissions=ids[:1])
+
+    assert "  Users: gained, owner, promoted\n" in restore_over(daemon, archive)

@@ -7,7 +7,7 @@ from django.contrib.auth.models import User
 from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, owner
 from harness_site.auth.keys import digest, key_revoke
-from harness_site.auth.revocations import revocations, user_identity
+from harness_site.auth.revocations import revocations, users_revoke_again
 from harness_site.commands import HarnessCommand, database_prepare
 from harness_site.config import config
 from harness_site.db import transaction
@@ -59,17 +59,15 @@ def _revoke_again() -> None:
     for name in digests:
         if digests[name] in revoked:
             key_revoke(caller=owner(DEFAULT_TENANT), name=name)
-    for user in User.objects.filter(is_active=True, is_staff=True):
-        if user_identity(user) in revoked:
-            User.objects.filter(id=user.id).update(is_active=False)
-    Grant.objects.filter(id__in=revoked.intersection(Grant.objects.values_list("id", flat=True))).delete()
+    users_revoke_again()
+    Grant.objects.filter(id__in=revoked.keys() & set(Grant.objects.values_list("id", flat=True))).delete()
     for allowed in AllowedHost.objects.all():
         if host_identity(allowed) in revoked:
             allowed.delete()
 
 
 def _access() -> dict[str, list[str]]:
-    """A new home knows of no revocation, and no home knows how passwords and permissions have changed."""
+    """A new home knows of no revocation."""
     return {
         "Keys": sorted(map(str, ApiKey.objects.filter(revoked_at=None))),
         "Users": sorted(map(str, User.objects.filter(is_active=True, is_staff=True))),
