@@ -180,7 +180,7 @@ class Check(Struct, omit_defaults=True):
     rounds: int
     output: str
     is_outdated: bool = False
-    """An undo has changed the work since."""
+    """The work has changed since, as after an undo."""
 
 
 class Attempt(Struct):

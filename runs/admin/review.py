@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 
 from harness_site.db import on_loop
@@ -22,7 +21,9 @@ from runs.services.publishing import push_prepare, push_refusal, run_push
 from runs.services.review import (
     Comment,
     attempt_take,
+    check_compare_with_branch,
     discard_describe,
+    has_earlier_work_to_review,
     needs_check,
     run_discard,
     run_follow_up,
@@ -44,6 +45,7 @@ APPLIED = {
 
 def review_context(run: Run) -> dict[str, Any]:
     """What the heading of each of a run's pages needs."""
+    on_loop(check_compare_with_branch(run))
     others = Run.objects.only("prompt", "progress")
     following = others.filter(conversation_id=run.conversation_id, id__gt=run.id).order_by("id").first()
     can_undo = run.has_ended and not (run.branch and run.verdict == Run.Verdict.DISCARDED)
@@ -54,7 +56,7 @@ def review_context(run: Run) -> dict[str, Any]:
     number = attempt_number(run)
     # Once there is a winner, the work is applied, pushed or discarded on the parent's page.
     chooser = run.parent if number and run.parent and run.parent.winner else None
-    scope = "conversation" if has_branch and _has_earlier_work(run) else "run"
+    scope = "conversation" if has_branch and has_earlier_work_to_review(run) else "run"
     return {
         "run": run,
         "scope": scope,
@@ -71,14 +73,6 @@ def review_context(run: Run) -> dict[str, Any]:
         "chooser": chooser,
         "can_take": is_open and _can_take(chooser or run),
     }
-
-
-def _has_earlier_work(run: Run) -> bool:
-    """Whether applying or pushing this run would also deliver all of its conversation's earlier work."""
-    taken = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).filter(
-        Q(verdict__in=(Run.Verdict.APPLIED, Run.Verdict.DISCARDED)) | ~Q(workspace=run.workspace)
-    )
-    return bool(run.progress.follows) and not taken.exists()
 
 
 def _can_take(run: Run) -> bool:
@@ -101,7 +95,7 @@ class ReviewAdmin(RecordAdmin):
         context = review_context(run)
         try:
             context["push"] = push = on_loop(push_prepare(caller=caller_of(request, run.tenant), run_id=run.id))
-            context["description"] = on_loop(push.description(with_pull_request=False))
+            context["description"] = push.description(with_pull_request=False)
             context["pull_request"] = {} if run.pull_request_url else _pull_request_offer(push.remote)
         except HarnessError as error:
             context["refusal"] = error.message

@@ -1,7 +1,9 @@
 """Push a run's branch and open its pull request, with a person's consent."""
 
+from harness_site import home
 from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError
+from harness_site.text import short_id
 from runs import gate
 from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
@@ -57,13 +59,11 @@ async def _publish(session: RunSession, answer: str) -> None:
 
     async def push(call: Call, args: PushArgs) -> None:
         session.doing(f"pushing to {remote.name}")
-        has_users_work = await planned.has_unpushed_start()
         await planned.send()
-        if has_users_work:
-            await notice_add(run.caller, f"The push included work of yours that {remote.name} did not have.")
 
     async def ask(call: Call, args: PushArgs) -> Ask:
-        return Ask(await planned.description(with_pull_request=with_pull_request), remote.grant)
+        grant = "" if planned.has_users_work else remote.grant
+        return Ask(planned.description(with_pull_request=with_pull_request), grant)
 
     tool = define(
         push, tier=Tier.DANGEROUS, workspace=True, resumable=True, must_ask=ask, fingerprint=remote.fingerprint
@@ -75,7 +75,8 @@ async def _publish(session: RunSession, answer: str) -> None:
         await notice_add(run.caller, f"The push was denied, so the work is only on the branch {run.branch}.")
         return
     except ConsentDenied as denial:
-        raise ConsentDenied(f"The branch was not pushed. {denial.message}") from None
+        by_hand = f" To push it anyway, run: {home.command('push', short_id(run.id))}" * planned.has_users_work
+        raise ConsentDenied(f"The branch was not pushed. {denial.message}{by_hand}") from None
     if run.pushed_to != planned.destination:
         run.pushed_to = planned.destination
         session.journal.changed("pushed_to")

@@ -21,7 +21,7 @@ from runs.notify.outcome import NOT_CHECKED, check_label, status_label
 from runs.policy.approvals import approval_describe, approvals_pending
 from runs.policy.hosts import NETWORK
 from runs.services.reports import RunDetail, attempts_of, progress_of
-from runs.services.review import needs_check
+from runs.services.review import has_earlier_work_to_review, needs_check
 from runs.workspace.changes.work import Work
 
 Part = tuple[str, Style]
@@ -77,7 +77,7 @@ def as_text(run: Run, stream: IO[str], status: shapes.RunStatus | None = None, *
     if not after_following:
         fields += [("Task", [(shorten(run.prompt, SHOWN_TASK_CHARACTERS), "")])]
         fields += [("Folder", [(folder_name(run.workspace), "")]), ("Answer", [(run.output, "")])]
-    is_follow_up = _continues_branch(run)
+    is_follow_up = has_earlier_work_to_review(run)
     work = Work.of(run, with_conversation=is_follow_up)
     files = work.names() if is_follow_up else run.files_changed
     problem, _, output = home.for_this_shell(run.error).partition("\n")
@@ -101,12 +101,6 @@ def _excerpt(output: str) -> str:
     if (left_out := len(lines) - SHOWN_FIRST_LINES - SHOWN_LAST_LINES) > 1:
         lines[SHOWN_FIRST_LINES:-SHOWN_LAST_LINES] = [f"({left_out} more lines, which --json shows)"]
     return "\n".join(lines)
-
-
-def _continues_branch(run: Run) -> bool:
-    """Apply and push take the whole branch, so the report of such a run lists the earlier runs' files too."""
-    earlier = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).exclude(files_changed=[])
-    return bool(run.branch) and not run.progress.is_recheck and earlier.exists()
 
 
 def _live(run: Run, status: shapes.RunStatus | None) -> Iterator[Field]:

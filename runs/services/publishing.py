@@ -12,16 +12,25 @@ from harness_site.ui.markup import usd
 from runs.models import AuditEntry, Run
 from runs.policy.audit import audit_add
 from runs.policy.budget import delegated_load
-from runs.services.review import UNCHECKED, is_changed_since_check, latest_check, run_get_to_review, run_update
+from runs.services.review import (
+    UNCHECKED,
+    earlier_work,
+    is_changed_since_check,
+    latest_check,
+    run_get_to_review,
+    run_update,
+)
 from runs.signals import tool_call_starting
 from runs.toolkit.tool import Args, Call, Session, Tier, Tool, define
 from runs.workspace.secrets import masked
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone, author_of, task_of
-from runs.workspace.worktrees.messages import pull_request_body, subject_of
+from runs.workspace.worktrees.messages import UNCOMMITTED_TRAILER, pull_request_body, subject_of
 from runs.workspace.worktrees.pull_requests import Forge
 from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
+
+USERS_WORK = "It includes work from your checkout that is on no remote yet."
 
 
 def push_refusal(run: Run, stop_reason: str) -> str:
@@ -49,6 +58,8 @@ class Push:
     state: State
     remote: Remote
     is_changed_since_check: bool
+    has_users_work: bool
+    """It would publish work from the user's checkout that is on no remote. A grant does not cover that."""
 
     @classmethod
     async def of(cls, run: Run) -> Self:
@@ -56,7 +67,8 @@ class Push:
         if not (run.branch and state.commit):
             raise Conflict(f"Run {run.id} has no worktree of its own, or it has been deleted. Push its work with git.")
         remote = await Remote.of(users.users_git, state.onto)
-        return cls(run, users, state, remote, await db(is_changed_since_check, run))
+        is_changed = await db(is_changed_since_check, run)
+        return cls(run, users, state, remote, is_changed, await _has_users_work(users, state))
 
     @property
     def version(self) -> str:
@@ -77,16 +89,10 @@ class Push:
         start = [self.state.start] if self.state.is_users_start else []
         return bool(await self.users.git("rev-list", "-1", self.state.commit, "--not", *start))
 
-    async def has_unpushed_start(self) -> bool:
-        """Whether the branch starts from work of the user's that the remote lacks."""
-        lacking = ("rev-list", "-1", self.state.start, "--not", f"--remotes={self.remote.name}")
-        return self.state.is_users_start and bool(await self.users.git(*lacking))
-
-    async def description(self, *, with_pull_request: bool) -> str:
+    def description(self, *, with_pull_request: bool) -> str:
         """For the person who consents."""
         more = " and open a pull request" * with_pull_request
-        holds = " It includes work of yours that is not there yet." * await self.has_unpushed_start()
-        holds += f" {UNCHECKED}" * self.is_changed_since_check
+        holds = f" {USERS_WORK}" * self.has_users_work + f" {UNCHECKED}" * self.is_changed_since_check
         return f"This would push {self.run.branch} to {self.remote.shown}{more}, with your login.{holds}"
 
     async def send(self) -> None:
@@ -109,7 +115,7 @@ class Push:
         if may_exist and (found := await forge.find(run.branch)):
             return found
         await db(delegated_load, run)
-        earlier = await db(_earlier_work, run)
+        earlier = await db(earlier_work, run)
         costs = [each.cost_usd for each in (*earlier, run)]
         cost = "unknown" if None in costs else usd(sum(filter(None, costs)))
         task = await masked(run.caller, await db(task_of, [*earlier, run][0]))
@@ -120,10 +126,12 @@ class Push:
         return await forge.open(run.branch, onto=onto if is_on_remote else "", title=subject_of(task), body=body)
 
 
-def _earlier_work(run: Run) -> list[Run]:
-    """The conversation's earlier runs that changed files. A pull request describes their work too."""
-    earlier = Run.objects.filter(conversation_id=run.conversation_id, id__lt=run.id).exclude(branch="")
-    return list(earlier.exclude(files_changed=[]).exclude(verdict=Run.Verdict.DISCARDED).order_by("id"))
+async def _has_users_work(users: Checkout, state: State) -> bool:
+    """The branch may start from such work, or the agent may have merged it in since."""
+    unpushed = ("rev-list", "--count", state.commit, "--not", "--remotes")
+    committed = (*[state.start] * state.is_users_start, "--exclude=harness[/-]*", "--branches")
+    uncommitted = ("--invert-grep", f"--grep=^{UNCOMMITTED_TRAILER}$")
+    return await users.git(*unpushed) != await users.git(*unpushed, *committed, *uncommitted)
 
 
 def _pushable(caller: Caller, run_id: str) -> Run:

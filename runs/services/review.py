@@ -1,29 +1,33 @@
 """What a person decides about an ended run's work, besides applying, undoing and pushing it."""
 
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from conversations.history import history_append
 from conversations.messages import Turn
 from conversations.models import Conversation
 from harness_site.auth.caller import Caller
 from harness_site.db import bus, db, lock_rows, now, transaction
-from harness_site.errors import Conflict, Invalid
+from harness_site.errors import Conflict, HarnessError, Invalid
 from harness_site.text import gist, new_id, shorten
 from runs.models import Notice, Run, Steer
 from runs.notify.events import ENDED_RUNS_TOPIC, status_topic
 from runs.notify.notices import notices_of
 from runs.services.runs import run_continue, run_get_to_direct
+from runs.worker.folders import folder_check
 from runs.workspace.changes.storage import folder_remove_if
 from runs.workspace.changes.work import files_changed_of
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.clones import Clone, author_of, task_of
 from runs.workspace.worktrees.folders import holds_undelivered_work, path_of
+from runs.workspace.worktrees.git import Git
 
 REVIEW_DAYS = 14
 REVIEWED_RUNS = 1000
@@ -64,6 +68,20 @@ def runs_to_review(runs: QuerySet[Run]) -> QuerySet[Run]:
         ended_at__isnull=False,
         **undecided,
     )
+
+
+def earlier_work(run: Run, *, after: tuple[str, ...] = (Run.Verdict.DISCARDED,)) -> list[Run]:
+    """The earlier runs whose changes are on this run's branch, since the latest with one of those verdicts."""
+    earlier = Run.objects.filter(conversation_id=run.conversation_id, workspace=run.workspace, id__lt=run.id)
+    on_branch = earlier.exclude(branch="").order_by("id")
+    decided = on_branch.filter(verdict__in=after).values_list("id", flat=True).last()
+    return list(on_branch.filter(id__gt=decided or "").exclude(files_changed=[]))
+
+
+def has_earlier_work_to_review(run: Run) -> bool:
+    """Apply and push take the whole branch, so the review of such a run covers its conversation. A recheck's does."""
+    decided = (Run.Verdict.APPLIED, Run.Verdict.DISCARDED)
+    return bool(run.branch and not run.progress.is_recheck and earlier_work(run, after=decided))
 
 
 def latest_check(run: Run) -> None:
@@ -129,8 +147,22 @@ def is_changed_since_check(run: Run, tip: str = "") -> bool:
     return bool(run.branch and run.check_command) and Clone.of(author_of(run)).state.is_changed_since_check(tip)
 
 
+async def check_compare_with_branch(run: Run) -> None:
+    """Mark the run's check as out of date if the user has moved its branch. Not stored, since they may move it back."""
+    if not (run.branch and run.checked and run.has_passed):
+        return
+    with suppress(HarnessError):  # The run has been continued, or its folder is gone.
+        await db(latest_check, run)
+        folder_check(run)
+        tip = await Git.confined(run, Path(run.workspace)).commit_of(f"refs/heads/{run.branch}")
+        is_changed = await db(is_changed_since_check, run, tip)
+        if tip and is_changed:
+            run.checked = structs.replace(run.checked, is_outdated=True)
+
+
 def needs_check(run: Run) -> bool:
-    return bool(run.branch and run.check_command) and (not run.has_passed or is_changed_since_check(run))
+    is_current = run.has_passed and not (run.checked and run.checked.is_outdated)
+    return bool(run.branch and run.check_command) and (not is_current or is_changed_since_check(run))
 
 
 @transaction()

@@ -82,7 +82,14 @@ def test_after_an_undo_no_page_says_that_the_check_passed(owner, work):
     owner.submit(f"{work.path}undo/", path="c")
     for path in (f"{work.path}change/", f"{work.path}delivery/", f"runs/run/?q={work.id}"):
         assert set(re.findall(">(check [a-z ]+)</span>", owner.text(path))) == {"check out of date"}, path
-    assert "<b>Check passed before an undo</b>" in owner.text(f"{work.path}change/")
+    assert "<b>Check passed before the work changed</b>" in owner.text(f"{work.path}change/")
+
+
+def test_after_the_user_has_moved_the_branch_the_runs_pages_call_the_check_out_of_date(owner, work):
+    sh(work.folder, f"git switch -q {work.branch}; git rm -q b; git commit -qm Mine; git switch -q main")
+    for page in ("change", "changes", "delivery"):
+        assert set(re.findall(">(check [a-z ]+)</span>", owner.text(f"{work.path}{page}/"))) == {"check out of date"}
+    assert "Check again" in buttons(owner.text(f"{work.path}change/"))
 
 
 @pytest.mark.parametrize(("undone", "passes"), [("c", True), ("b", False)])

@@ -6,6 +6,7 @@ from typing import Any
 from harness_site.commands import HarnessCommand
 from runs.management import report
 from runs.management.naming import run_argument_add, run_named
+from runs.services.review import check_compare_with_branch
 from runs.services.status import run_status
 
 
@@ -19,4 +20,5 @@ class Command(HarnessCommand):
     def handle(self, *, json: bool, **options: Any) -> None:
         run, caller = run_named(options["run"], only_reads=True)
         status = asyncio.run(run_status(caller=caller, run_id=run.id))
+        asyncio.run(check_compare_with_branch(run))
         self.stdout.write(report.as_json(run, status) if json else report.as_text(run, sys.stdout, status))

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from runs.services.publishing import USERS_WORK
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -67,13 +68,43 @@ def test_only_the_checked_commit_is_pushed_and_only_after_approval(daemon, folde
     assert not (folder / "hooked").exists()
 
 
-@pytest.mark.parametrize("has_unpushed", [False, True])
-def test_a_granted_push_says_if_it_included_the_users_commits(daemon, folder, run, remote, has_unpushed):
-    sh(folder, "git commit -q --allow-empty -m Mine" if has_unpushed else "true")
-    daemon.harness("grant", "harness.push", cwd=folder)
-    status = run(bash("touch b"), deliver="push", unattended=True)
+MINE = "touch mine; git add mine; git commit -qm Mine"
 
-    assert ("included work of yours" in str(status.get("notices"))) == has_unpushed
+
+@pytest.mark.parametrize(
+    ("users", "agents", "request_"),
+    [
+        pytest.param(MINE, "true", {}, id="committed"),
+        pytest.param(f"git switch -q --detach; {MINE}", "true", {}, id="on no branch"),
+        pytest.param("touch mine", "true", {"include_uncommitted": True}, id="uncommitted"),
+        pytest.param(f"git switch -qc draft; {MINE}; git switch -q main", "git merge -q origin/draft", {}, id="merged"),
+    ],
+)
+def test_a_grant_does_not_publish_the_users_own_work(daemon, folder, run, remote, users, agents, request_):
+    sh(folder, users)
+    daemon.harness("grant", "harness.push", cwd=folder)
+    status = run(bash(f"{agents} && touch b"), deliver="push", unattended=True, ends="failed", **request_)
+
+    assert USERS_WORK in status["error"]
+    assert f" push {status['run_id'][-8:]}\n" in status["error"]
+    assert refs(remote) == ["main"]
+
+
+def test_a_person_can_approve_a_push_of_their_own_work(daemon, folder, run, remote, approver):
+    sh(folder, MINE)
+    daemon.harness("grant", "harness.push", cwd=folder)
+    waiting = run(bash("touch b"), deliver="push", ends="waiting_for_approval")
+
+    assert USERS_WORK in waiting["approval"]["reason"]
+    assert approved(daemon, approver, waiting)["pushed_to"]
+
+
+def test_a_grant_covers_a_start_that_is_on_another_remote(daemon, folder, run, remote):
+    sh(folder, f"{MINE}; git update-ref refs/remotes/upstream/main HEAD; git switch -qc draft")
+    sh(folder, "git commit -q --allow-empty -m Unrelated; git switch -q main")
+    daemon.harness("grant", "harness.push", cwd=folder)
+
+    assert run(bash("touch b"), deliver="push", unattended=True)["pushed_to"]
 
 
 def test_an_approval_is_remembered_until_the_remotes_address_changes(daemon, folder, run, remote, approver):
@@ -130,7 +161,7 @@ def test_a_granted_push_sends_lfs_files_to_the_users_server(daemon, folder, run,
     sh(
         folder,
         f"git remote set-url origin file://{remote}; git lfs install --local; "
-        "git lfs track '*.bin'; git add .; git commit -qm LFS",
+        "git lfs track '*.bin'; git add .; git commit -qm LFS; git push -q origin main",
     )
     daemon.harness("grant", "harness.push", cwd=folder)
     work = bash(f"echo large > a.bin; git config -f .lfsconfig lfs.url file://{remote}/agents")
