@@ -22,7 +22,7 @@ from runs.worker.folders import folder_check
 from runs.workspace import paths, worktrees
 from runs.workspace.changes import capture, files, restoring
 from runs.workspace.changes.records import ROWS_AT_ONCE
-from runs.workspace.changes.work import Stretch, Work, is_under
+from runs.workspace.changes.work import Stretch, Work, commits_replace, is_under
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
 from runs.workspace.worktrees.clones import Clone
 from runs.workspace.worktrees.git import some
@@ -78,6 +78,7 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
         result.next = await worktrees.deliver(keeper, message, undone=restored, undone_since=since)
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
+        await db(commits_replace, keeper, Clone.of(keeper).state.rewritten)
         if keeper.branch and (warning := _branch_warning(run, keeper)):
             await notice_add(run.caller, warning)
             result.next = f"{result.next} {warning}".lstrip()

@@ -163,6 +163,19 @@ def changes_forget(run: Run, names: list[str]) -> None:
     files_changed_refresh(run.caller)
 
 
+@transaction()
+def commits_replace(run: Run, rewritten: dict[str, str]) -> None:
+    """Update the commits that the conversation's diffs list, after an undo has rewritten or dropped them."""
+    lock_rows(Run, run.caller.lineage)
+    notes = ChangeNote.objects.filter(run_id__in=Work.of(run, with_conversation=True).run_ids)
+    for old, new in rewritten.items():
+        if not new:
+            notes.filter(subject=old).update(kind=ChangeNote.Kind.REPLACED_COMMIT)
+        elif notes.filter(subject=old).exists():
+            notes.filter(subject=new).delete()  # The result may be a commit that the agent had amended.
+            notes.filter(subject=old).update(subject=new)
+
+
 class ChangedPath(NamedTuple):
     path: str
     """Relative to the workspace. An ignored folder stands for all in it, and ends in a slash."""

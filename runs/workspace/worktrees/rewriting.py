@@ -41,11 +41,12 @@ async def _history_clean(top: Part, undone: set[str], commits: list[str]) -> boo
     paths = {commit: {change.path for change in changes} for commit, changes in differing.items()}
     # No commit has these as they are now, so what was undone began before the first of them.
     older = undone.intersection(*(paths[commit] for commit in (base, *commits[:-1])))
-    settled, rewritten = older | (undone - paths[base]), dict[str, str]()
+    settled, rewritten, dropped = older | (undone - paths[base]), dict[str, str](), set[str]()
     async with scratch_folder() as scratch:
         for commit in commits:
             changes = [change for change in differing[commit] if change.path in settled]
-            rewritten[commit] = await _rewrite(git.with_index_in(scratch), commit, changes, rewritten)
+            rewritten[commit], is_dropped = await _rewrite(git.with_index_in(scratch), commit, changes, rewritten)
+            dropped |= {commit} if is_dropped else set()
             settled |= undone - paths[commit]
     # The agent's other branches move too, or their old commits would be delivered as unmerged work.
     branches = await git("for-each-ref", "--format=%(objectname) %(refname)", "refs/heads")
@@ -54,6 +55,7 @@ async def _history_clean(top: Part, undone: set[str], commits: list[str]) -> boo
             await git("update-ref", name, rewritten[commit])
     await git("update-ref", "HEAD", rewritten[tip])
     state.commit = rewritten[tip]
+    state.rewritten = {old: "" if old in dropped else new for old, new in rewritten.items() if new != old}
     state.run_starts = {run_id: rewritten.get(commit, commit) for run_id, commit in state.run_starts.items()}
     return bool(older)
 
@@ -73,20 +75,20 @@ async def _rewritable(top: Part, since: str) -> list[str]:
     return (await top.git("rev-list", *order, state.commit, "--stdin", stdin=excluded)).split()
 
 
-async def _rewrite(git: Git, commit: str, changes: list[Change], rewritten: dict[str, str]) -> str:
-    """The commit with those changes, on its rewritten parents. One that then changes nothing is dropped."""
+async def _rewrite(git: Git, commit: str, changes: list[Change], rewritten: dict[str, str]) -> tuple[str, bool]:
+    """The commit with those changes, on its rewritten parents. If it then changes nothing: its parent, and True."""
     tree, *old_parents = (await git("rev-parse", f"{commit}^{{tree}}", f"{commit}^@")).split()
     parents = list(dict.fromkeys(rewritten.get(parent, parent) for parent in old_parents))
     if parents == old_parents and not changes:
-        return commit
+        return commit, False
     if changes:
         await git("read-tree", commit)
         entries = listing(f"{change.mode} {change.object_id}\t{change.path}" for change in changes)
         await git("update-index", "--replace", "-z", "--index-info", stdin=entries)
         tree = await git("write-tree", "--missing-ok")
     if len(parents) == 1 and tree == await git("rev-parse", f"{parents[0]}^{{tree}}"):
-        return parents[0]
+        return parents[0], True
     headers, _, message = (await git.attempt("cat-file", "commit", commit)).stdout.partition(b"\n\n")
     rest = _REPLACED_HEADERS.sub(b"", headers + b"\n") + b"\n" + message
     start = "".join([f"tree {tree}\n", *(f"parent {parent}\n" for parent in parents)])
-    return await git("hash-object", "-w", "-t", "commit", "--stdin", stdin=start.encode() + rest)
+    return await git("hash-object", "-w", "-t", "commit", "--stdin", stdin=start.encode() + rest), False

@@ -44,6 +44,8 @@ class State(msgspec.Struct, omit_defaults=True):
     """Where Harness last put the user's branch."""
     is_undone_in_history: bool = False
     """What the latest undo took out is still in a commit that could not be rewritten."""
+    rewritten: dict[str, str] = {}
+    """Each commit that the latest rewrite replaced, with its replacement, or with nothing if it was dropped."""
     has_undelivered: bool = False
     """It holds work that is nowhere else."""
 

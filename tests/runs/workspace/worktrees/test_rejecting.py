@@ -56,6 +56,23 @@ def test_undone_content_leaves_every_commit_and_the_other_commits_stay(daemon, f
     assert sh(folder, f"git show {status['branch']}:a {status['branch']}:kept") == "1\nwanted"
 
 
+def test_the_diff_lists_the_commits_as_an_undo_rewrote_them(daemon, folder, run):
+    only = "echo unwanted > rejected; git add .; git commit -qm Only"
+    undo(daemon, status := run(bash(f"{only}; touch kept; git add .; git commit -qm Kept")))
+
+    commits = daemon.get(f"/v1/runs/{status['run_id']}/diff")["commits"]
+    assert commits == [{"sha": sh(folder, f"git rev-parse {status['branch']}"), "subject": "Kept"}]
+
+
+def test_an_undo_can_bring_back_a_commit_that_the_agent_amended(daemon, folder, run):
+    first = "export GIT_COMMITTER_DATE='1700000000 +0000'; touch kept; git add .; git commit -qm Kept"
+    amend = "echo unwanted > rejected; git add .; git commit -q --amend --no-edit"
+    undo(daemon, status := run(bash(f"{first}; {amend}")))
+
+    commits = daemon.get(f"/v1/runs/{status['run_id']}/diff")["commits"]
+    assert commits == [{"sha": sh(folder, f"git rev-parse {status['branch']}"), "subject": "Kept"}]
+
+
 def test_undone_content_leaves_a_history_with_a_merge(daemon, folder, run):
     side = "git switch -qc side; echo unwanted > rejected; echo 1 > a; git add .; git commit -qm Side; git switch -q -"
     status = run(bash(f"{side}; touch kept; git add .; git commit -qm Kept; git merge -qm Merged side"))
@@ -188,6 +205,31 @@ def test_apply_says_that_a_commit_added_after_the_check_is_unchecked(daemon, fol
     sh(folder, f"git switch -q {branch}; git rm -q kept; git commit -qm Mine; git switch -q main")
 
     assert apply(daemon, status).json()["next"] == UNCHECKED
+
+
+def test_show_says_that_the_check_is_out_of_date_while_the_branch_has_another_commit(daemon, folder, run):
+    branch = (status := run(BOTH, check="test -f kept"))["branch"]
+    sh(folder, f"git switch -q {branch}; git rm -q kept; git commit -qm Mine; git switch -q main")
+    moved = daemon.harness("show", status["run_id"]).stdout
+    sh(folder, f"git branch -f {branch} {branch}^")
+
+    assert "out of date: test -f kept" in moved
+    assert " recheck " in moved
+    assert "passed: test -f kept" in daemon.harness("show", status["run_id"]).stdout
+
+
+def test_show_lists_the_earlier_runs_files_that_are_still_to_be_applied(daemon, model, run):
+    apply(daemon, first := run(bash("touch applied"))).raise_for_status()
+    second = continued(daemon, model, first, bash("touch waiting"))
+    assert "--all" not in daemon.harness("show", second["run_id"]).stdout
+
+    assert "waiting" in daemon.harness("show", continued(daemon, model, second, bash("touch last"))["run_id"]).stdout
+
+
+def test_show_does_not_list_discarded_files_as_part_of_the_next_branch(daemon, model, run):
+    daemon.harness("discard", (first := run(BOTH))["run_id"])
+
+    assert "rejected" not in daemon.harness("show", continued(daemon, model, first, bash("touch b"))["run_id"]).stdout
 
 
 def test_apply_of_attempts_says_that_a_follow_ups_work_is_unchecked(daemon, model, attempts):
