@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from runs.policy.rights import call_rights_check
 from runs.signals import tool_call_starting
 from runs.toolkit import registry
 from runs.toolkit.tool import HARNESS_APP, Ask, Call, Result, Tier, Tool
+from runs.workspace import mentions
 from runs.workspace.changes import capture
 from runs.workspace.secrets.calls import arguments_masked, handle_masked, secrets_read
 from runs.workspace.seen import around_command
@@ -69,20 +71,26 @@ async def _call(call: Call, tool: Tool, arguments: Any, record_changes: bool) ->
         elif not tool.read_only:  # It may move or delete a secret file. An audited call has just read them.
             await secrets_read(call, tool)
         if tool.read_only and not tool.workspace:  # It touches no files.
-            await call.session.starting(call, tool)
-            return await handle_masked(call, tool, args)
+            return await _handle(call, tool, args)
         async with (
             around_command(call, tool, args),
             capture.around(call, tool, args) if record_changes else nullcontext(),
         ):
-            await call.session.starting(call, tool)
-            result = await handle_masked(call, tool, args)
+            result = await _handle(call, tool, args)
     except (HarnessError, ConsentNeeded, *OUTAGE):
         raise
     except Exception:
         logger.exception("%s failed for %s", tool.full_name, call.session.id)
         raise internal_error() from None
     return result
+
+
+async def _handle(call: Call, tool: Tool, args: Any) -> Result:
+    def named() -> list[Path]:
+        return mentions.in_call(Path(call.caller.workspace), msgspec.json.encode(args).decode())
+
+    await call.session.starting(call, tool)
+    return await handle_masked(call, tool, args, named)
 
 
 def check(call: Call, tool: Tool) -> None:

@@ -8,6 +8,7 @@ import msgspec
 
 from harness_site.errors import HarnessError
 from runs.toolkit.tool import Call, Result, Tool
+from runs.workspace.secrets.files import Named
 from runs.workspace.secrets.known import masker_for
 from runs.workspace.secrets.masks import Masker
 
@@ -15,8 +16,8 @@ from runs.workspace.secrets.masks import Masker
 class _Stream:
     """Buffers the end of the output for as long as it may be the start of a secret."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, call: Call, named: Named) -> None:
+        self._call, self._named = call, named
         self._text = ""
         self._showing: asyncio.Task[None] | None = None
 
@@ -37,7 +38,7 @@ class _Stream:
     async def _show_settled(self) -> None:
         while self._text:
             text = self._text
-            masker = await masker_for(self._call.caller)  # The command may have written a secret file just now.
+            masker = await masker_for(self._call.caller, self._named)  # It may have written a secret file just now.
             has_grown = len(self._text) > len(text)
             self.show(masker, masker.settled(text))
             if not has_grown:
@@ -60,21 +61,21 @@ async def arguments_masked(call: Call, tool: Tool, arguments: Any) -> Any:
     return await asyncio.to_thread(masker.mask_json, arguments) if masker else arguments
 
 
-async def handle_masked(call: Call, tool: Tool, args: Any) -> Result:
+async def handle_masked(call: Call, tool: Tool, args: Any, named: Named) -> Result:
     """Call the tool's handler."""
     if not _is_in_workspace(call, tool):
         return Result.of(await tool.handler(replace(call, output=lambda text: call.session.output(call, text)), args))
-    stream = _Stream(call)
+    stream = _Stream(call, named)
     try:
         result = Result.of(await tool.handler(replace(call, output=stream.add), args))
     except HarnessError as error:
-        masker = await masker_for(call.caller)
+        masker = await masker_for(call.caller, named)
         error.message, error.details = masker.mask(error.message), masker.mask_json(error.details)
         error.args, error.blocks = (error.message,), _blocks(masker, error.blocks)
         raise
     finally:
         stream.stop()
-    masker = await masker_for(call.caller)
+    masker = await masker_for(call.caller, named)
     stream.show(masker)
     return await asyncio.to_thread(_result, masker, result) if masker else result
 

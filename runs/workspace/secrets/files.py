@@ -6,13 +6,18 @@ import re
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 MAX_FOLDERS = 100_000
-NEAR_FOLDERS = 200
-"""The folders nearest the top are checked at each call, and the others as often as `TIME_SHARE` allows."""
+FOLDERS_NEAREST_TOP = 200
+"""These and the folders that a call names are checked at each call, and the others as often as `TIME_SHARE` allows."""
 TIME_SHARE = 0.02
 _COARSEST_CLOCK_NS = 2 * 10**9
+
+Named = Callable[[], Iterable[Path]]
+"""Finds the files and folders that a call names. It blocks."""
 
 _SECRET_FILE = re.compile(
     r"\.env([._-].*|rc(\..*)?)?|.*\.env|\.flaskenv|\.dev\.vars(\..*)?|[._]netrc|\.(npmrc|pypirc|pgpass|git-credentials)"
@@ -64,15 +69,22 @@ class SecretFiles:
         with self._lock:
             self._skipped = {folder: _changed_at(folder) for folder in self._stamps} if is_on else {}
 
-    def scan(self) -> dict[str, int]:
+    def scan(self, named: Named) -> dict[str, int]:
         """Each file, with its stamp."""
         with self._lock:
             is_due, started = time.monotonic() >= self._all_due_at, time.thread_time()
-            self._update(deque(itertools.islice(self._stamps, None if is_due else NEAR_FOLDERS)))
+            self._update(deque(self._stamps if is_due else self._near(named)))
             if is_due:
                 self._all_due_at = time.monotonic() + (time.thread_time() - started) / TIME_SHARE
             files = itertools.chain.from_iterable(self._files.values())
             return {file: stamp for file in files if (stamp := stamp_of(file)) is not None}
+
+    def _near(self, named: Named) -> Iterable[str]:
+        if len(self._stamps) <= FOLDERS_NEAREST_TOP:
+            return self._stamps
+        on_the_way = (str(folder) for path in named() for folder in (path, *path.parents))
+        nearest = itertools.islice(self._stamps, FOLDERS_NEAREST_TOP)
+        return dict.fromkeys([*nearest, *filter(self._stamps.__contains__, on_the_way)])
 
     def _update(self, folders: deque[str]) -> None:
         while folders:

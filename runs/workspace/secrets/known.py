@@ -22,7 +22,7 @@ from runs.workspace.sandbox.environment import command_environment
 from runs.workspace.sandbox.layout import layout
 from runs.workspace.sandbox.machine import credentials_in
 from runs.workspace.sandbox.tool_settings import copy_of, users_settings
-from runs.workspace.secrets.files import SecretFiles, is_secret_file
+from runs.workspace.secrets.files import Named, SecretFiles, is_secret_file
 from runs.workspace.secrets.masks import Masker
 from runs.workspace.secrets.values import Secret, secrets_among, secrets_in_file
 from runs.workspace.workspaces import Extras, workspace_extras
@@ -45,18 +45,20 @@ class _Known:
         self._variables: dict[str, str] = {}
         self._add(_index_tokens())
 
-    async def update(self, caller: Caller, extras: Extras) -> None:
+    async def update(self, caller: Caller, extras: Extras, named: Named) -> None:
         if extras.variables != self._variables:
             self._variables = extras.variables
             self._add(secrets_among(extras.variables.items()))
-        stamps, found = await asyncio.to_thread(self._read_changed, caller, extras)
+        stamps, found = await asyncio.to_thread(self._read_changed, caller, extras, named)
         committed = await _committed(caller, self.top, found) if found else ()
         self._add(secret for file in sorted(found) if file not in committed for secret in found[file])
         self._stamps = stamps
         self._in_file |= found
 
-    def _read_changed(self, caller: Caller, extras: Extras) -> tuple[dict[str, int], dict[str, list[Secret]]]:
-        stamps, found = self.files.scan(), {}
+    def _read_changed(
+        self, caller: Caller, extras: Extras, named: Named
+    ) -> tuple[dict[str, int], dict[str, list[Secret]]]:
+        stamps, found = self.files.scan(named), {}
         for file in (file for file, stamp in stamps.items() if stamp != self._stamps.get(file)):
             if _is_readable(caller, extras, self._project, real := Path(os.path.realpath(file))):
                 with suppress(HarnessError), paths.opened(real) as opened:
@@ -132,16 +134,16 @@ async def _committed(caller: Caller, top: str, files: Collection[str]) -> set[st
 _known: LRUCache[tuple[str, str, str], _Known] = LRUCache(256)
 
 
-async def _known_now(caller: Caller) -> _Known:
+async def _known_now(caller: Caller, named: Named = tuple) -> _Known:
     if not (known := _known.get(key := (caller.tenant, caller.workspace, caller.permissions.sandbox))):
         known = _known.setdefault(key, await asyncio.to_thread(_Known, caller.workspace))
-    await known.update(caller, await workspace_extras(caller))
+    await known.update(caller, await workspace_extras(caller), named)
     return known
 
 
-async def masker_for(caller: Caller) -> Masker:
+async def masker_for(caller: Caller, named: Named = tuple) -> Masker:
     """For the secret files of the caller's workspace as they are now, and for its variables."""
-    return (await _known_now(caller)).masker if caller.workspace else Masker()
+    return (await _known_now(caller, named)).masker if caller.workspace else Masker()
 
 
 @asynccontextmanager

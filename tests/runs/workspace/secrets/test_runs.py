@@ -63,6 +63,21 @@ def test_secret_files_count_in_subfolders_and_from_the_moment_they_are_written(d
     assert b"x8Kq42LmZ7pRw4" not in repr(daemon.events(run_id)).encode()
 
 
+@pytest.mark.parametrize("reading", [bash("cd 0/1/2 && cat .env*"), call("read", path="0/1/2/.env")])
+def test_a_new_secret_file_deep_in_a_large_tree_is_masked_at_once(daemon, model, key, reading):
+    folder = daemon.folder()
+    sh(folder, "mkdir -p 0/1 $(seq 5000)")
+
+    def user_adds_it(seen):
+        sh(folder, f"mkdir 0/1/2; echo STRIPE_KEY={key} > 0/1/2/.env")
+        return reading
+
+    run_id = daemon.run(model.script(bash("true"), user_adds_it, say("Done.")), workspace=folder)["run_id"]
+
+    assert MASK in daemon.outputs(run_id)[1]
+    assert key not in repr(daemon.events(run_id))
+
+
 def test_a_secret_at_the_end_of_a_large_file_is_masked(daemon, model, key):
     folder = daemon.folder()
     resources = [{"id": f"i-{secrets.token_hex(8)}", "notes": "word " * 200} for _ in range(1000)]
