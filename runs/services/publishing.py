@@ -31,6 +31,7 @@ from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
 
 USERS_WORK = "It includes work from your checkout that is on no remote yet."
+MOVED = "The branch has been changed since the run ended, and Harness pushes only a run's own commit."
 
 
 def push_refusal(run: Run, stop_reason: str) -> str:
@@ -85,6 +86,10 @@ class Push:
         where = {"repository": str(self.users.top), "remote": self.remote.shown, "branch": self.run.branch}
         return {**where, "commit": self.state.commit}
 
+    @property
+    def by_hand(self) -> str:
+        return shlex.join(["git", "-C", str(self.users.top), "push", self.remote.name, self.run.branch])
+
     async def has_work(self) -> bool:
         start = [self.state.start] if self.state.is_users_start else []
         return bool(await self.users.git("rev-list", "-1", self.state.commit, "--not", *start))
@@ -101,8 +106,7 @@ class Push:
         try:
             await self.remote.push(self.users, self.state.commit, self.run.branch)
         except Conflict as error:
-            by_hand = shlex.join(["git", "-C", str(self.users.top), "push", self.remote.name, self.run.branch])
-            raise Conflict(f"{error.message}\nOnce that is fixed: {by_hand}") from None
+            raise Conflict(f"{error.message}\nOnce that is fixed: {self.by_hand}") from None
 
     async def may_have_pull_request(self) -> bool:
         """Call it before `send`."""
@@ -150,6 +154,8 @@ async def push_prepare(*, caller: Caller, run_id: str) -> Push:
     push = await Push.of(await db(_pushable, caller, run_id))
     if not await push.has_work():
         raise Conflict("The run changed nothing, so there is nothing to push.")
+    if await push.users.git.commit_of(f"refs/heads/{push.run.branch}") not in ("", push.state.commit):
+        raise Conflict(f"{MOVED} To push the branch as it is now, check it again first, or run: {push.by_hand}")
     return push
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from runs.services.publishing import USERS_WORK
+from runs.services.publishing import MOVED, USERS_WORK
 from tests.runs.workspace.worktrees.conftest import DONE, REPOSITORY, bash, continued
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -264,3 +264,14 @@ def test_after_rejecting_a_file_the_terminal_shows_and_pushes_the_rest(daemon, f
     assert "rejected" not in daemon.harness("diff", "last", cwd=folder).stdout
     assert "has changed since it passed the check" in daemon.harness("push", "last", cwd=folder).stdout
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "kept"]
+
+
+def test_a_branch_that_the_user_added_to_is_pushed_whole_and_only_after_a_recheck(daemon, folder, run, remote):
+    branch = run(bash("touch b"), check="true")["branch"]
+    sh(folder, f"git switch -q {branch}; {MINE}; git switch -q main")
+    refused = daemon.harness("push", "last", cwd=folder, check=False)
+    assert (refused.returncode, MOVED in refused.stderr, refs(remote)) == (1, True, ["main"])
+
+    daemon.harness("recheck", "last", cwd=folder)
+    daemon.harness("push", "last", cwd=folder)
+    assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b", "mine"]
