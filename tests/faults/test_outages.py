@@ -52,6 +52,10 @@ def test_a_process_that_freezes_past_its_lease_writes_nothing_more_and_nor_does_
     assert events[-1]["payload"]["output"] == "Done."
     assert len(script.requests) == 2
     assert "outcome is unknown" in script.requests[-1].results[-1]
+    frozen.stop()
+    diff = first.get(f"/v1/runs/{run_id}/diff")
+    assert ([file["path"] for file in diff["files"]], diff["not_captured"]) == (["log", "pid"], [])
+    assert "Traceback" not in frozen.log
 
 
 def freeze(process, daemon):

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from harness_site.auth.caller import Caller
-from harness_site.db import db, insert_rows, transaction
+from harness_site.db import db, insert_rows, query, transaction
 from harness_site.home import try_lock
 from runs.models import ChangeNote, FileChange
 from runs.models.changes import ChangeLog
@@ -43,7 +43,6 @@ class Log:
         self.path = path
         self.is_closed = self.has_lost_writer = False
         self._caller, self._position = caller, position
-        self._is_marked = bool(position)
 
     def has_more(self) -> bool:
         return (status := status_of(str(self.path))) is not None and status.st_size > self._position
@@ -59,8 +58,7 @@ class Log:
             if position == self._position:  # An incomplete record.
                 break
             if changes or notes:
-                findings.has_other_files |= await db(self._store, changes, notes, position)
-                self._is_marked = True
+                position = await db(self._store, changes, notes, position, findings)
             self._position = position
         if self.is_closed:
             self.path.unlink(missing_ok=True)
@@ -90,14 +88,18 @@ class Log:
         return changes, notes, position
 
     @transaction()
-    def _store(self, changes: list[FileChange], notes: list[ChangeNote], position: int) -> bool:
-        if not records.lock_if_exists(run_id := self._caller.run_id):
-            return False
-        if self._is_marked:
+    def _store(self, changes: list[FileChange], notes: list[ChangeNote], position: int, findings: Findings) -> int:
+        """Returns how far the log is stored. A process that froze may store it at the same time as the new owner."""
+        if not (records.lock_if_exists(run_id := self._caller.run_id) and self.path.exists()):
+            return position
+        if (stored := position_of(self.path)) > self._position:
+            return stored
+        if stored:
             ChangeLog.objects.filter(name=self.path.name).update(position=position)
         else:
             insert_rows(ChangeLog, ("name", "run_id", "position"), [(self.path.name, run_id, position)])
-        return records.store(run_id, changes, notes)
+        findings.has_other_files |= records.store(run_id, changes, notes)
+        return position
 
     async def finish(self, findings: Findings) -> None:
         """Call it after the writer exits. If the log was not closed, files with unfinished writes are read now."""
@@ -145,4 +147,5 @@ async def store_all(
 
 def position_of(path: Path) -> int:
     """ORM code."""
-    return ChangeLog.objects.filter(name=path.name).values_list("position", flat=True).first() or 0
+    rows = query(f"SELECT position FROM {ChangeLog._meta.db_table} WHERE name = %s", path.name)
+    return rows[0][0] if rows else 0
