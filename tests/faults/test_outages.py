@@ -52,7 +52,7 @@ def test_a_process_that_freezes_past_its_lease_writes_nothing_more_and_nor_does_
     assert events[-1]["payload"]["output"] == "Done."
     assert len(script.requests) == 2
     assert "outcome is unknown" in script.requests[-1].results[-1]
-    frozen.stop()
+    assert (frozen.stop() if mode["REDIS_URL"] else frozen.process.wait(120)) == 0
     diff = first.get(f"/v1/runs/{run_id}/diff")
     assert ([file["path"] for file in diff["files"]], diff["not_captured"]) == (["log", "pid"], [])
     assert "Traceback" not in frozen.log
