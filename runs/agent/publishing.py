@@ -9,7 +9,7 @@ from runs.agent.session import RunSession
 from runs.notify.notices import notice_add
 from runs.policy.approvals import ConsentDenied, PersonDenied
 from runs.services.lifecycle import Ending, StopReason
-from runs.services.publishing import Push, PushArgs
+from runs.services.publishing import MOVED, Push, PushArgs
 from runs.services.review import UNCHECKED
 from runs.toolkit.tool import Ask, Call, Tier, define
 from runs.workspace.worktrees.checkout import Checkout
@@ -60,6 +60,8 @@ async def _publish(session: RunSession, answer: str) -> None:
     async def push(call: Call, args: PushArgs) -> None:
         session.doing(f"pushing to {remote.name}")
         await planned.send()
+        if await planned.is_branch_moved():
+            await notice_add(run.caller, f"{MOVED} To push your change too, run: {planned.by_hand}")
 
     async def ask(call: Call, args: PushArgs) -> Ask:
         grant = "" if planned.has_users_work else remote.grant

@@ -31,7 +31,7 @@ from runs.workspace.worktrees.remotes import Remote
 from runs.workspace.worktrees.state import State
 
 USERS_WORK = "It includes work from your checkout that is on no remote yet."
-MOVED = "The branch has been changed since the run ended, and Harness pushes only a run's own commit."
+MOVED = "The branch has been changed in your repository, and Harness pushes only the run's own commit."
 
 
 def push_refusal(run: Run, stop_reason: str) -> str:
@@ -94,6 +94,9 @@ class Push:
         start = [self.state.start] if self.state.is_users_start else []
         return bool(await self.users.git("rev-list", "-1", self.state.commit, "--not", *start))
 
+    async def is_branch_moved(self) -> bool:
+        return await self.users.git.commit_of(f"refs/heads/{self.run.branch}") not in ("", self.state.commit)
+
     def description(self, *, with_pull_request: bool) -> str:
         """For the person who consents."""
         more = " and open a pull request" * with_pull_request
@@ -154,7 +157,7 @@ async def push_prepare(*, caller: Caller, run_id: str) -> Push:
     push = await Push.of(await db(_pushable, caller, run_id))
     if not await push.has_work():
         raise Conflict("The run changed nothing, so there is nothing to push.")
-    if await push.users.git.commit_of(f"refs/heads/{push.run.branch}") not in ("", push.state.commit):
+    if await push.is_branch_moved():
         raise Conflict(f"{MOVED} To push the branch as it is now, check it again first, or run: {push.by_hand}")
     return push
 

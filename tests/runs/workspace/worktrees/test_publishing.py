@@ -62,7 +62,8 @@ def test_only_the_checked_commit_is_pushed_and_only_after_approval(daemon, folde
     assert (refs(remote), f"origin ({remote})" in waiting["approval"]["reason"]) == (["main"], True)
     sh(folder, f"git branch -f {branch} main")
 
-    assert approved(daemon, approver, waiting)["pushed_to"] == f"origin/{branch}"
+    status = approved(daemon, approver, waiting)
+    assert (status["pushed_to"], MOVED in status["notices"][-1]) == (f"origin/{branch}", True)
     assert (refs(remote), sh(remote, f"git rev-parse {branch}")) == ([branch, "main"], checked)
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "b"]
     assert not (folder / "hooked").exists()
