@@ -34,9 +34,12 @@ from runs.services.questions import question_answer
 from runs.services.reports import attempts_of
 from runs.services.review import REVIEWED_RUNS, runs_to_review, top_level
 from runs.services.runs import run_cancel, run_steer
+from runs.services.spending import UNKNOWN_COSTS
+from runs.workspace.changes.work import Work
 from runs.workspace.workspaces import workspace_default
 
 LARGE_FIELDS = ("caller", "request", "progress", "output", "error", "files_changed")
+LISTED_FILES = 8
 HOME_LIVE_RUNS = 12
 HOME_ENDED_RUNS = 6
 
@@ -140,6 +143,7 @@ class RunAdmin(ReviewAdmin):
             "recent_runs": recent,
             "first_steps": None if active or ready or recent else _defaults(),
             "spend": sees_all and spend_chart(),
+            "has_unknown_cost": any(run.cost_status in UNKNOWN_COSTS for run in (*active, *ready, *recent)),
         }
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +174,8 @@ class RunAdmin(ReviewAdmin):
             transcript_add_streamed(transcript, run)
             context["questions"] = run.questions.filter(answers__isnull=True)
             context["approvals"] = approval_cards(request, approvals_pending(run.id)[:SHOWN_CARDS])
-        attempts = _attempts(run)
+        attempts, listed = _attempts(run), context["changed"][:LISTED_FILES] if run.has_ended else []
+        work = Work.of(run, with_conversation=context["scope"] == "conversation") if listed else None
         topics = [events_topic(run.id), *map(status_topic, [run.id, *run.attempts]), *map(events_topic, run.attempts)]
         return self.page(
             request,
@@ -186,6 +191,8 @@ class RunAdmin(ReviewAdmin):
             steers=run.steer_set.exclude(text="").order_by("id"),
             is_answer_in_error=run.stop_reason == Run.StopReason.GAVE_UP and run.output in run.error,
             notices=notices_of(run.id),
+            listed_files=listed,
+            undone_files=work and work.undone_names(listed),
             attempts=attempts,
             subagents=[] if attempts else brief_runs().filter(parent=run)[:30],
             **context,

@@ -10,6 +10,7 @@ from harness_site.text import new_id
 from runs.models import DailySpend, Run
 
 DAYS = 14
+UNKNOWN_COSTS = (Run.CostStatus.UNPRICED_MODEL, Run.CostStatus.PROVIDER_UNREPORTED)
 
 DailyCosts = dict[date, dict[str, float]]
 """Each day, oldest first, with what each model cost on it."""
@@ -44,8 +45,7 @@ def workspace_costs(since: date) -> dict[str, float]:
 
 
 def unknown_cost_count(since: date) -> int:
-    known = (Run.CostStatus.AVAILABLE, Run.CostStatus.PENDING)
-    return _runs_since(since).filter(parent=None).exclude(cost_status__in=known).count()
+    return _runs_since(since).filter(parent=None, cost_status__in=UNKNOWN_COSTS).count()
 
 
 def _runs_since(day: date) -> QuerySet[Run]:

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.admin.conftest import SERVER, YEARLY, problems, run_start
+from tests.admin.conftest import SERVER, YEARLY, Visitor, problems, run_start
 from tests.support import upstream
 from tests.support.daemon import eventually
 from tests.support.model_server import Hold, call, say
@@ -286,3 +286,12 @@ def test_approvals_are_found_by_a_part_of_their_tool_or_by_an_id(site, owner, mo
 
     for words, is_found in {"NESS.LS": True, status["run_id"]: True, approval_id: True, "harness.lsx": False}.items():
         assert (f"/{approval_id}/change/" in owner.text("runs/approval/", q=words)) == is_found, words
+
+
+def test_home_says_that_its_costs_leave_out_a_model_with_no_price(new_daemon):
+    owner = Visitor(daemon := new_daemon().start()).signed_in_as_owner()
+    daemon.run("Hello.")
+    assert "true cost" not in owner.text("")
+
+    daemon.run("Hello.", model="house-model")
+    assert "The true cost of some runs is unknown." in owner.text("")

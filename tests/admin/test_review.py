@@ -85,6 +85,11 @@ def test_after_an_undo_no_page_says_that_the_check_passed(owner, work):
     assert "<b>Check passed before the work changed</b>" in owner.text(f"{work.path}change/")
 
 
+def test_the_result_marks_the_files_that_were_undone(owner, work):
+    owner.submit(f"{work.path}undo/", path="c")
+    assert re.findall(r"<code>(\w+)</code><span[^>]*>undone<", owner.text(f"{work.path}change/")) == ["c"]
+
+
 def test_after_the_user_has_moved_the_branch_the_runs_pages_call_the_check_out_of_date(owner, work):
     sh(work.folder, f"git switch -q {work.branch}; git rm -q b; git commit -qm Mine; git switch -q main")
     for page in ("change", "changes", "delivery"):
@@ -150,6 +155,16 @@ def test_a_pushs_approval_is_a_sentence_with_a_link_to_the_changes(site, owner, 
     assert ("Push this work?" in page, page.count(f"origin ({tmp_path})")) == (True, 1)
     assert f'{status["run_id"]}/changes/">Read the changes' in page
     assert buttons(page) == ["Allow once", "Always", "Deny"]
+
+
+def test_an_approval_that_cannot_be_remembered_does_not_mention_always(site, owner, model, tmp_path):
+    with_remote(folder := site.folder(), tmp_path)
+    sh(folder, "git commit -q --allow-empty -m Mine")
+    status = site.run(model.script(call("write", path="b", content=""), say("Done.")), workspace=folder, deliver="push")
+    page = owner.text(f"runs/approval/{status['approval']['id']}/change/")
+    site.post(f"/v1/runs/{status['run_id']}/cancel")
+
+    assert (buttons(page), "Always" in page) == (["Allow once", "Deny"], False)
 
 
 def test_the_terminal_shows_and_pushes_the_whole_branch_of_a_follow_up(site, model, tmp_path):
