@@ -52,6 +52,8 @@ class FileDiff:
     about: ChangedFile | None = None
     number: int = 0
     html: str = ""
+    moved: str = ""
+    """The name that it was moved to or from, if its content is the same."""
 
     @property
     def added(self) -> int:
@@ -137,8 +139,8 @@ def _list_html(names: list[str], files: list[FileDiff], start: int, scope: DiffS
         page, tally = f"?scope={scope}&amp;from={number}", ""
         if file := shown.get(number):
             page, tally = "", f'<i class="tally good">+{file.added}</i><i class="tally bad">-{file.removed}</i>'
-            if file.about and file.about.undone:
-                tally = '<i class="tally plain">undone</i>'
+            if file.moved or (file.about and file.about.undone):
+                tally = f'<i class="tally plain">{"moved" if file.moved else "undone"}</i>'
         rows.append(f'<a href="{page}#file-{number}"><span>{path_html(printable(name))}</span>{tally}</a>')
     return mark_safe("".join(rows))
 
@@ -156,17 +158,18 @@ def changes_page(request: HttpRequest, run: Run, scope: DiffScope) -> dict[str, 
         max_entries=PAGE_FILES if alone is None else 1,
     )
     diff = on_loop(diff_finish_masked(gathered))
+    work = Work.of(run, with_conversation=scope == "conversation")
+    names = work.names() if len(diff.files) < diff.total_files else [file.path for file in diff.files]
+    may_have_moves = len(names) <= LISTED_FILES and any(file.status != "modified" for file in diff.files)
+    moves = work.moves(names) if may_have_moves else {}
     files, room, deadline = diff_files(diff.diff), PAGE_LINES, time.thread_time() + COLOUR_CPU_SECONDS
     # Matched by position, since masking a secret may have changed a name in the patch.
     for number, (file, about) in enumerate(zip(files, diff.files, strict=False), start):
-        file.number, file.about = number, about
+        file.number, file.about, file.moved = number, about, moves.get(about.path, "")
         if len(files) == 1:
             file.html = lines_html(file.path, file.lines[first_line : first_line + PAGE_LINES], deadline)
-        elif len(file.lines) <= min(room, LINES_BESIDE_OTHERS):
+        elif not file.moved and len(file.lines) <= min(room, LINES_BESIDE_OTHERS):
             file.html, room = lines_html(file.path, file.lines, deadline), room - len(file.lines)
-    names = [file.path for file in diff.files]
-    if len(names) < diff.total_files:
-        names = Work.of(run, with_conversation=scope == "conversation").names()
     has_more_lines = len(files) == 1 and len(files[0].lines) > first_line + PAGE_LINES
     return {
         "diff": diff,

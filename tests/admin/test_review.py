@@ -90,6 +90,18 @@ def test_the_result_marks_the_files_that_were_undone(owner, work):
     assert re.findall(r"<code>(\w+)</code><span[^>]*>undone<", owner.text(f"{work.path}change/")) == ["c"]
 
 
+def test_undoing_a_moved_file_moves_it_back(site, owner, model):
+    folder = repository(site.folder(), {"old": "same\n", "gone": "other\n", "empty": ""})
+    script = model.script(call("bash", command="mv old new; rm gone; mv empty blank; echo text > added"), say("Done."))
+    path = f"runs/run/{site.run(script, workspace=folder)['run_id']}/"
+    page = owner.text(f"{path}changes/")
+    assert re.findall(r"<span>(\w+)</span><i[^>]*>moved<", page) == ["new", "old"]
+
+    form = page.partition('data-path="new"')[2].partition("</form>")[0]
+    owner.submit(f"{path}undo/", path=re.findall('name="path" value="([^"]+)"', form))
+    assert sh(folder, "ls").split() == ["added", "blank", "old"]
+
+
 def test_after_the_user_has_moved_the_branch_the_runs_pages_call_the_check_out_of_date(owner, work):
     sh(work.folder, f"git switch -q {work.branch}; git rm -q b; git commit -qm Mine; git switch -q main")
     for page in ("change", "changes", "delivery"):

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -109,6 +109,17 @@ class Work:
 
     def undone_names(self, names: list[str]) -> set[str]:
         return {name for name, stretches in self.stretches(names) if stretches and stretches[-1].last.undone}
+
+    def moves(self, names: list[str]) -> dict[str, str]:
+        """For each of those files that was moved and not changed, its name at the other end of the move."""
+        removed, added = defaultdict[tuple[str, str], list[str]](list), defaultdict[tuple[str, str], list[str]](list)
+        for name, stretches in self.stretches(names):
+            if len(stretches) == 1 and not (stretches[0].last.undone or stretches[0].doubt):
+                old, new = stretches[0].first.before, stretches[0].last.after
+                if not (old and new) and (version := old or new) and version.size:
+                    (removed if old else added)[version.digest, version.mode].append(name)
+        pairs = [pair for content in removed for pair in zip(removed[content], added[content], strict=False)]
+        return {**dict(pairs), **{new: old for old, new in pairs}}
 
     def notes(self, kind: ChangeNote.Kind) -> dict[str, str]:
         notes = ChangeNote.objects.filter(run_id__in=self.run_ids, kind=kind).order_by("id")
