@@ -9,7 +9,7 @@ from harness_site.auth.caller import Caller
 from harness_site.db import db
 from harness_site.errors import Conflict, Forbidden
 from runs.models import Run
-from runs.services.review import UNCHECKED, ended_check, is_changed_since_check, run_update
+from runs.services.review import UNCHECKED, delivery_record, ended_check, is_changed_since_check
 from runs.services.runs import run_get_to_direct
 from runs.workspace.worktrees.checkout import Checkout
 from runs.workspace.worktrees.git import some
@@ -33,7 +33,7 @@ async def run_apply(*, caller: Caller, run_id: str) -> Applied:
     before, tip = await users.git.commit_of("HEAD"), await users.git.commit_of(f"refs/heads/{run.branch}")
     # A client disconnect must not interrupt the merge.
     plan = await asyncio.shield(branch_merge(users, run.branch))
-    await db(run_update, run, verdict=Run.Verdict.APPLIED)
+    await db(delivery_record, caller, run, verdict=Run.Verdict.APPLIED)
     commit = await users.git.commit_of("HEAD")
     warnings = await db(_warnings, run, users, tip, plan.files)
     applied = Applied("merged", run.branch, commit, sorted(plan.files), " ".join(warnings))

@@ -14,11 +14,11 @@ from runs.policy.audit import audit_add
 from runs.policy.budget import delegated_load
 from runs.services.review import (
     UNCHECKED,
+    delivery_record,
     earlier_work,
     is_changed_since_check,
     latest_check,
     run_get_to_review,
-    run_update,
 )
 from runs.signals import tool_call_starting
 from runs.toolkit.tool import Args, Call, Session, Tier, Tool, define
@@ -173,13 +173,13 @@ async def run_push(*, caller: Caller, run_id: str, version: str, with_pull_reque
     async def push(call: Call, args: PushArgs) -> None:
         may_exist = await planned.may_have_pull_request()
         await planned.send()
-        await db(run_update, planned.run, pushed_to=planned.destination)
+        await db(delivery_record, caller, planned.run, pushed_to=planned.destination)
         if with_pull_request and not planned.run.pull_request_url:
             try:
                 address = await planned.pull_request_open(planned.run.output, may_exist=may_exist)
             except Conflict as error:
                 raise Conflict(f"The branch was pushed, but {error.message}") from None
-            await db(run_update, planned.run, pull_request_url=address)
+            await db(delivery_record, caller, planned.run, pull_request_url=address)
 
     # The person's request is the consent, but a plugin may refuse this push as it may a run's own.
     call = Call(caller.replace(workspace=planned.run.workspace), Session(run_id))

@@ -204,6 +204,15 @@ def attempt_take(*, caller: Caller, run_id: str, attempt_id: str) -> None:
     run_update(run, winner=attempt.id, files_changed=files_changed_of(run), **taken)
 
 
+def delivery_record(caller: Caller, run: Run, **values: Any) -> None:
+    """Store that the work was applied or pushed. An attempt is then taken as the winner, if that is still possible."""
+    run_update(run, **values)
+    if run.parent and run.id in run.parent.attempts:
+        with suppress(HarnessError):
+            attempt_take(caller=caller, run_id=run.parent.id, attempt_id=run.id)
+            run_update(run.parent, **values)
+
+
 async def run_discard(*, caller: Caller, run_id: str) -> dict[str, str]:
     """Delete the branches and clones of the run and of its attempts.
 

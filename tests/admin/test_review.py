@@ -242,6 +242,14 @@ def test_apply_merges_the_attempt_that_was_taken(owner, project, raced):
     assert raced.id not in ready(owner)
 
 
+def test_an_attempt_that_is_applied_in_the_terminal_becomes_the_winner(site, owner, raced):
+    site.harness("apply", raced.other)
+
+    assert site.get(f"/v1/runs/{raced.id}")["branch"].endswith(raced.other[-8:])
+    assert raced.id not in ready(owner)
+    assert "already been applied" in site.harness("discard", raced.id, check=False).stderr
+
+
 def test_a_failed_attempt_is_neither_taken_nor_pushed(owner, raced):
     assert "that passed" in problems(owner.post(f"{raced.path}take/", attempt=raced.failed))
     assert "can be pushed" in owner.text(f"runs/run/{raced.failed}/delivery/")
