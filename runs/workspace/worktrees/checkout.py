@@ -97,8 +97,11 @@ class Checkout:
 
 
 def no_repository(run: Run) -> Invalid:
-    return Invalid(
-        f"A worktree needs a git repository with a commit, and {run.workspace} is not in one. "
-        "Commit there first, or run without a worktree.",
-        code="not_a_repository",
-    )
+    if run.has_ended:
+        message = f"The run's repository is no longer at {run.workspace}. Move it back, or use git for the branch."
+    else:
+        message = (
+            f"A worktree needs a git repository with a commit, and {run.workspace} is not in one. "
+            "Commit there first, or run without a worktree."
+        )
+    return Invalid(message, code="not_a_repository")

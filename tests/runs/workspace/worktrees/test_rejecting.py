@@ -218,6 +218,13 @@ def test_show_says_that_the_check_is_out_of_date_while_the_branch_has_another_co
     assert "passed: test -f kept" in daemon.harness("show", status["run_id"]).stdout
 
 
+def test_apply_says_that_the_repository_has_been_moved(daemon, folder, run):
+    status = run(BOTH)
+    folder.rename(f"{folder}-moved")
+
+    assert f"no longer at {folder}." in apply(daemon, status).json()["error"]["message"]
+
+
 def test_show_lists_the_earlier_runs_files_that_are_still_to_be_applied(daemon, model, run):
     apply(daemon, first := run(bash("touch applied"))).raise_for_status()
     second = continued(daemon, model, first, bash("touch waiting"))
