@@ -67,6 +67,11 @@ def _home_check() -> None:
         )
 
 
+def command(*arguments: str) -> str:
+    """As `home.command`, but without the script's folder if this shell finds it."""
+    return home.for_this_shell(home.command(*arguments))
+
+
 def count_argument(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 2**31):
         raise ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")

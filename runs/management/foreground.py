@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from harness_site import home
 from harness_site.auth.caller import Caller
+from harness_site.commands import command
 from harness_site.db import db
 from harness_site.errors import Conflict, HarnessError
 from harness_site.text import clean, printable, short_id
 from runs.management import handover, report, terminal
-from runs.management.naming import command
 from runs.models import Run
 from runs.services.runs import run_cancel, run_get
 from runs.worker.supervisor import spawn, supervise

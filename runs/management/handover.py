@@ -15,10 +15,10 @@ from conversations.providers import model_resolve
 from harness_site import home
 from harness_site.auth.caller import Caller
 from harness_site.auth.keys import ticket_create
+from harness_site.commands import command
 from harness_site.config import config
 from harness_site.daemon_start import START_SECONDS, daemon_start, shell_environment
 from harness_site.errors import HarnessError, Unavailable
-from runs.management.naming import command
 from runs.management.terminal import show_line
 from runs.models import Workspace
 from runs.workspace.workspaces import workspace_add

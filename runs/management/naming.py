@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from django.db.models import Model, QuerySet
 
-from harness_site import home
 from harness_site.auth.caller import Caller, owner
+from harness_site.commands import command
 from harness_site.errors import Conflict, NotFound
 from harness_site.text import clean, gist, printable, short_id
 from runs.models import Run
@@ -22,11 +22,6 @@ Row = TypeVar("Row", bound=Model)
 LAST = "last"
 SHOWN_MATCHES = 5
 RECENT_RUNS = 1000
-
-
-def command(*arguments: str) -> str:
-    """As `home.command`, but without the script's folder if this shell finds it."""
-    return home.for_this_shell(home.command(*arguments))
 
 
 def run_argument_add(parser: ArgumentParser) -> None:

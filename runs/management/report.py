@@ -9,12 +9,12 @@ import msgspec
 from django.utils import timezone
 
 from harness_site import home
+from harness_site.commands import command
 from harness_site.config import config
 from harness_site.screen import Screen, Style
 from harness_site.text import gist, short_id, shorten
 from harness_site.ui.markup import counted, duration, folder_name, usd
 from runs import shapes
-from runs.management.naming import command
 from runs.models import Approval, Run
 from runs.notify.notices import notices_of
 from runs.notify.outcome import NOT_CHECKED, check_label, status_label

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 
 from harness_site.auth.caller import Caller
+from harness_site.commands import command
 from harness_site.db import bus, db
 from harness_site.errors import Conflict
 from harness_site.screen import Screen, Style
 from harness_site.text import Json, clean, first_argument, gist, short_id, shorten
 from runs import shapes
-from runs.management.naming import command
 from runs.management.report import check_exit
 from runs.models import Approval, Run
 from runs.notify.events import events_follow

@@ -4,8 +4,7 @@ from typing import Any
 
 from django.db import connection
 
-from harness_site import home
-from harness_site.commands import HarnessCommand, database_prepare
+from harness_site.commands import HarnessCommand, command, database_prepare
 from harness_site.config import config
 from harness_site.db import IS_SQLITE
 from harness_site.db.backups import backup_write
@@ -29,5 +28,5 @@ class Command(HarnessCommand):
         self.stdout.write(
             f"Wrote {target} ({target.stat().st_size:,} bytes). It holds your keys and the vault: keep it private.\n"
             "It leaves out workspaces, the clones of worktree runs, caches and logs.\n"
-            f"To restore it: {home.command('restore', str(target))}"
+            f"To restore it: {command('restore', str(target))}"
         )

@@ -1,7 +1,7 @@
 from typing import Any
 
 from harness_site import home
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.daemon_start import daemon_start, shell_environment
 from harness_site.errors import Unavailable
 
@@ -14,5 +14,5 @@ class Command(HarnessCommand):
         what = "The daemon already runs" if home.daemon_running() else "Started the daemon"
         daemon_start(shell_environment())
         if not (daemon := home.daemon_running()):
-            raise Unavailable(f"The daemon has just ended. To see why, run: {home.command('serve')}")
-        self.stdout.write(home.for_this_shell(f"{what} at {daemon.url}. To end it: {home.command('stop')}"))
+            raise Unavailable(f"The daemon has just ended. To see why, run: {command('serve')}")
+        self.stdout.write(f"{what} at {daemon.url}. To end it: {command('stop')}")

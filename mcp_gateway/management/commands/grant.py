@@ -2,9 +2,8 @@ import asyncio
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, Caller, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.errors import Invalid, NotFound
 from harness_site.models import ApiKey
 from harness_site.text import printable
@@ -70,7 +69,7 @@ class Command(HarnessCommand):
             if not (held := Grant.objects.filter(key=key, tool=name)):
                 held = Grant.objects.filter(key=key, tool__in=asyncio.run(self._grantable(caller, [name], False)))
             if not held:
-                raise NotFound(f"The key {key!r} has no grant for {name}. List them with: {home.command('grant')}")
+                raise NotFound(f"The key {key!r} has no grant for {name}. List them with: {command('grant')}")
             for grant in held:
                 grant_revoke(caller=caller, grant_id=grant.id)
             self.stdout.write(printable(f"The key {key!r} must ask again for {held[0].tool}."))
@@ -88,5 +87,5 @@ def _tenant_of(key: str) -> str:
     if key == HOME_KEY:
         return DEFAULT_TENANT
     if not (found := ApiKey.objects.filter(name=key, revoked_at=None).first()):
-        raise NotFound(f"There is no active key named {key!r}. List them with: {home.command('key', 'list')}")
+        raise NotFound(f"There is no active key named {key!r}. List them with: {command('key', 'list')}")
     return found.tenant

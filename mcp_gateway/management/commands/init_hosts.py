@@ -10,7 +10,7 @@ from conversations.providers import model_resolve
 from conversations.providers.endpoints import ANTHROPIC, OPENAI
 from harness_site import home
 from harness_site.auth.login import login_link_create
-from harness_site.commands import HarnessCommand, database_prepare
+from harness_site.commands import HarnessCommand, command, database_prepare
 from harness_site.config import LOOPBACK_HOSTS, config, desktop_address
 from harness_site.errors import HarnessError
 from mcp_gateway.hosts import wsl
@@ -121,16 +121,16 @@ class Command(HarnessCommand):
             self.stdout.write(f"Saved this desktop's address in {ENV_FILE}, for notifications and the clipboard.")
         self._save_model_settings()
         if settings_saved() != before and home.daemon_running():
-            self.stdout.write(f"The running daemon keeps its old settings until you stop it: {home.command('stop')}")
+            self.stdout.write(f"The running daemon keeps its old settings until you stop it: {command('stop')}")
         if self.agrees("\nStart Harness and open its admin, signed in? Runs ask for approval there.", default=True):
             self._open_admin()
-        self.stdout.write(f"\nTo check the setup: {home.command('doctor')}")
+        self.stdout.write(f"\nTo check the setup: {command('doctor')}")
 
     def _save_model_settings(self) -> None:
         if values := model_settings_unsaved():
             self.stdout.write(f"\nA daemon that a host starts will not see this shell's {', '.join(values)}.")
             if not self.agrees(f"Save in {ENV_FILE}?", default=True):
-                self.stdout.write(f"Put them in {ENV_FILE}, or start it from this shell: {home.command('start')}")
+                self.stdout.write(f"Put them in {ENV_FILE}, or start it from this shell: {command('start')}")
                 return
         else:
             try:

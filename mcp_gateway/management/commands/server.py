@@ -7,9 +7,8 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.errors import HarnessError, Invalid
 from harness_site.text import printable, shorten
 from mcp_gateway.apps import servers
@@ -123,7 +122,7 @@ class Command(HarnessCommand):
         elif self.options.get("allow_read_only") or self.agrees(f"{offer}. Let those run without asking?"):
             servers.server_readers_allow(caller=self.caller, app=app, key=HOME_KEY)
             return self._say(f"Allowed: {', '.join(tool.name for tool in readers)}.")
-        return self._say(f"{offer}. To let those run without asking: {home.command(*grant)}")
+        return self._say(f"{offer}. To let those run without asking: {command(*grant)}")
 
     def _import(self) -> None:
         entries, failures = self._entries(self.options["source"])
@@ -178,7 +177,7 @@ class Command(HarnessCommand):
         self.write_table(
             ("NAME", "STATUS", "TOOLS", "TENANT", "COMMAND OR URL"),
             map(_row, apps),
-            if_empty=f"There are no servers. See: {home.command('server', 'add', '--help')}",
+            if_empty=f"There are no servers. See: {command('server', 'add', '--help')}",
         )
         for error in filter(None, (app.error for app in apps)):
             self._say(f"\n{error}")

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from harness_site import home
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.config import Config, config
 from harness_site.daemon_start import START_SECONDS
 from harness_site.errors import Unavailable
@@ -54,7 +54,7 @@ class Command(HarnessCommand):
         if daemon := home.daemon_running():
             self.stdout.write(
                 f"The daemon that already runs at {daemon.url} keeps running. To replace it now:\n"
-                f"  {home.command('stop')} && {home.command('service', 'install')}"
+                f"  {command('stop')} && {command('service', 'install')}"
             )
             return
         manager.start()
@@ -90,12 +90,12 @@ class Command(HarnessCommand):
         if state:
             self.stdout.write(f"The service is installed, in {manager.file}, and is {state}.")
         else:
-            self.stdout.write(f"The service is not installed. To add it: {home.command('service', 'install')}")
+            self.stdout.write(f"The service is not installed. To add it: {command('service', 'install')}")
         self.stdout.write(_daemon_line())
         if state == "failed":
             self.stdout.write(f"For the cause, see: {manager.errors}")
         if state and not home.daemon_running():
-            self.stdout.write(f"To start it now: {home.command('service', 'install')}")
+            self.stdout.write(f"To start it now: {command('service', 'install')}")
 
 
 def _daemon_line() -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness_site import home
 from harness_site.auth.caller import Caller, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.config import config
 from harness_site.db import bus, db
 from harness_site.text import json_text, printable, shorten
@@ -69,7 +69,7 @@ class Command(HarnessCommand):
         if error := job.progress.error:
             terminal.show_line(f"{error['message']}\n{error.get('body', '')}".strip())
         for run in jobs.job_runs(job).filter(status__in=Run.UNFINISHED):
-            where = "in the daemon" if home.daemon_running() else f"once a daemon runs: {home.command('start')}"
+            where = "in the daemon" if home.daemon_running() else f"once a daemon runs: {command('start')}"
             terminal.show_line(f"The run {run.id} has not ended. It continues {where}")
         terminal.show_line(f"{job.id} {job.status}", dim=True)
         if error:

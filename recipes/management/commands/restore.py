@@ -8,7 +8,7 @@ from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, HOME_KEY, owner
 from harness_site.auth.keys import digest, key_revoke
 from harness_site.auth.revocations import revocations, users_revoke_again
-from harness_site.commands import HarnessCommand, database_prepare
+from harness_site.commands import HarnessCommand, command, database_prepare
 from harness_site.config import config
 from harness_site.db import transaction
 from harness_site.db.backups import backup_restore
@@ -48,7 +48,7 @@ class Command(HarnessCommand):
             self.stdout.write(f"Cancelled, since they may have gone further after the backup: {', '.join(cancelled)}")
         if access := "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in _access().items() if names):
             self.stdout.write(f"Check that these should still have access:{access}")
-        self.stdout.write(f"Start it with: {home.command('start')}")
+        self.stdout.write(f"Start it with: {command('start')}")
 
 
 @transaction()

@@ -10,14 +10,14 @@ from django.db.models import QuerySet
 
 from harness_site import home
 from harness_site.auth.caller import TOKEN_SCOPES, Caller, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.errors import HarnessError, Invalid
 from harness_site.schemas import parser_for
 from harness_site.text import clean, printable
 from recipes import schedules
 from recipes.management.params import params_parse
 from recipes.services import recipe_get
-from runs.management.naming import command, row_named
+from runs.management.naming import row_named
 from runs.management.options import run_options_add, run_options_given
 from runs.models import Schedule
 from runs.workspace.workspaces import workspace_add, workspace_resolve

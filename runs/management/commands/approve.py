@@ -1,8 +1,8 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.commands import HarnessCommand
-from runs.management.naming import approval_named, command
+from harness_site.commands import HarnessCommand, command
+from runs.management.naming import approval_named
 from runs.models import Approval
 from runs.policy.approvals import Remember, approval_approve, approval_describe
 

@@ -4,11 +4,11 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site.auth.caller import Caller
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.text import short_id
 from runs.management import handover, report, terminal
 from runs.management.foreground import result_print
-from runs.management.naming import command, run_argument_add, run_named
+from runs.management.naming import run_argument_add, run_named
 from runs.models import Run
 from runs.worker.supervisor import spawn, supervise
 

@@ -3,9 +3,9 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site.auth.caller import Caller
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from runs.management import report
-from runs.management.naming import command, run_argument_add, run_named
+from runs.management.naming import run_argument_add, run_named
 from runs.models import Run
 from runs.services.runs import run_cancel
 from runs.services.status import run_wait

@@ -3,12 +3,12 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.errors import Invalid
 from harness_site.text import clean, gist, short_id
 from runs.management import handover, report, terminal
 from runs.management.foreground import Start, next_caller, run_launch, start_arguments_add, text_given
-from runs.management.naming import command, run_argument_add, run_named
+from runs.management.naming import run_argument_add, run_named
 from runs.models import Run
 from runs.services.questions import question_answer
 from runs.services.runs import run_continue

@@ -3,9 +3,8 @@ from argparse import ArgumentParser
 from pathlib import PurePath
 from typing import Any
 
-from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, Caller, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.text import json_text, printable
 from runs.models import Workspace
 from runs.policy.hosts import entry_parse, host_allow, host_list, host_revoke
@@ -57,7 +56,7 @@ class Command(HarnessCommand):
             ("HOST", "WORKSPACE", "GIVEN BY"),
             [(row.host, printable(row.workspace) or "(all)", printable(row.given_by)) for row in rows],
             if_empty="None. Runs reach their own servers and your package indexes, and ask for the rest. "
-            f"Allow a host with: {home.command('network', 'allow', 'HOST')}",
+            f"Allow a host with: {command('network', 'allow', 'HOST')}",
         )
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from django.utils import timezone
 
-from harness_site.commands import HarnessCommand, count_argument
+from harness_site.commands import HarnessCommand, command, count_argument
 from harness_site.screen import Screen
 from harness_site.text import gist, short_id, shorten
 from harness_site.ui.markup import usd
 from runs.management import report, terminal
-from runs.management.naming import command, top_level_runs
+from runs.management.naming import top_level_runs
 from runs.models import Run
 from runs.services.status import run_page
 

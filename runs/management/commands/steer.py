@@ -1,10 +1,10 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.text import short_id
 from runs.management.foreground import text_given
-from runs.management.naming import command, run_argument_add, run_named
+from runs.management.naming import run_argument_add, run_named
 from runs.models import Run
 from runs.services.runs import run_steer
 

@@ -4,10 +4,10 @@ from argparse import ArgumentParser
 from typing import Any
 
 from harness_site.auth.caller import Caller
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from harness_site.schemas import parser_for
 from harness_site.text import printable, short_id
-from runs.management.naming import command, run_argument_add, run_named
+from runs.management.naming import run_argument_add, run_named
 from runs.services.review import needs_check
 from runs.services.settings import run_latest
 from runs.services.undo import Undone, UndoRequest, run_undo

@@ -1,9 +1,8 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from harness_site import home
 from harness_site.auth.caller import DEFAULT_TENANT, owner
-from harness_site.commands import HarnessCommand
+from harness_site.commands import HarnessCommand, command
 from runs.models import Workspace
 from runs.workspace.workspaces import workspace_add, workspace_remove
 
@@ -35,5 +34,5 @@ class Command(HarnessCommand):
             self.write_table(
                 ("NAME", "PATH", "TENANT"),
                 [(w.name, w.path, "(all)" if w.shared else w.tenant) for w in Workspace.objects.all()],
-                if_empty=f"There are no workspaces. Add one with: {home.command('workspace', 'add', 'FOLDER')}",
+                if_empty=f"There are no workspaces. Add one with: {command('workspace', 'add', 'FOLDER')}",
             )
