@@ -75,13 +75,16 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
         message = f"Undo the changes to {some(result.restored, 1)}\n\nHarness-Run: {run_id}\n"
         restored = [str(undo.root.path / name) for name in result.restored]
         since = "" if request.scope == "conversation" or run.progress.is_recheck else keeper.id
+        old_branch = keeper.branch
         result.next = await worktrees.deliver(keeper, message, undone=restored, undone_since=since)
         result.incomplete |= bool(result.next)
         await db(_save_branch, keeper)
         await db(commits_replace, keeper, Clone.of(keeper).state.rewritten)
-        if keeper.branch and (warning := _branch_warning(run, keeper)):
-            await notice_add(run.caller, warning)
-            result.next = f"{result.next} {warning}".lstrip()
+        if keeper.branch:
+            if warning := _branch_warning(keeper):
+                await notice_add(run.caller, warning)
+            unreached = await db(_not_reached, run, keeper, old_branch)
+            result.next = " ".join(filter(None, [result.next, *unreached, warning]))
     if result.restored and not (result.incomplete or keeper or request.paths):
         await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
@@ -96,18 +99,27 @@ def _next_run_tell(run_id: str, restored: list[str]) -> None:
         Steer.objects.create(run=run, conversation_id=run.conversation_id, text=text)
 
 
-def _branch_warning(run: Run, keeper: Run) -> str:
+def _branch_warning(keeper: Run) -> str:
     state = Clone.of(keeper).state
-    warnings = [
-        state.is_changed_since_check() and UNCHECKED,
-        state.is_undone_in_history and STAYS_IN_HISTORY,
-        run.pushed_to and f"{run.pushed_to} lacks the undo.",
-    ]
+    warnings = [state.is_changed_since_check() and UNCHECKED, state.is_undone_in_history and STAYS_IN_HISTORY]
     return " ".join(each for each in warnings if each)
+
+
+def _not_reached(run: Run, keeper: Run, old_branch: str) -> list[str]:
+    """Where the undone changes still are, since an undo changes only the clone and its branch."""
+    since = list(Run.objects.filter(conversation_id=run.conversation_id, id__gte=run.id).only("verdict", "pushed_to"))
+    places = [f"{remote} lacks the undo until you push again." for remote in {each.pushed_to for each in since} - {""}]
+    if any(each.verdict == Run.Verdict.APPLIED for each in since):
+        places.append("Your checkout lacks the undo until you apply the branch again.")
+    if old_branch not in ("", keeper.branch):
+        places.append(f"The undo is on the new branch {keeper.branch}, since {old_branch} could not be changed.")
+    return places
 
 
 def _undoable(caller: Caller, run_id: str, request: UndoRequest) -> tuple[Run, Work, Run | None]:
     run = run_get_to_direct(caller=caller, run_id=run_id)
+    if run.branch and run.verdict == Run.Verdict.DISCARDED:
+        raise Conflict("This run's work has been discarded.", code="workspace_gone")
     work = Work.of(run, with_conversation=request.scope == "conversation")
     keeper = worktrees.clone_keeper(work.run)
     sharing = Q(id__in=[run_id, *work.run_ids])

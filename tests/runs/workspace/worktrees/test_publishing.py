@@ -267,6 +267,13 @@ def test_after_rejecting_a_file_the_terminal_shows_and_pushes_the_rest(daemon, f
     assert sh(remote, f"git ls-tree --name-only {branch}").split() == ["a", "kept"]
 
 
+def test_an_undo_of_pushed_work_says_that_the_remote_lacks_it(daemon, folder, run, remote):
+    branch = run(bash("touch b c"))["branch"]
+    daemon.harness("push", "last", cwd=folder)
+
+    assert f"origin/{branch} lacks the undo" in daemon.harness("undo", "last", "--path", "c", cwd=folder).stdout
+
+
 def test_a_branch_that_the_user_added_to_is_pushed_whole_and_only_after_a_recheck(daemon, folder, run, remote):
     branch = run(bash("touch b"), check="true")["branch"]
     sh(folder, f"git switch -q {branch}; {MINE}; git switch -q main")

@@ -218,6 +218,28 @@ def test_show_says_that_the_check_is_out_of_date_while_the_branch_has_another_co
     assert "passed: test -f kept" in daemon.harness("show", status["run_id"]).stdout
 
 
+def test_an_undo_of_applied_work_says_that_the_checkout_lacks_it_until_the_next_apply(daemon, folder, run):
+    apply(daemon, status := run(BOTH)).raise_for_status()
+    assert "Your checkout lacks the undo" in undo(daemon, status)["next"]
+    assert (folder / "rejected").exists()
+
+    apply(daemon, status).raise_for_status()
+    assert not (folder / "rejected").exists()
+
+
+def test_an_undo_names_its_new_branch_if_the_old_one_is_checked_out(daemon, folder, run):
+    sh(folder, f"git switch -q {(status := run(BOTH))['branch']}")
+    said, branch = undo(daemon, status)["next"], daemon.get(f"/v1/runs/{status['run_id']}")["branch"]
+
+    assert f"on the new branch {branch}, since {status['branch']} " in said
+
+
+def test_undo_says_that_the_work_has_been_discarded(daemon, run):
+    daemon.harness("discard", run_id := run(BOTH)["run_id"])
+
+    assert "has been discarded" in daemon.harness("undo", run_id, check=False).stderr
+
+
 def test_apply_says_that_the_repository_has_been_moved(daemon, folder, run):
     status = run(BOTH)
     folder.rename(f"{folder}-moved")
