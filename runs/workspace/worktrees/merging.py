@@ -110,20 +110,17 @@ class _Merge:
 
     async def _prepare_uncommitted(self, head: str, saved: str, tip: str) -> list[Change]:
         """The run began with changes that are still uncommitted. The agent's are added to them, also uncommitted."""
-        work = await self.users.git.changes("diff-tree", saved, tip)
-        links = [change for change in work if change.mode == GITLINK]
-        files = [change.path for change in work if change not in links]
+        commits = (await self.users.git("rev-list", f"-{MAX_EARLIER_APPLIES}", f"{saved}..{tip}")).split()
+        works = {commit: await self.users.git.changes("diff-tree", saved, commit) for commit in (tip, *commits[1:])}
+        links = [change for change in works[tip] if change.mode == GITLINK]
+        files = sorted({change.path for work in works.values() for change in work if change.mode != GITLINK})
         git = await self._with_index_of(head, needed=files)
         await git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listing(files))
         entries = listing(f"{GITLINK} {link.object_id}\t{link.path}" for link in links)
         await git("update-index", "-z", "--index-info", stdin=entries)
         current = await git("write-tree", "--missing-ok")
-        tree, conflicts = await self._merged([saved], current, tip)
-        if conflicts:  # The branch may have been applied before, and has grown since.
-            for earlier in (await git("rev-list", f"-{MAX_EARLIER_APPLIES}", f"{saved}..{tip}")).split():
-                if (await self._merged([saved], current, earlier))[0] == current:
-                    tree, conflicts = await self._merged([earlier], current, tip)
-                    break
+        base = await self._applied_before(saved, commits, current, set(files))
+        tree, conflicts = await self._merged([base], current, tip)
         if conflicts:
             fix = f"To see the agent's changes: git diff {saved[:12]} {self.branch}"
             raise self._refusal(f"{self.branch} conflicts with what you have changed since in", conflicts, fix)
@@ -131,6 +128,17 @@ class _Merge:
             git = git.with_settings(*await self._try(changes, tree))
             self.plan.steps.append((git, ("read-tree", "-m", "-u", current, tree)))
         return changes + links
+
+    async def _applied_before(self, saved: str, commits: list[str], current: str, files: set[str]) -> str:
+        """Of the commits whose changes the tree `current` has, the one that is most like it in those files."""
+        differences = {
+            commit: sum(change.path in files for change in await self.users.git.changes("diff-tree", commit, current))
+            for commit in (*commits, saved)
+        }
+        for commit in sorted(differences, key=differences.__getitem__):
+            if commit == saved or (await self._merged([saved], current, commit))[0] == current:
+                break
+        return commit
 
     async def _with_index_of(self, tree: str, *, needed: Iterable[str] = ()) -> Git:
         git = self.users.git.with_index_in(self.scratch)

@@ -227,6 +227,19 @@ def test_an_undo_of_applied_work_says_that_the_checkout_lacks_it_until_the_next_
     assert not (folder / "rejected").exists()
 
 
+@pytest.mark.parametrize("is_follow_up", [False, True])
+def test_a_second_apply_onto_uncommitted_changes_takes_out_what_was_rejected(daemon, model, folder, run, is_follow_up):
+    sh(folder, "echo mine > a")
+    apply(daemon, status := run(BOTH, include_uncommitted=True)).raise_for_status()
+    if is_follow_up:
+        status = continued(daemon, model, status, bash("rm rejected"))
+    else:
+        undo(daemon, status)
+
+    assert apply(daemon, status).json()["files"] == ["rejected"]
+    assert sh(folder, "ls; cat a").split() == ["a", "kept", "mine"]
+
+
 def test_an_undo_names_its_new_branch_if_the_old_one_is_checked_out(daemon, folder, run):
     sh(folder, f"git switch -q {(status := run(BOTH))['branch']}")
     said, branch = undo(daemon, status)["next"], daemon.get(f"/v1/runs/{status['run_id']}")["branch"]
