@@ -1,6 +1,7 @@
 """Restore what a run changed, wherever nobody else has changed it too."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -25,7 +26,7 @@ from runs.workspace.changes.records import ROWS_AT_ONCE
 from runs.workspace.changes.work import Stretch, Work, commits_replace, is_under
 from runs.workspace.sandbox.keeper.writes_recorder import IGNORED
 from runs.workspace.worktrees.clones import Clone
-from runs.workspace.worktrees.git import some
+from runs.workspace.worktrees.git import Git, some
 
 UNCERTAIN = "someone else may have made this change; include_uncertain undoes it too"
 UNDO_NOTE = "[Your changes to these files were undone:"
@@ -85,9 +86,21 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
                 await notice_add(run.caller, warning)
             unreached = await db(_not_reached, run, keeper, old_branch)
             result.next = " ".join(filter(None, [result.next, *unreached, warning]))
+    if result.restored and not keeper and (staged := await _staged(work.run, result.restored)):
+        result.next = f"Changes to {some(staged)} are still staged in git, so your next commit would include them."
     if result.restored and not (result.incomplete or keeper or request.paths):
         await db(run_update, work.run, verdict=Run.Verdict.DISCARDED)
     return result
+
+
+async def _staged(run: Run, names: list[str]) -> list[str]:
+    """Those of the files that are staged, and not as they are now. Harness never writes the user's index."""
+    with suppress(HarnessError):  # It is not a repository.
+        git, options = Git.confined(run, Path(run.workspace)), ("--name-only", "--relative", "--no-renames")
+        if staged := set(names).intersection(await git.names("diff", "--cached", *options)):
+            unstaged = await git.names("ls-files", "--modified", "--others", "--exclude-standard")
+            return sorted(staged.intersection(unstaged))
+    return []
 
 
 @transaction()
@@ -183,10 +196,24 @@ class _Undo:
         self._was_undone |= not all(stretches for _, stretches in found)
         return [(name, stretches) for name, stretches in found if stretches]
 
+    async def _files_outstanding(self, names: list[str]) -> list[tuple[str, list[Stretch]]]:
+        """With each undone change that is there again, as after `git stash pop`."""
+        outstanding = await db(self._outstanding, names)
+        others = sorted(set(names).difference(name for name, _ in outstanding))
+        undone = await db(list, self._work.stretches(others)) if others else []
+        return outstanding + await asyncio.to_thread(self._returned, undone)
+
+    def _returned(self, undone: list[tuple[str, list[Stretch]]]) -> list[tuple[str, list[Stretch]]]:
+        return [
+            (name, stretches[-1:])
+            for name, stretches in undone
+            if stretches and restoring.is_at(self.root, self.root.path / name, stretches[-1].last.after)
+        ]
+
     async def _files(self, names: list[str], *, are_new: bool) -> None:
         for start in range(0, len(names), ROWS_AT_ONCE):
             done: list[FileChange] = []
-            for name, stretches in await db(self._outstanding, names[start : start + ROWS_AT_ONCE]):
+            for name, stretches in await self._files_outstanding(names[start : start + ROWS_AT_ONCE]):
                 if (stretches[0].first.before is None) == are_new:
                     try:
                         await self._file(self.root.path / name, stretches)
@@ -203,7 +230,7 @@ class _Undo:
         stretch, *later = stretches
         if later:
             raise Conflict("someone else also changed it, between the run's own changes")
-        if stretch.doubt and not self._request.include_uncertain:
+        if (stretch.doubt or stretch.last.undone) and not self._request.include_uncertain:
             raise Conflict(UNCERTAIN)
         first, old, new = stretch.first, stretch.first.before, stretch.last.after
         in_row = await db(files.row_content, first, before=True) if old and old.is_in_row else None

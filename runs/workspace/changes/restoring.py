@@ -22,6 +22,12 @@ def _current(root: paths.Root, path: Path) -> Version | None:
         raise Conflict(f"it is now {error}") from None
 
 
+def is_at(root: paths.Root, path: Path, version: Version | None) -> bool:
+    with suppress(HarnessError):
+        return same(_current(root, path), version)
+    return False
+
+
 def file_restore(
     root: paths.Root, path: Path, old: Version | None, new: Version | None, data: bytes | None, kept: Path
 ) -> None:

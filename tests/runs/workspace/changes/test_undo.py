@@ -27,6 +27,25 @@ def test_folders_come_back_as_they_were(server, folder, run):
     assert (tree(folder), sh(folder, "ls -ld private")[:10]) == (before, "dr-x------")
 
 
+def test_a_change_that_was_stashed_during_an_undo_can_be_undone_afterwards(server, folder, run):
+    sh(folder, f"echo 1 | tee changed > deleted; {REPOSITORY}")
+    before, run_id = tree(folder), run(bash("echo 2 | tee changed > added; rm deleted"))
+    sh(folder, "git stash -qu")
+    undo(server, run_id)
+    sh(folder, "git stash pop -q")
+
+    assert [each["path"] for each in undo(server, run_id)["skipped"]] == ["added", "changed", "deleted"]
+    assert not undo(server, run_id, include_uncertain=True).get("incomplete")
+    assert tree(folder) == before
+
+
+def test_undo_names_the_changes_that_the_run_left_staged(server, folder, run):
+    sh(folder, f"echo 1 | tee old edited > mine; {REPOSITORY}; echo 2 > mine; git add mine")
+    run_id = run(bash("git mv old new; echo 3 | tee mine > edited"))
+
+    assert undo(server, run_id)["next"].startswith("Changes to new, old are still staged")
+
+
 def test_tracked_files_that_move_to_where_they_are_ignored_are_not_left_in_both_places(server, folder, run):
     sh(folder, f"mkdir -p old/node_modules; touch old/node_modules/fixture; {REPOSITORY}")
     before = tree(folder)
