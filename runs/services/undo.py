@@ -125,7 +125,8 @@ def _not_reached(run: Run, keeper: Run, old_branch: str) -> list[str]:
     if any(each.verdict == Run.Verdict.APPLIED for each in since):
         places.append("Your checkout lacks the undo until you apply the branch again.")
     if old_branch not in ("", keeper.branch):
-        places.append(f"The undo is on the new branch {keeper.branch}, since {old_branch} could not be changed.")
+        reason = f"since you have checked out or changed {old_branch}"
+        places.append(f"The undo is on the new branch {keeper.branch}, {reason}. It lacks any commit that you added.")
     return places
 
 

@@ -191,10 +191,9 @@ async def _update_from_user(top: Part, users: Checkout, earlier: Run | None) -> 
         return
     tip, start = await users.git.commit_of(f"refs/heads/{earlier.branch}"), "HEAD"
     state.kept = await db(kept_commit, earlier, tip) or state.delivered
-    # An attempt has won since, or the user has added to the branch. A recheck also takes one that the user rewrote.
-    if tip and (earlier.winner or top.clone.run.progress.is_recheck or await git.contains(tip, "HEAD")):
+    if tip:  # An attempt may have won since, or the user may have changed the branch.
         start = state.delivered = tip
         state.branch = earlier.branch
-    if await users.is_checked_out(state.branch) or (tip and not await git.contains(start, tip)):
+    if await users.is_checked_out(state.branch):
         state.branch, state.delivered = await new_branch_name(top.clone.run, users), ""
     await git("checkout", "--quiet", "--recurse-submodules", "-B", state.branch, start)

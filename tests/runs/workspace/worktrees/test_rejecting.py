@@ -192,6 +192,14 @@ def test_a_recheck_calls_no_model_and_its_branch_applies_without_a_warning(daemo
     assert "next" not in apply(daemon, again).json()
 
 
+def test_a_follow_up_starts_from_a_branch_that_the_user_amended(daemon, model, folder, run):
+    branch = (status := run(BOTH))["branch"]
+    sh(folder, f"git switch -q {branch}; echo mine > kept; git commit -qa --amend -m Mine; git switch -q main")
+
+    assert continued(daemon, model, status, bash("cp kept copy"))["branch"] == branch
+    assert sh(folder, f"git show {branch}:copy") == "mine"
+
+
 def test_a_recheck_checks_a_branch_that_the_user_amended(daemon, folder, run):
     branch = (status := run(BOTH, check="test -f kept"))["branch"]
     sh(folder, f"git switch -q {branch}; git rm -q kept; git commit -q --amend -m Mine; git switch -q main")
@@ -244,7 +252,7 @@ def test_an_undo_names_its_new_branch_if_the_old_one_is_checked_out(daemon, fold
     sh(folder, f"git switch -q {(status := run(BOTH))['branch']}")
     said, branch = undo(daemon, status)["next"], daemon.get(f"/v1/runs/{status['run_id']}")["branch"]
 
-    assert f"on the new branch {branch}, since {status['branch']} " in said
+    assert f"on the new branch {branch}, since you have checked out or changed {status['branch']}." in said
 
 
 def test_undo_says_that_the_work_has_been_discarded(daemon, run):
