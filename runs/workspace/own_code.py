@@ -26,7 +26,8 @@ class OwnCode:
 def own_code() -> OwnCode:
     """The project's own folder may be on the import path too. It counts only if Harness has loaded code from it."""
     on_path = {os.path.abspath(entry) for entry in sys.path}
-    files = [vars(module).get("__file__") for name, module in list(sys.modules.items()) if "." not in name and module]
+    modules = sys.modules.copy()  # Another thread may import meanwhile, which can interrupt even `list(...items())`.
+    files = [vars(module).get("__file__") for name, module in modules.items() if "." not in name and module]
     loaded = {file.removesuffix("/__init__.py") for file in files if isinstance(file, str) and os.path.isabs(file)}
     whole = {
         sys.executable,
