@@ -174,8 +174,10 @@ class RunAdmin(ReviewAdmin):
             transcript_add_streamed(transcript, run)
             context["questions"] = run.questions.filter(answers__isnull=True)
             context["approvals"] = approval_cards(request, approvals_pending(run.id)[:SHOWN_CARDS])
-        attempts, listed = _attempts(run), context["changed"][:LISTED_FILES] if run.has_ended else []
-        work = Work.of(run, with_conversation=context["scope"] == "conversation") if listed else None
+        if run.has_ended and (listed := context["changed"][:LISTED_FILES]):
+            work = Work.of(run, with_conversation=context["scope"] == "conversation")
+            context |= {"listed_files": listed, "undone_files": work.undone_names(listed)}
+        attempts = _attempts(run)
         topics = [events_topic(run.id), *map(status_topic, [run.id, *run.attempts]), *map(events_topic, run.attempts)]
         return self.page(
             request,
@@ -191,8 +193,6 @@ class RunAdmin(ReviewAdmin):
             steers=run.steer_set.exclude(text="").order_by("id"),
             is_answer_in_error=run.stop_reason == Run.StopReason.GAVE_UP and run.output in run.error,
             notices=notices_of(run.id),
-            listed_files=listed,
-            undone_files=work and work.undone_names(listed),
             attempts=attempts,
             subagents=[] if attempts else brief_runs().filter(parent=run)[:30],
             **context,

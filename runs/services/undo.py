@@ -84,7 +84,7 @@ async def run_undo(*, caller: Caller, run_id: str, request: UndoRequest | None =
         if keeper.branch:
             if warning := _branch_warning(keeper):
                 await notice_add(run.caller, warning)
-            unreached = await db(_not_reached, run, keeper, old_branch)
+            unreached = await db(_not_reached, run, keeper, old_branch, is_whole_branch=not since)
             result.next = " ".join(filter(None, [result.next, *unreached, warning]))
     if result.restored and not keeper and (staged := await _staged(work.run, result.restored)):
         result.next = f"Changes to {some(staged)} are still staged in git, so your next commit would include them."
@@ -118,11 +118,12 @@ def _branch_warning(keeper: Run) -> str:
     return " ".join(each for each in warnings if each)
 
 
-def _not_reached(run: Run, keeper: Run, old_branch: str) -> list[str]:
+def _not_reached(run: Run, keeper: Run, old_branch: str, *, is_whole_branch: bool) -> list[str]:
     """Where the undone changes still are, since an undo changes only the clone and its branch."""
-    since = list(Run.objects.filter(conversation_id=run.conversation_id, id__gte=run.id).only("verdict", "pushed_to"))
-    places = [f"{remote} lacks the undo until you push again." for remote in {each.pushed_to for each in since} - {""}]
-    if any(each.verdict == Run.Verdict.APPLIED for each in since):
+    runs = Run.objects.filter(conversation_id=run.conversation_id, id__gte="" if is_whole_branch else run.id)
+    remotes = set(runs.exclude(pushed_to="").values_list("pushed_to", flat=True))
+    places = [f"{remote} lacks the undo until you push again." for remote in remotes]
+    if runs.filter(verdict=Run.Verdict.APPLIED).exists():
         places.append("Your checkout lacks the undo until you apply the branch again.")
     if old_branch not in ("", keeper.branch):
         reason = f"since you have checked out or changed {old_branch}"

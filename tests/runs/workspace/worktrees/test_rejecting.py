@@ -235,6 +235,14 @@ def test_an_undo_of_applied_work_says_that_the_checkout_lacks_it_until_the_next_
     assert not (folder / "rejected").exists()
 
 
+def test_an_undo_of_an_earlier_applied_run_says_that_the_checkout_lacks_it(daemon, model, run):
+    apply(daemon, first := run(BOTH)).raise_for_status()
+    second = continued(daemon, model, first, bash("touch b"))
+
+    assert "Your checkout" not in undo(daemon, second, "b").get("next", "")
+    assert "Your checkout lacks the undo" in undo(daemon, second, scope="conversation")["next"]
+
+
 @pytest.mark.parametrize("is_follow_up", [False, True])
 def test_a_second_apply_onto_uncommitted_changes_takes_out_what_was_rejected(daemon, model, folder, run, is_follow_up):
     sh(folder, "echo mine > a")
