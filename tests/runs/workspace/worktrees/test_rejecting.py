@@ -271,7 +271,7 @@ def test_undo_says_that_the_work_has_been_discarded(daemon, run):
 
 def test_apply_says_that_the_repository_has_been_moved(daemon, folder, run):
     status = run(BOTH)
-    folder.rename(f"{folder}-moved")
+    (folder / ".git").rename(f"{folder}-moved")
 
     assert f"no longer at {folder}." in apply(daemon, status).json()["error"]["message"]
 
