@@ -194,16 +194,18 @@ class _Undo:
         return any(is_under(name, each) or is_under(each, name.removesuffix("/")) for each in self._wanted)
 
     def _outstanding(self, names: list[str]) -> list[tuple[str, list[Stretch]]]:
-        found = [(name, [e for e in stretches if not e.last.undone]) for name, stretches in self._work.stretches(names)]
+        return self._not_undone(list(self._work.stretches(names)))
+
+    def _not_undone(self, changed: list[tuple[str, list[Stretch]]]) -> list[tuple[str, list[Stretch]]]:
+        found = [(name, [each for each in stretches if not each.last.undone]) for name, stretches in changed]
         self._was_undone |= not all(stretches for _, stretches in found)
         return [(name, stretches) for name, stretches in found if stretches]
 
     async def _files_outstanding(self, names: list[str]) -> list[tuple[str, list[Stretch]]]:
         """With each undone change that is there again, as after `git stash pop`."""
-        outstanding = await db(self._outstanding, names)
-        others = sorted(set(names).difference(name for name, _ in outstanding))
-        undone = await db(list, self._work.stretches(others)) if others else []
-        return outstanding + await asyncio.to_thread(self._returned, undone)
+        changed = await db(list, self._work.stretches(names))
+        undone = [(name, stretches) for name, stretches in changed if all(each.last.undone for each in stretches)]
+        return self._not_undone(changed) + await asyncio.to_thread(self._returned, undone)
 
     def _returned(self, undone: list[tuple[str, list[Stretch]]]) -> list[tuple[str, list[Stretch]]]:
         return [
