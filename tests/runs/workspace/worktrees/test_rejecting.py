@@ -56,18 +56,22 @@ def test_undone_content_leaves_every_commit_and_the_other_commits_stay(daemon, f
     assert sh(folder, f"git show {status['branch']}:a {status['branch']}:kept") == "1\nwanted"
 
 
-def test_the_diff_lists_the_commits_as_an_undo_rewrote_them(daemon, folder, run):
-    only = "echo unwanted > rejected; git add .; git commit -qm Only"
-    undo(daemon, status := run(bash(f"{only}; touch kept; git add .; git commit -qm Kept")))
-
-    commits = daemon.get(f"/v1/runs/{status['run_id']}/diff")["commits"]
-    assert commits == [{"sha": sh(folder, f"git rev-parse {status['branch']}"), "subject": "Kept"}]
-
-
-def test_an_undo_can_bring_back_a_commit_that_the_agent_amended(daemon, folder, run):
-    first = "export GIT_COMMITTER_DATE='1700000000 +0000'; touch kept; git add .; git commit -qm Kept"
-    amend = "echo unwanted > rejected; git add .; git commit -q --amend --no-edit"
-    undo(daemon, status := run(bash(f"{first}; {amend}")))
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(
+            "echo unwanted > rejected; git add .; git commit -qm Only; touch kept; git add .; git commit -qm Kept",
+            id="one is dropped",
+        ),
+        pytest.param(
+            "export GIT_COMMITTER_DATE='1700000000 +0000'; touch kept; git add .; git commit -qm Kept; "
+            "echo unwanted > rejected; git add .; git commit -q --amend --no-edit",
+            id="one that the agent amended comes back",
+        ),
+    ],
+)
+def test_the_diff_lists_the_commits_as_an_undo_rewrote_them(daemon, folder, run, command):
+    undo(daemon, status := run(bash(command)))
 
     commits = daemon.get(f"/v1/runs/{status['run_id']}/diff")["commits"]
     assert commits == [{"sha": sh(folder, f"git rev-parse {status['branch']}"), "subject": "Kept"}]
